@@ -1,0 +1,38 @@
+"""What the layers share."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from bcn_keras.ops import Tensor
+from bcn_keras.ops.arguments import named_arguments
+
+
+class Layer(keras.layers.Layer):
+    """A layer that keeps each constructor argument in an attribute of the same name."""
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), **named_arguments(self)}
+
+
+class FullPrecisionLayer(Layer):
+    """Computes in float32 under a half-precision policy, where roots and norms overflow."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if self.compute_dtype in ("float16", "bfloat16"):
+            self.dtype_policy = "float32"
+
+    def compute_output_spec(self, inputs: Tensor, **_: Any) -> keras.KerasTensor:
+        return keras.KerasTensor(self.compute_output_shape(inputs.shape), self.compute_dtype)
+
+
+def batches_for(layer: Layer, maps: Tensor | Iterable[Tensor]) -> Iterator[np.ndarray]:
+    """One batch of feature maps, or many, as NumPy arrays. Builds `layer` on the first."""
+    for batch in [maps] if hasattr(maps, "shape") else maps:
+        batch = keras.ops.convert_to_numpy(batch).astype(np.float32, copy=False)
+        if not layer.built:
+            layer.build((None, *batch.shape[1:]))
+        yield batch

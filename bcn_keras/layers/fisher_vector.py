@@ -1,0 +1,72 @@
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from bcn_keras.layers.base import FullPrecisionLayer, batches_for
+from bcn_keras.ops import Shape, Tensor
+from bcn_keras.ops.arguments import register, require_positive
+from bcn_keras.ops.normalization import root_l2_normalize
+from bcn_keras.ops.pooling import fisher_vector, flatten_locations
+
+VARIANCE_FLOOR = 1e-4
+FEATURES_PER_GAUSSIAN = 200  # More make the fit slower, and hardly better.
+
+
+@register
+class FisherVector(FullPrecisionLayer):
+    """The improved Fisher vector: mean and variance terms, signed root, L2 norm.
+
+    It takes (batch, h, w, c) and gives (batch, 2Gc). The mixture (`priors`, `means`,
+    `variances`) takes no gradient: fit it with `adapt` before training.
+
+    Args:
+        num_gaussians: G, the number of diagonal Gaussians.
+    """
+
+    def __init__(self, num_gaussians: int = 64, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        require_positive(num_gaussians=num_gaussians)
+        self.num_gaussians = num_gaussians
+
+    def build(self, input_shape: Shape) -> None:
+        def fixed(name: str, shape: Shape, initializer: Any) -> keras.Variable:
+            return self.add_weight(name=name, shape=shape, initializer=initializer, trainable=False)
+
+        shape = (self.num_gaussians, input_shape[-1])
+        self.priors = fixed("priors", shape[:1], keras.initializers.Constant(1 / shape[0]))
+        self.means = fixed("means", shape, "random_normal")
+        self.variances = fixed("variances", shape, "ones")
+
+    def adapt(self, maps: Tensor | Iterable[Tensor]) -> None:
+        """Fits the mixture to local features.
+
+        Args:
+            maps: A batch of this layer's inputs, or an iterable of such batches.
+        """
+        # Imported here because it is slow to import, and nothing else in the layers needs it.
+        from sklearn.exceptions import ConvergenceWarning
+        from sklearn.mixture import GaussianMixture
+
+        local = np.concatenate([b.reshape(-1, b.shape[-1]) for b in batches_for(self, maps)])
+        count = FEATURES_PER_GAUSSIAN * self.num_gaussians
+        rows = np.random.default_rng(0).permutation(len(local))[:count]
+        rows = np.resize(rows, max(len(rows), 2 * self.num_gaussians))
+        mixture = GaussianMixture(
+            self.num_gaussians, covariance_type="diag", max_iter=25, random_state=0
+        )
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            mixture.fit(local[rows].astype(np.float64))
+        self.priors.assign(np.maximum(mixture.weights_, 1 / count))
+        self.means.assign(mixture.means_)
+        self.variances.assign(np.maximum(mixture.covariances_, VARIANCE_FLOOR))
+
+    def call(self, maps: Tensor) -> Tensor:
+        mixture = map(ops.convert_to_tensor, (self.priors, self.means, self.variances))
+        return root_l2_normalize(fisher_vector(flatten_locations(maps), *mixture))
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (input_shape[0], 2 * self.num_gaussians * input_shape[-1])

@@ -1,0 +1,36 @@
+from typing import Any
+
+from keras import ops
+from numpy.typing import ArrayLike
+
+from bcn_keras.losses.base import LogitLoss
+from bcn_keras.ops import Tensor
+from bcn_keras.ops.arguments import register, require, require_non_negative
+from bcn_keras.ops.class_weights import checked_counts, effective_number_weights
+from bcn_keras.ops.classification import focal
+
+
+@register
+class ClassBalancedFocal(LogitLoss):
+    """CB-Focal: −w_y · (1 − p_y)^γ · log p_y, with w_c ∝ (1 − β) / (1 − β^N_c) (Cui et al. 2019).
+
+    Args:
+        class_counts: Training pictures per class.
+        beta: β. 0 weighs all classes alike; near 1 the weights approach 1 / N_c.
+        gamma: γ, how much less a picture counts once it is classified well.
+    """
+
+    def __init__(
+        self, class_counts: ArrayLike, beta: float = 0.999, gamma: float = 0.5, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        require(0 <= beta < 1, "beta", "from 0 to just under 1", beta)
+        require_non_negative(gamma=gamma)
+        self.class_counts = checked_counts(class_counts).tolist()
+        self.beta = beta
+        self.gamma = gamma
+        self._weights = effective_number_weights(class_counts, beta)
+
+    def per_picture(self, labels: Tensor, logits: Tensor) -> Tensor:
+        weights = ops.take(ops.convert_to_tensor(self._weights, logits.dtype), labels)
+        return weights * focal(labels, logits, self.gamma)

@@ -1,0 +1,38 @@
+from typing import Any
+
+from keras import ops
+from numpy.typing import ArrayLike
+
+from bcn_keras.losses.base import LogitLoss
+from bcn_keras.ops import Tensor
+from bcn_keras.ops.arguments import register, require_non_negative, require_positive
+from bcn_keras.ops.class_weights import checked_counts, ldam_margins
+from bcn_keras.ops.classification import cross_entropy, one_hot_like
+
+
+@register
+class LDAM(LogitLoss):
+    """Cross-entropy with a margin ∝ N_c^(-1/4) off the true class's cosine (Cao et al. 2019).
+
+    The logits must come from a `layers.CosineClassifier` of the same `scale`.
+
+    Args:
+        class_counts: Training pictures per class.
+        max_margin: The margin of the smallest class.
+        scale: The classifier's multiple of the cosine.
+    """
+
+    def __init__(
+        self, class_counts: ArrayLike, max_margin: float = 0.5, scale: float = 30.0, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        require_non_negative(max_margin=max_margin)
+        require_positive(scale=scale)
+        self.class_counts = checked_counts(class_counts).tolist()
+        self.max_margin = max_margin
+        self.scale = scale
+        self._margins = scale * ldam_margins(class_counts, max_margin)
+
+    def per_picture(self, labels: Tensor, logits: Tensor) -> Tensor:
+        margins = ops.convert_to_tensor(self._margins, logits.dtype)
+        return cross_entropy(labels, logits - margins * one_hot_like(labels, logits))

@@ -1,0 +1,30 @@
+from typing import Any
+
+from keras import ops
+from numpy.typing import ArrayLike
+
+from bcn_keras.losses.base import LogitLoss
+from bcn_keras.ops import Tensor
+from bcn_keras.ops.arguments import register, require_non_negative
+from bcn_keras.ops.class_weights import checked_counts, log_prior
+from bcn_keras.ops.classification import cross_entropy
+
+
+@register
+class LogitAdjusted(LogitLoss):
+    """Cross-entropy of the logits plus τ · log prior, so that the model learns no prior.
+
+    Args:
+        class_counts: Training pictures per class.
+        tau: τ. 1 aims at balanced accuracy, and 0 is plain cross-entropy.
+    """
+
+    def __init__(self, class_counts: ArrayLike, tau: float = 1.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        require_non_negative(tau=tau)
+        self.class_counts = checked_counts(class_counts).tolist()
+        self.tau = tau
+        self._offsets = tau * log_prior(class_counts)
+
+    def per_picture(self, labels: Tensor, logits: Tensor) -> Tensor:
+        return cross_entropy(labels, logits + ops.convert_to_tensor(self._offsets, logits.dtype))

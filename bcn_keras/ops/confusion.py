@@ -1,0 +1,39 @@
+"""Confusion energies: penalties that keep a batch's predictions from growing too sure."""
+
+from keras import ops
+
+from bcn_keras.ops import Tensor
+
+
+def batch_confusion(probabilities: Tensor, weights: Tensor, norm: str = "trace") -> Tensor:
+    """The Batch Confusion Norm, divided by the batch size M.
+
+    `trace` is the paper's eq. 6, the nuclear norm of PᵀAᵀAP. That matrix is positive
+    semidefinite, so the norm is its trace, Σ_i Σ_c (a_c · p_ic)², and needs no SVD.
+    `nuclear` is eq. 3, the sum of the singular values of AP.
+
+    Args:
+        probabilities: Softmax outputs, (M, C).
+        weights: The diagonal of A, (C,).
+        norm: `trace` or `nuclear`.
+    """
+    weighted = probabilities * weights
+    if norm == "trace":
+        return ops.mean(ops.sum(ops.square(weighted), axis=-1))
+    singular_values = ops.linalg.svd(weighted, full_matrices=False, compute_uv=False)
+    return ops.sum(singular_values) / ops.cast(ops.shape(weighted)[0], weighted.dtype)
+
+
+def pairwise_confusion(labels: Tensor, probabilities: Tensor) -> Tensor:
+    """The mean of ‖p_i − p_j‖² over pairs from the batch's two halves (Dubey et al. 2018).
+
+    A pair with equal labels counts as zero, and an odd batch's last picture has no partner.
+
+    Args:
+        labels: Integers, (M,).
+        probabilities: Softmax outputs, (M, C).
+    """
+    half = ops.shape(probabilities)[0] // 2
+    gaps = ops.sum(ops.square(probabilities[:half] - probabilities[half : 2 * half]), axis=-1)
+    differ = ops.cast(ops.not_equal(labels[:half], labels[half : 2 * half]), gaps.dtype)
+    return ops.sum(gaps * differ) / ops.maximum(ops.cast(half, gaps.dtype), 1.0)
