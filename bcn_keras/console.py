@@ -1,0 +1,37 @@
+"""What a running job tells its user."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+log = logging.getLogger("bcn_keras")
+
+
+def progress(description: str | None, total: int, unit: str = "pictures", **options: Any) -> tqdm:
+    """A bar with the time left. Quick work shows none, and a log file gets a line now and then."""
+    return tqdm(
+        desc=description,
+        total=total,
+        unit=f" {unit}",
+        mininterval=0.2 if sys.stderr.isatty() else 30,
+        maxinterval=60,
+        disable=not description or not log.isEnabledFor(logging.INFO),
+        **{"delay": 1, **options},
+    )
+
+
+def some(names: Sequence[object], shown: int = 5) -> str:
+    """The first few of `names`, for a message."""
+    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(map(str, names[:shown])) + rest
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """A Markdown table, aligned for a terminal. The first row is the header."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)

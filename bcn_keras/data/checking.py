@@ -1,0 +1,124 @@
+"""Opens every picture once before it is used, so that a bad one cannot end a long run."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import os
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from PIL import UnidentifiedImageError
+
+from bcn_keras.console import log, progress, some
+from bcn_keras.data.conversion import to_plain_png
+from bcn_keras.data.decoding import decode
+from bcn_keras.data.index import Index
+from bcn_keras.errors import UserError, first_line
+from bcn_keras.files import atomic, cache_folder
+
+MAX_FILE_BYTES = 2**30
+CHUNK = 512  # Pictures between two writes to the cache.
+
+
+class Checked(NamedTuple):
+    """The file to decode and its contents' digest, or what is wrong with the picture."""
+
+    file: str = ""
+    digest: str = ""
+    problem: str = ""
+
+
+def check_pictures(index: Index, strict: bool = False) -> Index:
+    """The index with its `files` and `digests` filled in, less the pictures that are unusable."""
+    checked = list(progress("Checking", len(index), iterable=check_files(index.paths.tolist())))
+    problems = [
+        f"{p} ({c.problem})" for p, c in zip(index.paths, checked, strict=True) if c.problem
+    ]
+    if problems:
+        count = f"{len(problems):,} of {len(index):,} pictures"
+        if strict or len(problems) == len(index):
+            raise UserError(f"{count} cannot be read. Mend or remove them: {some(problems)}.")
+        log.warning("Skipping %s that cannot be read: %s.", count, some(problems, 20))
+    files, digests, _ = np.array(checked, object).reshape(-1, 3).T
+    return dataclasses.replace(index, files=files, digests=digests).take(files != "")
+
+
+def check_files(paths: Sequence[str]) -> Iterator[Checked]:
+    """Checks in parallel. A good file is remembered until its size or time of change differs."""
+    copies = cache_folder("pictures")
+    check = functools.partial(_check, copies=copies, decode_small=_small_decoder())
+    with (
+        contextlib.closing(sqlite3.connect(copies / "checked.sqlite", timeout=600)) as memory,
+        ThreadPoolExecutor(os.cpu_count()) as pool,
+    ):
+        memory.execute("CREATE TABLE IF NOT EXISTS good (stamp BLOB PRIMARY KEY, digest, copy)")
+        for start in range(0, len(paths), CHUNK):
+            chunk = paths[start : start + CHUNK]
+            stamps = {path: _stamp(path) for path in chunk}
+            results = {p: c for p in chunk if (c := _recall(memory, p, stamps[p]))}
+            new = [path for path in stamps if path not in results]
+            results.update(zip(new, pool.map(check, new), strict=True))
+            with memory:
+                memory.executemany(
+                    "INSERT OR REPLACE INTO good VALUES (?, ?, ?)",
+                    [
+                        (stamps[path], digest, "" if file == path else file)
+                        for path in new
+                        for file, digest, problem in [results[path]]
+                        if not problem
+                    ],
+                )
+            yield from map(results.__getitem__, chunk)
+
+
+def _stamp(path: str) -> bytes:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return b""
+    version = f" {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return hashlib.sha256(os.fsencode(os.path.abspath(path) + version)).digest()[:16]
+
+
+def _recall(memory: sqlite3.Connection, path: str, stamp: bytes) -> Checked | None:
+    for digest, copy in memory.execute("SELECT digest, copy FROM good WHERE stamp = ?", [stamp]):
+        if not copy or os.path.exists(copy):
+            return Checked(copy or path, digest)
+    return None
+
+
+@functools.cache
+def _small_decoder() -> Callable[[tf.Tensor], tf.Tensor]:
+    function = tf.function(lambda contents: decode(contents, min_side=1), autograph=False)
+    return function.get_concrete_function(tf.TensorSpec((), tf.string))
+
+
+def _check(path: str, copies: Path, decode_small: Callable[[tf.Tensor], tf.Tensor]) -> Checked:
+    try:
+        if os.path.getsize(path) > MAX_FILE_BYTES:
+            return Checked(problem="over the limit of 1 GB")
+        contents = Path(path).read_bytes()
+    except (OSError, ValueError) as error:
+        return Checked(problem=getattr(error, "strerror", "not a path").lower())
+    if not contents:
+        return Checked(problem="empty file")
+    digest = hashlib.sha256(contents).hexdigest()[:32]
+    with contextlib.suppress(tf.errors.OpError, UnicodeDecodeError):  # Its errors quote raw bytes.
+        decode_small(tf.constant(contents))
+        return Checked(path, digest)
+
+    try:
+        plain = to_plain_png(contents)
+    except UnidentifiedImageError:
+        return Checked(problem="not a picture")
+    except Exception as error:  # Each of Pillow's decoders fails in a way of its own.
+        return Checked(problem=first_line(error))
+    with atomic(copies / f"{digest}.png") as draft:
+        draft.write_bytes(plain)
+    return Checked(str(copies / f"{digest}.png"), digest)

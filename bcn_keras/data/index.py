@@ -1,0 +1,114 @@
+"""The one form that every source of pictures takes."""
+
+import dataclasses
+import hashlib
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from bcn_keras.errors import UserError
+
+MAX_CLASSES = 100_000
+NO_GROUP = -1
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+class Record(NamedTuple):
+    """One picture as a source lists it. Pictures of one `group` are never held out apart."""
+
+    path: str
+    label: str
+    split: str = "train"
+    group: str = ""
+
+
+def class_name(text: str) -> str:
+    """One spelling of a name, whether its accents came composed or not."""
+    return unicodedata.normalize("NFC", text.strip())
+
+
+@dataclasses.dataclass(frozen=True)
+class Index:
+    """Pictures in rows, with one vocabulary for all splits.
+
+    `paths` are the user's files. `files` are what to decode: the same, or plain copies of unusual
+    ones. `digests` identify the contents, once `checking.check_pictures` has read them.
+    """
+
+    class_names: tuple[str, ...]
+    paths: np.ndarray
+    labels: np.ndarray
+    splits: np.ndarray
+    groups: np.ndarray
+    files: np.ndarray
+    digests: np.ndarray
+
+    @classmethod
+    def from_records(cls, records: Iterable[Record]) -> Self:
+        """Sorts the pictures, so that the order in which a source lists them changes nothing."""
+        rows = sorted(records)
+        names = [class_name(row.label) for row in rows]
+        class_names = tuple(sorted(set(names)))
+        if len(class_names) > MAX_CLASSES:
+            raise UserError(
+                f"The data has {len(class_names):,} classes, and the limit is {MAX_CLASSES:,}. "
+                "Check that the labels are class names and not picture names."
+            )
+        paths = np.array([row.path for row in rows], object)
+        groups = sorted({row.group for row in rows} - {""})
+        return cls(
+            class_names=class_names,
+            paths=paths,
+            labels=_positions(names, class_names),
+            splits=np.array([row.split for row in rows], "U5"),
+            groups=_positions([row.group for row in rows], groups),
+            files=paths,
+            digests=np.full(len(rows), "", object),
+        )
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def take(self, rows: np.ndarray | slice) -> Self:
+        columns = {name: value for name, value in vars(self).items() if name != "class_names"}
+        return dataclasses.replace(self, **{name: value[rows] for name, value in columns.items()})
+
+    def split(self, name: str) -> Self:
+        return self.take(self.splits == name)
+
+    def reported_split(self) -> str:
+        """The split that is furthest from training."""
+        return next((name for name in ("test", "val") if name in self.splits), "train")
+
+    def counts(self) -> np.ndarray:
+        """The training split's pictures per class."""
+        return np.bincount(self.labels[self.splits == "train"], minlength=len(self.class_names))
+
+    def relabelled(self, class_names: Sequence[str]) -> Self:
+        """The same pictures in another vocabulary. Classes that it lacks get the label -1."""
+        labels = _positions(self.class_names, class_names)[self.labels]
+        return dataclasses.replace(self, class_names=tuple(class_names), labels=labels)
+
+    def fingerprint(self) -> str:
+        """Changes with any picture's contents, label, split or group, but not with its place."""
+        digest = hashlib.sha256(repr(self.class_names).encode() + "".join(self.digests).encode())
+        for column in (self.labels, self.splits, self.groups):
+            digest.update(column.tobytes())
+        return digest.hexdigest()
+
+
+def _positions(names: Sequence[str], vocabulary: Sequence[str]) -> np.ndarray:
+    position = {name: i for i, name in enumerate(vocabulary)}
+    return np.array([position.get(name, -1) for name in names], np.int32)
+
+
+def rows_by_class(labels: np.ndarray) -> list[np.ndarray]:
+    """The rows of each label that occurs, in rising order of label."""
+    order = np.argsort(labels, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)

@@ -1,0 +1,42 @@
+"""Which pictures to read, and how they become a model's input."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from bcn_keras.options import Options, option
+
+
+@dataclass(frozen=True)
+class DataSettings(Options):
+    """Data"""
+
+    data: str = option(
+        "", "Class folders, an unpacked benchmark archive, a CSV or list file, or tfds:NAME."
+    )
+    path_column: str | None = option(None, "The CSV's column of paths, if it has an unusual name.")
+    label_column: str | None = option(None, "The CSV's column of labels, likewise.")
+    split_column: str | None = option(None, "The CSV's column of train, val and test, likewise.")
+    group_column: str | None = option(
+        None, "The CSV's column that marks pictures of one subject or burst, likewise."
+    )
+    fold: int = option(1, "Which of DTD's ten folds to read.", 1, 10)
+    imbalance_ratio: float = option(
+        1.0, "Cuts the training split to a long tail with this ratio of largest to smallest.", 1
+    )
+    imbalance_seed: int = option(0, "Decides which classes and pictures that cut keeps.", 0)
+    strict_pictures: bool = option(False, "Stop at a missing or damaged picture; do not skip it.")
+
+
+@dataclass(frozen=True)
+class PictureSettings(Options):
+    """Pictures"""
+
+    image_size: int = option(224, "The side of the model's square input, in pixels.", 16, 2048)
+    crop_fraction: float = option(
+        1.0, "The share of the shorter side that the centre crop keeps.", 0.1, 1
+    )
+    augmentation: Literal["none", "flip", "crop", "resized_crop"] = option(
+        "crop",
+        "In training: nothing, a random flip, a flip and a random crop, or a flip and a crop of "
+        "random area and shape.",
+    )

@@ -1,0 +1,61 @@
+"""What the readers of benchmark archives share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from bcn_keras.data.index import Record
+from bcn_keras.data.settings import DataSettings
+from bcn_keras.data.sources.text import read_text
+from bcn_keras.errors import UserError, first_line
+
+
+@dataclass(frozen=True)
+class Archive:
+    """A benchmark as its official archives unpack.
+
+    Attributes:
+        name: What people call it.
+        folder: The folder under `data/` where the recipes look for it.
+        num_classes: For a dry run before it is downloaded.
+        download: What to fetch, and from where.
+        markers: Glob patterns of files, any of which marks its root.
+        records: Lists the pictures under that root.
+    """
+
+    name: str
+    folder: str
+    num_classes: int
+    download: str
+    markers: tuple[str, ...]
+    records: Callable[[Path, DataSettings], list[Record]]
+
+    def find(self, folder: Path) -> Path | None:
+        """The root: `folder`, or the folder that the archive made inside it."""
+        inner = [path for path in folder.glob("*") if path.is_dir() and path.name[0] not in "._"]
+        for root in (folder, *inner) if len(inner) == 1 else (folder,):
+            if any(next(root.glob(marker), None) for marker in self.markers):
+                return root
+        return None
+
+    def read(self, root: Path, settings: DataSettings) -> list[Record]:
+        try:
+            return self.records(root, settings)
+        except UserError:
+            raise
+        except FileNotFoundError as error:
+            problem = f"{error.filename} is missing"
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            problem = f"its lists are damaged or do not agree ({first_line(error)})"
+        raise UserError(
+            f"{root} looks like {self.name}, but {problem}. It needs {self.download}."
+        ) from None
+
+
+def read_lines(path: Path) -> list[str]:
+    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
+
+
+def read_pairs(path: Path) -> dict[str, str]:
+    """Lines of a key, white space and a value."""
+    return dict(line.split(maxsplit=1) for line in read_lines(path))

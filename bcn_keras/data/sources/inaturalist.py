@@ -1,0 +1,58 @@
+"""iNaturalist 2018. Its test labels are secret, so its validation set is the test split."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from bcn_keras.console import log
+from bcn_keras.data.index import Record
+from bcn_keras.data.settings import DataSettings
+from bcn_keras.data.sources.archive import Archive, read_pairs
+from bcn_keras.data.sources.text import read_text
+
+
+def _read_json(path: Path) -> Any:
+    return json.loads(read_text(path))
+
+
+def _category_ids(root: Path, part: str) -> dict[str, int]:
+    """Each picture's category, from the official JSON or the long-tail papers' list file."""
+    listed = root / f"iNaturalist18_{part}.txt"
+    if listed.exists():
+        return {path: int(category) for path, category in read_pairs(listed).items()}
+    if not (root / f"{part}2018.json").exists():
+        log.warning("%s has no %s2018.json, so that split is empty.", root, part)
+        return {}
+    contents = _read_json(root / f"{part}2018.json")
+    paths = {image["id"]: image["file_name"] for image in contents["images"]}
+    return {paths[row["image_id"]]: row["category_id"] for row in contents["annotations"]}
+
+
+def _species_names(root: Path) -> dict[int, str]:
+    """The names in `categories.json`. The split files hide them behind numbers."""
+    if not (root / "categories.json").exists():
+        return {}
+    names = {row["id"]: row["name"] for row in _read_json(root / "categories.json")}
+    uses = Counter(names.values())
+    return {key: name if uses[name] == 1 else f"{name} ({key})" for key, name in names.items()}
+
+
+def _records(root: Path, _: DataSettings) -> list[Record]:
+    names = _species_names(root)
+    return [
+        Record(f"{root}/{path}", names[category] if names else f"{category:04d}", split)
+        for part, split in (("train", "train"), ("val", "test"))
+        for path, category in _category_ids(root, part).items()
+    ]
+
+
+ARCHIVE = Archive(
+    name="iNaturalist 2018",
+    folder="inat2018",
+    num_classes=8142,
+    download="train_val2018.tar.gz (120 GB), train2018.json.tar.gz, val2018.json.tar.gz and "
+    "categories.json.tar.gz from https://github.com/visipedia/inat_comp/tree/master/2018",
+    markers=("train2018.json", "val2018.json", "iNaturalist18_*.txt"),
+    records=_records,
+)

@@ -1,0 +1,150 @@
+"""A CSV with a header, or a list file of a path and a label on each line."""
+
+import csv
+import io
+import itertools
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from bcn_keras.data.index import SPLIT_NAMES, Record, class_name
+from bcn_keras.data.settings import DataSettings
+from bcn_keras.data.sources.folders import PICTURE_SUFFIXES
+from bcn_keras.data.sources.text import read_text
+from bcn_keras.errors import UserError
+
+# In falling order of preference, and spelt as `_header_key` leaves them.
+COLUMN_NAMES = {
+    "path": "path filepath imagepath imgpath filename file imagefile image img picture photo",
+    "label": "label classname class labelname category species target labels",
+    "split": "split subset set partition",
+    "group": "group groupid burst",
+}
+SEPARATORS = ",;\t|"
+LINES_ABOVE_HEADER = 30
+MAX_BYTES = 2 * 1024**3
+LISTED = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, PICTURE_SUFFIXES))})) +(\S.*)", re.I)
+
+Row = tuple[int, list[str]]  # A line number and its cells.
+
+
+def read_manifest(path: Path, settings: DataSettings) -> list[Record]:
+    """Paths are relative to the file's own folder. Rows without a split are for training."""
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is over the limit of 2 GB for a list of pictures.")
+    columns, rows = _find_table(path, read_text(path), settings)
+    folder = str(path.parent)
+    seen: dict[str, tuple[int, Record]] = {}
+    for line, cells in rows:
+        values = {role: cells[i] if i < len(cells) else "" for role, i in columns.items()}
+        if all(_header_key(values[r]) in COLUMN_NAMES[r].split() for r in ("path", "label")):
+            continue  # The header again, where two lists were joined.
+        record = _record(values, folder, where=f"{path}, line {line}")
+        first_line, first = seen.setdefault(record.path, (line, record))
+        if first[:3] != record[:3]:
+            raise UserError(
+                f"{path} lists {values['path']} twice: as {first.label} ({first.split}) on line "
+                f"{first_line}, and as {record.label} ({record.split}) on line {line}. Keep one."
+            )
+    if not seen:
+        raise UserError(f"{path} has a header but lists no pictures.")
+    return [record for _, record in seen.values()]
+
+
+def _record(values: dict[str, str], folder: str, where: str) -> Record:
+    for role in ("path", "label"):
+        if not values[role]:
+            raise UserError(f"{where}: the {role} is empty. Fill it in, or remove the line.")
+    split = values.get("split") or "train"
+    if split.lower() not in SPLIT_NAMES:
+        raise UserError(f"{where}: the split is {split!r}. It must be train, val or test.")
+    picture = os.path.normpath(os.path.join(folder, values["path"].replace("\\", "/")))
+    if not picture.isascii():  # macOS stores accents apart from their letters.
+        spellings = (picture, *(unicodedata.normalize(form, picture) for form in ("NFC", "NFD")))
+        picture = next(filter(os.path.exists, spellings), picture)
+    return Record(
+        picture, class_name(values["label"]), SPLIT_NAMES[split.lower()], values.get("group", "")
+    )
+
+
+def _find_table(
+    path: Path, text: str, settings: DataSettings
+) -> tuple[dict[str, int], Iterator[Row]]:
+    """The position of each column, and the rows of pictures."""
+    named = {role: getattr(settings, f"{role}_column") for role in COLUMN_NAMES}
+    for separator in SEPARATORS:
+        rows = _rows(path, text, separator)
+        for line, cells in itertools.islice(rows, LINES_ABOVE_HEADER):
+            columns = _columns(cells, named)
+            if {"path", "label"} <= columns.keys():
+                _check_header(cells, columns, named, where=f"{path}, line {line}")
+                return columns, rows
+
+    for rows in (*(_rows(path, text, s) for s in SEPARATORS), _spaced_rows(text)):
+        first = next(rows, (0, []))
+        if len(first[1]) > 1 and first[1][0].lower().endswith(PICTURE_SUFFIXES):
+            columns = {"path": 0, "label": 1}
+            if len(first[1]) > 2 and first[1][2].lower() in SPLIT_NAMES:
+                columns["split"] = 2
+            return columns, itertools.chain([first], rows)
+
+    raise UserError(
+        f"{path} has no header with the columns {named['path'] or 'path'} and "
+        f"{named['label'] or 'label'}; it begins {text.strip()[:60]!r}. Rename the columns, or "
+        "name them with --path_column and --label_column."
+    )
+
+
+def _rows(path: Path, text: str, separator: str) -> Iterator[Row]:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    try:
+        for cells in reader:
+            cells = [cell.strip() for cell in cells]
+            if any(cells):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise UserError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from None
+
+
+def _spaced_rows(text: str) -> Iterator[Row]:
+    """Both the path and the label may hold spaces, so the picture's suffix divides them."""
+    for line, contents in enumerate(map(str.strip, text.splitlines()), start=1):
+        if contents:
+            match = LISTED.fullmatch(contents)
+            yield line, list(match.groups()) if match else [contents]
+
+
+def _header_key(cell: str) -> str:
+    return re.sub(r"[\s_.#-]", "", class_name(cell).casefold())
+
+
+def _columns(cells: list[str], named: dict[str, str | None]) -> dict[str, int]:
+    keys = [_header_key(cell) for cell in cells]
+    columns = {}
+    for role, usual in COLUMN_NAMES.items():
+        names = [_header_key(name)] if (name := named[role]) else usual.split()
+        if found := [keys.index(name) for name in names if name in keys]:
+            columns[role] = found[0]
+    return columns
+
+
+def _check_header(
+    cells: list[str], columns: dict[str, int], named: dict[str, str | None], where: str
+) -> None:
+    keys = [_header_key(cell) for cell in cells]
+    for role, name in named.items():
+        if name and role not in columns:
+            raise UserError(f"{where}: --{role}_column={name} is not among {', '.join(cells)}.")
+        if role not in columns:
+            continue
+        rivals = [key for key in keys if key in COLUMN_NAMES[role].split()]
+        if keys.count(keys[columns[role]]) > 1:
+            raise UserError(f"{where}: two columns are named {cells[columns[role]]}. Rename one.")
+        # "class" beside "species" may be the taxonomic rank: only the user knows.
+        if role == "label" and not name and len(rivals) > 1 and "label" not in rivals:
+            raise UserError(
+                f"{where}: the labels could be in {' or '.join(rivals)}. "
+                "Choose one with --label_column."
+            )

@@ -1,0 +1,46 @@
+"""Where the cache lives, and writing that a kill cannot leave half done."""
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def cache_folder(name: str) -> Path:
+    """A folder of results that can be made again. `BCN_KERAS_CACHE` moves it."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bcn_keras"
+    folder = Path(os.environ.get("BCN_KERAS_CACHE") or default).absolute() / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@contextlib.contextmanager
+def atomic(target: Path, durable: bool = False) -> Iterator[Path]:
+    """Gives a hidden path to write a file or folder to, and renames it to `target` at the end.
+
+    A `durable` file reaches the disk before the rename, so it outlasts a power cut too.
+    """
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".draft-{uuid.uuid4().hex[:8]}{target.suffix}")
+    try:
+        yield draft
+        if durable:
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        draft.unlink(missing_ok=True)
+
+
+def write_text(target: Path, text: str) -> None:
+    with atomic(target, durable=True) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def write_json(target: Path, contents: object) -> None:
+    write_text(target, json.dumps(contents, indent=1) + "\n")

@@ -1,0 +1,97 @@
+"""Settings as frozen dataclasses. Each field is a flag, with its help and its allowed values."""
+
+import dataclasses
+import difflib
+import math
+import types
+import typing
+from collections.abc import Collection
+from typing import Any, Literal, TypeVar
+
+from bcn_keras.errors import UserError
+
+T = TypeVar("T")
+
+
+def option(default: T, help: str, low: float | None = None, high: float | None = None) -> T:
+    """A field. A default of `None` means that the help says what happens without a value."""
+    return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high})
+
+
+def value_type(field: dataclasses.Field) -> Any:
+    """The field's type, less `None`."""
+    if typing.get_origin(field.type) in (typing.Union, types.UnionType):
+        return typing.get_args(field.type)[0]
+    return field.type
+
+
+def choices(field: dataclasses.Field) -> tuple[str, ...]:
+    kind = value_type(field)
+    return typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
+
+
+def whole_numbers(flag: str, text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise UserError(f"--{flag}={text} must be whole numbers with commas between.") from None
+
+
+def unknown_name(flag: str, value: object, known: Collection[str], more: str = "") -> UserError:
+    close = difflib.get_close_matches(str(value).lower(), known, n=1)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    return UserError(f"--{flag}={value} is not known.{hint} Choose from: {', '.join(known)}{more}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """A group of settings that checks each value against its field."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is None or not field.metadata:
+                continue
+            if choices(field) and value not in choices(field):
+                raise unknown_name(field.name, value, choices(field))
+            low, high = field.metadata["low"], field.metadata["high"]
+            if low is not None and not (math.isfinite(value) and low <= value <= (high or value)):
+                bounds = f"from {low:g} to {high:g}" if high else f"{low:g} or more"
+                raise UserError(f"--{field.name}={value} is out of range: it must be {bounds}.")
+
+    def values(self) -> dict[str, Any]:
+        """Every flag of this group and of the groups inside it."""
+        flat = {}
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            flat.update(value.values() if isinstance(value, Options) else {field.name: value})
+        return flat
+
+    @classmethod
+    def groups(cls) -> dict[str, type["Options"]]:
+        """The groups inside this one, by field name."""
+        kinds = {field.name: field.type for field in dataclasses.fields(cls) if not field.metadata}
+        return typing.cast(dict[str, type[Options]], kinds)
+
+    @classmethod
+    def flags(cls) -> list[dataclasses.Field]:
+        own = [field for field in dataclasses.fields(cls) if field.metadata]
+        return own + [field for group in cls.groups().values() for field in group.flags()]
+
+    @classmethod
+    def from_values(cls, values: dict[str, Any]) -> typing.Self:
+        """Builds this group from flat values. Those that belong to other groups are left."""
+        own = {
+            f.name: values[f.name]
+            for f in dataclasses.fields(cls)
+            if f.metadata and f.name in values
+        }
+        return cls(
+            **own, **{name: group.from_values(values) for name, group in cls.groups().items()}
+        )
+
+    def updated(self, **values: Any) -> typing.Self:
+        current = self.values()
+        if unknown := values.keys() - current.keys():
+            raise TypeError(f"Unknown settings: {', '.join(sorted(unknown))}")
+        return self.from_values(current | values)
