@@ -1,0 +1,102 @@
+"""Faster graphs for the same backbone. They are for running, and are never stored in a run."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bcn_keras.ops import Shape, Tensor
+
+
+def for_inference(model: keras.Model) -> keras.Model:
+    """Folds each BatchNorm into the convolution before it, with the weights as they are now."""
+    convolutions: dict[int, tuple[Tensor, keras.Layer, Tensor]] = {}
+
+    def call(layer: keras.Layer, x: Any, **kwargs: Any) -> Any:
+        if _is_channel_norm(layer) and id(x) in convolutions:
+            _, convolution, source = convolutions[id(x)]
+            return _FoldedConvolution(convolution, layer)(source)
+        output = layer(x, **kwargs)
+        if type(layer) is keras.layers.Conv2D and layer.activation is keras.activations.linear:
+            convolutions[id(output)] = (output, layer, x)  # Holding `output` keeps its id taken.
+        return output
+
+    return _rewritten(model, call)
+
+
+def for_training(model: keras.Model) -> keras.Model:
+    """Runs each trainable BatchNorm as TensorFlow's one fused op, on the same weights."""
+
+    def call(layer: keras.Layer, x: Any, **kwargs: Any) -> Any:
+        if _is_channel_norm(layer) and layer.trainable and len(x.shape) == 4:
+            return _FusedBatchNorm(layer)(x)
+        return layer(x, **kwargs)
+
+    return _rewritten(model, call)
+
+
+def _rewritten(model: keras.Model, call: Callable[..., Any]) -> keras.Model:
+    # Cached, so that a model that is called twice keeps one set of weights.
+    descend = functools.cache(lambda inner: _rewritten(inner, call))
+
+    def call_or_descend(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(layer, keras.Function):
+            return descend(layer)(*args, **kwargs)
+        return call(layer, *args, **kwargs) if len(args) == 1 else layer(*args, **kwargs)
+
+    return keras.models.clone_model(
+        model, clone_function=lambda layer: layer, call_function=call_or_descend
+    )
+
+
+def _is_channel_norm(layer: keras.Layer) -> bool:
+    is_norm = type(layer) is keras.layers.BatchNormalization
+    return is_norm and layer.axis in (-1, 3) and layer.scale and layer.center
+
+
+class _FoldedConvolution(keras.Layer):
+    def __init__(self, convolution: keras.Layer, norm: keras.Layer) -> None:
+        super().__init__(trainable=False)
+        gamma, beta, mean, variance = norm.get_weights()
+        gain = gamma / np.sqrt(variance + norm.epsilon)
+        bias = convolution.bias.numpy() if convolution.use_bias else 0
+        self.kernel = self._fixed("kernel", convolution.kernel.numpy() * gain)
+        self.bias = self._fixed("bias", (bias - mean) * gain + beta)
+        self.geometry = {
+            "strides": list(convolution.strides),
+            "padding": convolution.padding.upper(),
+            "dilations": list(convolution.dilation_rate),
+        }
+        # The bound method, not the layer, whose weights would be tracked as this one's.
+        self.compute_output_shape = convolution.compute_output_shape
+
+    def _fixed(self, name: str, value: np.ndarray) -> keras.Variable:
+        return self.add_weight(value.shape, lambda *_, **__: value, trainable=False, name=name)
+
+    def call(self, x: Tensor) -> Tensor:
+        # Not Keras's convolution: for groups that needs XLA, which TF Serving lacks.
+        return tf.nn.bias_add(tf.nn.conv2d(x, self.kernel, **self.geometry), self.bias)
+
+
+class _FusedBatchNorm(keras.Layer):
+    def __init__(self, norm: keras.Layer) -> None:
+        super().__init__()
+        self.norm = norm
+        self.built = True
+
+    def call(self, x: Tensor, training: bool | None = None) -> Tensor:
+        norm = self.norm
+        if not training:
+            return norm(x, training=False)
+        normalized, *statistics = tf.compat.v1.nn.fused_batch_norm(
+            x, norm.gamma, norm.beta, epsilon=norm.epsilon
+        )
+        for moving, seen in zip((norm.moving_mean, norm.moving_variance), statistics, strict=True):
+            moving.assign(norm.momentum * moving + (1 - norm.momentum) * seen)
+        return normalized
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape

@@ -1,0 +1,62 @@
+"""Backbones: plain Functional models from RGB pixels (0 to 255) to named features.
+
+`map` is (h, w, c), `mean` is its average over the locations, and `token`, which only a
+transformer has, is its class token. The normalisation that the weights expect is inside.
+"""
+
+import math
+from collections.abc import Callable
+
+import keras
+
+from bcn_keras.errors import UserError
+from bcn_keras.models.backbones import hub, kerascv, resnext
+from bcn_keras.models.backbones.trunk import Trunk
+from bcn_keras.models.settings import ModelSettings
+from bcn_keras.ops import Tensor
+from bcn_keras.options import unknown_name
+
+Loader = Callable[[ModelSettings, int], Trunk]
+
+BACKBONES: dict[str, Loader] = {
+    **dict.fromkeys(hub.ARCHITECTURES, hub.load),
+    **dict.fromkeys(resnext.ARCHITECTURES, resnext.load),
+}
+
+
+def find_loader(name: str) -> Loader:
+    if name in BACKBONES:
+        return BACKBONES[name]
+    if name.startswith(kerascv.PREFIX):
+        return kerascv.load
+    if hub.is_preset(name):
+        return hub.load
+    raise unknown_name("backbone", name, BACKBONES, ", keras_cv:NAME, a KerasHub handle or folder")
+
+
+def build_backbone(settings: ModelSettings, image_size: int) -> keras.Model:
+    trunk = find_loader(settings.backbone)(settings, image_size)
+    pixels = keras.Input((image_size, image_size, 3), name="pixels")
+    normalized = keras.layers.Rescaling(trunk.scale, trunk.offset, name="normalize")(pixels)
+    features = _named(trunk.model(normalized))
+    if settings.mirror:  # The two maps side by side, and the mean of the two tokens.
+        mirrored = _named(trunk.model(keras.ops.flip(normalized, axis=2)))
+        join = {"map": keras.layers.Concatenate(axis=2), "token": keras.layers.Average()}
+        features = {name: join[name]([features[name], mirrored[name]]) for name in features}
+    if 0 in features["map"].shape:
+        raise UserError(f"--image_size={image_size} is too small for {settings.backbone}.")
+    features["mean"] = keras.layers.GlobalAveragePooling2D(name="mean")(features["map"])
+    return keras.Model(pixels, features, name="backbone")
+
+
+def _named(output: Tensor) -> dict[str, Tensor]:
+    """Lays a transformer's patch tokens out as a map. Its class token and registers come first."""
+    if len(output.shape) == 4:
+        return {"map": output}
+    _, length, width = output.shape
+    side = math.isqrt(length)
+    patches = keras.layers.Cropping1D((length - side**2, 0))(output)
+    features = {"map": keras.layers.Reshape((side, side, width))(patches)}
+    if length > side**2:
+        features["token"] = keras.layers.Flatten()(keras.layers.Cropping1D((0, length - 1))(output))
+    return features

@@ -1,0 +1,136 @@
+"""The assembled model: backbone → pooling → scorer."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import keras
+import numpy as np
+
+from bcn_keras import layers
+from bcn_keras.errors import UserError
+from bcn_keras.layers.class_affine import ClassAffine
+from bcn_keras.models.heads import HEADS, Features
+from bcn_keras.models.settings import ModelSettings
+from bcn_keras.ops import Tensor
+from bcn_keras.ops.low_rank import classifier_norms
+
+MAX_CLASSIFIER_WEIGHTS = 2**29  # 2 GB, and three times that with gradients and momentum.
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """Three Functional models, kept apart so that a stage can start from the output of any.
+
+    Attributes:
+        backbone: Pixels to features.
+        pooling: Features to descriptors, through the gate if there is one.
+        scorer: Descriptors to logits. Its layers are `linear` or `low_rank` or both, and `affine`.
+    """
+
+    backbone: keras.Model
+    pooling: keras.Model
+    scorer: keras.Model
+
+    @classmethod
+    def build(
+        cls,
+        backbone: keras.Model,
+        settings: ModelSettings,
+        num_classes: int,
+        cosine: bool = False,
+        penalty: float = 0.0,
+    ) -> Self:
+        pooling = _build_pooling(backbone.output, settings)
+        scorer = _build_scorer(pooling.output, settings, num_classes, cosine, penalty)
+        return cls(backbone, pooling, scorer)
+
+    @classmethod
+    def from_model(cls, model: keras.Model) -> Self:
+        return cls(*(model.get_layer(name) for name in ("backbone", "pooling", "scorer")))
+
+    def as_model(self) -> keras.Model:
+        """One model from pixels to logits."""
+        return chain(self.backbone, self.pooling, self.scorer, name="classifier")
+
+    def layer(self, name: str) -> keras.Layer | None:
+        return next((x for x in self.pooling.layers + self.scorer.layers if x.name == name), None)
+
+    def head_bytes(self) -> int:
+        """The size of what follows the backbone, in float32."""
+        affine = self.scorer.get_layer("affine")
+        return 4 * (
+            self.pooling.count_params() + self.scorer.count_params() - affine.count_params()
+        )
+
+    def class_norms(self) -> np.ndarray:
+        """The norm of each class's weights, as they act on the logits."""
+        affine = self.scorer.get_layer("affine")
+        squared = np.zeros(affine.scale.shape)
+        if linear := self.layer("linear"):
+            is_cosine = isinstance(linear, layers.CosineClassifier)
+            squared += 1 if is_cosine else np.square(linear.kernel.numpy()).sum(axis=0)
+        if low_rank := self.layer("low_rank"):
+            squared += classifier_norms(low_rank.projection.numpy(), low_rank.factors.numpy()) ** 2
+        return np.sqrt(squared) * np.abs(affine.scale.numpy())
+
+
+def chain(*parts: keras.Model, name: str | None = None) -> keras.Model:
+    """Joins models end to end. Each takes those of the outputs before it that it names."""
+    if len(parts) == 1:
+        return parts[0]
+    inputs = x = _inputs_like(parts[0].input)
+    for part in parts:
+        x = part({key: x[key] for key in part.input} if isinstance(x, dict) else x)
+    return keras.Model(inputs, x, name=name)
+
+
+def _inputs_like(tensors: Features | Tensor) -> Features | Tensor:
+    if isinstance(tensors, dict):
+        return {name: keras.Input(tensor.shape[1:], name=name) for name, tensor in tensors.items()}
+    return keras.Input(tensors.shape[1:], name="pixels")
+
+
+class _Watched(dict[str, Tensor]):
+    """Features that remember which of them a head has asked for."""
+
+    def __init__(self, features: Features) -> None:
+        super().__init__(features)
+        self.used: set[str] = set()
+
+    def __getitem__(self, name: str) -> Tensor:
+        self.used.add(name)
+        return super().__getitem__(name)
+
+
+def _build_pooling(outputs: Features, settings: ModelSettings) -> keras.Model:
+    inputs = _inputs_like(outputs)
+    features = _Watched(inputs)
+    if settings.gaspp:
+        gated = layers.GatedASPP(settings.gaspp_filters, name="gate")(features["map"])
+        features.update(
+            map=gated, mean=keras.layers.GlobalAveragePooling2D(name="gated_mean")(gated)
+        )
+    descriptors = HEADS[settings.head](features, settings)
+    used = features.used - {"mean"} if settings.gaspp else features.used
+    return keras.Model({name: inputs[name] for name in sorted(used)}, descriptors, name="pooling")
+
+
+def _build_scorer(
+    descriptors: Features, settings: ModelSettings, num_classes: int, cosine: bool, penalty: float
+) -> keras.Model:
+    inputs, terms = _inputs_like(descriptors), []
+    if "vector" in inputs:
+        if (size := inputs["vector"].shape[-1] * num_classes) > MAX_CLASSIFIER_WEIGHTS:
+            raise UserError(
+                f"--head={settings.head} would need {4 * size / 1e9:.1f} GB of weights for "
+                f"{num_classes} classes on {settings.backbone}. Use --head=lrbp."
+            )
+        linear = layers.CosineClassifier if cosine else keras.layers.Dense
+        terms.append(linear(num_classes, name="linear")(inputs["vector"]))
+    if "local" in inputs:
+        low_rank = layers.LowRankBilinear(
+            num_classes, settings.rank, settings.reduced_dim, penalty=penalty, name="low_rank"
+        )
+        terms.append(low_rank(inputs["local"]))
+    logits = keras.layers.Add(name="sum")(terms) if len(terms) > 1 else terms[0]
+    return keras.Model(inputs, ClassAffine(trainable=False, name="affine")(logits), name="scorer")

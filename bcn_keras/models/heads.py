@@ -1,0 +1,78 @@
+"""Each head's pooling: from a backbone's features to what the scorer classifies.
+
+A pooling gives a `vector`, which a dense layer scores, or `local` features, which a
+`LowRankBilinear` layer scores, or both.
+"""
+
+from collections.abc import Callable
+
+import keras
+
+from bcn_keras import layers
+from bcn_keras.errors import UserError
+from bcn_keras.models.settings import HeadName, ModelSettings
+from bcn_keras.ops import Tensor
+
+Features = dict[str, Tensor]
+Pooling = Callable[[Features, ModelSettings], Features]
+
+
+def _scaled(vector: Tensor, settings: ModelSettings) -> Tensor:
+    if settings.unit_features:
+        return layers.RootNormalization(root=False, name="unit_vector")(vector)
+    return keras.layers.Identity(name="vector")(vector)
+
+
+def _average(features: Features, settings: ModelSettings) -> Features:
+    return {"vector": _scaled(features["mean"], settings)}
+
+
+def _token(features: Features, settings: ModelSettings) -> Features:
+    if "token" not in features:
+        raise UserError(
+            f"--head=token needs a transformer's class token, and {settings.backbone} has none. "
+            "Use --head=average, or --backbone=dinov2_small."
+        )
+    vector = features["token"]
+    if settings.gaspp:  # The gate works on the map, which would otherwise go unused.
+        vector = keras.layers.Concatenate(name="token_and_mean")([vector, features["mean"]])
+    return {"vector": _scaled(vector, settings)}
+
+
+def _lrbp(features: Features, settings: ModelSettings) -> Features:
+    normalize = layers.RootNormalization(root=not settings.unit_features, name="normalize")
+    return {"local": normalize(features["map"])}
+
+
+def _fused(features: Features, settings: ModelSettings) -> Features:
+    first_order = _token if "token" in features else _average
+    return first_order(features, settings) | _lrbp(features, settings)
+
+
+def _bilinear(features: Features, settings: ModelSettings) -> Features:
+    maps, root_after = features["map"], settings.bilinear_root == "after"
+    if not root_after:
+        maps = layers.RootNormalization(name="normalize")(maps)
+    return {"vector": layers.BilinearPooling(normalize=root_after, name="pool")(maps)}
+
+
+def _pooled_by(layer: Callable[..., keras.Layer], size_flag: str | None = None) -> Pooling:
+    def pooling(features: Features, settings: ModelSettings) -> Features:
+        size = [getattr(settings, size_flag)] if size_flag else []
+        return {"vector": layer(*size, name="pool")(features["map"])}
+
+    return pooling
+
+
+HEADS: dict[HeadName, Pooling] = {
+    "average": _average,
+    "token": _token,
+    "lrbp": _lrbp,
+    "fused": _fused,
+    "bilinear": _bilinear,
+    "maclaurin": _pooled_by(layers.RandomMaclaurin, "sketch_dim"),
+    "tensor_sketch": _pooled_by(layers.TensorSketch, "sketch_dim"),
+    "isqrt_cov": _pooled_by(layers.ISqrtCovariance),
+    "fisher": _pooled_by(layers.FisherVector),
+    "fc": _pooled_by(layers.FullyConnectedPooling),
+}

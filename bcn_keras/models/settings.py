@@ -1,0 +1,62 @@
+"""Which model to build."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from bcn_keras.errors import UserError
+from bcn_keras.options import Options, option
+
+RANDOM_WEIGHTS = "none"
+
+HeadName = Literal[
+    "average",
+    "token",
+    "lrbp",
+    "fused",
+    "bilinear",
+    "maclaurin",
+    "tensor_sketch",
+    "isqrt_cov",
+    "fisher",
+    "fc",
+]
+
+
+@dataclass(frozen=True)
+class ModelSettings(Options):
+    """Model"""
+
+    backbone: str = option(
+        "resnet50",
+        "resnet18 to resnet152, resnext50, resnext101, vgg16, vgg19, dinov2_small to "
+        "dinov2_giant, keras_cv:NAME, or a KerasHub handle or preset folder.",
+    )
+    weights: str | None = option(
+        None, "none for random ones, a handle, a file or a folder. Default: the backbone's own."
+    )
+    mirror: bool = option(False, "Look at each picture and its mirror image, at twice the cost.")
+    head: HeadName = option("average", "How the backbone's features become logits.")
+    rank: int = option(8, "r of the lrbp and fused heads, an even number.", 2)
+    reduced_dim: int = option(100, "m of the lrbp and fused heads.", 1)
+    bilinear_root: Literal["after", "before"] = option(
+        "after", "Whether the bilinear head takes its root after pooling, or before, to compress."
+    )
+    sketch_dim: int = option(8192, "d of the maclaurin and tensor_sketch heads.", 2, 2**20)
+    unit_features: bool = option(
+        False, "Scale the features of average, token, lrbp and fused to one length, with no root."
+    )
+    gaspp: bool = option(False, "Put gated ASPP between the backbone and the head.")
+    gaspp_filters: int = option(256, "The width of each of its branches.", 1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rank % 2:
+            raise UserError(f"--rank={self.rank} must be even: half of it counts against a class.")
+
+    @property
+    def is_pretrained(self) -> bool:
+        return (self.weights or "").lower() != RANDOM_WEIGHTS
+
+    @property
+    def is_low_rank(self) -> bool:
+        return self.head in ("lrbp", "fused")
