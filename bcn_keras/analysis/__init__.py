@@ -1,0 +1,1 @@
+"""How good a model is: metrics, calibration, and the files that report them."""

@@ -1,0 +1,1 @@
+"""The shell around every command: flags in, one plain message out when something is wrong."""

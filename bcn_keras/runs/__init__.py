@@ -1,0 +1,1 @@
+"""The run folder: its format, its checkpoints, and loading what it holds."""

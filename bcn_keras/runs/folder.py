@@ -1,0 +1,93 @@
+"""Writing a run folder, without ever overwriting another run."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import keras
+
+from bcn_keras.errors import UserError
+from bcn_keras.files import atomic, write_text
+from bcn_keras.runs.record import RECORD, RunRecord
+
+MODEL = "model.keras"
+FLAGS = "run.flags"
+CHECKPOINTS = "checkpoints"
+LOGS = "tensorboard"
+LOCK = ".lock"
+
+# These may change between two starts of one job. The fingerprint stands in for `data`.
+FREE_FLAGS = ("data", "strategy", "cpu_replicas", "checkpoint_minutes", "strict_pictures")
+
+
+@contextlib.contextmanager
+def claim(folder: Path, record: RunRecord) -> Iterator[RunRecord]:
+    """Locks `folder` for this job. Gives the stored record if the job has finished there."""
+    if folder.is_file():
+        raise UserError(f"--workdir={folder} is a file. Give a new folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (folder / RECORD).exists() and any(folder.glob("[!.]*")):
+        raise UserError(f"{folder} holds other files, and is no run folder. Give a new --workdir.")
+    try:
+        lock = filelock.FileLock(folder / LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(f"Another job is running in {folder}. Give a new --workdir.") from None
+    with lock:
+        for draft in folder.glob("**/.draft-*"):
+            draft.unlink()
+        stored = RunRecord.read(folder) if (folder / RECORD).exists() else None
+        # A job that stopped before its first checkpoint left nothing that could be lost.
+        if stored and (stored.finished or any((folder / CHECKPOINTS).glob("*.npz"))):
+            _require_same_job(folder, stored, record)
+            yield stored if stored.finished else record
+        else:
+            record.write(folder)
+            yield record
+
+
+def _require_same_job(folder: Path, stored: RunRecord, new: RunRecord) -> None:
+    def changes(old: dict[str, Any]) -> list[str]:
+        return [
+            f"--{name} was {value} and is now {new.request[name]}"
+            for name, value in old.items()
+            if name not in FREE_FLAGS and new.request.get(name, value) != value
+        ]
+
+    differences = changes(stored.flags) and changes(stored.request)
+    if stored.data_fingerprint != new.data_fingerprint:
+        differences.insert(0, _data_difference(stored, new))
+    if differences:
+        raise UserError(
+            f"{folder} already holds another run: {'; '.join(differences)}. "
+            "Give a new --workdir, or delete that one."
+        )
+
+
+def _data_difference(stored: RunRecord, new: RunRecord) -> str:
+    before, after = (
+        f"{sum(r.class_counts):,} training pictures in {len(r.class_names):,} classes"
+        for r in (stored, new)
+    )
+    if before == after:
+        return "the data's pictures, labels or splits have changed"
+    return f"the data had {before} and now has {after}"
+
+
+def write_flags(folder: Path, flags: dict[str, Any]) -> None:
+    lines = [
+        f"--{name}={str(value).lower() if isinstance(value, bool) else value}\n"
+        for name, value in flags.items()
+        if value is not None
+    ]
+    write_text(folder / FLAGS, "".join(lines))
+
+
+def finish(folder: Path, model: keras.Model, record: RunRecord) -> None:
+    """Stores the model. The record comes last, since it is what marks the run as finished."""
+    with atomic(folder / MODEL, durable=True) as draft:
+        model.save(draft)
+    write_flags(folder, record.flags)
+    dataclasses.replace(record, finished=True).write(folder)

@@ -1,0 +1,64 @@
+"""`run.json`: what a run is, and all that its model needs beside its weights."""
+
+import dataclasses
+import importlib.metadata
+import json
+import platform
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import bcn_keras
+from bcn_keras.errors import UserError, first_line
+from bcn_keras.files import write_json
+
+FORMAT_VERSION = 1
+RECORD = "run.json"
+LIBRARIES = ("keras", "keras-hub", "tensorflow", "tensorflow-cpu", "numpy")
+
+
+def _versions() -> dict[str, str]:
+    installed = {
+        d.name: d.version for n in LIBRARIES for d in importlib.metadata.distributions(name=n)
+    }
+    return {"bcn_keras": bcn_keras.__version__, "python": platform.python_version(), **installed}
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """docs/run-folder.md describes each field. A field that is added needs a default."""
+
+    request: dict[str, Any]
+    flags: dict[str, Any]
+    data_fingerprint: str
+    class_names: list[str]
+    class_counts: list[int]
+    finished: bool = False
+    temperature: float = 1.0
+    unsure_below: float = 0.5
+    calibrated_on: str | None = None
+    class_norms: list[float] = field(default_factory=list)
+    history: list[dict[str, Any]] = field(default_factory=list)
+    search: list[dict[str, Any]] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=_versions)
+    format_version: int = FORMAT_VERSION
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / RECORD, dataclasses.asdict(self))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        if not (folder / RECORD).is_file():
+            raise UserError(f"{folder} is not a run folder: it has no {RECORD}. Check --workdir.")
+        try:
+            contents = json.loads((folder / RECORD).read_text(encoding="utf-8"))
+            version = int(contents["format_version"])
+            if version <= FORMAT_VERSION:
+                known = [f.name for f in dataclasses.fields(cls) if f.name in contents]
+                return cls(**{name: contents[name] for name in known})
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{folder / RECORD} is damaged: {first_line(error)}.") from None
+        raise UserError(
+            f"{folder} has run-folder format {version}, and this bcn_keras reads up to "
+            f"{FORMAT_VERSION}. Upgrade to a newer bcn_keras."
+        )

@@ -1,0 +1,1 @@
+"""From settings and an index to a trained classifier."""

@@ -1,0 +1,156 @@
+"""The fixed expansion of a picture's descriptors in which a head is linear."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+import scipy.linalg
+
+from bcn_keras.layers import LowRankBilinear
+from bcn_keras.models.classifier import Classifier
+from bcn_keras.ops.decomposition import second_moment_spectrum, signed_factors
+from bcn_keras.training.sources import Source
+
+SAMPLE = 256  # Pictures that settle the projection, and the centre and scale of each part.
+BLOCK = 1024  # Rows held at once when the design is streamed.
+JITTER = 1e-3  # Keeps the kernel positive definite, through copies of a picture and rounding.
+
+Parts = dict[str, np.ndarray]
+Shares = dict[str, float]
+
+
+class Design:
+    """A row holds the `vector`, and the upper triangle of ZZᵀ for `local` features Z = PᵀX.
+
+    Each part is centred and scaled to a mean squared length of one, so that one L2 penalty and
+    one share mean the same on every backbone.
+    """
+
+    def __init__(self, descriptors: Source, reduced_dim: int, seed: int) -> None:
+        self.descriptors = descriptors
+        rows = np.sort(np.random.default_rng(seed).permutation(len(descriptors.feed))[:SAMPLE])
+        sample = list(descriptors.batches(None, rows))
+        if "local" in sample[0]:
+            _, vectors = second_moment_spectrum(batch["local"] for batch in sample)
+            self.projection = vectors[:, :reduced_dim].astype(np.float32)
+            self.triangle = np.triu_indices(self.projection.shape[1])
+            # Off the diagonal an entry stands for two, which keeps inner products as they were.
+            self.doubling = np.where(np.equal(*self.triangle), 1, 2**0.5).astype(np.float32)
+        expanded = [self._expand(batch) for batch in sample]
+        parts = {name: np.concatenate([e[name] for e in expanded]) for name in expanded[0]}
+        self.centres = {name: part.mean(axis=0) for name, part in parts.items()}
+        self.scales = {
+            name: float(part.var(axis=0).sum() ** 0.5) or 1.0 for name, part in parts.items()
+        }
+
+    def over(self, descriptors: Source) -> "Design":
+        """The same expansion of another view of the pictures."""
+        other = copy.copy(self)
+        other.descriptors = descriptors
+        return other
+
+    def load(self, rows: np.ndarray) -> Parts:
+        parts = {
+            name: np.empty((len(rows), len(c)), np.float32) for name, c in self.centres.items()
+        }
+        filled = 0
+        for batch in self.descriptors.batches(None, rows):
+            for name, part in self._expand(batch).items():
+                parts[name][filled : filled + len(part)] = (
+                    part - self.centres[name]
+                ) / self.scales[name]
+            filled += len(part)
+        return parts
+
+    def blocks(self, rows: np.ndarray, shares: Shares) -> Iterator[np.ndarray]:
+        """The design matrix of `rows`, a block at a time."""
+        for start in range(0, len(rows), BLOCK):
+            yield weighted(self.load(rows[start : start + BLOCK]), shares)
+
+    def install(
+        self, classifier: Classifier, shares: Shares, weights: np.ndarray, bias: np.ndarray
+    ) -> None:
+        """Makes the classifier's logits `weighted(row, shares) @ weights + bias`, rank allowing."""
+        sizes = [len(self.centres[name]) for name in shares]
+        for name, part in zip(shares, np.split(weights, np.cumsum(sizes)[:-1]), strict=True):
+            part = part * (shares[name] ** 0.5 / self.scales[name])
+            layer = classifier.scorer.get_layer("linear" if name == "vector" else "low_rank")
+            if name == "vector":
+                layer.kernel.assign(part)
+                offset = self.centres[name] @ part
+            else:
+                offset = self._install_low_rank(layer, part)
+            layer.bias.assign(bias - offset)
+            bias = np.zeros_like(bias)
+
+    def _install_low_rank(self, layer: LowRankBilinear, weights: np.ndarray) -> np.ndarray:
+        """Gives what the layer scores at the centre, after the cut to its rank."""
+        factors = np.concatenate(
+            [
+                signed_factors(self._unpack(column)[None], layer.rank)
+                for column in weights.T.astype(np.float32)
+            ]
+        )
+        unused = layer.reduced_dim - self.projection.shape[1]
+        layer.projection.assign(np.pad(self.projection, ((0, 0), (0, unused))))
+        layer.factors.assign(np.pad(factors, ((0, 0), (0, unused), (0, 0))))
+        energies = (self._unpack(self.centres["local"]) @ factors * factors).sum(axis=1)
+        return energies @ np.repeat([1, -1], layer.rank // 2)
+
+    def _expand(self, batch: Parts) -> Parts:
+        if "local" not in batch:
+            return batch
+        local = batch["local"]
+        reduced = (local.reshape(-1, local.shape[-1]) @ self.projection).reshape(
+            len(local), -1, self.projection.shape[1]
+        )
+        pooled = np.stack([(picture.T @ picture)[self.triangle] for picture in reduced])
+        return batch | {"local": pooled * self.doubling}
+
+    def _unpack(self, packed: np.ndarray) -> np.ndarray:
+        matrix = np.empty((self.projection.shape[1],) * 2, np.float32)
+        matrix[self.triangle] = matrix.T[self.triangle] = packed / self.doubling
+        return matrix
+
+
+def weighted(parts: Parts, shares: Shares) -> np.ndarray:
+    return np.concatenate([shares[name] ** 0.5 * parts[name] for name in shares], axis=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    """Design rows in memory, with each part's matrix of inner products."""
+
+    parts: Parts
+    kernels: Parts
+
+    @classmethod
+    def of(cls, parts: Parts) -> "Loaded":
+        return cls(parts, {name: part @ part.T for name, part in parts.items()})
+
+    def coordinates(self, shares: Shares) -> np.ndarray:
+        """Rows with the design's inner products, in no more columns than there are rows."""
+        if not self._is_wide(shares):
+            return weighted(self.parts, shares)
+        kernel = sum(
+            share * self.kernels[name].astype(np.float64) for name, share in shares.items()
+        )
+        kernel[np.diag_indices_from(kernel)] += JITTER
+        return scipy.linalg.cholesky(kernel, lower=True, overwrite_a=True).astype(np.float32)
+
+    def design_weights(
+        self, shares: Shares, coordinates: np.ndarray, weights: np.ndarray
+    ) -> np.ndarray:
+        """Weights on the design's own columns that score as `weights` do on `coordinates`."""
+        if not self._is_wide(shares):
+            return weights
+        dual = scipy.linalg.solve_triangular(coordinates, weights, lower=True, trans="T")
+        return np.concatenate(
+            [share**0.5 * self.parts[name].T @ dual for name, share in shares.items()]
+        )
+
+    def _is_wide(self, shares: Shares) -> bool:
+        return sum(self.parts[name].shape[1] for name in shares) > len(
+            next(iter(self.parts.values()))
+        )

@@ -1,0 +1,121 @@
+"""A classifier as it stands before any gradient step."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from bcn_keras.analysis.calibration import HeldOut
+from bcn_keras.console import log, table
+from bcn_keras.data.holdout import assign_folds, find_units
+from bcn_keras.data.index import Index
+from bcn_keras.models.backbones.hub import vgg_dense_weights
+from bcn_keras.models.classifier import Classifier
+from bcn_keras.training import recipe
+from bcn_keras.training.direct.candidates import shares_of
+from bcn_keras.training.direct.design import Design
+from bcn_keras.training.direct.search import FOLDS, Search, Trial
+from bcn_keras.training.settings import TrainSettings
+from bcn_keras.training.sources import FrozenBackbone
+
+ADAPTED_ON = 512  # Pictures for a projection or a mixture.
+UNTESTED_SHARPNESS = 10.0  # For ridge scores, where no picture can be held out to fit one.
+
+
+class Start(NamedTuple):
+    """`settings` holds what a search chose, and `held_out` its predictions on the folds."""
+
+    classifier: Classifier
+    settings: TrainSettings
+    held_out: HeldOut | None = None
+    trials: tuple[dict[str, Any], ...] = ()
+
+
+def build_classifier(
+    frozen: FrozenBackbone, settings: TrainSettings, num_classes: int
+) -> Classifier:
+    loss = settings.objective.loss
+    penalty = settings.objective.hinge_penalty if loss == "hinge" else 0.0
+    with frozen.strategy.scope():
+        return Classifier.build(frozen.model, settings.model, num_classes, loss == "ldam", penalty)
+
+
+def start_from_data(frozen: FrozenBackbone, settings: TrainSettings, train: Index) -> Start:
+    """Fits LRBP's projection or the Fisher vector's mixture, behind the gate if there is one."""
+    classifier = build_classifier(frozen, settings, len(train.class_names))
+    pooling, pool = classifier.pooling, classifier.layer("pool")
+    if settings.model.head == "fc":
+        weights = vgg_dense_weights(settings.model)
+        if [w.shape for w in weights] == [tuple(w.shape) for w in pool.weights]:
+            pool.set_weights(weights)
+        else:
+            log.info("No pretrained dense layers fit the fc head, so it starts at random.")
+    elif layer := classifier.layer("low_rank") or (pool if hasattr(pool, "adapt") else None):
+        front = keras.Model(pooling.input, pool.input if layer is pool else pooling.output["local"])
+        rows = np.random.default_rng(settings.seed).permutation(len(train))[:ADAPTED_ON]
+        batches = frozen.features(train.take(np.sort(rows)), pooling.input).batches("Starting")
+        # As in training, since a new gate's BatchNorm has no averages yet.
+        layer.adapt(front({k: batch[k] for k in front.input}, training=True) for batch in batches)
+    return Start(classifier, settings)
+
+
+def start_directly(frozen: FrozenBackbone, plan: recipe.Plan, index: Index) -> Start:
+    """Cross-validates the plan's candidates, and solves the best on all training pictures."""
+    train, counts = index.split("train"), index.counts()
+    with_maps = not frozen.use_cache or frozen.cache.has_room(index, ["map"])
+    if not with_maps and "head" not in plan.given:
+        log.warning("The feature maps would not fit in the cache, so only pooled ones are tried.")
+    vector_head = "token" if "token" in frozen.model.output else "average"
+    candidates = recipe.candidates(plan, counts, vector_head, with_maps)
+
+    settings = candidates[0]
+    heads = {candidate.model.head for candidate in candidates}
+    widest = settings.updated(head="fused") if len(heads) > 1 else settings
+    pooling = build_classifier(frozen, widest, 2).pooling
+    descriptors = frozen.features(train, pooling.input).then(pooling)
+    design = Design(descriptors, settings.model.reduced_dim, settings.seed)
+    units = find_units(train, frozen.vectors(train), FOLDS)
+    folds = assign_folds(train.labels, units, FOLDS, settings.seed)
+    search = Search(design, train.labels, folds, counts, settings.seed)
+
+    trials = search.run(candidates, plan.corrections())
+    best = search.confirm(trials[0]) if trials else None
+    if best:
+        _print_trials(trials)
+        settings = best.settings
+    sharpness = best.sharpness if best else UNTESTED_SHARPNESS
+    views = []
+    if settings.direct.fit_mirrored:
+        mirrored = dataclasses.replace(frozen, mirrored=True).features(train, pooling.input)
+        views.append(design.over(mirrored.then(pooling)))
+    weights, bias = search.fit(settings, views)
+    classifier = build_classifier(frozen, settings, len(counts))
+    design.install(classifier, shares_of(settings), sharpness * weights, sharpness * bias)
+    return Start(
+        classifier, settings, best.held_out if best else None, tuple(map(_summary, trials))
+    )
+
+
+def _summary(trial: Trial) -> dict[str, Any]:
+    """The flags that tell this trial from the others, and its held-out figures."""
+    values = trial.settings.values()
+    names = ["head", *["token_share"] * (values["head"] == "fused"), "start"]
+    if values["start"] == "lbfgs":
+        names += ["loss", *["regularizer", "bcn_strength"] * (values["regularizer"] == "bcn")]
+    flags = {name: values[name] for name in (*names, "l2", "prior_correction")}
+    return {"flags": flags, "accuracy": trial.accuracy, "brier_score": trial.brier_score}
+
+
+def _print_trials(trials: list[Trial]) -> None:
+    rows = [
+        (
+            f"{trial.accuracy:.1%}",
+            f"{trial.brier_score:.3f}",
+            " ".join(f"--{name}={value}" for name, value in _summary(trial)["flags"].items()),
+        )
+        for trial in trials
+    ]
+    header = (f"{trials[0].settings.goal.capitalize()} accuracy", "Brier score", "Candidate")
+    log.info("Cross-validation on the training split:\n%s", table([header, *rows]))
+    log.info("Chosen: %s", rows[0][-1])
