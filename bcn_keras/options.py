@@ -30,6 +30,15 @@ def choices(field: dataclasses.Field) -> tuple[str, ...]:
     return typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
 
 
+def as_flags(values: dict[str, Any]) -> list[str]:
+    """As a command line would give them. An unset value has no flag."""
+    return [
+        f"--{name}={str(value).lower() if isinstance(value, bool) else value}"
+        for name, value in values.items()
+        if value is not None
+    ]
+
+
 def whole_numbers(flag: str, text: str) -> list[int]:
     try:
         return [int(part) for part in text.split(",")]

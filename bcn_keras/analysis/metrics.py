@@ -11,7 +11,7 @@ CALIBRATION_BINS = 15
 
 
 def compute_metrics(
-    labels: np.ndarray, ranking: Ranking, class_counts: Sequence[int], thresholds: Sequence[int]
+    labels: np.ndarray, ranking: Ranking, class_counts: np.ndarray, thresholds: Sequence[int]
 ) -> dict[str, Any]:
     """Classes that have no picture among `labels` count in no average.
 

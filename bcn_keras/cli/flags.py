@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,14 +17,16 @@ from bcn_keras.options import Options, choices, value_type
 DEFINERS = {bool: flags.DEFINE_bool, int: flags.DEFINE_integer, float: flags.DEFINE_float}
 
 
-def parse(settings: type[Options], arguments: Sequence[str]) -> dict[str, Any]:
+def parse(
+    settings: type[Options], arguments: Sequence[str], folder: Path = Path()
+) -> dict[str, Any]:
     """The values that the arguments and their flagfiles set. Where one is set twice, the last."""
     values = flags.FlagValues()
     for field in settings.flags():
         define = DEFINERS.get(value_type(field), flags.DEFINE_string)
         define(field.name, field.default, field.metadata["help"], flag_values=values)
     try:
-        stray = values(["", *_expanded(arguments, Path(), ())])[1:]
+        stray = values(["", *_expanded(arguments, folder, ())])[1:]
     except flags.UnrecognizedFlagError as error:
         close = difflib.get_close_matches(error.flagname, list(values), n=1)
         hint = f"Did you mean --{close[0]}?" if close else "--help lists the flags."
@@ -49,7 +52,9 @@ def _expanded(arguments: Sequence[str], folder: Path, within: tuple[Path, ...]) 
         if path.resolve() in within:
             raise UserError(f"--flagfile={path} includes itself.")
         lines = [line.strip() for line in read_text(path).splitlines()]
-        settings = [line for line in lines if line and not line.startswith(("#", "//"))]
+        lines = [line for line in lines if line and not line.startswith(("#", "//"))]
+        # As people type them: "--name value" and "--name = value" too.
+        settings = [re.sub(r"^(-[\w-]+)(\s*=\s*|\s+)", r"\1=", line) for line in lines]
         yield from _expanded(settings, path.parent, (*within, path.resolve()))
 
 
@@ -72,6 +77,8 @@ def help_text(settings: type[Options], summary: str) -> str:
     for title, fields in groups(settings).items():
         lines += ["", f"{title}:"]
         for field in fields:
-            indent = {"initial_indent": f"  --{field.name:<21} ", "subsequent_indent": " " * 26}
-            lines += textwrap.wrap(describe(field), 100, **indent)
+            name, indent = f"  --{field.name:<21} ", " " * 26
+            lines += textwrap.wrap(
+                describe(field), 100, initial_indent=name, subsequent_indent=indent
+            )
     return "\n".join(lines)

@@ -65,8 +65,8 @@ def training_batches(
     """
 
     def drawn() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        # An epoch to spare makes up for pictures that vanish while the job runs.
-        spare = itertools.islice(sampler.batches(steps.start), len(steps) + sampler.steps_per_epoch)
+        # Steps to spare make up for pictures that vanish while the job runs.
+        spare = itertools.islice(sampler.batches(steps.start), 2 * len(steps) + 1)
         for step, rows in enumerate(spare, steps.start):
             yield feed.keys[rows[slots]], sampler.labels[rows[slots]], step * len(rows) + slots
 

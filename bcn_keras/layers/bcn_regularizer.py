@@ -91,5 +91,5 @@ class BCNRegularizer(FullPrecisionLayer):
             self.add_loss(self.strength * penalty)
         return logits
 
-    def compute_output_spec(self, logits: Tensor, **_: Any) -> keras.KerasTensor:
-        return keras.KerasTensor(logits.shape, logits.dtype)
+    def compute_output_spec(self, inputs: Tensor, **_: Any) -> keras.KerasTensor:
+        return keras.KerasTensor(inputs.shape, inputs.dtype)

@@ -49,14 +49,14 @@ class TransformerBlock(Layer):
         length, width = tokens.shape[1:]
         x = ops.reshape(tokens, (-1, width))
         attended = self._attend(_layer_norm(x, *self.attention_norm), length)
-        x = _dense(attended, *self.merge, scale=self.attention_scale) + x
+        x = _dense(attended, self.merge, self.attention_scale) + x
 
-        hidden = _dense(_layer_norm(x, *self.mlp_norm), *self.expand)
+        hidden = _dense(_layer_norm(x, *self.mlp_norm), self.expand)
         if self.gated:
             hidden = ops.silu(hidden[:, : self.hidden_dim]) * hidden[:, self.hidden_dim :]
         else:
             hidden = ops.gelu(hidden, approximate=False)
-        x = _dense(hidden, *self.contract, scale=self.mlp_scale) + x
+        x = _dense(hidden, self.contract, self.mlp_scale) + x
         return ops.reshape(x, (-1, length, width))
 
     def _attend(self, x: Tensor, length: int) -> Tensor:
@@ -66,8 +66,8 @@ class TransformerBlock(Layer):
         def by_head(x: Tensor) -> Tensor:
             return ops.transpose(ops.reshape(x, (-1, length, self.num_heads, depth)), (0, 2, 1, 3))
 
-        query = by_head(_dense(x, *self.query, scale=depth**-0.5))
-        key, value = by_head(_dense(x, *self.key)), by_head(_dense(x, *self.value))
+        query = by_head(_dense(x, self.query, depth**-0.5))
+        key, value = by_head(_dense(x, self.key)), by_head(_dense(x, self.value))
         attention = ops.softmax(ops.matmul(query, ops.transpose(key, (0, 1, 3, 2))))
         return ops.reshape(ops.transpose(ops.matmul(attention, value), (0, 2, 1, 3)), (-1, width))
 
@@ -75,7 +75,8 @@ class TransformerBlock(Layer):
         return input_shape
 
 
-def _dense(x: Tensor, kernel: Tensor, bias: Tensor, scale: Tensor = None) -> Tensor:
+def _dense(x: Tensor, weights: list[keras.Variable], scale: Tensor = None) -> Tensor:
+    kernel, bias = weights
     if scale is not None:  # On the weights, where it costs less and leaves the product fusable.
         kernel, bias = kernel * scale, bias * scale
     return ops.add(ops.matmul(x, kernel), bias)

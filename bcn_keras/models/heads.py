@@ -72,7 +72,7 @@ HEADS: dict[HeadName, Pooling] = {
     "bilinear": _bilinear,
     "maclaurin": _pooled_by(layers.RandomMaclaurin, "sketch_dim"),
     "tensor_sketch": _pooled_by(layers.TensorSketch, "sketch_dim"),
-    "isqrt_cov": _pooled_by(layers.ISqrtCovariance),
+    "isqrt_cov": _pooled_by(layers.ISqrtCovariance, "covariance_dim"),
     "fisher": _pooled_by(layers.FisherVector),
     "fc": _pooled_by(layers.FullyConnectedPooling),
 }

@@ -42,6 +42,7 @@ class ModelSettings(Options):
         "after", "Whether the bilinear head takes its root after pooling, or before, to compress."
     )
     sketch_dim: int = option(8192, "d of the maclaurin and tensor_sketch heads.", 2, 2**20)
+    covariance_dim: int = option(256, "The channels that the isqrt_cov head reduces to.", 1)
     unit_features: bool = option(
         False, "Scale the features of average, token, lrbp and fused to one length, with no root."
     )

@@ -11,6 +11,7 @@ import keras
 
 from bcn_keras.errors import UserError
 from bcn_keras.files import atomic, write_text
+from bcn_keras.options import as_flags
 from bcn_keras.runs.record import RECORD, RunRecord
 
 MODEL = "model.keras"
@@ -76,18 +77,9 @@ def _data_difference(stored: RunRecord, new: RunRecord) -> str:
     return f"the data had {before} and now has {after}"
 
 
-def write_flags(folder: Path, flags: dict[str, Any]) -> None:
-    lines = [
-        f"--{name}={str(value).lower() if isinstance(value, bool) else value}\n"
-        for name, value in flags.items()
-        if value is not None
-    ]
-    write_text(folder / FLAGS, "".join(lines))
-
-
 def finish(folder: Path, model: keras.Model, record: RunRecord) -> None:
     """Stores the model. The record comes last, since it is what marks the run as finished."""
     with atomic(folder / MODEL, durable=True) as draft:
         model.save(draft)
-    write_flags(folder, record.flags)
+    write_text(folder / FLAGS, "\n".join(as_flags(record.flags)) + "\n")
     dataclasses.replace(record, finished=True).write(folder)

@@ -61,7 +61,7 @@ def compress(settings: CompressSettings) -> None:
     )
     with folder.claim(output, record):
         results.write_metrics(output, scored.metrics)
-        results.write_predictions(output, scored.index, scored.ranking, record.unsure_below)
+        results.write_predictions(output, scored.pictures, scored.ranking, record.unsure_below)
         write_json(output / "compression.json", [point._asdict() for point in points])
         if len(variants) > 1:
             draw(output / "compression.png", classifiers, before, points[1:])

@@ -18,7 +18,7 @@ from bcn_keras.models.classifier import Classifier
 from bcn_keras.ops.class_weights import log_prior
 from bcn_keras.serving.ranking import require_finite
 from bcn_keras.training.journal import Journal
-from bcn_keras.training.recipe import Plan
+from bcn_keras.training.plan import Plan
 from bcn_keras.training.settings import CorrectionSettings, TrainSettings
 from bcn_keras.training.sources import FrozenBackbone, Source
 from bcn_keras.training.stages import Stages

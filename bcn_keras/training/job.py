@@ -23,7 +23,7 @@ from bcn_keras.runs.record import RunRecord
 from bcn_keras.training import planning
 from bcn_keras.training.fitting import fit
 from bcn_keras.training.journal import Journal
-from bcn_keras.training.recipe import Plan
+from bcn_keras.training.plan import Plan
 from bcn_keras.training.scoring import score
 from bcn_keras.training.settings import TrainSettings
 from bcn_keras.training.sources import FrozenBackbone
@@ -84,7 +84,7 @@ def _run(
     scored = score(fitted)
     results.write_metrics(workdir, scored.metrics)
     results.write_predictions(
-        workdir, scored.index, scored.ranking, fitted.calibration.unsure_below
+        workdir, scored.pictures, scored.ranking, fitted.calibration.unsure_below
     )
     journal.plot("final", 0, scored.metrics)
     record = dataclasses.replace(

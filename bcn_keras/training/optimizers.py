@@ -5,13 +5,14 @@ decouples the weight decay, which makes that about ten times weaker at a momentu
 """
 
 from collections.abc import Collection, Sequence
+from typing import TypeAlias
 
 import keras
 import tensorflow as tf
 
 from bcn_keras.training.settings import ScheduleSettings
 
-Rate = float | keras.optimizers.schedules.LearningRateSchedule
+Rate: TypeAlias = float | keras.optimizers.schedules.LearningRateSchedule
 
 # BCN's Â and the class scales of LWS rest near one, not zero.
 UNDECAYED = ("adaptive_weights", "scale")

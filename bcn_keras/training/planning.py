@@ -11,8 +11,10 @@ from bcn_keras.data.sources import NotDownloadedError, read_index
 from bcn_keras.errors import UserError
 from bcn_keras.models.backbones import build_backbone, find_loader
 from bcn_keras.models.settings import RANDOM_WEIGHTS
+from bcn_keras.options import as_flags
 from bcn_keras.training import compatibility
-from bcn_keras.training.recipe import Plan, make_plan
+from bcn_keras.training.plan import Plan
+from bcn_keras.training.recipe import make_plan
 from bcn_keras.training.settings import TrainSettings
 from bcn_keras.training.sources import FrozenBackbone
 from bcn_keras.training.starts import build_classifier
@@ -52,9 +54,8 @@ def announce(plan: Plan, index: Index, strategy: tf.distribute.Strategy) -> None
             "These classes have no training picture, and cannot be learnt: %s.", some(absent)
         )
     if plan.is_automatic:
-        filled = " ".join(
-            f"--{name}={value}" for name, value in plan.filled.items() if name != "start"
-        )
+        chosen = {name: value for name, value in plan.filled.items() if name != "start"}
+        filled = " ".join(as_flags(chosen))
         log.info("The recipe sets %s", filled)
 
     schedule, rebalance = settings.schedule, settings.correction.rebalance

@@ -1,6 +1,5 @@
 """Recipes: what to do about each flag that the user did not set."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -11,50 +10,11 @@ from bcn_keras.data.sizes import typical_side
 from bcn_keras.models.backbones import hub
 from bcn_keras.training.compatibility import direct_obstacle
 from bcn_keras.training.direct.search import MAX_ROWS
-from bcn_keras.training.settings import TrainSettings
+from bcn_keras.training.plan import Plan
 
-RIDGE_PENALTIES = (0.02, 0.1, 0.5, 2.5)
-SOFTMAX_PENALTIES = (0.01, 0.1)
-TOKEN_SHARES = (0.5, 0.85)
-BCN_STRENGTHS = (1.0, 2.0)
-PRIOR_CORRECTIONS = {"balanced": (0.0, 0.25, 0.5, 1.0), "plain": (-1.0, -0.5, 0.0)}
 MAX_FACTORS = 2**25  # In `LowRankBilinear`: the rank falls as the classes grow.
 STEPS = 1000  # What a gradient stage gets, within the limits on its epochs.
 SIZES = (224, 280, 336, 448)  # Each is a whole number of DINOv2's patches.
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """The flags that the user gave, and those that the recipe has filled in so far."""
-
-    given: dict[str, Any]
-    filled: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-    @property
-    def settings(self) -> TrainSettings:
-        return TrainSettings.from_values(self.filled | self.given)
-
-    def fill(self, **values: Any) -> "Plan":
-        """What is set already stays."""
-        new = {name: value for name, value in values.items() if name not in self.given}
-        return Plan(
-            self.given, self.filled | {k: v for k, v in new.items() if k not in self.filled}
-        )
-
-    @property
-    def is_automatic(self) -> bool:
-        return self.settings.recipe != "none"
-
-    def corrections(self) -> tuple[float, ...]:
-        """The prior corrections to choose from."""
-        settings = self.settings
-        if (
-            "prior_correction" in self.given
-            or not self.is_automatic
-            or settings.takes_gradient_steps
-        ):
-            return (settings.correction.prior_correction,)
-        return PRIOR_CORRECTIONS[settings.goal]
 
 
 def make_plan(given: dict[str, Any], index: Index, on_gpu: bool, replicas: int) -> Plan:
@@ -66,7 +26,8 @@ def make_plan(given: dict[str, Any], index: Index, on_gpu: bool, replicas: int) 
         return _from_scratch(plan, counts, on_gpu)
     if "weights" in given and hub.is_preset(given["weights"]):
         plan = plan.fill(backbone=given["weights"])
-    plan = plan.fill(backbone="dinov2_base" if on_gpu else "dinov2_small", cache_features=True)
+    plan = plan.fill(backbone="dinov2_base" if on_gpu else "dinov2_small")
+    plan = plan.fill(cache_features=given.get("augmentation", "none") == "none")
     plan = _with_views(plan, typical_side(index))
     plan = _direct(plan, counts) if _can_solve_directly(plan, counts) else plan.fill(start="data")
     return _gradient_stages(plan.fill(epochs=0), counts)
@@ -155,47 +116,3 @@ def _with_balanced_loss(plan: Plan) -> Plan:
         or settings.correction.prior_correction
     )
     return plan if corrected or settings.goal == "plain" else plan.fill(loss="logit_adjusted")
-
-
-def candidates(
-    plan: Plan, counts: np.ndarray, vector_head: str, with_maps: bool
-) -> list[TrainSettings]:
-    """What a direct start tries: every option that contradicts no flag of the user's."""
-    if not plan.is_automatic:
-        return [plan.settings]
-    given = plan.given
-    heads: list[dict[str, Any]] = [{"head": vector_head}]
-    if "head" in given:
-        heads = [{"head": given["head"]}]
-    elif with_maps:
-        heads += [{"head": "fused"}, {"head": "lrbp"}]
-    heads = [
-        head | share
-        for head in heads
-        for share in (
-            [{"token_share": s} for s in TOKEN_SHARES] if head["head"] == "fused" else [{}]
-        )
-    ]
-
-    ridge = [{"start": "ridge", "l2": l2} for l2 in RIDGE_PENALTIES]
-    bcn = [
-        {"loss": "cross_entropy", "regularizer": "bcn", "bcn_strength": s} for s in BCN_STRENGTHS
-    ]
-    adjusted = [{"loss": "logit_adjusted", "regularizer": "none"}]
-    objectives = {"bcn": bcn, "none": adjusted}.get(
-        given.get("regularizer", ""), adjusted + bcn[-1:]
-    )
-    if "loss" in given and "regularizer" not in given:
-        objectives = adjusted
-    softmax = [{"start": "lbfgs", "l2": l2, **o} for o in objectives for l2 in SOFTMAX_PENALTIES]
-
-    options = []
-    for head in heads:
-        if plan.settings.direct.start == "ridge":
-            options += [head | fit for fit in ridge]
-        # On second-order features L-BFGS is slow, and ridge is nearly always the better.
-        is_rival = "start" not in given and head["head"] in ("average", "token")
-        if plan.settings.direct.start == "lbfgs" or is_rival:
-            options += [head | fit for fit in softmax]
-    distinct = dict.fromkeys(TrainSettings.from_values(plan.filled | o | given) for o in options)
-    return [settings for settings in distinct if direct_obstacle(settings, counts) is None]

@@ -12,7 +12,7 @@ TOP_K = 5
 
 
 class Scored(NamedTuple):
-    index: Index
+    pictures: Index
     ranking: Ranking
     metrics: dict[str, Any]
 

@@ -10,12 +10,15 @@ from bcn_keras.analysis.calibration import HeldOut
 from bcn_keras.console import log, table
 from bcn_keras.data.holdout import assign_folds, find_units
 from bcn_keras.data.index import Index
+from bcn_keras.layers import FullyConnectedPooling
 from bcn_keras.models.backbones.hub import vgg_dense_weights
 from bcn_keras.models.classifier import Classifier
-from bcn_keras.training import recipe
+from bcn_keras.options import as_flags
+from bcn_keras.training.direct import grid
 from bcn_keras.training.direct.candidates import shares_of
 from bcn_keras.training.direct.design import Design
 from bcn_keras.training.direct.search import FOLDS, Search, Trial
+from bcn_keras.training.plan import Plan
 from bcn_keras.training.settings import TrainSettings
 from bcn_keras.training.sources import FrozenBackbone
 
@@ -45,7 +48,7 @@ def start_from_data(frozen: FrozenBackbone, settings: TrainSettings, train: Inde
     """Fits LRBP's projection or the Fisher vector's mixture, behind the gate if there is one."""
     classifier = build_classifier(frozen, settings, len(train.class_names))
     pooling, pool = classifier.pooling, classifier.layer("pool")
-    if settings.model.head == "fc":
+    if isinstance(pool, FullyConnectedPooling):
         weights = vgg_dense_weights(settings.model)
         if [w.shape for w in weights] == [tuple(w.shape) for w in pool.weights]:
             pool.set_weights(weights)
@@ -60,14 +63,14 @@ def start_from_data(frozen: FrozenBackbone, settings: TrainSettings, train: Inde
     return Start(classifier, settings)
 
 
-def start_directly(frozen: FrozenBackbone, plan: recipe.Plan, index: Index) -> Start:
+def start_directly(frozen: FrozenBackbone, plan: Plan, index: Index) -> Start:
     """Cross-validates the plan's candidates, and solves the best on all training pictures."""
     train, counts = index.split("train"), index.counts()
     with_maps = not frozen.use_cache or frozen.cache.has_room(index, ["map"])
     if not with_maps and "head" not in plan.given:
         log.warning("The feature maps would not fit in the cache, so only pooled ones are tried.")
     vector_head = "token" if "token" in frozen.model.output else "average"
-    candidates = recipe.candidates(plan, counts, vector_head, with_maps)
+    candidates = grid.candidates(plan, counts, vector_head, with_maps)
 
     settings = candidates[0]
     heads = {candidate.model.head for candidate in candidates}
@@ -79,7 +82,7 @@ def start_directly(frozen: FrozenBackbone, plan: recipe.Plan, index: Index) -> S
     folds = assign_folds(train.labels, units, FOLDS, settings.seed)
     search = Search(design, train.labels, folds, counts, settings.seed)
 
-    trials = search.run(candidates, plan.corrections())
+    trials = search.run(candidates, grid.corrections(plan))
     best = search.confirm(trials[0]) if trials else None
     if best:
         _print_trials(trials)
@@ -112,7 +115,7 @@ def _print_trials(trials: list[Trial]) -> None:
         (
             f"{trial.accuracy:.1%}",
             f"{trial.brier_score:.3f}",
-            " ".join(f"--{name}={value}" for name, value in _summary(trial)["flags"].items()),
+            " ".join(as_flags(_summary(trial)["flags"])),
         )
         for trial in trials
     ]

@@ -34,10 +34,15 @@ def read_manifest(path: Path, settings: DataSettings) -> list[Record]:
     """Paths are relative to the file's own folder. Rows without a split are for training."""
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over the limit of 2 GB for a list of pictures.")
-    columns, rows = _find_table(path, read_text(path), settings)
+    columns, width, rows = _find_table(path, read_text(path), settings)
     folder = str(path.parent)
     seen: dict[str, tuple[int, Record]] = {}
     for line, cells in rows:
+        if any(cells[width:]):
+            raise UserError(
+                f"{path}, line {line} has more cells than the first. Put quotes around a path or "
+                "label that holds the separator."
+            )
         values = {role: cells[i] if i < len(cells) else "" for role, i in columns.items()}
         if all(_header_key(values[r]) in COLUMN_NAMES[r].split() for r in ("path", "label")):
             continue  # The header again, where two lists were joined.
@@ -57,6 +62,8 @@ def _record(values: dict[str, str], folder: str, where: str) -> Record:
     for role in ("path", "label"):
         if not values[role]:
             raise UserError(f"{where}: the {role} is empty. Fill it in, or remove the line.")
+        if "\n" in values[role]:
+            raise UserError(f"{where}: the {role} spans several lines. Look for an unclosed quote.")
     split = values.get("split") or "train"
     if split.lower() not in SPLIT_NAMES:
         raise UserError(f"{where}: the split is {split!r}. It must be train, val or test.")
@@ -71,8 +78,8 @@ def _record(values: dict[str, str], folder: str, where: str) -> Record:
 
 def _find_table(
     path: Path, text: str, settings: DataSettings
-) -> tuple[dict[str, int], Iterator[Row]]:
-    """The position of each column, and the rows of pictures."""
+) -> tuple[dict[str, int], int, Iterator[Row]]:
+    """The position of each column, the number of cells in a row, and the rows of pictures."""
     named = {role: getattr(settings, f"{role}_column") for role in COLUMN_NAMES}
     for separator in SEPARATORS:
         rows = _rows(path, text, separator)
@@ -80,7 +87,7 @@ def _find_table(
             columns = _columns(cells, named)
             if {"path", "label"} <= columns.keys():
                 _check_header(cells, columns, named, where=f"{path}, line {line}")
-                return columns, rows
+                return columns, len(cells), rows
 
     for rows in (*(_rows(path, text, s) for s in SEPARATORS), _spaced_rows(text)):
         first = next(rows, (0, []))
@@ -88,7 +95,7 @@ def _find_table(
             columns = {"path": 0, "label": 1}
             if len(first[1]) > 2 and first[1][2].lower() in SPLIT_NAMES:
                 columns["split"] = 2
-            return columns, itertools.chain([first], rows)
+            return columns, len(first[1]), itertools.chain([first], rows)
 
     raise UserError(
         f"{path} has no header with the columns {named['path'] or 'path'} and "

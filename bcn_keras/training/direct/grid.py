@@ -1,0 +1,60 @@
+"""What the automatic recipe tries. Nothing here overrides a flag that the user gave."""
+
+from typing import Any
+
+import numpy as np
+
+from bcn_keras.training.compatibility import direct_obstacle
+from bcn_keras.training.plan import Plan
+from bcn_keras.training.settings import TrainSettings
+
+Flags = dict[str, Any]
+
+SECOND_ORDER_HEADS: list[Flags] = [
+    {"head": "fused", "token_share": 0.85},
+    {"head": "fused", "token_share": 0.5},
+    {"head": "lrbp"},
+]
+RIDGE: list[Flags] = [{"start": "ridge", "l2": l2} for l2 in (0.02, 0.1, 0.5, 2.5)]
+LBFGS: list[Flags] = [{"start": "lbfgs", "l2": l2} for l2 in (0.01, 0.1)]
+ADJUSTED: Flags = {"loss": "logit_adjusted", "regularizer": "none"}
+BCN: list[Flags] = [
+    {"loss": "cross_entropy", "regularizer": "bcn", "bcn_strength": strength}
+    for strength in (1.0, 2.0)
+]
+PRIOR_CORRECTIONS = {"balanced": (0.0, 0.25, 0.5, 1.0), "plain": (-1.0, -0.5, 0.0)}
+
+
+def candidates(
+    plan: Plan, counts: np.ndarray, vector_head: str, with_maps: bool
+) -> list[TrainSettings]:
+    """Those that share a design matrix and a solver stand together."""
+    if not plan.is_automatic:
+        return [plan.settings]
+    heads = [{"head": vector_head}, *(SECOND_ORDER_HEADS if with_maps else [])]
+    if named := plan.given.get("head"):
+        heads = [head for head in SECOND_ORDER_HEADS if head["head"] == named] or [{"head": named}]
+    tried = dict.fromkeys(
+        plan.trying(head | fit) for head in heads for fit in _fits(plan, head["head"])
+    )
+    return [settings for settings in tried if direct_obstacle(settings, counts) is None]
+
+
+def corrections(plan: Plan) -> tuple[float, ...]:
+    """The prior corrections to choose from. Gradient steps afterwards would outdate a choice."""
+    settings = plan.settings
+    is_open = plan.is_automatic and "prior_correction" not in plan.given
+    if is_open and not settings.takes_gradient_steps:
+        return PRIOR_CORRECTIONS[settings.goal]
+    return (settings.correction.prior_correction,)
+
+
+def _fits(plan: Plan, head: str) -> list[Flags]:
+    objectives = [ADJUSTED, *BCN]
+    if plan.given.keys() & {"loss", "regularizer"}:
+        objectives = BCN if plan.given.get("regularizer") == "bcn" else [ADJUSTED]
+    lbfgs = [fit | objective for objective in objectives for fit in LBFGS]
+    if plan.settings.direct.start == "lbfgs":
+        return lbfgs
+    # On second-order features L-BFGS is slow, and ridge regression is the better fit.
+    return RIDGE + lbfgs if "start" not in plan.given and head in ("average", "token") else RIDGE
