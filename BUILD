@@ -1,0 +1,86 @@
+load("@rules_python//python:defs.bzl", "py_binary", "py_library", "py_test")
+
+COMMANDS = [
+    "compress",
+    "export",
+    "train",
+]
+
+py_library(
+    name = "library",
+    srcs = glob(["bcn_keras/**/*.py"]),
+    imports = ["."],
+    visibility = ["//visibility:public"],
+    deps = [
+        "@pypi//absl_py",
+        "@pypi//filelock",
+        "@pypi//huggingface_hub",
+        "@pypi//importlib_resources",
+        "@pypi//keras",
+        "@pypi//keras_cv",
+        "@pypi//keras_hub",
+        "@pypi//matplotlib",
+        "@pypi//numpy",
+        "@pypi//pillow",
+        "@pypi//pillow_heif",
+        "@pypi//safetensors",
+        "@pypi//scikit_learn",
+        "@pypi//scipy",
+        "@pypi//tensorboard",
+        "@pypi//tensorflow",
+        "@pypi//tensorflow_datasets",
+        "@pypi//tqdm",
+    ],
+)
+
+[
+    py_binary(
+        name = command,
+        srcs = ["bcn_keras/%s.py" % command],
+        legacy_create_init = False,
+        main = "bcn_keras/%s.py" % command,
+        deps = [":library"],
+    )
+    for command in COMMANDS
+]
+
+py_library(
+    name = "test_support",
+    testonly = True,
+    srcs = glob(["experiments/**/*.py"]) + [
+        "tests/conftest.py",
+        "tests/helpers.py",
+    ],
+    data = glob([
+        "docs/*.md",
+        "experiments/**/*.flags",
+        "experiments/**/*.txt",
+    ]) + [
+        "LICENSE",
+        "README.md",
+        "pyproject.toml",
+    ],
+    deps = [
+        ":library",
+        "@pypi//build",
+        "@pypi//hypothesis",
+        "@pypi//pytest",
+        "@pypi//setuptools",
+    ],
+)
+
+[
+    py_test(
+        name = test.removesuffix(".py").replace("/", "_"),
+        size = "large",
+        srcs = [
+            test,
+            "tests/run_pytest.py",
+        ],
+        args = [test],
+        legacy_create_init = False,
+        main = "tests/run_pytest.py",
+        deps = [":test_support"],
+    )
+    for test in glob(["tests/**/test_*.py"])
+]

@@ -1,0 +1,94 @@
+"""Fixtures. TensorFlow is imported only by those that need it: the layer tests also run on JAX."""
+
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from bcn_keras.cli.command import ENVIRONMENT
+from tests import helpers
+
+os.environ.update(ENVIRONMENT)
+hypothesis.settings.register_profile(
+    "quick", max_examples=15, derandomize=True, deadline=None, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["BCN_KERAS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("BCN_KERAS_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder with grocery/, birds/, annotations/ and formats/."""
+    folder = os.environ.get("BCN_KERAS_TEST_DATA", "")
+    if not (folder and Path(folder).is_dir()):
+        pytest.skip("BCN_KERAS_TEST_DATA names no folder of real photos.")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("photos")
+    helpers.draw_classes(folder / "train", helpers.TRAIN_COUNTS)
+    helpers.draw_classes(folder / "test", helpers.TEST_COUNTS, seed=1)
+    return folder
+
+
+def _preset(tmp_path_factory, class_name, **config):
+    import keras
+    import keras_hub
+
+    keras.utils.set_random_seed(0)
+    folder = tmp_path_factory.mktemp("preset")
+    getattr(keras_hub.models, class_name)(**config).save_to_preset(str(folder))
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_resnet(tmp_path_factory):
+    return _preset(
+        tmp_path_factory,
+        "ResNetBackbone",
+        input_conv_filters=[64],
+        input_conv_kernel_sizes=[3],
+        stackwise_num_filters=[64, 16],
+        stackwise_num_blocks=[1, 1],
+        stackwise_num_strides=[1, 2],
+        block_type="basic_block",
+    )
+
+
+@pytest.fixture(scope="session")
+def tiny_dinov2(tmp_path_factory):
+    shape = {"image_shape": (32, 32, 3), "position_embedding_shape": (64, 64, 3)}
+    sizes = {"num_layers": 2, "hidden_dim": 16, "num_heads": 2, "intermediate_dim": 24}
+    return _preset(tmp_path_factory, "DINOV2Backbone", patch_size=8, **sizes, **shape)
+
+
+@pytest.fixture(scope="session")
+def train(photos, tiny_resnet):
+    """Trains a tiny model in this process, and gives the run's folder."""
+    from bcn_keras.training import job
+
+    def run(workdir, **flags):
+        usual = {"data": str(photos), "backbone": tiny_resnet, "image_size": 32, "batch_size": 8}
+        job.train(usual | {"workdir": str(workdir)} | flags)
+        return workdir
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def finished_run(train, tmp_path_factory):
+    """Of the automatic recipe."""
+    return train(tmp_path_factory.mktemp("run"))

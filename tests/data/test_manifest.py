@@ -1,0 +1,86 @@
+import pytest
+
+from bcn_keras.data.settings import DataSettings
+from bcn_keras.data.sources import read_index
+from bcn_keras.errors import UserError
+from tests.helpers import touch
+
+CLEAN = "path,label,split\np/a.jpg,007,train\np/b c.jpg,NA,test\n"
+EXPECTED = [("p/a.jpg", "007", "train"), ("p/b c.jpg", "NA", "test")]
+
+
+def read(folder, text, **flags):
+    (folder / "list.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return read_index(DataSettings(data=str(folder / "list.csv"), **flags))
+
+
+def rows(folder, text, **flags):
+    index = read(folder, text, **flags)
+    return [
+        (path.removeprefix(f"{folder}/"), index.class_names[label], split)
+        for path, label, split in zip(index.paths, index.labels, index.splits, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        *(CLEAN.replace(",", separator) for separator in (";", "\t", "|", " , ")),
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        "My survey, 2024\n\n" + CLEAN.replace("\n", "\n,,\n"),
+        CLEAN.replace("path,label,split", " File Name ,SPECIES,Set"),
+        CLEAN.replace("/", "\\").replace("train", "Training"),
+        CLEAN + CLEAN,
+        CLEAN.removeprefix("path,label,split\n"),
+        'note,split,label,path\n"a, b",test,"NA",./p/b c.jpg\n,,007,p/a.jpg',
+    ],
+)
+def test_files_as_people_save_them(tmp_path, text):
+    assert rows(tmp_path, text) == EXPECTED
+
+
+def test_named_columns(tmp_path):
+    text = CLEAN.replace("path,label,split", "Datei,Art,Teil")
+    assert (
+        rows(tmp_path, text, path_column="datei", label_column="Art", split_column="Teil")
+        == EXPECTED
+    )
+
+
+def test_a_list_with_spaces(tmp_path):
+    assert rows(tmp_path, "p/b c.JPG Boeing 707\n") == [("p/b c.JPG", "Boeing 707", "train")]
+
+
+def test_accents_match_however_they_are_stored(tmp_path):
+    touch(tmp_path, "e\u0301.jpg")
+    text = "path,label\n\u00e9.jpg,caf\u00e9\nx.jpg,cafe\u0301\n"
+    assert rows(tmp_path, text) == [("e\u0301.jpg", "café", "train"), ("x.jpg", "café", "train")]
+
+
+def test_groups(tmp_path):
+    index = read(tmp_path, "path,label,group\na.jpg,x,g\nb.jpg,y,\nc.jpg,y,g\n")
+    assert index.groups.tolist() == [0, -1, 0]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no header"),
+        ("a,b\n1,2\n", "--path_column"),
+        ("path,label\n", "lists no pictures"),
+        ("path,label\na.jpg,\n", "line 2: the label is empty"),
+        ("path,label,split\na.jpg,x,holiday\n", "line 2: the split is 'holiday'"),
+        ("path,label\na.jpg,x\n\na.jpg,y\n", "line 2, and as y .* line 4"),
+        ("path,label,split\na.jpg,x,train\na.jpg,x,test\n", "twice"),
+        ("path,class,species\na.jpg,Aves,wren\n", "--label_column"),
+        ("path,label,label\na.jpg,x,y\n", "two columns"),
+        ('path,label\na.jpg,"x\nb.jpg,y\n', "quote"),
+        ("path,label\na.jpg,Boeing, 707\n", "line 2 has more cells"),
+        ("path,label\né.jpg,x\n".encode("latin-1"), "UTF-8"),
+    ],
+)
+def test_what_is_wrong_is_named(tmp_path, text, message):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, text)

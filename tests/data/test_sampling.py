@@ -1,0 +1,67 @@
+import itertools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bcn_keras.data.feeds import Feed, training_batches
+from bcn_keras.data.index import Index, Record
+from bcn_keras.data.long_tail import cut_long_tail
+from bcn_keras.data.sampling import Sampler
+
+COUNTS = np.array([900, 0, 100, 25])
+LABELS = np.random.default_rng(0).permutation(np.repeat(np.arange(4, dtype=np.int32), COUNTS))
+KINDS = ["instance", "class_balanced", "sqrt", "distinct"]
+
+
+@pytest.mark.parametrize(("kind", "power"), [("instance", 1), ("sqrt", 0.5), ("class_balanced", 0)])
+def test_class_frequencies(kind, power):
+    rows = np.concatenate([Sampler(LABELS, 25, kind).epoch(n).ravel() for n in range(20)])
+    expected = (COUNTS > 0) * COUNTS**power
+    np.testing.assert_allclose(
+        np.bincount(LABELS[rows]) / len(rows), expected / expected.sum(), atol=0.01
+    )
+    assert len(np.unique(rows)) > 1000
+
+
+@given(st.integers(1, 2000))
+def test_an_epoch_shows_every_picture_in_full_batches(batch_size):
+    epoch = Sampler(LABELS, batch_size).epoch(3)
+    assert epoch.shape[1] == batch_size
+    assert len(np.unique(epoch)) == len(LABELS) > epoch.size - batch_size
+
+
+def test_distinct_labels_at_inaturalists_size():
+    labels = np.repeat(np.arange(8142), np.geomspace(20, 2, 8142).astype(int))
+    assert all(len(set(labels[rows])) == 512 for rows in Sampler(labels, 512, "distinct").epoch(0))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_restart_draws_the_same_batches(kind):
+    def draws(seed, first):
+        return np.array(
+            list(itertools.islice(Sampler(LABELS[:40], 2, kind, seed).batches(first), 50 - first))
+        )
+
+    np.testing.assert_array_equal(draws(0, 27), draws(0, 0)[27:])
+    assert not np.array_equal(draws(0, 0), draws(1, 0))
+
+
+def test_a_row_that_vanishes_does_not_end_training(tmp_path):
+    (tmp_path / "here").write_text("x")
+    keys = np.array([bytes(tmp_path / name) for name in ("here", "here", "here", "gone")], object)
+    feed = Feed(keys, lambda key, _: tf.io.read_file(key))
+    batches = training_batches(feed, Sampler(LABELS[:4], 2), range(40), np.arange(2), 2)
+    assert [len(labels) for _, labels in batches.take(40)] == [2] * 40
+
+
+def test_the_long_tailed_cut():
+    splits = ["train"] * 100 + ["test"] * 5
+    index = Index.from_records(Record(f"{c}{i}", c, s) for c in "abc" for i, s in enumerate(splits))
+    cut = cut_long_tail(index, ratio=25, seed=0)
+    assert sorted(cut.counts()) == [4, 20, 100]
+    assert len(cut.split("test")) == 15
+    assert list(cut.paths) == list(cut_long_tail(index, 25, 0).paths)
+    assert list(cut.paths) != list(cut_long_tail(index, 25, 1).paths)

@@ -1,0 +1,58 @@
+import functools
+
+import pytest
+
+from bcn_keras.cli import flags
+from bcn_keras.errors import UserError
+from bcn_keras.training import job, planning
+from bcn_keras.training.settings import TrainSettings
+from experiments.comparison.runs import compare, read_variants
+from tests.helpers import ROOT, read_json
+
+RECIPES = sorted((ROOT / "experiments").rglob("*.flags"))
+build_once = functools.cache(planning.build_backbone)
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+def test_every_recipe_describes_itself_and_passes_a_dry_run(recipe, tmp_path, monkeypatch, caplog):
+    text = recipe.read_text()
+    assert f"--flagfile={recipe.relative_to(ROOT)}" in text
+    assert all(f"# {title}: " in text for title in ("Data", "The paper's figure", "Status"))
+
+    # Many recipes share a backbone, and building it is most of a dry run.
+    monkeypatch.setattr(
+        planning, "build_backbone", lambda s, size: build_once(type(s)(s.backbone, s.weights), size)
+    )
+    monkeypatch.chdir(tmp_path)
+    with caplog.at_level("INFO", "bcn_keras"):
+        job.train(flags.parse(TrainSettings, [f"--flagfile={recipe}", "--dry_run"]))
+    assert "the head weighs" in caplog.text
+    assert not list(tmp_path.iterdir())
+
+
+def test_without_its_data_the_missions_command_says_what_to_download(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match=r"data/inat2018\. Download train_val2018\.tar\.gz"):
+        job.train(flags.parse(TrainSettings, [f"--flagfile={ROOT}/experiments/inat.flags"]))
+
+
+@pytest.mark.parametrize("name", ["bcn", "heads", "end_to_end"])
+def test_the_lists_of_claims_parse(name):
+    variants = read_variants(ROOT / f"experiments/claims/{name}.txt")
+    assert (
+        len({TrainSettings.from_values(given) for given in variants.values()}) == len(variants) > 1
+    )
+
+
+def test_compare(photos, tiny_resnet, tmp_path):
+    (tmp_path / "list.txt").write_text(
+        "--head_epochs=1\n--val_fraction=0\n# A note\nPlain:\n$x$: --head=lrbp\n"
+    )
+    shared = {"data": str(photos), "backbone": tiny_resnet, "image_size": 32}
+    compare(str(tmp_path / "list.txt"), str(tmp_path), "0,1", shared)
+    results = [read_json(path) for path in (tmp_path / "results").iterdir()]
+    plain = [100 * r["balanced_accuracy"] for r in results if "head" not in r["flags"]]
+    assert (len(results), len(plain)) == (4, 2)
+    mean, spread = sum(plain) / 2, abs(plain[0] - plain[1]) / 2**0.5
+    assert f"| Plain   | {mean:.1f} ± {spread:.1f}" in (tmp_path / "table.md").read_text()
+    assert {path.name for path in tmp_path.glob("*.png")} == {"accuracy.png", "norms.png"}

@@ -1,0 +1,187 @@
+"""The automatic recipe."""
+
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import bcn_keras
+from bcn_keras.cli import flags
+from bcn_keras.data.index import Index, Record
+from bcn_keras.data.settings import DataSettings
+from bcn_keras.data.sources import read_index
+from bcn_keras.models.classifier import Classifier
+from bcn_keras.training import feature_cache, job
+from bcn_keras.training.direct import grid, search
+from bcn_keras.training.direct.design import Design
+from bcn_keras.training.recipe import make_plan
+from bcn_keras.training.settings import TrainSettings
+from tests.helpers import TRAIN_COUNTS, draw, draw_classes, read_csv, read_json
+
+
+def plan_of(on_gpu=False, picture="", **given):
+    index = Index.from_records(Record(str(picture), label) for label in "aaaab")
+    return make_plan(given, index, on_gpu, replicas=1)
+
+
+def scores(run):
+    return [float(row["score"]) for row in read_csv(run / "predictions.csv")]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, {"backbone": "dinov2_small", "start": "ridge", "epochs": 0, "head_epochs": 0}),
+        ({"on_gpu": True}, {"backbone": "dinov2_base"}),
+        ({"regularizer": "bcn"}, {"start": "lbfgs"}),
+        ({"backbone": "resnet18", "rank": 4}, {"fit_mirrored": True, "rank": 4}),
+        ({"head": "fisher"}, {"start": "data", "loss": "logit_adjusted", "head_epochs": 50}),
+        ({"gaspp": True, "regularizer": "bcn"}, {"start": "data", "loss": "cross_entropy"}),
+        ({"epochs": 3}, {"start": "ridge", "optimizer": "adamw", "learning_rate": 1e-5}),
+        ({"epochs": 3, "learning_rate": 0.1}, {"optimizer": "sgd"}),
+        ({"weights": "none"}, {"backbone": "resnet18", "epochs": 100, "head_epochs": 0}),
+        ({"recipe": "none"}, TrainSettings(recipe="none").values()),
+    ],
+)
+def test_what_it_fills_in(given, expected):
+    assert plan_of(**given).settings.values().items() >= expected.items()
+
+
+@pytest.mark.parametrize(
+    ("side", "recipe", "size"), [(100, "auto", 224), (900, "auto", 280), (350, "thorough", 336)]
+)
+def test_the_input_grows_only_as_far_as_the_photos(tmp_path, side, recipe, size):
+    picture = draw(tmp_path / "a.jpg", size=(side, side))
+    assert plan_of(picture=picture, recipe=recipe).settings.pictures.image_size == size
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"head": "lrbp"},
+        {"regularizer": "bcn", "bcn_strength": 7.0},
+        {"regularizer": "none"},
+        {"loss": "cross_entropy"},
+        {"l2": 3.0, "token_share": 0.1},
+    ],
+)
+def test_no_candidate_overrides_the_user(given):
+    candidates = grid.candidates(plan_of(**given), np.array([4, 1]), "token", with_maps=True)
+    assert len(candidates) > 1
+    assert all(candidate.values().items() >= given.items() for candidate in candidates)
+
+
+def test_it_tries_heads_and_regularisers_and_keeps_the_best(finished_run):
+    record = read_json(finished_run / "run.json")
+    tried = [trial["flags"] for trial in record["search"]]
+    assert {each["head"] for each in tried} == {"average", "fused", "lrbp"}
+    assert {each.get("bcn_strength") for each in tried} == {None, 1, 2}
+    best = min(record["search"], key=lambda trial: trial["brier_score"])
+    assert record["flags"].items() >= best["flags"].items()
+    assert record["class_counts"] == list(TRAIN_COUNTS.values())
+    assert read_json(finished_run / "metrics.json")["balanced_accuracy"] > 0.95
+
+
+def test_run_flags_repeats_the_result(finished_run, tmp_path):
+    job.train(
+        flags.parse(
+            TrainSettings, [f"--flagfile={finished_run}/run.flags", f"--workdir={tmp_path}"]
+        )
+    )
+    assert len(read_json(tmp_path / "run.json")["search"]) == 1
+    np.testing.assert_allclose(scores(tmp_path), scores(finished_run), atol=1e-4)
+
+
+def test_nothing_is_chosen_or_fitted_on_the_test_split(train, finished_run, photos, tmp_path):
+    run = train(tmp_path / "run", data=str(shutil.copytree(photos / "train", tmp_path / "data")))
+    ours, theirs = bcn_keras.load_model(run), bcn_keras.load_model(finished_run)
+    assert ours.temperature == theirs.temperature
+    for pair in zip(ours.get_weights(), theirs.get_weights(), strict=True):
+        np.testing.assert_array_equal(*pair)
+    metrics = read_json(run / "metrics.json")
+    assert (metrics["split"], metrics["num_images"]) == ("folds", 38)
+
+
+def test_the_plain_goal_adds_the_prior(train, tmp_path):
+    run = train(tmp_path, goal="plain", prior_correction=-1.0, head="average")
+    shift = Classifier.from_model(bcn_keras.load_model(run)).layer("affine").shift
+    np.testing.assert_allclose(shift, np.log([24 / 38, 10 / 38, 4 / 38]), rtol=1e-5)
+    assert -1 in grid.corrections(plan_of(goal="plain"))
+
+
+def test_the_keras_head_scores_what_the_solver_fitted(
+    train, tiny_dinov2, photos, tmp_path, monkeypatch
+):
+    install, seen = Design.install, {}
+
+    def spy(design, classifier, shares, weights, bias):
+        install(design, classifier, shares, weights, bias)
+        seen["solver"] = next(design.blocks(np.arange(38), shares)) @ weights + bias
+        seen["keras"] = np.concatenate(list(design.descriptors.then(classifier.scorer).batches()))
+
+    monkeypatch.setattr(Design, "install", spy)
+    train(tmp_path, backbone=tiny_dinov2, head="fused", reduced_dim=12, rank=24)
+    np.testing.assert_allclose(seen["keras"], seen["solver"], atol=2e-3)
+
+
+@pytest.mark.parametrize("start", ["ridge", "lbfgs"])
+def test_a_large_set_streams_to_the_same_answers(train, tmp_path, monkeypatch, start):
+    fixed = {"start": start, "l2": 0.5, "prior_correction": 0.0, "loss": "cross_entropy"}
+    fixed["head"] = "fused" if start == "ridge" else "average"
+    whole = train(tmp_path / "whole", token_share=0.5, **fixed)
+    monkeypatch.setattr(search, "MAX_ROWS", 30)
+    streamed = train(tmp_path / "streamed", token_share=0.5, **fixed)
+    x = np.random.default_rng(0).uniform(0, 255, (6, 1, 1, 3)) * np.ones((32, 32, 1))
+    logits = [bcn_keras.load_model(run)(x).numpy() for run in (whole, streamed)]
+    # Each is scaled on held-out pictures of its own.
+    np.testing.assert_allclose(*(each / np.linalg.norm(each) for each in logits), atol=5e-3)
+
+
+def test_one_picture_a_class_still_trains(train, tmp_path):
+    data = draw_classes(tmp_path / "data", {"red": 1, "blue": 1})
+    metrics = read_json(train(tmp_path / "run", data=str(data)) / "metrics.json")
+    assert (metrics["split"], metrics["top1"]) == ("train", 1)
+
+
+def test_without_room_for_maps_it_pools_or_streams(train, tmp_path, empty_cache, monkeypatch):
+    monkeypatch.setattr(
+        feature_cache.FeatureCache, "has_room", lambda _, index, names: "map" not in names
+    )
+    assert read_json(train(tmp_path / "pooled") / "run.json")["flags"]["head"] == "average"
+    assert read_json(train(tmp_path / "streamed", head="lrbp") / "metrics.json")["top1"] > 0.95
+    assert not list(empty_cache.rglob("*.map"))
+
+
+def test_the_feature_cache(photos, tiny_resnet, empty_cache, monkeypatch):
+    from bcn_keras.data.checking import check_pictures
+
+    index = check_pictures(read_index(DataSettings(str(photos)))).split("train")
+    settings = TrainSettings().updated(backbone=tiny_resnet, image_size=32, cache_features=True)
+    compute, computed = feature_cache.FeatureCache._compute, []
+    monkeypatch.setattr(
+        feature_cache.FeatureCache,
+        "_compute",
+        lambda cache, rows, *rest: (computed.append(len(rows)), compute(cache, rows, *rest)),
+    )
+
+    def maps(settings=settings, rows=slice(None), change=lambda model: None):
+        frozen = job.load_backbone(settings, job.make_strategy(settings.hardware))
+        change(frozen.model)
+        return np.concatenate(
+            [b["map"] for b in frozen.features(index.take(rows), ["map"]).batches()]
+        )
+
+    maps(rows=slice(10))
+    expected = maps(settings.updated(cache_features=False))
+    np.testing.assert_allclose(maps(), expected, atol=1e-5)
+    next(empty_cache.rglob("*.map")).write_bytes(b"cut short")
+    np.testing.assert_allclose(maps(), expected, atol=1e-5)
+    maps()
+    assert computed == [10, 28, 1]
+
+    maps(settings.updated(crop_fraction=0.5))
+    maps(change=lambda model: model.weights[0].assign(model.weights[0] * 2))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10_000))
+    maps(settings.updated(image_size=48))
+    assert computed == [10, 28, 1, 38, 38]
