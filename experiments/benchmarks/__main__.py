@@ -1,0 +1,47 @@
+"""Measures this package beside what users would run instead. Run nothing else meanwhile.
+
+python -m experiments.benchmarks --data=FOLDER --peer_python=.peers/bin/python
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from bcn_keras.cli import command
+from bcn_keras.console import log
+from bcn_keras.errors import UserError
+from bcn_keras.options import Options, option
+from experiments.benchmarks import end_to_end, speed
+
+
+@dataclass(frozen=True)
+class BenchmarkSettings(Options):
+    """Benchmarks"""
+
+    data: str = option("", "A folder that holds grocery/ and birds/. See docs/benchmarks.md.")
+    peer_python: str = option(".peers/bin/python", "The Python that has requirements-peers.txt.")
+    output: str = option("runs/benchmarks", "Keeps each measurement, so that the command resumes.")
+    only: Literal["all", "accuracy", "speed", "layers"] = option("all", "Which table to make.")
+    repeats: int = option(3, "How often each side runs.", 1)
+
+
+def _main(given: dict[str, Any]) -> None:
+    settings = BenchmarkSettings(**given)
+    data, output = Path(settings.data), Path(settings.output).absolute()
+    if settings.only != "layers" and not (data / "grocery").is_dir():
+        raise UserError(f"--data={settings.data} must be a folder that holds grocery/ and birds/.")
+    output.mkdir(parents=True, exist_ok=True)
+    tables = {
+        "layers": lambda: speed.layers(output, settings.repeats),
+        "speed": lambda: speed.against_peers(data, output, settings.peer_python, settings.repeats),
+        "accuracy": lambda: end_to_end.compare(
+            data, output, settings.peer_python, settings.repeats
+        ),
+    }
+    for name, make in tables.items():
+        if settings.only in ("all", name):
+            log.info("%s\n", make())
+
+
+if __name__ == "__main__":
+    command.run(_main, BenchmarkSettings, __doc__)

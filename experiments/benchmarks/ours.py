@@ -1,0 +1,85 @@
+"""This package's side of the speed comparisons. `peers.py` has the other."""
+
+import tempfile
+import time
+from pathlib import Path
+
+from bcn_keras.cli.command import loading_tensorflow
+from experiments.benchmarks.timing import BATCH, SIZE, seconds_per_call, serve
+
+with loading_tensorflow():
+    import numpy as np
+    import tensorflow as tf
+
+    from bcn_keras.data.feeds import Feed, picture_feed, training_batches
+    from bcn_keras.data.sampling import Sampler
+    from bcn_keras.data.settings import PictureSettings
+    from bcn_keras.models.acceleration import for_inference, for_training
+    from bcn_keras.models.backbones import build_backbone
+    from bcn_keras.models.classifier import Classifier
+    from bcn_keras.models.settings import ModelSettings
+    from bcn_keras.runs.loading import Run
+    from bcn_keras.runs.record import RunRecord
+    from bcn_keras.serving.saved_model import export
+    from bcn_keras.training.objective import Objective
+    from bcn_keras.training.optimizers import SGD
+    from bcn_keras.training.settings import ObjectiveSettings
+    from bcn_keras.training.sources import Source
+    from bcn_keras.training.step import Stage, make_step
+
+CLASSES = 1000  # As timm's classifier has.
+
+
+def speeds(photos: str) -> dict[str, float]:
+    """Pictures a second."""
+    pixels, figures = tf.random.uniform((BATCH, SIZE, SIZE, 3), 0, 255), {}
+    for name in ("resnet18", "resnet50", "dinov2_small"):
+        settings = ModelSettings(backbone=name)
+        classifier = Classifier.build(build_backbone(settings, SIZE), settings, CLASSES)
+        figures[f"features, {name}"] = BATCH / _features(classifier, pixels)
+        figures[f"JPEG bytes to scores, {name}"] = BATCH / _exported(
+            classifier, Path(photos, "small")
+        )
+        if name != "dinov2_small":
+            figures[f"training step, {name}"] = BATCH / _training_step(classifier, pixels)
+    return figures | {"input pipeline, 12 megapixels": _pipeline(Path(photos, "large"))}
+
+
+def _features(classifier: Classifier, pixels: tf.Tensor) -> float:
+    forward = tf.function(for_inference(classifier.backbone), autograph=False)
+    return seconds_per_call(lambda: forward(pixels))
+
+
+def _exported(classifier: Classifier, photos: Path) -> float:
+    record = RunRecord({}, {}, "", list(map(str, range(CLASSES))), [1] * CLASSES)
+    contents = tf.constant([path.read_bytes() for path in sorted(photos.iterdir())])
+    with tempfile.TemporaryDirectory() as folder:
+        loaded = tf.saved_model.load(export(Run(classifier.as_model(), record), Path(folder), 5))
+    return seconds_per_call(lambda: loaded.signatures["serving_default"](image_bytes=contents))
+
+
+def _training_step(classifier: Classifier, pixels: tf.Tensor) -> float:
+    source = Source(
+        Feed(np.arange(BATCH), lambda row, _: pixels[row]), tf.distribute.get_strategy()
+    )
+    sampler, steps = Sampler(np.zeros(BATCH, np.int32), BATCH), 10**6
+    model = for_training(classifier.as_model())
+    objective = Objective(ObjectiveSettings(), np.ones(CLASSES))
+    stage = Stage("full", source, sampler, model, objective, SGD(1e-4, 0.9, 1e-4), steps, steps)
+    stage.optimizer.build(stage.trained)
+    step, batches = make_step(stage), stage.batches(0)
+    return seconds_per_call(lambda: step(batches))
+
+
+def _pipeline(photos: Path) -> float:
+    files = list(map(str, sorted(photos.iterdir()))) * 6
+    feed = picture_feed(files, PictureSettings(SIZE, augmentation="resized_crop"))
+    sampler = Sampler(np.zeros(len(files), np.int32), BATCH)
+    steps = range(sampler.steps_per_epoch)
+    batches = training_batches(feed, sampler, steps, np.arange(BATCH), BATCH).take(len(steps))
+    start = time.perf_counter()
+    return sum(len(labels) for _, labels in batches) / (time.perf_counter() - start)
+
+
+if __name__ == "__main__":
+    serve(speeds)

@@ -1,0 +1,36 @@
+"""Trains a list of variants over several seeds, and writes a table and plots.
+
+python -m experiments.compare --variants=experiments/claims/bcn.txt --data=DATA --output=FOLDER
+
+In the list, `name: --flag=value ...` is a variant, and a flag alone on a line holds for them all.
+Flags of `train` that are given here come last. Finished runs are kept, so the command resumes.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from bcn_keras.cli import command
+from bcn_keras.options import Options, option
+from bcn_keras.training.settings import TrainSettings
+
+
+@dataclass(frozen=True)
+class CompareSettings(Options):
+    """Comparison"""
+
+    variants: str = option("", "The list of variants.")
+    output: str = option("", "The folder for table.md, accuracy.png, norms.png and the results.")
+    seeds: str = option("0,1,2", "The seeds of each variant.")
+    job: TrainSettings = field(default_factory=TrainSettings)
+
+
+def _main(given: dict[str, Any]) -> None:
+    with command.loading_tensorflow():
+        from experiments.comparison.runs import compare
+    settings = CompareSettings.from_values(given)
+    shared = {name: value for name, value in given.items() if name in settings.job.values()}
+    compare(settings.variants, settings.output, settings.seeds, shared)
+
+
+if __name__ == "__main__":
+    command.run(_main, CompareSettings, __doc__)

@@ -1,0 +1,115 @@
+"""Trains each variant in this one process, and keeps its figures but not its model."""
+
+import functools
+import hashlib
+import json
+import shlex
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bcn_keras.cli import flags
+from bcn_keras.console import log
+from bcn_keras.data.checking import check_pictures
+from bcn_keras.data.index import Index
+from bcn_keras.data.settings import DataSettings, PictureSettings
+from bcn_keras.data.sources import read_index
+from bcn_keras.data.sources.text import read_text
+from bcn_keras.errors import UserError
+from bcn_keras.files import write_json
+from bcn_keras.options import whole_numbers
+from bcn_keras.training.fitting import fit
+from bcn_keras.training.job import load_backbone
+from bcn_keras.training.journal import Journal
+from bcn_keras.training.planning import plan_for
+from bcn_keras.training.scoring import score
+from bcn_keras.training.settings import TrainSettings
+from bcn_keras.training.sources import FrozenBackbone
+from bcn_keras.training.strategy import make_strategy
+from experiments.comparison.report import write_report
+
+
+def compare(variants_file: str, output: str, seeds: str, shared: dict[str, Any]) -> None:
+    if not (variants_file and output):
+        raise UserError("Give --variants, a list of variants, and --output, a folder.")
+    strategy = make_strategy(TrainSettings.from_values(shared).hardware)
+    variants = {name: own | shared for name, own in read_variants(Path(variants_file)).items()}
+    for given in variants.values():  # A bad variant is refused before the first one trains.
+        plan_for(given, _index(DataSettings.from_values(given)), strategy)
+
+    results: dict[str, list[dict[str, Any]]] = {name: [] for name in variants}
+    for name, given in variants.items():
+        for seed in whole_numbers("seeds", seeds):
+            result = _result(given | {"seed": seed}, Path(output, "results"), strategy)
+            log.info("%s, seed %d: %.1f%%", name, seed, 100 * result["balanced_accuracy"])
+            results[name].append(result)
+    write_report(Path(output), results)
+
+
+def read_variants(path: Path) -> dict[str, dict[str, Any]]:
+    lines = [line.strip() for line in read_text(path).splitlines()]
+    common = [line for line in lines if line.startswith("-")]
+    variants = {}
+    for line in lines:
+        if line and not line.startswith(("-", "#")):
+            name, colon, own = line.partition(":")
+            if not colon or name in variants:
+                raise UserError(f"{path}: {line!r} must be a new name, a colon, and any flags.")
+            variants[name] = flags.parse(TrainSettings, common + shlex.split(own), path.parent)
+    if not variants:
+        raise UserError(f"{path} lists no variants.")
+    return variants
+
+
+def _result(
+    given: dict[str, Any], folder: Path, strategy: tf.distribute.Strategy
+) -> dict[str, Any]:
+    index = _index(DataSettings.from_values(given))
+    job = repr((sorted(given.items()), index.fingerprint()))
+    path = folder / f"{hashlib.sha256(job.encode()).hexdigest()[:16]}.json"
+    if not path.exists():
+        write_json(path, {"flags": given, **_train(given, index, strategy)})
+    return json.loads(path.read_text())
+
+
+def _train(given: dict[str, Any], index: Index, strategy: tf.distribute.Strategy) -> dict[str, Any]:
+    plan = plan_for(given, index, strategy)
+    frozen = _backbone(plan.settings, strategy)
+    keras.utils.set_random_seed(plan.settings.seed)
+    start = time.perf_counter()
+    with tempfile.TemporaryDirectory() as scratch:
+        fitted = fit(plan, index, frozen, Journal(Path(scratch)))
+    seconds = time.perf_counter() - start
+    by_size = (-fitted.counts).argsort(kind="stable")
+    return score(fitted).metrics | {
+        "seconds": seconds,
+        "head_bytes": fitted.classifier.head_bytes(),
+        "class_norms": fitted.classifier.class_norms()[by_size].tolist(),
+    }
+
+
+@functools.cache
+def _index(settings: DataSettings) -> Index:
+    return check_pictures(read_index(settings), settings.strict_pictures)
+
+
+_UNTRAINED: dict[tuple[Any, PictureSettings, bool], FrozenBackbone] = {}
+
+
+def _backbone(settings: TrainSettings, strategy: tf.distribute.Strategy) -> FrozenBackbone:
+    """Loaded once for all the variants that leave it as it is."""
+    model = settings.model
+    if settings.schedule.epochs or not model.is_pretrained:
+        return load_backbone(settings, strategy)
+    key = (
+        (model.backbone, model.weights, model.mirror),
+        settings.pictures,
+        settings.schedule.cache_features,
+    )
+    if key not in _UNTRAINED:
+        _UNTRAINED[key] = load_backbone(settings, strategy)
+    return _UNTRAINED[key]

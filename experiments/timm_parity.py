@@ -1,0 +1,74 @@
+"""Shows that timm's weights give the same features here as in timm.
+
+.peers/bin/python -m experiments.timm_parity save FOLDER    # random timm models and their features
+.venv/bin/python -m experiments.timm_parity check FOLDER
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+TIMM_NAMES = {
+    "resnet50": "resnet50",
+    "resnet152": "resnet152",
+    "resnext50": "resnext50_32x4d",
+    "resnext101": "resnext101_32x8d",
+    "vgg16": "vgg16",
+}
+PIXELS = np.random.default_rng(0).uniform(0, 255, (2, 224, 224, 3)).astype(np.float32)
+TOLERANCE = 1e-4
+
+
+def save(folder: Path) -> None:
+    import timm
+    import torch
+    from safetensors.torch import save_file
+
+    torch.manual_seed(0)
+    mean, std = map(torch.tensor, (timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD))
+    x = ((torch.from_numpy(PIXELS) / 255 - mean) / std).permute(0, 3, 1, 2)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, timm_name in TIMM_NAMES.items():
+        model = timm.create_model(timm_name).requires_grad_(False)
+        # timm starts each block's last BatchNorm at zero, which would hide the whole block.
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.05 * torch.randn_like(parameter)
+        model.train()(x)  # Moves the BatchNorm averages off their start.
+        model.eval()
+        features = {"map": model.features[:-1](x) if name == "vgg16" else model.forward_features(x)}
+        arrays = {key: value.permute(0, 2, 3, 1).numpy() for key, value in features.items()}
+        if name == "vgg16":
+            arrays["fc7"] = model.forward_head(model.forward_features(x), pre_logits=True).numpy()
+        np.savez(folder / name, **arrays)
+        save_file(model.state_dict(), folder / f"{name}.safetensors")
+
+
+def check(folder: Path) -> None:
+    from bcn_keras.layers import FullyConnectedPooling
+    from bcn_keras.models.acceleration import for_inference
+    from bcn_keras.models.backbones import build_backbone, hub
+    from bcn_keras.models.settings import ModelSettings
+
+    worst = 0.0
+    for name in TIMM_NAMES:
+        settings = ModelSettings(name, str(folder / f"{name}.safetensors"))
+        backbone, theirs = build_backbone(settings, 224), np.load(folder / f"{name}.npz")
+        maps = backbone(PIXELS)["map"]
+        pairs = {"map": maps, "folded map": for_inference(backbone)(PIXELS)["map"]}
+        if name == "vgg16":
+            dense = FullyConnectedPooling()
+            dense.build(maps.shape)
+            dense.set_weights(hub.vgg_dense_weights(settings))
+            pairs["fc7"] = dense(maps)
+        for what, ours in pairs.items():
+            expected = theirs[what.split()[-1]]
+            gap = float(np.abs(ours - expected).max())
+            print(f"{name}, {what}: differs by {gap:.1e} in values up to {expected.max():.1f}")
+            worst = max(worst, gap)
+    sys.exit(int(worst > TOLERANCE))
+
+
+if __name__ == "__main__":
+    {"save": save, "check": check}[sys.argv[1]](Path(sys.argv[2]))
