@@ -1,14 +1,19 @@
 load("@rules_python//python:defs.bzl", "py_binary", "py_library", "py_test")
 
 COMMANDS = [
+    "check_data",
     "compress",
+    "evaluate",
+    "explain",
     "export",
+    "predict",
     "train",
 ]
 
 py_library(
     name = "library",
     srcs = glob(["bcn_keras/**/*.py"]),
+    data = glob(["bcn_keras/**/*.html"]),
     imports = ["."],
     visibility = ["//visibility:public"],
     deps = [
@@ -16,6 +21,7 @@ py_library(
         "@pypi//filelock",
         "@pypi//huggingface_hub",
         "@pypi//importlib_resources",
+        "@pypi//jinja2",
         "@pypi//keras",
         "@pypi//keras_cv",
         "@pypi//keras_hub",
@@ -24,11 +30,13 @@ py_library(
         "@pypi//pillow",
         "@pypi//pillow_heif",
         "@pypi//safetensors",
+        "@pypi//scikit_image",
         "@pypi//scikit_learn",
         "@pypi//scipy",
         "@pypi//tensorboard",
         "@pypi//tensorflow",
         "@pypi//tensorflow_datasets",
+        "@pypi//tensorflow_serving_api",
         "@pypi//tqdm",
     ],
 )
@@ -55,6 +63,7 @@ py_library(
         "docs/*.md",
         "experiments/**/*.flags",
         "experiments/**/*.txt",
+        "tests/promises/**",
     ]) + [
         "LICENSE",
         "README.md",
@@ -65,6 +74,7 @@ py_library(
         "@pypi//build",
         "@pypi//hypothesis",
         "@pypi//pytest",
+        "@pypi//selenium",
         "@pypi//setuptools",
     ],
 )

@@ -59,7 +59,7 @@ def _is_channel_norm(layer: keras.Layer) -> bool:
 
 class _FoldedConvolution(keras.Layer):
     def __init__(self, convolution: keras.Layer, norm: keras.Layer) -> None:
-        super().__init__(trainable=False)
+        super().__init__(trainable=False, name=f"folded_{convolution.name}")
         gamma, beta, mean, variance = norm.get_weights()
         gain = gamma / np.sqrt(variance + norm.epsilon)
         bias = convolution.bias.numpy() if convolution.use_bias else 0

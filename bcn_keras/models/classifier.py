@@ -9,7 +9,7 @@ import numpy as np
 from bcn_keras import layers
 from bcn_keras.errors import UserError
 from bcn_keras.layers.class_affine import ClassAffine
-from bcn_keras.models.heads import HEADS, Features
+from bcn_keras.models.heads import HEADS, Features, require_features
 from bcn_keras.models.settings import ModelSettings
 from bcn_keras.ops import Tensor
 from bcn_keras.ops.low_rank import classifier_norms
@@ -103,6 +103,7 @@ class _Watched(dict[str, Tensor]):
 
 
 def _build_pooling(outputs: Features, settings: ModelSettings) -> keras.Model:
+    require_features(outputs, settings)
     inputs = _inputs_like(outputs)
     features = _Watched(inputs)
     if settings.gaspp:

@@ -17,6 +17,14 @@ Features = dict[str, Tensor]
 Pooling = Callable[[Features, ModelSettings], Features]
 
 
+def require_features(features: Features, settings: ModelSettings) -> None:
+    if settings.head == "token" and "token" not in features:
+        raise UserError(
+            f"--head=token needs a transformer's class token, and {settings.backbone} has none. "
+            "Use --head=average, or --backbone=dinov2_small."
+        )
+
+
 def _scaled(vector: Tensor, settings: ModelSettings) -> Tensor:
     if settings.unit_features:
         return layers.RootNormalization(root=False, name="unit_vector")(vector)
@@ -28,11 +36,6 @@ def _average(features: Features, settings: ModelSettings) -> Features:
 
 
 def _token(features: Features, settings: ModelSettings) -> Features:
-    if "token" not in features:
-        raise UserError(
-            f"--head=token needs a transformer's class token, and {settings.backbone} has none. "
-            "Use --head=average, or --backbone=dinov2_small."
-        )
     vector = features["token"]
     if settings.gaspp:  # The gate works on the map, which would otherwise go unused.
         vector = keras.layers.Concatenate(name="token_and_mean")([vector, features["mean"]])

@@ -26,9 +26,8 @@ from bcn_keras.training.starts import start_directly, start_from_data
 
 HOLD_OUT_CLUSTERS = 10
 MAX_CALIBRATION_LOGITS = 2**25
-ENOUGH_TO_CALIBRATE = (
-    200  # A val split of this size is truer than the folds: it tests the final model.
-)
+# A val split of this size is truer than the folds, since it tests the final model.
+ENOUGH_TO_CALIBRATE = 200
 
 
 class Calibration(NamedTuple):
@@ -57,7 +56,7 @@ class Fitted:
 
 def fit(plan: Plan, index: Index, frozen: FrozenBackbone, journal: Journal) -> Fitted:
     """Reads no test picture."""
-    index = _with_hold_out(index, plan.settings, frozen)
+    counts, index = index.counts(), _with_hold_out(index, plan.settings, frozen)
     if plan.settings.direct.start == "data":
         start = start_from_data(frozen, plan.settings, index.split("train"))
     else:
@@ -68,7 +67,7 @@ def fit(plan: Plan, index: Index, frozen: FrozenBackbone, journal: Journal) -> F
         stages.run()
         frozen, folds = stages.frozen, None  # The folds spoke of the model before these steps.
     _correct(classifier, settings.correction, index.counts())
-    fitted = Fitted(classifier, frozen, index, index.counts(), settings, folds, trials)
+    fitted = Fitted(classifier, frozen, index, counts, settings, folds, trials)
     return dataclasses.replace(fitted, calibration=_calibrate(fitted))
 
 

@@ -17,6 +17,7 @@ from bcn_keras.data.index import Index
 from bcn_keras.data.sources import read_index
 from bcn_keras.errors import UserError
 from bcn_keras.models.backbones import BACKBONES, build_backbone
+from bcn_keras.models.heads import require_features
 from bcn_keras.models.settings import RANDOM_WEIGHTS
 from bcn_keras.runs import folder
 from bcn_keras.runs.record import RunRecord
@@ -63,6 +64,7 @@ def load_backbone(settings: TrainSettings, strategy: tf.distribute.Strategy) -> 
     keras.utils.set_random_seed(settings.seed)
     with strategy.scope():
         backbone = build_backbone(settings.model, settings.pictures.image_size)
+    require_features(backbone.output, settings.model)
     return FrozenBackbone(backbone, settings.pictures, strategy, settings.schedule.cache_features)
 
 

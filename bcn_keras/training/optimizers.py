@@ -19,7 +19,7 @@ UNDECAYED = ("adaptive_weights", "scale")
 
 
 class _Optimizer(keras.optimizers.Optimizer):
-    def __init__(self, learning_rate: Rate, decay: float, exempt: Collection[str]) -> None:
+    def __init__(self, learning_rate: Rate, decay: float, exempt: Collection[str] = ()) -> None:
         super().__init__(learning_rate)
         self.decay = decay
         self.exempt = exempt

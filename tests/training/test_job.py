@@ -37,13 +37,14 @@ def classifier_of(run):
         {"head": "lrbp", "loss": "hinge", "sampler": "class_balanced"},
         {"head": "lrbp", "gaspp": True, "regularizer": "bcn", "bcn_norm": "nuclear"},
         {"head": "fused", "loss": "logit_adjusted", "rebalance": "crt"},
-        {"head": "bilinear", "loss": "cb_focal", "regularizer": "bcn", "learning_rate": 0.1},
+        {"head": "bilinear", "loss": "cb_focal", "regularizer": "bcn", "learning_rate": 1.0},
         {
             "head": "maclaurin",
             "regularizer": "pc",
             "pc_strength": 1,
             "sampler": "distinct",
             "batch_size": 2,
+            "learning_rate": 0.1,
         },
         {"head": "tensor_sketch", "sampler": "sqrt", "rebalance": "lws", "learning_rate": 0.1},
         {
@@ -187,7 +188,8 @@ def test_without_a_test_split_a_hold_out_is_reported(train, tmp_path):
     run = train(tmp_path / "run", data=str(data), **FROZEN)
     held, counts = read_json(run / "metrics.json"), read_json(run / "run.json")["class_counts"]
     assert held["split"] == "val"
-    assert held["num_images"] + sum(counts) == 38
+    assert 2 <= held["num_images"] <= 6
+    assert counts == list(TRAIN_COUNTS.values())
 
 
 def test_a_newer_or_damaged_run_is_refused(finished_run, tmp_path):

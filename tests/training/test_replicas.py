@@ -10,7 +10,8 @@ from tests.helpers import COLOURS, ROOT, draw, python, read_csv, read_json
 
 def test_one_replica_and_two_make_the_same_updates(train, photos, tiny_resnet, tmp_path):
     flags = {"recipe": "none", "head": "lrbp", "regularizer": "bcn", "bcn_strength": 5.0}
-    flags |= {"bcn_squared_anchor": True, "head_epochs": 1, "epochs": 1, "freeze_batch_norm": True}
+    flags |= {"bcn_squared_anchor": True, "head_epochs": 9, "epochs": 1, "freeze_batch_norm": True}
+    flags["batch_size"] = 40  # One full step: over many, rounding flips a ReLU somewhere.
     one = train(tmp_path / "one", **flags)
     two = tmp_path / "two"
     result = python(
@@ -64,7 +65,7 @@ def test_the_inaturalist_recipe_steps_on_a_miniature(tmp_path):
             json.dumps({"images": images, "annotations": annotations})
         )
 
-    smaller = ["--epochs=1", "--batch_size=4", "--image_size=32", "--cpu_replicas=2"]
+    smaller = ["--epochs=1", "--batch_size=8", "--image_size=64", "--cpu_replicas=2"]
     python(
         "-m", "bcn_keras.train", f"--flagfile={ROOT}/experiments/inat.flags", *smaller, cwd=tmp_path
     )
