@@ -60,7 +60,7 @@ py_library(
         "tests/helpers.py",
     ],
     data = glob([
-        "docs/*.md",
+        "docs/*",
         "experiments/**/*.flags",
         "experiments/**/*.txt",
         "tests/promises/**",

@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LAYER_TESTS := tests/layers tests/losses tests/ops
 
-.PHONY: demo test lint
+.PHONY: demo test test-layers lint
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -17,6 +18,19 @@ demo: .venv/installed
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+# Unpinned on purpose. Keras has a folder of its own, so that it can go in front of .venv's.
+.newest/installed: .venv/installed
+	$(PYTHON) -m venv .newest
+	.newest/bin/pip install --quiet --upgrade keras jax hypothesis pytest pytest-xdist pillow \
+		scikit-learn tqdm
+	.newest/bin/pip install --quiet --upgrade --no-deps --target .newest/keras keras
+	touch $@
+
+# On the newest Keras, which keras-cv cannot use: with TensorFlow, and with JAX alone.
+test-layers: .newest/installed
+	PYTHONPATH=$(CURDIR)/.newest/keras $(BIN)/python -m pytest -n 2 $(LAYER_TESTS)
+	KERAS_BACKEND=jax .newest/bin/python -m pytest -n 2 $(LAYER_TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

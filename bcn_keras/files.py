@@ -31,10 +31,19 @@ def atomic(target: Path, durable: bool = False) -> Iterator[Path]:
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
         draft.replace(target)
+    except OSError as error:
+        if error.errno:
+            error.filename = str(target)  # The draft's name would tell a user nothing.
+        raise
     finally:
         if draft.is_dir():
             shutil.rmtree(draft)
         draft.unlink(missing_ok=True)
+
+
+def printable(text: str) -> str:
+    """With a question mark for each byte of a file's name that is not UTF-8."""
+    return text.encode(errors="replace").decode()
 
 
 def write_text(target: Path, text: str) -> None:

@@ -92,3 +92,12 @@ def train(photos, tiny_resnet):
 def finished_run(train, tmp_path_factory):
     """Of the automatic recipe."""
     return train(tmp_path_factory.mktemp("run"))
+
+
+@pytest.fixture(scope="session")
+def one_replica_run(train, tmp_path_factory):
+    """What other strategies must repeat. One full step: over many, rounding flips some ReLU."""
+    flags = {"recipe": "none", "head": "lrbp", "head_epochs": 9, "epochs": 1, "batch_size": 40}
+    bcn = {"regularizer": "bcn", "bcn_strength": 5.0, "bcn_squared_anchor": True}
+    flags["learning_rate"] = 1e-3
+    return train(tmp_path_factory.mktemp("run"), freeze_batch_norm=True, **flags, **bcn)

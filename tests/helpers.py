@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -36,19 +37,47 @@ def touch(folder, *names):
         (folder / name).touch()
 
 
-def python(*arguments, check=True, cwd=None, **environment):
-    """Runs a fresh interpreter that can import this checkout."""
-    result = subprocess.run(
+def start_python(*arguments, cwd=None, **environment):
+    """Starts a fresh interpreter that can import this checkout."""
+    path = os.pathsep.join([str(ROOT), os.getenv("PYTHONPATH", "")])
+    return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         text=True,
         cwd=cwd,
-        env=os.environ
-        | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.getenv("PYTHONPATH", "")])}
-        | environment,
+        env=os.environ | {"PYTHONPATH": path} | environment,
     )
-    assert not check or result.returncode == 0, result.stdout + result.stderr
-    return result
+
+
+def finish(process, check=True):
+    try:
+        stdout, stderr = process.communicate(timeout=400)
+    finally:
+        process.kill()
+    assert not check or process.returncode == 0, stdout + stderr
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def python(*arguments, check=True, **options):
+    return finish(start_python(*arguments, **options), check)
+
+
+def await_checkpoint(process, run, after=Path()):
+    while not any(path.name > after.name for path in run.glob("checkpoints/[0-9]*")):
+        assert process.poll() is None, process.communicate()
+        time.sleep(0.01)
+
+
+def assert_same_state(one, other, **tolerance):
+    """The last checkpoint holds the model, BCN's Â and the optimiser's state."""
+    first, second = (np.load(max(run.glob("checkpoints/*.npz"))) for run in (one, other))
+    for name in (set(first) & set(second)) - {"history"}:
+        np.testing.assert_allclose(second[name], first[name], err_msg=name, **tolerance)
+
+
+def top_scores(run):
+    return [float(row["score"]) for row in read_csv(run / "predictions.csv")]
 
 
 def read_json(path):

@@ -12,6 +12,7 @@ from tests.helpers import ROOT, python, read_json
 # Each package may import only those after it.
 LAYERING = [
     "cli",
+    "audit",
     "training",
     "analysis",
     "serving",

@@ -1,1 +1,1 @@
-"""How good a model is: metrics, calibration, and the files that report them."""
+"""How good a model is: metrics, calibration, saliency and the report."""

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
+from bcn_keras.analysis import drawing
+
 SPECTRUM_CLASSES = 200  # More would not move the mean or the spread.
 
 
@@ -47,4 +49,4 @@ def draw(path: Path, classifiers: np.ndarray, full: Point, points: Sequence[Poin
         axes.set(xlabel="Reduced dimension m", ylabel=title)
     size.set_yscale("log")
     accuracy.legend()
-    figure.savefig(path, dpi=110)
+    drawing.save(figure, path)

@@ -1,42 +1,37 @@
-"""`metrics.json` and `predictions.csv`."""
+"""`metrics.json`, `predictions.csv` and `report.html`."""
 
-import csv
 import json
 from pathlib import Path
 from typing import Any
 
-from bcn_keras.data.index import Index
-from bcn_keras.files import atomic, write_json
-from bcn_keras.serving.ranking import Ranking
+from bcn_keras.analysis.metrics import Scored
+from bcn_keras.analysis.report.page import render
+from bcn_keras.files import atomic, write_json, write_text
+from bcn_keras.runs.loading import Run
+from bcn_keras.serving.ranking import ranked_cells, ranked_columns
+from bcn_keras.spreadsheets import writing_rows
 
 METRICS = "metrics.json"
 PREDICTIONS = "predictions.csv"
+REPORT = "report.html"
+FIRST_COLUMNS = ("path", "true_label")
 
 
-def write_metrics(folder: Path, metrics: dict[str, Any]) -> None:
-    write_json(folder / METRICS, metrics)
+def write_results(folder: Path, run: Run, scored: Scored) -> None:
+    write_json(folder / METRICS, scored.metrics)
+    write_predictions(folder / PREDICTIONS, scored)
+    write_text(folder / REPORT, render(run, scored))
 
 
 def read_metrics(folder: Path) -> dict[str, Any]:
     return json.loads((folder / METRICS).read_text(encoding="utf-8"))
 
 
-def write_predictions(folder: Path, scored: Index, ranking: Ranking, unsure_below: float) -> None:
-    names = [as_text(name) for name in scored.class_names]
-    suffixes = ["", *(f"_{place}" for place in range(2, ranking.classes.shape[1] + 1))]
-    ranked = [f"{column}{suffix}" for suffix in suffixes for column in ("label", "score")]
-    with (
-        atomic(folder / PREDICTIONS) as draft,
-        draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
-    ):
-        writer = csv.writer(file)
-        writer.writerow(["path", "true_label", *ranked, "unsure"])
-        for path, label, classes, scores in zip(scored.paths, scored.labels, *ranking, strict=True):
-            pairs = [(names[i], f"{score:.6f}") for i, score in zip(classes, scores, strict=True)]
-            unsure = "true" if scores[0] < unsure_below else "false"
-            writer.writerow([as_text(path), names[label], *sum(pairs, ()), unsure])
-
-
-def as_text(cell: str) -> str:
-    """Keeps a spreadsheet from running a user's text as a formula."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+def write_predictions(path: Path, scored: Scored) -> None:
+    pictures, names = scored.pictures, scored.vocabulary.names
+    header = [*FIRST_COLUMNS, *ranked_columns(scored.ranking.classes.shape[1]), "unsure"]
+    rows = zip(pictures.paths, pictures.labels, *scored.ranking, scored.unsure, strict=True)
+    with atomic(path) as draft, writing_rows(draft, header) as write:
+        for picture, label, classes, scores, unsure in rows:
+            ranked = ranked_cells((names[i] for i in classes), scores)
+            write([picture, pictures.class_names[label], *ranked, bool(unsure)])

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -32,6 +33,7 @@ def run(
         given = flags.parse(settings, sys.argv[1:])
         settings.from_values(given)  # Refuses a bad value before the slow imports.
         _log_to_terminal()
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stops as cleanly as Ctrl-C.
         main(given)
     except UserError as error:
         sys.exit(f"Error: {error}")
@@ -39,7 +41,7 @@ def run(
         where = f"{error.filename}: " if error.filename else ""
         sys.exit(f"Error: {where}{error.strerror or first_line(error)}.")
     except KeyboardInterrupt:
-        print("Stopped. The same command goes on from what was saved.", file=sys.stderr)
+        print("Stopped. Run the same command to finish.", file=sys.stderr)
         sys.exit(130)
 
 
@@ -62,6 +64,7 @@ def loading_tensorflow() -> Iterator[None]:
 
 def _log_to_terminal() -> None:
     results, warnings = logging.StreamHandler(sys.stdout), logging.StreamHandler(sys.stderr)
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     results.addFilter(lambda record: record.levelno < logging.WARNING)
     warnings.setLevel(logging.WARNING)
     warnings.setFormatter(logging.Formatter("Warning: %(message)s"))

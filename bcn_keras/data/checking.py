@@ -36,22 +36,36 @@ class Checked(NamedTuple):
 
 def check_pictures(index: Index, strict: bool = False) -> Index:
     """The index with its `files` and `digests` filled in, less the pictures that are unusable."""
-    checked = list(progress("Checking", len(index), iterable=check_files(index.paths.tolist())))
-    problems = [
-        f"{p} ({c.problem})" for p, c in zip(index.paths, checked, strict=True) if c.problem
-    ]
+    usable, unusable = sort_out(index)
+    problems = [f"{index.paths[row]} ({problem})" for row, problem in unusable.items()]
     if problems:
         count = f"{len(problems):,} of {len(index):,} pictures"
         if strict or len(problems) == len(index):
             raise UserError(f"{count} cannot be read. Mend or remove them: {some(problems)}.")
         log.warning("Skipping %s that cannot be read: %s.", count, some(problems, 20))
-    files, digests, _ = np.array(checked, object).reshape(-1, 3).T
-    return dataclasses.replace(index, files=files, digests=digests).take(files != "")
+    return usable
 
 
-def check_files(paths: Sequence[str]) -> Iterator[Checked]:
-    """Checks in parallel. A good file is remembered until its size or time of change differs."""
-    copies = cache_folder("pictures")
+def sort_out(index: Index) -> tuple[Index, dict[int, str]]:
+    """The usable pictures, and what is wrong with each of the other rows."""
+    files, digests = np.empty((2, len(index)), object)
+    unusable, cache = {}, cache_folder("pictures")
+    checks = check_files(index.paths.tolist(), cache)
+    try:
+        for row, checked in enumerate(progress("Checking", len(index), iterable=checks)):
+            files[row], digests[row], problem = checked
+            if problem:
+                unusable[row] = problem
+    except sqlite3.Error as error:
+        raise UserError(
+            f"The cache in {cache} cannot be used: {error}. Delete it, or set BCN_KERAS_CACHE to "
+            "another folder."
+        ) from None
+    return dataclasses.replace(index, files=files, digests=digests).take(files != ""), unusable
+
+
+def check_files(paths: Sequence[str], copies: Path) -> Iterator[Checked]:
+    """Checks in parallel. A good file is remembered in `copies` until its size or time differs."""
     check = functools.partial(_check, copies=copies, decode_small=_small_decoder())
     with (
         contextlib.closing(sqlite3.connect(copies / "checked.sqlite", timeout=600)) as memory,

@@ -28,15 +28,24 @@ def find_units(index: Index, descriptors: np.ndarray | None, clusters: int) -> n
     loose = np.flatnonzero(index.groups == NO_GROUP)
     links = [_links(np.arange(len(index)), index.digests), _links(grouped, index.groups[grouped])]
     if descriptors is not None and len(loose):
-        vectors = descriptors - descriptors.mean(axis=0)
-        vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        vectors = centred_directions(descriptors)
+        radius = near_duplicate_radius(vectors, index.labels)
         classes = [loose[rows] for rows in rows_by_class(index.labels[loose]) if len(rows) > 1]
-        spreads = [np.median(distance.pdist(vectors[rows[:50]])) for rows in classes]
-        radius = NEAR_DUPLICATE * np.median(spreads or [0])
         links += [rows[_similarity_links(vectors[rows], clusters, radius)] for rows in classes]
     ends = np.concatenate(links, axis=1)
     graph = scipy.sparse.coo_array((np.ones(ends.shape[1]), tuple(ends)), (len(index),) * 2)
     return scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
+
+
+def centred_directions(descriptors: np.ndarray) -> np.ndarray:
+    vectors = descriptors - descriptors.mean(axis=0)
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+
+
+def near_duplicate_radius(vectors: np.ndarray, labels: np.ndarray) -> float:
+    classes = [rows for rows in rows_by_class(labels) if len(rows) > 1]
+    spreads = [np.median(distance.pdist(vectors[rows[:50]])) for rows in classes]
+    return NEAR_DUPLICATE * float(np.median(spreads or [0]))
 
 
 def _links(rows: np.ndarray, keys: np.ndarray) -> np.ndarray:

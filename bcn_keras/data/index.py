@@ -90,6 +90,14 @@ class Index:
         """The training split's pictures per class."""
         return np.bincount(self.labels[self.splits == "train"], minlength=len(self.class_names))
 
+    def describe(self) -> str:
+        counts = self.counts()
+        others = (f", {n:,} {s}" for s in ("val", "test") if (n := np.sum(self.splits == s)))
+        return (
+            f"{counts.sum():,} training pictures in {len(counts):,} classes "
+            f"({counts.min()} to {counts.max()} each){''.join(others)}."
+        )
+
     def relabelled(self, class_names: Sequence[str]) -> Self:
         """The same pictures in another vocabulary. Classes that it lacks get the label -1."""
         labels = _positions(self.class_names, class_names)[self.labels]

@@ -40,3 +40,15 @@ class PictureSettings(Options):
         "In training: nothing, a random flip, a flip and a random crop, or a flip and a crop of "
         "random area and shape.",
     )
+
+
+@dataclass(frozen=True)
+class ImagesSettings(Options):
+    """Pictures to answer for"""
+
+    images: str = option(
+        "",
+        "Pictures, folders, patterns such as '*.jpg', or text or CSV files that list pictures, "
+        "with commas between.",
+    )
+    path_column: str | None = option(None, "A CSV's column of paths, if it has an unusual name.")

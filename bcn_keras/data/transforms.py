@@ -1,7 +1,9 @@
 """From encoded bytes to the model's square input: float32 RGB from 0 to 255."""
 
 import math
+from pathlib import Path
 
+import numpy as np
 import tensorflow as tf
 
 from bcn_keras.data.decoding import decode
@@ -37,6 +39,20 @@ def prepare(
         box = _square(shape, fraction, place if augmentation == "crop" else 0.5)
     pixels = _resize(picture, box, size)
     return tf.cond(flip < 0.5, lambda: tf.reverse(pixels, [1]), lambda: pixels)
+
+
+def centre_crops(pictures: tf.Tensor, settings: PictureSettings) -> tf.Tensor:
+    """As `prepare`, for a batch of decoded pictures of one size."""
+    (top, left), (height, width) = map(
+        tf.unstack, _square(tf.shape(pictures)[1:3], settings.crop_fraction, 0.5)
+    )
+    crops = pictures[:, top : top + height, left : left + width]
+    return tf.image.resize(crops, (settings.image_size,) * 2, antialias=True)
+
+
+def read_pixels(file: str, settings: PictureSettings) -> np.ndarray:
+    """One checked file as the model sees it."""
+    return prepare(tf.constant(Path(file).read_bytes()), settings).numpy()
 
 
 def _resize(picture: tf.Tensor, box: Box, size: int) -> tf.Tensor:

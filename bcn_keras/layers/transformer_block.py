@@ -46,9 +46,16 @@ class TransformerBlock(Layer):
         self.mlp_scale = weight("mlp_scale", width)
 
     def call(self, tokens: Tensor) -> Tensor:
+        return self.update(tokens, self.normalize(tokens))
+
+    def normalize(self, tokens: Tensor) -> Tensor:
+        """What the attention reads. It stands apart so that Grad-CAM can watch it."""
+        return _layer_norm(tokens, *self.attention_norm)
+
+    def update(self, tokens: Tensor, normed: Tensor) -> Tensor:
         length, width = tokens.shape[1:]
         x = ops.reshape(tokens, (-1, width))
-        attended = self._attend(_layer_norm(x, *self.attention_norm), length)
+        attended = self._attend(ops.reshape(normed, (-1, width)), length)
         x = _dense(attended, self.merge, self.attention_scale) + x
 
         hidden = _dense(_layer_norm(x, *self.mlp_norm), self.expand)

@@ -24,7 +24,7 @@ def for_inference(model: keras.Model) -> keras.Model:
             convolutions[id(output)] = (output, layer, x)  # Holding `output` keeps its id taken.
         return output
 
-    return _rewritten(model, call)
+    return rewritten(model, call)
 
 
 def for_training(model: keras.Model) -> keras.Model:
@@ -35,12 +35,12 @@ def for_training(model: keras.Model) -> keras.Model:
             return _FusedBatchNorm(layer)(x)
         return layer(x, **kwargs)
 
-    return _rewritten(model, call)
+    return rewritten(model, call)
 
 
-def _rewritten(model: keras.Model, call: Callable[..., Any]) -> keras.Model:
+def rewritten(model: keras.Model, call: Callable[..., Any]) -> keras.Model:
     # Cached, so that a model that is called twice keeps one set of weights.
-    descend = functools.cache(lambda inner: _rewritten(inner, call))
+    descend = functools.cache(lambda inner: rewritten(inner, call))
 
     def call_or_descend(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         if isinstance(layer, keras.Function):
@@ -83,7 +83,7 @@ class _FoldedConvolution(keras.Layer):
 
 class _FusedBatchNorm(keras.Layer):
     def __init__(self, norm: keras.Layer) -> None:
-        super().__init__()
+        super().__init__(dtype=norm.dtype_policy)
         self.norm = norm
         self.built = True
 

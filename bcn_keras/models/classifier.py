@@ -107,10 +107,11 @@ def _build_pooling(outputs: Features, settings: ModelSettings) -> keras.Model:
     inputs = _inputs_like(outputs)
     features = _Watched(inputs)
     if settings.gaspp:
-        gated = layers.GatedASPP(settings.gaspp_filters, name="gate")(features["map"])
-        features.update(
-            map=gated, mean=keras.layers.GlobalAveragePooling2D(name="gated_mean")(gated)
+        name = settings.map_name
+        gated = features[name] = layers.GatedASPP(settings.gaspp_filters, name="gate")(
+            features[name]
         )
+        features["mean"] = keras.layers.GlobalAveragePooling2D(name="gated_mean")(gated)
     descriptors = HEADS[settings.head](features, settings)
     used = features.used - {"mean"} if settings.gaspp else features.used
     return keras.Model({name: inputs[name] for name in sorted(used)}, descriptors, name="pooling")

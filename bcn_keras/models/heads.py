@@ -23,6 +23,8 @@ def require_features(features: Features, settings: ModelSettings) -> None:
             f"--head=token needs a transformer's class token, and {settings.backbone} has none. "
             "Use --head=average, or --backbone=dinov2_small."
         )
+    if settings.map_name not in features:
+        raise UserError(f"--map_stage=previous needs a CNN, and {settings.backbone} is none.")
 
 
 def _scaled(vector: Tensor, settings: ModelSettings) -> Tensor:
@@ -44,7 +46,7 @@ def _token(features: Features, settings: ModelSettings) -> Features:
 
 def _lrbp(features: Features, settings: ModelSettings) -> Features:
     normalize = layers.RootNormalization(root=not settings.unit_features, name="normalize")
-    return {"local": normalize(features["map"])}
+    return {"local": normalize(features[settings.map_name])}
 
 
 def _fused(features: Features, settings: ModelSettings) -> Features:
@@ -53,7 +55,7 @@ def _fused(features: Features, settings: ModelSettings) -> Features:
 
 
 def _bilinear(features: Features, settings: ModelSettings) -> Features:
-    maps, root_after = features["map"], settings.bilinear_root == "after"
+    maps, root_after = features[settings.map_name], settings.bilinear_root == "after"
     if not root_after:
         maps = layers.RootNormalization(name="normalize")(maps)
     return {"vector": layers.BilinearPooling(normalize=root_after, name="pool")(maps)}
@@ -62,7 +64,7 @@ def _bilinear(features: Features, settings: ModelSettings) -> Features:
 def _pooled_by(layer: Callable[..., keras.Layer], size_flag: str | None = None) -> Pooling:
     def pooling(features: Features, settings: ModelSettings) -> Features:
         size = [getattr(settings, size_flag)] if size_flag else []
-        return {"vector": layer(*size, name="pool")(features["map"])}
+        return {"vector": layer(*size, name="pool")(features[settings.map_name])}
 
     return pooling
 

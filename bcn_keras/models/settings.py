@@ -36,6 +36,11 @@ class ModelSettings(Options):
     )
     mirror: bool = option(False, "Look at each picture and its mirror image, at twice the cost.")
     head: HeadName = option("average", "How the backbone's features become logits.")
+    map_stage: Literal["last", "previous"] = option(
+        "last",
+        "Which of a CNN's stages gives the map that a head pools. The previous one sees finer "
+        "texture. average, and that part of fused, always read the last.",
+    )
     rank: int = option(8, "r of the lrbp and fused heads, an even number.", 2)
     reduced_dim: int = option(100, "m of the lrbp and fused heads.", 1)
     bilinear_root: Literal["after", "before"] = option(
@@ -57,6 +62,10 @@ class ModelSettings(Options):
     @property
     def is_pretrained(self) -> bool:
         return (self.weights or "").lower() != RANDOM_WEIGHTS
+
+    @property
+    def map_name(self) -> str:
+        return "map" if self.map_stage == "last" else "previous_map"
 
     @property
     def is_low_rank(self) -> bool:

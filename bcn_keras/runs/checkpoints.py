@@ -1,7 +1,6 @@
 """Checkpoints: plain arrays in a zip file, whose checksums show any damage."""
 
 import json
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,11 +17,15 @@ PARTS = ("weights", "optimizer")
 
 
 class Checkpoint(NamedTuple):
-    """A job after `step` steps of its stage number `stage`."""
+    """A job after `step` steps of its stage number `stage`.
+
+    `epoch_so_far` is the sum of the unfinished epoch's losses, of its accuracies, and its steps.
+    """
 
     stage: int
     step: int
     history: list[dict[str, Any]]
+    epoch_so_far: np.ndarray
     weights: list[np.ndarray]
     optimizer: list[np.ndarray]
 
@@ -40,7 +43,8 @@ def save(folder: Path, checkpoint: Checkpoint) -> None:
         f"{part}/{i}": array for part in PARTS for i, array in enumerate(getattr(checkpoint, part))
     }
     with atomic(newest, durable=True) as draft:
-        np.savez(draft, history=json.dumps(checkpoint.history), **arrays)
+        history = json.dumps(checkpoint.history)
+        np.savez(draft, history=history, epoch_so_far=checkpoint.epoch_so_far, **arrays)
     # Later ones are damaged, or the job would have gone on from them.
     kept = [path for path in _stored(folder) if path <= newest][-KEPT:]
     for path in set(_stored(folder)) - set(kept):
@@ -53,8 +57,11 @@ def latest(folder: Path) -> Checkpoint | None:
             with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
                 arrays = [[stored[key] for key in stored if key.startswith(p)] for p in PARTS]
                 stage, step = map(int, path.stem.split("-"))
-                return Checkpoint(stage, step, json.loads(str(stored["history"])), *arrays)
-        except (zipfile.BadZipFile, EOFError, KeyError, OSError, ValueError) as error:
+                history = json.loads(str(stored["history"]))
+                return Checkpoint(stage, step, history, stored["epoch_so_far"], *arrays)
+        except (
+            Exception
+        ) as error:  # Zip and NumPy fail in a way of their own for each damaged byte.
             log.warning("%s is damaged (%s), so the work in it is redone.", path, first_line(error))
     return None
 

@@ -21,7 +21,11 @@ LOGS = "tensorboard"
 LOCK = ".lock"
 
 # These may change between two starts of one job. The fingerprint stands in for `data`.
-FREE_FLAGS = ("data", "strategy", "cpu_replicas", "checkpoint_minutes", "strict_pictures")
+FREE_FLAGS = (
+    *("data", "strict_pictures", "checkpoint_minutes"),
+    *("strategy", "cpu_replicas", "accumulation_steps", "xla"),
+)
+PATH_FLAGS = ("data", "backbone", "weights", "init_from")
 
 
 @contextlib.contextmanager
@@ -42,29 +46,35 @@ def claim(folder: Path, record: RunRecord) -> Iterator[RunRecord]:
         stored = RunRecord.read(folder) if (folder / RECORD).exists() else None
         # A job that stopped before its first checkpoint left nothing that could be lost.
         if stored and (stored.finished or any((folder / CHECKPOINTS).glob("*.npz"))):
-            _require_same_job(folder, stored, record)
+            if changed := differences(stored, record):
+                raise UserError(
+                    f"{folder} already holds another run: {'; '.join(changed)}. "
+                    "Give a new --workdir, or delete that one."
+                )
             yield stored if stored.finished else record
         else:
             record.write(folder)
             yield record
 
 
-def _require_same_job(folder: Path, stored: RunRecord, new: RunRecord) -> None:
-    def changes(old: dict[str, Any]) -> list[str]:
+def differences(old: RunRecord, new: RunRecord) -> list[str]:
+    """What makes `new` another job. The old one's `run.flags` count as the same job."""
+
+    def changes(flags: dict[str, Any]) -> list[str]:
         return [
-            f"--{name} was {value} and is now {new.request[name]}"
-            for name, value in old.items()
-            if name not in FREE_FLAGS and new.request.get(name, value) != value
+            f"--{name} was {value} and is now {now}"
+            for name, value in flags.items()
+            if name not in FREE_FLAGS
+            and _placeless(name, now := new.request.get(name, value)) != _placeless(name, value)
         ]
 
-    differences = changes(stored.flags) and changes(stored.request)
-    if stored.data_fingerprint != new.data_fingerprint:
-        differences.insert(0, _data_difference(stored, new))
-    if differences:
-        raise UserError(
-            f"{folder} already holds another run: {'; '.join(differences)}. "
-            "Give a new --workdir, or delete that one."
-        )
+    data = [_data_difference(old, new)] if old.data_fingerprint != new.data_fingerprint else []
+    return data + (changes(old.flags) and changes(old.request))
+
+
+def _placeless(name: str, value: Any) -> Any:
+    """A file counts by its name alone, so that a job can move to another folder or machine."""
+    return Path(value).name if name in PATH_FLAGS and value and Path(value).is_absolute() else value
 
 
 def _data_difference(stored: RunRecord, new: RunRecord) -> str:

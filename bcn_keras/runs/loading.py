@@ -21,6 +21,8 @@ class Run:
 
     @classmethod
     def open(cls, run_folder: str | os.PathLike[str]) -> Self:
+        if not os.fspath(run_folder):
+            raise UserError("--workdir is missing. Give the folder of a finished run.")
         folder = Path(run_folder).expanduser()
         record = RunRecord.read(folder)
         if not record.finished:

@@ -11,6 +11,7 @@ from typing import Any, Self
 import bcn_keras
 from bcn_keras.errors import UserError, first_line
 from bcn_keras.files import write_json
+from bcn_keras.options import whole_numbers
 
 FORMAT_VERSION = 1
 RECORD = "run.json"
@@ -43,13 +44,18 @@ class RunRecord:
     versions: dict[str, str] = field(default_factory=_versions)
     format_version: int = FORMAT_VERSION
 
+    @property
+    def thresholds(self) -> list[int]:
+        """The training counts from which a class is common, and frequent."""
+        return sorted(whole_numbers("group_thresholds", self.flags["group_thresholds"]))
+
     def write(self, folder: Path) -> None:
         write_json(folder / RECORD, dataclasses.asdict(self))
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Path, flag: str = "workdir") -> Self:
         if not (folder / RECORD).is_file():
-            raise UserError(f"{folder} is not a run folder: it has no {RECORD}. Check --workdir.")
+            raise UserError(f"{folder} is not a run folder: it has no {RECORD}. Check --{flag}.")
         try:
             contents = json.loads((folder / RECORD).read_text(encoding="utf-8"))
             version = int(contents["format_version"])

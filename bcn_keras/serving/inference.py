@@ -26,6 +26,8 @@ class Inference:
 
         def forward(batch: Any) -> Any:
             if model is not None:
+                if isinstance(batch, dict):
+                    batch = {name: batch[name] for name in model.input}
                 batch = strategy.run(lambda inputs: model(inputs, training=False), (batch,))
             # Leaf by leaf: given a structure, `gather` quietly gives the first replica's alone.
             return tf.nest.map_structure(lambda part: strategy.gather(part, axis=0), batch)
@@ -34,6 +36,8 @@ class Inference:
 
     def __call__(self, feed: Feed, description: str | None = "Scoring") -> Iterator[Any]:
         """Yields the outputs in batches, as NumPy arrays: each row once, in order."""
+        if not len(feed):
+            return
         batch_size = self.per_replica * self.strategy.num_replicas_in_sync
         # Every replica needs a full batch, so the last row is repeated, and cut off again below.
         rows = np.minimum(np.arange(len(feed) + -len(feed) % batch_size), len(feed) - 1)

@@ -1,45 +1,79 @@
-"""The SavedModel for TF Serving: encoded pictures in, labels and calibrated scores out."""
+"""The SavedModel for TF Serving: pictures in, labels and calibrated scores out."""
 
 from pathlib import Path
 
 import tensorflow as tf
 
 from bcn_keras.data.settings import PictureSettings
-from bcn_keras.data.transforms import prepare
+from bcn_keras.data.transforms import centre_crops, prepare
 from bcn_keras.errors import UserError
-from bcn_keras.files import atomic
+from bcn_keras.files import atomic, printable, write_json
 from bcn_keras.models.acceleration import for_inference
 from bcn_keras.runs.loading import Run
+from bcn_keras.serving.warmup import write_warmup
+
+Answers = dict[str, tf.Tensor]
+
+BYTES = tf.TensorSpec([None], tf.string, "image_bytes")
+PIXELS = tf.TensorSpec([None, None, None, 3], tf.uint8, "pixels")
 
 
 def export(run: Run, export_dir: Path, top_k: int) -> Path:
     """Writes the next version under `export_dir`. It appears whole, or not at all."""
     if export_dir.is_file():
         raise UserError(f"--export_dir={export_dir} is a file. Give a folder.")
-    model, record = for_inference(run.model), run.record
+    signatures = _signatures(run, top_k)
+    # Only what the graph reads is tracked: Keras's own export stores every weight twice.
+    module = tf.Module()
+    module.weights = list(signatures["serving_default"].variables)
+    versions = [int(path.name) for path in export_dir.glob("*") if path.name.isdecimal()]
+    target = export_dir / str(max(versions, default=0) + 1)
+    with atomic(target) as draft:
+        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+        tf.saved_model.save(module, str(draft), signatures, options)
+        write_json(draft / "assets.extra" / "model.json", _description(run))
+        write_warmup(draft / "assets.extra", run.pictures.image_size)
+    return target
 
-    @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "image_bytes")], autograph=False)
-    def serve(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
-        pixels, valid = _prepare_all(image_bytes, run.pictures)
+
+def _description(run: Run) -> dict[str, object]:
+    """What the graph has built in, for clients to read."""
+    return {
+        "class_names": run.record.class_names,
+        "temperature": run.record.temperature,
+        "unsure_below": run.record.unsure_below,
+        "image_size": run.pictures.image_size,
+    }
+
+
+def _signatures(run: Run, top_k: int) -> dict[str, tf.types.experimental.ConcreteFunction]:
+    model, record = for_inference(run.model), run.record
+    names = list(map(printable, record.class_names))
+    inputs = [tf.TensorSpec(run.model.input.shape), tf.TensorSpec([None], tf.bool)]
+
+    @tf.function(input_signature=inputs, autograph=False)  # One graph for both signatures.
+    def answer(pixels: tf.Tensor, valid: tf.Tensor) -> Answers:
         probabilities = tf.nn.softmax(model(pixels, training=False) / record.temperature)
-        scores, classes = tf.math.top_k(probabilities, min(top_k, len(record.class_names)))
+        scores, classes = tf.math.top_k(probabilities, min(top_k, len(names)))
         return {
-            "labels": tf.where(valid[:, None], tf.gather(record.class_names, classes), ""),
+            "labels": tf.where(valid[:, None], tf.gather(names, classes), ""),
             "scores": tf.where(valid[:, None], scores, 0.0),
             "unsure": ~valid | (scores[:, 0] < record.unsure_below),
             "valid": valid,
         }
 
-    # Only what the graph reads is tracked: Keras's own export stores every weight twice.
-    signature = serve.get_concrete_function()
-    module = tf.Module()
-    module.weights = list(signature.variables)
-    versions = [int(path.name) for path in export_dir.glob("*") if path.name.isdecimal()]
-    target = export_dir / str(max(versions, default=0) + 1)
-    with atomic(target) as draft:
-        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-        tf.saved_model.save(module, str(draft), {"serving_default": signature}, options)
-    return target
+    @tf.function(autograph=False)
+    def from_bytes(image_bytes: tf.Tensor) -> Answers:
+        return answer(*_prepare_all(image_bytes, run.pictures))
+
+    @tf.function(autograph=False)
+    def from_pixels(pixels: tf.Tensor) -> Answers:
+        return answer(centre_crops(pixels, run.pictures), tf.ones(tf.shape(pixels)[:1], tf.bool))
+
+    return {
+        "serving_default": from_bytes.get_concrete_function(BYTES),
+        "serving_pixels": from_pixels.get_concrete_function(PIXELS),
+    }
 
 
 def _prepare_all(image_bytes: tf.Tensor, settings: PictureSettings) -> tuple[tf.Tensor, tf.Tensor]:

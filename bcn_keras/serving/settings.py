@@ -1,7 +1,8 @@
-"""What to export."""
+"""What to export, and what to predict."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from bcn_keras.data.settings import ImagesSettings
 from bcn_keras.options import Options, option
 
 
@@ -14,3 +15,14 @@ class ExportSettings(Options):
         None, "Each export becomes the next numbered folder here. Default: export/ in the run."
     )
     top_k: int = option(5, "How many labels and scores each picture gets.", 1)
+
+
+@dataclass(frozen=True)
+class PredictSettings(Options):
+    """Prediction"""
+
+    workdir: str = option("", "The run folder.")
+    output: str = option("predictions.csv", "The CSV file to write.")
+    top_k: int = option(5, "How many labels and scores each picture gets.", 1)
+
+    source: ImagesSettings = field(default_factory=ImagesSettings)

@@ -10,7 +10,8 @@ from bcn_keras.training.settings import TrainSettings
 
 def check(settings: TrainSettings, counts: np.ndarray, replicas: int) -> None:
     objective, schedule, model = settings.objective, settings.schedule, settings.model
-    per_replica, remainder = divmod(schedule.batch_size, replicas)
+    parts = replicas * settings.hardware.accumulation_steps
+    per_pass, remainder = divmod(schedule.batch_size, parts)
     is_direct, classes = settings.direct.start != "data", np.count_nonzero(counts)
     refusals = (
         (
@@ -32,11 +33,12 @@ def check(settings: TrainSettings, counts: np.ndarray, replicas: int) -> None:
         ),
         (
             settings.takes_gradient_steps and remainder > 0,
-            f"--batch_size={schedule.batch_size} must be a multiple of the {replicas} replicas.",
+            f"--batch_size={schedule.batch_size} must be a multiple of {parts}: the "
+            f"{replicas} replica(s) times --accumulation_steps.",
         ),
         (
-            objective.regularizer == "pc" and per_replica < 2,
-            "--regularizer=pc needs two pictures on each replica. Raise --batch_size.",
+            objective.regularizer == "pc" and per_pass < 2,
+            "--regularizer=pc needs two pictures in each pass of a replica. Raise --batch_size.",
         ),
         (
             schedule.sampler == "distinct" and schedule.batch_size > classes,

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from bcn_keras.analysis import results
 from bcn_keras.analysis.compression_plots import Point, draw
+from bcn_keras.analysis.metrics import Scored
 from bcn_keras.console import log, table
 from bcn_keras.data.checking import check_pictures
 from bcn_keras.data.sources import read_index
@@ -20,7 +21,7 @@ from bcn_keras.ops.decomposition import psnr, share_projection, signed_factors
 from bcn_keras.runs import folder
 from bcn_keras.runs.loading import Run
 from bcn_keras.training.fitting import Calibration, Fitted
-from bcn_keras.training.scoring import Scored, score
+from bcn_keras.training.scoring import score
 from bcn_keras.training.settings import CompressSettings, TrainSettings
 from bcn_keras.training.sources import FrozenBackbone
 
@@ -37,7 +38,7 @@ def compress(settings: CompressSettings) -> None:
     if any(output.glob("[!.]*")):
         raise UserError(f"--output={output} is not empty. Give a new folder.")
     full = _reopened(run, settings.data)
-    channels = full.classifier.backbone.output["map"].shape[-1]
+    channels = full.classifier.backbone.output[full.settings.model.map_name].shape[-1]
     if max(settings.reduced_dims) > channels:
         raise UserError(
             f"--reduced_dim can be {channels} at most: the backbone has no more channels."
@@ -60,12 +61,12 @@ def compress(settings: CompressSettings) -> None:
         run.record, request=flags, flags=flags, class_norms=norms, finished=False
     )
     with folder.claim(output, record):
-        results.write_metrics(output, scored.metrics)
-        results.write_predictions(output, scored.pictures, scored.ranking, record.unsure_below)
+        compressed = Run(fitted.classifier.as_model(), record)
+        results.write_results(output, compressed, scored)
         write_json(output / "compression.json", [point._asdict() for point in points])
         if len(variants) > 1:
             draw(output / "compression.png", classifiers, before, points[1:])
-        folder.finish(output, fitted.classifier.as_model(), record)
+        folder.finish(output, compressed.model, record)
     log.info(
         "Wrote %s, with rank %d and dimension %d.", output, chosen["rank"], chosen["reduced_dim"]
     )
@@ -74,10 +75,8 @@ def compress(settings: CompressSettings) -> None:
 def _reopened(run: Run, data: str | None) -> Fitted:
     settings = TrainSettings.from_values(run.record.flags | ({"data": data} if data else {}))
     model = settings.model
-    if (model.head, model.bilinear_root) != (
-        "bilinear",
-        "before",
-    ) or settings.objective.loss == "ldam":
+    is_linear = model.head == "bilinear" and model.bilinear_root == "before"
+    if not is_linear or settings.objective.loss == "ldam":
         raise UserError(
             "Only a classifier that is linear in XXᵀ can be compressed. Train with --head=bilinear "
             "--bilinear_root=before, and any loss but ldam."

@@ -2,7 +2,7 @@
 
 Each feature of each picture is one file of float32, named by the picture's contents, in a folder
 named by the weights and the preprocessing. Files appear by rename, so a kill loses one batch at
-most, and jobs can share the cache.
+most, and jobs can share the cache. Workers share the computing, and each keeps every result.
 """
 
 import hashlib
@@ -22,6 +22,7 @@ from bcn_keras.data.settings import PictureSettings
 from bcn_keras.files import atomic, cache_folder
 from bcn_keras.models.acceleration import for_inference
 from bcn_keras.serving.inference import Inference
+from bcn_keras.training.team import Team
 
 VERSION = 1  # Rises when the same pictures and weights would give other features.
 SHARE_OF_FREE_SPACE = 0.5
@@ -31,7 +32,10 @@ DISK_BLOCK = 4096
 class FeatureCache:
     """Holds for the backbone's weights as they are when the cache is made."""
 
-    def __init__(self, backbone: keras.Model, pictures: PictureSettings, mirrored: bool) -> None:
+    def __init__(
+        self, backbone: keras.Model, pictures: PictureSettings, mirrored: bool, team: Team
+    ) -> None:
+        self.team = team
         self.backbone = backbone
         self.pictures = pictures
         self.mirrored = mirrored
@@ -42,13 +46,14 @@ class FeatureCache:
         names = self._stored_with(names)
         blocks = sum(math.ceil(self._bytes(name) / DISK_BLOCK) for name in names)
         needed = len(self._missing(index, names)) * blocks * DISK_BLOCK
-        return needed <= SHARE_OF_FREE_SPACE * shutil.disk_usage(self.folder.parent).free
+        room = SHARE_OF_FREE_SPACE * shutil.disk_usage(self.folder.parent).free
+        return not self.team.anywhere(needed > room)
 
-    def feed(self, index: Index, names: Collection[str], strategy: tf.distribute.Strategy) -> Feed:
+    def feed(self, index: Index, names: Collection[str]) -> Feed:
         """The named features of each row. Those that are not on disk are computed first."""
         stored = self._stored_with(names)
         if len(missing := self._missing(index, stored)):
-            self._compute(missing, stored, strategy)
+            self._compute(missing, stored)
 
         def load(stem: tf.Tensor, _: tf.Tensor | None) -> dict[str, tf.Tensor]:
             contents = {name: tf.io.read_file(stem + f".{name}") for name in names}
@@ -75,7 +80,7 @@ class FeatureCache:
 
     def _stored_with(self, names: Collection[str]) -> list[str]:
         """The vectors are small, so they are always kept."""
-        return [name for name in self.shapes if name in names or name != "map"]
+        return [name for name, shape in self.shapes.items() if name in names or len(shape) == 1]
 
     def _bytes(self, name: str) -> int:
         return 4 * math.prod(self.shapes[name])
@@ -94,17 +99,13 @@ class FeatureCache:
         lacking = [
             not all(is_whole(digest, name) for name in names) for digest in index.digests[rows]
         ]
-        return index.take(rows[np.array(lacking, bool)])
+        return index.take(rows[self.team.anywhere(np.array(lacking, bool))])
 
-    def _compute(
-        self, index: Index, names: Collection[str], strategy: tf.distribute.Strategy
-    ) -> None:
-        with strategy.scope():
-            model = for_inference(self.backbone)
+    def _compute(self, index: Index, names: Collection[str]) -> None:
+        with self.team.strategy.scope():
+            inference = Inference(for_inference(self.backbone), self.team.strategy)
         stems = map(self._stem, index.digests)
-        for batch in Inference(model, strategy)(
-            picture_feed(index.files, self.pictures, self.mirrored), "Features"
-        ):
+        for batch in inference(picture_feed(index.files, self.pictures, self.mirrored), "Features"):
             for features in zip(*(batch[name] for name in names), strict=True):
                 stem = next(stems)
                 for name, feature in zip(names, features, strict=True):

@@ -67,6 +67,7 @@ def fit(plan: Plan, index: Index, frozen: FrozenBackbone, journal: Journal) -> F
         stages.run()
         frozen, folds = stages.frozen, None  # The folds spoke of the model before these steps.
     _correct(classifier, settings.correction, index.counts())
+    journal.team.share(classifier.pooling.weights + classifier.scorer.weights)
     fitted = Fitted(classifier, frozen, index, counts, settings, folds, trials)
     return dataclasses.replace(fitted, calibration=_calibrate(fitted))
 

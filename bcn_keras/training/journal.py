@@ -6,55 +6,82 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from bcn_keras.console import log
 from bcn_keras.runs import checkpoints
 from bcn_keras.runs.checkpoints import Checkpoint
 from bcn_keras.runs.folder import CHECKPOINTS, LOGS
+from bcn_keras.training.team import Team
+
+Variables = Sequence[keras.Variable]
 
 
 class Journal:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.weights: Sequence[keras.Variable] = ()
-        self.resumed = checkpoints.latest(folder / CHECKPOINTS)
-        self.history: list[dict[str, Any]] = self.resumed.history if self.resumed else []
+    """Every worker has one. Only the chief's reads and writes, and it tells the others."""
 
-    def track(self, weights: Sequence[keras.Variable]) -> None:
+    def __init__(self, folder: Path, team: Team) -> None:
+        self.folder = folder
+        self.team = team
+        self.weights: Variables = ()
+        self._resumed = checkpoints.latest(folder / CHECKPOINTS) if team.is_chief else None
+        self._stage, self._step = team.on_chief(lambda: (self._resumed or (-1, 0))[:2])
+        self.history: list[dict[str, Any]] = self._resumed.history if self._resumed else []
+        self._epoch_so_far = self._resumed.epoch_so_far if self._resumed else np.zeros(3)
+
+    def track(self, weights: Variables) -> None:
         """Names what every checkpoint holds, and loads it if there is one to go on from."""
         self.weights = weights
-        if self.resumed:
-            checkpoints.assign(weights, self.resumed.weights)
+        if self._resumed:
+            checkpoints.assign(weights, self._resumed.weights)
+        self.team.share(weights)
 
     def is_past(self, stage: int) -> bool:
         """Whether the checkpoint to go on from belongs to a later stage."""
-        return self.resumed is not None and self.resumed.stage > stage
+        return self._stage > stage
 
-    def enter(self, stage: int, optimizer: keras.optimizers.Optimizer) -> int:
+    def enter(self, stage: int, state: Variables) -> int:
         """Loads the checkpoint if it belongs to this stage. Gives the steps that are done."""
-        if self.resumed is None or self.resumed.stage != stage:
+        if self._stage != stage:
             return 0
-        checkpoint, self.resumed = self.resumed, None
-        checkpoints.assign(self.weights, checkpoint.weights)  # Again: a stage may reset some.
-        checkpoints.assign(optimizer.variables, checkpoint.optimizer)
-        log.info("Going on from the checkpoint at step %d.", checkpoint.step)
-        return checkpoint.step
+        if self._resumed:
+            checkpoints.assign(state, self._resumed.optimizer)
+        self.team.share(state)
+        self.track(self.weights)  # Again: a stage may reset some.
+        self._resumed = None
+        log.info("Going on from the checkpoint at step %d.", self._step)
+        return self._step
 
-    def save(self, stage: int, step: int, optimizer: keras.optimizers.Optimizer) -> None:
-        arrays = ([v.numpy() for v in part] for part in (self.weights, optimizer.variables))
-        checkpoints.save(self.folder / CHECKPOINTS, Checkpoint(stage, step, self.history, *arrays))
+    def save(self, stage: int, step: int, state: Variables) -> None:
+        if self.team.is_chief:
+            weights, optimizer = ([v.numpy() for v in part] for part in (self.weights, state))
+            checkpoints.save(
+                self.folder / CHECKPOINTS,
+                Checkpoint(stage, step, self.history, self._epoch_so_far, weights, optimizer),
+            )
 
-    def record_epoch(self, stage: str, epoch: int, figures: dict[str, float]) -> None:
+    def record_step(self, loss: float, accuracy: float) -> None:
+        self._epoch_so_far += (loss, accuracy, 1)
+
+    def record_epoch(self, stage: str, epoch: int, others: dict[str, float]) -> None:
+        loss, accuracy, steps = self._epoch_so_far.tolist()
+        figures = {"loss": loss / steps, "accuracy": accuracy / steps, **others}
+        self._epoch_so_far = np.zeros(3)
         self.history.append({"stage": stage, "epoch": epoch, **figures})
         self.plot(stage, epoch, figures)
 
     def plot(self, group: str, step: int, figures: dict[str, Any]) -> None:
-        with self._writer.as_default(step):
-            for name, value in figures.items():
-                if isinstance(value, float):
-                    tf.summary.scalar(f"{group}/{name}", value)
-        self._writer.flush()
+        if not self.team.is_chief:
+            return
+        try:
+            with self._writer.as_default(step):
+                for name, value in figures.items():
+                    if isinstance(value, float):
+                        tf.summary.scalar(f"{group}/{name}", value)
+            self._writer.flush()
+        except tf.errors.OpError:
+            log.warning("TensorBoard's log in %s cannot be written.", self.folder / LOGS)
 
     @functools.cached_property
     def _writer(self) -> tf.summary.SummaryWriter:

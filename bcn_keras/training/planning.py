@@ -10,8 +10,10 @@ from bcn_keras.data.index import Index, Record
 from bcn_keras.data.sources import NotDownloadedError, read_index
 from bcn_keras.errors import UserError
 from bcn_keras.models.backbones import build_backbone, find_loader
+from bcn_keras.models.classifier import Classifier
 from bcn_keras.models.settings import RANDOM_WEIGHTS
 from bcn_keras.options import as_flags
+from bcn_keras.runs.loading import load_model
 from bcn_keras.training import compatibility
 from bcn_keras.training.plan import Plan
 from bcn_keras.training.recipe import make_plan
@@ -33,7 +35,8 @@ def plan_for(given: dict[str, Any], index: Index, strategy: tf.distribute.Strate
         )
     replicas = strategy.num_replicas_in_sync
     plan = make_plan(given, index, uses_gpu(settings.hardware), replicas)
-    find_loader(plan.settings.model.backbone)
+    if not settings.init_from:
+        find_loader(plan.settings.model.backbone)
     compatibility.check(plan.settings, counts, replicas)
 
     # A direct start has its folds. Gradient steps need other pictures to calibrate or report on.
@@ -44,11 +47,7 @@ def plan_for(given: dict[str, Any], index: Index, strategy: tf.distribute.Strate
 
 def announce(plan: Plan, index: Index, strategy: tf.distribute.Strategy) -> None:
     settings, counts = plan.settings, index.counts()
-    others = "".join(f", {n:,} {s}" for s in ("val", "test") if (n := np.sum(index.splits == s)))
-    log.info(
-        "%s training pictures in %s classes (%d to %d each)%s.",
-        *(f"{counts.sum():,}", f"{len(counts):,}", counts.min(), counts.max(), others),
-    )
+    log.info("%s", index.describe())
     if absent := [index.class_names[i] for i in np.flatnonzero(counts == 0)]:
         log.warning(
             "These classes have no training picture, and cannot be learnt: %s.", some(absent)
@@ -87,13 +86,16 @@ def dry_run(given: dict[str, Any], strategy: tf.distribute.Strategy) -> None:
     weights = settings.model.weights
     if not weights or "://" in weights:
         settings = settings.updated(weights=RANDOM_WEIGHTS)
-    backbone = build_backbone(settings.model, settings.pictures.image_size)
+    if settings.init_from:
+        backbone = Classifier.from_model(load_model(settings.init_from)).backbone
+    else:
+        backbone = build_backbone(settings.model, settings.pictures.image_size)
     frozen = FrozenBackbone(backbone, settings.pictures, tf.distribute.get_strategy(), False)
     classifier = build_classifier(frozen, settings, len(index.class_names))
     log.info(
         "The backbone has %s weights and gives a %s map. With --head=%s the head weighs %.1f MB.",
         f"{backbone.count_params():,}",
-        " × ".join(map(str, backbone.output["map"].shape[1:])),
+        " × ".join(map(str, backbone.output[settings.model.map_name].shape[1:])),
         settings.model.head,
         classifier.head_bytes() / 2**20,
     )

@@ -21,7 +21,8 @@ def make_plan(given: dict[str, Any], index: Index, on_gpu: bool, replicas: int) 
     plan, counts = Plan(given), index.counts()
     if not plan.is_automatic:
         return plan
-    plan = plan.fill(batch_size=math.ceil(32 / replicas) * replicas)
+    parts = replicas * plan.settings.hardware.accumulation_steps
+    plan = plan.fill(batch_size=math.ceil(32 / parts) * parts)
     if not plan.settings.model.is_pretrained:
         return _from_scratch(plan, counts, on_gpu)
     if "weights" in given and hub.is_preset(given["weights"]):
@@ -94,7 +95,7 @@ def _gradient_stages(plan: Plan, counts: np.ndarray) -> Plan:
 
 
 def _epochs(plan: Plan, counts: np.ndarray, fewest: int, most: int) -> int:
-    steps_per_epoch = counts.sum() / plan.settings.schedule.batch_size
+    steps_per_epoch = max(counts.sum(), 1) / plan.settings.schedule.batch_size
     return int(np.clip(math.ceil(STEPS / steps_per_epoch), fewest, most))
 
 

@@ -114,10 +114,21 @@ class CorrectionSettings(Options):
 class HardwareSettings(Options):
     """Hardware"""
 
-    strategy: Literal["auto", "single", "mirrored"] = option(
-        "auto", "auto is mirrored where there are several GPUs or CPU replicas."
+    strategy: Literal["auto", "single", "mirrored", "multi_worker"] = option(
+        "auto",
+        "auto is mirrored where there are several GPUs or CPU replicas. multi_worker spans the "
+        "machines that TF_CONFIG names.",
     )
     cpu_replicas: int = option(1, "Splits the CPU into this many logical devices.", 1, 64)
+    precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] = option(
+        "float32", "The arithmetic of the backbone and the gate in the full stage."
+    )
+    xla: bool | None = option(
+        None, "Compile the full stage's step with XLA. Default: on one GPU alone, as Keras does."
+    )
+    accumulation_steps: int = option(
+        1, "Takes each batch in this many passes, to fit a small memory.", 1
+    )
     checkpoint_minutes: float = option(10.0, "The time between two checkpoints.", 0)
 
 
@@ -126,6 +137,9 @@ class TrainSettings(Options):
     """Job"""
 
     workdir: str = option("", "The run folder to write.")
+    init_from: str | None = option(
+        None, "A finished run whose weights to start from. Classes are matched by name."
+    )
     recipe: Literal["auto", "thorough", "none"] = option(
         "auto",
         "auto chooses what you do not set, by cross-validation. thorough spends more time on "

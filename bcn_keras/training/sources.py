@@ -15,8 +15,10 @@ from bcn_keras.data.index import Index
 from bcn_keras.data.settings import PictureSettings
 from bcn_keras.models.acceleration import for_inference
 from bcn_keras.models.classifier import chain
+from bcn_keras.runs.loading import Run
 from bcn_keras.serving.inference import Inference, joined
 from bcn_keras.training.feature_cache import FeatureCache
+from bcn_keras.training.team import Team
 
 MAX_BYTES_IN_MEMORY = 2**29
 
@@ -38,9 +40,12 @@ class Source:
         """The outputs of every row, or of `rows`, without augmentation."""
         return self._inference(self.feed if rows is None else self.feed.take(rows), description)
 
+    def as_model(self) -> keras.Model | None:
+        return chain(*self.frozen) if self.frozen else None
+
     @functools.cached_property
     def _inference(self) -> Inference:
-        return Inference(chain(*self.frozen) if self.frozen else None, self.strategy)
+        return Inference(self.as_model(), self.strategy)
 
     def computed_once(self) -> "Source":
         """Holds the frozen models' outputs in memory if they fit. It ends any augmentation."""
@@ -52,22 +57,23 @@ class Source:
 
 @dataclass(frozen=True)
 class FrozenBackbone:
-    """Good for as long as the backbone's weights do not change."""
+    """Good for as long as the backbone's weights do not change. `origin` is `--init_from`."""
 
     model: keras.Model
     pictures: PictureSettings
     strategy: tf.distribute.Strategy
     use_cache: bool
     mirrored: bool = False
+    origin: Run | None = None
 
     @functools.cached_property
     def cache(self) -> FeatureCache:
-        return FeatureCache(self.model, self.pictures, self.mirrored)
+        return FeatureCache(self.model, self.pictures, self.mirrored, Team(self.strategy))
 
     def features(self, index: Index, names: Collection[str]) -> Source:
         if self.use_cache:
             if self.cache.has_room(index, names):
-                return Source(self.cache.feed(index, list(names), self.strategy), self.strategy)
+                return Source(self.cache.feed(index, list(names)), self.strategy)
             log.warning("The features would not fit on the cache's disk, so they are not kept.")
         with self.strategy.scope():
             folded = for_inference(self.model)

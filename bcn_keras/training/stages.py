@@ -18,9 +18,11 @@ from bcn_keras.training.journal import Journal
 from bcn_keras.training.loop import run_stage
 from bcn_keras.training.objective import Objective
 from bcn_keras.training.optimizers import build_optimizer, warmup_cosine
+from bcn_keras.training.precision import LossScale, computing_in
 from bcn_keras.training.settings import ObjectiveSettings, TrainSettings
 from bcn_keras.training.sources import FrozenBackbone, Source
 from bcn_keras.training.step import Stage
+from bcn_keras.training.strategy import uses_gpu
 
 STAGES = ("head", "full", "rebalance")
 
@@ -62,7 +64,9 @@ class Stages:
         def pictures(part: Index) -> Source:
             return Source(picture_feed(part.files, self.settings.pictures), self.frozen.strategy)
 
-        with _not_training(self._kept_layers()):
+        halved = [self.classifier.backbone.get_layer("trunk"), self.classifier.layer("gate")]
+        precision = computing_in(self.settings.hardware.precision, list(filter(None, halved)))
+        with _not_training(self._kept_layers()), precision:
             model = for_training(self.classifier.as_model())
             self._run("full", self.settings.schedule.epochs, pictures, model, objective)
 
@@ -108,14 +112,27 @@ class Stages:
         with self.frozen.strategy.scope():
             optimizer = build_optimizer(schedule, warmup_cosine(self._rate(name), steps, warmup))
             stage = Stage(name, source, sampler, model, objective, optimizer, steps, reweight_from)
+            stage = self._on_hardware(stage)
             optimizer.build(stage.trained)
 
         val = self.index.split("val")
         validate = _validator(source_of(part=val).then(model), val.labels) if len(val) else dict
         minutes = self.settings.hardware.checkpoint_minutes
         run_stage(stage, STAGES.index(name), self.journal, minutes, validate)
-        for variable in model.non_trainable_weights:  # Each replica has its own BatchNorm averages.
-            variable.assign(variable.numpy())
+        self.journal.team.share(model.non_trainable_weights)  # Each has its own BatchNorm averages.
+
+    def _on_hardware(self, stage: Stage) -> Stage:
+        hardware = self.settings.hardware
+        stage = dataclasses.replace(stage, passes=hardware.accumulation_steps)
+        if stage.name != "full":
+            return stage
+        # XLA slows a step on a CPU.
+        helps = uses_gpu(hardware) and self.frozen.strategy.num_replicas_in_sync == 1
+        return dataclasses.replace(
+            stage,
+            xla=helps if hardware.xla is None else hardware.xla,
+            loss_scale=LossScale() if hardware.precision == "mixed_float16" else None,
+        )
 
     def _rate(self, stage: str) -> float:
         schedule = self.settings.schedule

@@ -1,6 +1,7 @@
 """A classifier as it stands before any gradient step."""
 
 import dataclasses
+import itertools
 from typing import Any, NamedTuple
 
 import keras
@@ -21,6 +22,8 @@ from bcn_keras.training.direct.search import FOLDS, Search, Trial
 from bcn_keras.training.plan import Plan
 from bcn_keras.training.settings import TrainSettings
 from bcn_keras.training.sources import FrozenBackbone
+from bcn_keras.training.team import Team
+from bcn_keras.training.warm_start import carry_over
 
 ADAPTED_ON = 512  # Pictures for a projection or a mixture.
 UNTESTED_SHARPNESS = 10.0  # For ridge scores, where no picture can be held out to fit one.
@@ -47,6 +50,8 @@ def build_classifier(
 def start_from_data(frozen: FrozenBackbone, settings: TrainSettings, train: Index) -> Start:
     """Fits LRBP's projection or the Fisher vector's mixture, behind the gate if there is one."""
     classifier = build_classifier(frozen, settings, len(train.class_names))
+    if frozen.origin and carry_over(frozen.origin, classifier, train.class_names):
+        return Start(classifier, settings)
     pooling, pool = classifier.pooling, classifier.layer("pool")
     if isinstance(pool, FullyConnectedPooling):
         weights = vgg_dense_weights(settings.model)
@@ -66,44 +71,72 @@ def start_from_data(frozen: FrozenBackbone, settings: TrainSettings, train: Inde
 def start_directly(frozen: FrozenBackbone, plan: Plan, index: Index) -> Start:
     """Cross-validates the plan's candidates, and solves the best on all training pictures."""
     train, counts = index.split("train"), index.counts()
-    with_maps = not frozen.use_cache or frozen.cache.has_room(index, ["map"])
-    if not with_maps and "head" not in plan.given:
-        log.warning("The feature maps would not fit in the cache, so only pooled ones are tried.")
-    vector_head = "token" if "token" in frozen.model.output else "average"
-    candidates = grid.candidates(plan, counts, vector_head, with_maps)
-
+    candidates = grid.candidates(plan, counts, _affordable_features(frozen, plan, index))
+    stages = {
+        stage: list(group)
+        for stage, group in itertools.groupby(candidates, lambda c: c.model.map_stage)
+    }
+    poolings = {stage: _pooling_for(frozen, group) for stage, group in stages.items()}
+    # One pass of the backbone serves them all.
+    features = frozen.features(train, {name for each in poolings.values() for name in each.input})
     settings = candidates[0]
-    heads = {candidate.model.head for candidate in candidates}
-    widest = settings.updated(head="fused") if len(heads) > 1 else settings
-    pooling = build_classifier(frozen, widest, 2).pooling
-    descriptors = frozen.features(train, pooling.input).then(pooling)
-    design = Design(descriptors, settings.model.reduced_dim, settings.seed)
     units = find_units(train, frozen.vectors(train), FOLDS)
     folds = assign_folds(train.labels, units, FOLDS, settings.seed)
-    search = Search(design, train.labels, folds, counts, settings.seed)
 
-    trials = search.run(candidates, grid.corrections(plan))
-    best = search.confirm(trials[0]) if trials else None
-    if best:
+    searches, trials = {}, []
+    for stage, group in stages.items():
+        design = Design(features.then(poolings[stage]), settings.model.reduced_dim, settings.seed)
+        searches[stage] = Search(design, train.labels, folds, counts, settings.seed)
+        trials += searches[stage].run(group, grid.corrections(plan))
+    best = None
+    if trials:
+        trials = _in_the_chiefs_order(trials, Team(frozen.strategy))
         _print_trials(trials)
+        best = searches[trials[0].settings.model.map_stage].confirm(trials[0])
         settings = best.settings
-    sharpness = best.sharpness if best else UNTESTED_SHARPNESS
+    search, pooling = searches[settings.model.map_stage], poolings[settings.model.map_stage]
+    searches.clear()  # Frees the other map's design.
+
     views = []
     if settings.direct.fit_mirrored:
         mirrored = dataclasses.replace(frozen, mirrored=True).features(train, pooling.input)
-        views.append(design.over(mirrored.then(pooling)))
+        views.append(search.design.over(mirrored.then(pooling)))
     weights, bias = search.fit(settings, views)
+    sharpness = best.sharpness if best else UNTESTED_SHARPNESS
     classifier = build_classifier(frozen, settings, len(counts))
-    design.install(classifier, shares_of(settings), sharpness * weights, sharpness * bias)
+    search.design.install(classifier, shares_of(settings), sharpness * weights, sharpness * bias)
     return Start(
         classifier, settings, best.held_out if best else None, tuple(map(_summary, trials))
     )
 
 
+def _affordable_features(frozen: FrozenBackbone, plan: Plan, index: Index) -> list[str]:
+    every = frozen.model.output
+    if not frozen.use_cache or frozen.cache.has_room(index, every):
+        return list(every)
+    if "head" not in plan.given:
+        log.warning("The feature maps would not fit in the cache, so only pooled ones are tried.")
+    return [name for name in every if not name.endswith("map")]
+
+
+def _pooling_for(frozen: FrozenBackbone, candidates: list[TrainSettings]) -> keras.Model:
+    """One that gives what each of the candidates needs."""
+    is_mixed = len({candidate.model.head for candidate in candidates}) > 1
+    widest = candidates[0].updated(head="fused") if is_mixed else candidates[0]
+    return build_classifier(frozen, widest, 2).pooling
+
+
+def _in_the_chiefs_order(trials: list[Trial], team: Team) -> list[Trial]:
+    """Best first. Rounding on other processors must not lead a worker to another choice."""
+    scores = team.on_chief(lambda: [trial.brier_score for trial in trials])
+    return [trials[i] for i in np.argsort(scores, kind="stable")]
+
+
 def _summary(trial: Trial) -> dict[str, Any]:
     """The flags that tell this trial from the others, and its held-out figures."""
     values = trial.settings.values()
-    names = ["head", *["token_share"] * (values["head"] == "fused"), "start"]
+    names = ["head", *["token_share"] * (values["head"] == "fused")]
+    names += [*["map_stage"] * (values["map_stage"] != "last"), "start"]
     if values["start"] == "lbfgs":
         names += ["loss", *["regularizer", "bcn_strength"] * (values["regularizer"] == "bcn")]
     flags = {name: values[name] for name in (*names, "l2", "prior_correction")}

@@ -1,8 +1,9 @@
 """One optimiser step, the same under every strategy."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -10,14 +11,17 @@ import tensorflow as tf
 
 from bcn_keras.data.feeds import training_batches
 from bcn_keras.data.sampling import Sampler
-from bcn_keras.models.classifier import chain
 from bcn_keras.training.objective import Objective
+from bcn_keras.training.precision import LossScale
 from bcn_keras.training.sources import Source
 
 
 @dataclass(frozen=True)
 class Stage:
-    """A run of steps that trains `model` on the outputs of `source`."""
+    """A run of steps that trains `model` on the outputs of `source`.
+
+    Each replica takes its share of a batch in `passes` parts, and adds up their gradients.
+    """
 
     name: str
     source: Source
@@ -27,10 +31,18 @@ class Stage:
     optimizer: keras.optimizers.Optimizer
     steps: int
     reweight_from: int
+    passes: int = 1
+    xla: bool = False
+    loss_scale: LossScale | None = None
 
     @property
     def trained(self) -> list[keras.Variable]:
         return self.model.trainable_weights + self.objective.trainable_weights
+
+    @property
+    def state(self) -> list[keras.Variable]:
+        """What a checkpoint needs beside the weights."""
+        return self.optimizer.variables + (self.loss_scale.variables if self.loss_scale else [])
 
     def batches(self, first_step: int) -> Iterator[Any]:
         """Each replica gets its own slice of every global batch."""
@@ -38,35 +50,81 @@ class Stage:
 
         def shard(context: tf.distribute.InputContext) -> tf.data.Dataset:
             own = slots.reshape(context.num_input_pipelines, -1)[context.input_pipeline_id]
-            per_replica = context.get_per_replica_batch_size(len(slots))
-            return training_batches(self.source.feed, self.sampler, steps, own, per_replica)
+            per_pass = context.get_per_replica_batch_size(len(slots)) // self.passes
+            return training_batches(self.source.feed, self.sampler, steps, own, per_pass)
 
         return iter(self.source.strategy.distribute_datasets_from_function(shard))
 
 
-def make_step(stage: Stage) -> Callable[[Iterator[Any]], tf.Tensor]:
-    """A function that trains on the next batch, and gives its loss and accuracy."""
-    strategy, variables = stage.source.strategy, stage.trained
-    frozen = chain(*stage.source.frozen) if stage.source.frozen else None
+class Pass(NamedTuple):
+    """One replica's shares of the global batch's gradients, and of its loss and accuracy."""
 
-    def replica_step(inputs: Any, labels: tf.Tensor) -> tf.Tensor:
-        if frozen:
-            inputs = frozen(inputs, training=False)
-        if isinstance(inputs, dict):
-            inputs = {name: inputs[name] for name in stage.model.input}
-        reweight = tf.cast(stage.optimizer.iterations, tf.int32) >= stage.reweight_from
-        with tf.GradientTape() as tape:
-            logits = stage.model(inputs, training=True)
-            loss = stage.objective(labels, logits, reweight)
-            # Every term is a mean over this replica, and the optimiser sums over the replicas.
-            loss = sum(stage.model.losses + stage.objective.losses, loss)
-            share = loss / strategy.num_replicas_in_sync
-        stage.optimizer.apply(tape.gradient(share, variables), variables)
-        right = tf.argmax(logits, axis=1, output_type=tf.int32) == labels
-        return tf.stack([loss, tf.reduce_mean(tf.cast(right, tf.float32))])
+    gradients: list[tf.Tensor]
+    figures: tf.Tensor
 
-    @tf.function(autograph=False)
-    def step(batches: Iterator[Any]) -> tf.Tensor:
-        return strategy.reduce("MEAN", strategy.run(replica_step, next(batches)), axis=None)
 
-    return step
+def make_step(stage: Stage) -> Callable[[Iterator[Any], tf.Tensor], tf.Tensor]:
+    """A function that trains on the next batch.
+
+    It takes this worker's vote to stop, 0 or 1, and gives the loss, the accuracy and all the votes.
+    """
+    strategy = stage.source.strategy
+    plain = functools.partial(_pass, stage, stage.source.as_model())
+
+    def compiled(*batch: Any) -> Pass:
+        # A function for each replica, since XLA binds it to the variables of one device.
+        return tf.function(plain, autograph=False, jit_compile=True)(*batch)
+
+    def one_pass(batches: Iterator[Any]) -> Pass:
+        return strategy.run(compiled if stage.xla else plain, next(batches))
+
+    def add(*passes: Pass) -> Pass:
+        return strategy.run(functools.partial(tf.nest.map_structure, tf.add), passes)
+
+    traced = functools.partial(tf.function, autograph=False)
+    update = functools.partial(_update, stage)
+    if stage.passes == 1:
+        return traced(lambda batches, vote: update(one_pass(batches), vote))
+    # A call for each pass, or TensorFlow would run them side by side and save no memory.
+    one_pass, add, update = traced(one_pass), traced(add), traced(update)
+    return lambda batches, vote: update(
+        functools.reduce(add, (one_pass(batches) for _ in range(stage.passes))), vote
+    )
+
+
+def _pass(stage: Stage, frozen: keras.Model | None, inputs: Any, labels: tf.Tensor) -> Pass:
+    if frozen:
+        inputs = frozen(inputs, training=False)
+    if isinstance(inputs, dict):
+        inputs = {name: inputs[name] for name in stage.model.input}
+    reweight = tf.cast(stage.optimizer.iterations, tf.int32) >= stage.reweight_from
+    # Every term is a mean over this pass, and the optimiser sums over the replicas.
+    share = 1 / (stage.source.strategy.num_replicas_in_sync * stage.passes)
+    with tf.GradientTape() as tape:
+        logits = stage.model(inputs, training=True)
+        loss = stage.objective(labels, logits, reweight)
+        loss = sum(stage.model.losses + stage.objective.losses, loss)
+        target = loss * share * (stage.loss_scale.factor if stage.loss_scale else 1.0)
+    gradients = list(map(tf.convert_to_tensor, tape.gradient(target, stage.trained)))
+    right = tf.argmax(logits, axis=1, output_type=tf.int32) == labels
+    return Pass(gradients, share * tf.stack([loss, tf.reduce_mean(tf.cast(right, tf.float32))]))
+
+
+def _update(stage: Stage, total: Pass, vote: tf.Tensor) -> tf.Tensor:
+    strategy, scale = stage.source.strategy, stage.loss_scale
+
+    def apply(gradients: list[tf.Tensor]) -> None:
+        unscaled = [gradient / scale.factor for gradient in gradients] if scale else gradients
+        stage.optimizer.apply(unscaled, stage.trained)
+
+    def summary(own: Pass) -> tf.Tensor:
+        size = tf.add_n([tf.reduce_sum(gradient) for gradient in own.gradients]) if scale else 0.0
+        return tf.concat([own.figures, [vote, size]], axis=0)
+
+    summed = strategy.reduce("SUM", strategy.run(summary, (total,)), axis=None)
+    if scale:
+        overflowed = ~tf.math.is_finite(summed[-1])
+        scale.update(overflowed, lambda: strategy.run(apply, (total.gradients,)))
+    else:
+        strategy.run(apply, (total.gradients,))
+    return summed[:-1]

@@ -11,7 +11,7 @@ from bcn_keras.cli import command
 from bcn_keras.console import log
 from bcn_keras.errors import UserError
 from bcn_keras.options import Options, option
-from experiments.benchmarks import end_to_end, speed
+from experiments.benchmarks import end_to_end, scale, speed
 
 
 @dataclass(frozen=True)
@@ -21,18 +21,21 @@ class BenchmarkSettings(Options):
     data: str = option("", "A folder that holds grocery/ and birds/. See docs/benchmarks.md.")
     peer_python: str = option(".peers/bin/python", "The Python that has requirements-peers.txt.")
     output: str = option("runs/benchmarks", "Keeps each measurement, so that the command resumes.")
-    only: Literal["all", "accuracy", "speed", "layers"] = option("all", "Which table to make.")
+    only: Literal["all", "accuracy", "speed", "layers", "scale"] = option(
+        "all", "Which table to make."
+    )
     repeats: int = option(3, "How often each side runs.", 1)
 
 
 def _main(given: dict[str, Any]) -> None:
     settings = BenchmarkSettings(**given)
     data, output = Path(settings.data), Path(settings.output).absolute()
-    if settings.only != "layers" and not (data / "grocery").is_dir():
+    if settings.only not in ("layers", "scale") and not (data / "grocery").is_dir():
         raise UserError(f"--data={settings.data} must be a folder that holds grocery/ and birds/.")
     output.mkdir(parents=True, exist_ok=True)
     tables = {
         "layers": lambda: speed.layers(output, settings.repeats),
+        "scale": lambda: scale.compare(output),
         "speed": lambda: speed.against_peers(data, output, settings.peer_python, settings.repeats),
         "accuracy": lambda: end_to_end.compare(
             data, output, settings.peer_python, settings.repeats

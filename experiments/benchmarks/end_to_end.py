@@ -10,7 +10,7 @@ from bcn_keras.analysis.results import read_metrics
 from bcn_keras.console import table
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources import read_index
-from experiments.benchmarks.measurements import measure, median_and_range
+from experiments.benchmarks.measurements import KEEP_HEAP, measure, median_and_range
 
 # Under the folder of data sets: the source, and the imbalance ratio to cut it to.
 DATA_SETS = {"grocery": ("grocery/long_tail.csv", 1), "birds": ("birds", 10)}
@@ -41,7 +41,7 @@ def run_ours(manifest: Path, name: str, repeat: int) -> dict[str, float]:
 
 def run_peer(manifest: Path, name: str, repeat: int, python: str) -> dict[str, float]:
     command = [python, "-m", "experiments.benchmarks.peers", name, manifest]
-    return measure(manifest.with_name(f"{manifest.stem}-{name}-{repeat}.json"), command)
+    return measure(manifest.with_name(f"{manifest.stem}-{name}-{repeat}.json"), command, **KEEP_HEAP)
 
 
 def compare(data: Path, output: Path, python: str, repeats: int) -> str:

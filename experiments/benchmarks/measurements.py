@@ -13,6 +13,10 @@ from bcn_keras.console import log
 from bcn_keras.errors import UserError
 from bcn_keras.files import write_json
 
+# PyTorch hands large tensors back to the kernel after each use, which can halve its speed on a
+# virtual machine. The peers get glibc's setting against that, and this package runs without.
+KEEP_HEAP = {"MALLOC_MMAP_MAX_": 0, "MALLOC_TRIM_THRESHOLD_": 2**34}
+
 
 def measure(result: Path, command: Sequence[object], **environment: object) -> dict[str, float]:
     """The figures on the command's last line, with its wall-clock `seconds` and `peak_gb`."""

@@ -68,7 +68,7 @@ def _training_step(classifier: Classifier, pixels: tf.Tensor) -> float:
     stage = Stage("full", source, sampler, model, objective, SGD(1e-4, 0.9, 1e-4), steps, steps)
     stage.optimizer.build(stage.trained)
     step, batches = make_step(stage), stage.batches(0)
-    return seconds_per_call(lambda: step(batches))
+    return seconds_per_call(lambda: step(batches, tf.constant(0.0)))
 
 
 def _pipeline(photos: Path) -> float:

@@ -97,7 +97,8 @@ def probe(manifest: str) -> dict[str, float]:
     train, test = _splits(manifest)
     model = _backbone("dinov2_small")
     seen, unseen = (_outputs(lambda x: model(x).pooler_output, rows) for rows in (train, test))
-    linear = LogisticRegression(max_iter=1000).fit(seen, [label for _, label in train])
+    # On raw tokens, whose norm is near 45, the default penalty leaves it far too confident.
+    linear = LogisticRegression(C=0.01, max_iter=1000).fit(seen, [label for _, label in train])
     return _accuracies(linear.decision_function(unseen), train, test)
 
 

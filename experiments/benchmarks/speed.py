@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from bcn_keras.console import table
-from experiments.benchmarks.measurements import measure, median_and_range
+from experiments.benchmarks.measurements import KEEP_HEAP, measure, median_and_range
 from experiments.benchmarks.timing import BATCH
 
 CAMERA = (4032, 3024)
@@ -37,7 +37,8 @@ def against_peers(data: Path, output: Path, peer_python: str, repeats: int) -> s
     for repeat in range(repeats):
         for side, python in sides.items():
             command = [python, "-m", f"experiments.benchmarks.{side}", "speeds", photos]
-            runs[side].append(measure(output / f"speed-{side}-{repeat}.json", command))
+            heap = KEEP_HEAP if side == "peers" else {}
+            runs[side].append(measure(output / f"speed-{side}-{repeat}.json", command, **heap))
     rows = [("Work", "bcn_keras (pictures/s)", "PyTorch (pictures/s)", "Ratio")]
     for work in sorted(name for name in runs["ours"][0] if "," in name):
         ours, theirs = ([run[work] for run in runs[side]] for side in sides)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from bcn_keras.analysis.drawing import literal
 from bcn_keras.console import log, table
 from bcn_keras.files import write_text
 
@@ -49,17 +50,13 @@ def _table(results: Results) -> str:
     return table([["Variant", *map(COLUMNS.get, shown), "Head (MB)", "Seconds"], *rows])
 
 
-def _label(variant: str) -> str:
-    return variant.replace("$", r"\$")  # Or Matplotlib would read it as maths.
-
-
 def _accuracy_plot(results: Results) -> Figure:
     figure = Figure(figsize=(8, 1.2 + 0.3 * len(results)), layout="constrained")
     means, spreads = zip(
         *(_mean_and_spread(r, "balanced_accuracy") for r in results.values()), strict=True
     )
     axes = figure.subplots()
-    axes.errorbar(means, list(map(_label, results)), xerr=spreads, fmt="o", capsize=3)
+    axes.errorbar(means, list(map(literal, results)), xerr=spreads, fmt="o", capsize=3)
     axes.set_xlabel("Balanced accuracy (%)")
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
@@ -74,7 +71,7 @@ def _norms_plot(results: Results) -> Figure:
         # Neighbouring ranks are averaged, since single classes differ more than methods do.
         bands = np.array_split(np.arange(len(norms)), min(len(norms), 10))
         curve = [(band.mean() + 1, norms[band].mean() / norms.mean()) for band in bands]
-        axes.plot(*zip(*curve, strict=True), LINES[number // 10 % 3], label=_label(variant))
+        axes.plot(*zip(*curve, strict=True), LINES[number // 10 % 3], label=literal(variant))
     axes.set(xlabel="Class rank, largest first", ylabel="Classifier weight norm / its mean")
     figure.legend(loc="outside right upper", fontsize="small")
     return figure

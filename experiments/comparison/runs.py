@@ -30,6 +30,7 @@ from bcn_keras.training.scoring import score
 from bcn_keras.training.settings import TrainSettings
 from bcn_keras.training.sources import FrozenBackbone
 from bcn_keras.training.strategy import make_strategy
+from bcn_keras.training.team import Team
 from experiments.comparison.report import write_report
 
 
@@ -82,10 +83,11 @@ def _train(given: dict[str, Any], index: Index, strategy: tf.distribute.Strategy
     keras.utils.set_random_seed(plan.settings.seed)
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as scratch:
-        fitted = fit(plan, index, frozen, Journal(Path(scratch)))
+        fitted = fit(plan, index, frozen, Journal(Path(scratch), Team(strategy)))
     seconds = time.perf_counter() - start
     by_size = (-fitted.counts).argsort(kind="stable")
     return score(fitted).metrics | {
+        "per_class": None,
         "seconds": seconds,
         "head_bytes": fitted.classifier.head_bytes(),
         "class_norms": fitted.classifier.class_norms()[by_size].tolist(),

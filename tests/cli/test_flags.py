@@ -1,6 +1,9 @@
+import re
+
 import pytest
 
 from bcn_keras.cli import flags
+from bcn_keras.cli.reference import COMMANDS
 from bcn_keras.errors import UserError
 from bcn_keras.options import as_flags
 from bcn_keras.training.settings import TrainSettings
@@ -58,11 +61,9 @@ def test_a_mistake_ends_in_one_line_and_a_failing_status(tmp_path, argument):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(
-    ("command", "own"),
-    [("train", "--bcn_tau"), ("export", "--export_dir"), ("compress", "--output")],
-)
-def test_help_shows_its_own_flags_without_loading_tensorflow(command, own):
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_shows_its_own_flags_without_loading_tensorflow(command):
     result = python("-X", "importtime", "-m", f"bcn_keras.{command}", "--help")
-    assert [f for f in ("--bcn_tau", "--export_dir", "--output") if f in result.stdout] == [own]
+    own = {field.name for field in COMMANDS[command].flags()}
+    assert set(re.findall(r"^  --(\w+)", result.stdout, re.MULTILINE)) == own
     assert "tensorflow" not in result.stderr

@@ -21,6 +21,10 @@ full_size = tf.function(lambda c: decode(c, 10**5), [tf.TensorSpec((), tf.string
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8))
 
 
+def check_files(paths):
+    return checking.check_files(paths, checking.cache_folder("pictures"))
+
+
 def encoded(picture, kind="PNG", **options):
     picture.save(buffer := io.BytesIO(), kind, **options)
     return buffer.getvalue()
@@ -50,7 +54,7 @@ def test_transparency_is_laid_on_white():
 def test_real_files_decode_as_pillow_shows_them(real_data):
     paths = [str(path) for path in find_pictures(real_data / "formats")]
     assert len(paths) > 55
-    for path, checked in zip(paths, checking.check_files(paths), strict=True):
+    for path, checked in zip(paths, check_files(paths), strict=True):
         assert not checked.problem, path
         actual = full_size(tf.io.read_file(checked.file)).numpy().astype(int)
         with Image.open(path) as picture:
@@ -118,9 +122,9 @@ def test_bad_pictures_are_named_and_skipped(tmp_path, caplog):
 
 def test_a_file_is_checked_again_only_when_it_changes(tmp_path, monkeypatch):
     path = str(draw(tmp_path / "a.jpg"))
-    [first] = checking.check_files([path])
+    [first] = check_files([path])
     with monkeypatch.context() as patch:
         patch.setattr(checking, "_check", lambda *_, **__: pytest.fail("It was opened again."))
-        assert list(checking.check_files([path])) == [first]
+        assert list(check_files([path])) == [first]
     draw(tmp_path / "a.jpg", seed=1)
-    assert next(checking.check_files([path])).digest != first.digest
+    assert next(check_files([path])).digest != first.digest

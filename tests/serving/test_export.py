@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import scipy.special
 import tensorflow as tf
-from PIL import Image
+from PIL import Image, ImageOps
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 import bcn_keras
 from bcn_keras.runs.loading import Run
 from bcn_keras.serving.saved_model import export
-from tests.helpers import COLOURS, draw, python, read_csv
+from tests.helpers import COLOURS, draw, python, read_csv, read_json
 
 # As TF Serving loads it: through a v1 session, with neither this package nor a Keras layer.
 CLIENT = """
@@ -45,19 +47,72 @@ def test_the_export_answers_as_the_run_does(train, tmp_path, backbone, size):
     assert stored <= 1.1 * 4 * bcn_keras.load_model(run).count_params()
 
 
-def test_a_batch_of_mixed_good_and_bad_bytes(finished_run, tmp_path):
-    (tmp_path / "7").mkdir()
-    version = export(Run.open(finished_run), tmp_path, top_k=5)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["7", "8"]
-    model = tf.saved_model.load(version)
-    serve = model.signatures["serving_default"]
+@pytest.fixture(scope="module")
+def version(finished_run, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("export")
+    (folder / "7").mkdir()
+    return export(Run.open(finished_run), folder, top_k=5)
 
+
+@pytest.fixture(scope="module")
+def served(version):
+    return tf.saved_model.load(version)
+
+
+def test_a_version_appears_under_the_next_number_with_its_labels(version, finished_run):
+    assert sorted(path.name for path in version.parent.iterdir()) == ["7", "8"]
+    described, record = (
+        read_json(version / "assets.extra/model.json"),
+        Run.open(finished_run).record,
+    )
+    assert described["class_names"] == ["blue", "green", "red"]
+    assert described["temperature"] == record.temperature
+
+
+def test_the_warm_up_requests_fit_the_signatures_and_run(version, served):
+    [graph] = SavedModel.FromString((version / "saved_model.pb").read_bytes()).meta_graphs
+    warmed = set()
+    for entry in tf.data.TFRecordDataset(str(version / "assets.extra/tf_serving_warmup_requests")):
+        request = PredictionLog.FromString(entry.numpy()).predict_log.request
+        warmed.add(name := request.model_spec.signature_name)
+        signature = graph.signature_def[name]
+        assert signature.method_name == "tensorflow/serving/predict"
+        assert {k: v.dtype for k, v in request.inputs.items()} == {
+            k: v.dtype for k, v in signature.inputs.items()
+        }
+        assert all(out.tensor_shape.dim[0].size == -1 for out in signature.outputs.values())
+        inputs = {key: tf.constant(tf.make_ndarray(x)) for key, x in request.inputs.items()}
+        assert served.signatures[name](**inputs)["valid"].numpy().all()
+    assert warmed == set(served.signatures)
+
+
+@pytest.mark.parametrize("order", ["<", ">"])
+def test_turned_jpegs_score_as_their_upright_pixels_do(served, tmp_path, order):
+    pixels = np.random.default_rng(0).integers(0, 255, (4, 5, 3), np.uint8)
+    picture, files = Image.fromarray(pixels).resize((50, 40)), []
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif.endian, exif[0x0112] = order, orientation
+        picture.save(tmp_path / f"{orientation}.jpg", exif=exif.tobytes())
+        files.append(tmp_path / f"{orientation}.jpg")
+    contents = tf.constant([file.read_bytes() for file in files])
+    actual = served.signatures["serving_default"](image_bytes=contents)["scores"].numpy()
+    for file, scores in zip(files, actual, strict=True):
+        upright = np.asarray(ImageOps.exif_transpose(Image.open(file)))[None]
+        expected = served.signatures["serving_pixels"](pixels=tf.constant(upright))["scores"][0]
+        np.testing.assert_allclose(scores, expected, atol=1e-4)
+    assert np.ptp(actual[:, 0]) > 1e-2
+
+
+def test_a_batch_of_mixed_good_and_bad_bytes(served, finished_run, tmp_path):
+    serve = served.signatures["serving_default"]
     sizes = {"jpg": (900, 700), "png": (20, 50), "webp": (64, 64), "bmp": (33, 9), "gif": (40, 40)}
     files = [
         draw(tmp_path / f"a.{kind}", COLOURS["red"], size=size) for kind, size in sizes.items()
     ]
     good = [file.read_bytes() for file in files]
-    bad = [b"", b"not a picture", good[0][:2000], good[1][:200]]
+    huge = good[1][:16] + (60_000).to_bytes(4) * 2 + good[1][24:]
+    bad = [b"", b"not a picture", good[0][:2000], huge]
     answers = {k: v.numpy() for k, v in serve(image_bytes=tf.constant(bad + good)).items()}
     assert answers["valid"].tolist() == [False] * 4 + [True] * 5
     assert answers["unsure"][:4].all()

@@ -165,8 +165,8 @@ def test_an_interrupted_run_ends_with_the_same_weights(train, tmp_path, monkeypa
     whole = bcn_keras.load_model(train(tmp_path / "whole", **flags))
     save, stops = Journal.save, [(0, 2), (1, 3), (2, 1)]
 
-    def save_and_stop(journal, stage, step, optimizer):
-        save(journal, stage, step, optimizer)
+    def save_and_stop(journal, stage, step, state):
+        save(journal, stage, step, state)
         if (stage, step) in stops:
             stops.remove((stage, step))
             raise KeyboardInterrupt
@@ -179,6 +179,8 @@ def test_an_interrupted_run_ends_with_the_same_weights(train, tmp_path, monkeypa
     newest.write_bytes(newest.read_bytes()[:-100])
     resumed = bcn_keras.load_model(train(tmp_path / "cut", **flags))
     assert f"{newest} is damaged" in caplog.text
+    history = [read_json(tmp_path / name / "run.json")["history"] for name in ("whole", "cut")]
+    assert history[1] == [pytest.approx(epoch) for epoch in history[0]]
     for actual, expected in zip(resumed.get_weights(), whole.get_weights(), strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-5)
 

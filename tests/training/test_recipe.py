@@ -17,16 +17,12 @@ from bcn_keras.training.direct import grid, search
 from bcn_keras.training.direct.design import Design
 from bcn_keras.training.recipe import make_plan
 from bcn_keras.training.settings import TrainSettings
-from tests.helpers import TRAIN_COUNTS, draw, draw_classes, read_csv, read_json
+from tests.helpers import TRAIN_COUNTS, draw, draw_classes, read_json, top_scores
 
 
 def plan_of(on_gpu=False, picture="", **given):
     index = Index.from_records(Record(str(picture), label) for label in "aaaab")
     return make_plan(given, index, on_gpu, replicas=1)
-
-
-def scores(run):
-    return [float(row["score"]) for row in read_csv(run / "predictions.csv")]
 
 
 @pytest.mark.parametrize(
@@ -60,6 +56,7 @@ def test_the_input_grows_only_as_far_as_the_photos(tmp_path, side, recipe, size)
     "given",
     [
         {"head": "lrbp"},
+        {"map_stage": "last"},
         {"regularizer": "bcn", "bcn_strength": 7.0},
         {"regularizer": "none"},
         {"loss": "cross_entropy"},
@@ -67,7 +64,9 @@ def test_the_input_grows_only_as_far_as_the_photos(tmp_path, side, recipe, size)
     ],
 )
 def test_no_candidate_overrides_the_user(given):
-    candidates = grid.candidates(plan_of(**given), np.array([4, 1]), "token", with_maps=True)
+    candidates = grid.candidates(
+        plan_of(**given), np.array([4, 1]), ["mean", "map", "previous_map"]
+    )
     assert len(candidates) > 1
     assert all(candidate.values().items() >= given.items() for candidate in candidates)
 
@@ -76,6 +75,7 @@ def test_it_tries_heads_and_regularisers_and_keeps_the_best(finished_run):
     record = read_json(finished_run / "run.json")
     tried = [trial["flags"] for trial in record["search"]]
     assert {each["head"] for each in tried} == {"average", "fused", "lrbp"}
+    assert {each.get("map_stage") for each in tried} == {None, "previous"}
     assert {each.get("bcn_strength") for each in tried} == {None, 1, 2}
     best = min(record["search"], key=lambda trial: trial["brier_score"])
     assert record["flags"].items() >= best["flags"].items()
@@ -90,7 +90,7 @@ def test_run_flags_repeats_the_result(finished_run, tmp_path):
         )
     )
     assert len(read_json(tmp_path / "run.json")["search"]) == 1
-    np.testing.assert_allclose(scores(tmp_path), scores(finished_run), atol=1e-4)
+    np.testing.assert_allclose(top_scores(tmp_path), top_scores(finished_run), atol=1e-4)
 
 
 def test_nothing_is_chosen_or_fitted_on_the_test_split(train, finished_run, photos, tmp_path):

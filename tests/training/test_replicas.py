@@ -3,52 +3,59 @@
 import json
 
 import numpy as np
+import pytest
 
 import bcn_keras
-from tests.helpers import COLOURS, ROOT, draw, python, read_csv, read_json
+from tests.helpers import (
+    COLOURS,
+    ROOT,
+    assert_same_state,
+    draw,
+    python,
+    read_csv,
+    read_json,
+    top_scores,
+)
 
 
-def test_one_replica_and_two_make_the_same_updates(train, photos, tiny_resnet, tmp_path):
-    flags = {"recipe": "none", "head": "lrbp", "regularizer": "bcn", "bcn_strength": 5.0}
-    flags |= {"bcn_squared_anchor": True, "head_epochs": 9, "epochs": 1, "freeze_batch_norm": True}
-    flags["batch_size"] = 40  # One full step: over many, rounding flips a ReLU somewhere.
-    one = train(tmp_path / "one", **flags)
-    two = tmp_path / "two"
-    result = python(
-        "-m",
-        "bcn_keras.train",
-        f"--flagfile={one}/run.flags",
-        f"--workdir={two}",
-        "--cpu_replicas=2",
-    )
-    assert "2 CPU replica" in result.stdout
+def on_two_replicas(run, workdir, *more):
+    flags = [f"--flagfile={run}/run.flags", f"--workdir={workdir}", "--cpu_replicas=2", *more]
+    assert "2 CPU replica" in python("-m", "bcn_keras.train", *flags).stdout
+    return workdir
 
-    # The last checkpoint holds the model, BCN's Â and the optimiser's velocities.
-    first, second = (np.load(max((run / "checkpoints").iterdir())) for run in (one, two))
-    for name in set(first) - {"history"}:
-        np.testing.assert_allclose(second[name], first[name], atol=1e-4, rtol=1e-3, err_msg=name)
+
+@pytest.mark.parametrize("more", ["--xla=false", "--xla", "--accumulation_steps=4"])
+def test_one_replica_and_two_make_the_same_updates(one_replica_run, photos, tmp_path, more):
+    one, two = one_replica_run, on_two_replicas(one_replica_run, tmp_path, more)
+    assert_same_state(one, two, atol=1e-4, rtol=1e-3)
     losses = [[e["loss"] for e in read_json(run / "run.json")["history"]] for run in (one, two)]
     np.testing.assert_allclose(*losses, rtol=1e-5)
+    scored = [row["path"] for row in read_csv(two / "predictions.csv")]
+    assert scored == sorted(map(str, photos.glob("test/*/*")))
+    np.testing.assert_allclose(top_scores(two), top_scores(one), atol=1e-4)
 
-    without = bcn_keras.load_model(train(tmp_path / "without", **flags | {"bcn_strength": 0.0}))
-    assert abs(without.get_weights()[-3] - bcn_keras.load_model(two).get_weights()[-3]).max() > 1e-2
 
-    alone, shared = read_csv(one / "predictions.csv"), read_csv(two / "predictions.csv")
-    assert [row["path"] for row in shared] == sorted(map(str, photos.glob("test/*/*")))
-    np.testing.assert_allclose(
-        *([float(r["score"]) for r in rows] for rows in (alone, shared)), atol=1e-4
-    )
+def test_bcns_term_is_part_of_those_updates(train, one_replica_run, tmp_path):
+    train(tmp_path, **read_json(one_replica_run / "run.json")["flags"] | {"bcn_strength": 0.0})
+    with pytest.raises(AssertionError):
+        assert_same_state(one_replica_run, tmp_path, atol=1e-2)
+
+
+@pytest.mark.parametrize("precision", ["mixed_float16", "mixed_bfloat16"])
+def test_mixed_precision_makes_nearly_the_same_update(one_replica_run, tmp_path, precision):
+    more = [f"--precision={precision}", "--accumulation_steps=2"]
+    runs = one_replica_run, on_two_replicas(one_replica_run, tmp_path, *more)
+    exact, half = (np.load(max(run.glob("checkpoints/*")))["optimizer/2"] for run in runs)
+    assert 1e-4 < np.linalg.norm(half - exact) / np.linalg.norm(exact) < 0.2
+    stored = bcn_keras.load_model(tmp_path)
+    assert {layer.compute_dtype for layer in stored._flatten_layers()} == {"float32"}
 
 
 def test_the_automatic_recipe_on_three_replicas(finished_run, tmp_path, empty_cache):
     flags = read_json(finished_run / "run.json")["flags"]
     given = [f"--{name}={flags[name]}" for name in ("data", "backbone", "image_size")]
     python("-m", "bcn_keras.train", *given, f"--workdir={tmp_path}/run", "--cpu_replicas=3")
-    scores = (
-        [float(r["score"]) for r in read_csv(run / "predictions.csv")]
-        for run in (finished_run, tmp_path / "run")
-    )
-    np.testing.assert_allclose(*scores, atol=5e-3)
+    np.testing.assert_allclose(top_scores(tmp_path / "run"), top_scores(finished_run), atol=5e-3)
 
 
 def test_the_inaturalist_recipe_steps_on_a_miniature(tmp_path):

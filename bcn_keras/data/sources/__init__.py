@@ -8,7 +8,7 @@ from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources import aircraft, cars, cub, dtd, inaturalist
 from bcn_keras.data.sources.archive import Archive
 from bcn_keras.data.sources.folders import read_folders
-from bcn_keras.data.sources.manifest import read_manifest
+from bcn_keras.data.sources.manifest import OnConflict, read_manifest
 from bcn_keras.data.sources.tfds import read_tfds
 from bcn_keras.errors import UserError
 
@@ -32,22 +32,22 @@ class NotDownloadedError(UserError):
         self.archive = archive
 
 
-def read_index(settings: DataSettings) -> Index:
+def read_index(settings: DataSettings, on_conflict: OnConflict | None = None) -> Index:
     """Lists the pictures of `settings.data`, without opening any."""
-    index = Index.from_records(_read_records(settings))
+    index = Index.from_records(_read_records(settings, on_conflict))
     if settings.imbalance_ratio > 1 and index.counts().any():
         index = cut_long_tail(index, settings.imbalance_ratio, settings.imbalance_seed)
     return index
 
 
-def _read_records(settings: DataSettings) -> list[Record]:
+def _read_records(settings: DataSettings, on_conflict: OnConflict | None) -> list[Record]:
     if not settings.data:
         raise UserError("--data is missing. Give it a folder of class folders, or a CSV file.")
     if settings.data.startswith("tfds:"):
         return read_tfds(settings.data.removeprefix("tfds:"))
     path = Path(settings.data).expanduser().absolute()
     if path.is_file():
-        return read_manifest(path, settings)
+        return read_manifest(path, settings, on_conflict)
     for archive in ARCHIVES:
         if root := archive.find(path):
             return archive.read(root, settings)

@@ -1,10 +1,12 @@
 """Backbones: plain Functional models from RGB pixels (0 to 255) to named features.
 
-`map` is (h, w, c), `mean` is its average over the locations, and `token`, which only a
-transformer has, is its class token. The normalisation that the weights expect is inside.
+`map` is (h, w, c), and `mean` is its average over the locations. A transformer also gives its class
+`token`, and a CNN the `previous_map`, of its last stage but one. The normalisation that the weights
+expect is inside.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable
 
 import keras
@@ -38,21 +40,35 @@ def build_backbone(settings: ModelSettings, image_size: int) -> keras.Model:
     trunk = find_loader(settings.backbone)(settings, image_size)
     pixels = keras.Input((image_size, image_size, 3), name="pixels")
     normalized = keras.layers.Rescaling(trunk.scale, trunk.offset, name="normalize")(pixels)
-    features = _named(trunk.model(normalized))
+    model = _with_previous_stage(trunk.model)
+    features = _named(model(normalized))
     if settings.mirror:  # The two maps side by side, and the mean of the two tokens.
-        mirrored = _named(trunk.model(keras.ops.flip(normalized, axis=2)))
-        join = {"map": keras.layers.Concatenate(axis=2), "token": keras.layers.Average()}
-        features = {name: join[name]([features[name], mirrored[name]]) for name in features}
+        mirrored = _named(model(keras.ops.flip(normalized, axis=2)))
+        for name, own in features.items():
+            join = keras.layers.Average() if name == "token" else keras.layers.Concatenate(axis=2)
+            features[name] = join([own, mirrored[name]])
     if 0 in features["map"].shape:
         raise UserError(f"--image_size={image_size} is too small for {settings.backbone}.")
     features["mean"] = keras.layers.GlobalAveragePooling2D(name="mean")(features["map"])
     return keras.Model(pixels, features, name="backbone")
 
 
-def _named(output: Tensor) -> dict[str, Tensor]:
+def _with_previous_stage(trunk: keras.Model) -> keras.Model:
+    """Adds a CNN's last larger map as an output. In a residual network it is the last to fork."""
+    [last] = trunk.outputs
+    if len(last.shape) != 4:
+        return trunk
+    tensors = [x for layer in trunk.operations[1:] for x in keras.tree.flatten(layer.input)]
+    uses = Counter(map(id, tensors))
+    larger = [x for x in tensors if len(x.shape) == 4 and x.shape[1] > last.shape[1]] or [last]
+    forks = [x for x in larger if uses[id(x)] > 1]
+    return keras.Model(trunk.inputs[0], [last, (forks or larger)[-1]], name="trunk")
+
+
+def _named(output: Tensor | list[Tensor]) -> dict[str, Tensor]:
     """Lays a transformer's patch tokens out as a map. Its class token and registers come first."""
-    if len(output.shape) == 4:
-        return {"map": output}
+    if isinstance(output, list):
+        return dict(zip(("map", "previous_map"), output, strict=True))
     _, length, width = output.shape
     side = math.isqrt(length)
     patches = keras.layers.Cropping1D((length - side**2, 0))(output)

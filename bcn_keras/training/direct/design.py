@@ -133,7 +133,9 @@ class Loaded:
         """Rows with the design's inner products, in no more columns than there are rows."""
         if not self._is_wide(shares):
             return weighted(self.parts, shares)
-        kernel = np.sum([s * self.kernels[name] for name, s in shares.items()], 0, np.float64)
+        kernel = np.zeros_like(next(iter(self.kernels.values())), np.float64)
+        for name, share in shares.items():
+            kernel += share * self.kernels[name]
         kernel[np.diag_indices_from(kernel)] += JITTER
         return scipy.linalg.cholesky(kernel, lower=True, overwrite_a=True).astype(np.float32)
 

@@ -1,5 +1,6 @@
 """What the automatic recipe tries. Nothing here overrides a flag that the user gave."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -25,15 +26,22 @@ BCN: list[Flags] = [
 PRIOR_CORRECTIONS = {"balanced": (0.0, 0.25, 0.5, 1.0), "plain": (-1.0, -0.5, 0.0)}
 
 
-def candidates(
-    plan: Plan, counts: np.ndarray, vector_head: str, with_maps: bool
-) -> list[TrainSettings]:
-    """Those that share a design matrix and a solver stand together."""
+def candidates(plan: Plan, counts: np.ndarray, features: Collection[str]) -> list[TrainSettings]:
+    """Those that share a map, a design matrix and a solver stand together.
+
+    Args:
+        plan: The flags so far.
+        counts: Training pictures per class.
+        features: The backbone's outputs that may be used.
+    """
     if not plan.is_automatic:
         return [plan.settings]
-    heads = [{"head": vector_head}, *(SECOND_ORDER_HEADS if with_maps else [])]
+    heads = [{"head": "token" if "token" in features else "average"}]
+    heads += SECOND_ORDER_HEADS * ("map" in features)
     if named := plan.given.get("head"):
         heads = [head for head in SECOND_ORDER_HEADS if head["head"] == named] or [{"head": named}]
+    if "previous_map" in features:
+        heads += [head | {"map_stage": "previous"} for head in heads if head in SECOND_ORDER_HEADS]
     tried = dict.fromkeys(
         plan.trying(head | fit) for head in heads for fit in _fits(plan, head["head"])
     )

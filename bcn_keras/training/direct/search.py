@@ -48,9 +48,9 @@ class Search:
         self.is_whole = len(self.rows) == len(self.labels)
 
     def run(self, candidates: Sequence[TrainSettings], corrections: Sequence[float]) -> list[Trial]:
-        """Each candidate at its best prior correction, from the best candidate to the worst.
+        """Each candidate at its best prior correction.
 
-        They are ranked by the Brier score of their calibrated probabilities. It follows accuracy
+        They are judged by the Brier score of their calibrated probabilities. It follows accuracy
         closely, and on a few hundred pictures is much less noisy.
         """
         labels, counts = self.labels[self.rows], self.counts
@@ -77,7 +77,7 @@ class Search:
                     scores = _balanced(np.concatenate(parts), labels, tested)
                     trials.append(_judge(candidate, scores, counts, corrections))
                 bar.update(len(group))
-        return sorted(trials, key=lambda trial: trial.brier_score)
+        return trials
 
     def confirm(self, trial: Trial) -> Trial:
         """Calibrates a trial from a sample again, with all the classes and nearly all pictures."""

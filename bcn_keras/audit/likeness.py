@@ -1,0 +1,83 @@
+"""Findings from a frozen backbone's vector of each picture."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import scipy.special
+
+from bcn_keras.analysis.calibration import HeldOut, fit_temperature, picture_weights
+from bcn_keras.audit.findings import Finding
+from bcn_keras.data.holdout import assign_folds, find_units, near_duplicate_radius
+from bcn_keras.data.index import Index
+from bcn_keras.training.direct import solvers
+from bcn_keras.training.direct.search import FOLDS
+
+VALUES_AT_ONCE = 2**24
+PENALTY = 0.5
+CALIBRATED_ON = 2000
+# A label is doubted where it gets less than the first probability, and one rival over the second.
+DOUBTED, RIVAL = 0.05, 0.7
+
+
+def near_duplicates(index: Index, vectors: np.ndarray) -> Iterator[Finding]:
+    """Each picture beside its nearest earlier one, of all and of another split or label."""
+    least = 1 - near_duplicate_radius(vectors, index.labels) ** 2 / 2
+    # Later copies of a file are reported as such already.
+    rows = np.sort(np.unique(index.digests, return_index=True)[1])
+    index, vectors = index.take(rows), vectors[rows]
+    for block in _blocks(np.arange(len(index)), len(index)):
+        for row, similarity in zip(block, vectors[block] @ vectors[: block[-1]].T, strict=True):
+            twins = np.flatnonzero(similarity[:row] >= least)
+            twins = twins[np.argsort(-similarity[twins])]
+            found = (Finding.pair("near_duplicate", index, row, twin) for twin in twins[:20])
+            yield from {finding.kind: finding for finding in reversed(list(found))}.values()
+
+
+def wrong_labels(index: Index, vectors: np.ndarray) -> list[Finding]:
+    """The most doubted first. No picture is judged by a model that saw it or a near-duplicate."""
+    labels, num_classes = index.labels, len(index.class_names)
+    train = np.flatnonzero(index.splits == "train")
+    if len(np.unique(labels[train])) < 2:
+        return []
+    units = find_units(index.take(train), vectors[train], clusters=len(train))
+    folds = np.full(len(index), -1)  # Val and test are judged by a fit on all of train.
+    folds[train] = assign_folds(labels[train], units, FOLDS, seed=0)
+
+    judged = []
+    for fold in np.unique(folds):
+        seen = train[folds[train] != fold]
+        rows = np.flatnonzero((folds == fold) & np.isin(labels, labels[seen]))
+        if len(rows):
+            blocks = (vectors[block] for block in _blocks(seen, vectors.shape[1]))
+            judged.append((rows, solvers.ridge(blocks, labels[seen], num_classes, [PENALTY])[0]))
+    if not judged:
+        return []
+    temperature = _temperature(judged, vectors, labels)
+
+    doubts = []
+    for rows, fit in judged:
+        for block in _blocks(rows, num_classes):
+            probabilities = scipy.special.softmax(fit(vectors[block]) / temperature, axis=1)
+            for row, p in zip(block, probabilities, strict=True):
+                if (own := p[labels[row]]) < DOUBTED and p.max() > RIVAL:
+                    rival = index.class_names[p.argmax()]
+                    detail = f"{p.max():.0%} for the other label, {own:.1%} for its own"
+                    doubts.append(
+                        (own, Finding.at("likely_wrong_label", index, row, rival, detail))
+                    )
+    return [finding for _, finding in sorted(doubts)]
+
+
+def _temperature(
+    judged: list[tuple[np.ndarray, solvers.Linear]], vectors: np.ndarray, labels: np.ndarray
+) -> float:
+    rng = np.random.default_rng(0)
+    samples = [(rng.permutation(rows)[: CALIBRATED_ON // len(judged)], fit) for rows, fit in judged]
+    logits = np.concatenate([fit(vectors[rows]) for rows, fit in samples])
+    labels = np.concatenate([labels[rows] for rows, _ in samples])
+    return fit_temperature(HeldOut(logits, labels, picture_weights(labels, balanced=False)))
+
+
+def _blocks(rows: np.ndarray, width: int) -> list[np.ndarray]:
+    size = max(VALUES_AT_ONCE // width, 1)
+    return np.split(rows, range(size, len(rows), size))

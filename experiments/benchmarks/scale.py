@@ -1,0 +1,79 @@
+"""Time and memory to the iNaturalist recipe's first step, on a made-up index of its size."""
+
+import itertools
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from PIL import Image
+
+from bcn_keras.cli import flags
+from bcn_keras.cli.command import loading_tensorflow
+from bcn_keras.console import table
+from bcn_keras.training.settings import TrainSettings
+from experiments.benchmarks.measurements import measure
+from experiments.benchmarks.timing import BATCH, serve
+
+ROWS, CLASSES = 437_513, 8_142
+RECIPE = Path(__file__).parents[1] / "inat.flags"
+
+
+def compare(output: Path) -> str:
+    rows = [("Rows", "Seconds to the first step", "Peak memory (GB)")]
+    for count in (ROWS, 10 * ROWS):
+        folder = output / f"scale-{count}"
+        for work in ("prepare", "first_step"):
+            command = [sys.executable, "-m", "experiments.benchmarks.scale", work, folder, count]
+            cost = measure(folder / f"{work}.json", command, BCN_KERAS_CACHE=folder / "cache")
+        rows.append((f"{count:,}", f"{cost['seconds']:.0f}", f"{cost['peak_gb']:.1f}"))
+    return table(rows)
+
+
+def prepare(folder: str, count: str) -> dict[str, float]:
+    """Writes the index, whose class folders all link to one, and does the one-time check."""
+    root, tail = Path(folder), 1 / (np.arange(CLASSES) + 200.0) ** 1.2
+    sizes = np.diff(np.round(int(count) * np.cumsum([0, *tail]) / tail.sum())).astype(int)
+    (root / "pictures").mkdir(parents=True, exist_ok=True)
+    for number in range(sizes.max()):
+        Image.new("RGB", (400, 300), number * 997).save(root / f"pictures/{number:032d}.jpg")
+    with (root / "index.csv").open("w") as index:
+        index.write("path,label\n")
+        for label, size in enumerate(sizes):
+            if not (link := root / str(label)).exists():
+                link.symlink_to("pictures")
+            index.writelines(
+                f"{label}/{number:032d}.jpg,species {label}\n" for number in range(size)
+            )
+
+    with loading_tensorflow():
+        from bcn_keras.data import checking
+    paths = [f"{root}/{i}/{n:032d}.jpg" for i, size in enumerate(sizes) for n in range(size)]
+    numbers = itertools.count()
+
+    def passed(path: str, **_: object) -> checking.Checked:
+        return checking.Checked(path, f"{next(numbers):032x}")
+
+    # The pictures are known to be good, so this only fills the check's cache.
+    with mock.patch.object(checking, "_check", passed):
+        return {
+            "rows": sum(1 for _ in checking.check_files(paths, checking.cache_folder("pictures")))
+        }
+
+
+def first_step(folder: str, _: str) -> None:
+    with loading_tensorflow():
+        from bcn_keras.training import job, journal
+
+    def stop(*_: object) -> None:
+        print("{}", flush=True)
+        os._exit(0)
+
+    given = flags.parse(TrainSettings, [f"--flagfile={RECIPE}", f"--batch_size={BATCH}"])
+    with mock.patch.object(journal.Journal, "record_step", stop):
+        job.train(given | {"data": f"{folder}/index.csv", "workdir": f"{folder}/run"})
+
+
+if __name__ == "__main__":
+    serve(prepare, first_step)

@@ -1,0 +1,73 @@
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from bcn_keras.audit.job import check_data
+from bcn_keras.audit.settings import AuditSettings
+from bcn_keras.errors import UserError
+from experiments.draw_beetles import draw_beetle
+from tests.helpers import draw, draw_classes, read_csv
+
+
+def findings(data, output, **flags):
+    check_data(AuditSettings.from_values({"data": str(data), "output": str(output)} | flags))
+    rows = read_csv(output if output.suffix else output / "findings.csv")
+    root = f"{data if data.is_dir() else data.parent}/"
+    return [
+        (r["kind"], (r["path"] or r["label"]).removeprefix(root), r["other"].removeprefix(root))
+        for r in rows
+    ]
+
+
+def test_each_planted_fault_is_found_and_nothing_else(tmp_path):
+    data, rng = tmp_path / "data", np.random.default_rng(0)
+    for name, markings in {"green": "banded", "red": "spotted"}.items():
+        for split, count in {"train": 20 if name == "red" else 14, "test": 2}.items():
+            (data / split / name).mkdir(parents=True)
+            for number in range(count):
+                draw_beetle(name, markings, rng).save(data / split / name / f"{number}.jpg")
+    (data / "train/red/cut.jpg").write_bytes((data / "train/red/0.jpg").read_bytes()[:900])
+    shutil.copy(data / "train/red/1.jpg", data / "train/red/copy.jpg")
+    shutil.copy(data / "train/red/2.jpg", data / "test/red/copy.jpg")
+    Image.open(data / "train/green/3.jpg").resize((150, 150)).save(data / "test/green/small.png")
+    draw_beetle("green", "banded", rng).save(data / "train/red/really_green.jpg")
+    draw(data / "test/ Red_/0.jpg")
+
+    assert findings(data, tmp_path / "out", image_size=112) == [
+        ("damaged", "train/red/cut.jpg", ""),
+        ("duplicate_across_splits", "train/red/2.jpg", "test/red/copy.jpg"),
+        ("duplicate", "train/red/copy.jpg", "train/red/1.jpg"),
+        ("near_duplicate_across_splits", "train/green/3.jpg", "test/green/small.png"),
+        ("similar_names", "red", "Red_"),
+        ("not_in_training", "Red_", ""),
+        ("likely_wrong_label", "train/red/really_green.jpg", "green"),
+    ]
+    largest = read_csv(tmp_path / "out/counts.csv")[0]
+    assert largest == {"label": "red", "train": "22", "val": "0", "test": "3"}
+    assert Image.open(tmp_path / "out/counts.png").width > 500
+
+
+def test_a_spreadsheets_conflicts_are_all_listed_with_their_lines(tmp_path):
+    draw_classes(tmp_path, {"red": 2})
+    data = tmp_path / "data.csv"
+    data.write_text(
+        "path,label,split\nred/0.jpg,=1+1,\nred/1.jpg,$x_$,\nred/0.jpg,b,\nred/1.jpg,$x_$,test\n"
+    )
+    assert len(findings(data, tmp_path / "out.csv", compare_pictures=False)) == 2
+    assert [row["detail"] for row in read_csv(tmp_path / "out.csv")] == [
+        "as =1+1 (train) on line 2, and as b (train) on line 4",
+        "as $x_$ (train) on line 3, and as $x_$ (test) on line 5",
+    ]
+    assert read_csv(tmp_path / "counts.csv")[1]["label"] == "'=1+1"
+    with pytest.raises(UserError, match="holds something else"):
+        findings(data, data)
+
+
+def test_where_every_picture_is_damaged_all_are_named(tmp_path):
+    (tmp_path / "data.csv").write_text("path,label\na.jpg,x\nb.jpg,y\n")
+    assert findings(tmp_path / "data.csv", tmp_path / "out")[:2] == [
+        ("damaged", "a.jpg", ""),
+        ("damaged", "b.jpg", ""),
+    ]

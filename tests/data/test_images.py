@@ -1,0 +1,57 @@
+import pytest
+
+from bcn_keras.data.settings import ImagesSettings
+from bcn_keras.data.sources.images import list_images
+from bcn_keras.errors import UserError
+from tests.helpers import touch
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    touch(tmp_path, "in/a, b.JPG", "in/deep/c.png", "in/._c.png", "in/notes.doc", "d.jpg")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("images", "expected"),
+    [
+        ("in", ["in/a, b.JPG", "in/deep/c.png"]),
+        ("in/a, b.JPG", ["in/a, b.JPG"]),
+        ("d.jpg, in/deep,gone.jpg", ["d.jpg", "in/deep/c.png", "gone.jpg"]),
+        ("**/*.png", ["in/deep/c.png"]),
+    ],
+)
+def test_files_folders_and_patterns(folder, images, expected):
+    assert list_images(ImagesSettings(images)) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a, b.JPG\r\n\r\ndeep\\c.png\r\n",
+        '"a, b.JPG"\n"deep/c.png"\n',
+        '\ufeffFile Name\n"a, b.JPG"\ndeep/c.png',
+        "Survey 7\n\nsite;Path;species;class\n1;a, b.JPG;;\n;;;\n2;deep/c.png;wren;Aves\n",
+        "a, b.JPG\twren\ndeep/c.png\trobin\n",
+    ],
+)
+def test_lists(folder, text):
+    (folder / "in/list.csv").write_text(text)
+    assert list_images(ImagesSettings("in/list.csv")) == ["in/a, b.JPG", "in/deep/c.png"]
+
+
+@pytest.mark.parametrize(
+    ("images", "message"),
+    [
+        ("", "is missing"),
+        ("nowhere", "does not exist"),
+        ("empty", "no pictures"),
+        ("x.csv", "--path_c"),
+    ],
+)
+def test_refusals(folder, images, message):
+    (folder / "empty").mkdir()
+    (folder / "x.csv").write_text("one,two\n1,2\n")
+    with pytest.raises(UserError, match=message):
+        list_images(ImagesSettings(images))

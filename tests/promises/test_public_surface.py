@@ -1,0 +1,56 @@
+"""Programs written against a release keep working, so a line of `surface.txt` may only be added.
+
+A flag's value may join its list, and an argument with a default may end a signature.
+"""
+
+import dataclasses
+import inspect
+from pathlib import Path
+
+import tensorflow as tf
+
+import bcn_keras
+from bcn_keras import layers, losses
+from bcn_keras.cli.reference import COMMANDS
+from bcn_keras.options import choices, value_type
+from bcn_keras.runs.loading import Run
+from bcn_keras.serving.prediction import Prediction
+from bcn_keras.serving.saved_model import export
+
+
+def signature(name, function):
+    parameters = inspect.signature(function).parameters.values()
+    return f"{name}({', '.join(str(p.replace(annotation=p.empty)) for p in parameters)})"
+
+
+def python_surface():
+    for module in (bcn_keras, layers, losses):
+        for name in module.__all__:
+            yield signature(f"{module.__name__}.{name}", public := getattr(module, name))
+            if hasattr(public, "adapt"):
+                yield signature(f"{module.__name__}.{name}.adapt", public.adapt)
+    attributes = {field.name for field in dataclasses.fields(Prediction)} | set(vars(Prediction))
+    yield from (f"Prediction.{name}" for name in sorted(attributes) if name[0] != "_")
+
+
+def flag_surface():
+    for command, settings in COMMANDS.items():
+        for field in settings.flags():
+            kind = "|".join(choices(field)) or value_type(field).__name__
+            yield f"{command} --{field.name}: {kind} = {field.default!r}"
+
+
+def serving_surface(version):
+    for name, function in sorted(tf.saved_model.load(version).signatures.items()):
+        ends = {"in": function.structured_input_signature[1], "out": function.structured_outputs}
+        for end, tensors in ends.items():
+            for key, spec in sorted(tensors.items()):
+                yield f"{name} {end} {key}: {spec.dtype.name} {spec.shape.as_list()}"
+
+
+def test_the_surface_is_the_pinned_one(finished_run, tmp_path):
+    version = export(Run.open(finished_run), tmp_path, top_k=2)
+    surface = [*python_surface(), *flag_surface(), *serving_surface(version)]
+    (tmp_path / "surface.txt").write_text("\n".join(surface) + "\n")
+    pinned = Path(__file__).with_name("surface.txt").read_text().splitlines()
+    assert surface == pinned, f"Today's surface is in {tmp_path}."
