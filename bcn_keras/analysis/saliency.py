@@ -93,15 +93,15 @@ class Saliency:
         features = self.backbone(pictures)
         seen = [features[self.map_name], *self.tapped]
         slopes = tf.gradients(self._score(features, label), seen, unconnected_gradients="zero")
-        total, *views = (tf.reduce_sum(x * g, -1)[0] for x, g in zip(seen, slopes, strict=True))
-        if views:
-            side = total.shape[0]
-            total += tf.concat([tf.reshape(v[-side * side :], (side, side)) for v in views], 1)
+        total, side = tf.reduce_sum(seen[0] * slopes[0], -1)[0], seen[0].shape[1]
+        if self.tapped:
+            views = zip(self.tapped, slopes[1:], strict=True)
+            total += tf.concat([_of_tokens(x[0], slope[0], side) for x, slope in views], axis=1)
         return _unmirrored(total)
 
     @tf.function(autograph=False)
     def _evidence_by_removal(self, pictures: Tensor, label: Tensor) -> Tensor:
-        """What the score loses without each location. A Fisher vector's gradient does not show it."""
+        """What the score loses without each location, which a Fisher vector's gradient hides."""
         maps = self.backbone(pictures)[self.map_name]
         height, width = maps.shape[1:3]
 
@@ -112,6 +112,13 @@ class Saliency:
 
         scores = tf.map_fn(without, tf.range(height * width), fn_output_signature=tf.float32)
         return _unmirrored(tf.reshape(tf.reduce_mean(scores) - scores, (height, width)))
+
+
+def _of_tokens(tokens: Tensor, slopes: Tensor, side: int) -> Tensor:
+    """Each patch's evidence. What all the patches have in common belongs to none of them."""
+    patches, slopes = tokens[-side * side :], slopes[-side * side :]
+    centred = patches - tf.reduce_mean(patches, axis=0)
+    return tf.reshape(tf.reduce_sum(centred * slopes, axis=-1), (side, side))
 
 
 def _unmirrored(heat: Tensor) -> Tensor:

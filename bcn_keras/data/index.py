@@ -29,8 +29,8 @@ class Record(NamedTuple):
 
 
 def class_name(text: str) -> str:
-    """One spelling of a name, whether its accents came composed or not."""
-    return unicodedata.normalize("NFC", text.strip())
+    """One spelling of a name, however its accents and spaces were typed."""
+    return unicodedata.normalize("NFC", text.replace("\N{NO-BREAK SPACE}", " ").strip())
 
 
 @dataclasses.dataclass(frozen=True)

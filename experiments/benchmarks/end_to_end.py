@@ -41,7 +41,9 @@ def run_ours(manifest: Path, name: str, repeat: int) -> dict[str, float]:
 
 def run_peer(manifest: Path, name: str, repeat: int, python: str) -> dict[str, float]:
     command = [python, "-m", "experiments.benchmarks.peers", name, manifest]
-    return measure(manifest.with_name(f"{manifest.stem}-{name}-{repeat}.json"), command, **KEEP_HEAP)
+    return measure(
+        manifest.with_name(f"{manifest.stem}-{name}-{repeat}.json"), command, **KEEP_HEAP
+    )
 
 
 def compare(data: Path, output: Path, python: str, repeats: int) -> str:

@@ -22,7 +22,8 @@ MODELS = [
     *({"head": head, "map_stage": "last"} for head in ("average", "lrbp")),
     {"head": "fused", "map_stage": "previous", "mirror": True},
     *({"head": head} | TRAINED for head in ("bilinear", "maclaurin", "tensor_sketch", "isqrt_cov")),
-    *({"head": head, "head_learning_rate": 3e-4} | TRAINED for head in ("fisher", "fc")),
+    {"head": "fisher", "head_learning_rate": 0.03} | TRAINED,
+    {"head": "fc", "head_learning_rate": 3e-4} | TRAINED,
     {"head": "token", "backbone": "dinov2_small"},
     {"head": "fused", "backbone": "dinov2_small", "mirror": True},
 ]
@@ -82,11 +83,17 @@ def test_the_maps_find_the_patch_and_change_with_the_class(
     for method in ["gradcam", "gradient", "activation", *slow]:
         heat = getattr(saliency, method)(pixels, RED)
         assert heat.shape == (SIDE, SIDE)
-        print("\nRR", flags["head"], method, heat_at(heat, RIGHT) / heat.mean())
+        assert heat_at(heat, RIGHT) > 1.5 * heat.mean(), method
 
     both = picture({"blue": LEFT, "red": RIGHT})
     blue, red = (saliency.gradcam(both, label) for label in (BLUE, RED))
-    print("RR", heat_at(blue, LEFT) , heat_at(blue, RIGHT), heat_at(red, RIGHT) , heat_at(red, LEFT), abs(saliency.gradient(both, BLUE)- saliency.gradient(both, RED)).max())
+    assert heat_at(blue, LEFT) > 1.3 * heat_at(blue, RIGHT)
+    assert heat_at(red, RIGHT) > 1.3 * heat_at(red, LEFT)
+    if flags["head"] == "token":
+        assert abs(saliency.gradient(both, BLUE) - saliency.gradient(both, RED)).max() > 0.1
+        blue, red = (saliency.superpixel(both, label) for label in (BLUE, RED))
+        assert heat_at(blue, LEFT) > heat_at(blue, RIGHT)
+        assert heat_at(red, RIGHT) > heat_at(red, LEFT)
 
 
 def test_explain_writes_each_map_inside_its_folder(train, tmp_path, caplog):

@@ -84,3 +84,8 @@ def test_groups(tmp_path):
 def test_what_is_wrong_is_named(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, text)
+
+
+def test_a_pasted_no_break_space_makes_no_second_class(tmp_path):
+    (tmp_path / "a.csv").write_text("path,label\na.jpg,house wren\nb.jpg,house\u00a0wren\n")
+    assert read_index(DataSettings(str(tmp_path / "a.csv"))).class_names == ("house wren",)

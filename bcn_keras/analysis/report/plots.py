@@ -33,7 +33,9 @@ def reliability(scores: np.ndarray, right: np.ndarray, unsure_below: float) -> F
     stated, true = (np.bincount(bins, values) / sizes for values in (scores, right))
     axes.plot([0, 1], [0, 1], color=GREY, linewidth=1, label="perfect")
     axes.axvline(unsure_below, color=ORANGE, linestyle="--", linewidth=1, label="unsure below")
-    axes.scatter(stated, true, s=10 + 300 * sizes / sizes.max(), color=BLUE, alpha=0.7, linewidths=0)
+    axes.scatter(
+        stated, true, s=10 + 300 * sizes / sizes.max(), color=BLUE, alpha=0.7, linewidths=0
+    )
     _percent(axes.xaxis)
     _percent(axes.yaxis)
     axes.legend(frameon=False, loc="upper left")
