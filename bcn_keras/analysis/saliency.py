@@ -29,7 +29,7 @@ class Saliency:
         classifier = Classifier.from_model(model)
         self.head = chain(classifier.pooling, classifier.scorer)
         self.is_smooth = not isinstance(classifier.layer("pool"), FisherVector)
-        self.map_name = "previous_map" if "previous_map" in self.head.input else "map"
+        self.map_name = "earlier_map" if "earlier_map" in self.head.input else "map"
         self.backbone, self.tapped = _with_tap(classifier.backbone)
 
     def logits(self, pictures: np.ndarray) -> np.ndarray:
@@ -91,12 +91,15 @@ class Saliency:
     def _evidence(self, pictures: Tensor, label: Tensor) -> Tensor:
         self.tapped.clear()
         features = self.backbone(pictures)
-        seen = [features[self.map_name], *self.tapped]
-        slopes = tf.gradients(self._score(features, label), seen, unconnected_gradients="zero")
-        total, side = tf.reduce_sum(seen[0] * slopes[0], -1)[0], seen[0].shape[1]
+        maps = [features[self.map_name]]
+        if self.tapped and self.map_name != "map":  # Only a CNN's last map comes from its earlier.
+            maps.append(features["map"])
+        score = self._score(features, label)
+        slopes = iter(tf.gradients(score, maps + self.tapped, unconnected_gradients="zero"))
+        total = tf.add_n([tf.reduce_sum(x * next(slopes), -1)[0] for x in maps])
         if self.tapped:
-            views = zip(self.tapped, slopes[1:], strict=True)
-            total += tf.concat([_of_tokens(x[0], slope[0], side) for x, slope in views], axis=1)
+            views = zip(self.tapped, slopes, strict=True)
+            total += tf.concat([_of_tokens(x[0], dx[0], total.shape[0]) for x, dx in views], axis=1)
         return _unmirrored(total)
 
     @tf.function(autograph=False)

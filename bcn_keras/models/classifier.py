@@ -15,6 +15,8 @@ from bcn_keras.ops import Tensor
 from bcn_keras.ops.low_rank import classifier_norms
 
 MAX_CLASSIFIER_WEIGHTS = 2**29  # 2 GB, and three times that with gradients and momentum.
+# The scorer's layer for each descriptor.
+SCORERS = {"vector": "linear", "local": "low_rank", "earlier_local": "earlier_low_rank"}
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Classifier:
     Attributes:
         backbone: Pixels to features.
         pooling: Features to descriptors, through the gate if there is one.
-        scorer: Descriptors to logits. Its layers are `linear` or `low_rank` or both, and `affine`.
+        scorer: Descriptors to logits. It adds up some of `SCORERS`, and ends in `affine`.
     """
 
     backbone: keras.Model
@@ -55,6 +57,11 @@ class Classifier:
     def layer(self, name: str) -> keras.Layer | None:
         return next((x for x in self.pooling.layers + self.scorer.layers if x.name == name), None)
 
+    def low_rank_layers(self) -> dict[str, layers.LowRankBilinear]:
+        """By the descriptor that each scores."""
+        names = (name for name in self.scorer.input if name != "vector")
+        return {name: self.scorer.get_layer(SCORERS[name]) for name in names}
+
     def head_bytes(self) -> int:
         """The size of what follows the backbone, in float32."""
         affine = self.scorer.get_layer("affine")
@@ -69,7 +76,7 @@ class Classifier:
         if linear := self.layer("linear"):
             is_cosine = isinstance(linear, layers.CosineClassifier)
             squared += 1 if is_cosine else np.square(linear.kernel.numpy()).sum(axis=0)
-        if low_rank := self.layer("low_rank"):
+        for low_rank in self.low_rank_layers().values():
             squared += classifier_norms(low_rank.projection.numpy(), low_rank.factors.numpy()) ** 2
         return np.sqrt(squared) * np.abs(affine.scale.numpy())
 
@@ -129,10 +136,10 @@ def _build_scorer(
             )
         linear = layers.CosineClassifier if cosine else keras.layers.Dense
         terms.append(linear(num_classes, name="linear")(inputs["vector"]))
-    if "local" in inputs:
+    for name in sorted(inputs.keys() - {"vector"}):
         low_rank = layers.LowRankBilinear(
-            num_classes, settings.rank, settings.reduced_dim, penalty=penalty, name="low_rank"
+            num_classes, settings.rank, settings.reduced_dim, penalty=penalty, name=SCORERS[name]
         )
-        terms.append(low_rank(inputs["local"]))
+        terms.append(low_rank(inputs[name]))
     logits = keras.layers.Add(name="sum")(terms) if len(terms) > 1 else terms[0]
     return keras.Model(inputs, ClassAffine(trainable=False, name="affine")(logits), name="scorer")

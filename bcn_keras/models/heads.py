@@ -1,7 +1,7 @@
 """Each head's pooling: from a backbone's features to what the scorer classifies.
 
-A pooling gives a `vector`, which a dense layer scores, or `local` features, which a
-`LowRankBilinear` layer scores, or both.
+A pooling gives a `vector`, which a dense layer scores, or sets of local features, each of which
+a `LowRankBilinear` layer scores, or both.
 """
 
 from collections.abc import Callable
@@ -23,8 +23,8 @@ def require_features(features: Features, settings: ModelSettings) -> None:
             f"--head=token needs a transformer's class token, and {settings.backbone} has none. "
             "Use --head=average, or --backbone=dinov2_small."
         )
-    if settings.map_name not in features:
-        raise UserError(f"--map_stage=previous needs a CNN, and {settings.backbone} is none.")
+    if not set(settings.maps.values()) <= features.keys():
+        raise UserError(f"{settings.backbone} gives no earlier map. Use --map_stage=last.")
 
 
 def _scaled(vector: Tensor, settings: ModelSettings) -> Tensor:
@@ -45,8 +45,11 @@ def _token(features: Features, settings: ModelSettings) -> Features:
 
 
 def _lrbp(features: Features, settings: ModelSettings) -> Features:
-    normalize = layers.RootNormalization(root=not settings.unit_features, name="normalize")
-    return {"local": normalize(features[settings.map_name])}
+    def normalized(name: str) -> Tensor:
+        root, prefix = not settings.unit_features, name.removesuffix("map")
+        return layers.RootNormalization(root=root, name=f"{prefix}normalize")(features[name])
+
+    return {local: normalized(name) for local, name in settings.maps.items()}
 
 
 def _fused(features: Features, settings: ModelSettings) -> Features:

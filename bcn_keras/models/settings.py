@@ -7,6 +7,9 @@ from bcn_keras.errors import UserError
 from bcn_keras.options import Options, option
 
 RANDOM_WEIGHTS = "none"
+# For each --map_stage: a low-rank head's local features, and the backbone's map behind each.
+MAPS = {"last": {"local": "map"}, "earlier": {"earlier_local": "earlier_map"}}
+MAPS["both"] = MAPS["last"] | MAPS["earlier"]
 
 HeadName = Literal[
     "average",
@@ -36,10 +39,10 @@ class ModelSettings(Options):
     )
     mirror: bool = option(False, "Look at each picture and its mirror image, at twice the cost.")
     head: HeadName = option("average", "How the backbone's features become logits.")
-    map_stage: Literal["last", "previous"] = option(
+    map_stage: Literal["last", "earlier", "both"] = option(
         "last",
-        "Which of a CNN's stages gives the map that a head pools. The previous one sees finer "
-        "texture. average, and that part of fused, always read the last.",
+        "Which of the backbone's maps a head pools. The earlier one describes colour and texture. "
+        "lrbp and fused can pool both, and the others then take the last.",
     )
     rank: int = option(8, "r of the lrbp and fused heads, an even number.", 2)
     reduced_dim: int = option(100, "m of the lrbp and fused heads.", 1)
@@ -64,8 +67,13 @@ class ModelSettings(Options):
         return (self.weights or "").lower() != RANDOM_WEIGHTS
 
     @property
+    def maps(self) -> dict[str, str]:
+        return MAPS[self.map_stage]
+
+    @property
     def map_name(self) -> str:
-        return "map" if self.map_stage == "last" else "previous_map"
+        """For the gate, and for the heads that pool one map."""
+        return next(iter(self.maps.values()))
 
     @property
     def is_low_rank(self) -> bool:

@@ -112,7 +112,8 @@ def _compressed(
     new = Classifier.build(old.backbone, settings.model, len(classifiers))
     new.pooling.set_weights(old.pooling.get_weights())
     bias = old.scorer.get_layer("linear").bias.numpy()
-    new.scorer.get_layer("low_rank").set_weights([projection, shared, bias])
+    [low_rank] = new.low_rank_layers().values()
+    low_rank.set_weights([projection, shared, bias])
     new.scorer.get_layer("affine").set_weights(old.scorer.get_layer("affine").get_weights())
 
     fitted = dataclasses.replace(full, classifier=new, settings=settings)

@@ -65,7 +65,7 @@ def _names_an_objective(plan: Plan) -> bool:
 
 
 def _direct(plan: Plan, counts: np.ndarray) -> Plan:
-    reduced_dim = 192 if counts.sum() <= MAX_ROWS else 128  # Streamed, the cost grows as m⁴.
+    reduced_dim = 192 if counts.sum() <= MAX_ROWS else 112  # Streamed, the cost grows as m⁴.
     rank = int(np.clip(MAX_FACTORS // (len(counts) * reduced_dim) // 2 * 2, 8, 64))
     return plan.fill(
         start="lbfgs" if _names_an_objective(plan) else "ridge",

@@ -13,7 +13,7 @@ from bcn_keras.data.feeds import picture_feed
 from bcn_keras.data.index import Index
 from bcn_keras.data.sampling import Sampler
 from bcn_keras.models.acceleration import for_training
-from bcn_keras.models.classifier import Classifier, chain
+from bcn_keras.models.classifier import SCORERS, Classifier, chain
 from bcn_keras.training.journal import Journal
 from bcn_keras.training.loop import run_stage
 from bcn_keras.training.objective import Objective
@@ -73,7 +73,7 @@ class Stages:
     def _rebalance(self) -> None:
         """cRT trains a fresh classifier, and LWS a scale per class (Kang et al. 2020)."""
         scorer, correction = self.classifier.scorer, self.settings.correction
-        classifiers = [x for x in scorer.layers if x.name in ("linear", "low_rank")]
+        classifiers = [x for x in scorer.layers if x.name in SCORERS.values()]
         affine = scorer.get_layer("affine")
         if correction.rebalance == "crt":
             _reset(classifiers, self.settings.seed)

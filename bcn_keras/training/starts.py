@@ -1,7 +1,6 @@
 """A classifier as it stands before any gradient step."""
 
 import dataclasses
-import itertools
 from typing import Any, NamedTuple
 
 import keras
@@ -59,10 +58,13 @@ def start_from_data(frozen: FrozenBackbone, settings: TrainSettings, train: Inde
             pool.set_weights(weights)
         else:
             log.info("No pretrained dense layers fit the fc head, so it starts at random.")
-    elif layer := classifier.layer("low_rank") or (pool if hasattr(pool, "adapt") else None):
-        front = keras.Model(pooling.input, pool.input if layer is pool else pooling.output["local"])
-        rows = np.random.default_rng(settings.seed).permutation(len(train))[:ADAPTED_ON]
-        batches = frozen.features(train.take(np.sort(rows)), pooling.input).batches("Starting")
+    adapted = [(x, pooling.output[name]) for name, x in classifier.low_rank_layers().items()]
+    if pool and hasattr(pool, "adapt"):
+        adapted.append((pool, pool.input))
+    rows = np.sort(np.random.default_rng(settings.seed).permutation(len(train))[:ADAPTED_ON])
+    for layer, inputs in adapted:
+        front = keras.Model(pooling.input, inputs)
+        batches = frozen.features(train.take(rows), pooling.input).batches("Starting")
         # As in training, since a new gate's BatchNorm has no averages yet.
         layer.adapt(front({k: batch[k] for k in front.input}, training=True) for batch in batches)
     return Start(classifier, settings)
@@ -72,48 +74,36 @@ def start_directly(frozen: FrozenBackbone, plan: Plan, index: Index) -> Start:
     """Cross-validates the plan's candidates, and solves the best on all training pictures."""
     train, counts = index.split("train"), index.counts()
     candidates = grid.candidates(plan, counts, _affordable_features(frozen, plan, index))
-    stages = {
-        stage: list(group)
-        for stage, group in itertools.groupby(candidates, lambda c: c.model.map_stage)
-    }
-    poolings = {stage: _pooling_for(frozen, group) for stage, group in stages.items()}
-    # One pass of the backbone serves them all.
-    features = frozen.features(train, {name for each in poolings.values() for name in each.input})
-    settings = candidates[0]
+    pooling, settings = _pooling_for(frozen, candidates), candidates[0]
+    descriptors = frozen.features(train, pooling.input).then(pooling)
     units = find_units(train, frozen.vectors(train), FOLDS)
     folds = assign_folds(train.labels, units, FOLDS, settings.seed)
-
-    searches, trials = {}, []
-    for stage, group in stages.items():
-        design = Design(features.then(poolings[stage]), settings.model.reduced_dim, settings.seed)
-        searches[stage] = Search(design, train.labels, folds, counts, settings.seed)
-        trials += searches[stage].run(group, grid.corrections(plan))
-    best = None
-    if trials:
+    design = Design(descriptors, settings.model.reduced_dim, settings.seed)
+    search, best = Search(design, train.labels, folds, counts, settings.seed), None
+    if trials := search.run(candidates, grid.corrections(plan)):
         trials = _in_the_chiefs_order(trials, Team(frozen.strategy))
         _print_trials(trials)
-        best = searches[trials[0].settings.model.map_stage].confirm(trials[0])
+        best = search.confirm(trials[0])
         settings = best.settings
-    search, pooling = searches[settings.model.map_stage], poolings[settings.model.map_stage]
-    searches.clear()  # Frees the other map's design.
 
     views = []
     if settings.direct.fit_mirrored:
         mirrored = dataclasses.replace(frozen, mirrored=True).features(train, pooling.input)
-        views.append(search.design.over(mirrored.then(pooling)))
+        views.append(design.over(mirrored.then(pooling)))
     weights, bias = search.fit(settings, views)
     sharpness = best.sharpness if best else UNTESTED_SHARPNESS
     classifier = build_classifier(frozen, settings, len(counts))
-    search.design.install(classifier, shares_of(settings), sharpness * weights, sharpness * bias)
+    design.install(classifier, shares_of(settings), sharpness * weights, sharpness * bias)
     return Start(
         classifier, settings, best.held_out if best else None, tuple(map(_summary, trials))
     )
 
 
 def _affordable_features(frozen: FrozenBackbone, plan: Plan, index: Index) -> list[str]:
-    every = frozen.model.output
-    if not frozen.use_cache or frozen.cache.has_room(index, every):
-        return list(every)
+    every = list(frozen.model.output)
+    for names in (every, [name for name in every if name != "earlier_map"]):
+        if not frozen.use_cache or frozen.cache.has_room(index, names):
+            return names
     if "head" not in plan.given:
         log.warning("The feature maps would not fit in the cache, so only pooled ones are tried.")
     return [name for name in every if not name.endswith("map")]
@@ -121,8 +111,11 @@ def _affordable_features(frozen: FrozenBackbone, plan: Plan, index: Index) -> li
 
 def _pooling_for(frozen: FrozenBackbone, candidates: list[TrainSettings]) -> keras.Model:
     """One that gives what each of the candidates needs."""
-    is_mixed = len({candidate.model.head for candidate in candidates}) > 1
-    widest = candidates[0].updated(head="fused") if is_mixed else candidates[0]
+    widest = candidates[0]
+    if len({candidate.model.head for candidate in candidates}) > 1:
+        widest = widest.updated(head="fused")
+    if len({candidate.model.map_stage for candidate in candidates}) > 1:
+        widest = widest.updated(map_stage="both")
     return build_classifier(frozen, widest, 2).pooling
 
 

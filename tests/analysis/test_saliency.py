@@ -20,12 +20,12 @@ LEFT, RIGHT = (7, 7), (63, 63)
 TRAINED = {"head_epochs": 10, "val_fraction": 0.0, "sketch_dim": 256, "covariance_dim": 4}
 MODELS = [
     *({"head": head, "map_stage": "last"} for head in ("average", "lrbp")),
-    {"head": "fused", "map_stage": "previous", "mirror": True},
+    {"head": "fused", "map_stage": "earlier", "mirror": True},
     *({"head": head} | TRAINED for head in ("bilinear", "maclaurin", "tensor_sketch", "isqrt_cov")),
     {"head": "fisher", "head_learning_rate": 0.03} | TRAINED,
     {"head": "fc", "head_learning_rate": 3e-4} | TRAINED,
     {"head": "token", "backbone": "dinov2_small"},
-    {"head": "fused", "backbone": "dinov2_small", "mirror": True},
+    {"head": "fused", "backbone": "dinov2_small", "map_stage": "both", "mirror": True},
 ]
 Y, X = np.mgrid[:PATCH, :PATCH] - PATCH // 2
 PATTERNS = {"blue": Y // 5 % 2, "green": (X // 7 + Y // 7) % 2, "red": np.hypot(X, Y) // 5 % 2}

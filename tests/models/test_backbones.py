@@ -64,6 +64,12 @@ def test_registers_and_swiglu(tmp_path):
     np.testing.assert_allclose(features["token"], tokens[:, 0], atol=1e-4)
     np.testing.assert_allclose(features["map"], tokens[:, 5:].reshape(2, 4, 4, 16), atol=1e-4)
 
+    early = reference.encoder.layers[0](reference.embeddings((pixels() - MEAN) / STD)).numpy()
+    early = (early - early.mean(-1, keepdims=True)) / early.std(-1, keepdims=True)
+    np.testing.assert_allclose(
+        features["earlier_map"], early[:, 5:].reshape(2, 4, 4, 16), atol=1e-4
+    )
+
 
 def test_timms_vgg_loads_from_a_folder_with_its_normalisation_and_dense_layers(tmp_path):
     widths = [3, 64, 64, 0, 128, 128, 0, *[256] * 3, 0, *[512] * 3, 0, *[512] * 3]

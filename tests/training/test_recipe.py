@@ -64,9 +64,7 @@ def test_the_input_grows_only_as_far_as_the_photos(tmp_path, side, recipe, size)
     ],
 )
 def test_no_candidate_overrides_the_user(given):
-    candidates = grid.candidates(
-        plan_of(**given), np.array([4, 1]), ["mean", "map", "previous_map"]
-    )
+    candidates = grid.candidates(plan_of(**given), np.array([4, 1]), ["mean", "map", "earlier_map"])
     assert len(candidates) > 1
     assert all(candidate.values().items() >= given.items() for candidate in candidates)
 
@@ -75,7 +73,7 @@ def test_it_tries_heads_and_regularisers_and_keeps_the_best(finished_run):
     record = read_json(finished_run / "run.json")
     tried = [trial["flags"] for trial in record["search"]]
     assert {each["head"] for each in tried} == {"average", "fused", "lrbp"}
-    assert {each.get("map_stage") for each in tried} == {None, "previous"}
+    assert {each.get("map_stage") for each in tried} == {None, "earlier", "both"}
     assert {each.get("bcn_strength") for each in tried} == {None, 1, 2}
     best = min(record["search"], key=lambda trial: trial["brier_score"])
     assert record["flags"].items() >= best["flags"].items()
@@ -121,7 +119,7 @@ def test_the_keras_head_scores_what_the_solver_fitted(
         seen["keras"] = np.concatenate(list(design.descriptors.then(classifier.scorer).batches()))
 
     monkeypatch.setattr(Design, "install", spy)
-    train(tmp_path, backbone=tiny_dinov2, head="fused", reduced_dim=12, rank=24)
+    train(tmp_path, backbone=tiny_dinov2, head="fused", map_stage="both", reduced_dim=12, rank=24)
     np.testing.assert_allclose(seen["keras"], seen["solver"], atol=2e-3)
 
 
@@ -151,6 +149,15 @@ def test_without_room_for_maps_it_pools_or_streams(train, tmp_path, empty_cache,
     assert read_json(train(tmp_path / "pooled") / "run.json")["flags"]["head"] == "average"
     assert read_json(train(tmp_path / "streamed", head="lrbp") / "metrics.json")["top1"] > 0.95
     assert not list(empty_cache.rglob("*.map"))
+
+
+def test_with_room_for_one_map_it_keeps_the_last(train, tmp_path, empty_cache, monkeypatch):
+    monkeypatch.setattr(
+        feature_cache.FeatureCache, "has_room", lambda _, index, names: "earlier_map" not in names
+    )
+    tried = [trial["flags"] for trial in read_json(train(tmp_path / "run") / "run.json")["search"]]
+    assert {(each["head"], each.get("map_stage")) for each in tried} >= {("lrbp", None)}
+    assert not list(empty_cache.rglob("*.earlier_map"))
 
 
 def test_the_feature_cache(photos, tiny_resnet, empty_cache, monkeypatch):

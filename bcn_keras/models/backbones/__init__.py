@@ -1,8 +1,8 @@
 """Backbones: plain Functional models from RGB pixels (0 to 255) to named features.
 
 `map` is (h, w, c), and `mean` is its average over the locations. A transformer also gives its class
-`token`, and a CNN the `previous_map`, of its last stage but one. The normalisation that the weights
-expect is inside.
+`token`. A CNN's `earlier_map` is that of its last stage but one, and DINOv2's lies a quarter of the
+way up. The normalisation that the weights expect is inside.
 """
 
 import math
@@ -40,7 +40,7 @@ def build_backbone(settings: ModelSettings, image_size: int) -> keras.Model:
     trunk = find_loader(settings.backbone)(settings, image_size)
     pixels = keras.Input((image_size, image_size, 3), name="pixels")
     normalized = keras.layers.Rescaling(trunk.scale, trunk.offset, name="normalize")(pixels)
-    model = _with_previous_stage(trunk.model)
+    model = _with_earlier_stage(trunk.model)
     features = _named(model(normalized))
     if settings.mirror:  # The two maps side by side, and the mean of the two tokens.
         mirrored = _named(model(keras.ops.flip(normalized, axis=2)))
@@ -53,9 +53,9 @@ def build_backbone(settings: ModelSettings, image_size: int) -> keras.Model:
     return keras.Model(pixels, features, name="backbone")
 
 
-def _with_previous_stage(trunk: keras.Model) -> keras.Model:
+def _with_earlier_stage(trunk: keras.Model) -> keras.Model:
     """Adds a CNN's last larger map as an output. In a residual network it is the last to fork."""
-    [last] = trunk.outputs
+    last = trunk.outputs[0]
     if len(last.shape) != 4:
         return trunk
     tensors = [x for layer in trunk.operations[1:] for x in keras.tree.flatten(layer.input)]
@@ -65,14 +65,16 @@ def _with_previous_stage(trunk: keras.Model) -> keras.Model:
     return keras.Model(trunk.inputs[0], [last, (forks or larger)[-1]], name="trunk")
 
 
-def _named(output: Tensor | list[Tensor]) -> dict[str, Tensor]:
-    """Lays a transformer's patch tokens out as a map. Its class token and registers come first."""
-    if isinstance(output, list):
-        return dict(zip(("map", "previous_map"), output, strict=True))
-    _, length, width = output.shape
+def _named(outputs: Tensor | list[Tensor]) -> dict[str, Tensor]:
+    features = dict(zip(("map", "earlier_map"), keras.tree.flatten(outputs), strict=False))
+    if len((last := features["map"]).shape) == 4:
+        return features
+    # A transformer's class token and registers come before its patches.
+    _, length, width = last.shape
     side = math.isqrt(length)
-    patches = keras.layers.Cropping1D((length - side**2, 0))(output)
-    features = {"map": keras.layers.Reshape((side, side, width))(patches)}
+    for name, tokens in features.items():
+        patches = keras.layers.Cropping1D((length - side**2, 0))(tokens)
+        features[name] = keras.layers.Reshape((side, side, width))(patches)
     if length > side**2:
-        features["token"] = keras.layers.Flatten()(keras.layers.Cropping1D((0, length - 1))(output))
+        features["token"] = keras.layers.Flatten()(keras.layers.Cropping1D((0, length - 1))(last))
     return features

@@ -13,6 +13,7 @@ from bcn_keras.layers.transformer_block import TransformerBlock
 
 
 def rebuilt(source: keras.Model) -> keras.Model:
+    """It gives the final tokens, and those of an early block, each brought to one size."""
     side, patch = source.image_shape[0], source.patch_size
     if side % patch:
         raise UserError(
@@ -33,11 +34,14 @@ def rebuilt(source: keras.Model) -> keras.Model:
         )
         tokens = block(tokens)
         block.set_weights([w.reshape(v.shape) for w, v in zip(weights, block.weights, strict=True)])
+        if number == (source.num_layers - 1) // 4:
+            plain = {"center": False, "scale": False, "epsilon": 1e-6}
+            earlier = keras.layers.LayerNormalization(**plain, name="earlier_norm")(tokens)
 
     norm = keras.layers.LayerNormalization(epsilon=1e-6, name="norm")
     tokens = norm(tokens)
     norm.set_weights(source.layernorm.get_weights())
-    return keras.Model(pictures, tokens, name="trunk")
+    return keras.Model(pictures, [tokens, earlier], name="trunk")
 
 
 def _embedding_weights(embeddings: keras.Layer) -> list[np.ndarray]:

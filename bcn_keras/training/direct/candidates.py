@@ -12,9 +12,11 @@ from bcn_keras.training.settings import ObjectiveSettings, TrainSettings
 
 def shares_of(candidate: TrainSettings) -> Shares:
     """The weight of each part of the design."""
-    if candidate.model.head == "fused":
-        return {"vector": candidate.direct.token_share, "local": 1 - candidate.direct.token_share}
-    return {"local" if candidate.model.head == "lrbp" else "vector": 1.0}
+    model = candidate.model
+    if not model.is_low_rank:
+        return {"vector": 1.0}
+    vector = {"vector": candidate.direct.token_share} if model.head == "fused" else {}
+    return vector | dict.fromkeys(model.maps, (1 - sum(vector.values())) / len(model.maps))
 
 
 def fit_all(

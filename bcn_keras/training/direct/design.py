@@ -2,14 +2,13 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import scipy.linalg
 
-from bcn_keras.layers import LowRankBilinear
-from bcn_keras.models.classifier import Classifier
-from bcn_keras.ops.decomposition import second_moment_spectrum, signed_factors
+from bcn_keras.models.classifier import SCORERS, Classifier
+from bcn_keras.training.direct.expansion import Bilinear
 from bcn_keras.training.sources import Source
 
 SAMPLE = 256  # Pictures that settle the projection, and the centre and scale of each part.
@@ -21,7 +20,7 @@ Shares = dict[str, float]
 
 
 class Design:
-    """A row holds the `vector`, and the upper triangle of ZZᵀ for `local` features Z = PᵀX.
+    """A row holds the `vector`, and the second-order pooling of each set of local features.
 
     Each part is centred and scaled to a mean squared length of one, so that one L2 penalty and
     one share mean the same on every backbone.
@@ -31,14 +30,15 @@ class Design:
         self.descriptors = descriptors
         rows = np.sort(np.random.default_rng(seed).permutation(len(descriptors.feed))[:SAMPLE])
         sample = list(descriptors.batches(None, rows))
-        if "local" in sample[0]:
-            _, vectors = second_moment_spectrum(batch["local"] for batch in sample)
-            self.projection = vectors[:, :reduced_dim].astype(np.float32)
-            self.triangle = np.triu_indices(self.projection.shape[1])
-            # Off the diagonal an entry stands for two, which keeps inner products as they were.
-            self.doubling = np.where(np.equal(*self.triangle), 1, 2**0.5).astype(np.float32)
-        expanded = [self._expand(batch) for batch in sample]
-        parts = {name: np.concatenate([e[name] for e in expanded]) for name in expanded[0]}
+        self.bilinear = {
+            name: Bilinear((batch[name] for batch in sample), reduced_dim)
+            for name in sample[0]
+            if name != "vector"
+        }
+        parts = {
+            name: np.concatenate([self._expand(batch, name) for batch in sample])
+            for name in sample[0]
+        }
         self.centres = {name: part.mean(axis=0) for name, part in parts.items()}
         self.scales = {
             name: float(part.var(axis=0).sum() ** 0.5) or 1.0 for name, part in parts.items()
@@ -50,23 +50,20 @@ class Design:
         other.descriptors = descriptors
         return other
 
-    def load(self, rows: np.ndarray) -> Parts:
-        parts = {
-            name: np.empty((len(rows), len(c)), np.float32) for name, c in self.centres.items()
-        }
+    def load(self, rows: np.ndarray, names: Iterable[str]) -> Parts:
+        parts = {name: np.empty((len(rows), len(self.centres[name])), np.float32) for name in names}
         filled = 0
         for batch in self.descriptors.batches(None, rows):
-            for name, part in self._expand(batch).items():
-                parts[name][filled : filled + len(part)] = (
-                    part - self.centres[name]
-                ) / self.scales[name]
+            for name, whole in parts.items():
+                part = self._expand(batch, name)
+                whole[filled : filled + len(part)] = (part - self.centres[name]) / self.scales[name]
             filled += len(part)
         return parts
 
     def blocks(self, rows: np.ndarray, shares: Shares) -> Iterator[np.ndarray]:
         """The design matrix of `rows`, a block at a time."""
         for start in range(0, len(rows), BLOCK):
-            yield weighted(self.load(rows[start : start + BLOCK]), shares)
+            yield weighted(self.load(rows[start : start + BLOCK], shares), shares)
 
     def install(
         self, classifier: Classifier, shares: Shares, weights: np.ndarray, bias: np.ndarray
@@ -75,43 +72,17 @@ class Design:
         sizes = [len(self.centres[name]) for name in shares]
         for name, part in zip(shares, np.split(weights, np.cumsum(sizes)[:-1]), strict=True):
             part = part * (shares[name] ** 0.5 / self.scales[name])
-            layer = classifier.scorer.get_layer("linear" if name == "vector" else "low_rank")
+            layer = classifier.scorer.get_layer(SCORERS[name])
             if name == "vector":
                 layer.kernel.assign(part)
                 offset = self.centres[name] @ part
             else:
-                offset = self._install_low_rank(layer, part)
+                offset = self.bilinear[name].install(layer, part, self.centres[name])
             layer.bias.assign(bias - offset)
             bias = np.zeros_like(bias)
 
-    def _install_low_rank(self, layer: LowRankBilinear, weights: np.ndarray) -> np.ndarray:
-        """Gives what the layer scores at the centre, after the cut to its rank."""
-        factors = np.concatenate(
-            [
-                signed_factors(self._unpack(column)[None], layer.rank)
-                for column in weights.T.astype(np.float32)
-            ]
-        )
-        unused = layer.reduced_dim - self.projection.shape[1]
-        layer.projection.assign(np.pad(self.projection, ((0, 0), (0, unused))))
-        layer.factors.assign(np.pad(factors, ((0, 0), (0, unused), (0, 0))))
-        energies = (self._unpack(self.centres["local"]) @ factors * factors).sum(axis=1)
-        return energies @ np.repeat([1, -1], layer.rank // 2)
-
-    def _expand(self, batch: Parts) -> Parts:
-        if "local" not in batch:
-            return batch
-        local = batch["local"]
-        reduced = (local.reshape(-1, local.shape[-1]) @ self.projection).reshape(
-            len(local), -1, self.projection.shape[1]
-        )
-        pooled = np.stack([(picture.T @ picture)[self.triangle] for picture in reduced])
-        return batch | {"local": pooled * self.doubling}
-
-    def _unpack(self, packed: np.ndarray) -> np.ndarray:
-        matrix = np.empty((self.projection.shape[1],) * 2, np.float32)
-        matrix[self.triangle] = matrix.T[self.triangle] = packed / self.doubling
-        return matrix
+    def _expand(self, batch: Parts, name: str) -> np.ndarray:
+        return self.bilinear[name](batch[name]) if name in self.bilinear else batch[name]
 
 
 def weighted(parts: Parts, shares: Shares) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from bcn_keras.models.settings import MAPS
 from bcn_keras.training.compatibility import direct_obstacle
 from bcn_keras.training.plan import Plan
 from bcn_keras.training.settings import TrainSettings
@@ -12,9 +13,11 @@ from bcn_keras.training.settings import TrainSettings
 Flags = dict[str, Any]
 
 SECOND_ORDER_HEADS: list[Flags] = [
-    {"head": "fused", "token_share": 0.85},
-    {"head": "fused", "token_share": 0.5},
-    {"head": "lrbp"},
+    {"head": "fused", "map_stage": "last", "token_share": 0.85},
+    {"head": "fused", "map_stage": "last", "token_share": 0.5},
+    {"head": "fused", "map_stage": "earlier", "token_share": 0.5},
+    {"head": "fused", "map_stage": "both", "token_share": 0.3},
+    *({"head": "lrbp", "map_stage": stage} for stage in ("last", "earlier", "both")),
 ]
 RIDGE: list[Flags] = [{"start": "ridge", "l2": l2} for l2 in (0.02, 0.1, 0.5, 2.5)]
 LBFGS: list[Flags] = [{"start": "lbfgs", "l2": l2} for l2 in (0.01, 0.1)]
@@ -27,7 +30,7 @@ PRIOR_CORRECTIONS = {"balanced": (0.0, 0.25, 0.5, 1.0), "plain": (-1.0, -0.5, 0.
 
 
 def candidates(plan: Plan, counts: np.ndarray, features: Collection[str]) -> list[TrainSettings]:
-    """Those that share a map, a design matrix and a solver stand together.
+    """Those that share a design matrix and a solver stand together.
 
     Args:
         plan: The flags so far.
@@ -36,12 +39,12 @@ def candidates(plan: Plan, counts: np.ndarray, features: Collection[str]) -> lis
     """
     if not plan.is_automatic:
         return [plan.settings]
-    heads = [{"head": "token" if "token" in features else "average"}]
-    heads += SECOND_ORDER_HEADS * ("map" in features)
+    second_order = [
+        head for head in SECOND_ORDER_HEADS if set(MAPS[head["map_stage"]].values()) <= {*features}
+    ]
+    heads = [{"head": "token" if "token" in features else "average"}, *second_order]
     if named := plan.given.get("head"):
-        heads = [head for head in SECOND_ORDER_HEADS if head["head"] == named] or [{"head": named}]
-    if "previous_map" in features:
-        heads += [head | {"map_stage": "previous"} for head in heads if head in SECOND_ORDER_HEADS]
+        heads = [head for head in second_order if head["head"] == named] or [{"head": named}]
     tried = dict.fromkeys(
         plan.trying(head | fit) for head in heads for fit in _fits(plan, head["head"])
     )

@@ -44,7 +44,7 @@ class Search:
 
     def __post_init__(self) -> None:
         self.rows = _sample(self.labels, np.random.default_rng(self.seed))
-        self.loaded = Loaded.of(self.design.load(self.rows))
+        self.loaded = Loaded.of(self.design.load(self.rows, self.design.centres))
         self.is_whole = len(self.rows) == len(self.labels)
 
     def run(self, candidates: Sequence[TrainSettings], corrections: Sequence[float]) -> list[Trial]:
@@ -102,7 +102,7 @@ class Search:
             return self._fit_streamed(candidate, rows, views)
         shares, loaded = shares_of(candidate), self.loaded
         if other_views:
-            parts = [loaded.parts, *(view.load(rows) for view in other_views)]
+            parts = [loaded.parts, *(view.load(rows, shares) for view in other_views)]
             loaded = Loaded.of({name: np.concatenate([p[name] for p in parts]) for name in shares})
         design = loaded.coordinates(shares)
         [fit] = fit_all([candidate], [design], np.tile(self.labels, len(views)), len(self.counts))
