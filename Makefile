@@ -4,6 +4,10 @@ LAYER_TESTS := tests/layers tests/losses tests/ops
 
 .PHONY: demo test test-layers lint
 
+# The two workers' thread pools would only spin against each other.
+test test-layers: export OPENBLAS_NUM_THREADS = 1
+test test-layers: export TF_NUM_INTRAOP_THREADS = 1
+
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements.txt

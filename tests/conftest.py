@@ -75,14 +75,25 @@ def tiny_dinov2(tmp_path_factory):
     return _preset(tmp_path_factory, "DINOV2Backbone", patch_size=8, **sizes, **shape)
 
 
+@pytest.fixture
+def narrow_fc(monkeypatch):
+    from bcn_keras.layers import FullyConnectedPooling
+
+    monkeypatch.setattr(FullyConnectedPooling.__init__, "__defaults__", (512, 0.5))
+
+
 @pytest.fixture(scope="session")
 def train(photos, tiny_resnet):
     """Trains a tiny model in this process, and gives the run's folder."""
+    from bcn_keras.analysis import results
     from bcn_keras.training import job
 
-    def run(workdir, **flags):
+    def run(workdir, report=False, **flags):
         usual = {"data": str(photos), "backbone": tiny_resnet, "image_size": 32, "batch_size": 8}
-        job.train(usual | {"workdir": str(workdir)} | flags)
+        with pytest.MonkeyPatch.context() as patch:
+            if not report:  # It takes longer to draw than the model to train.
+                patch.setattr(results, "render", lambda *_: "")
+            job.train(usual | {"workdir": str(workdir)} | flags)
         return workdir
 
     return run

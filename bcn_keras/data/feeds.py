@@ -1,5 +1,6 @@
 """tf.data pipelines over pictures, or over anything else that is loaded by a key."""
 
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -34,10 +35,16 @@ def file_keys(paths: Iterable[str | os.PathLike[str]]) -> np.ndarray:
 
 def picture_feed(files: Iterable[str], settings: PictureSettings, mirrored: bool = False) -> Feed:
     def load(file: tf.Tensor, seed: tf.Tensor | None) -> tf.Tensor:
-        pixels = prepare(tf.io.read_file(file), settings, seed)
+        pixels = _preparation(settings)(tf.io.read_file(file), seed)
         return tf.reverse(pixels, [1]) if mirrored else pixels
 
     return Feed(file_keys(files), load)
+
+
+@functools.cache
+def _preparation(settings: PictureSettings) -> Callable[..., tf.Tensor]:
+    """Traced once for all feeds: the decoder's many branches take most of a second."""
+    return tf.function(lambda contents, seed: prepare(contents, settings, seed), autograph=False)
 
 
 def array_feed(arrays: dict[str, np.ndarray]) -> Feed:

@@ -51,7 +51,8 @@ def test_the_page_works_and_users_text_stays_text(browser, train, tmp_path):
             file = draw(tmp_path / f"<img src=x>{label}-{number}.jpg", colour, number)
             lines.append(f"{file.name},{name},{'train' if number < 7 - label else 'test'}")
     (tmp_path / "data.csv").write_text("\n".join(lines))
-    run = train(tmp_path / "run", data=str(tmp_path / "data.csv"), head_epochs=30, val_fraction=0.2)
+    flags = {"data": str(tmp_path / "data.csv"), "head_epochs": 30, "val_fraction": 0.2}
+    run = train(tmp_path / "run", report=True, **flags)
     browser.get((run / "report.html").as_uri())
 
     accuracy = f"{read_json(run / 'metrics.json')['balanced_accuracy']:.1%}"

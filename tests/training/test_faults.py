@@ -2,6 +2,7 @@
 
 import errno
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -22,13 +23,14 @@ def test_killed_at_random_moments_it_ends_with_the_same_weights(
     assert len(set(reached)) > 1
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_and_stops(photos, tiny_resnet, tmp_path, number):
+def test_ctrl_c_saves_and_stops(photos, tiny_resnet, tmp_path):
+    """`test_workers.py` sends SIGTERM."""
     flags = [f"--data={photos}", f"--backbone={tiny_resnet}", "--image_size=32", "--recipe=none"]
     job = start_python("-m", "bcn_keras.train", *flags, "--epochs=9999", f"--workdir={tmp_path}")
     while not (tmp_path / "tensorboard").exists():  # The first epoch has ended.
         assert job.poll() is None
-    job.send_signal(number)
+        time.sleep(0.05)
+    job.send_signal(signal.SIGINT)
     stopped = finish(job, check=False)
     [saved] = tmp_path.glob("checkpoints/*")
     assert f"Saved at step {int(saved.stem[2:])} of the full stage" in stopped.stdout
@@ -36,7 +38,7 @@ def test_a_signal_saves_and_stops(photos, tiny_resnet, tmp_path, number):
     assert "Traceback" not in stopped.stderr
 
 
-def test_a_full_disk_loses_only_the_work_since_the_last_checkpoint(train, tmp_path, monkeypatch):
+def test_a_full_disk_loses_only_the_work_since_the_last_checkpoint(train, narrow_fc, tmp_path, monkeypatch):
     flags = {"recipe": "none", "head": "fc", "head_epochs": 1, "epochs": 0, "checkpoint_minutes": 0}
     whole, savez = train(tmp_path / "whole", **flags), np.savez
 

@@ -41,7 +41,7 @@ def classifier_of(run):
         {
             "head": "maclaurin",
             "regularizer": "pc",
-            "pc_strength": 1,
+            "pc_strength": 0.3,
             "sampler": "distinct",
             "batch_size": 2,
             "learning_rate": 0.1,
@@ -54,12 +54,12 @@ def classifier_of(run):
             "learning_rate": 0.05,
         },
         {"head": "fisher", "prior_correction": 1.0},
-        {"head": "fc", "loss": "logit_adjusted", "head_epochs": 3, "learning_rate": 1e-3},
+        {"head": "fc", "loss": "logit_adjusted", "learning_rate": 1e-3},
     ],
     ids=lambda flags: "-".join(map(str, flags.values())),
 )
-def test_every_head_loss_and_sampler_learns(train, tmp_path, flags):
-    run = train(tmp_path, **FROZEN | SMALL | flags)
+def test_every_head_loss_and_sampler_learns(train, narrow_fc, tmp_path, flags):
+    run = train(tmp_path, report=True, **FROZEN | SMALL | flags)
     assert read_json(run / "metrics.json")["balanced_accuracy"] > 0.85
 
 
