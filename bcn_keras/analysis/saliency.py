@@ -96,11 +96,12 @@ class Saliency:
             maps.append(features["map"])
         score = self._score(features, label)
         slopes = iter(tf.gradients(score, maps + self.tapped, unconnected_gradients="zero"))
-        total = tf.add_n([tf.reduce_sum(x * next(slopes), -1)[0] for x in maps])
-        if self.tapped:
-            views = zip(self.tapped, slopes, strict=True)
-            total += tf.concat([_of_tokens(x[0], dx[0], total.shape[0]) for x, dx in views], axis=1)
-        return _unmirrored(total)
+        terms = [tf.reduce_sum(x * next(slopes), -1)[0] for x in maps]
+        for tokens in self.tapped:
+            views = zip(tf.unstack(tokens), tf.unstack(next(slopes)), strict=True)
+            terms.append(tf.concat([_of_tokens(*view, terms[0].shape[0]) for view in views], 1))
+        # Each apart, or what one map holds against a place would hide what another finds there.
+        return tf.add_n([tf.nn.relu(_unmirrored(term)) for term in terms])
 
     @tf.function(autograph=False)
     def _evidence_by_removal(self, pictures: Tensor, label: Tensor) -> Tensor:
@@ -121,7 +122,8 @@ def _of_tokens(tokens: Tensor, slopes: Tensor, side: int) -> Tensor:
     """Each patch's evidence. What all the patches have in common belongs to none of them."""
     patches, slopes = tokens[-side * side :], slopes[-side * side :]
     centred = patches - tf.reduce_mean(patches, axis=0)
-    return tf.reshape(tf.reduce_sum(centred * slopes, axis=-1), (side, side))
+    evidence = tf.reshape(tf.reduce_sum(centred * slopes, axis=-1), (1, side, side, 1))
+    return tf.nn.avg_pool2d(evidence, 3, 1, "SAME")[0, ..., 0]  # Attention comes in spikes.
 
 
 def _unmirrored(heat: Tensor) -> Tensor:

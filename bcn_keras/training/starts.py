@@ -70,16 +70,23 @@ def start_from_data(frozen: FrozenBackbone, settings: TrainSettings, train: Inde
     return Start(classifier, settings)
 
 
-def start_directly(frozen: FrozenBackbone, plan: Plan, index: Index) -> Start:
-    """Cross-validates the plan's candidates, and solves the best on all training pictures."""
+def prepare_search(
+    frozen: FrozenBackbone, plan: Plan, index: Index
+) -> tuple[Search, list[TrainSettings]]:
+    """The folds and the design of the training split, and the candidates to try on them."""
     train, counts = index.split("train"), index.counts()
     candidates = grid.candidates(plan, counts, _affordable_features(frozen, plan, index))
-    pooling, settings = _pooling_for(frozen, candidates), candidates[0]
+    pooling, seed = _pooling_for(frozen, candidates), plan.settings.seed
     descriptors = frozen.features(train, pooling.input).then(pooling)
-    units = find_units(train, frozen.vectors(train), FOLDS)
-    folds = assign_folds(train.labels, units, FOLDS, settings.seed)
-    design = Design(descriptors, settings.model.reduced_dim, settings.seed)
-    search, best = Search(design, train.labels, folds, counts, settings.seed), None
+    folds = assign_folds(train.labels, find_units(train, frozen.vectors(train), FOLDS), FOLDS, seed)
+    design = Design(descriptors, plan.settings.model.reduced_dim, seed)
+    return Search(design, train.labels, folds, counts, seed), candidates
+
+
+def start_directly(frozen: FrozenBackbone, plan: Plan, index: Index) -> Start:
+    """Cross-validates the plan's candidates, and solves the best on all training pictures."""
+    search, candidates = prepare_search(frozen, plan, index)
+    settings, best = candidates[0], None
     if trials := search.run(candidates, grid.corrections(plan)):
         trials = _in_the_chiefs_order(trials, Team(frozen.strategy))
         _print_trials(trials)
@@ -88,15 +95,13 @@ def start_directly(frozen: FrozenBackbone, plan: Plan, index: Index) -> Start:
 
     views = []
     if settings.direct.fit_mirrored:
-        mirrored = dataclasses.replace(frozen, mirrored=True).features(train, pooling.input)
-        views.append(design.over(mirrored.then(pooling)))
+        mirrored = dataclasses.replace(frozen, mirrored=True)
+        views.append(search.design.over(mirrored, index.split("train")))
     weights, bias = search.fit(settings, views)
     sharpness = best.sharpness if best else UNTESTED_SHARPNESS
-    classifier = build_classifier(frozen, settings, len(counts))
-    design.install(classifier, shares_of(settings), sharpness * weights, sharpness * bias)
-    return Start(
-        classifier, settings, best.held_out if best else None, tuple(map(_summary, trials))
-    )
+    classifier = build_classifier(frozen, settings, len(index.class_names))
+    search.design.install(classifier, shares_of(settings), sharpness * weights, sharpness * bias)
+    return Start(classifier, settings, best.held_out if best else None, tuple(map(summary, trials)))
 
 
 def _affordable_features(frozen: FrozenBackbone, plan: Plan, index: Index) -> list[str]:
@@ -125,7 +130,7 @@ def _in_the_chiefs_order(trials: list[Trial], team: Team) -> list[Trial]:
     return [trials[i] for i in np.argsort(scores, kind="stable")]
 
 
-def _summary(trial: Trial) -> dict[str, Any]:
+def summary(trial: Trial) -> dict[str, Any]:
     """The flags that tell this trial from the others, and its held-out figures."""
     values = trial.settings.values()
     names = ["head", *["token_share"] * (values["head"] == "fused")]
@@ -141,7 +146,7 @@ def _print_trials(trials: list[Trial]) -> None:
         (
             f"{trial.accuracy:.1%}",
             f"{trial.brier_score:.3f}",
-            " ".join(as_flags(_summary(trial)["flags"])),
+            " ".join(as_flags(summary(trial)["flags"])),
         )
         for trial in trials
     ]

@@ -24,8 +24,8 @@ MODELS = [
     *({"head": head} | TRAINED for head in ("bilinear", "maclaurin", "tensor_sketch", "isqrt_cov")),
     {"head": "fisher", "head_learning_rate": 0.03} | TRAINED,
     {"head": "fc", "head_learning_rate": 3e-4} | TRAINED,
-    {"head": "token", "backbone": "dinov2_small"},
-    {"head": "fused", "backbone": "dinov2_small", "map_stage": "both", "mirror": True},
+    {"head": "token", "backbone": "dinov2_small", "mirror": True},
+    {"head": "fused", "backbone": "dinov2_small", "map_stage": "both", "reduced_dim": 48},
 ]
 Y, X = np.mgrid[:PATCH, :PATCH] - PATCH // 2
 PATTERNS = {"blue": Y // 5 % 2, "green": (X // 7 + Y // 7) % 2, "red": np.hypot(X, Y) // 5 % 2}

@@ -38,7 +38,9 @@ def test_ctrl_c_saves_and_stops(photos, tiny_resnet, tmp_path):
     assert "Traceback" not in stopped.stderr
 
 
-def test_a_full_disk_loses_only_the_work_since_the_last_checkpoint(train, narrow_fc, tmp_path, monkeypatch):
+def test_a_full_disk_loses_only_the_work_since_the_last_checkpoint(
+    train, narrow_fc, tmp_path, monkeypatch
+):
     flags = {"recipe": "none", "head": "fc", "head_epochs": 1, "epochs": 0, "checkpoint_minutes": 0}
     whole, savez = train(tmp_path / "whole", **flags), np.savez
 

@@ -41,16 +41,21 @@ def build_backbone(settings: ModelSettings, image_size: int) -> keras.Model:
     pixels = keras.Input((image_size, image_size, 3), name="pixels")
     normalized = keras.layers.Rescaling(trunk.scale, trunk.offset, name="normalize")(pixels)
     model = _with_earlier_stage(trunk.model)
-    features = _named(model(normalized))
-    if settings.mirror:  # The two maps side by side, and the mean of the two tokens.
-        mirrored = _named(model(keras.ops.flip(normalized, axis=2)))
-        for name, own in features.items():
-            join = keras.layers.Average() if name == "token" else keras.layers.Concatenate(axis=2)
-            features[name] = join([own, mirrored[name]])
+    features = _both_ways(model, normalized) if settings.mirror else _named(model(normalized))
     if 0 in features["map"].shape:
         raise UserError(f"--image_size={image_size} is too small for {settings.backbone}.")
     features["mean"] = keras.layers.GlobalAveragePooling2D(name="mean")(features["map"])
     return keras.Model(pixels, features, name="backbone")
+
+
+def _both_ways(trunk: keras.Model, pictures: Tensor) -> dict[str, Tensor]:
+    """The maps of a picture and of its mirror image side by side, and the mean of their tokens."""
+    views = keras.ops.concatenate([pictures, keras.ops.flip(pictures, axis=2)], axis=0)
+    features = _named(trunk(views))
+    for name, both in features.items():
+        join = keras.layers.Average() if name == "token" else keras.layers.Concatenate(axis=2)
+        features[name] = join(list(keras.ops.split(both, 2, axis=0)))
+    return features
 
 
 def _with_earlier_stage(trunk: keras.Model) -> keras.Model:
