@@ -36,7 +36,7 @@ def test_without_its_data_the_missions_command_says_what_to_download(tmp_path, m
         job.train(flags.parse(TrainSettings, [f"--flagfile={ROOT}/experiments/inat.flags"]))
 
 
-@pytest.mark.parametrize("name", ["bcn", "heads", "end_to_end"])
+@pytest.mark.parametrize("name", ["bcn", "gaspp", "heads", "end_to_end"])
 def test_the_lists_of_claims_parse(name):
     variants = read_variants(ROOT / f"experiments/claims/{name}.txt")
     assert (
