@@ -33,7 +33,7 @@ def draw(path: Path, classifiers: np.ndarray, full: Point, points: Sequence[Poin
     mean, spread, places = values.mean(axis=0), values.std(axis=0), np.arange(values.shape[1])
     spectrum.plot(places, mean)
     spectrum.fill_between(places, mean - spread, mean + spread, alpha=0.3)
-    spectrum.set(xlabel="Eigenvalue index", ylabel="Eigenvalue: mean and deviation over classes")
+    spectrum.set(xlabel="Eigenvalue index", ylabel="Eigenvalue, mean ± SD")
 
     panels: dict[str, Callable[[Point], float | None]] = {
         "Balanced accuracy (%)": lambda point: 100 * point.balanced_accuracy,

@@ -1,7 +1,7 @@
 """Time and memory to the iNaturalist recipe's first step, on a made-up index of its size."""
 
-import itertools
 import os
+import sqlite3
 import sys
 from pathlib import Path
 from unittest import mock
@@ -32,7 +32,7 @@ def compare(output: Path) -> str:
 
 
 def prepare(folder: str, count: str) -> dict[str, float]:
-    """Writes the index, whose class folders all link to one, and does the one-time check."""
+    """Writes the index, whose class folders all link to one, and fills the check's cache."""
     root, tail = Path(folder), 1 / (np.arange(CLASSES) + 200.0) ** 1.2
     sizes = np.diff(np.round(int(count) * np.cumsum([0, *tail]) / tail.sum())).astype(int)
     (root / "pictures").mkdir(parents=True, exist_ok=True)
@@ -49,17 +49,14 @@ def prepare(folder: str, count: str) -> dict[str, float]:
 
     with loading_tensorflow():
         from bcn_keras.data import checking
-    paths = [f"{root}/{i}/{n:032d}.jpg" for i, size in enumerate(sizes) for n in range(size)]
-    numbers = itertools.count()
-
-    def passed(path: str, **_: object) -> checking.Checked:
-        return checking.Checked(path, f"{next(numbers):032x}")
-
-    # The pictures are known to be good, so this only fills the check's cache.
-    with mock.patch.object(checking, "_check", passed):
-        return {
-            "rows": sum(1 for _ in checking.check_files(paths, checking.cache_folder("pictures")))
-        }
+    cache = checking.cache_folder("pictures")
+    list(checking.check_files([], cache))  # Makes the table.
+    # The pictures are known to be good, and checking them all would take hours.
+    paths = (f"{root}/{i}/{n:032d}.jpg" for i, size in enumerate(sizes) for n in range(size))
+    rows = ((stamp, stamp.hex()) for stamp in sorted(map(checking._stamp, paths)))
+    with sqlite3.connect(cache / "checked.sqlite") as memory:
+        memory.executemany("INSERT OR REPLACE INTO good VALUES (?, ?, '')", rows)
+    return {"rows": int(sizes.sum())}
 
 
 def first_step(folder: str, _: str) -> None:

@@ -35,13 +35,18 @@ def _mean_and_spread(runs: list[dict[str, Any]], name: str) -> tuple[float, floa
     return float(np.mean(values)), float(np.std(values, ddof=1)) if values[1:] else 0.0
 
 
+def _cell(runs: list[dict[str, Any]], name: str) -> str:
+    mean, spread = _mean_and_spread(runs, name)
+    return f"{mean:.1f} ± {spread:.1f}" if runs[1:] else f"{mean:.1f}"
+
+
 def _table(results: Results) -> str:
     every = [run for runs in results.values() for run in runs]
     shown = [name for name in COLUMNS if all(run[name] is not None for run in every)]
     rows = [
         [
             variant,
-            *("{:.1f} ± {:.1f}".format(*_mean_and_spread(runs, name)) for name in shown),
+            *(_cell(runs, name) for name in shown),
             f"{runs[0]['head_bytes'] / 2**20:.2f}",
             f"{np.median([run['seconds'] for run in runs]):.0f}",
         ]
