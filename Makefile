@@ -10,7 +10,7 @@ test test-layers: export TF_NUM_INTRAOP_THREADS = 1
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements.txt
+	$(BIN)/pip install --quiet --no-compile -r requirements.txt
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@
 
@@ -26,8 +26,8 @@ test: .venv/installed
 # Unpinned on purpose. Keras has a folder of its own, so that it can go in front of .venv's.
 .newest/installed: .venv/installed
 	$(PYTHON) -m venv .newest
-	.newest/bin/pip install --quiet --upgrade keras jax hypothesis pytest pytest-xdist pillow \
-		scikit-learn tqdm
+	.newest/bin/pip install --quiet --no-compile --upgrade keras jax hypothesis pytest pytest-xdist \
+		pillow scikit-learn tqdm
 	.newest/bin/pip install --quiet --upgrade --no-deps --target .newest/keras keras
 	touch $@
 

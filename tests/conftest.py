@@ -21,6 +21,14 @@ def _private_cache(tmp_path_factory):
     os.environ["BCN_KERAS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _commands_without_scikit_learn(tmp_path_factory):
+    """Users need not have it, and Keras spends seconds on importing it into each process."""
+    folder = tmp_path_factory.mktemp("hidden")
+    (folder / "sklearn.py").write_text("raise ImportError")
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(folder), os.getenv("PYTHONPATH", "")])
+
+
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("BCN_KERAS_CACHE", str(tmp_path / "cache"))

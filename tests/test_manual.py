@@ -82,7 +82,7 @@ def stand_in_servers(version):
 
 def test_the_tutorial_and_the_programs_that_use_its_model(tmp_path):
     for line in "".join(blocks(ROOT / "docs/tutorial.md", "sh")).splitlines():
-        program, *arguments = shlex.split(line)
+        program, *arguments = shlex.split(line.replace("size=112", "size=56"))  # To save time.
         if program != "python":
             subprocess.run([program, *arguments], cwd=tmp_path, check=True)
             continue
