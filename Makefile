@@ -34,7 +34,7 @@ test: .venv/installed
 # On the newest Keras, which keras-cv cannot use: with TensorFlow, and with JAX alone.
 test-layers: .newest/installed
 	PYTHONPATH=$(CURDIR)/.newest/keras $(BIN)/python -m pytest -n 2 $(LAYER_TESTS)
-	KERAS_BACKEND=jax .newest/bin/python -m pytest -n 2 $(LAYER_TESTS)
+	KERAS_BACKEND=jax JAX_DISABLE_MOST_OPTIMIZATIONS=1 .newest/bin/python -m pytest -n 2 $(LAYER_TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

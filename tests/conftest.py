@@ -10,8 +10,9 @@ from bcn_keras.cli.command import ENVIRONMENT
 from tests import helpers
 
 os.environ.update(ENVIRONMENT)
+EXAMPLES = 3 if os.getenv("KERAS_BACKEND") == "jax" else 15  # JAX compiles each new shape.
 hypothesis.settings.register_profile(
-    "quick", max_examples=15, derandomize=True, deadline=None, database=None
+    "quick", max_examples=EXAMPLES, derandomize=True, deadline=None, database=None
 )
 hypothesis.settings.load_profile("quick")
 
