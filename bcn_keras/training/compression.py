@@ -108,6 +108,8 @@ def _compressed(
     projection, shared = share_projection(halves.reshape(*factors.shape[:2], rank), dim)
 
     settings = full.settings.updated(head="lrbp", rank=rank, reduced_dim=dim, unit_features=False)
+    if settings.model.map_stage == "both":  # The full bilinear head pooled only the last.
+        settings = settings.updated(map_stage="last")
     old = full.classifier
     new = Classifier.build(old.backbone, settings.model, len(classifiers))
     new.pooling.set_weights(old.pooling.get_weights())

@@ -13,6 +13,7 @@ def test_a_full_bilinear_run_becomes_a_low_rank_one(train, tmp_path):
     flags = {
         "head": "bilinear",
         "bilinear_root": "before",
+        "map_stage": "both",
         "head_epochs": 5,
         "prior_correction": 0.5,
     }
