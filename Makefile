@@ -4,6 +4,9 @@ LAYER_TESTS := tests/layers tests/losses tests/ops
 
 .PHONY: demo test test-layers lint
 
+# Python compiles the modules that it imports, once. pip would compile them all, which takes minutes.
+unexport PYTHONDONTWRITEBYTECODE
+
 # The two workers' thread pools would only spin against each other.
 test test-layers: export OPENBLAS_NUM_THREADS = 1
 test test-layers: export TF_NUM_INTRAOP_THREADS = 1
@@ -12,6 +15,7 @@ test test-layers: export TF_NUM_INTRAOP_THREADS = 1
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -r requirements.txt
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	$(BIN)/python -c "import bcn_keras.training.job, keras_hub" 2>/dev/null
 	touch $@
 
 demo: .venv/installed

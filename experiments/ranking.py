@@ -20,13 +20,12 @@ with command.loading_tensorflow():
     from bcn_keras.data.checking import check_pictures
     from bcn_keras.data.sources import read_index
     from bcn_keras.ops.class_weights import log_prior
-    from bcn_keras.options import as_flags
     from bcn_keras.training.direct import grid
     from bcn_keras.training.direct.candidates import shares_of
     from bcn_keras.training.direct.design import weighted
     from bcn_keras.training.job import load_backbone
     from bcn_keras.training.planning import plan_for
-    from bcn_keras.training.starts import prepare_search, summary
+    from bcn_keras.training.starts import describe, prepare_search
     from bcn_keras.training.strategy import make_strategy
 
 
@@ -37,7 +36,8 @@ def rank(given: dict[str, Any]) -> None:
     plan = plan_for(given, index, strategy)
     frozen = load_backbone(plan.settings, strategy)
     search, candidates = prepare_search(frozen, plan, index)
-    parts = search.design.over(frozen, test).load(np.arange(len(test)), search.design.centres)
+    unseen = search.design.over(frozen.pooled(test, search.design.descriptors.frozen[-1]))
+    parts = unseen.load(np.arange(len(test)), unseen.centres)
 
     trials, results = search.run(candidates, grid.corrections(plan)), []
     for shares, group in itertools.groupby(trials, lambda trial: shares_of(trial.settings)):
@@ -50,7 +50,7 @@ def rank(given: dict[str, Any]) -> None:
 
     scores = [trial.brier_score for trial in trials]
     rows = [
-        (f"{trial.accuracy:.1%}", f"{result:.1%}", " ".join(as_flags(summary(trial)["flags"])))
+        (f"{trial.accuracy:.1%}", f"{result:.1%}", describe(trial))
         for trial, result in sorted(
             zip(trials, results, strict=True), key=lambda r: r[0].brier_score
         )

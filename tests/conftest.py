@@ -1,5 +1,6 @@
 """Fixtures. TensorFlow is imported only by those that need it: the layer tests also run on JAX."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +16,11 @@ hypothesis.settings.register_profile(
     "quick", max_examples=EXAMPLES, derandomize=True, deadline=None, database=None
 )
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """Each full collection would walk all of TensorFlow's modules again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,7 @@
 """Runs a command."""
 
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -54,9 +55,12 @@ def loading_tensorflow() -> Iterator[None]:
     # TensorFlow's first lines come from C++, before it reads any setting for its logs.
     with tempfile.TemporaryFile() as noise, os.fdopen(os.dup(2), "wb") as terminal:
         os.dup2(noise.fileno(), 2)
+        gc.disable()  # The imports make objects that last, so collecting only costs time.
         try:
             yield
         finally:
+            gc.freeze()
+            gc.enable()
             os.dup2(terminal.fileno(), 2)
     for name in ("tensorflow", "absl"):
         logging.getLogger(name).setLevel(logging.ERROR)

@@ -19,6 +19,7 @@ from bcn_keras.console import log, progress, some
 from bcn_keras.data.conversion import to_plain_png
 from bcn_keras.data.decoding import decode
 from bcn_keras.data.index import Index
+from bcn_keras.data.known_good import KnownGood, stamp
 from bcn_keras.errors import UserError, first_line
 from bcn_keras.files import atomic, cache_folder
 
@@ -67,44 +68,24 @@ def sort_out(index: Index) -> tuple[Index, dict[int, str]]:
 def check_files(paths: Sequence[str], copies: Path) -> Iterator[Checked]:
     """Checks in parallel. A good file is remembered in `copies` until its size or time differs."""
     check = functools.partial(_check, copies=copies, decode_small=_small_decoder())
-    with (
-        contextlib.closing(sqlite3.connect(copies / "checked.sqlite", timeout=600)) as memory,
-        ThreadPoolExecutor(os.cpu_count()) as pool,
-    ):
-        memory.execute("CREATE TABLE IF NOT EXISTS good (stamp BLOB PRIMARY KEY, digest, copy)")
+    with contextlib.closing(KnownGood(copies)) as known, ThreadPoolExecutor(os.cpu_count()) as pool:
         for start in range(0, len(paths), CHUNK):
             chunk = paths[start : start + CHUNK]
-            stamps = {path: _stamp(path) for path in chunk}
-            results = {p: c for p in chunk if (c := _recall(memory, p, stamps[p]))}
+            stamps = {path: stamp(path) for path in chunk}
+            results = {}
+            for path in chunk:
+                if recalled := known.recall(stamps[path]):
+                    digest, copy = recalled
+                    results[path] = Checked(copy or path, digest)
             new = [path for path in stamps if path not in results]
             results.update(zip(new, pool.map(check, new), strict=True))
-            with memory:
-                memory.executemany(
-                    "INSERT OR REPLACE INTO good VALUES (?, ?, ?)",
-                    [
-                        (stamps[path], digest, "" if file == path else file)
-                        for path in new
-                        for file, digest, problem in [results[path]]
-                        if not problem
-                    ],
-                )
+            known.add(
+                (stamps[path], digest, "" if file == path else file)
+                for path in new
+                for file, digest, problem in [results[path]]
+                if not problem
+            )
             yield from map(results.__getitem__, chunk)
-
-
-def _stamp(path: str) -> bytes:
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return b""
-    version = f" {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    return hashlib.sha256(os.fsencode(os.path.abspath(path) + version)).digest()[:16]
-
-
-def _recall(memory: sqlite3.Connection, path: str, stamp: bytes) -> Checked | None:
-    for digest, copy in memory.execute("SELECT digest, copy FROM good WHERE stamp = ?", [stamp]):
-        if not copy or os.path.exists(copy):
-            return Checked(copy or path, digest)
-    return None
 
 
 @functools.cache

@@ -50,8 +50,7 @@ class Fitted:
     calibration: Calibration = dataclasses.field(default_factory=Calibration)
 
     def logits(self, part: Index) -> Source:
-        pooling = self.classifier.pooling
-        return self.frozen.features(part, pooling.input).then(pooling, self.classifier.scorer)
+        return self.frozen.pooled(part, self.classifier.pooling).then(self.classifier.scorer)
 
 
 def fit(plan: Plan, index: Index, frozen: FrozenBackbone, journal: Journal) -> Fitted:

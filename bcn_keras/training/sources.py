@@ -81,6 +81,9 @@ class FrozenBackbone:
             picture_feed(index.files, self.pictures, self.mirrored), self.strategy, (folded,)
         )
 
+    def pooled(self, index: Index, pooling: keras.Model) -> Source:
+        return self.features(index, pooling.input).then(pooling)
+
     def vectors(self, index: Index) -> np.ndarray:
         """One vector for each picture, to compare them by."""
         name = "token" if "token" in self.model.output else "mean"

@@ -77,7 +77,7 @@ def prepare_search(
     train, counts = index.split("train"), index.counts()
     candidates = grid.candidates(plan, counts, _affordable_features(frozen, plan, index))
     pooling, seed = _pooling_for(frozen, candidates), plan.settings.seed
-    descriptors = frozen.features(train, pooling.input).then(pooling)
+    descriptors = frozen.pooled(train, pooling)
     folds = assign_folds(train.labels, find_units(train, frozen.vectors(train), FOLDS), FOLDS, seed)
     design = Design(descriptors, plan.settings.model.reduced_dim, seed)
     return Search(design, train.labels, folds, counts, seed), candidates
@@ -86,20 +86,22 @@ def prepare_search(
 def start_directly(frozen: FrozenBackbone, plan: Plan, index: Index) -> Start:
     """Cross-validates the plan's candidates, and solves the best on all training pictures."""
     search, candidates = prepare_search(frozen, plan, index)
-    settings, best = candidates[0], None
     if trials := search.run(candidates, grid.corrections(plan)):
         trials = _in_the_chiefs_order(trials, Team(frozen.strategy))
         _print_trials(trials)
-        best = search.confirm(trials[0])
-        settings = best.settings
+    settings = trials[0].settings if trials else candidates[0]
+    classifier = build_classifier(frozen, settings, len(index.class_names))
 
-    views = []
-    if settings.direct.fit_mirrored:
-        mirrored = dataclasses.replace(frozen, mirrored=True)
-        views.append(search.design.over(mirrored, index.split("train")))
+    def seen_by(backbone: FrozenBackbone) -> Design:
+        """Through the winner's pooling, which may read and cache far less than the search did."""
+        return search.design.over(backbone.pooled(index.split("train"), classifier.pooling))
+
+    search.design = seen_by(frozen)
+    best = search.confirm(trials[0]) if trials else None
+    mirrored = dataclasses.replace(frozen, mirrored=True)
+    views = [seen_by(mirrored)] if settings.direct.fit_mirrored else []
     weights, bias = search.fit(settings, views)
     sharpness = best.sharpness if best else UNTESTED_SHARPNESS
-    classifier = build_classifier(frozen, settings, len(index.class_names))
     search.design.install(classifier, shares_of(settings), sharpness * weights, sharpness * bias)
     return Start(classifier, settings, best.held_out if best else None, tuple(map(summary, trials)))
 
@@ -141,15 +143,12 @@ def summary(trial: Trial) -> dict[str, Any]:
     return {"flags": flags, "accuracy": trial.accuracy, "brier_score": trial.brier_score}
 
 
+def describe(trial: Trial) -> str:
+    return " ".join(as_flags(summary(trial)["flags"]))
+
+
 def _print_trials(trials: list[Trial]) -> None:
-    rows = [
-        (
-            f"{trial.accuracy:.1%}",
-            f"{trial.brier_score:.3f}",
-            " ".join(as_flags(summary(trial)["flags"])),
-        )
-        for trial in trials
-    ]
+    rows = [(f"{t.accuracy:.1%}", f"{t.brier_score:.3f}", describe(t)) for t in trials]
     header = (f"{trials[0].settings.goal.capitalize()} accuracy", "Brier score", "Candidate")
     log.info("Cross-validation on the training split:\n%s", table([header, *rows]))
     log.info("Chosen: %s", rows[0][-1])

@@ -1,7 +1,7 @@
 """Time and memory to the iNaturalist recipe's first step, on a made-up index of its size."""
 
+import contextlib
 import os
-import sqlite3
 import sys
 from pathlib import Path
 from unittest import mock
@@ -12,6 +12,8 @@ from PIL import Image
 from bcn_keras.cli import flags
 from bcn_keras.cli.command import loading_tensorflow
 from bcn_keras.console import table
+from bcn_keras.data.known_good import KnownGood, stamp
+from bcn_keras.files import cache_folder
 from bcn_keras.training.settings import TrainSettings
 from experiments.benchmarks.measurements import measure
 from experiments.benchmarks.timing import BATCH, serve
@@ -47,15 +49,10 @@ def prepare(folder: str, count: str) -> dict[str, float]:
                 f"{label}/{number:032d}.jpg,species {label}\n" for number in range(size)
             )
 
-    with loading_tensorflow():
-        from bcn_keras.data import checking
-    cache = checking.cache_folder("pictures")
-    list(checking.check_files([], cache))  # Makes the table.
     # The pictures are known to be good, and checking them all would take hours.
     paths = (f"{root}/{i}/{n:032d}.jpg" for i, size in enumerate(sizes) for n in range(size))
-    rows = ((stamp, stamp.hex()) for stamp in sorted(map(checking._stamp, paths)))
-    with sqlite3.connect(cache / "checked.sqlite") as memory:
-        memory.executemany("INSERT OR REPLACE INTO good VALUES (?, ?, '')", rows)
+    with contextlib.closing(KnownGood(cache_folder("pictures"))) as known:
+        known.add((each, each.hex(), "") for each in sorted(map(stamp, paths)))
     return {"rows": int(sizes.sum())}
 
 

@@ -12,7 +12,7 @@ from bcn_keras.data.index import Index, Record
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources import read_index
 from bcn_keras.models.classifier import Classifier
-from bcn_keras.training import feature_cache, job
+from bcn_keras.training import feature_cache, job, starts
 from bcn_keras.training.direct import grid, search
 from bcn_keras.training.direct.design import Design
 from bcn_keras.training.recipe import make_plan
@@ -158,6 +158,18 @@ def test_with_room_for_one_map_it_keeps_the_last(train, tmp_path, empty_cache, m
     tried = [trial["flags"] for trial in read_json(train(tmp_path / "run") / "run.json")["search"]]
     assert {(each["head"], each.get("map_stage")) for each in tried} >= {("lrbp", None)}
     assert not list(empty_cache.rglob("*.earlier_map"))
+
+
+def test_the_mirrored_view_caches_only_what_the_winner_reads(
+    train, tmp_path, empty_cache, monkeypatch
+):
+    def last_map_first(trials, team):
+        return sorted(trials, key=lambda trial: trial.settings.model.map_stage != "last")
+
+    monkeypatch.setattr(starts, "_in_the_chiefs_order", last_map_first)
+    train(tmp_path / "run", head="lrbp", l2=0.1)
+    cached = [len(list(empty_cache.rglob(f"*.{name}"))) for name in ("earlier_map", "map")]
+    assert cached == [38, 2 * 38 + 35]
 
 
 def test_the_feature_cache(photos, tiny_resnet, empty_cache, monkeypatch):

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import scipy.linalg
 
-from bcn_keras.data.index import Index
 from bcn_keras.models.classifier import SCORERS, Classifier
 from bcn_keras.training.direct.expansion import Bilinear
-from bcn_keras.training.sources import FrozenBackbone, Source
+from bcn_keras.training.sources import Source
 
 SAMPLE = 256  # Pictures that settle the projection, and the centre and scale of each part.
 BLOCK = 1024  # Rows held at once when the design is streamed.
@@ -45,10 +44,10 @@ class Design:
             name: float(part.var(axis=0).sum() ** 0.5) or 1.0 for name, part in parts.items()
         }
 
-    def over(self, backbone: FrozenBackbone, pictures: Index) -> "Design":
-        """The same expansion of other pictures, or of another view of them."""
-        other, pooling = copy.copy(self), self.descriptors.frozen[-1]
-        other.descriptors = backbone.features(pictures, pooling.input).then(pooling)
+    def over(self, descriptors: Source) -> "Design":
+        """The same expansion of other pictures, of another view, or of fewer parts."""
+        other = copy.copy(self)
+        other.descriptors = descriptors
         return other
 
     def load(self, rows: np.ndarray, names: Iterable[str]) -> Parts:
