@@ -45,7 +45,10 @@ def compare(variants_file: str, output: str, seeds: str, shared: dict[str, Any])
     results: dict[str, list[dict[str, Any]]] = {name: [] for name in variants}
     for name, given in variants.items():
         for seed in whole_numbers("seeds", seeds):
-            result = _result(given | {"seed": seed}, Path(output, "results"), strategy)
+            try:
+                result = _result(given | {"seed": seed}, Path(output, "results"), strategy)
+            except UserError as error:
+                raise UserError(f"{name}, seed {seed}: {error}") from None
             log.info("%s, seed %d: %.1f%%", name, seed, 100 * result["balanced_accuracy"])
             results[name].append(result)
     write_report(Path(output), results)

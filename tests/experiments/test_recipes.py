@@ -56,3 +56,10 @@ def test_compare(photos, tiny_resnet, tmp_path):
     mean, spread = sum(plain) / 2, abs(plain[0] - plain[1]) / 2**0.5
     assert f"| Plain   | {mean:.1f} ± {spread:.1f}" in (tmp_path / "table.md").read_text()
     assert {path.name for path in tmp_path.glob("*.png")} == {"accuracy.png", "norms.png"}
+
+
+def test_compare_names_the_variant_that_fails(photos, tiny_resnet, tmp_path):
+    (tmp_path / "list.txt").write_text("Wild: --optimizer=sgd --learning_rate=1e38\n")
+    shared = {"data": str(photos), "backbone": tiny_resnet, "image_size": 32, "head_epochs": 3}
+    with pytest.raises(UserError, match=r"^Wild, seed 4: .*learning_rate"):
+        compare(str(tmp_path / "list.txt"), str(tmp_path), "4", shared)
