@@ -57,6 +57,13 @@ class Classifier:
     def layer(self, name: str) -> keras.Layer | None:
         return next((x for x in self.pooling.layers + self.scorer.layers if x.name == name), None)
 
+    def layers_below_head(self) -> list[keras.Layer]:
+        """The trunk's layers, without those above the earlier map if the head reads only that."""
+        trunk = self.backbone.get_layer("trunk")
+        if self.pooling.input.keys() == {"earlier_map"}:
+            trunk = keras.Model(trunk.input, trunk.outputs[1])
+        return trunk.layers
+
     def low_rank_layers(self) -> dict[str, layers.LowRankBilinear]:
         """By the descriptor that each scores."""
         names = (name for name in self.scorer.input if name != "vector")

@@ -142,9 +142,10 @@ class Stages:
         return rate * schedule.batch_size / (schedule.reference_batch_size or schedule.batch_size)
 
     def _kept_layers(self) -> list[keras.Layer]:
-        schedule = self.settings.schedule
-        layers = [x for x in self.classifier.backbone.get_layer("trunk").layers if x.weights]
+        schedule, trunk = self.settings.schedule, self.classifier.backbone.get_layer("trunk")
+        layers = [x for x in self.classifier.layers_below_head() if x.weights]
         kept = layers[: round(schedule.frozen_fraction * len(layers))]
+        kept += [x for x in trunk.layers if x.weights and x not in layers]  # They get no gradient.
         if schedule.freeze_batch_norm:
             kept += [x for x in layers if isinstance(x, keras.layers.BatchNormalization)]
         return kept

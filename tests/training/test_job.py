@@ -1,5 +1,6 @@
 """Whole runs with gradient stages."""
 
+import itertools
 import json
 import shutil
 
@@ -109,6 +110,19 @@ def test_the_run_folder(train, tmp_path, photos, tiny_resnet):
     changed = [not np.array_equal(*pair) for pair in zip(before, after, strict=True)]
     assert changed == sorted(changed)  # The first layers stay, and the last ones train.
     assert 0 < sum(changed) < len(changed)
+
+
+@pytest.mark.parametrize("backbone", ["tiny_resnet", "tiny_dinov2"])
+def test_a_full_stage_on_the_earlier_map_trains_the_layers_below_it(
+    train, tmp_path, request, backbone
+):
+    backbone = request.getfixturevalue(backbone)
+    flags = {"head": "lrbp", "map_stage": "earlier", "reduced_dim": 8, "frozen_fraction": 0.5}
+    run = train(tmp_path, recipe="none", backbone=backbone, head_epochs=0, epochs=1, **flags)
+    before = build_backbone(ModelSettings(backbone), 32).get_weights()
+    after = classifier_of(run).backbone.get_weights()
+    changed = [not np.array_equal(*pair) for pair in zip(before, after, strict=True)]
+    assert [state for state, _ in itertools.groupby(changed)] == [False, True, False]
 
 
 def test_rebalancing_changes_only_what_it_should(train, tmp_path):
