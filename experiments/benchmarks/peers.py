@@ -64,12 +64,20 @@ def _outputs(forward: Any, rows: list[tuple[str, int]]) -> np.ndarray:
         return np.concatenate([forward(x).numpy().copy() for x in batches])
 
 
-def _accuracies(logits: np.ndarray, train: list[Any], test: list[Any]) -> dict[str, float]:
-    labels, prior = np.array([y for _, y in test]), np.log(np.bincount([y for _, y in train]))
+def _balanced_accuracy(scores: np.ndarray, labels: np.ndarray) -> float:
     weights = 1 / np.bincount(labels)[labels]
+    return float(np.average(scores.argmax(axis=1) == labels, weights=weights))
+
+
+def _labels(rows: list[tuple[str, int]]) -> np.ndarray:
+    return np.array([label for _, label in rows])
+
+
+def _accuracies(logits: np.ndarray, train: list[Any], test: list[Any]) -> dict[str, float]:
+    prior = np.log(np.bincount(_labels(train)))
     return {
-        name: float(np.average(scores.argmax(axis=1) == labels, weights=weights))
-        for name, scores in (("uncorrected", logits), ("balanced_accuracy", logits - prior))
+        "uncorrected": _balanced_accuracy(logits, _labels(test)),
+        "balanced_accuracy": _balanced_accuracy(logits - prior, _labels(test)),
     }
 
 
@@ -93,13 +101,20 @@ def fine_tune(manifest: str) -> dict[str, float]:
 def probe(manifest: str) -> dict[str, float]:
     """Logistic regression on DINOv2-small's class token, with the log prior subtracted."""
     from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import GridSearchCV
 
     train, test = _splits(manifest)
     model = _backbone("dinov2_small")
     seen, unseen = (_outputs(lambda x: model(x).pooler_output, rows) for rows in (train, test))
-    # On raw tokens, whose norm is near 45, the default penalty leaves it far too confident.
-    linear = LogisticRegression(C=0.01, max_iter=1000).fit(seen, [label for _, label in train])
-    return _accuracies(linear.decision_function(unseen), train, test)
+    prior = np.log(np.bincount(_labels(train)))
+    # No one penalty suits both sets, and a poor one would make the probe too easy to beat.
+    search = GridSearchCV(
+        LogisticRegression(max_iter=1000),
+        {"C": np.logspace(-3, 2, 6)},
+        scoring=lambda linear, x, y: _balanced_accuracy(linear.decision_function(x) - prior, y),
+        cv=3,  # The rarest classes have three pictures.
+    ).fit(seen, _labels(train))
+    return _accuracies(search.decision_function(unseen), train, test) | search.best_params_
 
 
 def _train_on(model: Any, optimizer: Any, x: torch.Tensor, y: torch.Tensor) -> None:
