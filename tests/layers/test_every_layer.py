@@ -79,8 +79,10 @@ def test_mixed_precision(make, shape, out):
     exact = make()
     exact.build(x.shape)
     exact.set_weights(layer.get_weights())
+    tolerance = 1e-5
+    if isinstance(layer, layers.GatedASPP):  # No head, so it computes in half precision.
+        x, tolerance = x / 300, 0.05  # Large inputs shut the gate, and leave nothing to compare.
     actual, expected = (to_numpy(keras.ops.cast(each(x), "float32")) for each in (layer, exact))
-    tolerance = 0.05 if isinstance(layer, layers.GatedASPP) else 1e-5  # The gate is no head.
     np.testing.assert_allclose(actual, expected, atol=tolerance * abs(expected).max())
 
 

@@ -1,6 +1,5 @@
 """Each pooling against its definition, written out in NumPy."""
 
-import keras
 import numpy as np
 import pytest
 import scipy.linalg
@@ -63,7 +62,6 @@ def test_tensor_sketch_is_a_count_sketch_of_the_outer_product(dim):
 
 @pytest.mark.parametrize("sketch", [layers.RandomMaclaurin, layers.TensorSketch])
 def test_sketches_approach_the_polynomial_kernel_as_d_grows(sketch):
-    keras.utils.set_random_seed(0)
     local = abs(normal(8, 5, 128))
     kernel = np.square(np.einsum("anc,bmc->abnm", local, local)).sum(axis=(2, 3))
 
