@@ -36,7 +36,6 @@ py_library(
         "@pypi//tensorboard",
         "@pypi//tensorflow",
         "@pypi//tensorflow_datasets",
-        "@pypi//tensorflow_serving_api",
         "@pypi//tqdm",
     ],
 )
@@ -72,10 +71,11 @@ py_library(
     deps = [
         ":library",
         "@pypi//build",
+        "@pypi//flit_core",
         "@pypi//hypothesis",
         "@pypi//pytest",
         "@pypi//selenium",
-        "@pypi//setuptools",
+        "@pypi//tensorflow_serving_api",
     ],
 )
 

@@ -30,6 +30,8 @@ def run(
     if {"--help", "-h", "--helpshort", "--helpfull"} & set(sys.argv[1:]):
         print(flags.help_text(settings, summary or ""))
         return
+    # `bazel run` starts a program in its own tree, and says here where the user stood.
+    os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
     try:
         given = flags.parse(settings, sys.argv[1:])
         settings.from_values(given)  # Refuses a bad value before the slow imports.

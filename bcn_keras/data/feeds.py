@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.data.sampling import Sampler
-from bcn_keras.data.settings import PictureSettings
 from bcn_keras.data.transforms import prepare
 
 

@@ -1,7 +1,6 @@
-"""Which pictures to read, and how they become a model's input."""
+"""Which pictures to read."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from bcn_keras.options import Options, option
 
@@ -25,21 +24,6 @@ class DataSettings(Options):
     )
     imbalance_seed: int = option(0, "Decides which classes and pictures that cut keeps.", 0)
     strict_pictures: bool = option(False, "Stop at a missing or damaged picture; do not skip it.")
-
-
-@dataclass(frozen=True)
-class PictureSettings(Options):
-    """Pictures"""
-
-    image_size: int = option(224, "The side of the model's square input, in pixels.", 16, 2048)
-    crop_fraction: float = option(
-        1.0, "The share of the shorter side that the centre crop keeps.", 0.1, 1
-    )
-    augmentation: Literal["none", "flip", "crop", "resized_crop"] = option(
-        "crop",
-        "In training: nothing, a random flip, a flip and a random crop, or a flip and a crop of "
-        "random area and shape.",
-    )
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from bcn_keras.data.decoding import decode
-from bcn_keras.data.settings import PictureSettings
+from bcn_keras.data.picture_settings import PictureSettings
 
 CROP_FRACTION = 0.875  # Of a random crop, where evaluation keeps the whole shorter side.
 AREAS = (0.08, 1.0)

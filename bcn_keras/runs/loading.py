@@ -8,7 +8,7 @@ from typing import Self
 import keras
 
 import bcn_keras.layers  # noqa: F401  (registers the layers that a stored model uses)
-from bcn_keras.data.settings import PictureSettings
+from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.errors import UserError, first_line
 from bcn_keras.runs.folder import MODEL
 from bcn_keras.runs.record import RunRecord

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from bcn_keras.data.settings import PictureSettings
+from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.data.transforms import centre_crops, prepare
 from bcn_keras.errors import UserError
 from bcn_keras.files import atomic, printable, write_json

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from tensorflow_serving.apis import prediction_log_pb2
+from google.protobuf.wrappers_pb2 import BytesValue
 
 FILE = "tf_serving_warmup_requests"
 
@@ -19,7 +19,13 @@ def write_warmup(folder: Path, image_size: int) -> None:
     ]
     with tf.io.TFRecordWriter(str(folder / FILE)) as writer:
         for signature, name, value in requests:
-            entry = prediction_log_pb2.PredictionLog()
-            entry.predict_log.request.model_spec.signature_name = signature
-            entry.predict_log.request.inputs[name].CopyFrom(tf.make_tensor_proto(value))
-            writer.write(entry.SerializeToString())
+            tensor = tf.make_tensor_proto(value).SerializeToString()
+            model_spec = _field(3, signature.encode())
+            inputs = _field(1, name.encode()) + _field(2, tensor)
+            request = _field(1, model_spec) + _field(2, inputs)
+            writer.write(_field(6, _field(1, request)))  # PredictionLog.predict_log.request
+
+
+def _field(number: int, contents: bytes) -> bytes:
+    """A protobuf field that holds bytes or a message, which spares users TF Serving's package."""
+    return bytes([number << 3 | 2]) + BytesValue(value=contents).SerializeToString()[1:]

@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from bcn_keras.data.feeds import Feed, file_keys, picture_feed
 from bcn_keras.data.index import Index
-from bcn_keras.data.settings import PictureSettings
+from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.files import atomic, cache_folder
 from bcn_keras.models.acceleration import for_inference
 from bcn_keras.serving.inference import Inference

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from bcn_keras.data.settings import DataSettings, PictureSettings
+from bcn_keras.data.picture_settings import PictureSettings
+from bcn_keras.data.settings import DataSettings
 from bcn_keras.errors import UserError
 from bcn_keras.models.settings import ModelSettings
 from bcn_keras.options import Options, option, whole_numbers

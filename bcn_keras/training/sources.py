@@ -12,7 +12,7 @@ import tensorflow as tf
 from bcn_keras.console import log
 from bcn_keras.data.feeds import Feed, array_feed, picture_feed
 from bcn_keras.data.index import Index
-from bcn_keras.data.settings import PictureSettings
+from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.models.acceleration import for_inference
 from bcn_keras.models.classifier import chain
 from bcn_keras.runs.loading import Run

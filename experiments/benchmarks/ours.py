@@ -12,8 +12,8 @@ with loading_tensorflow():
     import tensorflow as tf
 
     from bcn_keras.data.feeds import Feed, picture_feed, training_batches
+    from bcn_keras.data.picture_settings import PictureSettings
     from bcn_keras.data.sampling import Sampler
-    from bcn_keras.data.settings import PictureSettings
     from bcn_keras.models.acceleration import for_inference, for_training
     from bcn_keras.models.backbones import build_backbone
     from bcn_keras.models.classifier import Classifier

@@ -16,7 +16,8 @@ from bcn_keras.cli import flags
 from bcn_keras.console import log
 from bcn_keras.data.checking import check_pictures
 from bcn_keras.data.index import Index
-from bcn_keras.data.settings import DataSettings, PictureSettings
+from bcn_keras.data.picture_settings import PictureSettings
+from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources import read_index
 from bcn_keras.data.sources.text import read_text
 from bcn_keras.errors import UserError

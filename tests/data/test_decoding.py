@@ -11,7 +11,7 @@ from bcn_keras.data import checking
 from bcn_keras.data.conversion import to_plain_png
 from bcn_keras.data.decoding import decode
 from bcn_keras.data.index import Index, Record
-from bcn_keras.data.settings import PictureSettings
+from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.data.sources.folders import find_pictures
 from bcn_keras.data.transforms import prepare
 from bcn_keras.errors import UserError
