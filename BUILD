@@ -33,6 +33,7 @@ py_library(
         "@pypi//scikit_image",
         "@pypi//scikit_learn",
         "@pypi//scipy",
+        "@pypi//sentencepiece",
         "@pypi//tensorboard",
         "@pypi//tensorflow",
         "@pypi//tensorflow_datasets",

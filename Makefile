@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LAYER_TESTS := tests/layers tests/losses tests/ops
 
-.PHONY: demo test test-layers lint
+.PHONY: demo test test-layers test-install lint
 
 # Python compiles the modules that it imports, once. pip would compile them all, which takes minutes.
 unexport PYTHONDONTWRITEBYTECODE
@@ -15,13 +15,13 @@ test test-layers: export TF_NUM_INTRAOP_THREADS = 1
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -r requirements.txt
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
-	$(BIN)/python -c "import bcn_keras.training.job, keras_hub" 2>/dev/null
+	$(BIN)/python -c "import bcn_keras.api, keras_hub" 2>/dev/null
 	touch $@
 
 demo: .venv/installed
 	rm -rf runs/demo
 	$(BIN)/python -m experiments.draw_beetles runs/demo/photos
-	$(BIN)/python -m bcn_keras.train --data=runs/demo/photos --workdir=runs/demo/run --image_size=112
+	$(BIN)/python -m bcn_keras.train --data=runs/demo/photos --workdir=runs/demo/run --recipe=quick --image_size=112
 	$(BIN)/python -m bcn_keras.export --workdir=runs/demo/run --export_dir=runs/demo/export
 
 test: .venv/installed
@@ -39,6 +39,13 @@ test: .venv/installed
 test-layers: .newest/installed
 	PYTHONPATH=$(CURDIR)/.newest/keras $(BIN)/python -m pytest -n 2 $(LAYER_TESTS)
 	KERAS_BACKEND=jax JAX_DISABLE_MOST_OPTIMIZATIONS=1 .newest/bin/python -m pytest -n 2 $(LAYER_TESTS)
+
+# The wheel with no pins, in an empty environment outside the checkout, as users get it.
+test-install: .venv/installed
+	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
+	$(BIN)/python -m build --wheel --no-isolation --outdir "$$scratch" >/dev/null; \
+	cd "$$scratch"; $(PYTHON) -m venv env; env/bin/pip install --quiet --no-compile *.whl; \
+	env/bin/python "$(CURDIR)/tests/installed.py"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,16 +1,46 @@
 """Accurate, calibrated, servable classifiers from long-tailed photos."""
 
-import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
-__all__ = ["load_model", "predict_files"]
+from bcn_keras.errors import UserError
 
-# Imported on first use, so that the layers work where TensorFlow is not installed.
-_HOMES = {"load_model": "bcn_keras.runs.loading", "predict_files": "bcn_keras.serving.prediction"}
+if TYPE_CHECKING:
+    from bcn_keras.api import (
+        Run,
+        check,
+        fit,
+        load_backbone,
+        load_dataset,
+        load_model,
+        open_run,
+        predict_files,
+    )
+
+__version__ = "0.2.0"
+__all__ = [
+    "Run",
+    "UserError",
+    "check",
+    "fit",
+    "load_backbone",
+    "load_dataset",
+    "load_model",
+    "open_run",
+    "predict_files",
+]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """The API is imported on first use, so that the layers work without TensorFlow."""
+    if name not in __all__:
         raise AttributeError(f"module 'bcn_keras' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    from bcn_keras.runtime import loading_tensorflow
+
+    with loading_tensorflow():
+        from bcn_keras import api
+    globals().update({each: getattr(api, each) for each in __all__})
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

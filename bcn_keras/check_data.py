@@ -5,15 +5,10 @@ python -m bcn_keras.check_data --data=photos --output=checks
 
 from typing import Any
 
-from bcn_keras.audit.settings import AuditSettings
+import bcn_keras
 from bcn_keras.cli import command
-
-
-def _main(given: dict[str, Any]) -> None:
-    with command.loading_tensorflow():
-        from bcn_keras.audit.job import check_data
-    check_data(AuditSettings.from_values(given))
-
+from bcn_keras.pipeline.settings import AuditSettings
 
 if __name__ == "__main__":
-    command.run(_main, AuditSettings, __doc__)
+    usual: dict[str, Any] = {"output": AuditSettings.output}  # From Python, nothing is written.
+    command.run(lambda given: bcn_keras.check(**usual | given), AuditSettings, __doc__)

@@ -3,17 +3,8 @@
 python -m bcn_keras.compress --workdir=runs/bilinear --output=runs/low_rank --rank=8
 """
 
-from typing import Any
-
 from bcn_keras.cli import command
-from bcn_keras.training.settings import CompressSettings
-
-
-def _main(given: dict[str, Any]) -> None:
-    with command.loading_tensorflow():
-        from bcn_keras.training.compression import compress
-    compress(CompressSettings(**given))
-
+from bcn_keras.pipeline.settings import CompressSettings
 
 if __name__ == "__main__":
-    command.run(_main, CompressSettings, __doc__)
+    command.run(command.on_run("compress"), CompressSettings, __doc__)

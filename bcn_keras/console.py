@@ -1,13 +1,25 @@
 """What a running job tells its user."""
 
+import contextlib
+import contextvars
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tqdm import tqdm
 
 log = logging.getLogger("bcn_keras")
+_shows_progress = contextvars.ContextVar("shows_progress", default=False)
+
+
+@contextlib.contextmanager
+def showing_progress(shown: bool) -> Iterator[None]:
+    before = _shows_progress.set(shown)
+    try:
+        yield
+    finally:
+        _shows_progress.reset(before)
 
 
 def progress(description: str | None, total: int, unit: str = "pictures", **options: Any) -> tqdm:
@@ -18,7 +30,7 @@ def progress(description: str | None, total: int, unit: str = "pictures", **opti
         unit=f" {unit}",
         mininterval=0.2 if sys.stderr.isatty() else 30,
         maxinterval=60,
-        disable=not description or not log.isEnabledFor(logging.INFO),
+        disable=not (description and _shows_progress.get()),
         **{"delay": 1, **options},
     )
 

@@ -3,17 +3,8 @@
 python -m bcn_keras.explain --workdir=runs/photos --images=wren.jpg --output=maps
 """
 
-from typing import Any
-
-from bcn_keras.analysis.settings import ExplainSettings
 from bcn_keras.cli import command
-
-
-def _main(given: dict[str, Any]) -> None:
-    with command.loading_tensorflow():
-        from bcn_keras.analysis.explanation import explain
-    explain(ExplainSettings.from_values(given))
-
+from bcn_keras.pipeline.settings import ExplainSettings
 
 if __name__ == "__main__":
-    command.run(_main, ExplainSettings, __doc__)
+    command.run(command.on_run("explain"), ExplainSettings, __doc__)

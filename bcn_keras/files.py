@@ -1,12 +1,15 @@
 """Where the cache lives, and writing that a kill cannot leave half done."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def cache_folder(name: str) -> Path:

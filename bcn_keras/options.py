@@ -3,6 +3,8 @@
 import dataclasses
 import difflib
 import math
+import numbers
+import os
 import types
 import typing
 from collections.abc import Collection
@@ -52,9 +54,21 @@ def unknown_name(flag: str, value: object, known: Collection[str], more: str = "
     return UserError(f"--{flag}={value} is not known.{hint} Choose from: {', '.join(known)}{more}.")
 
 
+def _typed(field: dataclasses.Field, value: Any) -> Any:
+    kind = str if choices(field) else value_type(field)
+    if kind is str and isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    accepted: Any = {str: (str, os.PathLike, int), int: numbers.Integral, float: numbers.Real}
+    if not isinstance(value, accepted.get(kind, kind)):
+        raise UserError(f"`{field.name}` must be of type {kind.__name__}, not {value!r}.")
+    return kind(value)
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     """A group of settings that checks each value against its field."""
+
+    MOST_USED: typing.ClassVar[tuple[str, ...]] = ()  # The flags that --help leads with.
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -98,6 +112,19 @@ class Options:
         return cls(
             **own, **{name: group.from_values(values) for name, group in cls.groups().items()}
         )
+
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> typing.Self:
+        return cls.from_values(cls.given(keywords))
+
+    @classmethod
+    def given(cls, keywords: dict[str, Any]) -> dict[str, Any]:
+        """A Python caller's keywords as the flags' parser would give them. `None` is not given."""
+        fields = {field.name: field for field in cls.flags()}
+        for name in keywords.keys() - fields.keys():
+            close = difflib.get_close_matches(name, fields, n=1, cutoff=0)
+            raise UserError(f"`{name}` is not a keyword here. Did you mean `{close[0]}`?")
+        return {k: _typed(fields[k], value) for k, value in keywords.items() if value is not None}
 
     def updated(self, **values: Any) -> typing.Self:
         current = self.values()

@@ -3,17 +3,8 @@
 python -m bcn_keras.predict --workdir=runs/photos --images=new_photos --output=labels.csv
 """
 
-from typing import Any
-
 from bcn_keras.cli import command
-from bcn_keras.serving.settings import PredictSettings
-
-
-def _main(given: dict[str, Any]) -> None:
-    with command.loading_tensorflow():
-        from bcn_keras.serving.prediction import predict
-    predict(PredictSettings.from_values(given))
-
+from bcn_keras.pipeline.settings import PredictSettings
 
 if __name__ == "__main__":
-    command.run(_main, PredictSettings, __doc__)
+    command.run(command.on_run("write_predictions"), PredictSettings, __doc__)

@@ -6,17 +6,9 @@ The defaults below are those of --recipe=none. The automatic recipe replaces som
 you do not set, and prints which.
 """
 
-from typing import Any
-
+import bcn_keras
 from bcn_keras.cli import command
-from bcn_keras.training.settings import TrainSettings
-
-
-def _main(given: dict[str, Any]) -> None:
-    with command.loading_tensorflow():
-        from bcn_keras.training.job import train
-    train(given)
-
+from bcn_keras.recipe.settings import TrainSettings
 
 if __name__ == "__main__":
-    command.run(_main, TrainSettings, __doc__)
+    command.run(lambda given: bcn_keras.fit(**given), TrainSettings, __doc__)

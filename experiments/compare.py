@@ -10,8 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bcn_keras.cli import command
+from bcn_keras.console import showing_progress
 from bcn_keras.options import Options, option
-from bcn_keras.training.settings import TrainSettings
+from bcn_keras.recipe.settings import TrainSettings
+from bcn_keras.runtime import loading_tensorflow
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,12 @@ class CompareSettings(Options):
 
 
 def _main(given: dict[str, Any]) -> None:
-    with command.loading_tensorflow():
+    with loading_tensorflow():
         from experiments.comparison.runs import compare
     settings = CompareSettings.from_values(given)
     shared = {name: value for name, value in given.items() if name in settings.job.values()}
-    compare(settings.variants, settings.output, settings.seeds, shared)
+    with showing_progress(True):
+        compare(settings.variants, settings.output, settings.seeds, shared)
 
 
 if __name__ == "__main__":

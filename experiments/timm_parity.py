@@ -46,21 +46,20 @@ def save(folder: Path) -> None:
 
 
 def check(folder: Path) -> None:
+    from bcn_keras.backbones import build_backbone, describe, hub
     from bcn_keras.layers import FullyConnectedPooling
     from bcn_keras.models.acceleration import for_inference
-    from bcn_keras.models.backbones import build_backbone, hub
-    from bcn_keras.models.settings import ModelSettings
 
     worst = 0.0
     for name in TIMM_NAMES:
-        settings = ModelSettings(name, str(folder / f"{name}.safetensors"))
-        backbone, theirs = build_backbone(settings, 224), np.load(folder / f"{name}.npz")
+        spec = describe(name, str(folder / f"{name}.safetensors"))
+        backbone, theirs = build_backbone(spec, 224), np.load(folder / f"{name}.npz")
         maps = backbone(PIXELS)["map"]
         pairs = {"map": maps, "folded map": for_inference(backbone)(PIXELS)["map"]}
         if name == "vgg16":
             dense = FullyConnectedPooling()
             dense.build(maps.shape)
-            dense.set_weights(hub.vgg_dense_weights(settings))
+            dense.set_weights(hub.vgg_dense_weights(spec))
             pairs["fc7"] = dense(maps)
         for what, ours in pairs.items():
             expected = theirs[what.split()[-1]]

@@ -7,7 +7,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from bcn_keras.cli.command import ENVIRONMENT
+from bcn_keras.runtime import ENVIRONMENT
 from tests import helpers
 
 os.environ.update(ENVIRONMENT)
@@ -59,6 +59,11 @@ def photos(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def birds(real_data, tmp_path_factory):
+    return helpers.copy_birds(real_data, tmp_path_factory.mktemp("birds"))
+
+
 def _preset(tmp_path_factory, class_name, **config):
     import keras
     import keras_hub
@@ -90,6 +95,13 @@ def tiny_dinov2(tmp_path_factory):
     return _preset(tmp_path_factory, "DINOV2Backbone", patch_size=8, **sizes, **shape)
 
 
+@pytest.fixture(scope="session")
+def tiny_siglip(tmp_path_factory):
+    from tests.checkpoints import save_siglip
+
+    return save_siglip(tmp_path_factory.mktemp("siglip"))
+
+
 @pytest.fixture
 def narrow_fc(monkeypatch):
     from bcn_keras.layers import FullyConnectedPooling
@@ -100,15 +112,16 @@ def narrow_fc(monkeypatch):
 @pytest.fixture(scope="session")
 def train(photos, tiny_resnet):
     """Trains a tiny model in this process, and gives the run's folder."""
-    from bcn_keras.analysis import results
-    from bcn_keras.training import job
+
+    import bcn_keras
+    from bcn_keras.reports import results
 
     def run(workdir, report=False, **flags):
         usual = {"data": str(photos), "backbone": tiny_resnet, "image_size": 32, "batch_size": 8}
         with pytest.MonkeyPatch.context() as patch:
             if not report:  # It takes longer to draw than the model to train.
                 patch.setattr(results, "render", lambda *_: "")
-            job.train(usual | {"workdir": str(workdir)} | flags)
+            bcn_keras.fit(**usual | {"workdir": workdir} | flags)
         return workdir
 
     return run

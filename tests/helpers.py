@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -28,6 +29,18 @@ def draw_classes(folder, counts, seed=0):
     for name, count in counts.items():
         for number in range(count):
             draw(folder / name / f"{number}.jpg", COLOURS[name], 1000 * seed + number)
+    return folder
+
+
+def copy_birds(real_data, folder):
+    """Five species of CUB as class folders: a long tail of 30 pictures, and 30 to test on."""
+    species = sorted((real_data / "birds/images").iterdir())[::5]
+    for source, count in zip(species, (12, 8, 4, 3, 3), strict=True):
+        files = sorted(source.iterdir())
+        for split, part in {"train": files[:count], "test": files[-6:]}.items():
+            (target := folder / split / source.name).mkdir(parents=True)
+            for file in part:
+                shutil.copy(file, target)
     return folder
 
 

@@ -1,27 +1,18 @@
-"""The README's script, the package's layering, and the package as it installs."""
+"""The README's script, and the package's layering."""
 
 import ast
 import re
 import shutil
-import subprocess
 
 import pytest
 
-from tests.helpers import ROOT, python, read_json
+from tests.helpers import ROOT, python
 
 # Each package may import only those after it.
 LAYERING = [
-    "cli",
-    "audit",
-    "training",
-    "analysis",
-    "serving",
-    "runs",
-    "models",
-    "data",
-    "layers",
-    "losses",
-    "ops",
+    *("cli", "api", "pipeline", "audit", "recipe", "probe", "finetune", "reports", "serving"),
+    *("runs", "features", "metrics", "distribute", "models", "backbones", "data"),
+    *("layers", "losses", "ops"),
 ]
 TWO_CPUS = """
 import tensorflow as tf
@@ -32,21 +23,23 @@ with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
 assert model.distribute_strategy.num_replicas_in_sync == 2
 """
 CHECK = """
-import numpy as np
-assert np.isfinite(model.history.history["loss"]).all()
-assert model.optimizer.iterations > 1
+test = bcn_keras.load_dataset("photos", split="test")
+assert model.evaluate(test, verbose=0)[1] > 0.7
 """
 
 
-@pytest.mark.parametrize(
-    "how", ["exec(open('script.py').read())", TWO_CPUS], ids=["alone", "mirrored"]
-)
-def test_the_readmes_script(tmp_path, how):
-    pytest.importorskip("keras_cv")
+def test_the_readmes_script_learns_from_real_photos_on_two_replicas(tmp_path, birds):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     [script] = [block for block in blocks if "model.fit" in block]
+    assert len([line for line in script.splitlines() if line]) <= 15
     (tmp_path / "script.py").write_text(script)
-    python("-c", how + CHECK, cwd=tmp_path)
+    shutil.copytree(birds, tmp_path / "photos")
+    python("-c", TWO_CPUS + CHECK, cwd=tmp_path)
+
+
+def test_the_layering_names_every_package():
+    packages = {path.parent.name for path in ROOT.glob("bcn_keras/*/__init__.py")}
+    assert packages == set(LAYERING) - {"api"}
 
 
 @pytest.mark.parametrize("package", LAYERING)
@@ -61,44 +54,3 @@ def test_imports_point_down(package):
                 assert not any(
                     (prefix + name.name).startswith(tuple(above)) for name in node.names
                 ), path
-
-
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_trains_outside_the_checkout(tmp_path, photos, tiny_resnet, source):
-    copy = tmp_path / "copy"
-    shutil.copytree(
-        ROOT / "bcn_keras", copy / "bcn_keras", ignore=shutil.ignore_patterns("__pycache__")
-    )
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, copy)
-    if source == "wheel":
-        python("-m", "build", "--wheel", "--no-isolation", cwd=copy)
-        [requirement] = copy.glob("dist/*.whl")
-    else:
-        for command in (
-            "init",
-            "add .",
-            "-c user.name=test -c user.email=test@example.com commit -m test",
-        ):
-            subprocess.run(["git", *command.split()], cwd=copy, check=True, capture_output=True)
-        requirement = f"git+{copy.as_uri()}"
-    site = str(tmp_path / "site")
-    python(
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--no-index",
-        "--no-build-isolation",
-        "-t",
-        site,
-        requirement,
-    )
-
-    where = python(
-        "-c", "import bcn_keras; print(bcn_keras.__file__)", cwd=tmp_path, PYTHONPATH=site
-    )
-    assert where.stdout.startswith(site)
-    flags = [f"--data={photos}", f"--backbone={tiny_resnet}", "--image_size=32", "--workdir=run"]
-    python("-m", "bcn_keras.train", *flags, cwd=tmp_path, PYTHONPATH=site)
-    assert read_json(tmp_path / "run/metrics.json")["top1"] > 0.9

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from bcn_keras.analysis import drawing
 from bcn_keras.data.index import Index
+from bcn_keras.reports import drawing
 from bcn_keras.spreadsheets import writing_rows
 
 SPLITS = ("train", "val", "test")

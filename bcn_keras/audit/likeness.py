@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 import scipy.special
 
-from bcn_keras.analysis.calibration import HeldOut, fit_temperature, picture_weights
 from bcn_keras.audit.findings import Finding
 from bcn_keras.data.holdout import assign_folds, find_units, near_duplicate_radius
 from bcn_keras.data.index import Index
-from bcn_keras.training.direct import solvers
-from bcn_keras.training.direct.search import FOLDS
+from bcn_keras.metrics.calibration import HeldOut, fit_temperature, picture_weights
+from bcn_keras.probe import solvers
+from bcn_keras.probe.search import FOLDS
 
 VALUES_AT_ONCE = 2**24
 PENALTY = 0.5

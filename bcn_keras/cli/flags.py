@@ -74,7 +74,9 @@ def describe(field: dataclasses.Field) -> str:
 
 def help_text(settings: type[Options], summary: str) -> str:
     lines = [summary.strip(), "", "--flagfile=FILE reads flags from a file, one on each line."]
-    for title, fields in groups(settings).items():
+    by_name = {field.name: field for field in settings.flags()}
+    first = {"What most people need": [by_name[name] for name in settings.MOST_USED]}
+    for title, fields in ((first if settings.MOST_USED else {}) | groups(settings)).items():
         lines += ["", f"{title}:"]
         for field in fields:
             name, indent = f"  --{field.name:<21} ", " " * 26

@@ -2,12 +2,17 @@
 
 import importlib
 
-from bcn_keras.analysis.settings import EvaluateSettings, ExplainSettings
-from bcn_keras.audit.settings import AuditSettings
 from bcn_keras.cli import flags
 from bcn_keras.options import Options
-from bcn_keras.serving.settings import ExportSettings, PredictSettings
-from bcn_keras.training.settings import CompressSettings, TrainSettings
+from bcn_keras.pipeline.settings import (
+    AuditSettings,
+    CompressSettings,
+    EvaluateSettings,
+    ExplainSettings,
+    ExportSettings,
+    PredictSettings,
+)
+from bcn_keras.recipe.settings import TrainSettings
 
 COMMANDS: dict[str, type[Options]] = {
     "check_data": AuditSettings,
@@ -24,13 +29,16 @@ PREFACE = """# Flags
 `--help` and `--flagfile=FILE`. A flag that is true or false is turned off as `--name=false`."""
 
 
+def summary(command: str) -> list[str]:
+    """The paragraphs of its docstring, less the example."""
+    first, _, *notes = str(importlib.import_module(f"bcn_keras.{command}").__doc__).split("\n\n")
+    return [first, *map(str.strip, notes)]
+
+
 def reference() -> str:
     parts, first_use = [PREFACE], dict[str, str]()
     for command, settings in COMMANDS.items():
-        summary, _, *notes = str(importlib.import_module(f"bcn_keras.{command}").__doc__).split(
-            "\n\n"
-        )
-        parts += [f"## {command}", summary, *map(str.strip, notes)]
+        parts += [f"## {command}", *summary(command)]
         for title, fields in flags.groups(settings).items():
             if (owner := first_use.setdefault(title, command)) != command:
                 parts.append(f"**{title}:** as for [{owner}](#{owner}).")

@@ -2,7 +2,6 @@
 
 import contextlib
 
-import numpy as np
 from PIL import Image
 
 from bcn_keras.data.index import Index
@@ -10,13 +9,13 @@ from bcn_keras.data.index import Index
 SAMPLE = 64
 
 
-def typical_side(index: Index) -> float:
-    """The median shorter side, from the headers of a few training pictures. 0 if none opens."""
-    files, sides = index.split("train").paths, []
+def sample_sizes(index: Index) -> tuple[tuple[int, int], ...]:
+    """The (width, height) of a few training pictures, from their headers."""
+    files, sizes = index.split("train").paths, []
     for file in files[:: max(len(files) // SAMPLE, 1)]:
         with (
             contextlib.suppress(OSError, ValueError, Image.DecompressionBombError),
             Image.open(file) as picture,
         ):
-            sides.append(min(picture.size))
-    return float(np.median(sides or [0]))
+            sizes.append(picture.size)
+    return tuple(sizes)

@@ -20,34 +20,34 @@ Box = tuple[tf.Tensor, tf.Tensor]  # The top left corner and the size, each as (
 def prepare(
     contents: tf.Tensor, settings: PictureSettings, seed: tf.Tensor | None = None
 ) -> tf.Tensor:
-    """The centre crop, or with a `seed` of two integers the augmented picture that it decides."""
+    """The framed picture, or with a `seed` of two integers the augmented one that it decides."""
     size, fraction = settings.image_size, settings.crop_fraction
     augmentation = "none" if seed is None else settings.augmentation
     if augmentation == "crop" and fraction == 1:
         fraction = CROP_FRACTION
     min_side = 2 * size if augmentation == "resized_crop" else math.ceil(size / fraction)
     picture = decode(contents, min_side)
-    shape = tf.shape(picture)[:2]
-
     if augmentation == "none":
-        return _resize(picture, _square(shape, fraction, 0.5), size)
+        return framed(picture[None], settings)[0]
+
     draws = tf.random.stateless_uniform([3 + 2 * ATTEMPTS], seed)
     flip, place, attempts = draws[0], draws[1:3], tf.reshape(draws[3:], (2, ATTEMPTS))
+    shape = tf.shape(picture)[:2]
     if augmentation == "resized_crop":
         box = _random_box(shape, attempts, place)
     else:
-        box = _square(shape, fraction, place if augmentation == "crop" else 0.5)
-    pixels = _resize(picture, box, size)
-    return tf.cond(flip < 0.5, lambda: tf.reverse(pixels, [1]), lambda: pixels)
+        box = _kept(shape, settings, fraction, place if augmentation == "crop" else 0.5)
+    pixels = _squared(picture[None], box, settings)[0]
+    if augmentation == "turn":
+        pixels = tf.image.rot90(pixels, tf.cast(4 * place[0], tf.int32))
+    pixels = tf.cond(flip < 0.5, lambda: tf.reverse(pixels, [1]), lambda: pixels)
+    return tf.ensure_shape(pixels, (size, size, 3))
 
 
-def centre_crops(pictures: tf.Tensor, settings: PictureSettings) -> tf.Tensor:
-    """As `prepare`, for a batch of decoded pictures of one size."""
-    (top, left), (height, width) = map(
-        tf.unstack, _square(tf.shape(pictures)[1:3], settings.crop_fraction, 0.5)
-    )
-    crops = pictures[:, top : top + height, left : left + width]
-    return tf.image.resize(crops, (settings.image_size,) * 2, antialias=True)
+def framed(pictures: tf.Tensor, settings: PictureSettings) -> tf.Tensor:
+    """A batch of decoded pictures of one size, as the model sees them outside training."""
+    box = _kept(tf.shape(pictures)[1:3], settings, settings.crop_fraction, 0.5)
+    return _squared(pictures, box, settings)
 
 
 def read_pixels(file: str, settings: PictureSettings) -> np.ndarray:
@@ -55,10 +55,19 @@ def read_pixels(file: str, settings: PictureSettings) -> np.ndarray:
     return prepare(tf.constant(Path(file).read_bytes()), settings).numpy()
 
 
-def _resize(picture: tf.Tensor, box: Box, size: int) -> tf.Tensor:
-    corner, extent = box
-    crop = tf.slice(picture, tf.concat([corner, [0]], 0), tf.concat([extent, [3]], 0))
-    return tf.ensure_shape(tf.image.resize(crop, (size, size), antialias=True), (size, size, 3))
+def _squared(pictures: tf.Tensor, box: Box, settings: PictureSettings) -> tf.Tensor:
+    (top, left), (height, width) = map(tf.unstack, box)
+    crops, size = pictures[:, top : top + height, left : left + width], settings.image_size
+    if settings.framing != "pad":
+        return tf.image.resize(crops, (size, size), antialias=True)
+
+    extent = tf.maximum(tf.cast(tf.round(size * box[1] / tf.reduce_max(box[1])), tf.int32), 1)
+    inner = tf.image.resize(crops, extent, antialias=True)
+    # The median colour of the picture's edge, so that a plain background goes on without a seam.
+    edge = tf.concat([inner[:, 0], inner[:, -1], inner[:, :, 0], inner[:, :, -1]], axis=1)
+    colour = tf.sort(edge, axis=1)[:, tf.shape(edge)[1] // 2, None, None]
+    corner = (size - extent) // 2
+    return tf.image.pad_to_bounding_box(inner - colour, corner[0], corner[1], size, size) + colour
 
 
 def _placed(shape: tf.Tensor, extent: tf.Tensor, place: tf.Tensor | float) -> Box:
@@ -67,9 +76,13 @@ def _placed(shape: tf.Tensor, extent: tf.Tensor, place: tf.Tensor | float) -> Bo
     return tf.minimum(tf.cast(tf.cast(room + 1, tf.float32) * place, tf.int32), room), extent
 
 
-def _square(shape: tf.Tensor, fraction: float, place: tf.Tensor | float) -> Box:
-    side = tf.cast(tf.math.ceil(tf.cast(tf.reduce_min(shape), tf.float32) * fraction), tf.int32)
-    return _placed(shape, tf.stack([side, side]), place)
+def _kept(
+    shape: tf.Tensor, settings: PictureSettings, fraction: float, place: tf.Tensor | float
+) -> Box:
+    """`fraction` of the largest square, or where nothing is to be cut off, of the picture."""
+    whole = tf.fill([2], tf.reduce_min(shape)) if settings.framing == "crop" else shape
+    extent = tf.cast(tf.math.ceil(tf.cast(whole, tf.float32) * fraction), tf.int32)
+    return _placed(shape, extent, place)
 
 
 def _random_box(shape: tf.Tensor, attempts: tf.Tensor, place: tf.Tensor) -> Box:

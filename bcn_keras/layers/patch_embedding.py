@@ -25,19 +25,19 @@ class PatchEmbedding(Layer):
 
     def build(self, input_shape: Shape) -> None:
         patches = self.compute_output_shape(input_shape)[1] - self.prefix_length
-        shapes = {
-            "kernel": (self.patch_size, self.patch_size, input_shape[-1], self.width),
-            "positions": (patches, self.width),
-            "prefix": (1, self.prefix_length, self.width),
-        }
-        self.kernel, self.positions, self.prefix = (
-            self.add_weight(name=name, shape=shape, initializer="zeros")
-            for name, shape in shapes.items()
-        )
+        self.kernel = self._zeros("kernel", *[self.patch_size] * 2, input_shape[-1], self.width)
+        self.positions = self._zeros("positions", patches, self.width)
+        if self.prefix_length:
+            self.prefix = self._zeros("prefix", 1, self.prefix_length, self.width)
+
+    def _zeros(self, name: str, *shape: int) -> Tensor:
+        return self.add_weight(name=name, shape=shape, initializer="zeros")
 
     def call(self, pictures: Tensor) -> Tensor:
         patches = ops.conv(pictures, self.kernel, strides=self.patch_size)
         tokens = ops.reshape(patches, (-1, *self.positions.shape)) + self.positions
+        if not self.prefix_length:
+            return tokens
         prefix = ops.tile(self.prefix, (ops.shape(tokens)[0], 1, 1))
         return ops.concatenate([prefix, tokens], axis=1)
 

@@ -1,4 +1,8 @@
-"""Keras losses for long-tailed classes. Each takes integer or one-hot labels, and logits."""
+"""Keras losses for long-tailed classes.
+
+Each takes labels, (batch,) integers or (batch, classes) one-hot or soft rows, and (batch, classes)
+logits. Under a soft label, as mixup makes, it is the mean of its classes' losses.
+"""
 
 from bcn_keras.losses.class_balanced_focal import ClassBalancedFocal
 from bcn_keras.losses.ldam import LDAM

@@ -3,23 +3,26 @@
 from typing import Any
 
 import keras
-from keras import ops
 
 from bcn_keras.ops import Tensor
-from bcn_keras.ops.arguments import named_arguments
+from bcn_keras.ops.arguments import named_arguments, require
+from bcn_keras.ops.classification import as_targets, smoothed
 
 
 class LogitLoss(keras.losses.Loss):
     """A loss on labels and logits that keeps each argument in an attribute of the same name."""
 
-    def per_picture(self, labels: Tensor, logits: Tensor) -> Tensor:
-        """The (batch,) losses of (batch,) integer labels and (batch, classes) logits."""
+    def __init__(self, label_smoothing: float = 0.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        require(0 <= label_smoothing <= 1, "label_smoothing", "from 0 to 1", label_smoothing)
+        self.label_smoothing = label_smoothing
+
+    def per_picture(self, targets: Tensor, logits: Tensor) -> Tensor:
+        """The (batch,) losses of soft labels and logits, both (batch, classes)."""
         raise NotImplementedError
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        if len(y_true.shape) == 2 and y_true.shape[-1] == y_pred.shape[-1]:
-            y_true = ops.argmax(y_true, axis=-1)
-        return self.per_picture(ops.cast(ops.reshape(y_true, (-1,)), "int32"), y_pred)
+        return self.per_picture(smoothed(as_targets(y_true, y_pred), self.label_smoothing), y_pred)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **named_arguments(self)}

@@ -18,12 +18,21 @@ class ClassBalancedFocal(LogitLoss):
         class_counts: Training pictures per class.
         beta: β. 0 weighs all classes alike; near 1 the weights approach 1 / N_c.
         gamma: γ, how much less a picture counts once it is classified well.
+        label_smoothing: The share of each label that is spread over all the classes.
+
+    Example:
+        >>> loss = ClassBalancedFocal([500, 40, 5])([0, 2], np.eye(3)[:2])
     """
 
     def __init__(
-        self, class_counts: ArrayLike, beta: float = 0.999, gamma: float = 0.5, **kwargs: Any
+        self,
+        class_counts: ArrayLike,
+        beta: float = 0.999,
+        gamma: float = 0.5,
+        label_smoothing: float = 0.0,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(label_smoothing, **kwargs)
         require(0 <= beta < 1, "beta", "from 0 to just under 1", beta)
         require_non_negative(gamma=gamma)
         self.class_counts = checked_counts(class_counts).tolist()
@@ -31,6 +40,6 @@ class ClassBalancedFocal(LogitLoss):
         self.gamma = gamma
         self._weights = effective_number_weights(class_counts, beta)
 
-    def per_picture(self, labels: Tensor, logits: Tensor) -> Tensor:
-        weights = ops.take(ops.convert_to_tensor(self._weights, logits.dtype), labels)
-        return weights * focal(labels, logits, self.gamma)
+    def per_picture(self, targets: Tensor, logits: Tensor) -> Tensor:
+        weights = ops.convert_to_tensor(self._weights, logits.dtype)
+        return focal(targets * weights, logits, self.gamma)

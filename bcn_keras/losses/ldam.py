@@ -7,7 +7,7 @@ from bcn_keras.losses.base import LogitLoss
 from bcn_keras.ops import Tensor
 from bcn_keras.ops.arguments import register, require_non_negative, require_positive
 from bcn_keras.ops.class_weights import checked_counts, ldam_margins
-from bcn_keras.ops.classification import cross_entropy, one_hot_like
+from bcn_keras.ops.classification import margin_cross_entropy
 
 
 @register
@@ -20,12 +20,21 @@ class LDAM(LogitLoss):
         class_counts: Training pictures per class.
         max_margin: The margin of the smallest class.
         scale: The classifier's multiple of the cosine.
+        label_smoothing: The share of each label that is spread over all the classes.
+
+    Example:
+        >>> loss = LDAM([500, 40, 5])([0, 2], np.eye(3)[:2])
     """
 
     def __init__(
-        self, class_counts: ArrayLike, max_margin: float = 0.5, scale: float = 30.0, **kwargs: Any
+        self,
+        class_counts: ArrayLike,
+        max_margin: float = 0.5,
+        scale: float = 30.0,
+        label_smoothing: float = 0.0,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(label_smoothing, **kwargs)
         require_non_negative(max_margin=max_margin)
         require_positive(scale=scale)
         self.class_counts = checked_counts(class_counts).tolist()
@@ -33,6 +42,6 @@ class LDAM(LogitLoss):
         self.scale = scale
         self._margins = scale * ldam_margins(class_counts, max_margin)
 
-    def per_picture(self, labels: Tensor, logits: Tensor) -> Tensor:
+    def per_picture(self, targets: Tensor, logits: Tensor) -> Tensor:
         margins = ops.convert_to_tensor(self._margins, logits.dtype)
-        return cross_entropy(labels, logits - margins * one_hot_like(labels, logits))
+        return margin_cross_entropy(targets, logits, margins)

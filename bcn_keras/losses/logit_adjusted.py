@@ -17,14 +17,20 @@ class LogitAdjusted(LogitLoss):
     Args:
         class_counts: Training pictures per class.
         tau: τ. 1 aims at balanced accuracy, and 0 is plain cross-entropy.
+        label_smoothing: The share of each label that is spread over all the classes.
+
+    Example:
+        >>> loss = LogitAdjusted([500, 40, 5], label_smoothing=0.1)([0, 2], np.eye(3)[:2])
     """
 
-    def __init__(self, class_counts: ArrayLike, tau: float = 1.0, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(
+        self, class_counts: ArrayLike, tau: float = 1.0, label_smoothing: float = 0.0, **kwargs: Any
+    ) -> None:
+        super().__init__(label_smoothing, **kwargs)
         require_non_negative(tau=tau)
         self.class_counts = checked_counts(class_counts).tolist()
         self.tau = tau
         self._offsets = tau * log_prior(class_counts)
 
-    def per_picture(self, labels: Tensor, logits: Tensor) -> Tensor:
-        return cross_entropy(labels, logits + ops.convert_to_tensor(self._offsets, logits.dtype))
+    def per_picture(self, targets: Tensor, logits: Tensor) -> Tensor:
+        return cross_entropy(targets, logits + ops.convert_to_tensor(self._offsets, logits.dtype))

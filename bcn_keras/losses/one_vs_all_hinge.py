@@ -11,10 +11,16 @@ class OneVsAllHinge(LogitLoss):
     """Σ_k max(0, 1 − y_k · s_k): the loss of the low-rank bilinear paper.
 
     Its penalty on the factors is `LowRankBilinear(penalty=1e-4)`.
+
+    Args:
+        label_smoothing: The share of each label that is spread over all the classes.
+
+    Example:
+        >>> loss = OneVsAllHinge()([0, 2], np.eye(3)[:2])
     """
 
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(self, label_smoothing: float = 0.0, **kwargs: Any) -> None:
+        super().__init__(label_smoothing, **kwargs)
 
-    def per_picture(self, labels: Tensor, logits: Tensor) -> Tensor:
-        return one_vs_all_hinge(labels, logits)
+    def per_picture(self, targets: Tensor, logits: Tensor) -> Tensor:
+        return one_vs_all_hinge(targets, logits)

@@ -5,7 +5,7 @@ from keras import ops
 from bcn_keras.losses.base import LogitLoss
 from bcn_keras.ops import Tensor
 from bcn_keras.ops.arguments import register, require_non_negative
-from bcn_keras.ops.classification import cross_entropy
+from bcn_keras.ops.classification import as_targets, cross_entropy
 from bcn_keras.ops.confusion import pairwise_confusion
 
 
@@ -17,13 +17,21 @@ class PairwiseConfusion(LogitLoss):
 
     Args:
         strength: λ.
+        label_smoothing: The share of each label that is spread over all the classes.
+
+    Example:
+        >>> loss = PairwiseConfusion(strength=1.0)([0, 2], np.eye(3)[:2])
     """
 
-    def __init__(self, strength: float = 10.0, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(self, strength: float = 10.0, label_smoothing: float = 0.0, **kwargs: Any) -> None:
+        super().__init__(label_smoothing, **kwargs)
         require_non_negative(strength=strength)
         self.strength = strength
 
-    def per_picture(self, labels: Tensor, logits: Tensor) -> Tensor:
-        confusion = pairwise_confusion(labels, ops.softmax(logits))
-        return cross_entropy(labels, logits) + self.strength * confusion
+    def per_picture(self, targets: Tensor, logits: Tensor) -> Tensor:
+        return cross_entropy(targets, logits)
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        # Unsmoothed, or two pictures of one class would count as partly different.
+        confusion = pairwise_confusion(as_targets(y_true, y_pred), ops.softmax(y_pred))
+        return super().call(y_true, y_pred) + self.strength * confusion

@@ -1,1 +1,1 @@
-"""Backbones, heads, and the classifier that they make together."""
+"""Heads, and the classifier that a backbone and a head make together."""

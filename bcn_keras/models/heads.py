@@ -4,7 +4,7 @@ A pooling gives a `vector`, which a dense layer scores, or sets of local feature
 a `LowRankBilinear` layer scores, or both.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import keras
 
@@ -17,13 +17,13 @@ Features = dict[str, Tensor]
 Pooling = Callable[[Features, ModelSettings], Features]
 
 
-def require_features(features: Features, settings: ModelSettings) -> None:
+def require_features(features: Collection[str], settings: ModelSettings) -> None:
     if settings.head == "token" and "token" not in features:
         raise UserError(
             f"--head=token needs a transformer's class token, and {settings.backbone} has none. "
             "Use --head=average, or --backbone=dinov2_small."
         )
-    if not set(settings.maps.values()) <= features.keys():
+    if not set(settings.maps.values()) <= set(features):
         raise UserError(f"{settings.backbone} gives no earlier map. Use --map_stage=last.")
 
 

@@ -6,7 +6,6 @@ from typing import Literal
 from bcn_keras.errors import UserError
 from bcn_keras.options import Options, option
 
-RANDOM_WEIGHTS = "none"
 # For each --map_stage: a low-rank head's local features, and the backbone's map behind each.
 MAPS = {"last": {"local": "map"}, "earlier": {"earlier_local": "earlier_map"}}
 MAPS["both"] = MAPS["last"] | MAPS["earlier"]
@@ -32,7 +31,8 @@ class ModelSettings(Options):
     backbone: str = option(
         "resnet50",
         "resnet18 to resnet152, resnext50, resnext101, vgg16, vgg19, dinov2_small to "
-        "dinov2_giant, keras_cv:NAME, or a KerasHub handle or preset folder.",
+        "dinov2_giant, siglip2_base, siglip2_large, keras_cv:NAME, or a checkpoint's folder or "
+        "handle, such as hf://google/vit-base-patch16-224.",
     )
     weights: str | None = option(
         None, "none for random ones, a handle, a file or a folder. Default: the backbone's own."
@@ -63,10 +63,6 @@ class ModelSettings(Options):
             raise UserError(f"--rank={self.rank} must be even: half of it counts against a class.")
 
     @property
-    def is_pretrained(self) -> bool:
-        return (self.weights or "").lower() != RANDOM_WEIGHTS
-
-    @property
     def maps(self) -> dict[str, str]:
         return MAPS[self.map_stage]
 
@@ -74,6 +70,10 @@ class ModelSettings(Options):
     def map_name(self) -> str:
         """For the gate, and for the heads that pool one map."""
         return next(iter(self.maps.values()))
+
+    @property
+    def reads_maps(self) -> bool:
+        return self.gaspp or self.head not in ("average", "token")
 
     @property
     def is_low_rank(self) -> bool:

@@ -17,8 +17,8 @@ def count_classes(labels: Iterable[Any], num_classes: int | None = None) -> np.n
     """Counts the pictures of each class.
 
     Args:
-        labels: Integer or one-hot labels, or a finite `tf.data.Dataset` of them or of
-            `(inputs, labels, ...)`, batched or not.
+        labels: Integer or one-hot labels, or a finite `tf.data.Dataset` of them, of
+            `(inputs, labels, ...)`, or of dicts with a `label`, batched or not.
         num_classes: The length of the result, for when the last classes have no picture.
 
     Example:
@@ -31,6 +31,11 @@ def count_classes(labels: Iterable[Any], num_classes: int | None = None) -> np.n
             raise ValueError("`labels` repeats forever. Count the classes before `repeat()`.")
         if isinstance(dataset.element_spec, tuple):
             dataset = dataset.map(lambda *element: element[1])
+        if isinstance(dataset.element_spec, dict):
+            if not (keys := [key for key in ("label", "labels") if key in dataset.element_spec]):
+                found = ", ".join(dataset.element_spec)
+                raise ValueError(f"The dicts have no `label`, but: {found}. Map them to one.")
+            dataset = dataset.map(lambda element: element[keys[0]])
         spec = dataset.element_spec
         # A vector of floats with a fixed length is one picture's one-hot row, not a batch.
         is_row = spec.dtype.is_floating and spec.shape.rank == 1 and spec.shape[0] is not None

@@ -1,4 +1,8 @@
-"""Per-picture losses. `labels` is (batch,) integers, and `logits` is (batch, classes)."""
+"""Per-picture losses. `targets` and `logits` are (batch, classes), and the result is (batch,).
+
+A row of `targets` is a distribution over the classes, and each loss is its mean under that. So a
+label that mixup made of two gives just that mixture of their losses.
+"""
 
 from keras import ops
 
@@ -6,21 +10,41 @@ from bcn_keras.ops import Tensor
 from bcn_keras.ops.normalization import EPSILON
 
 
-def one_hot_like(labels: Tensor, logits: Tensor) -> Tensor:
-    return ops.one_hot(labels, logits.shape[-1], dtype=logits.dtype)
+def as_targets(labels: Tensor, logits: Tensor) -> Tensor:
+    """Integer labels become one-hot rows, or NaN where out of range. Rows stay as they are."""
+    if len(labels.shape) == 2 and labels.shape[-1] == logits.shape[-1]:
+        return ops.cast(labels, logits.dtype)
+    labels = ops.cast(ops.reshape(labels, (-1,)), "int32")
+    rows = ops.one_hot(labels, logits.shape[-1], dtype=logits.dtype)
+    return rows / ops.sum(rows, axis=-1, keepdims=True)
 
 
-def cross_entropy(labels: Tensor, logits: Tensor) -> Tensor:
-    """−log p_y."""
-    return ops.sparse_categorical_crossentropy(labels, logits, from_logits=True)
+def smoothed(targets: Tensor, amount: float) -> Tensor:
+    """(1 − ε) · t + ε / C."""
+    return (1 - amount) * targets + amount / targets.shape[-1] if amount else targets
 
 
-def focal(labels: Tensor, logits: Tensor, gamma: float) -> Tensor:
-    """−(1 − p_y)^γ · log p_y, on the softmax."""
-    entropy = cross_entropy(labels, logits)
-    return ops.power(ops.maximum(-ops.expm1(-entropy), EPSILON), gamma) * entropy
+def cross_entropy(targets: Tensor, logits: Tensor) -> Tensor:
+    """−Σ_c t_c · log p_c."""
+    return -ops.sum(targets * ops.log_softmax(logits), axis=-1)
 
 
-def one_vs_all_hinge(labels: Tensor, logits: Tensor) -> Tensor:
-    """Σ_k max(0, 1 − y_k · s_k), where y_k is 1 for the true class and −1 for the others."""
-    return ops.sum(ops.relu(1 - (2 * one_hot_like(labels, logits) - 1) * logits), axis=-1)
+def focal(targets: Tensor, logits: Tensor, gamma: float) -> Tensor:
+    """−Σ_c t_c · (1 − p_c)^γ · log p_c, on the softmax."""
+    misses = ops.maximum(-ops.expm1(ops.log_softmax(logits)), EPSILON)
+    return cross_entropy(targets * ops.power(misses, gamma), logits)
+
+
+def margin_cross_entropy(targets: Tensor, logits: Tensor, margins: Tensor) -> Tensor:
+    """Σ_c t_c · (the cross-entropy of class c, with `margins[c]` taken off its own logit)."""
+    logs = ops.log_softmax(logits)
+    is_top = ops.one_hot(ops.argmax(logits, axis=-1), logits.shape[-1]) > 0
+    # log(1 − p_c). For the top class p_c may round to one, so there the others are added up.
+    others = ops.where(is_top, -1e30, logs)
+    rests = ops.where(is_top, ops.logsumexp(others, -1, keepdims=True), ops.log1p(-ops.exp(others)))
+    return ops.sum(targets * ops.softplus(rests - logs + margins), axis=-1)
+
+
+def one_vs_all_hinge(targets: Tensor, logits: Tensor) -> Tensor:
+    """Σ_k max(0, 1 − y_k · s_k), where y_k is 1 with probability t_k, and otherwise −1."""
+    return ops.sum(targets * ops.relu(1 - logits) + (1 - targets) * ops.relu(1 + logits), axis=-1)

@@ -24,16 +24,16 @@ def batch_confusion(probabilities: Tensor, weights: Tensor, norm: str = "trace")
     return ops.sum(singular_values) / ops.cast(ops.shape(weighted)[0], weighted.dtype)
 
 
-def pairwise_confusion(labels: Tensor, probabilities: Tensor) -> Tensor:
+def pairwise_confusion(targets: Tensor, probabilities: Tensor) -> Tensor:
     """The mean of ‖p_i − p_j‖² over pairs from the batch's two halves (Dubey et al. 2018).
 
     A pair with equal labels counts as zero, and an odd batch's last picture has no partner.
 
     Args:
-        labels: Integers, (M,).
+        targets: One-hot or soft labels, (M, C). A pair counts by the chance that they differ.
         probabilities: Softmax outputs, (M, C).
     """
     half = ops.shape(probabilities)[0] // 2
     gaps = ops.sum(ops.square(probabilities[:half] - probabilities[half : 2 * half]), axis=-1)
-    differ = ops.cast(ops.not_equal(labels[:half], labels[half : 2 * half]), gaps.dtype)
+    differ = 1 - ops.sum(targets[:half] * targets[half : 2 * half], axis=-1)
     return ops.sum(gaps * differ) / ops.maximum(ops.cast(half, gaps.dtype), 1.0)

@@ -1,1 +1,1 @@
-"""The run folder: its format, its checkpoints, and loading what it holds."""
+"""The run folder: its format, its checkpoints, and answering from it."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ import keras
 from bcn_keras.errors import UserError
 from bcn_keras.files import atomic, write_text
 from bcn_keras.options import as_flags
-from bcn_keras.runs.record import RECORD, RunRecord
+from bcn_keras.runs.record import FORMAT_VERSION, RECORD, RunRecord
 
 MODEL = "model.keras"
+METRICS = "metrics.json"
 FLAGS = "run.flags"
 CHECKPOINTS = "checkpoints"
 LOGS = "tensorboard"
@@ -43,9 +44,7 @@ def claim(folder: Path, record: RunRecord) -> Iterator[RunRecord]:
     with lock:
         for draft in folder.glob("**/.draft-*"):
             draft.unlink()
-        stored = RunRecord.read(folder) if (folder / RECORD).exists() else None
-        # A job that stopped before its first checkpoint left nothing that could be lost.
-        if stored and (stored.finished or any((folder / CHECKPOINTS).glob("*.npz"))):
+        if stored := work_in(folder):
             if changed := differences(stored, record):
                 raise UserError(
                     f"{folder} already holds another run: {'; '.join(changed)}. "
@@ -55,6 +54,13 @@ def claim(folder: Path, record: RunRecord) -> Iterator[RunRecord]:
         else:
             record.write(folder)
             yield record
+
+
+def work_in(folder: Path) -> RunRecord | None:
+    """The stored record. A job that stopped before its first checkpoint left nothing to lose."""
+    stored = RunRecord.read(folder) if (folder / RECORD).is_file() else None
+    has_work = stored and (stored.finished or any((folder / CHECKPOINTS).glob("*.npz")))
+    return stored if has_work else None
 
 
 def differences(old: RunRecord, new: RunRecord) -> list[str]:
@@ -87,9 +93,13 @@ def _data_difference(stored: RunRecord, new: RunRecord) -> str:
     return f"the data had {before} and now has {after}"
 
 
-def finish(folder: Path, model: keras.Model, record: RunRecord) -> None:
-    """Stores the model. The record comes last, since it is what marks the run as finished."""
+def finish(folder: Path, model: keras.Model, record: RunRecord, idle: Collection[str]) -> None:
+    """Stores the model. The record comes last, since it is what marks the run as finished.
+
+    `run.flags` leaves out the `idle` flags, which played no part.
+    """
     with atomic(folder / MODEL, durable=True) as draft:
         model.save(draft)
-    write_text(folder / FLAGS, "\n".join(as_flags(record.flags)) + "\n")
-    dataclasses.replace(record, finished=True).write(folder)
+    flags = {name: value for name, value in record.flags.items() if name not in idle}
+    write_text(folder / FLAGS, "\n".join(as_flags(flags)) + "\n")
+    dataclasses.replace(record, finished=True, format_version=FORMAT_VERSION).write(folder)

@@ -13,7 +13,7 @@ from bcn_keras.errors import UserError, first_line
 from bcn_keras.files import write_json
 from bcn_keras.options import whole_numbers
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD = "run.json"
 LIBRARIES = ("keras", "keras-hub", "tensorflow", "tensorflow-cpu", "numpy")
 

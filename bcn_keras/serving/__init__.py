@@ -1,1 +1,1 @@
-"""Running a trained model: batched inference, and the SavedModel for TF Serving."""
+"""The SavedModel for TF Serving."""

@@ -5,11 +5,11 @@ from pathlib import Path
 import tensorflow as tf
 
 from bcn_keras.data.picture_settings import PictureSettings
-from bcn_keras.data.transforms import centre_crops, prepare
+from bcn_keras.data.transforms import framed, prepare
 from bcn_keras.errors import UserError
 from bcn_keras.files import atomic, printable, write_json
 from bcn_keras.models.acceleration import for_inference
-from bcn_keras.runs.loading import Run
+from bcn_keras.runs.run import Run
 from bcn_keras.serving.warmup import write_warmup
 
 Answers = dict[str, tf.Tensor]
@@ -43,6 +43,7 @@ def _description(run: Run) -> dict[str, object]:
         "temperature": run.record.temperature,
         "unsure_below": run.record.unsure_below,
         "image_size": run.pictures.image_size,
+        "framing": run.pictures.framing,
     }
 
 
@@ -68,7 +69,7 @@ def _signatures(run: Run, top_k: int) -> dict[str, tf.types.experimental.Concret
 
     @tf.function(autograph=False)
     def from_pixels(pixels: tf.Tensor) -> Answers:
-        return answer(centre_crops(pixels, run.pictures), tf.ones(tf.shape(pixels)[:1], tf.bool))
+        return answer(framed(pixels, run.pictures), tf.ones(tf.shape(pixels)[:1], tf.bool))
 
     return {
         "serving_default": from_bytes.get_concrete_function(BYTES),

@@ -1,12 +1,12 @@
 """Accuracy and time from photos to a scored test split, start-up included, with no cache."""
 
 import csv
+import json
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
-from bcn_keras.analysis.results import read_metrics
 from bcn_keras.console import table
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources import read_index
@@ -36,7 +36,7 @@ def run_ours(manifest: Path, name: str, repeat: int) -> dict[str, float]:
     command = [sys.executable, "-m", "bcn_keras.train", f"--data={manifest}", f"--workdir={stem}"]
     with tempfile.TemporaryDirectory() as cache:
         cost = measure(stem.with_suffix(".json"), command + OURS[name], BCN_KERAS_CACHE=cache)
-    return cost | read_metrics(stem)
+    return cost | json.loads((stem / "metrics.json").read_text(encoding="utf-8"))
 
 
 def run_peer(manifest: Path, name: str, repeat: int, python: str) -> dict[str, float]:

@@ -4,28 +4,28 @@ import tempfile
 import time
 from pathlib import Path
 
-from bcn_keras.cli.command import loading_tensorflow
+from bcn_keras.runtime import loading_tensorflow
 from experiments.benchmarks.timing import BATCH, SIZE, seconds_per_call, serve
 
 with loading_tensorflow():
     import numpy as np
     import tensorflow as tf
 
+    from bcn_keras.backbones import build_backbone, describe
     from bcn_keras.data.feeds import Feed, picture_feed, training_batches
     from bcn_keras.data.picture_settings import PictureSettings
     from bcn_keras.data.sampling import Sampler
+    from bcn_keras.features.store import Stream
+    from bcn_keras.finetune.objective import Objective
+    from bcn_keras.finetune.optimizers import SGD
+    from bcn_keras.finetune.settings import ObjectiveSettings, OptimizerSpec, StageSpec
+    from bcn_keras.finetune.step import Stage, make_step
     from bcn_keras.models.acceleration import for_inference, for_training
-    from bcn_keras.models.backbones import build_backbone
     from bcn_keras.models.classifier import Classifier
     from bcn_keras.models.settings import ModelSettings
-    from bcn_keras.runs.loading import Run
     from bcn_keras.runs.record import RunRecord
+    from bcn_keras.runs.run import Run
     from bcn_keras.serving.saved_model import export
-    from bcn_keras.training.objective import Objective
-    from bcn_keras.training.optimizers import SGD
-    from bcn_keras.training.settings import ObjectiveSettings
-    from bcn_keras.training.sources import Source
-    from bcn_keras.training.step import Stage, make_step
 
 CLASSES = 1000  # As timm's classifier has.
 
@@ -35,7 +35,7 @@ def speeds(photos: str) -> dict[str, float]:
     pixels, figures = tf.random.uniform((BATCH, SIZE, SIZE, 3), 0, 255), {}
     for name in ("resnet18", "resnet50", "dinov2_small"):
         settings = ModelSettings(backbone=name)
-        classifier = Classifier.build(build_backbone(settings, SIZE), settings, CLASSES)
+        classifier = Classifier.build(build_backbone(describe(name), SIZE), settings, CLASSES)
         figures[f"features, {name}"] = BATCH / _features(classifier, pixels)
         figures[f"JPEG bytes to scores, {name}"] = BATCH / _exported(
             classifier, Path(photos, "small")
@@ -59,13 +59,15 @@ def _exported(classifier: Classifier, photos: Path) -> float:
 
 
 def _training_step(classifier: Classifier, pixels: tf.Tensor) -> float:
-    source = Source(
+    stream = Stream(
         Feed(np.arange(BATCH), lambda row, _: pixels[row]), tf.distribute.get_strategy()
     )
-    sampler, steps = Sampler(np.zeros(BATCH, np.int32), BATCH), 10**6
-    model = for_training(classifier.as_model())
-    objective = Objective(ObjectiveSettings(), np.ones(CLASSES))
-    stage = Stage("full", source, sampler, model, objective, SGD(1e-4, 0.9, 1e-4), steps, steps)
+    sampler, settings = Sampler(np.zeros(BATCH, np.int32), BATCH), ObjectiveSettings()
+    spec = StageSpec(
+        "full", 1, "everything", 10**6, BATCH, "instance", 0, settings, OptimizerSpec("sgd", 1e-4)
+    )
+    model, objective = for_training(classifier.as_model()), Objective(settings, np.ones(CLASSES))
+    stage = Stage(spec, stream, sampler, model, objective, SGD(1e-4, 0.9, 1e-4))
     stage.optimizer.build(stage.trained)
     step, batches = make_step(stage), stage.batches(0)
     return seconds_per_call(lambda: step(batches, tf.constant(0.0)))

@@ -10,11 +10,11 @@ import numpy as np
 from PIL import Image
 
 from bcn_keras.cli import flags
-from bcn_keras.cli.command import loading_tensorflow
 from bcn_keras.console import table
 from bcn_keras.data.known_good import KnownGood, stamp
 from bcn_keras.files import cache_folder
-from bcn_keras.training.settings import TrainSettings
+from bcn_keras.recipe.settings import TrainSettings
+from bcn_keras.runtime import loading_tensorflow
 from experiments.benchmarks.measurements import measure
 from experiments.benchmarks.timing import BATCH, serve
 
@@ -58,7 +58,8 @@ def prepare(folder: str, count: str) -> dict[str, float]:
 
 def first_step(folder: str, _: str) -> None:
     with loading_tensorflow():
-        from bcn_keras.training import job, journal
+        from bcn_keras.finetune import journal
+        from bcn_keras.pipeline.training import train
 
     def stop(*_: object) -> None:
         print("{}", flush=True)
@@ -66,7 +67,7 @@ def first_step(folder: str, _: str) -> None:
 
     given = flags.parse(TrainSettings, [f"--flagfile={RECIPE}", f"--batch_size={BATCH}"])
     with mock.patch.object(journal.Journal, "record_step", stop):
-        job.train(given | {"data": f"{folder}/index.csv", "workdir": f"{folder}/run"})
+        train(given | {"data": f"{folder}/index.csv", "workdir": f"{folder}/run"})
 
 
 if __name__ == "__main__":

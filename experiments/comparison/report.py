@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from bcn_keras.analysis.drawing import literal
 from bcn_keras.console import log, table
 from bcn_keras.files import write_text
+from bcn_keras.reports.drawing import literal
 
 Results = dict[str, list[dict[str, Any]]]
 

@@ -1,5 +1,6 @@
 """Trains each variant in this one process, and keeps its figures but not its model."""
 
+import dataclasses
 import functools
 import hashlib
 import json
@@ -20,18 +21,18 @@ from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources import read_index
 from bcn_keras.data.sources.text import read_text
+from bcn_keras.distribute.strategy import make_strategy
+from bcn_keras.distribute.workers import Workers
 from bcn_keras.errors import UserError
+from bcn_keras.features.store import FeatureStore
 from bcn_keras.files import write_json
+from bcn_keras.finetune.journal import Journal
 from bcn_keras.options import whole_numbers
-from bcn_keras.training.fitting import fit
-from bcn_keras.training.job import load_backbone
-from bcn_keras.training.journal import Journal
-from bcn_keras.training.planning import plan_for
-from bcn_keras.training.scoring import score
-from bcn_keras.training.settings import TrainSettings
-from bcn_keras.training.sources import FrozenBackbone
-from bcn_keras.training.strategy import make_strategy
-from bcn_keras.training.team import Team
+from bcn_keras.pipeline.building import open_store
+from bcn_keras.pipeline.fitting import fit
+from bcn_keras.pipeline.training import conclude, new_record, situation_of
+from bcn_keras.recipe.plan import Plan
+from bcn_keras.recipe.settings import Job, TrainSettings
 from experiments.comparison.report import write_report
 
 
@@ -41,7 +42,7 @@ def compare(variants_file: str, output: str, seeds: str, shared: dict[str, Any])
     strategy = make_strategy(TrainSettings.from_values(shared).hardware)
     variants = {name: own | shared for name, own in read_variants(Path(variants_file)).items()}
     for given in variants.values():  # A bad variant is refused before the first one trains.
-        plan_for(given, _index(DataSettings.from_values(given)), strategy)
+        _plan(given, _index(DataSettings.from_values(given)), strategy)
 
     results: dict[str, list[dict[str, Any]]] = {name: [] for name in variants}
     for name, given in variants.items():
@@ -81,16 +82,20 @@ def _result(
     return json.loads(path.read_text())
 
 
+def _plan(given: dict[str, Any], index: Index, strategy: tf.distribute.Strategy) -> Plan:
+    return Plan.make(given, situation_of(Job.from_values(given), index, Workers(strategy)))
+
+
 def _train(given: dict[str, Any], index: Index, strategy: tf.distribute.Strategy) -> dict[str, Any]:
-    plan = plan_for(given, index, strategy)
-    frozen = _backbone(plan.settings, strategy)
-    keras.utils.set_random_seed(plan.settings.seed)
+    plan = _plan(given, index, strategy)
+    store = _store(plan, strategy)
+    keras.utils.set_random_seed(plan.seed)
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as scratch:
-        fitted = fit(plan, index, frozen, Journal(Path(scratch), Team(strategy)))
+        fitted = fit(plan, index, store, Journal(Path(scratch), Workers(strategy)))
     seconds = time.perf_counter() - start
-    by_size = (-fitted.counts).argsort(kind="stable")
-    return score(fitted).metrics | {
+    by_size = (-index.counts()).argsort(kind="stable")
+    return conclude(fitted, new_record(plan, index))[1].metrics | {
         "per_class": None,
         "seconds": seconds,
         "head_bytes": fitted.classifier.head_bytes(),
@@ -103,19 +108,14 @@ def _index(settings: DataSettings) -> Index:
     return check_pictures(read_index(settings), settings.strict_pictures)
 
 
-_UNTRAINED: dict[tuple[Any, PictureSettings, bool], FrozenBackbone] = {}
+_UNTRAINED: dict[tuple[Any, PictureSettings, bool], FeatureStore] = {}
 
 
-def _backbone(settings: TrainSettings, strategy: tf.distribute.Strategy) -> FrozenBackbone:
-    """Loaded once for all the variants that leave it as it is."""
-    model = settings.model
-    if settings.schedule.epochs or not model.is_pretrained:
-        return load_backbone(settings, strategy)
-    key = (
-        (model.backbone, model.weights, model.mirror),
-        settings.pictures,
-        settings.schedule.cache_features,
-    )
+def _store(plan: Plan, strategy: tf.distribute.Strategy) -> FeatureStore:
+    """Loaded once for all the variants that leave the backbone as it is."""
+    if any(stage.trains_backbone for stage in plan.stages) or not plan.is_pretrained:
+        return open_store(plan, strategy)
+    key = ((plan.backbone.weights, plan.model.mirror), plan.pictures, plan.cache_features)
     if key not in _UNTRAINED:
-        _UNTRAINED[key] = load_backbone(settings, strategy)
+        _UNTRAINED[key] = dataclasses.replace(open_store(plan, strategy), also=())
     return _UNTRAINED[key]

@@ -4,16 +4,17 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from bcn_keras.audit.job import check_data
-from bcn_keras.audit.settings import AuditSettings
+import bcn_keras
 from bcn_keras.errors import UserError
+from bcn_keras.features.cache import FeatureCache
 from experiments.draw_beetles import draw_beetle
 from tests.helpers import draw, draw_classes, read_csv
 
 
 def findings(data, output, **flags):
-    check_data(AuditSettings.from_values({"data": str(data), "output": str(output)} | flags))
+    found = bcn_keras.check(data, output, **flags)
     rows = read_csv(output if output.suffix else output / "findings.csv")
+    assert [finding.kind for finding in found] == [row["kind"] for row in rows]
     root = f"{data if data.is_dir() else data.parent}/"
     return [
         (r["kind"], (r["path"] or r["label"]).removeprefix(root), r["other"].removeprefix(root))
@@ -71,3 +72,13 @@ def test_where_every_picture_is_damaged_all_are_named(tmp_path):
         ("damaged", "a.jpg", ""),
         ("damaged", "b.jpg", ""),
     ]
+
+
+def test_train_finds_all_its_features_where_the_check_left_them(
+    train, photos, tiny_dinov2, tmp_path, empty_cache, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    bcn_keras.check(photos, backbone=tiny_dinov2, image_size=32)
+    assert list(tmp_path.iterdir()) == [empty_cache]
+    monkeypatch.delattr(FeatureCache, "_compute")
+    assert (train(tmp_path / "run", backbone=tiny_dinov2) / "model.keras").exists()

@@ -6,7 +6,7 @@ from bcn_keras.cli import flags
 from bcn_keras.cli.reference import COMMANDS
 from bcn_keras.errors import UserError
 from bcn_keras.options import as_flags
-from bcn_keras.training.settings import TrainSettings
+from bcn_keras.recipe.settings import TrainSettings
 from tests.helpers import python
 
 

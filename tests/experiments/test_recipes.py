@@ -1,16 +1,21 @@
-import functools
-
 import pytest
 
 from bcn_keras.cli import flags
 from bcn_keras.errors import UserError
-from bcn_keras.training import job, planning
-from bcn_keras.training.settings import TrainSettings
+from bcn_keras.pipeline import building, training
+from bcn_keras.recipe.settings import TrainSettings
 from experiments.comparison.runs import compare, read_variants
 from tests.helpers import ROOT, read_json
 
 RECIPES = sorted((ROOT / "experiments").rglob("*.flags"))
-build_once = functools.cache(planning.build_backbone)
+built, build_backbone = {}, building.build_backbone
+
+
+def build_once(spec, *options):
+    """Many recipes share a backbone, and building it is most of a dry run."""
+    if (key := (spec.weights, *options)) not in built:
+        built[key] = build_backbone(spec, *options)
+    return built[key]
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
@@ -19,21 +24,19 @@ def test_every_recipe_describes_itself_and_passes_a_dry_run(recipe, tmp_path, mo
     assert f"--flagfile={recipe.relative_to(ROOT)}" in text
     assert all(f"# {title}: " in text for title in ("Data", "The paper's figure", "Status"))
 
-    # Many recipes share a backbone, and building it is most of a dry run.
-    monkeypatch.setattr(
-        planning, "build_backbone", lambda s, size: build_once(type(s)(s.backbone, s.weights), size)
-    )
+    monkeypatch.setattr(building, "build_backbone", build_once)
     monkeypatch.chdir(tmp_path)
     with caplog.at_level("INFO", "bcn_keras"):
-        job.train(flags.parse(TrainSettings, [f"--flagfile={recipe}", "--dry_run"]))
+        training.train(flags.parse(TrainSettings, [f"--flagfile={recipe}", "--dry_run"]))
     assert "the head weighs" in caplog.text
+    assert "No effect" not in caplog.text
     assert not list(tmp_path.iterdir())
 
 
 def test_without_its_data_the_missions_command_says_what_to_download(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=r"data/inat2018\. Download train_val2018\.tar\.gz"):
-        job.train(flags.parse(TrainSettings, [f"--flagfile={ROOT}/experiments/inat.flags"]))
+        training.train(flags.parse(TrainSettings, [f"--flagfile={ROOT}/experiments/inat.flags"]))
 
 
 @pytest.mark.parametrize("name", ["bcn", "gaspp", "heads", "end_to_end"])

@@ -54,6 +54,27 @@ def test_it_equals_its_definition_for_any_form_of_labels(loss, definition, label
         assert float(loss(form, logits)) == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.parametrize(("loss", "definition"), CASES[:4], ids=[c[0].name for c in CASES[:4]])
+def test_a_soft_label_gives_the_mean_of_its_classes_losses(loss, definition):
+    logits, soft = 2 * normal(4, 3), scipy.special.softmax(normal(4, 3, seed=1), axis=1)
+    by_class = np.stack([definition(np.full(4, c), logits.astype(float)) for c in range(3)], 1)
+    assert float(loss(soft, logits)) == pytest.approx((soft * by_class).sum(1).mean(), rel=1e-4)
+
+
+def test_pairwise_confusion_counts_a_pair_as_far_as_its_labels_differ():
+    logits, soft = 2 * normal(2, 3), np.float32([[0.7, 0.3, 0], [0.4, 0, 0.6]])
+    p = scipy.special.softmax(logits, axis=1)
+    expected = -(soft * np.log(p)).sum() / 2 + 4 * (1 - 0.7 * 0.4) * np.sum((p[0] - p[1]) ** 2)
+    assert float(CASES[4][0](soft, logits)) == pytest.approx(expected, rel=1e-4)
+
+
+@every_loss
+def test_label_smoothing_spreads_a_share_over_all_classes(loss, definition):
+    smoothing, logits = loss.from_config(loss.get_config() | {"label_smoothing": 0.3}), normal(1, 3)
+    expected = float(loss(np.float32([[0.1, 0.8, 0.1]]), logits))
+    assert float(smoothing(np.array([1]), logits)) == pytest.approx(expected, rel=1e-5)
+
+
 @every_loss
 def test_finite_gradients_when_one_class_dominates(loss, definition):
     logits = np.float32([[1e4, 0, 0], [1e4, 0, 0]])

@@ -2,8 +2,8 @@ import keras
 import numpy as np
 import pytest
 
+from bcn_keras.backbones import build_backbone
 from bcn_keras.errors import UserError
-from bcn_keras.models.backbones import build_backbone
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.models.heads import HEADS
 from bcn_keras.models.settings import HeadName, ModelSettings

@@ -1,10 +1,11 @@
-"""Programs written against a release keep working, so a line of `surface.txt` may only be added.
+"""Programs written against a release keep working, so the public surface may only grow.
 
-A flag's value may join its list, and an argument with a default may end a signature.
+`surface.txt` is today's, and `format_1/surface.txt` the first release's.
 """
 
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 
 import tensorflow as tf
@@ -13,8 +14,7 @@ import bcn_keras
 from bcn_keras import layers, losses
 from bcn_keras.cli.reference import COMMANDS
 from bcn_keras.options import choices, value_type
-from bcn_keras.runs.loading import Run
-from bcn_keras.serving.prediction import Prediction
+from bcn_keras.runs.run import Prediction, Run
 from bcn_keras.serving.saved_model import export
 
 
@@ -26,9 +26,13 @@ def signature(name, function):
 def python_surface():
     for module in (bcn_keras, layers, losses):
         for name in module.__all__:
-            yield signature(f"{module.__name__}.{name}", public := getattr(module, name))
+            if (public := getattr(module, name)) is not bcn_keras.UserError:
+                yield signature(f"{module.__name__}.{name}", public)
             if hasattr(public, "adapt"):
                 yield signature(f"{module.__name__}.{name}.adapt", public.adapt)
+    for name, method in vars(bcn_keras.Run).items():
+        if name[0] != "_":
+            yield signature(f"bcn_keras.Run.{name}", method)
     attributes = {field.name for field in dataclasses.fields(Prediction)} | set(vars(Prediction))
     yield from (f"Prediction.{name}" for name in sorted(attributes) if name[0] != "_")
 
@@ -54,3 +58,22 @@ def test_the_surface_is_the_pinned_one(finished_run, tmp_path):
     (tmp_path / "surface.txt").write_text("\n".join(surface) + "\n")
     pinned = Path(__file__).with_name("surface.txt").read_text().splitlines()
     assert surface == pinned, f"Today's surface is in {tmp_path}."
+
+
+def covers(new, old):
+    """An argument with a default may end a signature, and a value may join a flag's list."""
+    if " --" in old:
+        (flag, kinds, default), now = (re.split(": | = ", line) for line in (old, new + ":  = "))
+        return [flag, default] == now[:3:2] and {*kinds.split("|")} <= {*now[1].split("|")}
+    start, end = re.fullmatch(r"(.*?)(, \*\*kwargs\)|\)|)", old).groups()
+    return re.fullmatch(re.escape(start) + r"(, \w+=[^,]+)*" + re.escape(end), new)
+
+
+def test_all_of_the_released_surface_is_kept():
+    today, released = (
+        (Path(__file__).parent / name).read_text().splitlines()
+        for name in ("surface.txt", "format_1/surface.txt")
+    )
+    assert [old for old in released if not any(covers(new, old) for new in today)] == []
+    assert not covers("f(a, b)", "f(a)")
+    assert not covers("train --x: a = 'a'", "train --x: a|b = 'a'")

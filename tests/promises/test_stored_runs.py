@@ -4,6 +4,7 @@ It holds drawn photos, a tiny random transformer, a finished run, a run that was
 full stage, a model of every public layer, and the answers that each gave when it was written.
 """
 
+import runpy
 import shutil
 from pathlib import Path
 
@@ -12,14 +13,13 @@ import numpy as np
 import pytest
 
 import bcn_keras
-from bcn_keras.analysis.evaluation import evaluate
-from bcn_keras.analysis.settings import EvaluateSettings
 from bcn_keras.cli import flags
-from bcn_keras.training import job
-from bcn_keras.training.settings import TrainSettings
-from tests.helpers import normal, read_json
+from bcn_keras.pipeline import training
+from bcn_keras.recipe.settings import TrainSettings
+from tests.helpers import normal, python, read_json
 
 STORED = Path(__file__).absolute().with_name("format_1")
+PROGRAMS = STORED.with_name("programs")
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def assert_answers(run, expected):
 
 def test_a_finished_run_predicts_and_evaluates_as_it_did(answers):
     assert_answers("finished", answers["finished"])
-    evaluate(EvaluateSettings.from_values({"workdir": "finished", "data": "photos"}))
+    bcn_keras.open_run("finished").evaluate("photos")
     before, now = (
         read_json(Path(at, "metrics.json")) for at in ("finished", "finished/evaluation")
     )
@@ -46,7 +46,9 @@ def test_a_finished_run_predicts_and_evaluates_as_it_did(answers):
 
 def test_a_stopped_run_resumes_to_the_same_answers(answers, caplog):
     with caplog.at_level("INFO", "bcn_keras"):
-        job.train(flags.parse(TrainSettings, ["--flagfile=stopped.flags", "--workdir=stopped"]))
+        training.train(
+            flags.parse(TrainSettings, ["--flagfile=stopped.flags", "--workdir=stopped"])
+        )
     assert "Going on from the checkpoint at step 3" in caplog.text
     assert_answers("stopped", answers["stopped"])
 
@@ -57,3 +59,18 @@ def test_a_users_model_of_every_layer_opens(answers):
 
     model = keras.saving.load_model("layers.keras")
     np.testing.assert_allclose(model(normal(1, 4, 4, 4)), answers["layers"], atol=1e-4)
+
+
+def test_a_released_flagfile_trains_the_model_that_it_named(answers):
+    given = flags.parse(TrainSettings, ["--flagfile=finished/run.flags"])
+    bcn_keras.fit(**given | {"data": "photos", "backbone": "backbone", "workdir": "again"})
+    assert_answers("again", answers["finished"])
+
+
+def test_programs_written_against_the_release_run(answers):
+    path, (labels, _) = next(iter(answers["finished"].items()))
+    printed = python(PROGRAMS / "stored_model.py", path).stdout
+    assert printed.split() == [path, *labels[:2], "True", "None"]
+    pytest.importorskip("keras_cv")
+    model = runpy.run_path(PROGRAMS / "own_fit.py")["model"]
+    assert np.isfinite(model.history.history["loss"]).all()

@@ -9,7 +9,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 import bcn_keras
-from bcn_keras.runs.loading import Run
+from bcn_keras.runs.run import Run
 from bcn_keras.serving.saved_model import export
 from tests.helpers import COLOURS, draw, python, read_csv, read_json
 

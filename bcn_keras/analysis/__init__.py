@@ -1,1 +1,0 @@
-"""How good a model is: metrics, calibration, saliency and the report."""

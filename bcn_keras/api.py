@@ -1,0 +1,239 @@
+"""What a notebook calls. Each command is one call of this, with its flags as keywords.
+
+A mistake raises `UserError`. Nothing is printed but warnings, which go through the logger
+`bcn_keras`, and a progress bar, which `progress=False` turns off.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bcn_keras import backbones
+from bcn_keras.audit.findings import Finding
+from bcn_keras.console import log, showing_progress
+from bcn_keras.data.in_memory import Images
+from bcn_keras.errors import UserError, as_user_errors
+from bcn_keras.pipeline import (
+    checking,
+    compression,
+    datasets,
+    evaluation,
+    explanation,
+    prediction,
+    settings,
+    training,
+)
+from bcn_keras.recipe.settings import TrainSettings
+from bcn_keras.runs import run as stored
+from bcn_keras.runs.run import Prediction
+from bcn_keras.serving import saved_model
+
+PathLike = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def _job(progress: bool) -> Iterator[None]:
+    if keras.backend.backend() != "tensorflow":
+        raise UserError(
+            "Only the layers and losses run on any back end. Set KERAS_BACKEND=tensorflow."
+        )
+    with showing_progress(progress), as_user_errors():
+        yield
+
+
+class Run(stored.Run):
+    """A trained classifier, from `fit` or `open_run`.
+
+    Attributes:
+        class_names: In the order of the model's outputs.
+        metrics: What `metrics.json` holds.
+
+    Example:
+        >>> run = bcn_keras.open_run("runs/photos")
+        >>> run.metrics["balanced_accuracy"], run.predict("wren.jpg")[0].label
+    """
+
+    def predict(self, images: Images, top_k: int = 5, *, progress: bool = True) -> list[Prediction]:
+        """An answer for each picture, in order. One that cannot be read gets an `error`.
+
+        Args:
+            images: A path, folder, pattern, list file, PIL picture or array, or many of them. An
+                array is (height, width), (height, width, channels) or a batch of the latter,
+                from 0 to 255. One of floats may run from 0 to 1 instead.
+            top_k: How many labels and scores each picture gets.
+            progress: Whether to show a progress bar.
+        """
+        with _job(progress):
+            return list(self.answers(images, top_k))
+
+    def embed(self, images: Images, *, progress: bool = True) -> np.ndarray:
+        """The backbone's vector of each of the `images`, (pictures, width)."""
+        with _job(progress):
+            return self.vectors(images)
+
+    def write_predictions(
+        self,
+        images: PathLike = "",
+        output: PathLike | None = None,
+        *,
+        progress: bool = True,
+        **flags: Any,
+    ) -> None:
+        """The `predict` command: a CSV file that is written as the answers come."""
+        asked = settings.PredictSettings.from_keywords(flags | {"images": images, "output": output})
+        with _job(progress):
+            prediction.predict(self, asked)
+
+    def evaluate(
+        self, data: PathLike | None = None, *, progress: bool = True, **flags: Any
+    ) -> dict[str, Any]:
+        """Scores labelled pictures, writes a report to `output`, and gives the figures."""
+        asked = settings.EvaluateSettings.from_keywords(flags | {"data": data})
+        with _job(progress):
+            return evaluation.evaluate(self, asked)
+
+    def explain(self, images: PathLike = "", *, progress: bool = True, **flags: Any) -> list[Path]:
+        """Draws where the model finds each picture's answer, and gives the PNG files' paths."""
+        asked = settings.ExplainSettings.from_keywords(flags | {"images": images})
+        with _job(progress):
+            return explanation.explain(self, asked)
+
+    def compress(self, output: PathLike = "", *, progress: bool = True, **flags: Any) -> "Run":
+        """Turns a full bilinear head into a low-rank one, and gives the new run in `output`."""
+        asked = settings.CompressSettings.from_keywords(
+            flags | {"output": output, "workdir": self.folder}
+        )
+        with _job(progress):
+            compression.compress(self, asked)
+            return Run.open(output)
+
+    def export(self, export_dir: PathLike | None = None, **flags: Any) -> Path:
+        """Writes a SavedModel as the next numbered folder of `export_dir`, and gives its path."""
+        asked = settings.ExportSettings.from_keywords(flags | {"export_dir": export_dir})
+        with _job(progress=False):
+            folder = Path(asked.export_dir or self.folder / "export").expanduser()
+            log.info("Exported to %s", version := saved_model.export(self, folder, asked.top_k))
+            return version
+
+
+def fit(
+    data: PathLike = "", workdir: PathLike = "", *, progress: bool = True, **flags: Any
+) -> Run | None:
+    """Trains a classifier, or goes on with one that was cut off.
+
+    Args:
+        data: A folder of class folders, or anything else that `--data` takes.
+        workdir: The run folder to write.
+        progress: Whether to show a progress bar.
+        **flags: Any flags of the `train` command.
+
+    Returns:
+        The run. `None` after a dry run, and on any machine of a cluster but the chief.
+
+    Example:
+        >>> run = bcn_keras.fit("photos", "runs/photos", seed=1)
+    """
+    given = TrainSettings.given(flags | {"data": data, "workdir": workdir})
+    with _job(progress):
+        return Run.open(workdir) if training.train(given) else None
+
+
+def open_run(workdir: PathLike) -> Run:
+    """A finished run, from its folder."""
+    with as_user_errors():
+        return Run.open(workdir)
+
+
+def check(
+    data: PathLike = "", output: PathLike | None = None, *, progress: bool = True, **flags: Any
+) -> list[Finding]:
+    """Finds damaged files, duplicates, muddled names and likely wrong labels, the gravest first.
+
+    Args:
+        data: As for `fit`.
+        output: A folder for the findings and the class counts. Without it nothing is written.
+        progress: Whether to show a progress bar.
+        **flags: Any flags of the `check_data` command.
+
+    Example:
+        >>> [finding.path for finding in bcn_keras.check("photos") if finding.kind == "damaged"]
+    """
+    asked = settings.AuditSettings.from_keywords(flags | {"data": data, "output": output or ""})
+    with _job(progress):
+        return checking.check_data(asked)
+
+
+def load_backbone(
+    name: PathLike, image_size: int | None = None, weights: PathLike | None = None
+) -> keras.Model:
+    """A pretrained model from RGB pixels, (batch, size, size, 3) and 0 to 255, to named features.
+
+    It gives a dict: `map` (batch, h, w, c), its `mean` (batch, c), an `earlier_map`, and for a
+    transformer its `token` (batch, c). The weights' own normalisation is inside.
+
+    Args:
+        name: Anything that `--backbone` takes.
+        image_size: The input's side. By default the backbone's usual one.
+        weights: Anything that `--weights` takes.
+
+    Example:
+        >>> token = bcn_keras.load_backbone("dinov2_small")(keras.Input((224, 224, 3)))["token"]
+    """
+    spec = backbones.describe(os.fspath(name), os.fspath(weights or ""))
+    return backbones.build_backbone(spec, image_size or spec.sizes[0])
+
+
+def load_dataset(
+    data: PathLike,
+    split: str = "train",
+    image_size: int = 224,
+    batch_size: int = 32,
+    *,
+    progress: bool = True,
+    **flags: Any,
+) -> tf.data.Dataset:
+    """Batches of (pixels, labels): floats from 0 to 255, (batch, size, size, 3), and integers.
+
+    The training split is shuffled and augmented afresh in each epoch. The result has the
+    attributes `class_names`, and `class_counts` of the training split.
+
+    Args:
+        data: As for `fit`.
+        split: `train`, `val` or `test`.
+        image_size: The pictures' side.
+        batch_size: The last batch may be smaller.
+        progress: Whether to show a progress bar while the pictures are checked.
+        **flags: `seed`, and `train`'s flags for data and pictures, such as `augmentation`.
+
+    Example:
+        >>> model.fit(bcn_keras.load_dataset("photos"), epochs=5)
+    """
+    named = {"data": data, "split": split, "image_size": image_size, "batch_size": batch_size}
+    asked = settings.DatasetSettings.from_keywords(flags | named)
+    with _job(progress):
+        return datasets.load(asked)
+
+
+def load_model(run_folder: PathLike) -> keras.Model:
+    """The run's model, from RGB pixels (0 to 255) to logits.
+
+    It has the attributes `image_size`, `framing`, `class_names` and `temperature`. Calibrated
+    probabilities are `softmax(logits / temperature)`.
+    """
+    run = open_run(run_folder)
+    run.model.image_size, run.model.framing = run.pictures.image_size, run.pictures.framing
+    run.model.temperature = run.record.temperature
+    # Past Keras's tracking, which would wrap the list in a class of its own.
+    object.__setattr__(run.model, "class_names", run.class_names)
+    return run.model
+
+
+def predict_files(run_folder: PathLike, paths: Images, top_k: int = 5) -> list[Prediction]:
+    """Short for `open_run(run_folder).predict(paths, top_k, progress=False)`."""
+    return open_run(run_folder).predict(paths, top_k, progress=False)

@@ -1,0 +1,65 @@
+"""Pictures as a Python caller holds them. Each becomes a file, so that all are read alike."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from bcn_keras.data.settings import ImagesSettings
+from bcn_keras.data.sources.images import LIST_SUFFIXES, list_images
+from bcn_keras.errors import UserError
+
+Images: TypeAlias = str | os.PathLike[str] | Image.Image | np.ndarray | Iterable[Any]
+Picture: TypeAlias = str | Image.Image
+
+
+def each_picture(images: Images) -> Iterator[Picture]:
+    """Paths and PIL pictures. A path that names no file stays, and gets its error later."""
+    if isinstance(images, str | os.PathLike):
+        path = os.fspath(images)
+        is_list = os.path.isfile(path) and path.lower().endswith(LIST_SUFFIXES)
+        is_many = os.path.isdir(os.path.expanduser(path)) or is_list or "*" in path
+        yield from list_images(ImagesSettings(path)) if is_many else [path]
+    elif isinstance(images, Image.Image):
+        yield images
+    elif hasattr(images, "shape") and (array := np.asarray(images)).dtype.kind in "uif":
+        yield from map(_from_array, array if array.ndim == 4 else [array])
+    elif isinstance(images, Iterable) and not isinstance(images, bytes):
+        for each in images:
+            yield from each_picture(each)
+    else:
+        raise UserError(
+            f"A picture must be a path, a PIL picture or an array, not {type(images).__name__}."
+        )
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    if not (array.size and (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4)))):
+        raise UserError(f"A picture's shape must be (height, width, channels), not {array.shape}.")
+    if array.dtype.kind == "f" and array.max() <= 1:
+        array = 255 * array
+    if not (array.min() >= 0 and array.max() < 255.5):
+        raise UserError("A picture's values must run from 0 to 255. Do not normalise them.")
+    return Image.fromarray(
+        np.rint(array[..., 0] if array.shape[2:] == (1,) else array).astype(np.uint8)
+    )
+
+
+def name_of(picture: Picture) -> str:
+    return picture if isinstance(picture, str) else str(getattr(picture, "filename", ""))
+
+
+def as_file(picture: Picture, place: Path) -> str:
+    """A path stays. Anything else is written to `place`, without loss."""
+    if isinstance(picture, str):
+        return picture
+    upright = ImageOps.exif_transpose(picture)
+    upright.save(
+        place,
+        "TIFF" if upright.mode in ("CMYK", "F", "I", "YCbCr", "LAB") else "PNG",
+        compress_level=0,
+    )
+    return str(place)

@@ -1,0 +1,1 @@
+"""Strategies, and the workers of a job that spans machines."""

@@ -1,0 +1,1 @@
+"""A frozen backbone's pass over pictures, and its cache."""

@@ -1,0 +1,1 @@
+"""Gradient stages: what each trains, its step, and the loop over steps."""

@@ -1,0 +1,83 @@
+"""A head as it stands before any gradient step: fitted to features, or an old run's."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from bcn_keras.backbones.hub import vgg_dense_weights
+from bcn_keras.backbones.spec import BackboneSpec
+from bcn_keras.console import log
+from bcn_keras.data.index import Index
+from bcn_keras.features.store import FeatureStore
+from bcn_keras.layers import FullyConnectedPooling
+from bcn_keras.models.classifier import Classifier
+from bcn_keras.runs.run import Run
+
+ADAPTED_ON = 512  # Pictures for a projection or a mixture.
+CLASS_AXES = {"kernel": 1, "factors": 0, "bias": 0}
+
+
+def start_from_data(
+    classifier: Classifier, spec: BackboneSpec, store: FeatureStore, train: Index, seed: int
+) -> None:
+    """Fits LRBP's projection or the Fisher vector's mixture, behind the gate if there is one."""
+    pooling, pool = classifier.pooling, classifier.layer("pool")
+    if isinstance(pool, FullyConnectedPooling):
+        weights = vgg_dense_weights(spec)
+        if [w.shape for w in weights] == [tuple(w.shape) for w in pool.weights]:
+            pool.set_weights(weights)
+        else:
+            log.info("No pretrained dense layers fit the fc head, so it starts at random.")
+    adapted = [(x, pooling.output[name]) for name, x in classifier.low_rank_layers().items()]
+    if pool and hasattr(pool, "adapt"):
+        adapted.append((pool, pool.input))
+    rows = np.sort(np.random.default_rng(seed).permutation(len(train))[:ADAPTED_ON])
+    for layer, inputs in adapted:
+        front = keras.Model(pooling.input, inputs)
+        batches = store.read(train.take(rows), pooling.input).batches("Starting")
+        # As in training, since a new gate's BatchNorm has no averages yet.
+        layer.adapt(front({k: batch[k] for k in front.input}, training=True) for batch in batches)
+
+
+def carry_over(old: Run, new: Classifier, class_names: tuple[str, ...]) -> bool:
+    """Copies the head, class by class. Gives False instead if it is of another kind."""
+    stored = Classifier.from_model(old.model)
+    if _layout(stored) != _layout(new):
+        log.info("The head differs from that of --init_from, so it starts afresh.")
+        return False
+    new.pooling.set_weights(stored.pooling.get_weights())
+    _, rows, old_rows = np.intersect1d(class_names, old.record.class_names, return_indices=True)
+    for before, after in zip(_class_weights(stored), _class_weights(new), strict=True):
+        values = before.numpy()
+        if (axis := CLASS_AXES.get(after.name)) is not None:
+            known, values = values, np.array(after.numpy())
+            values.swapaxes(0, axis)[rows] = known.swapaxes(0, axis)[old_rows]
+        after.assign(values)
+    log.info(
+        "%d classes keep their weights, and %d are new.", len(rows), len(class_names) - len(rows)
+    )
+    return True
+
+
+def _class_weights(classifier: Classifier) -> list[Any]:
+    """The corrections in `affine` belong to the old run's class counts, and stay behind."""
+    return [
+        w for layer in classifier.scorer.layers if layer.name != "affine" for w in layer.weights
+    ]
+
+
+def _layout(classifier: Classifier) -> list[object]:
+    """The head's layers, and its weights' shapes less the number of classes."""
+    shapes = [
+        [size for axis, size in enumerate(w.shape) if axis != CLASS_AXES.get(w.name)]
+        for w in _class_weights(classifier)
+    ]
+    layers = classifier.pooling.layers + classifier.scorer.layers
+    kinds = [(type(layer), layer.name, getattr(layer, "root", None)) for layer in layers]
+    return [
+        list(classifier.pooling.input),
+        kinds,
+        shapes,
+        [tuple(w.shape) for w in classifier.pooling.weights],
+    ]

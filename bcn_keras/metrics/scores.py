@@ -1,0 +1,123 @@
+"""The figures of `metrics.json`, all as fractions."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bcn_keras.data.index import Index
+from bcn_keras.metrics.ranking import Ranking
+
+TOP_K = 5
+CALIBRATION_BINS = 15
+Z_95 = 1.959964
+GROUPS = ("rare", "common", "frequent")
+
+
+class Vocabulary(NamedTuple):
+    """A model's classes, their training counts, and where common and frequent begin."""
+
+    names: Sequence[str]
+    counts: np.ndarray
+    thresholds: Sequence[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Scored:
+    """A model's answers for labelled pictures, which may be of classes that it does not know."""
+
+    split: str
+    pictures: Index
+    ranking: Ranking
+    vocabulary: Vocabulary
+    unsure_below: float
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """In the model's vocabulary, and -1 for an unknown class."""
+        return self.pictures.relabelled(self.vocabulary.names).labels
+
+    @property
+    def unsure(self) -> np.ndarray:
+        return self.ranking.scores[:, 0] < self.unsure_below
+
+    @property
+    def right(self) -> np.ndarray:
+        return self.ranking.classes[:, 0] == self.labels
+
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        """Unknown classes, and those that have no picture here, count in no average."""
+        known = self.labels >= 0
+        labels, right, sure = self.labels[known], self.right[known], ~self.unsure[known]
+        classes, scores = (part[known] for part in self.ranking)
+        names, counts, thresholds = self.vocabulary
+        sizes, hits, answers = (
+            np.bincount(x, minlength=len(names)) for x in (labels, labels[right], classes[:, 0])
+        )
+        recalls = hits[sizes > 0] / sizes[sizes > 0]
+        groups = np.array(GROUPS)[np.digitize(counts, thresholds)][sizes > 0]
+        unknown = Counter(self.pictures.class_names[i] for i in self.pictures.labels[~known])
+        return {
+            "split": self.split,
+            "num_images": len(labels),
+            "top1": _mean(right),
+            "top5": _mean((classes[:, :TOP_K] == labels[:, None]).any(axis=1)),
+            "balanced_accuracy": _mean(recalls),
+            "balanced_accuracy_interval": _interval(recalls, sizes[sizes > 0]),
+            **{group: _mean(recalls[groups == group]) for group in reversed(GROUPS)},
+            "ece": expected_calibration_error(scores[:, 0], right),
+            "sure_coverage": _mean(sure),
+            "sure_precision": _mean(right[sure]),
+            "unknown_classes": dict(unknown),
+            "unknown_unsure": _mean(self.unsure[~known]),
+            "per_class": {
+                name: {
+                    "training_images": int(count),
+                    "num_images": int(size),
+                    "precision": float(hit / answered) if answered else None,
+                    "recall": float(hit / size) if size else None,
+                }
+                for name, count, size, hit, answered in zip(
+                    names, counts, sizes, hits, answers, strict=True
+                )
+            },
+        }
+
+
+def _mean(values: np.ndarray) -> float | None:
+    return float(values.mean()) if len(values) else None
+
+
+def _interval(recalls: np.ndarray, sizes: np.ndarray) -> list[float]:
+    """Wilson's 95% interval, at the number of equal pictures that is worth as much (Kish's)."""
+    mean, spread = recalls.mean(), Z_95**2 * np.sum(1 / sizes) / len(sizes) ** 2
+    reach = np.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
+    return ((mean + spread / 2 + np.array([-reach, reach])) / (1 + spread)).clip(0, 1).tolist()
+
+
+def calibration_bins(scores: np.ndarray) -> np.ndarray:
+    return np.clip(np.ceil(scores * CALIBRATION_BINS).astype(int) - 1, 0, CALIBRATION_BINS - 1)
+
+
+def expected_calibration_error(scores: np.ndarray, right: np.ndarray) -> float:
+    """The gap between score and accuracy, averaged over bins of equal width."""
+    return float(np.abs(np.bincount(calibration_bins(scores), scores - right)).sum() / len(scores))
+
+
+def summarize(metrics: dict[str, Any]) -> str:
+    """The headline, for a terminal."""
+    low, high = metrics["balanced_accuracy_interval"]
+    groups = [name for name in reversed(GROUPS) if metrics[name] is not None]
+    precision = metrics["sure_precision"]
+    return (
+        f"Balanced accuracy {metrics['balanced_accuracy']:.1%} (95% interval {low:.1%} to "
+        f"{high:.1%}) on {metrics['num_images']:,} pictures ({metrics['split']}).\n"
+        f"Top-1 {metrics['top1']:.1%}, top-5 {metrics['top5']:.1%}, "
+        f"{', '.join(f'{name} classes {metrics[name]:.1%}' for name in groups)}.\n"
+        f"Calibration error {metrics['ece']:.3f}. It is sure of {metrics['sure_coverage']:.1%} of "
+        f"the pictures{'' if precision is None else f', and right on {precision:.1%} of those'}."
+    )

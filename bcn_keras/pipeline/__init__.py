@@ -1,0 +1,1 @@
+"""The jobs, each a short list of steps from the packages below."""

@@ -1,0 +1,69 @@
+"""The `check_data` command's job."""
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from bcn_keras.audit import counts, likeness
+from bcn_keras.audit.findings import KINDS, Finding, copies, similar_names, untrained_classes
+from bcn_keras.console import log, some, table
+from bcn_keras.data.checking import sort_out
+from bcn_keras.data.holdout import centred_directions
+from bcn_keras.data.index import Index, Record
+from bcn_keras.data.sources import read_index
+from bcn_keras.errors import UserError
+from bcn_keras.pipeline.building import open_store
+from bcn_keras.pipeline.settings import AuditSettings
+from bcn_keras.recipe.choices import Situation
+from bcn_keras.recipe.plan import Plan
+from bcn_keras.spreadsheets import require_replaceable, writing_rows
+
+
+def check_data(settings: AuditSettings) -> list[Finding]:
+    """The findings, the gravest kind first. They are written only if there is an `output`."""
+    output = Path(settings.output).expanduser()
+    findings_file = output if output.suffix.lower() == ".csv" else output / "findings.csv"
+    counts_file = findings_file.with_name("counts.csv")
+    if settings.output:
+        require_replaceable(findings_file, Finding._fields)
+        require_replaceable(counts_file, counts.HEADER)
+    found: list[Finding] = []
+
+    def on_conflict(record: Record, detail: str) -> None:
+        found.append(Finding("listed_twice", *record[:3], detail=detail))
+
+    listed = read_index(settings.dataset, on_conflict)
+    index, unusable = sort_out(listed)
+    found += (Finding.at("damaged", listed, row, detail=why) for row, why in unusable.items())
+    found += (*copies(index), *similar_names(index), *untrained_classes(index))
+    kinds = [kind for kind in KINDS if not kind.startswith(("near", "likely"))]
+    if len(index) > 1 and settings.compare_pictures:
+        vectors, kinds = _vectors(index, settings), list(KINDS)
+        found += (*likeness.near_duplicates(index, vectors), *likeness.wrong_labels(index, vectors))
+
+    found.sort(key=lambda finding: kinds.index(finding.kind))
+    tally = Counter(finding.kind for finding in found)
+    rows = [("Finding", "Count"), *((KINDS[kind], f"{tally[kind]:,}") for kind in kinds)]
+    log.info("%s\n%s", index.describe(), table(rows))
+    if settings.output:
+        with writing_rows(findings_file, Finding._fields) as write:
+            for finding in found:
+                write(finding)
+        if len(index):
+            counts.write_counts(counts_file, index)
+        log.info("Wrote %s.", findings_file)
+    if unusable and settings.dataset.strict_pictures:
+        paths = some([listed.paths[row] for row in unusable])
+        raise UserError(f"{len(unusable):,} pictures cannot be read: {paths}.")
+    return found
+
+
+def _vectors(index: Index, settings: AuditSettings) -> np.ndarray:
+    """The pass caches all that `train` will read, so that it need not be made again."""
+    named = {name: getattr(settings, name) for name in ("backbone", "weights", "image_size")}
+    given = {name: value for name, value in named.items() if value is not None}
+    situation = Situation(on_gpu=bool(tf.config.list_physical_devices("GPU"))).with_data(index)
+    plan = Plan.make(given, situation)
+    return centred_directions(open_store(plan, tf.distribute.get_strategy()).vectors(index))

@@ -1,0 +1,75 @@
+"""The `explain` command's job: a PNG for each picture and method."""
+
+import re
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import scipy.special
+from matplotlib.figure import Figure
+
+from bcn_keras.console import log, progress, some
+from bcn_keras.data.checking import check_files
+from bcn_keras.data.index import class_name
+from bcn_keras.data.sources.images import list_images
+from bcn_keras.data.transforms import read_pixels
+from bcn_keras.errors import UserError
+from bcn_keras.pipeline.settings import ExplainSettings
+from bcn_keras.reports import drawing
+from bcn_keras.reports.saliency import Saliency
+from bcn_keras.runs.run import Run
+
+TITLES = {
+    "gradcam": "Grad-CAM",
+    "gradient": "Gradient on the pixels",
+    "activation": "Mean activation",
+    "superpixel": "Superpixels that the answer needs",
+}
+
+
+def explain(run: Run, settings: ExplainSettings) -> list[Path]:
+    paths, output = list_images(settings.pictures), Path(settings.output).expanduser()
+    names = run.record.class_names
+    if settings.label is not None and class_name(settings.label) not in names:
+        raise UserError(f"--label={settings.label} is not among the classes: {some(names, 10)}.")
+    methods = list(TITLES) if settings.method == "all" else [settings.method]
+    saliency, written = Saliency(run.model), list[Path]()
+    output.mkdir(parents=True, exist_ok=True)
+
+    with tempfile.TemporaryDirectory() as copies:
+        pictures = enumerate(zip(paths, check_files(paths, Path(copies)), strict=True), start=1)
+        for number, (path, checked) in progress("Explaining", len(paths), iterable=pictures):
+            if checked.problem:
+                log.warning("Skipping %s (%s).", path, checked.problem)
+                continue
+            pixels = read_pixels(checked.file, run.pictures)
+            scores = scipy.special.softmax(
+                saliency.logits(pixels[None])[0] / run.record.temperature
+            )
+            label = names.index(class_name(settings.label)) if settings.label else scores.argmax()
+            for method in methods:
+                heat = getattr(saliency, method)(pixels, label)
+                figure = _figure(pixels, heat, method, f"{names[label]}: {scores[label]:.0%}")
+                written.append(output / _file_name(number, path, method))
+                drawing.save(figure, written[-1])
+    if not written:
+        raise UserError(f"No picture of --images={settings.pictures.images} can be read.")
+    log.info("Wrote %d PNG file(s) to %s.", len(written), output)
+    return written
+
+
+def _file_name(number: int, path: str, method: str) -> str:
+    """The number keeps namesakes apart, and nothing in a name can lead to another folder."""
+    stem = re.sub(r"\W+", "_", Path(path).stem)[:50]
+    return f"{number:04d}-{stem}-{method}.png"
+
+
+def _figure(pixels: np.ndarray, heat: np.ndarray, method: str, answer: str) -> Figure:
+    figure = Figure(figsize=(7, 3.9), layout="constrained")
+    shown = drawing.masked(pixels, heat) if method == "superpixel" else drawing.heated(pixels, heat)
+    panels = ((answer, drawing.picture(pixels)), (TITLES[method], shown))
+    for axes, (title, picture) in zip(figure.subplots(1, 2), panels, strict=True):
+        axes.imshow(picture)
+        axes.set_title(drawing.literal(title), wrap=True)
+        axes.set_axis_off()
+    return figure

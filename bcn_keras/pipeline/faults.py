@@ -1,0 +1,41 @@
+"""Plain messages for what goes wrong under a running job."""
+
+import contextlib
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from bcn_keras.distribute.workers import Workers
+from bcn_keras.errors import UserError, first_line
+from bcn_keras.files import NO_ROOM
+
+RESUME = "The same command goes on from the last checkpoint, and only the work since is lost."
+LOST_WORKER = (
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+    tf.errors.UnavailableError,
+)
+
+
+@contextlib.contextmanager
+def explained(workers: Workers) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        raise UserError(
+            f"There is no room on the disk for {error.filename or 'the run'}. Free some. {RESUME}"
+        ) from None
+    except tf.errors.ResourceExhaustedError:
+        raise UserError(
+            "The device's memory is full. Raise --accumulation_steps, or give "
+            "--precision=mixed_float16 or a lower --batch_size."
+        ) from None
+    except LOST_WORKER as error:
+        if workers.is_alone:
+            raise
+        raise UserError(
+            f"Another worker has stopped ({first_line(error)}). Start them all again. {RESUME}"
+        ) from None

@@ -1,0 +1,1 @@
+"""Flags and a summary of the data in, one `Plan` out."""

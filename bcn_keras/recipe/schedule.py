@@ -1,0 +1,58 @@
+"""The gradient stages that the flags ask for."""
+
+import dataclasses
+
+from bcn_keras.finetune.settings import ObjectiveSettings, OptimizerSpec, StageSpec
+from bcn_keras.recipe.choices import Situation
+from bcn_keras.recipe.settings import TrainSettings
+
+
+def stages(settings: TrainSettings, situation: Situation) -> tuple[StageSpec, ...]:
+    """The head on a frozen backbone, then everything, then any rebalancing."""
+    schedule, hardware, correction = settings.schedule, settings.hardware, settings.correction
+    head_rate = schedule.head_learning_rate
+    head = StageSpec(
+        name="head",
+        number=0,
+        trains="head",
+        epochs=schedule.head_epochs,
+        batch_size=schedule.batch_size,
+        sampler=schedule.sampler,
+        seed=settings.seed,
+        objective=settings.objective,
+        optimizer=_optimizer(settings, schedule.learning_rate if head_rate is None else head_rate),
+        reweight_after=1.0 if schedule.epochs else settings.objective.reweight_after,
+        passes=hardware.accumulation_steps,
+        checkpoint_minutes=hardware.checkpoint_minutes,
+    )
+    xla_helps = situation.on_gpu and situation.replicas == 1  # It slows a step on a CPU.
+    full = dataclasses.replace(
+        head,
+        name="full",
+        number=1,
+        trains="everything",
+        epochs=schedule.epochs,
+        optimizer=_optimizer(settings, schedule.learning_rate),
+        reweight_after=settings.objective.reweight_after,
+        frozen_fraction=schedule.frozen_fraction,
+        freeze_batch_norm=schedule.freeze_batch_norm,
+        precision=hardware.precision,
+        xla=xla_helps if hardware.xla is None else hardware.xla,
+    )
+    rebalance = dataclasses.replace(
+        head,
+        name="rebalance",
+        number=2,
+        trains="classifiers" if correction.rebalance == "crt" else "scales",
+        epochs=correction.rebalance_epochs if correction.rebalance in ("crt", "lws") else 0,
+        sampler="class_balanced",
+        objective=ObjectiveSettings(),
+        reweight_after=1.0,
+    )
+    return tuple(stage for stage in (head, full, rebalance) if stage.epochs)
+
+
+def _optimizer(settings: TrainSettings, rate: float) -> OptimizerSpec:
+    s = settings.schedule
+    rate = rate * s.batch_size / (s.reference_batch_size or s.batch_size)
+    return OptimizerSpec(s.optimizer, rate, s.warmup_epochs, s.momentum, s.weight_decay)

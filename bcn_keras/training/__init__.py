@@ -1,1 +1,0 @@
-"""From settings and an index to a trained classifier."""

@@ -1,6 +1,0 @@
-"""Solving a head directly on frozen features, and choosing how by cross-validation.
-
-The heads `average`, `token`, `lrbp` and `fused` are all linear in a fixed expansion of the
-features (`design`). That makes each fit a convex problem (`solvers`), cheap enough to try many
-ways (`search`). The winner's second-order part is then co-decomposed into `LowRankBilinear`.
-"""

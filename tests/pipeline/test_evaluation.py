@@ -1,0 +1,48 @@
+import pytest
+
+import bcn_keras
+from bcn_keras.errors import UserError
+from tests.helpers import COLOURS, draw, draw_classes, read_csv, read_json
+
+
+def run_evaluate(run, output, **flags):
+    metrics = bcn_keras.open_run(run).evaluate(output=output, **flags)
+    assert metrics == read_json(output / "metrics.json")
+    return metrics
+
+
+def test_on_the_runs_own_data_it_repeats_the_runs_figures(finished_run, tmp_path, caplog):
+    metrics, stored = run_evaluate(finished_run, tmp_path), read_json(finished_run / "metrics.json")
+    assert metrics == stored | {"ece": pytest.approx(stored["ece"], abs=1e-4)}
+    assert run_evaluate(finished_run, tmp_path, split="train")["num_images"] == 38
+    assert "trained on these pictures" in caplog.text
+
+
+def test_new_data_is_matched_by_name_and_unknown_classes_are_reported(
+    finished_run, tmp_path, caplog
+):
+    data = draw_classes(tmp_path / "data", {"red": 3}, seed=5)
+    draw(data / "red/blue.jpg", COLOURS["blue"])
+    draw(data / "amber/0.jpg", (250, 190, 0))
+    metrics = run_evaluate(finished_run, tmp_path / "out", data=str(data))
+    assert (metrics["split"], metrics["num_images"], metrics["top1"]) == ("all", 4, 0.75)
+    assert metrics["unknown_classes"] == {"amber": 1}
+    assert "does not know their classes: amber" in caplog.text
+    assert [list(row.values()) for row in metrics["per_class"].values()] == [
+        [24, 0, 0, None],
+        [10, 0, None, None],
+        [4, 4, 1, 0.75],
+    ]
+    rows = read_csv(tmp_path / "out/predictions.csv")
+    assert [row["true_label"] for row in rows] == ["amber"] + ["red"] * 4
+    assert "amber" in (tmp_path / "out/report.html").read_text()
+
+
+def test_refusals(finished_run, tmp_path):
+    with pytest.raises(UserError, match="run folder"):
+        run_evaluate(finished_run, finished_run)
+    with pytest.raises(UserError, match="which has: test, train"):
+        run_evaluate(finished_run, tmp_path, split="val")
+    draw(tmp_path / "data/wren/0.jpg")
+    with pytest.raises(UserError, match="knows none"):
+        run_evaluate(finished_run, tmp_path, data=str(tmp_path / "data"))
