@@ -13,10 +13,15 @@ from bcn_keras.ops.pooling import flatten_locations, gram
 class BilinearPooling(FullPrecisionLayer):
     """Full bilinear pooling: the sum of outer products, (batch, h, w, c) to (batch, c²).
 
+        y = vec(Σ_i x_i x_iᵀ), over the locations i (Lin et al. 2015)
+
     Args:
         normalize: Whether the signed root and L2 norm follow. Without them, and with
             `RootNormalization` before, a dense classifier is linear in XXᵀ and can be
             compressed by `co_decompose`.
+
+    Example:
+        >>> vector = BilinearPooling()(keras.Input((7, 7, 32)))
     """
 
     def __init__(self, normalize: bool = True, **kwargs: Any) -> None:

@@ -12,11 +12,16 @@ from bcn_keras.ops.normalization import l2_normalize
 class CosineClassifier(FullPrecisionLayer):
     """Logits that are a multiple of the cosine between a vector and each class's weights.
 
+        s_k = scale · ⟨w_k, x⟩ / (‖w_k‖ ‖x‖)
+
     It takes (batch, d) and gives (batch, K). `losses.LDAM` measures its margins in these.
 
     Args:
         num_classes: K.
         scale: The multiple.
+
+    Example:
+        >>> logits = CosineClassifier(200)(keras.Input((512,)))
     """
 
     def __init__(self, num_classes: int, scale: float = 30.0, **kwargs: Any) -> None:

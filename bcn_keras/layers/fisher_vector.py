@@ -20,11 +20,17 @@ FEATURES_PER_GAUSSIAN = 200  # More make the fit slower, and hardly better.
 class FisherVector(FullPrecisionLayer):
     """The improved Fisher vector: mean and variance terms, signed root, L2 norm.
 
+        y ∝ Σ_i γ_ig / √π_g · [z_ig, (z_ig² − 1) / √2], where z_ig = (x_i − μ_g) / σ_g
+
+    γ_ig is the share of location i that Gaussian g explains (Perronnin et al. 2010).
     It takes (batch, h, w, c) and gives (batch, 2Gc). The mixture (`priors`, `means`,
     `variances`) takes no gradient: fit it with `adapt` before training.
 
     Args:
         num_gaussians: G, the number of diagonal Gaussians.
+
+    Example:
+        >>> vector = FisherVector(8)(keras.Input((7, 7, 32)))
     """
 
     def __init__(self, num_gaussians: int = 64, **kwargs: Any) -> None:

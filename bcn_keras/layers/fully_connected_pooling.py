@@ -14,12 +14,17 @@ WINDOW = 7  # The side of VGG's last pooled map at 224 px.
 class FullyConnectedPooling(FullPrecisionLayer):
     """VGG's top: 2 × 2 max pooling and the dense layers `fc6` and `fc7`, each with ReLU.
 
+        y = relu(W₇ relu(W₆ maxpool(X) + b₆) + b₇)
+
     It takes (batch, h, w, c) and gives (batch, units). Where the pooled map is larger than
     7 × 7, the dense layers slide over it and are averaged, so VGG's own weights still fit.
 
     Args:
         units: The width of both layers.
         dropout: The dropout rate after each, in training.
+
+    Example:
+        >>> vector = FullyConnectedPooling(64)(keras.Input((7, 7, 32)))
     """
 
     def __init__(self, units: int = 4096, dropout: float = 0.5, **kwargs: Any) -> None:

@@ -21,6 +21,9 @@ class GatedASPP(Layer):
     Args:
         filters: The width of each branch.
         rates: The dilation rates.
+
+    Example:
+        >>> gated = GatedASPP(filters=16)(keras.Input((7, 7, 32)))
     """
 
     def __init__(self, filters: int = 256, rates: Sequence[int] = (2, 4, 6), **kwargs: Any) -> None:

@@ -12,11 +12,16 @@ from bcn_keras.ops.pooling import covariance_root, flatten_locations, upper_tria
 class ISqrtCovariance(FullPrecisionLayer):
     """iSQRT-COV: the upper triangle of the covariance's matrix square root (Li et al. 2018).
 
+        y = triu(√tr Σ · (Σ / tr Σ)^½), where Σ is the covariance of the projected locations
+
     It takes (batch, h, w, c) and gives (batch, m(m + 1)/2).
 
     Args:
         reduced_dim: m, the channels left after a learned linear `projection`.
         steps: How many Newton-Schulz steps approximate the root.
+
+    Example:
+        >>> vector = ISqrtCovariance(16)(keras.Input((7, 7, 32)))
     """
 
     def __init__(self, reduced_dim: int = 256, steps: int = 5, **kwargs: Any) -> None:

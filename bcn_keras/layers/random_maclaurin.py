@@ -8,12 +8,17 @@ from bcn_keras.ops.pooling import random_maclaurin
 class RandomMaclaurin(Sketch):
     """Compact bilinear pooling by the product of two fixed ±1 projections (Gao et al. 2016).
 
+        y = Σ_i (W₁ x_i) · (W₂ x_i) / √d, over the locations i
+
     It takes (batch, h, w, c) and gives (batch, d). Before normalising, the inner product of two
     outputs estimates Σ ⟨x, y⟩² over all pairs of locations.
 
     Args:
         output_dim: d.
         normalize: Whether the signed root and L2 norm follow.
+
+    Example:
+        >>> vector = RandomMaclaurin(1024)(keras.Input((7, 7, 32)))
     """
 
     def build(self, input_shape: Shape) -> None:

@@ -10,12 +10,17 @@ from bcn_keras.ops.normalization import l2_normalize, signed_sqrt
 class RootNormalization(FullPrecisionLayer):
     """The signed square root of each picture's features, scaled to a fixed Frobenius norm.
 
+        Y = norm · R / ‖R‖_F, where R = sign(X) · √|X|
+
     It goes before `LowRankBilinear`, whose scores then start at a size that trains on any
     backbone. The output has the input's shape.
 
     Args:
         norm: The Frobenius norm of each picture's output.
         root: Whether to take the root. Without it the features are only scaled.
+
+    Example:
+        >>> maps = RootNormalization()(keras.Input((7, 7, 32)))
     """
 
     def __init__(self, norm: float = 10.0, root: bool = True, **kwargs: Any) -> None:

@@ -10,12 +10,17 @@ from bcn_keras.ops.pooling import tensor_sketch
 class TensorSketch(Sketch):
     """Compact bilinear pooling by two count sketches, multiplied in the Fourier domain.
 
+        y = Σ_i FFT⁻¹(FFT(C₁ x_i) · FFT(C₂ x_i)), over the locations i
+
     It takes (batch, h, w, c) and gives (batch, d). Before normalising, the inner product of two
     outputs estimates Σ ⟨x, y⟩² over all pairs of locations (Gao et al. 2016).
 
     Args:
         output_dim: d.
         normalize: Whether the signed root and L2 norm follow.
+
+    Example:
+        >>> vector = TensorSketch(1024)(keras.Input((7, 7, 32)))
     """
 
     def build(self, input_shape: Shape) -> None:

@@ -51,6 +51,9 @@ def co_decompose(
 
     Returns:
         `projection`, (c, m), and `factors`, (K, m, r).
+
+    Example:
+        >>> projection, factors = co_decompose(np.ones((200, 32, 32)), rank=8, reduced_dim=16)
     """
     if classifiers.ndim != 3 or classifiers.shape[1] != classifiers.shape[2]:
         raise ValueError(f"`classifiers` must have shape (K, c, c). Received: {classifiers.shape}")

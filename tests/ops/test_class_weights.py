@@ -59,5 +59,7 @@ def test_counts_from_a_dataset(labels, batch_size):
     tf = pytest.importorskip("tensorflow")
     dataset = tf.data.Dataset.from_tensor_slices((np.zeros((4, 2)), labels))
     assert count_classes(dataset.batch(batch_size) if batch_size else dataset).tolist() == [2, 1, 1]
+    dicts = dataset.map(lambda image, label: {"image": image, "label": label})
+    assert count_classes(dicts.batch(batch_size) if batch_size else dicts).tolist() == [2, 1, 1]
     with pytest.raises(ValueError, match="forever"):
         count_classes(dataset.repeat())

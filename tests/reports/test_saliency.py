@@ -3,14 +3,12 @@
 import keras
 import numpy as np
 import pytest
-from bcn_keras.backbones.trunk import Trunk
 from PIL import Image
 
 import bcn_keras
-from bcn_keras.backbones import BACKBONES
+from bcn_keras import backbones
+from bcn_keras.backbones.spec import BackboneSpec, Rescaling
 from bcn_keras.errors import UserError
-from bcn_keras.pipeline.explanation import explain
-from bcn_keras.pipeline.settings import ExplainSettings
 from bcn_keras.reports.saliency import Saliency
 from tests.helpers import COLOURS, draw
 
@@ -41,7 +39,7 @@ def picture(patches, seed=0):
     return pixels
 
 
-def colour_detector(settings, size):
+def colour_detector(spec, size):
     """A backbone that is known to see nothing but colour, where a learned one sees everything."""
     pictures = keras.Input((size, size, 3))
     kernel = np.concatenate([np.eye(3) - 1 / 3, 1 / 3 - np.eye(3)], axis=1)
@@ -51,7 +49,11 @@ def colour_detector(settings, size):
     }
     x = keras.layers.Conv2D(6, 1, activation="relu", **starts)(pictures)
     x = keras.layers.AveragePooling2D(2)(keras.layers.AveragePooling2D(7)(x))
-    return Trunk(keras.Model(pictures, x), scale=1 / 64)
+    return keras.Model(pictures, x, name="trunk")
+
+
+def describe_detector(weights, config):
+    return BackboneSpec(weights, config, colour_detector, Rescaling(1 / 64), ("map", "mean"))
 
 
 def heat_at(heat, corner):
@@ -73,9 +75,12 @@ def patches(tmp_path_factory):
 def test_the_maps_find_the_patch_and_change_with_the_class(
     train, patches, tmp_path, monkeypatch, flags
 ):
-    monkeypatch.setitem(BACKBONES, "detector", colour_detector)
-    usual = {"backbone": "detector", "image_size": SIDE, "reduced_dim": 6}
-    saliency = Saliency(bcn_keras.load_model(train(tmp_path, data=patches, **usual | flags)))
+    monkeypatch.setitem(backbones.FAMILIES, "detector", describe_detector)
+    (tmp_path / "config.json").write_text('{"model_type": "detector"}')
+    usual = {"backbone": tmp_path, "image_size": SIDE, "reduced_dim": 6}
+    saliency = Saliency(
+        bcn_keras.load_model(train(tmp_path / "run", data=patches, **usual | flags))
+    )
     pixels = picture({"red": RIGHT})
     assert saliency.logits(pixels[None]).argmax() == RED
     # The search over superpixels only calls the model, so it is the same for every head.
@@ -106,11 +111,11 @@ def test_explain_writes_each_map_inside_its_folder(train, tmp_path, caplog):
         draw(tmp_path / place, COLOURS["blue"])
     (tmp_path / "in/c.jpg").touch()
 
-    given = {"workdir": run, "images": f"{tmp_path}/in/*/..*,{tmp_path}/in/c.jpg"}
-    explain(ExplainSettings.from_values(given | {"output": tmp_path / "out", "method": "all"}))
+    explain, images = bcn_keras.open_run(run).explain, f"{tmp_path}/in/*/..*,{tmp_path}/in/c.jpg"
+    explain(images, output=tmp_path / "out", method="all")
     written = sorted((tmp_path / "out").iterdir())
     assert [path.name for path in written[::4]] == [f"000{i}-_x_-activation.png" for i in (1, 2)]
     assert [Image.open(path).width for path in written] == [770] * 8
     assert "c.jpg (empty file)" in caplog.text
     with pytest.raises(UserError, match="--label=wren is not among"):
-        explain(ExplainSettings.from_values(given | {"label": "wren"}))
+        explain(images, label="wren")
