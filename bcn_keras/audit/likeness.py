@@ -10,7 +10,7 @@ from bcn_keras.data.holdout import assign_folds, find_units, near_duplicate_radi
 from bcn_keras.data.index import Index
 from bcn_keras.metrics.calibration import HeldOut, fit_temperature, picture_weights
 from bcn_keras.probe import solvers
-from bcn_keras.probe.search import FOLDS
+from bcn_keras.probe.examples import FOLDS
 
 VALUES_AT_ONCE = 2**24
 PENALTY = 0.5

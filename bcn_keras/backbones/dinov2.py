@@ -8,14 +8,14 @@ import keras
 import numpy as np
 
 from bcn_keras.backbones import hub, transformer
-from bcn_keras.backbones.spec import TRANSFORMER, BackboneSpec, Config
+from bcn_keras.backbones.spec import BackboneSpec, Config
 from bcn_keras.backbones.weights import Weights
 
 
 def describe(weights: Weights, config: Config) -> BackboneSpec:
-    patch = config.get("config", config)["patch_size"]
-    sizes = {"patch_size": patch, "sizes": (224, 280)}
-    return BackboneSpec(weights, config, _build, **TRANSFORMER | sizes)
+    own = config.get("config", config)  # KerasHub's presets nest it, under names of their own.
+    own = {"hidden_size": own.get("hidden_dim"), "num_hidden_layers": own.get("num_layers")} | own
+    return BackboneSpec(weights, config, _build, **transformer.traits(own, 224, 280))
 
 
 def _build(spec: BackboneSpec, side: int) -> keras.Model:

@@ -17,6 +17,13 @@ REVISIONS = {
     "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
     "timm/vgg16.tv_in1k": "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f",
 }
+MEGABYTES = {
+    "facebook/dinov2-small": 88,
+    "facebook/dinov2-base": 346,
+    "google/siglip2-base-patch16-224": 1501,
+    "timm/resnet18.a1_in1k": 47,
+    "timm/resnet50.a1_in1k": 102,
+}
 
 
 class Preset(NamedTuple):
@@ -28,7 +35,11 @@ class Preset(NamedTuple):
 
     @property
     def weights(self) -> Weights:
-        return Weights(HUB + self.repository, REVISIONS.get(self.repository))
+        return Weights(
+            HUB + self.repository,
+            REVISIONS.get(self.repository),
+            megabytes=MEGABYTES.get(self.repository),
+        )
 
 
 def _timm(architecture: str, tag: str) -> Preset:

@@ -7,7 +7,7 @@ import numpy as np
 from keras import layers
 
 from bcn_keras.backbones import transformer
-from bcn_keras.backbones.spec import TRANSFORMER, BackboneSpec, Config
+from bcn_keras.backbones.spec import BackboneSpec, Config
 from bcn_keras.backbones.transformer import Tensors, weights_of
 from bcn_keras.backbones.weights import Weights
 from bcn_keras.console import progress
@@ -30,10 +30,11 @@ TEXTS_AT_ONCE = 16
 
 def describe(weights: Weights, config: Config) -> BackboneSpec:
     vision = DEFAULTS | config.get("vision_config", config)
-    sizes = {"patch_size": vision["patch_size"], "sizes": (vision["image_size"],)}
     embed_texts = _embed_texts if "text_config" in config else None
     config = config | {"vision_config": vision}
-    return BackboneSpec(weights, config, _build, embed_texts=embed_texts, **TRANSFORMER | sizes)
+    return BackboneSpec(
+        weights, config, _build, embed_texts=embed_texts, **transformer.traits(vision)
+    )
 
 
 def _build(spec: BackboneSpec, side: int) -> keras.Model:

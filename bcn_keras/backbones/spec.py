@@ -45,6 +45,7 @@ class BackboneSpec:
             to the last map or tokens, then any earlier ones, then any pooled token.
         rescaling: `None` for what the checkpoint publishes.
         outputs: The names of its features.
+        blocks: The width and number of its `TransformerBlock`s, where adapters attach.
         patch_size: An input's side must be a multiple of this.
         sizes: The input's sides that it is worth running at, the usual one first.
         learning_rate: AdamW's peak rate for fine-tuning all of it.
@@ -59,11 +60,19 @@ class BackboneSpec:
     build_trunk: Callable[["BackboneSpec", int], keras.Model]
     rescaling: Rescaling | None = None
     outputs: tuple[str, ...] = ("map", "earlier_map", "mean")
+    blocks: tuple[int, int] | None = None
     patch_size: int = 1
     sizes: tuple[int, ...] = (224,)
     learning_rate: float = 1e-4
     gains_from_mirroring: bool = True
     embed_texts: Callable[["BackboneSpec", Sequence[str]], np.ndarray] | None = None
+
+    def operations(self, side: int) -> float | None:
+        """The multiplications and additions for one picture, where they are known."""
+        if not self.blocks:
+            return None
+        (width, depth), tokens = self.blocks, (side // self.patch_size) ** 2
+        return depth * tokens * width * (24.0 * width + 4 * tokens)
 
     def read_rescaling(self) -> Rescaling:
         """As timm, transformers or KerasHub publish it."""

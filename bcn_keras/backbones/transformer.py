@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from bcn_keras.backbones.spec import Config
+from bcn_keras.backbones.spec import TRANSFORMER, Config
 from bcn_keras.layers.patch_embedding import PatchEmbedding
 from bcn_keras.layers.transformer_block import TransformerBlock
 from bcn_keras.ops import Tensor
@@ -24,6 +24,13 @@ def block_options(config: Config) -> dict[str, Any]:
         "activation": ACTIVATIONS[config["hidden_act"]],
         "epsilon": config["layer_norm_eps"],
     }
+
+
+def traits(config: Config, *sizes: int) -> Config:
+    """A `BackboneSpec`'s fields, from a config of transformers."""
+    blocks = config["hidden_size"], config["num_hidden_layers"]
+    sizes = sizes or (config["image_size"],)
+    return TRANSFORMER | {"blocks": blocks, "patch_size": config["patch_size"], "sizes": sizes}
 
 
 def encode(tokens: Tensor, depth: int, **options: Any) -> list[Tensor]:

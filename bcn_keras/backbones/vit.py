@@ -4,7 +4,7 @@ import keras
 import numpy as np
 
 from bcn_keras.backbones import transformer
-from bcn_keras.backbones.spec import TRANSFORMER, BackboneSpec, Config
+from bcn_keras.backbones.spec import BackboneSpec, Config
 from bcn_keras.backbones.weights import Weights
 
 DEFAULTS = {"hidden_act": "gelu", "layer_norm_eps": 1e-12, "patch_size": 16, "image_size": 224}
@@ -18,8 +18,7 @@ BLOCK = (
 
 def describe(weights: Weights, config: Config) -> BackboneSpec:
     config = DEFAULTS | config
-    sizes: Config = {"patch_size": config["patch_size"], "sizes": (config["image_size"],)}
-    return BackboneSpec(weights, config, _build, **TRANSFORMER | sizes)
+    return BackboneSpec(weights, config, _build, **transformer.traits(config))
 
 
 def _build(spec: BackboneSpec, side: int) -> keras.Model:

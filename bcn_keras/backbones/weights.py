@@ -22,6 +22,14 @@ TENSORS = "model.safetensors"
 class UnavailableError(UserError):
     """Weights that cannot be had. A recipe that has others goes on with those."""
 
+    def __init__(self, problem: str) -> None:
+        super().__init__(
+            f"{problem} You can download them on any machine and give --weights=PATH: the model's "
+            "folder, or its .safetensors or .weights.h5 file. --weights=none trains from random "
+            "weights."
+        )
+        self.problem = problem
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -30,10 +38,22 @@ class Weights:
     source: str
     revision: str | None = None
     is_random: bool = False
+    megabytes: int | None = None
 
     @property
     def is_remote(self) -> bool:
         return not Path(self.source).expanduser().exists()
+
+    def megabytes_to_download(self) -> int | None:
+        """0 where they are on this machine, and `None` where their size is not known."""
+        repository = self.source.removeprefix(HUB)
+        if self.is_random or not self.is_remote:
+            return 0
+        if not self.source.startswith(HUB):
+            return None
+        if huggingface_hub.try_to_load_from_cache(repository, TENSORS, revision=self.revision):
+            return 0
+        return self.megabytes
 
     @property
     def is_keras_file(self) -> bool:
@@ -92,11 +112,8 @@ class Weights:
         except UserError:
             raise
         except Exception as error:  # Hubs, networks and file formats each fail in their own ways.
-            raise UnavailableError(
-                f"The weights could not be loaded from {self.source}: {_reason(error)}. You can "
-                "download them on any machine and give --weights=PATH: the model's folder, or its "
-                ".safetensors or .weights.h5 file. --weights=none trains from random weights."
-            ) from None
+            problem = f"The weights could not be loaded from {self.source}: {_reason(error)}."
+            raise UnavailableError(problem) from None
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

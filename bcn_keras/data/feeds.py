@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
@@ -13,6 +13,13 @@ import tensorflow as tf
 from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.data.sampling import Sampler
 from bcn_keras.data.transforms import prepare
+
+View = Literal["plain", "mirrored", "turned"]
+VIEWS: dict[View, Callable[[tf.Tensor], tf.Tensor]] = {
+    "plain": lambda pixels: pixels,
+    "mirrored": lambda pixels: tf.reverse(pixels, [1]),
+    "turned": tf.image.rot90,
+}
 
 
 @dataclass(frozen=True)
@@ -33,10 +40,9 @@ def file_keys(paths: Iterable[str | os.PathLike[str]]) -> np.ndarray:
     return np.array([os.fsencode(path) for path in paths], object)
 
 
-def picture_feed(files: Iterable[str], settings: PictureSettings, mirrored: bool = False) -> Feed:
+def picture_feed(files: Iterable[str], settings: PictureSettings, view: View = "plain") -> Feed:
     def load(file: tf.Tensor, seed: tf.Tensor | None) -> tf.Tensor:
-        pixels = _preparation(settings)(tf.io.read_file(file), seed)
-        return tf.reverse(pixels, [1]) if mirrored else pixels
+        return VIEWS[view](_preparation(settings)(tf.io.read_file(file), seed))
 
     return Feed(file_keys(files), load)
 

@@ -16,7 +16,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bcn_keras.data.feeds import Feed, file_keys, picture_feed
+from bcn_keras.data.feeds import View, picture_feed
 from bcn_keras.data.index import Index
 from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.distribute.workers import Workers
@@ -29,48 +29,48 @@ SHARE_OF_FREE_SPACE = 0.5
 DISK_BLOCK = 4096
 
 
+def place_of(digest: str) -> str:
+    return f"/{digest[:2]}/{digest}"
+
+
+def room() -> float:
+    """The bytes that new features may take."""
+    return SHARE_OF_FREE_SPACE * shutil.disk_usage(cache_folder("features")).free
+
+
 class FeatureCache:
     """Holds for the backbone's weights as they are when the cache is made."""
 
     def __init__(
-        self, backbone: keras.Model, pictures: PictureSettings, mirrored: bool, workers: Workers
+        self, backbone: keras.Model, pictures: PictureSettings, view: View, workers: Workers
     ) -> None:
         self.workers = workers
         self.backbone = backbone
         self.pictures = pictures
-        self.mirrored = mirrored
+        self.view = view
         self.shapes = {name: tuple(output.shape[1:]) for name, output in backbone.output.items()}
         self.folder = cache_folder("features") / self._key()
 
-    def has_room(self, index: Index, names: Collection[str]) -> bool:
+    def bytes_needed(self, index: Index, names: Collection[str]) -> int:
         names = self._stored_with(names)
         blocks = sum(math.ceil(self._bytes(name) / DISK_BLOCK) for name in names)
-        needed = len(self._missing(index, names)) * blocks * DISK_BLOCK
-        room = SHARE_OF_FREE_SPACE * shutil.disk_usage(self.folder.parent).free
-        return not self.workers.anywhere(needed > room)
+        return len(self._missing(index, names)) * blocks * DISK_BLOCK
 
     def fill(self, index: Index, names: Collection[str]) -> None:
         stored = self._stored_with(names)
         if len(missing := self._missing(index, stored)):
             self._compute(missing, stored)
 
-    def feed(self, index: Index, names: Collection[str]) -> Feed:
-        """The named features of each row, once `fill` has put them on disk."""
-
-        def load(stem: tf.Tensor, _: tf.Tensor | None) -> dict[str, tf.Tensor]:
-            contents = {name: tf.io.read_file(stem + f".{name}") for name in names}
-            return {
-                name: tf.reshape(tf.io.decode_raw(raw, tf.float32), self.shapes[name])
-                for name, raw in contents.items()
-            }
-
-        return Feed(file_keys(map(self._stem, index.digests)), load)
+    def load(self, place: tf.Tensor, name: str) -> tf.Tensor:
+        """A feature of the picture at `place_of` its digest, once `fill` has put it on disk."""
+        contents = tf.io.read_file(tf.strings.join([os.fsencode(self.folder), place, f".{name}"]))
+        return tf.reshape(tf.io.decode_raw(contents, tf.float32), self.shapes[name])
 
     def _key(self) -> str:
         normalize, pictures = self.backbone.get_layer("normalize"), self.pictures
         how = (
             VERSION,
-            self.mirrored,
+            {"plain": False, "mirrored": True}.get(self.view, self.view),
             pictures.image_size,
             pictures.crop_fraction,
             pictures.framing,
@@ -89,7 +89,7 @@ class FeatureCache:
         return 4 * math.prod(self.shapes[name])
 
     def _stem(self, digest: str) -> str:
-        return f"{self.folder}/{digest[:2]}/{digest}"
+        return f"{self.folder}{place_of(digest)}"
 
     def _missing(self, index: Index, names: Collection[str]) -> Index:
         def is_whole(digest: str, name: str) -> bool:
@@ -108,7 +108,7 @@ class FeatureCache:
         with self.workers.strategy.scope():
             inference = Inference(for_inference(self.backbone), self.workers.strategy)
         stems = map(self._stem, index.digests)
-        for batch in inference(picture_feed(index.files, self.pictures, self.mirrored), "Features"):
+        for batch in inference(picture_feed(index.files, self.pictures, self.view), "Features"):
             for features in zip(*(batch[name] for name in names), strict=True):
                 stem = next(stems)
                 for name, feature in zip(names, features, strict=True):

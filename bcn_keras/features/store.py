@@ -9,12 +9,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bcn_keras.backbones.joining import members
 from bcn_keras.console import log
-from bcn_keras.data.feeds import Feed, array_feed, picture_feed
+from bcn_keras.data.feeds import Feed, View, array_feed, file_keys, picture_feed
 from bcn_keras.data.index import Index
 from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.distribute.workers import Workers
-from bcn_keras.features.cache import FeatureCache
+from bcn_keras.features.cache import FeatureCache, place_of, room
 from bcn_keras.features.inference import Inference, joined
 from bcn_keras.models.acceleration import for_inference
 from bcn_keras.models.classifier import chain
@@ -64,7 +65,7 @@ class FeatureStore:
     """The named features of any pictures, for as long as the backbone's weights do not change.
 
     Attributes:
-        mirrored: Whether they are those of each picture's mirror image.
+        view: Whether they are those of each picture itself, or of it mirrored or turned.
         also: Features that a pass caches beside those asked for, since a later step wants them.
     """
 
@@ -72,32 +73,54 @@ class FeatureStore:
     pictures: PictureSettings
     strategy: tf.distribute.Strategy
     use_cache: bool
-    mirrored: bool = False
+    view: View = "plain"
     also: tuple[str, ...] = ()
 
-    @functools.cached_property
-    def cache(self) -> FeatureCache:
-        return FeatureCache(self.backbone, self.pictures, self.mirrored, Workers(self.strategy))
-
     def has_room(self, index: Index, names: Collection[str]) -> bool:
-        return not self.use_cache or self.cache.has_room(index, names)
+        if not self.use_cache:
+            return True
+        return not Workers(self.strategy).anywhere(self.bytes_needed(index, names) > room())
+
+    def bytes_needed(self, index: Index, names: Collection[str]) -> int:
+        return sum(cache.bytes_needed(index, own.values()) for cache, own in self._by_cache(names))
 
     def read(self, index: Index, names: Collection[str]) -> Stream:
         if self.use_cache:
             for kept in ([*names, *self.also], names):
-                if self.cache.has_room(index, kept):
-                    self.cache.fill(index, kept)
-                    return Stream(self.cache.feed(index, list(names)), self.strategy)
+                if self.has_room(index, kept):
+                    for cache, own in self._by_cache(kept):
+                        cache.fill(index, own.values())
+                    return Stream(self._cached(index, names), self.strategy)
             log.warning("The features would not fit on the cache's disk, so they are not kept.")
         with self.strategy.scope():
             folded = for_inference(self.backbone)
-        feed = picture_feed(index.files, self.pictures, self.mirrored)
+        feed = picture_feed(index.files, self.pictures, self.view)
         return Stream(feed, self.strategy, (folded,))
 
     def pooled(self, index: Index, pooling: keras.Model) -> Stream:
         return self.read(index, pooling.input).then(pooling)
 
-    def vectors(self, index: Index) -> np.ndarray:
-        """One vector for each picture, to compare them by."""
-        name = vector_name(self.backbone)
+    def vectors(self, index: Index, name: str | None = None) -> np.ndarray:
+        """One vector for each picture: the named one, or that to compare pictures by."""
+        name = name or vector_name(self.backbone)
         return np.concatenate([batch[name] for batch in self.read(index, [name]).batches(None)])
+
+    @functools.cached_property
+    def _caches(self) -> list[tuple[FeatureCache, dict[str, str]]]:
+        """One for each of two joined backbones, so that neither runs twice on a picture."""
+        return [
+            (FeatureCache(member, self.pictures, self.view, Workers(self.strategy)), names)
+            for member, names in members(self.backbone)
+        ]
+
+    def _by_cache(self, names: Collection[str]) -> list[tuple[FeatureCache, dict[str, str]]]:
+        wanted = [(c, {k: own[k] for k in own if k in names}) for c, own in self._caches]
+        return [(cache, own) for cache, own in wanted if own]
+
+    def _cached(self, index: Index, names: Collection[str]) -> Feed:
+        caches = self._by_cache(names)
+
+        def load(place: tf.Tensor, _: tf.Tensor | None) -> dict[str, tf.Tensor]:
+            return {name: cache.load(place, own[name]) for cache, own in caches for name in own}
+
+        return Feed(file_keys(map(place_of, index.digests)), load)

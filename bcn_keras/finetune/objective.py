@@ -11,7 +11,7 @@ from bcn_keras.finetune.settings import LossName, ObjectiveSettings
 from bcn_keras.layers import BCNRegularizer
 from bcn_keras.ops import Tensor
 from bcn_keras.ops.class_weights import effective_number_weights
-from bcn_keras.ops.classification import as_targets, cross_entropy
+from bcn_keras.ops.classification import as_targets, cross_entropy, smoothed
 from bcn_keras.ops.confusion import pairwise_confusion
 
 PerPicture = Callable[[Tensor, Tensor], Tensor]
@@ -33,6 +33,7 @@ class Objective(keras.Layer):
     def __init__(self, settings: ObjectiveSettings, class_counts: np.ndarray) -> None:
         super().__init__(dtype="float32")
         self.per_picture = LOSSES[settings.loss](class_counts, settings)
+        self.smoothing = settings.label_smoothing
         self.class_weights = effective_number_weights(class_counts, settings.cb_beta)
         self.pc_strength = settings.pc_strength if settings.regularizer == "pc" else 0.0
         self.bcn = build_bcn(settings, class_counts) if settings.regularizer == "bcn" else None
@@ -44,7 +45,7 @@ class Objective(keras.Layer):
         targets = as_targets(labels, logits)
         weights = ops.sum(targets * self.class_weights.astype("float32"), axis=-1)
         weights = ops.where(reweight, weights / ops.mean(weights), 1.0)
-        loss = ops.mean(weights * self.per_picture(targets, logits))
+        loss = ops.mean(weights * self.per_picture(smoothed(targets, self.smoothing), logits))
         if self.pc_strength:
             loss += self.pc_strength * pairwise_confusion(targets, ops.softmax(logits))
         if self.bcn:

@@ -16,6 +16,7 @@ class ObjectiveSettings(Options):
     regularizer: Literal["none", "bcn", "pc"] = option(
         "none", "Batch Confusion Norm or Pairwise Confusion, added to the loss."
     )
+    label_smoothing: float = option(0.0, "The share of a label that all the classes get.", 0, 1)
     bcn_strength: float = option(1.0, "BCN's λ.", 0)
     bcn_tau: float = option(0.1, "BCN's τ: how steeply A grows with the class's size.", 0)
     bcn_eta: float = option(1.0, "BCN's η: how firmly the learned Â is tied to A.", 0)
@@ -42,13 +43,21 @@ class ObjectiveSettings(Options):
 
 @dataclass(frozen=True)
 class OptimizerSpec:
-    """`rate` is the peak: a linear rise over `warmup_epochs` leads to it, and a cosine to zero."""
+    """How a stage updates its weights.
+
+    Attributes:
+        rate: The peak: a linear rise over `warmup_epochs` leads to it, and a cosine to zero.
+        layer_decay: Each block's share of the rate of the one above it.
+        average_decay: That of a running average, which replaces the weights at the end.
+    """
 
     kind: Literal["sgd", "adamw"]
     rate: float
     warmup_epochs: float = 0.0
     momentum: float = 0.9
     weight_decay: float = 1e-4
+    layer_decay: float = 1.0
+    average_decay: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -59,18 +68,21 @@ class StageSpec:
         name: In messages and in the history.
         number: Its place among the stages, by which its checkpoints are named.
         trains: The `head`, or afresh its `classifiers`, or a class's `scales`, all on the frozen
-            backbone's features; or `everything`, on augmented pictures.
+            backbone's features; or `adapters` or `everything`, on augmented pictures.
         sampler: A kind of `data.sampling.Sampler`.
         seed: Of its batches and their augmentation.
         reweight_after: The share of its steps after which the classes are weighted.
         frozen_fraction: The share of the backbone's layers, from the input on, that stays.
+        adapter_rank: That of the low-rank term beside each of a block's products.
+        stochastic_depth: The chance of skipping the last block.
+        mixup: α of the beta distribution that each step's blend is drawn from.
         precision: The dtype policy of the backbone and the gate.
         passes: Each replica takes its part of a batch in this many.
     """
 
     name: str
     number: int
-    trains: Literal["head", "classifiers", "scales", "everything"]
+    trains: Literal["head", "classifiers", "scales", "adapters", "everything"]
     epochs: int
     batch_size: int
     sampler: str
@@ -80,6 +92,9 @@ class StageSpec:
     reweight_after: float = 1.0
     frozen_fraction: float = 0.0
     freeze_batch_norm: bool = False
+    adapter_rank: int = 0
+    stochastic_depth: float = 0.0
+    mixup: float = 0.0
     precision: str = "float32"
     xla: bool = False
     passes: int = 1
@@ -87,4 +102,4 @@ class StageSpec:
 
     @property
     def trains_backbone(self) -> bool:
-        return self.trains == "everything"
+        return self.trains in ("adapters", "everything")

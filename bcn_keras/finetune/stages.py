@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 import keras
 import numpy as np
 
+from bcn_keras.backbones.joining import SECOND
 from bcn_keras.data.feeds import picture_feed
 from bcn_keras.data.index import Index
 from bcn_keras.data.sampling import Sampler
 from bcn_keras.features.store import FeatureStore, Stream
+from bcn_keras.finetune.blocks import Adapted, Skipped, blocks_of, wrapped
 from bcn_keras.finetune.journal import Journal
 from bcn_keras.finetune.loop import run_stage
 from bcn_keras.finetune.objective import Objective
@@ -23,6 +25,7 @@ from bcn_keras.metrics.calibration import picture_weights
 from bcn_keras.models.acceleration import for_training
 from bcn_keras.models.classifier import SCORERS, Classifier, chain
 
+CNN_STEPS = 12  # For layer-wise decay, a CNN counts as this many blocks.
 # The model to train, and its inputs for any pictures. It holds while the stage runs.
 Setup = Iterator[tuple[keras.Model, Callable[[Index], Stream]]]
 
@@ -45,8 +48,13 @@ def run_stages(
     journal.track(classifier.as_model().variables + objectives[objective].variables)
     for spec in specs:
         if not journal.is_past(spec.number):
-            with SETUPS[spec.trains](spec, classifier, store) as (model, inputs):
-                _run(spec, model, inputs, objectives[spec.objective], index, journal)
+            with contextlib.ExitStack() as setup:
+                with store.strategy.scope():  # A setup may make weights of its own.
+                    model, inputs = setup.enter_context(
+                        SETUPS[spec.trains](spec, classifier, store)
+                    )
+                rates = _layer_rates(classifier, spec.optimizer.layer_decay)
+                _run(spec, model, inputs, objectives[spec.objective], rates, index, journal)
         if spec.trains_backbone:
             store = dataclasses.replace(store, use_cache=False)
     return store
@@ -64,18 +72,34 @@ def _head(spec: StageSpec, classifier: Classifier, store: FeatureStore) -> Setup
 
 @contextlib.contextmanager
 def _everything(spec: StageSpec, classifier: Classifier, store: FeatureStore) -> Setup:
-    def pictures(part: Index) -> Stream:
-        return Stream(picture_feed(part.files, store.pictures), store.strategy)
-
     trunk = classifier.backbone.get_layer("trunk")
     layers = [x for x in classifier.layers_below_head() if x.weights]
     kept = layers[: round(spec.frozen_fraction * len(layers))]
     kept += [x for x in trunk.layers if x.weights and x not in layers]  # They get no gradient.
+    kept += [x for x in classifier.backbone.layers if x.name == SECOND]
     if spec.freeze_batch_norm:
         kept += [x for x in layers if isinstance(x, keras.layers.BatchNormalization)]
     halved = list(filter(None, [trunk, classifier.layer("gate")]))
     with _not_training(kept), computing_in(spec.precision, halved):
-        yield for_training(classifier.as_model()), pictures
+        blocks, model = blocks_of(classifier.backbone), for_training(classifier.as_model())
+        if spec.stochastic_depth:
+            rates = np.linspace(0, spec.stochastic_depth, len(blocks))
+            seeded = enumerate(zip(blocks, rates, strict=True), spec.seed)
+            model = wrapped(model, [Skipped(*pair, seed) for seed, pair in seeded])
+        yield model, functools.partial(_pictures, store)
+
+
+@contextlib.contextmanager
+def _adapters(spec: StageSpec, classifier: Classifier, store: FeatureStore) -> Setup:
+    """LIFT (Shi et al. 2024): adapters and a linear head train, and all else stays."""
+    trunk, used = classifier.backbone.get_layer("trunk"), classifier.layers_below_head()
+    kept = [classifier.backbone, *classifier.low_rank_layers().values()]
+    with _not_training(kept), computing_in(spec.precision, [trunk]):
+        blocks = [block for block in blocks_of(classifier.backbone) if block in used]
+        adapted = [Adapted(x, spec.adapter_rank, spec.seed + 8 * i) for i, x in enumerate(blocks)]
+        yield wrapped(classifier.as_model(), adapted), functools.partial(_pictures, store)
+    for block in adapted:
+        block.merge()
 
 
 @contextlib.contextmanager
@@ -93,10 +117,26 @@ def _rebalancing(spec: StageSpec, classifier: Classifier, store: FeatureStore) -
 
 SETUPS = {
     "head": _head,
+    "adapters": _adapters,
     "everything": _everything,
     "classifiers": _rebalancing,
     "scales": _rebalancing,
 }
+
+
+def _pictures(store: FeatureStore, part: Index) -> Stream:
+    return Stream(picture_feed(part.files, store.pictures), store.strategy)
+
+
+def _layer_rates(classifier: Classifier, decay: float) -> dict[int, float]:
+    """The share of the rate for each of the trunk's weights, by its `id`."""
+    layers = [x for x in classifier.backbone.get_layer("trunk").layers if x.weights]
+    blocks = blocks_of(classifier.backbone)
+    if blocks:  # The embedding counts as one more.
+        depths = np.cumsum([x in blocks or x is layers[0] for x in reversed(layers)])[::-1]
+    else:
+        depths = np.ceil(np.linspace(CNN_STEPS, 0, len(layers), endpoint=False))
+    return {id(w): decay ** int(n) for x, n in zip(layers, depths, strict=True) for w in x.weights}
 
 
 def _pooled(classifier: Classifier, store: FeatureStore, part: Index) -> Stream:
@@ -110,6 +150,7 @@ def _run(
     model: keras.Model,
     inputs: Callable[[Index], Stream],
     objective: Objective,
+    rates: dict[int, float],
     index: Index,
     journal: Journal,
 ) -> None:
@@ -118,12 +159,15 @@ def _run(
     sampler = Sampler(train.labels, spec.batch_size, spec.sampler, 3 * spec.seed + spec.number)
     steps, stream = spec.epochs * sampler.steps_per_epoch, inputs(train)
     with stream.strategy.scope():
-        optimizer = build_optimizer(spec.optimizer, steps, sampler.steps_per_epoch)
+        optimizer = build_optimizer(spec.optimizer, steps, sampler.steps_per_epoch, rates)
         scale = LossScale() if spec.precision == "mixed_float16" else None
-        stage = Stage(spec, stream, sampler, model, objective, optimizer, scale)
+        tracked = set(map(id, journal.weights))
+        own = tuple(v for v in model.variables if id(v) not in tracked)
+        stage = Stage(spec, stream, sampler, model, objective, optimizer, scale, own)
         optimizer.build(stage.trained)
     validate = _validator(inputs(val).then(model), val.labels) if len(val) else dict
     run_stage(stage, journal, validate)
+    optimizer.take_averages()
     journal.workers.share(model.non_trainable_weights)  # Each has its own BatchNorm averages.
 
 

@@ -28,6 +28,7 @@ class Stage:
     objective: Objective
     optimizer: keras.optimizers.Optimizer
     loss_scale: LossScale | None = None
+    own_variables: tuple[keras.Variable, ...] = ()  # Those that no stored model has.
 
     @property
     def steps(self) -> int:
@@ -40,7 +41,8 @@ class Stage:
     @property
     def state(self) -> list[keras.Variable]:
         """What a checkpoint needs beside the weights."""
-        return self.optimizer.variables + (self.loss_scale.variables if self.loss_scale else [])
+        scale = self.loss_scale.variables if self.loss_scale else []
+        return [*self.optimizer.variables, *scale, *self.own_variables]
 
     def batches(self, first_step: int) -> Iterator[Any]:
         """Each replica gets its own slice of every global batch."""
@@ -99,14 +101,23 @@ def _pass(stage: Stage, frozen: keras.Model | None, inputs: Any, labels: tf.Tens
     reweight = step >= round(stage.steps * stage.spec.reweight_after)
     # Every term is a mean over this pass, and the optimiser sums over the replicas.
     share = 1 / (stage.stream.strategy.num_replicas_in_sync * stage.spec.passes)
+    inputs, targets = _mixed(stage, step, inputs, labels) if stage.spec.mixup else (inputs, labels)
     with tf.GradientTape() as tape:
         logits = stage.model(inputs, training=True)
-        loss = stage.objective(labels, logits, reweight)
+        loss = stage.objective(targets, logits, reweight)
         loss = sum(stage.model.losses + stage.objective.losses, loss)
         target = loss * share * (stage.loss_scale.factor if stage.loss_scale else 1.0)
     gradients = list(map(tf.convert_to_tensor, tape.gradient(target, stage.trained)))
     right = tf.argmax(logits, axis=1, output_type=tf.int32) == labels
     return Pass(gradients, share * tf.stack([loss, tf.reduce_mean(tf.cast(right, tf.float32))]))
+
+
+def _mixed(stage: Stage, step: tf.Tensor, pixels: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
+    """Mixup (Zhang et al. 2018) of a pass with its own reverse. Each picture stays the main one."""
+    draws = np.random.default_rng(stage.sampler.seed).beta(*[stage.spec.mixup] * 2, stage.steps)
+    own = tf.gather(np.maximum(draws, 1 - draws).astype(np.float32), step)
+    rows = tf.one_hot(labels, stage.model.output.shape[-1])
+    return [own * x + (1 - own) * tf.reverse(x, [0]) for x in (pixels, rows)]
 
 
 def _update(stage: Stage, total: Pass, vote: tf.Tensor) -> tf.Tensor:

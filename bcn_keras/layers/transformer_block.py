@@ -1,4 +1,5 @@
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -7,6 +8,8 @@ from keras import ops
 from bcn_keras.layers.base import Layer
 from bcn_keras.ops import Shape, Tensor
 from bcn_keras.ops.arguments import register
+
+Product = Callable[..., Tensor]
 
 ACTIVATIONS = {
     "gelu": functools.partial(ops.gelu, approximate=False),
@@ -84,29 +87,31 @@ class TransformerBlock(Layer):
         """What the attention reads. It stands apart so that Grad-CAM can watch it."""
         return _normalized(tokens, self.attention_norm)
 
-    def update(self, tokens: Tensor, normed: Tensor) -> Tensor:
+    def update(self, tokens: Tensor, normed: Tensor, product: Product | None = None) -> Tensor:
+        """`product` can stand in for `plain_product`, as adapters do."""
+        product = product or plain_product
         length, width = tokens.shape[1:]
         x = ops.reshape(tokens, (-1, width))
-        attended = self._attend(ops.reshape(normed, (-1, width)), length)
-        x = _product(attended, self.merge, self.attention_scale.gain) + x
+        attended = self._attend(ops.reshape(normed, (-1, width)), length, product)
+        x = product(attended, self.merge, self.attention_scale.gain) + x
 
-        hidden = _product(_normalized(x, self.mlp_norm), self.expand)
+        hidden = product(_normalized(x, self.mlp_norm), self.expand)
         if self.gated:
             hidden = ops.silu(hidden[:, : self.hidden_dim]) * hidden[:, self.hidden_dim :]
         else:
             hidden = ACTIVATIONS[self.activation](hidden)
-        x = _product(hidden, self.contract, self.mlp_scale.gain) + x
+        x = product(hidden, self.contract, self.mlp_scale.gain) + x
         return ops.reshape(x, (-1, length, width))
 
-    def _attend(self, x: Tensor, length: int) -> Tensor:
+    def _attend(self, x: Tensor, length: int, product: Product) -> Tensor:
         width = x.shape[-1]
         depth = width // self.num_heads
 
         def by_head(x: Tensor) -> Tensor:
             return ops.transpose(ops.reshape(x, (-1, length, self.num_heads, depth)), (0, 2, 1, 3))
 
-        query = by_head(_product(x, self.query, depth**-0.5))
-        key, value = by_head(_product(x, self.key)), by_head(_product(x, self.value))
+        query = by_head(product(x, self.query, depth**-0.5))
+        key, value = by_head(product(x, self.key)), by_head(product(x, self.value))
         attention = ops.softmax(ops.matmul(query, ops.transpose(key, (0, 1, 3, 2))))
         return ops.reshape(ops.transpose(ops.matmul(attention, value), (0, 2, 1, 3)), (-1, width))
 
@@ -121,7 +126,7 @@ class _LayerScale(keras.Layer):
         self.gain = self.add_weight(name="gain", shape=input_shape[-1:], initializer="ones")
 
 
-def _product(x: Tensor, dense: keras.layers.Dense, scale: Tensor = None) -> Tensor:
+def plain_product(x: Tensor, dense: keras.layers.Dense, scale: Tensor = None) -> Tensor:
     kernel, bias = dense.kernel, dense.bias
     if scale is not None:  # On the weights, where it costs less and leaves the product fusable.
         kernel, bias = kernel * scale, bias * scale

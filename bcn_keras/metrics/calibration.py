@@ -22,9 +22,12 @@ class HeldOut(NamedTuple):
 
     def brier_score(self, temperature: float) -> float:
         """The mean squared distance between the probabilities and the truth. Lower is better."""
+        return float(self.weights @ self.squared_errors(temperature))
+
+    def squared_errors(self, temperature: float) -> np.ndarray:
         errors = scipy.special.softmax(self.logits / temperature, axis=1)
         errors[np.arange(len(errors)), self.labels] -= 1
-        return float(self.weights @ np.square(errors).sum(axis=1))
+        return np.square(errors).sum(axis=1)
 
 
 def picture_weights(labels: np.ndarray, balanced: bool) -> np.ndarray:

@@ -69,6 +69,7 @@ class Scored:
             "balanced_accuracy": _mean(recalls),
             "balanced_accuracy_interval": _interval(recalls, sizes[sizes > 0]),
             **{group: _mean(recalls[groups == group]) for group in reversed(GROUPS)},
+            "unscored_classes": int(np.sum(sizes == 0)),
             "ece": expected_calibration_error(scores[:, 0], right),
             "sure_coverage": _mean(sure),
             "sure_precision": _mean(right[sure]),
@@ -116,8 +117,20 @@ def summarize(metrics: dict[str, Any]) -> str:
     return (
         f"Balanced accuracy {metrics['balanced_accuracy']:.1%} (95% interval {low:.1%} to "
         f"{high:.1%}) on {metrics['num_images']:,} pictures ({metrics['split']}).\n"
+        f"{_unscored(metrics)}"
         f"Top-1 {metrics['top1']:.1%}, top-5 {metrics['top5']:.1%}, "
         f"{', '.join(f'{name} classes {metrics[name]:.1%}' for name in groups)}.\n"
         f"Calibration error {metrics['ece']:.3f}. It is sure of {metrics['sure_coverage']:.1%} of "
         f"the pictures{'' if precision is None else f', and right on {precision:.1%} of those'}."
+    )
+
+
+def _unscored(metrics: dict[str, Any]) -> str:
+    total = len(metrics["per_class"])
+    if not (left_out := metrics.get("unscored_classes")):
+        return ""
+    floor = metrics["balanced_accuracy"] * (total - left_out) / total
+    return (
+        f"That leaves out {left_out:,} of the {total:,} classes, which had no picture to test on. "
+        f"If those were all missed, it would be {floor:.1%}.\n"
     )

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from bcn_keras import layers
+from bcn_keras.backbones.joining import SECOND_TOKEN
 from bcn_keras.errors import UserError
 from bcn_keras.layers.class_affine import ClassAffine
 from bcn_keras.models.heads import HEADS, Features, require_features
@@ -16,7 +17,8 @@ from bcn_keras.ops.low_rank import classifier_norms
 
 MAX_CLASSIFIER_WEIGHTS = 2**29  # 2 GB, and three times that with gradients and momentum.
 # The scorer's layer for each descriptor.
-SCORERS = {"vector": "linear", "local": "low_rank", "earlier_local": "earlier_low_rank"}
+LINEAR = {"vector": "linear", "second_vector": "second_linear"}
+SCORERS = LINEAR | {"local": "low_rank", "earlier_local": "earlier_low_rank"}
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,17 @@ class Classifier:
 
     def low_rank_layers(self) -> dict[str, layers.LowRankBilinear]:
         """By the descriptor that each scores."""
-        names = (name for name in self.scorer.input if name != "vector")
+        names = (name for name in self.scorer.input if name not in LINEAR)
         return {name: self.scorer.get_layer(SCORERS[name]) for name in names}
+
+    def add_cosines(self, directions: np.ndarray) -> None:
+        """Adds to each logit the product of its row with the last backbone's unit token."""
+        prefix = "second_" if "second_vector" in self.scorer.input else ""
+        linear, unit = (
+            self.scorer.get_layer(f"{prefix}linear"),
+            self.pooling.get_layer(f"{prefix}unit_vector"),
+        )
+        linear.kernel.assign(linear.kernel.numpy() + directions.T / unit.norm)
 
     def head_bytes(self) -> int:
         """The size of what follows the backbone, in float32."""
@@ -80,7 +91,7 @@ class Classifier:
         """The norm of each class's weights, as they act on the logits."""
         affine = self.scorer.get_layer("affine")
         squared = np.zeros(affine.scale.shape)
-        if linear := self.layer("linear"):
+        for linear in filter(None, map(self.layer, LINEAR.values())):
             is_cosine = isinstance(linear, layers.CosineClassifier)
             squared += 1 if is_cosine else np.square(linear.kernel.numpy()).sum(axis=0)
         for low_rank in self.low_rank_layers().values():
@@ -127,6 +138,9 @@ def _build_pooling(outputs: Features, settings: ModelSettings) -> keras.Model:
         )
         features["mean"] = keras.layers.GlobalAveragePooling2D(name="gated_mean")(gated)
     descriptors = HEADS[settings.head](features, settings)
+    if SECOND_TOKEN in outputs:
+        unit = layers.RootNormalization(root=False, name="second_unit_vector")
+        descriptors["second_vector"] = unit(features[SECOND_TOKEN])
     used = features.used - {"mean"} if settings.gaspp else features.used
     return keras.Model({name: inputs[name] for name in sorted(used)}, descriptors, name="pooling")
 
@@ -135,15 +149,15 @@ def _build_scorer(
     descriptors: Features, settings: ModelSettings, num_classes: int, cosine: bool, penalty: float
 ) -> keras.Model:
     inputs, terms = _inputs_like(descriptors), []
-    if "vector" in inputs:
-        if (size := inputs["vector"].shape[-1] * num_classes) > MAX_CLASSIFIER_WEIGHTS:
+    for name in (name for name in LINEAR if name in inputs):
+        if (size := inputs[name].shape[-1] * num_classes) > MAX_CLASSIFIER_WEIGHTS:
             raise UserError(
                 f"--head={settings.head} would need {4 * size / 1e9:.1f} GB of weights for "
                 f"{num_classes} classes on {settings.backbone}. Use --head=lrbp."
             )
         linear = layers.CosineClassifier if cosine else keras.layers.Dense
-        terms.append(linear(num_classes, name="linear")(inputs["vector"]))
-    for name in sorted(inputs.keys() - {"vector"}):
+        terms.append(linear(num_classes, name=LINEAR[name])(inputs[name]))
+    for name in sorted(inputs.keys() - LINEAR.keys()):
         low_rank = layers.LowRankBilinear(
             num_classes, settings.rank, settings.reduced_dim, penalty=penalty, name=SCORERS[name]
         )

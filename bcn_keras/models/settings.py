@@ -37,6 +37,9 @@ class ModelSettings(Options):
     weights: str | None = option(
         None, "none for random ones, a handle, a file or a folder. Default: the backbone's own."
     )
+    second_backbone: str | None = option(
+        None, "A transformer that runs beside --backbone, always frozen. Its token joins the head."
+    )
     mirror: bool = option(False, "Look at each picture and its mirror image, at twice the cost.")
     head: HeadName = option("average", "How the backbone's features become logits.")
     map_stage: Literal["last", "earlier", "both"] = option(

@@ -1,18 +1,27 @@
 """Saying what a job will do."""
 
+import functools
+import timeit
 from collections import defaultdict
 
 import numpy as np
 import tensorflow as tf
 
+from bcn_keras.backbones.spec import BackboneSpec
 from bcn_keras.console import log, some
 from bcn_keras.data.index import Index
+from bcn_keras.features.store import FeatureStore
+from bcn_keras.files import cache_folder
 from bcn_keras.options import as_flags
-from bcn_keras.pipeline.building import build_classifier, open_store
+from bcn_keras.pipeline.building import Stores, build_classifier
+from bcn_keras.pipeline.racing import SAMPLE
 from bcn_keras.recipe.plan import Plan
+from bcn_keras.recipe.race import ROUNDS
 
+SHARE_OF_PEAK = 0.6  # What a transformer reaches of the speed of one large product.
 STEPS = {
     "head": "train the head",
+    "adapters": "train adapters",
     "everything": "train everything",
     "classifiers": "retrain the classifier on balanced batches",
     "scales": "train a scale per class on balanced batches",
@@ -28,13 +37,18 @@ def announce(plan: Plan, index: Index) -> None:
         )
     if choices.is_automatic:
         searched = plan.search.candidates[0].flags if plan.search else ()
-        fixed = {k: v for k, v in choices.filled.items() if k not in (*plan.idle, *searched)}
+        raced = [k for name in ROUNDS for entrant, _ in plan.entrants(name) for k in entrant.flags]
+        fixed = {
+            k: v for k, v in choices.filled.items() if k not in (*plan.idle, *searched, *raced)
+        }
         log.info("The recipe sets %s", " ".join(as_flags(fixed)))
 
     steps = [f"{STEPS[stage.trains]} for {stage.epochs} epochs" for stage in plan.stages]
     if heads := _heads(plan):
         which = heads[0] if len(heads) == 1 else f"the best of {', '.join(heads)}"
         steps.insert(0, f"solve a head on frozen features ({which})")
+    if contests := [name for name in ROUNDS if plan.entrants(name)]:
+        steps.insert(0, f"race it against others ({', '.join(contests)})")
     if plan.correction.rebalance == "tau_norm":
         steps.append("even out the classes' weights")
     log.info(
@@ -43,6 +57,63 @@ def announce(plan: Plan, index: Index) -> None:
         "GPU" if situation.on_gpu else "CPU",
         ", then ".join(steps),
     )
+
+
+def announce_race(plan: Plan, index: Index) -> None:
+    """What will be downloaded, and how long the race may take."""
+    entrants = [each for name in ROUNDS for _, each in plan.entrants(name)]
+    for weights in dict.fromkeys(
+        spec.weights for each in (plan, *entrants) for spec in each.backbones
+    ):
+        if (size := weights.megabytes_to_download()) != 0 and not plan.situation.origin:
+            log.info("To download: %s%s.", weights.source, f" ({size:,} MB)" if size else "")
+    passes = {
+        (spec.weights, each.pictures, each.model.mirror): _operations(spec, each)
+        for each in entrants
+        for spec in each.backbones
+    }
+    if operations := sum(passes.values()) * min(SAMPLE, index.counts().sum()):
+        log.info("The race should take %s, less what is cached.", _duration(operations))
+
+
+def announce_work(plan: Plan, index: Index, store: FeatureStore) -> None:
+    """How much the features will weigh, and how long they and any tuning may take."""
+    operations = sum(_operations(spec, plan) for spec in plan.backbones)
+    if plan.cache_features and (size := store.bytes_needed(index, ["mean", *store.also])) > 1e8:
+        log.info(
+            "The features will take up to %.1f GB in %s.", size / 1e9, cache_folder("features")
+        )
+    if operations:
+        log.info(
+            "A pass over all pictures should take %s, less what is cached.",
+            _duration(operations * len(index)),
+        )
+    for stage in plan.stages:
+        if operations and stage.trains_backbone:
+            passes = stage.epochs * (2.2 if stage.trains == "adapters" else 3)
+            log.info(
+                "The %s stage should take %s.",
+                stage.name,
+                _duration(passes * operations * index.counts().sum() / plan.situation.replicas),
+            )
+
+
+def _operations(spec: BackboneSpec, plan: Plan) -> float:
+    return (spec.operations(plan.pictures.image_size) or 0) * (1 + plan.model.mirror)
+
+
+def _duration(operations: float) -> str:
+    minutes = operations / (SHARE_OF_PEAK * _operations_per_second()) / 60
+    if minutes < 1.5:
+        return "a minute or less"
+    return f"about {minutes:.0f} minutes" if minutes < 120 else f"about {minutes / 60:.0f} hours"
+
+
+@functools.cache
+def _operations_per_second() -> float:
+    side = 4096 if tf.config.list_logical_devices("GPU") else 1024
+    x = tf.ones((side, side))
+    return 2 * side**3 / min(timeit.repeat(lambda: (x @ x)[0, 0].numpy(), number=1, repeat=4))
 
 
 def warn_of_idle_flags(plan: Plan, given: list[str]) -> None:
@@ -56,7 +127,7 @@ def warn_of_idle_flags(plan: Plan, given: list[str]) -> None:
 
 def describe_models(plan: Plan) -> None:
     """Builds every head that the job may end with, on a backbone that needs no download."""
-    store = open_store(plan, tf.distribute.get_strategy(), download=False)
+    store = Stores(tf.distribute.get_strategy(), download=False).open(plan)
     log.info(
         "The backbone has %s weights and gives a %s map.",
         f"{store.backbone.count_params():,}",

@@ -6,25 +6,45 @@ import keras
 import tensorflow as tf
 
 from bcn_keras.backbones import build_backbone
+from bcn_keras.backbones.joining import join
+from bcn_keras.backbones.spec import BackboneSpec
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.recipe.plan import Plan
 
 
-def open_store(plan: Plan, strategy: tf.distribute.Strategy, download: bool = True) -> FeatureStore:
-    """Without `download`, weights that lie on a hub are random."""
-    keras.utils.set_random_seed(plan.seed)
-    spec, origin = plan.backbone, plan.situation.origin
-    if not download and spec.weights.is_remote:
-        spec = dataclasses.replace(spec, weights=dataclasses.replace(spec.weights, is_random=True))
-    with strategy.scope():
-        if origin:
-            backbone = origin.model.get_layer("backbone")
-        else:
-            backbone = build_backbone(spec, plan.pictures.image_size, plan.model.mirror)
-    # Whichever step makes the first pass, it caches what the head will read too.
-    maps = plan.model.maps.values() if plan.model.reads_maps else ()
-    return FeatureStore(backbone, plan.pictures, strategy, plan.cache_features, also=(*maps,))
+@dataclasses.dataclass(frozen=True)
+class Stores:
+    """Opens the feature stores of a job's plans, and loads each backbone once for all of them.
+
+    Without `download`, weights that lie on a hub are random.
+    """
+
+    strategy: tf.distribute.Strategy
+    download: bool = True
+    built: dict[object, keras.Model] = dataclasses.field(default_factory=dict)
+
+    def open(self, plan: Plan) -> FeatureStore:
+        keras.utils.set_random_seed(plan.seed)
+        with self.strategy.scope():
+            if origin := plan.situation.origin:
+                backbone = origin.model.get_layer("backbone")
+            else:
+                first, *second = (self._backbone(spec, plan) for spec in plan.backbones)
+                backbone = join(first, *second) if second else first
+        # Whichever step makes the first pass, it caches what the head will read too.
+        maps = (*plan.model.maps.values(),) if plan.model.reads_maps else ()
+        return FeatureStore(backbone, plan.pictures, self.strategy, plan.cache_features, also=maps)
+
+    def _backbone(self, spec: BackboneSpec, plan: Plan) -> keras.Model:
+        if not self.download and spec.weights.is_remote:
+            spec = dataclasses.replace(
+                spec, weights=dataclasses.replace(spec.weights, is_random=True)
+            )
+        shape = plan.pictures.image_size, plan.model.mirror
+        if (key := (spec.weights, repr(spec.config), *shape)) not in self.built:
+            self.built[key] = build_backbone(spec, *shape)
+        return self.built[key]
 
 
 def build_classifier(plan: Plan, store: FeatureStore, num_classes: int | None = None) -> Classifier:

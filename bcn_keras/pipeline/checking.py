@@ -14,7 +14,8 @@ from bcn_keras.data.holdout import centred_directions
 from bcn_keras.data.index import Index, Record
 from bcn_keras.data.sources import read_index
 from bcn_keras.errors import UserError
-from bcn_keras.pipeline.building import open_store
+from bcn_keras.pipeline.building import Stores
+from bcn_keras.pipeline.racing import race
 from bcn_keras.pipeline.settings import AuditSettings
 from bcn_keras.recipe.choices import Situation
 from bcn_keras.recipe.plan import Plan
@@ -62,8 +63,13 @@ def check_data(settings: AuditSettings) -> list[Finding]:
 
 def _vectors(index: Index, settings: AuditSettings) -> np.ndarray:
     """The pass caches all that `train` will read, so that it need not be made again."""
-    named = {name: getattr(settings, name) for name in ("backbone", "weights", "image_size")}
+    named = {
+        name: getattr(settings, name) for name in ("recipe", "backbone", "weights", "image_size")
+    }
     given = {name: value for name, value in named.items() if value is not None}
     situation = Situation(on_gpu=bool(tf.config.list_physical_devices("GPU"))).with_data(index)
     plan = Plan.make(given, situation)
-    return centred_directions(open_store(plan, tf.distribute.get_strategy()).vectors(index))
+    stores = Stores(tf.distribute.get_strategy())
+    if np.count_nonzero(index.counts()) > 1:
+        plan, _ = race(plan, stores, index.split("train"))
+    return centred_directions(stores.open(plan).vectors(index))

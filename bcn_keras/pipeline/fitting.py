@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,14 +14,13 @@ from bcn_keras.finetune.journal import Journal
 from bcn_keras.finetune.stages import run_stages
 from bcn_keras.finetune.starts import carry_over, start_from_data
 from bcn_keras.metrics.calibration import (
-    HeldOut,
     fit_temperature,
     fit_unsure_threshold,
-    picture_weights,
 )
-from bcn_keras.metrics.ranking import require_finite
+from bcn_keras.metrics.selection import is_clearly_better
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.ops.class_weights import log_prior
+from bcn_keras.pipeline import views
 from bcn_keras.pipeline.building import build_classifier
 from bcn_keras.pipeline.probing import Probed, probe
 from bcn_keras.recipe.plan import Plan
@@ -41,33 +40,75 @@ class Calibration(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Fitted:
-    """`index` shows any hold-out as its val split, and `plan` holds what a search chose."""
+    """A trained and corrected classifier.
 
-    classifier: Classifier
+    Attributes:
+        index: Any hold-out stands in it as the val split.
+        start: The probe, without its folds if later steps have outdated them.
+    """
+
+    start: Probed
     store: FeatureStore
     index: Index
-    plan: Plan
-    folds: HeldOut | None
-    trials: tuple[dict[str, Any], ...]
 
-    def logits(self, part: Index, doing: str = "Scoring") -> Iterator[np.ndarray]:
-        pooled = self.store.pooled(part, self.classifier.pooling)
-        return pooled.then(self.classifier.scorer).batches(doing)
+    @property
+    def classifier(self) -> Classifier:
+        return self.start.classifier
+
+    @property
+    def plan(self) -> Plan:
+        return self.start.plan
+
+    def logits(self, part: Index) -> Iterator[np.ndarray]:
+        return (
+            self.store.pooled(part, self.classifier.pooling).then(self.classifier.scorer).batches()
+        )
 
 
 def fit(plan: Plan, index: Index, store: FeatureStore, journal: Journal) -> Fitted:
     """Reads no test picture."""
-    index = _with_hold_out(index, plan, store)
-    start = probe if plan.search else _unsolved
-    classifier, plan, folds, trials = start(plan, store, index.split("train"))
-    store = dataclasses.replace(store, also=())
+    held = _with_hold_out(index, plan, store)
+    start = (probe if plan.search else _unsolved)(plan, store, held.split("train"))
+    fitted = Fitted(start, dataclasses.replace(store, also=()), held)
+    is_on_trial = plan.search and "val" in held.splits and plan.has_adapters
+    if tuned := (_with_adapters if is_on_trial else _with_stages)(fitted, journal):
+        _correct(tuned.classifier, tuned.plan.correction, held.counts())
+        journal.workers.share(tuned.classifier.pooling.weights + tuned.classifier.scorer.weights)
+        return tuned
+    return fit(plan.without_adapters(), index, store, journal)
+
+
+def _with_stages(fitted: Fitted, journal: Journal) -> Fitted:
+    plan, store = fitted.plan, fitted.store
     if plan.stages:
-        store = run_stages(plan.stages, plan.objective, classifier, store, index, journal)
-    if plan.stages or plan.correction.rebalance != "none":
-        folds = None  # They spoke of the model before these steps.
-    _correct(classifier, plan.correction, index.counts())
-    journal.workers.share(classifier.pooling.weights + classifier.scorer.weights)
-    return Fitted(classifier, store, index, plan, folds, trials)
+        store = run_stages(
+            plan.stages, plan.objective, fitted.classifier, store, fitted.index, journal
+        )
+    elif plan.correction.rebalance == "none":
+        return fitted
+    return Fitted(fitted.start._replace(held_out=None, estimate=None), store, fitted.index)
+
+
+def _with_adapters(fitted: Fitted, journal: Journal) -> Fitted | None:
+    """`None`, with the backbone as it was, unless they clearly beat the probe on the val split."""
+    classifier, store, plan, val = fitted.classifier, fitted.store, fitted.plan, _val_sample(fitted)
+    if plan.picks_augmentation:
+        plan = plan.settled({"augmentation": views.augmentation_for(classifier, store, val)})
+        store = dataclasses.replace(store, pictures=plan.pictures)
+    weights = classifier.backbone.get_weights()
+    before = views.held_out(classifier, store, val, plan.is_balanced)
+    tuned = _with_stages(Fitted(fitted.start._replace(plan=plan), store, fitted.index), journal)
+    after = views.held_out(classifier, tuned.store, val, plan.is_balanced)
+    errors = views.errors(after), views.errors(before)
+    is_kept = journal.workers.on_chief(lambda: is_clearly_better(*errors, after.weights))
+    log.info(
+        "On %d held-out pictures the adapters score %.1f%%, and the probe %.1f%%. They are %s.",
+        *(len(val), 100 * after.accuracy(), 100 * before.accuracy()),
+        "kept" if is_kept else "not clearly better, and are dropped",
+    )
+    if not is_kept:
+        classifier.backbone.set_weights(weights)
+    return tuned if is_kept else None
 
 
 def _unsolved(plan: Plan, store: FeatureStore, train: Index) -> Probed:
@@ -82,9 +123,8 @@ def _with_hold_out(index: Index, plan: Plan, store: FeatureStore) -> Index:
         return index
     rows = np.flatnonzero(index.splits == "train")
     train = index.take(rows)
-    units = find_units(
-        train, store.vectors(train) if plan.is_pretrained else None, HOLD_OUT_CLUSTERS
-    )
+    vectors = store.vectors(train) if plan.is_pretrained else None
+    units = find_units(train, vectors, HOLD_OUT_CLUSTERS, bool(plan.situation.format_1))
     splits = index.splits.copy()
     splits[rows[hold_out(train.labels, units, plan.val_fraction, plan.seed)]] = "val"
     log.info("Holding out %d of the %d training pictures.", np.sum(splits == "val"), len(rows))
@@ -102,17 +142,22 @@ def _correct(classifier: Classifier, settings: CorrectionSettings, counts: np.nd
     affine.shift.assign(-settings.prior_correction * log_prior(counts))
 
 
+def _val_sample(fitted: Fitted) -> Index:
+    val = fitted.index.split("val")
+    limit = MAX_CALIBRATION_LOGITS // len(val.class_names)
+    return val.take(np.sort(np.random.default_rng(fitted.plan.seed).permutation(len(val))[:limit]))
+
+
 def calibrate(fitted: Fitted) -> Calibration:
-    plan, val = fitted.plan, fitted.index.split("val")
-    held_out, name = fitted.folds, "folds"
+    plan, val = fitted.plan, _val_sample(fitted)
+    held_out, name = fitted.start.held_out, "folds"
     # With no test split, val is what gets reported, so the folds are used where there are any.
-    if len(val) and (held_out is None or "test" in fitted.index.splits):
-        limit = MAX_CALIBRATION_LOGITS // len(val.class_names)
-        val = val.take(np.sort(np.random.default_rng(plan.seed).permutation(len(val))[:limit]))
-        if held_out is None or len(val) >= min(len(held_out.labels), ENOUGH_TO_CALIBRATE):
-            logits = require_finite(np.concatenate(list(fitted.logits(val, "Calibrating"))))
-            weights = picture_weights(val.labels, plan.is_balanced)
-            held_out, name = HeldOut(logits, val.labels, weights), "val"
+    is_free = len(val) and (held_out is None or "test" in fitted.index.splits)
+    if is_free and (held_out is None or len(val) >= min(len(held_out.labels), ENOUGH_TO_CALIBRATE)):
+        held_out, name = (
+            views.held_out(fitted.classifier, fitted.store, val, plan.is_balanced),
+            "val",
+        )
     if held_out is None:
         log.info("No pictures were held out, so the scores are not calibrated.")
         return Calibration()

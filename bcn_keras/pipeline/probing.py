@@ -2,14 +2,18 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from bcn_keras.backbones.joining import SECOND_TOKEN
+from bcn_keras.backbones.weights import UnavailableError
 from bcn_keras.console import log, table
 from bcn_keras.data.holdout import assign_folds, find_units
 from bcn_keras.data.index import Index
 from bcn_keras.distribute.workers import Workers
+from bcn_keras.features.names import class_vectors
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.metrics.calibration import HeldOut
 from bcn_keras.models.classifier import Classifier
@@ -17,58 +21,123 @@ from bcn_keras.options import as_flags
 from bcn_keras.pipeline.building import build_classifier
 from bcn_keras.probe import search
 from bcn_keras.probe.design import Design, Reader
-from bcn_keras.probe.search import FOLDS, Examples, Trial
+from bcn_keras.probe.examples import FOLDS, Examples, Names
+from bcn_keras.probe.search import SearchSpec
 from bcn_keras.probe.solvers import Linear
+from bcn_keras.probe.trials import Mix, Trial, choose
 from bcn_keras.recipe.plan import Plan
 
 UNTESTED_LOGIT_SCALE = 10.0  # For ridge scores, where no picture can be held out to fit one.
+RIVALS_SHOWN = 3
 
 
 class Probed(NamedTuple):
-    """`plan` holds what the search chose, and `held_out` its predictions on the folds."""
+    """A head before any gradient step.
+
+    Attributes:
+        plan: With what the search chose.
+        held_out: The winner's predictions on the folds.
+        estimate: Gives calibrated ones that owe nothing to the choice of the winner.
+        trials: The winner, and then the others from the best down.
+    """
 
     classifier: Classifier
     plan: Plan
     held_out: HeldOut | None = None
+    estimate: Callable[[], HeldOut] | None = None
     trials: tuple[dict[str, Any], ...] = ()
 
 
 def probe(plan: Plan, store: FeatureStore, train: Index) -> Probed:
     """Cross-validates the plan's candidates, and solves the best on all training pictures."""
-    plan = within_cache(plan, store, train)
-    spec = plan.search
+    plan = _within_cache(plan, store, train)
+    spec, workers = plan.search, Workers(store.strategy)
     assert spec
-    examples = load_examples(plan, store, train)
-    if trials := search.cross_validate(spec, examples):
-        trials = _in_the_chiefs_order(trials, Workers(store.strategy))
-        _print_trials(trials, plan.is_balanced)
-    candidate = trials[0].candidate if trials else spec.candidates[0]
-    plan = plan.settled(trials[0].flags if trials else candidate.flags)
-    classifier = build_classifier(plan, store)
+    examples = load_examples(plan, store, train, find_folds(plan, store, train))
+    trials = search.cross_validate(spec, examples)
+    best = _winner(trials, spec, examples, workers) if trials else None
+    candidate = best.candidate if best else spec.candidates[0]
+    # With nothing to test on, the names get the middle one of their weights.
+    untested = float(np.median(candidate.names_weights)) if examples.names else 0.0
+    mix = best.mix if best else Mix(UNTESTED_LOGIT_SCALE, untested)
+    plan = plan.settled(
+        best.flags if best else candidate.flags | {"names_weight": mix.names_weight}
+    )
+    classifier, store = build_classifier(plan, store), dataclasses.replace(store, also=())
 
-    def seen_in(store: FeatureStore) -> Design:
-        """Through the winner's pooling, which may read and cache far less than the search did."""
-        return examples.design.over(_reader(store, train, classifier))
+    # Through the winner's pooling, which may read and cache far less than the search did.
+    design = examples.design.over(_reader(store, train, classifier))
+    others = [dataclasses.replace(store, view="mirrored")] * spec.fit_mirrored
+    views = [design.over(_reader(other, train, classifier)) for other in others]
+    fit = search.solve(candidate, dataclasses.replace(examples, design=design), views)
+    design.install(classifier, candidate.shares, Linear(*(mix.logit_scale * x for x in fit)))
+    if examples.names and mix.names_weight:
+        classifier.add_cosines(mix.names_weight * examples.names.classes)
+    if not best:
+        return Probed(classifier, plan)
+    rivals = sorted((t for t in trials if t.candidate != candidate), key=lambda t: t.brier_score)
+    _print_choice(best, rivals if examples.is_whole else [], plan.is_balanced)
+    estimate = (
+        functools.partial(search.estimate, trials, spec, examples) if examples.is_whole else None
+    )
+    return Probed(classifier, plan, best.held_out, estimate, tuple(map(summary, [best, *rivals])))
 
-    store = dataclasses.replace(store, also=())
-    examples = dataclasses.replace(examples, design=seen_in(store))
-    best = search.confirm(trials[0], spec, examples) if trials else None
-    views = [seen_in(dataclasses.replace(store, mirrored=True))] if spec.fit_mirrored else []
-    weights, bias = search.solve(candidate, examples, views)
-    scale = best.logit_scale if best else UNTESTED_LOGIT_SCALE
-    examples.design.install(classifier, candidate.shares, Linear(scale * weights, scale * bias))
-    return Probed(classifier, plan, best.held_out if best else None, tuple(map(_summary, trials)))
+
+def find_folds(plan: Plan, store: FeatureStore, train: Index) -> np.ndarray:
+    units = find_units(
+        train, store.vectors(train), FOLDS, assume_bursts=bool(plan.situation.format_1)
+    )
+    return assign_folds(train.labels, units, FOLDS, plan.seed)
 
 
-def load_examples(plan: Plan, store: FeatureStore, train: Index) -> Examples:
+def load_examples(plan: Plan, store: FeatureStore, train: Index, folds: np.ndarray) -> Examples:
     read = _reader(store, train, build_classifier(plan, store, num_classes=2))
-    units = find_units(train, store.vectors(train), FOLDS)
-    folds = assign_folds(train.labels, units, FOLDS, plan.seed)
     design = Design.fit(read, len(train), plan.model.reduced_dim, plan.seed)
-    return Examples.load(design, train.labels, folds, train.counts(), plan.seed)
+    names = _names(plan, store, train)
+    return Examples.load(design, train.labels, folds, train.counts(), names, plan.seed)
 
 
-def within_cache(plan: Plan, store: FeatureStore, pictures: Index) -> Plan:
+def summary(trial: Trial) -> dict[str, Any]:
+    accuracy = trial.held_out.accuracy()
+    return {"flags": trial.flags, "accuracy": accuracy, "brier_score": trial.brier_score}
+
+
+def _names(plan: Plan, store: FeatureStore, train: Index) -> Names | None:
+    weights = {
+        w for each in (plan.search.candidates if plan.search else ()) for w in each.names_weights
+    }
+    if not any(weights):
+        return None
+    try:
+        classes = class_vectors(plan.backbones[-1], train.class_names, train.descriptions)
+    except UnavailableError as error:
+        if 0 not in weights:
+            raise
+        log.warning("The class names are not used. %s", error.problem)
+        return None
+    tokens = store.vectors(train, SECOND_TOKEN if len(plan.backbones) > 1 else "token")
+    return Names(tokens / np.linalg.norm(tokens, axis=1, keepdims=True), classes)
+
+
+def _winner(trials: list[Trial], spec: SearchSpec, examples: Examples, workers: Workers) -> Trial:
+    def chosen(among: list[Trial]) -> Trial:
+        """By the chief, since rounding on other processors must not lead to another choice."""
+        place, mix = workers.on_chief(
+            lambda: (i := choose(among, spec.prefers_simple), among[i].mix)
+        )
+        return among[place]._replace(mix=Mix(*mix))
+
+    best = chosen(trials)
+    if examples.is_whole:
+        return best
+    # A sample holds few of a large set's classes, so its finalists meet again on all of them.
+    simple = [each for each in trials if not each.candidate.second_order_parts]
+    is_open = simple and best.candidate.second_order_parts and spec.prefers_simple
+    finalists = [best, chosen(simple)] if is_open else [best]
+    return chosen([search.confirm(each.candidate, spec, examples) for each in finalists])
+
+
+def _within_cache(plan: Plan, store: FeatureStore, pictures: Index) -> Plan:
     """Without the candidates whose feature maps the cache's disk has no room for."""
     every = list(store.backbone.output)
     vectors = [name for name in every if not name.endswith("map")]
@@ -86,20 +155,15 @@ def _reader(store: FeatureStore, pictures: Index, classifier: Classifier) -> Rea
     return functools.partial(store.pooled(pictures, classifier.pooling).batches, None)
 
 
-def _in_the_chiefs_order(trials: list[Trial], workers: Workers) -> list[Trial]:
-    """Best first. Rounding on other processors must not lead a worker to another choice."""
-    scores = workers.on_chief(lambda: [trial.brier_score for trial in trials])
-    return [trials[i] for i in np.argsort(scores, kind="stable")]
-
-
-def _summary(trial: Trial) -> dict[str, Any]:
-    return {"flags": trial.flags, "accuracy": trial.accuracy, "brier_score": trial.brier_score}
-
-
-def _print_trials(trials: list[Trial], is_balanced: bool) -> None:
-    rows = [
-        (f"{t.accuracy:.1%}", f"{t.brier_score:.3f}", " ".join(as_flags(t.flags))) for t in trials
+def print_trials(title: str, rows: list[tuple[Trial, dict[str, Any]]], is_balanced: bool) -> None:
+    header = ("Balanced accuracy" if is_balanced else "Accuracy", "Brier score", "Flags")
+    cells = [
+        (f"{trial.held_out.accuracy():.1%}", f"{trial.brier_score:.3f}", " ".join(as_flags(flags)))
+        for trial, flags in rows
     ]
-    header = ("Balanced accuracy" if is_balanced else "Accuracy", "Brier score", "Candidate")
-    log.info("Cross-validation on the training split:\n%s", table([header, *rows]))
-    log.info("Chosen: %s", rows[0][-1])
+    log.info("%s The first is chosen.\n%s", title, table([header, *cells]))
+
+
+def _print_choice(best: Trial, rivals: list[Trial], is_balanced: bool) -> None:
+    rows = [(trial, trial.flags) for trial in (best, *rivals[:RIVALS_SHOWN])]
+    print_trials("The best heads, on held-out training pictures.", rows, is_balanced)

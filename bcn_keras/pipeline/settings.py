@@ -48,6 +48,9 @@ class AuditSettings(Options):
     compare_pictures: bool = option(
         True, "Look for near-duplicates and wrong labels, with one pass of a backbone."
     )
+    recipe: Literal["auto", "quick", "thorough"] | None = option(
+        None, "That of the `train` to follow, which then finds these features in the cache."
+    )
     backbone: str | None = option(None, "The backbone for that. Default: the automatic recipe's.")
     weights: str | None = option(None, "Its weights, where they cannot be downloaded.")
     image_size: int | None = option(None, "Its input. Default: the automatic recipe's.", 16, 2048)

@@ -15,13 +15,13 @@ from bcn_keras.data.sources import NotDownloadedError, read_index
 from bcn_keras.distribute.strategy import make_strategy, uses_gpu
 from bcn_keras.distribute.workers import Workers
 from bcn_keras.errors import UserError
-from bcn_keras.features.store import FeatureStore
 from bcn_keras.finetune.journal import Journal
 from bcn_keras.metrics.scores import Scored, summarize
 from bcn_keras.pipeline import announcing
-from bcn_keras.pipeline.building import open_store
+from bcn_keras.pipeline.building import Stores
 from bcn_keras.pipeline.faults import explained
 from bcn_keras.pipeline.fitting import Fitted, calibrate, fit
+from bcn_keras.pipeline.racing import race
 from bcn_keras.recipe.choices import Flags, Situation
 from bcn_keras.recipe.plan import Plan
 from bcn_keras.recipe.settings import Job
@@ -54,11 +54,10 @@ def train(given: Flags) -> bool:
         announcing.announce(plan, index)
         record = new_record(plan, index)
         _require_one_job(workers, record)
-        store = open_store(plan, workers.strategy)
         if workers.on_chief(lambda: held.enter_context(folder.claim(workdir, record)).finished):
             log.info("The run in %s is already finished.", workdir)
         else:
-            _run(plan, index, store, Journal(workdir, workers), record)
+            _run(plan, index, Journal(workdir, workers), record)
         log.info("%s", workers.on_chief(lambda: summarize(Run.open(workdir).metrics)))
     return workers.is_chief
 
@@ -121,19 +120,23 @@ def conclude(fitted: Fitted, record: RunRecord) -> tuple[Run, Scored]:
         record,
         flags=fitted.plan.flags,
         class_norms=np.round(fitted.classifier.class_norms(), 6).tolist(),
-        search=list(fitted.trials),
+        search=list(fitted.start.trials),
         **calibrate(fitted)._asdict(),
     )
     run = Run(fitted.classifier.as_model(), record)
     return run, _score(run, fitted)
 
 
-def _run(
-    plan: Plan, index: Index, store: FeatureStore, journal: Journal, record: RunRecord
-) -> None:
+def _run(plan: Plan, index: Index, journal: Journal, record: RunRecord) -> None:
     began = time.monotonic()
+    stores = Stores(journal.workers.strategy)
+    announcing.announce_race(plan, index)
+    plan, raced = race(plan, stores, index.split("train"))
+    store = stores.open(plan)
+    stores.built.clear()  # The losers' weights.
+    announcing.announce_work(plan, index, store)
     fitted = fit(plan, index, store, journal)
-    run, scored = conclude(fitted, dataclasses.replace(record, history=journal.history))
+    run, scored = conclude(fitted, dataclasses.replace(record, history=journal.history, race=raced))
     if journal.workers.is_chief:
         results.write_results(journal.folder, run, scored)
         journal.plot("final", 0, scored.metrics)
@@ -144,10 +147,13 @@ def _run(
 
 def _score(run: Run, fitted: Fitted) -> Scored:
     """On the test split; failing that val, then the folds, then the training pictures."""
-    split, folds = fitted.index.reported_split(), fitted.folds
+    split, start = fitted.index.reported_split(), fitted.start
     part = fitted.index.split(split)
-    if split == "train" and folds and folds.rows is not None:
-        return run.score("folds", part.take(folds.rows), iter([folds.logits]))
+    if split == "train" and (folds := start.held_out):
+        logits = (
+            start.estimate().logits * run.record.temperature if start.estimate else folds.logits
+        )
+        return run.score("folds", part.take(np.asarray(folds.rows)), iter([logits]))
     if split == "train":
         log.warning("No picture could be held out: the figures are those of the training pictures.")
     return run.score(split, part, fitted.logits(part))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bcn_keras.finetune.settings import ObjectiveSettings
+from bcn_keras.models.classifier import LINEAR
 from bcn_keras.ops.class_weights import adaptive_weights, log_prior
 from bcn_keras.probe import solvers
 from bcn_keras.probe.design import Shares
@@ -20,6 +21,7 @@ class Candidate(NamedTuple):
         solver: `ridge` or `lbfgs`.
         l2: The penalty on its weights.
         objective: What `lbfgs` minimises.
+        names_weights: The multiples of the names' cosines to try adding to its logits.
     """
 
     flags: dict[str, Any]
@@ -27,6 +29,11 @@ class Candidate(NamedTuple):
     solver: str
     l2: float
     objective: ObjectiveSettings
+    names_weights: tuple[float, ...] = (0.0,)
+
+    @property
+    def second_order_parts(self) -> int:
+        return len(self.shares.keys() - LINEAR.keys())
 
 
 def fit_all(

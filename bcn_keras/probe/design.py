@@ -1,7 +1,7 @@
 """The fixed expansion of a picture's descriptors in which a head is linear."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Self
 
 import numpy as np
@@ -66,9 +66,8 @@ class Design:
 
     def install(self, classifier: Classifier, shares: Shares, fit: Linear) -> None:
         """Makes the classifier's logits `fit(weighted(row, shares))`, as far as its rank allows."""
-        weights, bias = fit
-        sizes = [len(self.centres[name]) for name in shares]
-        for name, part in zip(shares, np.split(weights, np.cumsum(sizes)[:-1]), strict=True):
+        bias = fit.bias
+        for name, part in self._by_part(fit.weights, shares):
             part = part * (shares[name] ** 0.5 / self.scales[name])
             layer = classifier.scorer.get_layer(SCORERS[name])
             if name in self.bilinear:
@@ -78,6 +77,18 @@ class Design:
                 offset = self.centres[name] @ part
             layer.bias.assign(bias - offset)
             bias = np.zeros_like(bias)
+
+    def at_rank(self, fit: Linear, shares: Shares, rank: int) -> Linear:
+        """What `install` keeps of a fit."""
+        parts = [
+            self.bilinear[name].at_rank(part, rank) if name in self.bilinear else part
+            for name, part in self._by_part(fit.weights, shares)
+        ]
+        return Linear(np.concatenate(parts), fit.bias)
+
+    def _by_part(self, weights: np.ndarray, shares: Shares) -> Iterator[tuple[str, np.ndarray]]:
+        sizes = [len(self.centres[name]) for name in shares]
+        return zip(shares, np.split(weights, np.cumsum(sizes)[:-1]), strict=True)
 
     def _expand(self, batch: Parts, name: str) -> np.ndarray:
         return self.bilinear[name](batch[name]) if name in self.bilinear else batch[name]
@@ -97,6 +108,10 @@ class Loaded:
     @classmethod
     def of(cls, parts: Parts) -> "Loaded":
         return cls(parts, {name: part @ part.T for name, part in parts.items()})
+
+    def take(self, rows: np.ndarray, names: Collection[str]) -> "Loaded":
+        kernels = {name: self.kernels[name][np.ix_(rows, rows)] for name in names}
+        return Loaded({name: self.parts[name][rows] for name in names}, kernels)
 
     def coordinates(self, shares: Shares) -> np.ndarray:
         """Rows with the design's inner products, in no more columns than there are rows."""

@@ -26,15 +26,21 @@ class Bilinear:
 
     def install(self, layer: LowRankBilinear, weights: np.ndarray, at: np.ndarray) -> np.ndarray:
         """Cuts a linear classifier to the layer's rank, and gives what it then scores `at`."""
-        columns = weights.T.astype(np.float32)
-        factors = np.concatenate(
-            [signed_factors(self._unpack(column)[None], layer.rank) for column in columns]
-        )
+        factors = self._factors(weights, layer.rank)
         unused = layer.reduced_dim - self.size
         layer.projection.assign(np.pad(self.projection, ((0, 0), (0, unused))))
         layer.factors.assign(np.pad(factors, ((0, 0), (0, unused), (0, 0))))
         energies = (self._unpack(at) @ factors * factors).sum(axis=1)
         return energies @ np.repeat([1, -1], layer.rank // 2)
+
+    def at_rank(self, weights: np.ndarray, rank: int) -> np.ndarray:
+        signs = np.repeat(np.float32([1, -1]), rank // 2)
+        cut = [((v * signs) @ v.T)[self.triangle] for v in self._factors(weights, rank)]
+        return (np.stack(cut) * self.doubling).T
+
+    def _factors(self, weights: np.ndarray, rank: int) -> np.ndarray:
+        columns = weights.T.astype(np.float32)
+        return np.concatenate([signed_factors(self._unpack(each)[None], rank) for each in columns])
 
     def _unpack(self, packed: np.ndarray) -> np.ndarray:
         matrix = np.empty((self.size, self.size), np.float32)

@@ -6,20 +6,29 @@ import numpy as np
 
 from bcn_keras.backbones import RANDOM_WEIGHTS, is_checkpoint
 from bcn_keras.backbones.spec import BackboneSpec
-from bcn_keras.probe.search import MAX_ROWS
+from bcn_keras.probe.examples import MAX_ROWS
 from bcn_keras.recipe.choices import Choices, Situation
 from bcn_keras.recipe.compatibility import probe_obstacle
 
 MAX_FACTORS = 2**25  # In `LowRankBilinear`: the rank falls as the classes grow.
 STEPS = 1000  # What a gradient stage gets, within the limits on its epochs.
 LARGER_SIZES = (280, 336, 448)
+ADAPTER_RANK = 8
 
 
 def is_pretrained(choices: Choices) -> bool:
     return (choices.settings.model.weights or "").lower() != RANDOM_WEIGHTS
 
 
+def races(choices: Choices, situation: Situation) -> bool:
+    """Whether the recipe compares backbones, framings and sizes, which takes a probe."""
+    is_new = choices.settings.recipe in ("auto", "thorough") and not situation.format_1
+    return is_new and is_pretrained(choices) and _can_probe(choices, situation.counts)
+
+
 def with_backbone(choices: Choices, situation: Situation) -> Choices:
+    if situation.on_gpu and not situation.format_1:
+        choices = choices.fill(recipe="thorough")
     if not is_pretrained(choices):
         return choices.fill(backbone="resnet50" if situation.on_gpu else "resnet18")
     if (weights := choices.given.get("weights")) and is_checkpoint(weights):
@@ -38,7 +47,11 @@ def completed(choices: Choices, backbone: BackboneSpec, situation: Situation) ->
         choices = choices.fill(epochs=_epochs(choices, counts, 30, 100))
         return _with_adamw(_with_balanced_loss(choices), learning_rate=1e-3)
 
-    choices = _with_views(choices, backbone, situation.typical_side).fill(epochs=0)
+    choices = choices.fill(epochs=0)
+    if races(choices, situation):
+        choices = _with_adapters(choices.fill(image_size=backbone.sizes[0]), backbone)
+    else:
+        choices = _with_views(choices, backbone, situation.typical_side)
     if _can_probe(choices, counts):
         choices = _with_probe(choices, backbone, counts)
     choices = choices.fill(head_epochs=_epochs(choices, counts, 5, 50))
@@ -51,7 +64,16 @@ def completed(choices: Choices, backbone: BackboneSpec, situation: Situation) ->
     if settings.probe.start == "data":
         choices = choices.fill(head="token" if "token" in backbone.outputs else "average")
     rates = {"learning_rate": backbone.learning_rate, "head_learning_rate": 3e-3}
+    if settings.schedule.adapter_rank:
+        rates["learning_rate"] = 1e-3
     return _with_adamw(_with_balanced_loss(choices), **rates)
+
+
+def _with_adapters(choices: Choices, backbone: BackboneSpec) -> Choices:
+    """Unless the user has planned the training, as a `run.flags` does."""
+    is_open = not choices.given.keys() & {"epochs", "head_epochs", "start"}
+    is_wanted = choices.settings.recipe == "thorough" and backbone.blocks and is_open
+    return choices.fill(adapter_rank=ADAPTER_RANK) if is_wanted else choices
 
 
 def _with_views(choices: Choices, backbone: BackboneSpec, side: float) -> Choices:

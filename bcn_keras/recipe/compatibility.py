@@ -2,21 +2,37 @@
 
 import numpy as np
 
+from bcn_keras.backbones.spec import BackboneSpec
 from bcn_keras.errors import UserError
 from bcn_keras.ops.class_weights import adaptive_weights
-from bcn_keras.probe.search import MAX_ROWS
+from bcn_keras.probe.examples import MAX_ROWS
 from bcn_keras.recipe.settings import TrainSettings
 
 
-def check(settings: TrainSettings, counts: np.ndarray, replicas: int) -> None:
+def check(
+    settings: TrainSettings, backbone: BackboneSpec, counts: np.ndarray, replicas: int
+) -> None:
     objective, schedule, model = settings.objective, settings.schedule, settings.model
     parts = replicas * settings.hardware.accumulation_steps
     per_pass, remainder = divmod(schedule.batch_size, parts)
     probes, classes = settings.probe.start != "data", np.count_nonzero(counts)
     refusals = (
         (
-            not (probes or schedule.head_epochs or schedule.epochs),
+            not (probes or schedule.head_epochs or schedule.epochs or schedule.adapter_rank),
             "--head_epochs=0 and --epochs=0 leave nothing to train. Raise one of them.",
+        ),
+        (
+            schedule.adapter_rank and schedule.epochs,
+            "--epochs trains every weight, and --adapter_rank only a few new ones. Give one.",
+        ),
+        (
+            (schedule.adapter_rank or schedule.stochastic_depth) and not backbone.blocks,
+            "--adapter_rank and --stochastic_depth need DINOv2, SigLIP 2, ViT or DeiT, and "
+            f"{model.backbone} is none of them.",
+        ),
+        (
+            objective.loss == "ldam" and model.second_backbone,
+            "--loss=ldam sets margins on one cosine, and --second_backbone adds another score.",
         ),
         (
             objective.loss == "ldam" and model.is_low_rank,

@@ -23,6 +23,8 @@ BCN: list[Flags] = [
     {"loss": "cross_entropy", "regularizer": "bcn", "bcn_strength": strength}
     for strength in (1.0, 2.0)
 ]
+SECOND_SHARES = (0.25, 0.5, 0.75)
+NAMES_WEIGHTS = (0.0, 12.5, 25.0, 50.0, 100.0, 200.0, 400.0)  # SigLIP itself was trained near 100.
 PRIOR_CORRECTIONS = {"balanced": (0.0, 0.25, 0.5, 1.0), "plain": (-1.0, -0.5, 0.0)}
 
 
@@ -41,10 +43,13 @@ def variants(
     heads = [{"head": "token" if "token" in features else "average"}, *second_order]
     if named := choices.given.get("head"):
         heads = [head for head in second_order if head["head"] == named] or [{"head": named}]
+    if choices.settings.model.second_backbone:  # Its token joins another's, or the maps alone.
+        heads = [head for head in heads if head["head"] != "lrbp"] or heads
+        heads = [head | {"second_share": share} for head in heads for share in SECOND_SHARES]
     tried = dict.fromkeys(
         choices.trying(head | fit).settings
         for head in heads
-        for fit in _fits(choices, situation, head["head"])
+        for fit in _fits(choices, situation, head)
     )
     return [each for each in tried if probe_obstacle(each, situation.counts) is None]
 
@@ -58,25 +63,32 @@ def corrections(choices: Choices) -> tuple[float, ...]:
     return (settings.correction.prior_correction,)
 
 
-def as_candidate(settings: TrainSettings) -> Candidate:
+def as_candidate(settings: TrainSettings, reads_names: bool, choices: Choices) -> Candidate:
     values, probe = settings.values(), settings.probe
     names = ["head", *["token_share"] * (values["head"] == "fused")]
+    names += ["second_share"] * bool(values["second_backbone"])
     names += [*["map_stage"] * (values["map_stage"] != "last"), "start"]
     if probe.start == "lbfgs":
         names += ["loss", *["regularizer", "bcn_strength"] * (values["regularizer"] == "bcn")]
     flags = {name: values[name] for name in (*names, "l2")}
-    return Candidate(flags, _shares(settings), probe.start, probe.l2, settings.objective)
+    is_open = choices.is_automatic and "names_weight" not in choices.given
+    weights = (NAMES_WEIGHTS if is_open else (probe.names_weight,)) if reads_names else (0.0,)
+    return Candidate(flags, _shares(settings), probe.start, probe.l2, settings.objective, weights)
 
 
 def _shares(settings: TrainSettings) -> Shares:
-    model = settings.model
-    if not model.is_low_rank:
-        return {"vector": 1.0}
-    vector = {"vector": settings.probe.token_share} if model.head == "fused" else {}
-    return vector | dict.fromkeys(model.maps, (1 - sum(vector.values())) / len(model.maps))
+    model, probe = settings.model, settings.probe
+    shares = {"vector": 1.0}
+    if model.is_low_rank:
+        shares = {"vector": probe.token_share} if model.head == "fused" else {}
+        shares |= dict.fromkeys(model.maps, (1 - sum(shares.values())) / len(model.maps))
+    if not model.second_backbone:
+        return shares
+    rest = {name: share * (1 - probe.second_share) for name, share in shares.items()}
+    return rest | {"second_vector": probe.second_share}
 
 
-def _fits(choices: Choices, situation: Situation, head: str) -> list[Flags]:
+def _fits(choices: Choices, situation: Situation, head: Flags) -> list[Flags]:
     given, objectives = choices.given, [ADJUSTED, *BCN]
     if choices.settings.takes_gradient_steps and not situation.format_1:
         objectives = [{}]  # The stages' objective is not the search's to change.
@@ -86,4 +98,5 @@ def _fits(choices: Choices, situation: Situation, head: str) -> list[Flags]:
     if choices.settings.probe.start == "lbfgs":
         return lbfgs
     # On second-order features L-BFGS is slow, and ridge regression is the better fit.
-    return RIDGE + lbfgs if "start" not in given and head in ("average", "token") else RIDGE
+    is_plain = head["head"] in ("average", "token") and head.get("second_share", 0.5) == 0.5
+    return RIDGE + lbfgs if is_plain and "start" not in given else RIDGE

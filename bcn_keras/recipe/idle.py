@@ -7,12 +7,16 @@ from bcn_keras.recipe.settings import TrainSettings
 Condition = Callable[[TrainSettings], object]
 
 
+def _tunes(s: TrainSettings) -> bool:
+    return bool(s.schedule.epochs or s.schedule.adapter_rank)
+
+
 def _steps(s: TrainSettings) -> bool:
-    return bool(s.schedule.epochs) or s.trains_on_frozen
+    return _tunes(s) or s.trains_on_frozen
 
 
 def _main_steps(s: TrainSettings) -> bool:
-    return bool(s.schedule.epochs or s.schedule.head_epochs)
+    return _tunes(s) or bool(s.schedule.head_epochs)
 
 
 def _minimises(s: TrainSettings) -> bool:
@@ -37,17 +41,22 @@ NEEDS: list[tuple[str, str, Condition]] = [
     ("learning_rate batch_size optimizer momentum weight_decay warmup_epochs", STEPS, _steps),
     ("reference_batch_size accumulation_steps checkpoint_minutes augmentation", STEPS, _steps),
     ("sampler reweight_after bcn_eta bcn_learnable bcn_squared_anchor", STEPS, _main_steps),
-    ("frozen_fraction freeze_batch_norm precision xla", "--epochs", lambda s: s.schedule.epochs),
+    ("label_smoothing", STEPS, _main_steps),
+    ("frozen_fraction freeze_batch_norm", "--epochs", lambda s: s.schedule.epochs),
+    ("layer_decay stochastic_depth average_decay", "--epochs", lambda s: s.schedule.epochs),
+    ("mixup precision xla", "--epochs or --adapter_rank", _tunes),
+    ("adapter_epochs", "--adapter_rank", lambda s: s.schedule.adapter_rank),
+    ("second_share", "--second_backbone", lambda s: s.model.second_backbone),
     ("head_learning_rate", "--head_epochs", lambda s: s.trains_on_frozen),
     (
         "learning_rate",
         "--epochs",
-        lambda s: s.schedule.epochs or s.schedule.head_learning_rate is None,
+        lambda s: _tunes(s) or s.schedule.head_learning_rate is None,
     ),
     (
         "augmentation",
         "--epochs or --cache_features=false",
-        lambda s: s.schedule.epochs or not s.schedule.cache_features,
+        lambda s: _tunes(s) or not s.schedule.cache_features,
     ),
     ("momentum", "--optimizer=sgd", lambda s: s.schedule.optimizer == "sgd"),
     ("loss regularizer", f"--start=lbfgs, {STEPS}", _minimises),
@@ -68,7 +77,11 @@ NEEDS: list[tuple[str, str, Condition]] = [
         "--loss=cb_focal or --reweight_after",
         lambda s: _loss("cb_focal")(s) or s.objective.reweight_after < 1,
     ),
-    ("l2 fit_mirrored token_share", "--start=ridge or lbfgs", lambda s: s.probe.start != "data"),
+    (
+        "l2 fit_mirrored token_share second_share names_weight",
+        "--start=ridge or lbfgs",
+        lambda s: s.probe.start != "data",
+    ),
     ("token_share", "--head=fused", _head("fused")),
     ("rank reduced_dim hinge_penalty", "--head=lrbp or fused", _head("lrbp", "fused")),
     (

@@ -3,20 +3,27 @@
 import dataclasses
 from typing import Any
 
+import keras
+
+from bcn_keras.backbones import describe
+from bcn_keras.backbones.joining import members
+from bcn_keras.backbones.presets import PRESETS
 from bcn_keras.backbones.spec import TRANSFORMER, BackboneSpec
 from bcn_keras.backbones.weights import Weights
 from bcn_keras.errors import UserError
+from bcn_keras.layers.transformer_block import TransformerBlock
 from bcn_keras.models.settings import ModelSettings
 from bcn_keras.runs.run import Run
 
-FIXED = ("backbone", "mirror", "image_size")  # They are part of the old backbone's graph.
+# They are part of the old backbone's graph.
+FIXED = ("backbone", "second_backbone", "mirror", "image_size")
 
 
 def with_inherited_flags(given: dict[str, Any], origin: Run) -> dict[str, Any]:
     """The old run's model flags, wherever the user set no other."""
     if given.get("weights"):
         raise UserError("--init_from and --weights both name the starting weights. Give one.")
-    old = origin.record.flags
+    old = {"second_backbone": None, "framing": "crop"} | origin.record.flags
     for name in FIXED:
         if given.get(name, old[name]) != old[name]:
             raise UserError(f"--init_from needs the old run's --{name}={old[name]}. Leave it out.")
@@ -25,11 +32,23 @@ def with_inherited_flags(given: dict[str, Any], origin: Run) -> dict[str, Any]:
     return {name: value for name, value in old.items() if name in inherited} | given
 
 
-def stored_spec(origin: Run) -> BackboneSpec:
-    """From the stored graph, since the checkpoint that it began as may be gone."""
-    backbone = origin.model.get_layer("backbone")
-    traits = TRANSFORMER if "token" in backbone.output else {}
+def stored_specs(origin: Run) -> list[BackboneSpec]:
+    """From the stored graphs, since the checkpoints that they began as may be gone."""
+    names = (origin.record.flags.get(flag) for flag in ("backbone", "second_backbone"))
+    graphs = members(origin.model.get_layer("backbone"))
+    return [
+        _stored_spec(graph, name, origin) for (graph, _), name in zip(graphs, names, strict=False)
+    ]
+
+
+def _stored_spec(graph: keras.Model, name: str | None, origin: Run) -> BackboneSpec:
+    if name in PRESETS and not origin.record.flags["weights"]:  # With its text tower, if any.
+        return describe(name)
+    trunk, is_transformer = graph.get_layer("trunk"), "token" in graph.output
     spec = BackboneSpec(
-        Weights(str(origin.folder)), {}, lambda *_: backbone.get_layer("trunk"), **traits
+        Weights(str(origin.folder)), {}, lambda *_: trunk, **TRANSFORMER if is_transformer else {}
     )
-    return dataclasses.replace(spec, outputs=(*backbone.output,))
+    depth = sum(isinstance(layer, TransformerBlock) for layer in trunk.layers)
+    blocks = (graph.output["map"].shape[-1], depth) if depth else None
+    patch = graph.input.shape[1] // graph.output["map"].shape[1] if depth else 1
+    return dataclasses.replace(spec, outputs=(*graph.output,), blocks=blocks, patch_size=patch)

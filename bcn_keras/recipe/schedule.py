@@ -8,7 +8,7 @@ from bcn_keras.recipe.settings import TrainSettings
 
 
 def stages(settings: TrainSettings, situation: Situation) -> tuple[StageSpec, ...]:
-    """The head on a frozen backbone, then everything, then any rebalancing."""
+    """The head on a frozen backbone, then adapters or everything, then any rebalancing."""
     schedule, hardware, correction = settings.schedule, settings.hardware, settings.correction
     head_rate = schedule.head_learning_rate
     head = StageSpec(
@@ -21,23 +21,39 @@ def stages(settings: TrainSettings, situation: Situation) -> tuple[StageSpec, ..
         seed=settings.seed,
         objective=settings.objective,
         optimizer=_optimizer(settings, schedule.learning_rate if head_rate is None else head_rate),
-        reweight_after=1.0 if schedule.epochs else settings.objective.reweight_after,
+        reweight_after=1.0
+        if schedule.epochs or schedule.adapter_rank
+        else settings.objective.reweight_after,
         passes=hardware.accumulation_steps,
         checkpoint_minutes=hardware.checkpoint_minutes,
     )
     xla_helps = situation.on_gpu and situation.replicas == 1  # It slows a step on a CPU.
-    full = dataclasses.replace(
+    adapters = dataclasses.replace(
         head,
-        name="full",
+        name="adapters",
         number=1,
-        trains="everything",
-        epochs=schedule.epochs,
+        trains="adapters",
+        epochs=schedule.adapter_epochs if schedule.adapter_rank else 0,
         optimizer=_optimizer(settings, schedule.learning_rate),
         reweight_after=settings.objective.reweight_after,
-        frozen_fraction=schedule.frozen_fraction,
-        freeze_batch_norm=schedule.freeze_batch_norm,
+        adapter_rank=schedule.adapter_rank,
+        mixup=schedule.mixup,
         precision=hardware.precision,
         xla=xla_helps if hardware.xla is None else hardware.xla,
+    )
+    full = dataclasses.replace(
+        adapters,
+        name="full",
+        trains="everything",
+        epochs=schedule.epochs,
+        optimizer=dataclasses.replace(
+            adapters.optimizer,
+            layer_decay=schedule.layer_decay,
+            average_decay=schedule.average_decay,
+        ),
+        frozen_fraction=schedule.frozen_fraction,
+        freeze_batch_norm=schedule.freeze_batch_norm,
+        stochastic_depth=schedule.stochastic_depth,
     )
     rebalance = dataclasses.replace(
         head,
@@ -49,7 +65,7 @@ def stages(settings: TrainSettings, situation: Situation) -> tuple[StageSpec, ..
         objective=ObjectiveSettings(),
         reweight_after=1.0,
     )
-    return tuple(stage for stage in (head, full, rebalance) if stage.epochs)
+    return tuple(stage for stage in (head, adapters, full, rebalance) if stage.epochs)
 
 
 def _optimizer(settings: TrainSettings, rate: float) -> OptimizerSpec:

@@ -26,6 +26,13 @@ class StartSettings(Options):
     token_share: float = option(
         0.5, "The weight of the token or mean in a fused head, against second-order pooling.", 0, 1
     )
+    second_share: float = option(0.5, "The weight of --second_backbone, against the rest.", 0, 1)
+    names_weight: float = option(
+        0.0,
+        "Adds to each logit this multiple of the cosine between the picture and the class's name. "
+        "It needs a backbone that reads text, such as siglip2_base.",
+        0,
+    )
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,13 @@ class ScheduleSettings(Options):
 
     head_epochs: int = option(0, "Epochs with a frozen backbone.", 0)
     epochs: int = option(30, "Epochs that train everything.", 0)
+    adapter_rank: int = option(
+        0,
+        "If set, adapters of this rank tune a transformer, and are merged into its weights.",
+        0,
+        256,
+    )
+    adapter_epochs: int = option(8, "The epochs of those adapters.", 1)
     batch_size: int = option(32, "Pictures per step, over all replicas.", 1)
     sampler: Literal["instance", "class_balanced", "sqrt", "distinct"] = option(
         "instance",
@@ -51,6 +65,19 @@ class ScheduleSettings(Options):
     warmup_epochs: float = option(0.0, "A linear rise to the peak rate, in each stage.", 0)
     momentum: float = option(0.9, "SGD's momentum.", 0, 0.9999)
     weight_decay: float = option(1e-4, "Added to the gradient by sgd, decoupled in adamw.", 0)
+    layer_decay: float = option(
+        1.0, "Each of the backbone's blocks gets this share of the rate of the one above it.", 0, 1
+    )
+    stochastic_depth: float = option(
+        0.0,
+        "The chance of skipping a transformer's last block. It falls to 0 at the first.",
+        0,
+        0.9,
+    )
+    mixup: float = option(0.0, "α of mixup, which blends pairs of pictures and their labels.", 0)
+    average_decay: float = option(
+        0.0, "If set, a running average of the weights is kept, with this decay, and stored.", 0, 1
+    )
     frozen_fraction: float = option(
         0.0, "The share of the backbone's layers, from the input on, that never trains.", 0, 1
     )
@@ -94,8 +121,9 @@ class TrainSettings(Options):
     )
     recipe: Literal["auto", "quick", "thorough", "none"] = option(
         "auto",
-        "auto chooses what you do not set, by cross-validation. thorough spends more time on "
-        "more accuracy. none takes the defaults.",
+        "auto chooses what you do not set, the backbone too, by cross-validation. quick keeps to "
+        "one small backbone. thorough, the default on a GPU, also tries larger inputs, mirror "
+        "images and adapters. none takes the defaults.",
     )
     goal: Literal["balanced", "plain"] = option(
         "balanced",
@@ -143,7 +171,10 @@ class TrainSettings(Options):
     @property
     def takes_gradient_steps(self) -> bool:
         schedule = self.schedule
-        return bool(schedule.head_epochs or schedule.epochs or self.correction.rebalance != "none")
+        is_rebalanced = self.correction.rebalance != "none"
+        return bool(
+            schedule.head_epochs or schedule.epochs or schedule.adapter_rank or is_rebalanced
+        )
 
 
 @dataclass(frozen=True)

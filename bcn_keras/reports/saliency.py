@@ -1,6 +1,7 @@
 """Maps of where a model looks. Each is (height, width) at the input's size, from 0 to 1."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import keras
@@ -9,6 +10,7 @@ import scipy.ndimage
 import skimage.segmentation
 import tensorflow as tf
 
+from bcn_keras.backbones.joining import members
 from bcn_keras.layers import FisherVector
 from bcn_keras.layers.transformer_block import TransformerBlock
 from bcn_keras.models.acceleration import for_inference, rewritten
@@ -92,16 +94,19 @@ class Saliency:
         self.tapped.clear()
         features = self.backbone(pictures)
         maps = [features[self.map_name]]
-        if self.tapped and self.map_name != "map":  # Only a CNN's last map comes from its earlier.
+        if (
+            "token" in features and self.map_name != "map"
+        ):  # Only a CNN's last map comes from its earlier.
             maps.append(features["map"])
         score = self._score(features, label)
         slopes = iter(tf.gradients(score, maps + self.tapped, unconnected_gradients="zero"))
         terms = [tf.reduce_sum(x * next(slopes), -1)[0] for x in maps]
         for tokens in self.tapped:
             views = zip(tf.unstack(tokens), tf.unstack(next(slopes)), strict=True)
-            terms.append(tf.concat([_of_tokens(*view, terms[0].shape[0]) for view in views], 1))
+            terms.append(tf.concat([_of_tokens(*view) for view in views], 1))
         # Each apart, or what one map holds against a place would hide what another finds there.
-        return tf.add_n([tf.nn.relu(_unmirrored(term)) for term in terms])
+        heats = [tf.nn.relu(_unmirrored(term))[..., None] for term in terms]
+        return tf.add_n([tf.image.resize(heat, heats[0].shape[:2]) for heat in heats])[..., 0]
 
     @tf.function(autograph=False)
     def _evidence_by_removal(self, pictures: Tensor, label: Tensor) -> Tensor:
@@ -118,8 +123,9 @@ class Saliency:
         return _unmirrored(tf.reshape(tf.reduce_mean(scores) - scores, (height, width)))
 
 
-def _of_tokens(tokens: Tensor, slopes: Tensor, side: int) -> Tensor:
+def _of_tokens(tokens: Tensor, slopes: Tensor) -> Tensor:
     """Each patch's evidence. What all the patches have in common belongs to none of them."""
+    side = math.isqrt(tokens.shape[0])
     patches, slopes = tokens[-side * side :], slopes[-side * side :]
     centred = patches - tf.reduce_mean(patches, axis=0)
     evidence = tf.reshape(tf.reduce_sum(centred * slopes, axis=-1), (1, side, side, 1))
@@ -144,16 +150,18 @@ def _with_tap(backbone: keras.Model) -> tuple[keras.Model, list[Tensor]]:
     A family whose token is pooled later names that place `watched`.
     """
     tapped: list[Tensor] = []
-    if "token" not in backbone.output:
-        return backbone, tapped
-    trunk = backbone.get_layer("trunk")
-    blocks = [x for x in trunk.layers if any(len(w.shape) > 1 for w in x.weights)]
-    last = next((x for x in trunk.layers if x.name == "watched"), blocks[-1])
+    trunks = [each.get_layer("trunk") for each, _ in members(backbone) if "token" in each.output]
+    last = list(map(_last_reader, trunks))
 
     def call(layer: keras.Layer, x: Tensor, **kwargs: object) -> Tensor:
-        return _Tap(layer, tapped.append)(x) if layer is last else layer(x, **kwargs)
+        return _Tap(layer, tapped.append)(x) if layer in last else layer(x, **kwargs)
 
-    return rewritten(backbone, call), tapped
+    return rewritten(backbone, call) if last else backbone, tapped
+
+
+def _last_reader(trunk: keras.Model) -> keras.Layer:
+    blocks = [x for x in trunk.layers if any(len(w.shape) > 1 for w in x.weights)]
+    return next((x for x in trunk.layers if x.name == "watched"), blocks[-1])
 
 
 class _Tap(keras.Layer):

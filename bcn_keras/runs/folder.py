@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import filelock
 import keras
 
+from bcn_keras.backbones.weights import UnavailableError
 from bcn_keras.errors import UserError
 from bcn_keras.files import atomic, write_text
 from bcn_keras.options import as_flags
@@ -26,7 +28,7 @@ FREE_FLAGS = (
     *("data", "strict_pictures", "checkpoint_minutes"),
     *("strategy", "cpu_replicas", "accumulation_steps", "xla"),
 )
-PATH_FLAGS = ("data", "backbone", "weights", "init_from")
+PATH_FLAGS = ("data", "backbone", "second_backbone", "weights", "init_from")
 
 
 @contextlib.contextmanager
@@ -34,6 +36,7 @@ def claim(folder: Path, record: RunRecord) -> Iterator[RunRecord]:
     """Locks `folder` for this job. Gives the stored record if the job has finished there."""
     if folder.is_file():
         raise UserError(f"--workdir={folder} is a file. Give a new folder.")
+    is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / RECORD).exists() and any(folder.glob("[!.]*")):
         raise UserError(f"{folder} holds other files, and is no run folder. Give a new --workdir.")
@@ -53,7 +56,12 @@ def claim(folder: Path, record: RunRecord) -> Iterator[RunRecord]:
             yield stored if stored.finished else record
         else:
             record.write(folder)
-            yield record
+            try:
+                yield record
+            except UnavailableError:  # Nothing has been done, so nothing is left behind.
+                if is_new:
+                    shutil.rmtree(folder, ignore_errors=True)
+                raise
 
 
 def work_in(folder: Path) -> RunRecord | None:

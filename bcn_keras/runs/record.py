@@ -40,6 +40,7 @@ class RunRecord:
     calibrated_on: str | None = None
     class_norms: list[float] = field(default_factory=list)
     history: list[dict[str, Any]] = field(default_factory=list)
+    race: list[dict[str, Any]] = field(default_factory=list)
     search: list[dict[str, Any]] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=_versions)
     format_version: int = FORMAT_VERSION

@@ -15,6 +15,7 @@ import keras
 import numpy as np
 
 import bcn_keras.layers  # noqa: F401  (registers the layers that a stored model uses)
+from bcn_keras.backbones.joining import SECOND_TOKEN
 from bcn_keras.console import progress
 from bcn_keras.data.checking import check_files
 from bcn_keras.data.feeds import picture_feed
@@ -114,7 +115,12 @@ class Run:
 
     def vectors(self, images: Images) -> np.ndarray:
         backbone = self.model.get_layer("backbone")
-        vector = backbone.output[vector_name(backbone)]
+        names = [name for name in (vector_name(backbone), SECOND_TOKEN) if name in backbone.output]
+        vector = backbone.output[names[0]]
+        if len(names) > 1:  # Each of length one, so that neither outweighs the other.
+            vector = keras.ops.concatenate(
+                [keras.layers.UnitNormalization()(backbone.output[n]) for n in names], axis=1
+            )
         inference = Inference(for_inference(keras.Model(backbone.input, vector)))
         rows = [np.empty((0, vector.shape[1]), np.float32)]
         for name, row, problem in self._outputs(inference, images, "Embedding"):

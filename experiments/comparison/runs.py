@@ -1,6 +1,5 @@
 """Trains each variant in this one process, and keeps its figures but not its model."""
 
-import dataclasses
 import functools
 import hashlib
 import json
@@ -17,19 +16,18 @@ from bcn_keras.cli import flags
 from bcn_keras.console import log
 from bcn_keras.data.checking import check_pictures
 from bcn_keras.data.index import Index
-from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources import read_index
 from bcn_keras.data.sources.text import read_text
 from bcn_keras.distribute.strategy import make_strategy
 from bcn_keras.distribute.workers import Workers
 from bcn_keras.errors import UserError
-from bcn_keras.features.store import FeatureStore
 from bcn_keras.files import write_json
 from bcn_keras.finetune.journal import Journal
 from bcn_keras.options import whole_numbers
-from bcn_keras.pipeline.building import open_store
+from bcn_keras.pipeline.building import Stores
 from bcn_keras.pipeline.fitting import fit
+from bcn_keras.pipeline.racing import race
 from bcn_keras.pipeline.training import conclude, new_record, situation_of
 from bcn_keras.recipe.plan import Plan
 from bcn_keras.recipe.settings import Job, TrainSettings
@@ -88,7 +86,10 @@ def _plan(given: dict[str, Any], index: Index, strategy: tf.distribute.Strategy)
 
 def _train(given: dict[str, Any], index: Index, strategy: tf.distribute.Strategy) -> dict[str, Any]:
     plan = _plan(given, index, strategy)
-    store = _store(plan, strategy)
+    is_changed = any(stage.trains_backbone for stage in plan.stages) or not plan.is_pretrained
+    stores = Stores(strategy) if is_changed else _untrained(strategy)
+    plan, _ = race(plan, stores, index.split("train"))
+    store = stores.open(plan)
     keras.utils.set_random_seed(plan.seed)
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as scratch:
@@ -108,14 +109,7 @@ def _index(settings: DataSettings) -> Index:
     return check_pictures(read_index(settings), settings.strict_pictures)
 
 
-_UNTRAINED: dict[tuple[Any, PictureSettings, bool], FeatureStore] = {}
-
-
-def _store(plan: Plan, strategy: tf.distribute.Strategy) -> FeatureStore:
-    """Loaded once for all the variants that leave the backbone as it is."""
-    if any(stage.trains_backbone for stage in plan.stages) or not plan.is_pretrained:
-        return open_store(plan, strategy)
-    key = ((plan.backbone.weights, plan.model.mirror), plan.pictures, plan.cache_features)
-    if key not in _UNTRAINED:
-        _UNTRAINED[key] = dataclasses.replace(open_store(plan, strategy), also=())
-    return _UNTRAINED[key]
+@functools.cache
+def _untrained(strategy: tf.distribute.Strategy) -> Stores:
+    """Backbones are loaded once for all the variants that leave them as they are."""
+    return Stores(strategy)
