@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from bcn_keras.errors import UserError
 
 MAX_CLASSES = 100_000
 NO_GROUP = -1
+DIGEST_LENGTH = 32  # What follows these characters of a digest names a rule of conversion.
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
@@ -26,6 +27,7 @@ class Record(NamedTuple):
     label: str
     split: str = "train"
     group: str = ""
+    description: str = ""  # Of its class.
 
 
 def class_name(text: str) -> str:
@@ -39,6 +41,7 @@ class Index:
 
     `paths` are the user's files. `files` are what to decode: the same, or plain copies of unusual
     ones. `digests` identify the contents, once `checking.check_pictures` has read them.
+    `descriptions` say what each class looks like, and are "" where the source does not.
     """
 
     class_names: tuple[str, ...]
@@ -48,6 +51,7 @@ class Index:
     groups: np.ndarray
     files: np.ndarray
     digests: np.ndarray
+    descriptions: tuple[str, ...] = ()
 
     @classmethod
     def from_records(cls, records: Iterable[Record]) -> Self:
@@ -62,6 +66,7 @@ class Index:
             )
         paths = np.array([row.path for row in rows], object)
         groups = sorted({row.group for row in rows} - {""})
+        described = {class_name(r.label): r.description for r in reversed(rows) if r.description}
         return cls(
             class_names=class_names,
             paths=paths,
@@ -70,14 +75,17 @@ class Index:
             groups=_positions([row.group for row in rows], groups),
             files=paths,
             digests=np.full(len(rows), "", object),
+            descriptions=tuple(described.get(name, "") for name in class_names),
         )
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def take(self, rows: np.ndarray | slice) -> Self:
-        columns = {name: value for name, value in vars(self).items() if name != "class_names"}
-        return dataclasses.replace(self, **{name: value[rows] for name, value in columns.items()})
+        columns: dict[str, Any] = {
+            name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)
+        }
+        return dataclasses.replace(self, **columns)
 
     def split(self, name: str) -> Self:
         return self.take(self.splits == name)
@@ -101,11 +109,16 @@ class Index:
     def relabelled(self, class_names: Sequence[str]) -> Self:
         """The same pictures in another vocabulary. Classes that it lacks get the label -1."""
         labels = _positions(self.class_names, class_names)[self.labels]
-        return dataclasses.replace(self, class_names=tuple(class_names), labels=labels)
+        described = dict(zip(self.class_names, self.descriptions, strict=False))
+        descriptions = tuple(described.get(name, "") for name in class_names)
+        return dataclasses.replace(
+            self, class_names=tuple(class_names), labels=labels, descriptions=descriptions
+        )
 
     def fingerprint(self) -> str:
         """Changes with any picture's contents, label, split or group, but not with its place."""
-        digest = hashlib.sha256(repr(self.class_names).encode() + "".join(self.digests).encode())
+        contents = "".join(digest[:DIGEST_LENGTH] for digest in self.digests)
+        digest = hashlib.sha256(repr(self.class_names).encode() + contents.encode())
         for column in (self.labels, self.splits, self.groups):
             digest.update(column.tobytes())
         return digest.hexdigest()

@@ -4,13 +4,17 @@ from dataclasses import dataclass
 
 from bcn_keras.options import Options, option
 
+IMAGE_ROOT_HELP = "The folder with the pictures that a file lists, if not that file's own folder."
+
 
 @dataclass(frozen=True)
 class DataSettings(Options):
     """Data"""
 
     data: str = option(
-        "", "Class folders, an unpacked benchmark archive, a CSV or list file, or tfds:NAME."
+        "",
+        "A folder of pictures, a file of labels (CSV, list, .xlsx or JSON), a .zip or .tar of "
+        "either, or tfds:NAME.",
     )
     path_column: str | None = option(None, "The CSV's column of paths, if it has an unusual name.")
     label_column: str | None = option(None, "The CSV's column of labels, likewise.")
@@ -24,6 +28,13 @@ class DataSettings(Options):
     )
     imbalance_seed: int = option(0, "Decides which classes and pictures that cut keeps.", 0)
     strict_pictures: bool = option(False, "Stop at a missing or damaged picture; do not skip it.")
+    image_root: str | None = option(None, IMAGE_ROOT_HELP)
+    class_depth: int | None = option(
+        None,
+        "Which folder names a picture's class: 1 is the first below --data, or below train/. "
+        "Without it, the innermost that is not named like images/ or day1/.",
+        1,
+    )
 
 
 @dataclass(frozen=True)
@@ -36,3 +47,4 @@ class ImagesSettings(Options):
         "with commas between.",
     )
     path_column: str | None = option(None, "A CSV's column of paths, if it has an unusual name.")
+    image_root: str | None = option(None, IMAGE_ROOT_HELP)

@@ -8,7 +8,7 @@ from PIL import Image
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources import ARCHIVES, read_index
 from bcn_keras.errors import UserError
-from tests.helpers import COLOURS, draw
+from tests.helpers import COLOURS, draw, touch
 
 
 def read(folder, **flags):
@@ -88,6 +88,7 @@ def test_a_missing_or_partial_archive_says_what_to_download(tmp_path, archive):
     marker = root / archive.markers[0].replace("*", "test")
     marker.parent.mkdir(parents=True)
     marker.write_text("half a")
+    touch(root, archive.unless_rearranged.replace("*", "a"))
     with pytest.raises(UserError, match=f"looks like {archive.name}"):
         read(root)
 

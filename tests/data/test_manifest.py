@@ -78,7 +78,7 @@ def test_groups(tmp_path):
         ("path,label,label\na.jpg,x,y\n", "two columns"),
         ('path,label\na.jpg,"x\nb.jpg,y\n', "quote"),
         ("path,label\na.jpg,Boeing, 707\n", "line 2 has more cells"),
-        ("path,label\né.jpg,x\n".encode("latin-1"), "UTF-8"),
+        (b"\x81\x00\xff\x8d", "UTF-8"),
     ],
 )
 def test_what_is_wrong_is_named(tmp_path, text, message):

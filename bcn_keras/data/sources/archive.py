@@ -1,13 +1,18 @@
 """What the readers of benchmark archives share."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from bcn_keras.data.index import Record
 from bcn_keras.data.settings import DataSettings
+from bcn_keras.data.sources.layout import Reading, Request
 from bcn_keras.data.sources.text import read_text
 from bcn_keras.errors import UserError, first_line
+
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,8 @@ class Archive:
         download: What to fetch, and from where.
         markers: Glob patterns of files, any of which marks its root.
         records: Lists the pictures under that root.
+        unless_rearranged: A pattern that must match too, where people move the pictures into
+            class folders and leave the lists behind.
     """
 
     name: str
@@ -29,18 +36,22 @@ class Archive:
     download: str
     markers: tuple[str, ...]
     records: Callable[[Path, DataSettings], list[Record]]
+    unless_rearranged: str = "*"
 
     def find(self, folder: Path) -> Path | None:
         """The root: `folder`, or the folder that the archive made inside it."""
         inner = [path for path in folder.glob("*") if path.is_dir() and path.name[0] not in "._"]
         for root in (folder, *inner) if len(inner) == 1 else (folder,):
-            if any(next(root.glob(marker), None) for marker in self.markers):
+            is_marked = any(next(root.glob(marker), None) for marker in self.markers)
+            if is_marked and next(root.glob(self.unless_rearranged), None):
                 return root
         return None
 
-    def read(self, root: Path, settings: DataSettings) -> list[Record]:
+    def read(self, request: Request) -> Reading | None:
+        if not (root := self.find(request.path)):
+            return None
         try:
-            return self.records(root, settings)
+            return Reading(self.name, self.records(root, request.settings))
         except UserError:
             raise
         except FileNotFoundError as error:
@@ -59,3 +70,9 @@ def read_lines(path: Path) -> list[str]:
 def read_pairs(path: Path) -> dict[str, str]:
     """Lines of a key, white space and a value."""
     return dict(line.split(maxsplit=1) for line in read_lines(path))
+
+
+def told_apart(names: dict[Key, str]) -> dict[Key, str]:
+    """Classes that share a name get their keys after it."""
+    uses = Counter(names.values())
+    return {key: name if uses[name] == 1 else f"{name} ({key})" for key, name in names.items()}

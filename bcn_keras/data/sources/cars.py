@@ -4,8 +4,6 @@ import io
 from pathlib import Path
 from typing import Any
 
-import scipy.io
-
 from bcn_keras.data.index import Record
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources.archive import Archive
@@ -14,6 +12,8 @@ TEST_LABELS = "cars_test_annos_withlabels.mat"
 
 
 def _variable(path: Path, name: str) -> Any:
+    import scipy.io  # Here, so that --help need not wait for it.
+
     try:
         return scipy.io.loadmat(io.BytesIO(path.read_bytes()), simplify_cells=True)[name]
     except scipy.io.matlab.MatReadError as error:

@@ -1,57 +1,134 @@
-"""Class folders, at any depth, with or without `train/`, `val/` and `test/` above them."""
+"""Class folders, at any depth, with or without folders for the splits."""
 
-import os
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from bcn_keras.console import log, some
 from bcn_keras.data.index import SPLIT_NAMES, Record, class_name
+from bcn_keras.data.sources.layout import Reading, Request
+from bcn_keras.data.sources.names import is_storage, splits_among
+from bcn_keras.data.sources.walk import find_pictures, is_picture_name, name_passed_over
 
-PICTURE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".gif", ".bmp", ".webp"),
-    *(".tif", ".tiff", ".heic", ".heif", ".avif"),
-)
-# What operating systems and network drives leave among people's pictures.
-LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
+__all__ = ["class_names", "find_pictures", "read"]
 
-
-def find_pictures(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """The pictures under `folder`, sorted. Links are followed, but not back up the tree."""
-    real = folder.resolve()
-    if any(ancestor.is_relative_to(real) for ancestor in ancestors):
-        return
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.startswith(".") or entry.name in LITTER:
-            continue
-        if os.path.isdir(entry):
-            yield from find_pictures(Path(entry), ancestors | {real})
-        elif entry.name.lower().endswith(PICTURE_SUFFIXES):
-            yield Path(entry)
+Folders = tuple[str, ...]  # The names on the way to a picture.
 
 
-def read_folders(root: Path) -> list[Record]:
-    """A picture's class is the folder that holds it."""
-    places = {path: path.parts[len(root.parts) : -1] for path in find_pictures(root)}
-    # A folder named "train" with no class folders inside is a class: one of vehicles, say.
-    has_splits = any(len(at) > 1 and at[0].lower() in SPLIT_NAMES for at in places.values())
+class Place(NamedTuple):
+    """A folder of pictures: its split, and the names that are left to say its class."""
 
-    rows, unlabelled = [], []
-    for path, place in places.items():
-        split = SPLIT_NAMES.get(place[0].lower()) if has_splits and place else "train"
-        folders = tuple(map(class_name, place[1:] if has_splits else place))
-        if split and folders:
-            rows.append((str(path), folders, split))
-        else:
-            unlabelled.append(path.relative_to(root))
-    if unlabelled and rows:
+    split: str
+    folders: Folders
+
+
+def read(request: Request) -> Reading | None:
+    name_passed_over(request.files, request.path)
+    pictures = _pictures(request)
+    whole = _places(pictures)
+    places = _cut_to_classes(whole, request.settings.class_depth)
+    if not places:
+        return None
+    has_splits = any(place.split != "train" or place.folders != at for at, place in whole.items())
+    outside = [Path(*at, path.name) for at in pictures if at not in places for path in pictures[at]]
+    if outside:
         where = "a class folder of train/, val/ or test/" if has_splits else "a class folder"
-        log.warning("Left out, since they are not in %s: %s.", where, some(unlabelled))
-
-    # Folders of one name under different parents are different classes, named by their paths.
-    namesakes = Counter((folders[-1], split) for folders, split in {row[1:] for row in rows})
-    shared = {name for (name, _), count in namesakes.items() if count > 1}
-    return [
-        Record(path, "/".join(folders) if folders[-1] in shared else folders[-1], split)
-        for path, folders, split in rows
+        log.warning("Left out, since they are not in %s: %s.", where, some(outside))
+    labels = _labels(places)
+    if request.settings.class_depth is None:
+        _name_the_other_reading(whole, places, labels)
+    records = [
+        Record(str(path), labels[at], place.split)
+        for at, place in places.items()
+        for path in pictures[at]
     ]
+    return Reading("class folders" + " with folders for the splits" * has_splits, records)
+
+
+def class_names(request: Request) -> set[str]:
+    """The classes that `read` would give."""
+    places = _cut_to_classes(_places(_pictures(request)), request.settings.class_depth)
+    return set(_labels(places).values())
+
+
+def _pictures(request: Request) -> dict[Folders, list[Path]]:
+    pictures, depth = defaultdict(list), len(request.path.parts)
+    for path in request.files:
+        if is_picture_name(path.name):
+            pictures[path.parts[depth:-1]].append(path)
+    return pictures
+
+
+def _split_level(every: Collection[Folders]) -> tuple[int, dict[str, str]]:
+    """How deep the splits' folders lie, and which they are."""
+    for depth in range(max(map(len, every), default=0)):
+        names = [at[depth] for at in every if len(at) > depth]
+        splits = splits_among(set(names))
+        # A folder named "train" with no class folders inside is a class: one of vehicles, say.
+        if depth == 0 and any(len(at) > 1 and at[0].lower() in SPLIT_NAMES for at in every):
+            return depth, splits
+        inside = [at for at in every if len(at) > max(depth, 1) and at[depth] in splits]
+        if len(set(splits.values())) > 1 and 2 * len(inside) >= len(names):
+            return depth, splits
+    return 0, {}
+
+
+def _places(every: Collection[Folders]) -> dict[Folders, Place]:
+    """Takes the splits' folders out, with their doubles and any wrapper around them."""
+    depth, splits = _split_level(every)
+    if not splits:
+        return {at: Place("train", at) for at in every if at}
+    inside = [at for at in every if len(at) > depth and at[depth] in splits]
+    not_doubled = {at[depth] for at in inside if at[depth + 1 : depth + 2] != (at[depth],)}
+    # Folders above the splits stay if they differ, as in cat/train and dog/train.
+    outer = [i for i in range(depth) if len({at[i] for at in inside}) > 1]
+    places = {}
+    for at in inside:
+        below = at[depth + (1 if at[depth] in not_doubled else 2) :]
+        if folders := (*(at[i] for i in outer), *below):
+            places[at] = Place(splits[at[depth]], folders)
+    return places
+
+
+def _cut_to_classes(places: dict[Folders, Place], depth: int | None) -> dict[Folders, Place]:
+    """Takes off the folders inside a class, such as images/ and day1/."""
+    if depth:
+        return {at: Place(split, folders[:depth]) for at, (split, folders) in places.items()}
+    while True:
+        every = {place.folders for place in places.values()}
+        with_classes = {folders[:-1] for folders in every if not is_storage(folders[-1])} | {()}
+        cut = {f: f if f[:-1] in with_classes else f[:-1] for f in every}
+        # In embryo/day1 and embryo/day2 the days are all that there is to tell apart.
+        if set(cut.values()) == every or len(set(cut.values())) < min(len(every), 2):
+            return places
+        places = {at: Place(split, cut[folders]) for at, (split, folders) in places.items()}
+
+
+def _labels(places: dict[Folders, Place]) -> dict[Folders, str]:
+    """Folders of one name under different parents are different classes, named by their paths."""
+    spelt = {at: Place(s, tuple(map(class_name, folders))) for at, (s, folders) in places.items()}
+    namesakes = Counter((folders[-1], split) for split, folders in set(spelt.values()))
+    shared = {name for (name, _), count in namesakes.items() if count > 1}
+    return {at: "/".join(f) if f[-1] in shared else f[-1] for at, (_, f) in spelt.items()}
+
+
+def _name_the_other_reading(
+    whole: dict[Folders, Place], places: dict[Folders, Place], labels: dict[Folders, str]
+) -> None:
+    if cut := next((at for at in places if places[at] != whole[at]), None):
+        log.info(
+            "Folders such as %s are read as parts of a class, here %s. --class_depth=%d makes "
+            "classes of them.",
+            *("/".join(whole[cut].folders), labels[cut], len(whole[cut].folders)),
+        )
+        return
+    nested = [at for at, place in places.items() if len(place.folders) > 1]
+    namesakes = [at for at in nested if "/" in labels[at]]
+    if namesakes or len({places[at].folders[:-1] for at in nested}) > 1:
+        folders = places[(namesakes or nested)[0]].folders
+        (log.warning if namesakes else log.info)(
+            "Folders such as %s are read as classes of their own. If the class is %s, give "
+            "--class_depth=%d.",
+            *("/".join(folders), folders[-2], len(folders) - 1),
+        )

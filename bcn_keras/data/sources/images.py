@@ -5,11 +5,15 @@ import os
 from pathlib import Path
 
 from bcn_keras.data.settings import ImagesSettings
-from bcn_keras.data.sources.folders import find_pictures
-from bcn_keras.data.sources.manifest import read_paths
+from bcn_keras.data.sources.columns import find_columns
+from bcn_keras.data.sources.paths import Locator, picture_folder
+from bcn_keras.data.sources.table import COLUMN_NAMES, find_table, header_key
+from bcn_keras.data.sources.text import read_text
+from bcn_keras.data.sources.walk import find_files, is_picture_name, name_passed_over
 from bcn_keras.errors import UserError
 
-LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".list", ".lst")
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".list", ".lst")
+LIST_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".jsonl")
 
 
 def list_images(settings: ImagesSettings) -> list[str]:
@@ -24,7 +28,7 @@ def list_images(settings: ImagesSettings) -> list[str]:
         path
         for part in map(os.path.expanduser, filter(None, parts))
         for match in _matches(part)
-        for path in _pictures_in(Path(match), settings.path_column)
+        for path in _pictures_in(Path(match), settings)
     ]
     if not paths:
         raise UserError(f"--images={settings.images} holds no pictures.")
@@ -39,9 +43,25 @@ def _matches(pattern: str) -> list[str]:
     return sorted(glob.glob(pattern, recursive=True)) or [pattern]
 
 
-def _pictures_in(path: Path, path_column: str | None) -> list[str]:
+def _pictures_in(path: Path, settings: ImagesSettings) -> list[str]:
     if os.path.isdir(path):
-        return list(map(str, find_pictures(path)))
+        files = list(find_files(path))
+        name_passed_over(files, path)
+        return [str(file) for file in files if is_picture_name(file.name)]
     if os.path.isfile(path) and path.suffix.lower() in LIST_SUFFIXES:
-        return read_paths(path, path_column)
+        locator = Locator(picture_folder(settings.image_root, path.parent))
+        written = _listed(path, settings.path_column, locator)
+        return locator.locate(path, written, [None] * len(written))
     return [str(path)]
+
+
+def _listed(path: Path, path_column: str | None, locator: Locator) -> list[str]:
+    """The pictures of a file that has one on each line, or a column of them."""
+    if path.suffix.lower() in TEXT_SUFFIXES:
+        lines = [line.strip() for line in read_text(path).splitlines() if line.strip()]
+        if all(map(is_picture_name, lines)):
+            return lines
+    named = {"path": path_column}
+    table = find_table(path, named, locator)
+    cells = table.column(find_columns(table, named, locator).roles["path"])
+    return [cell for cell in cells if cell and header_key(cell) not in COLUMN_NAMES["path"].split()]

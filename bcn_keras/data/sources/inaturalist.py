@@ -1,14 +1,13 @@
 """iNaturalist 2018. Its test labels are secret, so its validation set is the test split."""
 
 import json
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from bcn_keras.console import log
 from bcn_keras.data.index import Record
 from bcn_keras.data.settings import DataSettings
-from bcn_keras.data.sources.archive import Archive, read_pairs
+from bcn_keras.data.sources.archive import Archive, read_pairs, told_apart
 from bcn_keras.data.sources.text import read_text
 
 
@@ -33,9 +32,7 @@ def _species_names(root: Path) -> dict[int, str]:
     """The names in `categories.json`. The split files hide them behind numbers."""
     if not (root / "categories.json").exists():
         return {}
-    names = {row["id"]: row["name"] for row in _read_json(root / "categories.json")}
-    uses = Counter(names.values())
-    return {key: name if uses[name] == 1 else f"{name} ({key})" for key, name in names.items()}
+    return told_apart({row["id"]: row["name"] for row in _read_json(root / "categories.json")})
 
 
 def _records(root: Path, _: DataSettings) -> list[Record]:

@@ -1,188 +1,147 @@
-"""A CSV with a header, or a list file of a path and a label on each line."""
+"""A table with a row for each picture: a CSV, a list file, a workbook or JSON objects."""
 
-import csv
-import io
-import itertools
-import os
+import ast
+import contextlib
 import re
-import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-from bcn_keras.data.index import SPLIT_NAMES, Record, class_name
-from bcn_keras.data.settings import DataSettings
-from bcn_keras.data.sources.folders import PICTURE_SUFFIXES
-from bcn_keras.data.sources.text import read_text
+from bcn_keras.console import log, some
+from bcn_keras.data.index import Record
+from bcn_keras.data.sources.columns import YES, Columns, find_columns
+from bcn_keras.data.sources.entries import Entry, to_records
+from bcn_keras.data.sources.layout import NoLabelsError, Reading, Request
+from bcn_keras.data.sources.names import split_of
+from bcn_keras.data.sources.table import COLUMN_NAMES, Table, find_table, header_key
+from bcn_keras.data.sources.walk import is_picture_name
 from bcn_keras.errors import UserError
 
-# In falling order of preference, and spelt as `_header_key` leaves them.
-COLUMN_NAMES = {
-    "path": "path filepath imagepath imgpath filename file imagefile image img picture photo",
-    "label": "label classname class labelname category species target labels",
-    "split": "split subset set partition",
-    "group": "group groupid burst",
-}
-SEPARATORS = ",;\t|"
-LINES_ABOVE_HEADER = 30
-MAX_BYTES = 2 * 1024**3
-LISTED = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, PICTURE_SUFFIXES))})) +(\S.*)", re.I)
 
-Row = tuple[int, list[str]]  # A line number and its cells.
-Named = dict[str, str | None]  # The roles to look for, each with the user's name for its column.
-OnConflict = Callable[[Record, str], None]
+def read(request: Request) -> Reading:
+    """Rows without a split are for training."""
+    named = {role: getattr(request.settings, f"{role}_column", None) for role in COLUMN_NAMES}
+    table = find_table(request.path, named, request.locator)
+    if not table.rows:
+        raise NoLabelsError(f"{request.path} has a header but lists no pictures.")
+    columns = find_columns(table, named, request.locator)
+    if (
+        "label" in columns.roles
+        and request.found_in
+        and not any(table.column(columns.roles["label"]))
+    ):
+        raise NoLabelsError(f"{request.path} gives no picture a label.")
+    entries = list(_entries(request, table, columns))
+    records = to_records(request, entries)
+    _warn_of_joined_labels(request.path, {record.label for record in records})
+    _warn_of_unread_splits(request, entries, records)
+    return Reading(_in_words(table, columns), records)
 
 
-def read_manifest(
-    path: Path, settings: DataSettings, on_conflict: OnConflict | None = None
-) -> list[Record]:
-    """Paths are relative to the file's own folder. Rows without a split are for training.
+def _in_words(table: Table, columns: Columns) -> str:
+    roles = [f"{role}s in {table.name(i)!r}" for role, i in columns.roles.items()]
+    roles += [f"splits in {table.name(i)!r}" for i in columns.split_flags]
+    roles += ["a column for each class"] * bool(columns.one_hot)
+    return f"a table with {', '.join(roles)}"
 
-    A picture under two labels or splits is refused, unless `on_conflict` takes its later rows.
-    """
-    named = {role: getattr(settings, f"{role}_column") for role in COLUMN_NAMES}
-    columns, width, rows = _find_table(path, _read(path), named)
-    folder = str(path.parent)
-    seen: dict[str, tuple[int, Record]] = {}
-    for line, cells in rows:
+
+def _entries(request: Request, table: Table, columns: Columns) -> Iterator[Entry]:
+    width = len(table.header) or max(len(table.rows[0][1]), max(columns.roles.values()) + 1)
+    has_suffixes = 2 * sum(map(is_picture_name, table.column(columns.roles["path"]))) > len(
+        table.rows
+    )
+    # Label Studio, whose column this is, also lists the pictures that nobody has labelled.
+    may_lack_labels = bool(columns.one_hot) or "leadtime" in table.keys
+    remarks = []
+    for line, cells in table.rows:
+        where = f"{table.file}, line {line}"
+        entry = _entry(line, cells + [""] * (width - len(cells)), table, columns)
+        if not (entry.path or entry.labels) or _is_header(entry):
+            continue
+        if has_suffixes and _is_remark(request, entry):
+            remarks.append(f"line {line} ({entry.path[:40]})")
+            continue
         if any(cells[width:]):
             raise UserError(
-                f"{path}, line {line} has more cells than the first. Put quotes around a path or "
-                "label that holds the separator."
+                f"{where} has more cells than the first. Put quotes around a path or label that "
+                "holds the separator. A picture cannot have several labels."
             )
-        values = {role: cells[i] if i < len(cells) else "" for role, i in columns.items()}
-        if all(_header_key(values[r]) in COLUMN_NAMES[r].split() for r in ("path", "label")):
-            continue  # The header again, where two lists were joined.
-        record = _record(values, folder, where=f"{path}, line {line}")
-        first_line, first = seen.setdefault(record.path, (line, record))
-        if first[:3] != record[:3]:
-            conflict = (
-                f"as {first.label} ({first.split}) on line {first_line}, and as {record.label} "
-                f"({record.split}) on line {line}"
-            )
-            if on_conflict is None:
-                raise UserError(
-                    f"{path} lists {values['path']} twice: {conflict}. Keep one. "
-                    "bcn_keras.check_data lists all such pictures."
-                )
-            on_conflict(record, conflict)
-    if not seen:
-        raise UserError(f"{path} has a header but lists no pictures.")
-    return [record for _, record in seen.values()]
-
-
-def read_paths(path: Path, path_column: str | None = None) -> list[str]:
-    """The pictures of a file that has one on each line, or a column of them."""
-    text = _read(path)
-    cells = [line.strip() for line in text.splitlines() if line.strip()]
-    if not all(cell.lower().endswith(PICTURE_SUFFIXES) for cell in cells):
-        columns, _, rows = _find_table(path, text, {"path": path_column})
-        cells = [row[columns["path"]] for _, row in rows if len(row) > columns["path"]]
-    headers = COLUMN_NAMES["path"].split()
-    return [_locate(str(path.parent), c) for c in cells if c and _header_key(c) not in headers]
-
-
-def _read(path: Path) -> str:
-    if path.stat().st_size > MAX_BYTES:
-        raise UserError(f"{path} is over the limit of 2 GB for a list of pictures.")
-    return read_text(path)
-
-
-def _locate(folder: str, written: str) -> str:
-    picture = os.path.normpath(os.path.join(folder, written.replace("\\", "/")))
-    if picture.isascii():
-        return picture
-    # macOS stores accents apart from their letters.
-    spellings = (picture, *(unicodedata.normalize(form, picture) for form in ("NFC", "NFD")))
-    return next(filter(os.path.exists, spellings), picture)
-
-
-def _record(values: dict[str, str], folder: str, where: str) -> Record:
-    for role in ("path", "label"):
-        if not values[role]:
+        if not entry.path or not (entry.labels or may_lack_labels):
+            role = "label" if entry.path else "path"
             raise UserError(f"{where}: the {role} is empty. Fill it in, or remove the line.")
-        if "\n" in values[role]:
-            raise UserError(f"{where}: the {role} spans several lines. Look for an unclosed quote.")
-    split = values.get("split") or "train"
-    if split.lower() not in SPLIT_NAMES:
-        raise UserError(f"{where}: the split is {split!r}. It must be train, val or test.")
-    picture = _locate(folder, values["path"])
-    return Record(
-        picture, class_name(values["label"]), SPLIT_NAMES[split.lower()], values.get("group", "")
-    )
-
-
-def _find_table(path: Path, text: str, named: Named) -> tuple[dict[str, int], int, Iterator[Row]]:
-    """The position of each column, the number of cells in a row, and the rows of pictures."""
-    needed = [role for role in ("path", "label") if role in named]
-    for separator in SEPARATORS:
-        rows = _rows(path, text, separator)
-        for line, cells in itertools.islice(rows, LINES_ABOVE_HEADER):
-            columns = _columns(cells, named)
-            if set(needed) <= columns.keys():
-                _check_header(cells, columns, named, where=f"{path}, line {line}")
-                return columns, len(cells), rows
-
-    for rows in (*(_rows(path, text, s) for s in SEPARATORS), _spaced_rows(text)):
-        first = next(rows, (0, []))
-        if len(first[1]) >= len(needed) and first[1][0].lower().endswith(PICTURE_SUFFIXES):
-            columns = {"path": 0, "label": 1}
-            if len(first[1]) > 2 and first[1][2].lower() in SPLIT_NAMES:
-                columns["split"] = 2
-            return columns, len(first[1]), itertools.chain([first], rows)
-
-    raise UserError(
-        f"{path} has no header with the columns {' and '.join(named[r] or r for r in needed)}; "
-        f"it begins {text.strip()[:60]!r}. Rename the columns, or name them with "
-        f"{' and '.join(f'--{role}_column' for role in needed)}."
-    )
-
-
-def _rows(path: Path, text: str, separator: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    try:
-        for cells in reader:
-            cells = [cell.strip() for cell in cells]
-            if any(cells):
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from None
-
-
-def _spaced_rows(text: str) -> Iterator[Row]:
-    """Both the path and the label may hold spaces, so the picture's suffix divides them."""
-    for line, contents in enumerate(map(str.strip, text.splitlines()), start=1):
-        if contents:
-            match = LISTED.fullmatch(contents)
-            yield line, list(match.groups()) if match else [contents]
-
-
-def _header_key(cell: str) -> str:
-    return re.sub(r"[\s_.#-]", "", class_name(cell).casefold())
-
-
-def _columns(cells: list[str], named: Named) -> dict[str, int]:
-    keys = [_header_key(cell) for cell in cells]
-    columns = {}
-    for role, own in named.items():
-        names = [_header_key(own)] if own else COLUMN_NAMES[role].split()
-        if found := [keys.index(name) for name in names if name in keys]:
-            columns[role] = found[0]
-    return columns
-
-
-def _check_header(cells: list[str], columns: dict[str, int], named: Named, where: str) -> None:
-    keys = [_header_key(cell) for cell in cells]
-    for role, name in named.items():
-        if name and role not in columns:
-            raise UserError(f"{where}: --{role}_column={name} is not among {', '.join(cells)}.")
-        if role not in columns:
-            continue
-        rivals = [key for key in keys if key in COLUMN_NAMES[role].split()]
-        if keys.count(keys[columns[role]]) > 1:
-            raise UserError(f"{where}: two columns are named {cells[columns[role]]}. Rename one.")
-        # "class" beside "species" may be the taxonomic rank: only the user knows.
-        if role == "label" and not name and len(rivals) > 1 and "label" not in rivals:
+        if "\n" in "".join([entry.path, *entry.labels]):
+            raise UserError(f"{where}: a cell spans several lines. Look for an unclosed quote.")
+        if len(entry.labels) > 1 and request.on_conflict is None:
             raise UserError(
-                f"{where}: the labels could be in {' or '.join(rivals)}. "
-                "Choose one with --label_column."
+                f"{where}: {entry.path} has several labels ({some(entry.labels)}), and a "
+                "classifier takes one. Keep one label, or remove the line."
             )
+        # As rows of their own, further labels reach `on_conflict`.
+        yield from [entry._replace(labels=[label]) for label in entry.labels] or [entry]
+    if remarks:
+        log.warning("%s names no picture on %s. Left out.", table.file, some(remarks))
+
+
+def _entry(line: int, cells: list[str], table: Table, columns: Columns) -> Entry:
+    values = {role: cells[i] for role, i in columns.roles.items()}
+    labels = _labels(values.pop("label", ""))
+    labels += [table.header[i] for i in columns.one_hot if cells[i].lower() in YES]
+    if columns.split_flags:
+        marked = [split for i, split in columns.split_flags.items() if cells[i].lower() in YES]
+        unmarked = "test" if "train" in columns.split_flags.values() else "train"
+        if len(marked) > 1:
+            raise UserError(f"{table.file}, line {line} is marked as {some(marked)}. Keep one.")
+        values["split"] = marked[0] if marked else unmarked
+    return Entry(f"line {line}", labels=labels, **values)
+
+
+def _labels(cell: str) -> list[str]:
+    """A cell may hold a list, as JSON, pandas and Label Studio write them."""
+    if cell.startswith(("[", "{")):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = ast.literal_eval(cell)
+            if isinstance(
+                value := value.get("choices") if isinstance(value, dict) else value, list
+            ):
+                return list(map(str, value))
+    return [cell] if cell else []
+
+
+def _is_header(entry: Entry) -> bool:
+    """The header again, in another spelling, where two lists were joined."""
+    return not is_picture_name(entry.path) and all(
+        header_key(cell) in COLUMN_NAMES[role].split()
+        for role, cell in (("path", entry.path), ("label", "".join(entry.labels)))
+    )
+
+
+def _is_remark(request: Request, entry: Entry) -> bool:
+    """A total or a comment among rows that name files."""
+    is_path = is_picture_name(entry.path) or re.search(r"[/\\]\S*$|\.[a-zA-Z]\w{1,3}$", entry.path)
+    return bool(entry.path) and not is_path and not request.locator.fit(entry.path).files
+
+
+def _warn_of_joined_labels(path: Path, labels: set[str]) -> None:
+    joined = [
+        label
+        for label in sorted(labels)
+        for separator in (r"\s*[,;|+&/]\s*", " ")
+        if len(parts := set(re.split(separator, label))) > 1 and parts <= labels
+    ]
+    if joined:
+        log.warning(
+            "Some rows of %s seem to have several labels: %s. A picture has one class, so each "
+            "such mixture becomes a class of its own.",
+            *(path, some(joined)),
+        )
+
+
+def _warn_of_unread_splits(request: Request, entries: list[Entry], records: list[Record]) -> None:
+    if request.found_in or any(entry.split for entry in entries):
+        return
+    folders = {entry.path.replace("\\", "/").lstrip("./").partition("/")[0] for entry in entries}
+    if len(set(filter(None, map(split_of, folders - {r.label for r in records})))) > 1:
+        log.warning(
+            "%s has no column of splits, so all its pictures are for training, though they lie "
+            "in %s. Add a column named split to keep some for testing.",
+            *(request.path, some(sorted(filter(split_of, folders)))),
+        )

@@ -1,0 +1,44 @@
+"""COCO's JSON, as camera-trap collections and iNaturalist's competitions use it."""
+
+from collections import defaultdict
+from typing import Any
+
+from bcn_keras.data.sources.entries import Entry, to_records
+from bcn_keras.data.sources.layout import NoLabelsError, Reading, Request
+from bcn_keras.errors import UserError, first_line
+
+
+def read(request: Request) -> Reading | None:
+    """The pictures of one sequence are a group."""
+    document = request.document
+    if not (isinstance(document, dict) and "images" in document):
+        return None
+    if not document.get("annotations"):
+        raise NoLabelsError(f"{request.path} looks like COCO, but has no annotations.")
+    try:
+        entries = _entries(document)
+    except (KeyError, TypeError, AttributeError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+        raise UserError(
+            f"{request.path} looks like COCO, but {problem}. It needs images with an id and a "
+            "file_name, categories with an id and a name, and annotations that join those ids."
+        ) from None
+    return Reading("COCO annotations", to_records(request, entries))
+
+
+def _entries(document: dict[str, Any]) -> list[Entry]:
+    # Collections mix 7 and "7" as ids.
+    names = {str(row["id"]): str(row["name"]) for row in document["categories"]}
+    labels = defaultdict(set)
+    for row in document["annotations"]:
+        labels[str(row["image_id"])].add(names[str(row["category_id"])])
+    return [
+        Entry(
+            place=f"image {image['id']}",
+            path=image["file_name"].strip(),
+            labels=sorted(labels[str(image["id"])]),
+            split=str(image.get("split") or ""),
+            group="" if image.get("seq_id") is None else str(image["seq_id"]),
+        )
+        for image in document["images"]
+    ]

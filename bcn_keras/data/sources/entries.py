@@ -1,0 +1,86 @@
+"""From the rows of any file of labels to records: one file, label and split for each picture."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from bcn_keras.console import log, some
+from bcn_keras.data.index import Record, class_name
+from bcn_keras.data.sources.layout import NoLabelsError, Request
+from bcn_keras.data.sources.names import split_of, split_on_the_way
+from bcn_keras.errors import UserError
+
+
+class Entry(NamedTuple):
+    """A picture as a file lists it, at a `place` such as "line 3"."""
+
+    place: str
+    path: str
+    labels: Sequence[str]
+    split: str = ""
+    group: str = ""
+    description: str = ""
+
+
+def to_records(request: Request, entries: Sequence[Entry]) -> list[Record]:
+    """Pictures without a label, or with several, are named and left out.
+
+    One that is listed under two labels or splits is refused, unless `on_conflict` takes its later
+    rows.
+    """
+    entries = _singly_labelled(request, entries)
+    splits = [_split(request, entry) for entry in entries]
+    paths = request.locator.locate(request.path, [entry.path for entry in entries], splits)
+    seen: dict[str, tuple[str, Record]] = {}
+    for entry, path, named_split in zip(entries, paths, splits, strict=True):
+        split = named_split or _split_by_folder(request, path)
+        record = Record(path, class_name(entry.labels[0]), split, entry.group, entry.description)
+        first_place, first = seen.setdefault(path, (entry.place, record))
+        if first[:3] != record[:3]:
+            conflict = (
+                f"as {first.label} ({first.split}) on {first_place}, and as {record.label} "
+                f"({record.split}) on {entry.place}"
+            )
+            if request.on_conflict is None:
+                raise UserError(
+                    f"{request.path} lists {entry.path} twice: {conflict}. A picture cannot have "
+                    "several labels or splits: keep one. bcn_keras.check_data lists all such "
+                    "pictures."
+                )
+            request.on_conflict(record, conflict)
+    return [record for _, record in seen.values()]
+
+
+def _singly_labelled(request: Request, entries: Sequence[Entry]) -> list[Entry]:
+    if not any(entry.labels for entry in entries):
+        raise NoLabelsError(f"{request.path} gives no picture a label.")
+    single = [entry for entry in entries if len(entry.labels) == 1]
+    several = [f"{e.path} ({' and '.join(e.labels)})" for e in entries if len(e.labels) > 1]
+    if not single:
+        raise UserError(
+            f"{request.path} gives its pictures several labels, and a classifier takes one: "
+            f"{some(several, 2)}."
+        )
+    unlabelled = [entry.path for entry in entries if not entry.labels]
+    for reason, paths in (("several labels", several), ("no label", unlabelled)):
+        if paths:
+            log.warning("Left out, since %s gives them %s: %s.", request.path, reason, some(paths))
+    return single
+
+
+def _split(request: Request, entry: Entry) -> str | None:
+    if not entry.split:
+        return request.split
+    if split := split_of(entry.split):
+        return split
+    raise UserError(
+        f"{request.path}, {entry.place}: the split is {entry.split!r}. It must be train, val or "
+        "test."
+    )
+
+
+def _split_by_folder(request: Request, path: str) -> str:
+    """Folders count only if the user gave a folder: a list that is given itself says everything."""
+    if request.found_in and Path(path).is_relative_to(request.found_in):
+        return split_on_the_way(Path(path).relative_to(request.found_in).parts[:-1]) or "train"
+    return "train"

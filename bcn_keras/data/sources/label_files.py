@@ -1,0 +1,96 @@
+"""A folder whose labels are in files beside the pictures, as Roboflow, Hugging Face and Kaggle
+give them."""
+
+import dataclasses
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from bcn_keras.console import log, some
+from bcn_keras.data.sources import folders
+from bcn_keras.data.sources.layout import NoLabelsError, Reading, Request
+from bcn_keras.data.sources.names import is_storage, split_of, splits_among
+from bcn_keras.errors import UserError
+
+# Each of these lists the pictures of its own folder.
+PER_FOLDER = ("_classes.csv", "_annotations.coco.json", "metadata.csv", "metadata.jsonl")
+SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".json", ".txt")
+NOT_LABELS = re.compile(r"submission|readme|licen[cs]e|^~\$", re.IGNORECASE)
+MAX_IN_A_FOLDER = 20  # More of one kind are notes on single pictures.
+
+
+def read(request: Request, read_file: Callable[[Request], Reading]) -> Reading | None:
+    """Class folders come first, unless their names cannot be classes or a flag asks for a file."""
+    files, settings = _candidates(request.files), request.settings
+    if not files:
+        return None
+    classes = folders.class_names(request)
+    named = {name for name in classes if not is_storage(name)} - splits_among(classes).keys()
+    is_asked = settings.image_root or settings.label_column or settings.path_column
+    if named and len(classes) > 1 and not is_asked:
+        if tables := [file for file in files if file.suffix.lower() != ".txt"]:
+            log.info("The folders give the labels. To use a file's, give --data=%s.", tables[0])
+        return None
+
+    splits = _splits(request.path, files)
+    readings, refusals = {}, []
+    for file in files:
+        try:
+            reading = read_file(_request_for(file, splits[file], request))
+        except NoLabelsError as error:
+            refusals += [error] * (file.suffix.lower() not in (".txt", ".json"))
+        else:
+            if any(os.path.exists(record.path) for record in reading.records):
+                readings[file] = reading
+    if refusals and not readings and not named and len(classes) < 2:
+        raise refusals[0]
+    for refusal in refusals:
+        log.warning("Not read: %s", refusal)
+    return _joined(request, readings, splits) if readings else None
+
+
+def _candidates(files: Sequence[Path]) -> list[Path]:
+    lists = [
+        f for f in files if f.name.lower().endswith(SUFFIXES) and not NOT_LABELS.search(f.name)
+    ]
+    kinds = Counter((file.parent, file.suffix) for file in lists)
+    per_folder = [file for file in lists if file.name.lower() in PER_FOLDER]
+    return per_folder or [f for f in lists if kinds[f.parent, f.suffix] <= MAX_IN_A_FOLDER]
+
+
+def _splits(root: Path, files: Sequence[Path]) -> dict[Path, str | None]:
+    """The split that each file's name gives, or else its folders."""
+    names = {file: (file.stem, *file.relative_to(root).parts[:-1]) for file in files}
+    known = splits_among({file.stem for file in files})
+    known |= splits_among({name for own in names.values() for name in own[1:]})
+    return {
+        file: next(filter(None, (known.get(name) or split_of(name) for name in own)), None)
+        for file, own in names.items()
+    }
+
+
+def _request_for(file: Path, split: str | None, folder: Request) -> Request:
+    locator = (
+        folder.locator if folder.settings.image_root else folder.locator.starting_in(file.parent)
+    )
+    return dataclasses.replace(
+        folder, path=file, locator=locator, split=split, found_in=folder.path
+    )
+
+
+def _joined(
+    request: Request, readings: dict[Path, Reading], splits: dict[Path, str | None]
+) -> Reading:
+    """Several files are one data set if each has a folder or a split of its own."""
+    names = some([file.relative_to(request.path) for file in readings])
+    parts = {file.parent if file.name.lower() in PER_FOLDER else splits[file] for file in readings}
+    records = [record for reading in readings.values() for record in reading.records]
+    is_divided = len(parts) == len(readings) and None not in parts
+    if len(readings) > 1 and not (is_divided and len({r.path for r in records}) == len(records)):
+        raise UserError(
+            f"{request.path} holds several files that label the same pictures or the same split: "
+            f"{names}. Give one of them as --data."
+        )
+    return Reading(f"labels in {names}: {next(iter(readings.values())).layout}", records)
