@@ -5,14 +5,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from bcn_keras.data.settings import DataSettings
-from bcn_keras.data.sources import ARCHIVES, read_index
+from bcn_keras.data.sources import ARCHIVES
 from bcn_keras.errors import UserError
+from tests.data.reading import PETS, PETS_WITH_VAL, found, read, write
 from tests.helpers import COLOURS, draw, touch
-
-
-def read(folder, **flags):
-    return read_index(DataSettings(data=str(folder), **flags))
 
 
 def class_of(index, path):
@@ -75,6 +71,45 @@ def test_inaturalists_official_json(tmp_path):
         '[{"id": 0, "name": "Oak"}, {"id": 1, "name": "Elm"}]'
     )
     assert class_of(read(tmp_path).split("test"), tmp_path / "train_val2018/val7.jpg") == "Elm"
+
+
+def test_inaturalist_2021(tmp_path):
+    species = {"cat": "04001_Animalia_Felis_catus", "dog": "04002_Animalia_Canis_familiaris"}
+    parts = {"train": "train_mini", "val": "val"}
+    paths = {n: f"{parts[split]}/{species[label]}/{n}" for n, label, split in PETS_WITH_VAL}
+    files = {
+        f"{part}.json": {
+            "categories": [{"id": name, "name": name} for name in species],
+            "images": [{"id": n, "file_name": paths[n]} for n, _, s in PETS_WITH_VAL if s == split],
+            "annotations": [{"image_id": n, "category_id": label} for n, label, _ in PETS],
+        }
+        for split, part in parts.items()
+    }
+    write(tmp_path, [*paths.values(), "public_test/9.jpg"], files)
+    assert found(tmp_path) == [(n, species[label], split) for n, label, split in PETS_WITH_VAL]
+    assert found(tmp_path / "train_mini.json") == PETS[:2]
+
+
+def test_tiny_imagenet(tmp_path):
+    pictures = ["train/n01/images/1.jpg", "train/n02/images/2.jpg", "val/images/3.jpg"]
+    files = {
+        "val/val_annotations.txt": "3.jpg\tn01\t0\t0\t63\t63\n",
+        "words.txt": "n01\tcat, true cat\nn02\tdog\nn03\tbird\n",
+    }
+    write(tmp_path / "tiny-imagenet-200", [*pictures, "test/images/9.jpg"], files)
+    assert found(tmp_path) == PETS
+
+
+def test_places365(tmp_path):
+    files = {
+        "categories_places365.txt": "/c/cat 0\n/d/dog 1\n",
+        "places365_train_standard.txt": "/c/cat/1.jpg 0\n/d/dog/2.jpg 1\n",
+        "places365_val.txt": "3.jpg 0\n",
+    }
+    write(tmp_path, ["data_256/c/cat/1.jpg", "data_256/d/dog/2.jpg", "val_256/3.jpg"], files)
+    assert found(tmp_path) == PETS
+    listed = found(tmp_path / "places365_train_standard.txt")
+    assert listed == [("1.jpg", "0", "train"), ("2.jpg", "1", "train")]
 
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda archive: archive.folder)

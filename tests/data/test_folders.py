@@ -3,6 +3,7 @@ import pytest
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources import read_index
 from bcn_keras.errors import UserError
+from tests.data.reading import PETS, PETS_WITH_VAL, found, read, write
 from tests.helpers import touch
 
 
@@ -77,3 +78,86 @@ def test_grocery(real_data):
     cut = read_index(DataSettings(data=str(real_data / "grocery/long_tail.csv")))
     assert cut.class_names == index.class_names
     assert (cut.counts().sum(), cut.counts().max(), cut.counts().min()) == (1760, 70, 4)
+
+
+def pets(folder, pattern, train="train", test="test"):
+    sides = {"train": train, "test": test}
+    paths = (pattern.format(label=label, split=sides[side], n=n[0]) for n, label, side in PETS)
+    return write(folder, [f"{path}/{name}" for path, (name, *_) in zip(paths, PETS, strict=True)])
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "download/{split}/{label}",
+        "archive/pets v2/data/{split}/{label}",
+        "seg_{split}/seg_{split}/{label}",
+        "pets/{split}/{split}/{label}",
+        "{split}/images/{label}",
+        "{split}_set/{split}_set/{label}",
+        "{label}/{split}",
+        "{split}/{label}/images",
+        "{split}/{label}/day{n}",
+        "{split}/{label}/Visit {n}/DCIM/100CANON",
+        "{split}/{label}/2024-05-0{n}",
+    ],
+)
+def test_wrappers_doubles_and_folders_inside_a_class(tmp_path, pattern):
+    assert found(pets(tmp_path, pattern)) == PETS
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "expected"),
+    [
+        ("training_set", "test_set", PETS),
+        ("Training Data", "Testing Data", PETS),
+        ("TrainImages", "TestImages", PETS),
+        ("pets-train", "pets-test", PETS),
+        ("train2017", "val2017", PETS_WITH_VAL),
+        ("train_mini", "val", PETS_WITH_VAL),
+        ("train", "evaluation", PETS_WITH_VAL),
+    ],
+)
+def test_other_names_for_the_splits(tmp_path, train, test, expected):
+    assert found(pets(tmp_path, "{split}/{label}", train, test)) == expected
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("freight_train", "test_tube"),
+        ("vehicles/bus", "vehicles/car", "vehicles/train"),
+        ("embryo/day1", "embryo/day2"),
+        ("day1", "day2"),
+        ("office/files", "office/pens"),
+    ],
+)
+def test_classes_that_only_sound_like_splits_or_storage(tmp_path, names):
+    write(tmp_path, [f"{name}/1.jpg" for name in names])
+    assert listing(tmp_path) == [(name.split("/")[-1], "train") for name in names]
+
+
+def test_the_other_reading_of_nested_folders_is_named(tmp_path, caplog):
+    write(tmp_path, ["cat/black/1.jpg", "cat/white/2.jpg", "dog/black/3.jpg"])
+    assert read(tmp_path).class_names == ("cat/black", "dog/black", "white")
+    assert "If the class is cat, give --class_depth=1" in caplog.text
+    assert read(tmp_path, class_depth=1).class_names == ("cat", "dog")
+
+
+def test_class_depth_makes_classes_of_visits(tmp_path):
+    write(tmp_path, ["train/cat/day1/1.jpg", "train/dog/day2/2.jpg"])
+    assert read(tmp_path, class_depth=2).class_names == ("day1", "day2")
+
+
+@pytest.mark.parametrize("pattern", ["{split}", "export/{split}", "{split}/images", "{split}_set"])
+def test_classes_that_look_like_splits_are_refused(tmp_path, pattern):
+    with pytest.raises(UserError, match=r"look like splits|no class folders"):
+        read(pets(tmp_path, pattern, test="valid"))
+
+
+def test_the_reading_is_reported(tmp_path, caplog):
+    caplog.set_level("INFO", "bcn_keras")
+    read(write(pets(tmp_path, "{split}/{label}"), ["train/cat/4.CR2", "train/cat/Thumbs.db"]))
+    for part in ("as class folders", "2 training pictures", "1 test", "cat (1), dog (1)"):
+        assert part in caplog.text
+    assert "(.cr2): train/cat/4.CR2." in caplog.text

@@ -41,6 +41,12 @@ def test_lists(folder, text):
     assert list_images(ImagesSettings("in/list.csv")) == ["in/a, b.JPG", "in/deep/c.png"]
 
 
+def test_a_list_of_ids_with_an_image_root(folder):
+    (folder / "ids.csv").write_text("image_id,note\nc,blurred\n")
+    settings = ImagesSettings("ids.csv", image_root="in")
+    assert list_images(settings) == [f"{folder}/in/deep/c.png"]
+
+
 @pytest.mark.parametrize(
     ("images", "message"),
     [

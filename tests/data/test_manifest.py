@@ -33,12 +33,23 @@ def rows(folder, text, **flags):
         CLEAN.replace("path,label,split", " File Name ,SPECIES,Set"),
         CLEAN.replace("/", "\\").replace("train", "Training"),
         CLEAN + CLEAN,
+        CLEAN + ';;;\n" "\n\u00a0,\n\x1a',
+        CLEAN + "Total,2,\n",
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        'path,label,split,note\np/a.jpg,007,train,"two\nlines"\np/b c.jpg,NA,test,5" long\n',
         CLEAN.removeprefix("path,label,split\n"),
         'note,split,label,path\n"a, b",test,"NA",./p/b c.jpg\n,,007,p/a.jpg',
     ],
 )
 def test_files_as_people_save_them(tmp_path, text):
     assert rows(tmp_path, text) == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-32"])
+@pytest.mark.parametrize("label", ["é", "Mésange à tête noire", "Größe", "Œil – 5 €"])
+def test_encodings(tmp_path, encoding, label):
+    text = f"path\tlabel\r\na.jpg\t{label}\r\n"
+    assert read(tmp_path, text.encode(encoding)).class_names == (label,)
 
 
 def test_named_columns(tmp_path):
@@ -77,6 +88,9 @@ def test_groups(tmp_path):
         ("path,class,species\na.jpg,Aves,wren\n", "--label_column"),
         ("path,label,label\na.jpg,x,y\n", "two columns"),
         ('path,label\na.jpg,"x\nb.jpg,y\n', "quote"),
+        ('path,label,note\na.jpg,x,"open\nb.jpg,y,\n', "line 2: a quote is never closed"),
+        ('path,label,note\na.jpg,x,"open\nb.jpg,y,"shut"\nc.jpg,y,\n', "line 2: a quote"),
+        ('id,label,note\na,x,"open\nb,y,\n', "line 2: a quote"),
         ("path,label\na.jpg,Boeing, 707\n", "line 2 has more cells"),
         (b"\x81\x00\xff\x8d", "UTF-8"),
     ],

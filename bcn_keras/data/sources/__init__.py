@@ -65,8 +65,8 @@ class NotDownloadedError(UserError):
 
 def read_index(settings: DataSettings, on_conflict: OnConflict | None = None) -> Index:
     """Lists the pictures of `settings.data`, without opening any, and says how it read them."""
-    layout, records = _read_data(settings, on_conflict)
-    index = Index.from_records(records)
+    reading = _read_data(settings, on_conflict)
+    index, layout = Index.from_records(reading.records), reading.layout
     if look_like_splits(index.class_names) and not (settings.label_column or settings.class_depth):
         raise UserError(
             f"--data={settings.data}, read as {layout}, has the classes "

@@ -28,10 +28,11 @@ def read(request: Request) -> Reading | None:
 
 def _entries(document: dict[str, Any]) -> list[Entry]:
     # Collections mix 7 and "7" as ids.
-    names = {str(row["id"]): str(row["name"]) for row in document["categories"]}
+    names = {str(row["id"]): row["name"] for row in document["categories"]}
     labels = defaultdict(set)
     for row in document["annotations"]:
-        labels[str(row["image_id"])].add(names[str(row["category_id"])])
+        name = names[str(row["category_id"])]
+        labels[str(row["image_id"])].add("" if name is None else str(name))
     return [
         Entry(
             place=f"image {image['id']}",

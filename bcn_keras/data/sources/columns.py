@@ -22,6 +22,7 @@ from bcn_keras.errors import UserError
 SAMPLE = 100  # Rows that are searched for on the disk to find the column of pictures.
 YES = frozenset(("1", "1.0", "1,0", "true", "yes", "y", "x", "wahr", "vrai"))
 NO = frozenset(("0", "0.0", "0,0", "false", "no", "n", "", "falsch", "faux"))
+YES_OR_NO = YES | NO
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,13 @@ class Columns:
         roles: The path, and any of the label, split, group and description.
         one_hot: In place of a label, a column of yes or no for each class.
         split_flags: In place of a split, columns such as is_valid, each with the split it marks.
+        label_is_guessed: Only what it holds suggests the column of labels.
     """
 
     roles: dict[str, int]
     one_hot: list[int]
     split_flags: dict[int, str]
+    label_is_guessed: bool = False
 
 
 def find_columns(table: Table, named: Named, locator: Locator) -> Columns:
@@ -57,18 +60,17 @@ def find_columns(table: Table, named: Named, locator: Locator) -> Columns:
         roles |= _split_column(table, free())
     if "split" not in roles:
         flags = _split_flags(table, free())
-    elif named["split"] and _is_yes_or_no(table.column(roles["split"])):
-        flags = {roles["split"]: _flagged_split(table.name(roles["split"])) or ""}
-        if not all(flags.values()):
-            flags = {}  # Which way round is unknown, so its first value is refused.
-        else:
-            del roles["split"]
+    elif (marked := _flagged_split(table.name(roles["split"]))) and _is_yes_or_no(
+        table.column(roles["split"])
+    ):
+        flags = {roles.pop("split"): marked}
     if "label" in roles:
         return Columns(roles, [], flags)
     by_name = _by_rarer_name(table, "label", free())
     if not by_name and (one_hot := _one_hot(table, free())):
         return Columns(roles, one_hot, flags)
-    return Columns(roles | {"label": _label_column(table, by_name, free())}, [], flags)
+    label = _label_column(table, by_name, free())
+    return Columns(roles | {"label": label}, [], flags, label_is_guessed=not by_name)
 
 
 def _check_header(table: Table, roles: dict[str, int], named: Named) -> None:
@@ -151,7 +153,9 @@ def _flagged_split(name: str) -> str | None:
 
 
 def _is_yes_or_no(cells: list[str]) -> bool:
-    return all(cell.lower() in YES or cell.lower() in NO for cell in cells)
+    """A few other values do not hide such a column: they are refused, each with its line."""
+    others = sum(cell.lower() not in YES_OR_NO for cell in cells)
+    return others <= max(2, len(cells) // 50) and 3 * others <= len(cells)
 
 
 def _split_flags(table: Table, free: list[int]) -> dict[int, str]:

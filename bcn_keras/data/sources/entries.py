@@ -33,6 +33,13 @@ def to_records(request: Request, entries: Sequence[Entry]) -> list[Record]:
     paths = request.locator.locate(request.path, [entry.path for entry in entries], splits)
     seen: dict[str, tuple[str, Record]] = {}
     for entry, path, named_split in zip(entries, paths, splits, strict=True):
+        if not entry.labels[0].strip() or "\0" in entry.labels[0]:
+            raise UserError(f"{request.path}, {entry.place}: the label is empty or not text.")
+        if "\n" in entry.path or "\n" in entry.labels[0]:
+            raise UserError(
+                f"{request.path}, {entry.place}: a path or label spans several lines. Remove the "
+                "line break, or look for an unclosed quote."
+            )
         split = named_split or _split_by_folder(request, path)
         record = Record(path, class_name(entry.labels[0]), split, entry.group, entry.description)
         first_place, first = seen.setdefault(path, (entry.place, record))

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from bcn_keras.console import log, some
 from bcn_keras.data.index import SPLIT_NAMES, Record, class_name
 from bcn_keras.data.sources.layout import Reading, Request
-from bcn_keras.data.sources.names import is_storage, splits_among
+from bcn_keras.data.sources.names import is_container, is_storage, splits_among
 from bcn_keras.data.sources.walk import find_pictures, is_picture_name, name_passed_over
 
-__all__ = ["class_names", "find_pictures", "read"]
+__all__ = ["find_pictures", "labels", "read"]
 
 Folders = tuple[str, ...]  # The names on the way to a picture.
 
@@ -28,28 +28,30 @@ def read(request: Request) -> Reading | None:
     pictures = _pictures(request)
     whole = _places(pictures)
     places = _cut_to_classes(whole, request.settings.class_depth)
-    if not places:
+    names = _labels(places)
+    is_unlabelled = len(set(names.values())) == 1 and all(map(is_container, names.values()))
+    if not places or (is_unlabelled and not request.settings.class_depth):
         return None
     has_splits = any(place.split != "train" or place.folders != at for at, place in whole.items())
     outside = [Path(*at, path.name) for at in pictures if at not in places for path in pictures[at]]
     if outside:
         where = "a class folder of train/, val/ or test/" if has_splits else "a class folder"
         log.warning("Left out, since they are not in %s: %s.", where, some(outside))
-    labels = _labels(places)
     if request.settings.class_depth is None:
-        _name_the_other_reading(whole, places, labels)
+        _name_the_other_reading(whole, places, names)
     records = [
-        Record(str(path), labels[at], place.split)
+        Record(str(path), names[at], place.split)
         for at, place in places.items()
         for path in pictures[at]
     ]
     return Reading("class folders" + " with folders for the splits" * has_splits, records)
 
 
-def class_names(request: Request) -> set[str]:
-    """The classes that `read` would give."""
-    places = _cut_to_classes(_places(_pictures(request)), request.settings.class_depth)
-    return set(_labels(places).values())
+def labels(request: Request) -> dict[str, str]:
+    """The class that `read` would give each picture."""
+    pictures = _pictures(request)
+    places = _cut_to_classes(_places(pictures), request.settings.class_depth)
+    return {str(path): label for at, label in _labels(places).items() for path in pictures[at]}
 
 
 def _pictures(request: Request) -> dict[Folders, list[Path]]:
@@ -122,10 +124,9 @@ def _name_the_other_reading(
             "classes of them.",
             *("/".join(whole[cut].folders), labels[cut], len(whole[cut].folders)),
         )
-        return
     nested = [at for at, place in places.items() if len(place.folders) > 1]
     namesakes = [at for at in nested if "/" in labels[at]]
-    if namesakes or len({places[at].folders[:-1] for at in nested}) > 1:
+    if namesakes or len({places[at].folders[:-1] for at in places}) > 1:
         folders = places[(namesakes or nested)[0]].folders
         (log.warning if namesakes else log.info)(
             "Folders such as %s are read as classes of their own. If the class is %s, give "

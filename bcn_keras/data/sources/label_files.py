@@ -1,11 +1,13 @@
 """A folder whose labels are in files beside the pictures, as Roboflow, Hugging Face and Kaggle
 give them."""
 
+import contextlib
 import dataclasses
+import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from bcn_keras.console import log, some
@@ -19,21 +21,65 @@ PER_FOLDER = ("_classes.csv", "_annotations.coco.json", "metadata.csv", "metadat
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".json", ".txt")
 NOT_LABELS = re.compile(r"submission|readme|licen[cs]e|^~\$", re.IGNORECASE)
 MAX_IN_A_FOLDER = 20  # More of one kind are notes on single pictures.
+AGREEMENT = 0.75  # The share of pictures whose folder and label go together, in class folders.
+
+ReadFile = Callable[[Request], Reading]
 
 
-def read(request: Request, read_file: Callable[[Request], Reading]) -> Reading | None:
-    """Class folders come first, unless their names cannot be classes or a flag asks for a file."""
+def read(request: Request, read_file: ReadFile) -> Reading | None:
+    """Class folders come first, unless they cannot be the classes or a flag asks for a file."""
     files, settings = _candidates(request.files), request.settings
-    if not files:
+    if not files or settings.class_depth:
         return None
-    classes = folders.class_names(request)
+    by_folder = folders.labels(request)
+    classes = set(by_folder.values())
     named = {name for name in classes if not is_storage(name)} - splits_among(classes).keys()
     is_asked = settings.image_root or settings.label_column or settings.path_column
     if named and len(classes) > 1 and not is_asked:
-        if tables := [file for file in files if file.suffix.lower() != ".txt"]:
-            log.info("The folders give the labels. To use a file's, give --data=%s.", tables[0])
-        return None
+        files = [file for file in files if file.suffix.lower() != ".txt"]
+        if not files:
+            return None
+        if not _cut_across(by_folder, request, files, read_file):
+            log.info("The folders give the labels. To use a file's, give --data=%s.", files[0])
+            return None
+        log.info("The labels cut across the folders. --class_depth=1 makes classes of the folders.")
+    return _read_files(request, files, read_file, is_last_hope=not named and len(classes) < 2)
 
+
+def _cut_across(
+    by_folder: dict[str, str], request: Request, files: Sequence[Path], read_file: ReadFile
+) -> bool:
+    """Whether the folders are only places, such as camera sites, with several classes in each."""
+    try:
+        with _in_silence():
+            trial = dataclasses.replace(request, on_conflict=lambda *_: None)
+            reading = _read_files(trial, files, read_file, is_last_hope=False)
+    except UserError:
+        return False
+    if not reading or reading.labels_are_guessed:
+        return False
+    pairs = Counter((by_folder.get(record.path), record.label) for record in reading.records)
+    # Finer or coarser labels, and a model's predictions, go with the folders one way or the other.
+    for side in (0, 1):
+        commonest = {pair[side]: count for pair, count in reversed(pairs.most_common())}
+        if sum(commonest.values()) > AGREEMENT * pairs.total():
+            return False
+    return True
+
+
+@contextlib.contextmanager
+def _in_silence() -> Iterator[None]:
+    nothing = logging.Filter("nothing")
+    log.addFilter(nothing)
+    try:
+        yield
+    finally:
+        log.removeFilter(nothing)
+
+
+def _read_files(
+    request: Request, files: Sequence[Path], read_file: ReadFile, is_last_hope: bool
+) -> Reading | None:
     splits = _splits(request.path, files)
     readings, refusals = {}, []
     for file in files:
@@ -44,7 +90,7 @@ def read(request: Request, read_file: Callable[[Request], Reading]) -> Reading |
         else:
             if any(os.path.exists(record.path) for record in reading.records):
                 readings[file] = reading
-    if refusals and not readings and not named and len(classes) < 2:
+    if refusals and not readings and is_last_hope:
         raise refusals[0]
     for refusal in refusals:
         log.warning("Not read: %s", refusal)
@@ -93,4 +139,5 @@ def _joined(
             f"{request.path} holds several files that label the same pictures or the same split: "
             f"{names}. Give one of them as --data."
         )
-    return Reading(f"labels in {names}: {next(iter(readings.values())).layout}", records)
+    first = next(iter(readings.values()))
+    return first._replace(layout=f"labels in {names}: {first.layout}", records=records)

@@ -26,6 +26,7 @@ class Reading(NamedTuple):
 
     layout: str
     records: list[Record]
+    labels_are_guessed: bool = False
 
 
 @dataclass

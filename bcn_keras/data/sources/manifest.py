@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bcn_keras.console import log, some
 from bcn_keras.data.index import Record
-from bcn_keras.data.sources.columns import YES, Columns, find_columns
+from bcn_keras.data.sources.columns import YES, YES_OR_NO, Columns, find_columns
 from bcn_keras.data.sources.entries import Entry, to_records
 from bcn_keras.data.sources.layout import NoLabelsError, Reading, Request
 from bcn_keras.data.sources.names import split_of
@@ -24,17 +24,14 @@ def read(request: Request) -> Reading:
     if not table.rows:
         raise NoLabelsError(f"{request.path} has a header but lists no pictures.")
     columns = find_columns(table, named, request.locator)
-    if (
-        "label" in columns.roles
-        and request.found_in
-        and not any(table.column(columns.roles["label"]))
-    ):
+    label = columns.roles.get("label")
+    if request.found_in and label is not None and not any(table.column(label)):
         raise NoLabelsError(f"{request.path} gives no picture a label.")
     entries = list(_entries(request, table, columns))
     records = to_records(request, entries)
     _warn_of_joined_labels(request.path, {record.label for record in records})
     _warn_of_unread_splits(request, entries, records)
-    return Reading(_in_words(table, columns), records)
+    return Reading(_in_words(table, columns), records, columns.label_is_guessed)
 
 
 def _in_words(table: Table, columns: Columns) -> str:
@@ -46,20 +43,24 @@ def _in_words(table: Table, columns: Columns) -> str:
 
 def _entries(request: Request, table: Table, columns: Columns) -> Iterator[Entry]:
     width = len(table.header) or max(len(table.rows[0][1]), max(columns.roles.values()) + 1)
-    has_suffixes = 2 * sum(map(is_picture_name, table.column(columns.roles["path"]))) > len(
-        table.rows
-    )
+    paths = table.column(columns.roles["path"])
+    has_suffixes = 2 * sum(map(is_picture_name, paths)) > len(paths)
     # Label Studio, whose column this is, also lists the pictures that nobody has labelled.
     may_lack_labels = bool(columns.one_hot) or "leadtime" in table.keys
-    remarks = []
-    for line, cells in table.rows:
-        where = f"{table.file}, line {line}"
-        entry = _entry(line, cells + [""] * (width - len(cells)), table, columns)
+    marks, remarks = [*columns.one_hot, *columns.split_flags], []
+    for line, listed in table.rows:
+        cells = listed + [""] * (width - len(listed))
+        entry = _entry(line, cells, table, columns)
+        unclear = [i for i in marks if cells[i].lower() not in YES_OR_NO]
         if not (entry.path or entry.labels) or _is_header(entry):
             continue
-        if has_suffixes and _is_remark(request, entry):
+        if (has_suffixes or unclear) and _is_remark(request, entry.path):
             remarks.append(f"line {line} ({entry.path[:40]})")
             continue
+        where = f"{table.file}, line {line}"
+        if unclear:
+            name, cell = table.name(unclear[0]), cells[unclear[0]]
+            raise UserError(f"{where}: {name} is {cell!r}. It must be 0 or 1.")
         if any(cells[width:]):
             raise UserError(
                 f"{where} has more cells than the first. Put quotes around a path or label that "
@@ -68,15 +69,15 @@ def _entries(request: Request, table: Table, columns: Columns) -> Iterator[Entry
         if not entry.path or not (entry.labels or may_lack_labels):
             role = "label" if entry.path else "path"
             raise UserError(f"{where}: the {role} is empty. Fill it in, or remove the line.")
-        if "\n" in "".join([entry.path, *entry.labels]):
-            raise UserError(f"{where}: a cell spans several lines. Look for an unclosed quote.")
-        if len(entry.labels) > 1 and request.on_conflict is None:
+        if len(entry.labels) < 2:
+            yield entry
+        elif request.on_conflict:  # It takes the further labels as rows of their own.
+            yield from (entry._replace(labels=[label]) for label in entry.labels)
+        else:
             raise UserError(
                 f"{where}: {entry.path} has several labels ({some(entry.labels)}), and a "
                 "classifier takes one. Keep one label, or remove the line."
             )
-        # As rows of their own, further labels reach `on_conflict`.
-        yield from [entry._replace(labels=[label]) for label in entry.labels] or [entry]
     if remarks:
         log.warning("%s names no picture on %s. Left out.", table.file, some(remarks))
 
@@ -99,10 +100,9 @@ def _labels(cell: str) -> list[str]:
     if cell.startswith(("[", "{")):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = ast.literal_eval(cell)
-            if isinstance(
-                value := value.get("choices") if isinstance(value, dict) else value, list
-            ):
-                return list(map(str, value))
+            choices = value.get("choices") if isinstance(value, dict) else value
+            if isinstance(choices, list):
+                return list(map(str, choices))
     return [cell] if cell else []
 
 
@@ -114,10 +114,10 @@ def _is_header(entry: Entry) -> bool:
     )
 
 
-def _is_remark(request: Request, entry: Entry) -> bool:
+def _is_remark(request: Request, cell: str) -> bool:
     """A total or a comment among rows that name files."""
-    is_path = is_picture_name(entry.path) or re.search(r"[/\\]\S*$|\.[a-zA-Z]\w{1,3}$", entry.path)
-    return bool(entry.path) and not is_path and not request.locator.fit(entry.path).files
+    is_path = is_picture_name(cell) or re.search(r"[/\\]\S*$|\.[a-zA-Z]\w{1,3}$", cell)
+    return bool(cell) and not is_path and not request.locator.fit(cell).files
 
 
 def _warn_of_joined_labels(path: Path, labels: set[str]) -> None:

@@ -22,6 +22,10 @@ STORAGE = re.compile(
 )
 
 
+def is_container(name: str) -> bool:
+    return bool(re.fullmatch(CONTAINERS, name, re.IGNORECASE))
+
+
 def is_storage(name: str) -> bool:
     """Whether a folder says where or when pictures were stored, and not what they show."""
     return bool(STORAGE.fullmatch(name))

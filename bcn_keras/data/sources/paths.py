@@ -41,7 +41,7 @@ def is_url(written: str) -> bool:
 
 def _parts(path: str) -> Parts:
     """As Windows and macOS compare them: without regard to case or to how accents are stored."""
-    folded = unicodedata.normalize("NFC", path).casefold().replace("\\", "/")
+    folded = unicodedata.normalize("NFKC", path).casefold().replace("\\", "/")
     return tuple(part for part in folded.split("/") if part not in ("", ".", ".."))
 
 
@@ -94,8 +94,10 @@ class Locator:
 
     def fit(self, written: str) -> Fit:
         literal = self._literal(written)
+        if os.path.isfile(literal):
+            return Fit(AS_WRITTEN, [literal])
         # macOS stores accents apart from their letters.
-        for path in (literal, *(unicodedata.normalize(form, literal) for form in ("NFC", "NFD"))):
+        for path in {unicodedata.normalize(form, literal) for form in ("NFC", "NFD")} - {literal}:
             if os.path.isfile(path):
                 return Fit(AS_WRITTEN, [path])
         folder, name = os.path.split(literal)

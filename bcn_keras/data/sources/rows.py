@@ -18,7 +18,7 @@ from bcn_keras.data.sources.walk import PICTURE_SUFFIXES, is_picture_name
 from bcn_keras.errors import UserError, first_line
 
 SEPARATORS = ",;\t|"
-LISTED = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, PICTURE_SUFFIXES))}))\"? +(\S.*)", re.I)
+LISTED = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, PICTURE_SUFFIXES))}))\"?\s+(\S.*)", re.I)
 BLANK = re.compile(rf"[\s\"{SEPARATORS}\x1a]*")
 INVISIBLE = re.compile("^[\\s\u200b\ufeff]+|[\\s\u200b\ufeff]+$")
 
@@ -32,9 +32,9 @@ def ways_to_read(path: Path) -> list[Rows]:
     if suffix in (".xls", ".ods", ".numbers", ".parquet"):
         raise UserError(f"{path} is in a format that is not read. Save it as CSV or .xlsx.")
     if suffix in (".xlsx", ".xlsm"):
-        return [sheet.__iter__ for sheet in _sheets(path)]
+        return [functools.partial(iter, sheet) for sheet in _sheets(path)]
     if suffix in (".json", ".jsonl", ".ndjson"):
-        return [_objects(path).__iter__]
+        return [functools.partial(iter, _objects(path))]
     text = read_text(path)
     delimited = [functools.partial(_delimited, path, text, separator) for separator in SEPARATORS]
     return [*delimited, functools.partial(_spaced, text)]
@@ -104,10 +104,13 @@ def _without_splits(labels: set[str]) -> dict[str, list[str]]:
     words = {label: label.rsplit(maxsplit=1) for label in labels}
     parted = {k: w for k, w in words.items() if len(w) == 2 and w[1].lower() in SPLIT_NAMES}
     held = {name for name, split in parted.values() if SPLIT_NAMES[split.lower()] != "train"}
-    trained = (labels - parted.keys()) | {
-        name for name, split in parted.values() if SPLIT_NAMES[split.lower()] == "train"
-    }
-    return parted if held and (len(parted) == len(labels) or len(held & trained) > 1) else {}
+    spelt_out = {name for name, split in parted.values() if SPLIT_NAMES[split.lower()] == "train"}
+    trained = spelt_out | (labels - parted.keys())
+    if not held or (len(parted) < len(labels) and len(held & trained) < 2):
+        return {}
+    # Where "Banana train" is written out, "Banana tset" is a slip, and will be refused as one.
+    slips = {k: w for k, w in words.items() if len(w) == 2 and w[0] in spelt_out}
+    return parted | slips
 
 
 def _sheets(path: Path) -> list[list[Row]]:

@@ -1,5 +1,6 @@
 """Finds the table in a file: its separator or sheet, and its header if it has one."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterator
@@ -74,7 +75,7 @@ def named_columns(cells: list[str], named: Named) -> dict[str, int]:
 
 def find_table(path: Path, named: Named, locator: Locator) -> Table:
     ways, faults = ways_to_read(path), list[UserError]()
-    tops = [list(_top(rows, faults)) for rows in ways]
+    top_of = functools.cache(lambda rows: list(_top(rows, faults)))
     needed = [role for role in ("path", "label") if role in named]
 
     def by_names(top: list[list[str]]) -> Start | None:
@@ -105,13 +106,13 @@ def find_table(path: Path, named: Named, locator: Locator) -> Table:
     for find in (by_names, as_list, by_contents, by_path_name):
         if faults and find is by_contents:
             raise faults[0]
-        for rows, top in zip(ways, tops, strict=True):
-            if start := find(top):
+        for rows in ways:
+            if start := find(top_of(rows)):
                 header, above = start
                 body = itertools.islice(rows(), above, None)
                 # Where two lists were joined, the header comes again.
                 return Table(path, header, [row for row in body if row[1] != header])
-    beginning = ",".join(next((top[0] for top in tops if top), []))[:60]
+    beginning = ",".join(next((top[0] for top in map(top_of, ways) if top), []))[:60]
     raise NoLabelsError(
         f"{path} has no header with the columns {' and '.join(named[r] or r for r in needed)}; "
         f"it begins {beginning!r}. Rename the columns, or name them with "
