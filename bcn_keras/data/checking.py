@@ -16,8 +16,9 @@ import tensorflow as tf
 from PIL import UnidentifiedImageError
 
 from bcn_keras.console import log, progress, some
-from bcn_keras.data.conversion import to_plain_png
+from bcn_keras.data.conversion import convert, needs_conversion
 from bcn_keras.data.decoding import decode
+from bcn_keras.data.depth import RULE
 from bcn_keras.data.index import Index
 from bcn_keras.data.known_good import KnownGood, stamp
 from bcn_keras.errors import UserError, first_line
@@ -25,6 +26,7 @@ from bcn_keras.files import atomic, cache_folder
 
 MAX_FILE_BYTES = 2**30
 CHUNK = 512  # Pictures between two writes to the cache.
+GUESSED = ".guessed.png"  # Ends the name of a copy whose brightness is a guess.
 
 
 class Checked(NamedTuple):
@@ -68,6 +70,7 @@ def sort_out(index: Index) -> tuple[Index, dict[int, str]]:
 def check_files(paths: Sequence[str], copies: Path) -> Iterator[Checked]:
     """Checks in parallel. A good file is remembered in `copies` until its size or time differs."""
     check = functools.partial(_check, copies=copies, decode_small=_small_decoder())
+    guessed = []
     with contextlib.closing(KnownGood(copies)) as known, ThreadPoolExecutor(os.cpu_count()) as pool:
         for start in range(0, len(paths), CHUNK):
             chunk = paths[start : start + CHUNK]
@@ -85,7 +88,14 @@ def check_files(paths: Sequence[str], copies: Path) -> Iterator[Checked]:
                 for file, digest, problem in [results[path]]
                 if not problem
             )
+            guessed += [path for path in chunk if results[path].file.endswith(GUESSED)]
             yield from map(results.__getitem__, chunk)
+    if guessed:
+        log.warning(
+            "These pictures do not say which value is white: %s. %s If their brightness must "
+            "compare, save them with 8 bits on one scale.",
+            *(some(guessed, 3), RULE),
+        )
 
 
 @functools.cache
@@ -103,17 +113,24 @@ def _check(path: str, copies: Path, decode_small: Callable[[tf.Tensor], tf.Tenso
         return Checked(problem=getattr(error, "strerror", "not a path").lower())
     if not contents:
         return Checked(problem="empty file")
-    digest = hashlib.sha256(contents).hexdigest()[:32]
-    with contextlib.suppress(tf.errors.OpError, UnicodeDecodeError):  # Its errors quote raw bytes.
-        decode_small(tf.constant(contents))
-        return Checked(path, digest)
+    if not needs_conversion(contents):
+        with contextlib.suppress(tf.errors.OpError, UnicodeDecodeError):  # They quote raw bytes.
+            decode_small(tf.constant(contents))
+            return Checked(path, _digest(contents))
 
     try:
-        plain = to_plain_png(contents)
+        plain, is_guess = convert(contents)
     except UnidentifiedImageError:
         return Checked(problem="not a picture")
     except Exception as error:  # Each of Pillow's decoders fails in a way of its own.
         return Checked(problem=first_line(error))
-    with atomic(copies / f"{digest}.png") as draft:
+    # Of the copy, so that features cached under another way of converting are not reused.
+    digest = _digest(plain)
+    copy = copies / (digest + (GUESSED if is_guess else ".png"))
+    with atomic(copy) as draft:
         draft.write_bytes(plain)
-    return Checked(str(copies / f"{digest}.png"), digest)
+    return Checked(str(copy), digest)
+
+
+def _digest(contents: bytes) -> str:
+    return hashlib.sha256(contents).hexdigest()[:32]

@@ -1,37 +1,103 @@
-"""Plain copies of the pictures that TensorFlow cannot decode: TIFF, HEIC, AVIF and the like."""
+"""Plain copies of the pictures that TensorFlow cannot decode, or not as a viewer does."""
 
 import io
+import logging
 import warnings
+from typing import NamedTuple
 
+import imagecodecs
 import numpy as np
 import pillow_heif
 from PIL import Image, ImageOps
 
 from bcn_keras.data.decoding import MAX_PIXELS
+from bcn_keras.data.depth import Shown, to_8_bits
+from bcn_keras.data.profiles import changes_colours, to_srgb
+from bcn_keras.data.tiff import read_tiff
 
 MAX_SHORTER_SIDE = 1024  # Over twice the papers' largest input.
+JPEG_START, JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+# Bytes that a JPEG decoder takes for pixels if it still lacks some, whichever restart it awaits.
+JPEG_NOISE = b"".join(bytes([*range(7, 255, 5), 0xFF, 0xD0 + n % 8]) for n in range(9))
 
 pillow_heif.register_heif_opener()
 # Pillow refuses at twice this setting, and below that only warns.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+logging.getLogger("imagecodecs").setLevel(logging.ERROR)
 
 
-def to_plain_png(contents: bytes) -> bytes:
-    """The first frame as upright 8-bit RGB, with any transparency laid on white."""
-    with Image.open(io.BytesIO(contents)) as opened:
-        picture = ImageOps.exif_transpose(opened)
-    if picture.mode.startswith(("I", "F")):  # Pillow would clip deep grey, not scale it.
-        depth = np.asarray(picture, np.float32)
-        white = 65535 if picture.mode.startswith("I;16") else max(depth.max(), 1)
-        picture = Image.fromarray((np.clip(depth / white, 0, 1) * 255).round().astype(np.uint8))
-    if picture.has_transparency_data:
-        backdrop = Image.new("RGBA", picture.size, "white")
-        picture = Image.alpha_composite(backdrop, picture.convert("RGBA"))
+class Converted(NamedTuple):
+    """`is_guess` says that the file left open which value is white."""
+
+    png: bytes
+    is_guess: bool
+
+
+def needs_conversion(contents: bytes) -> bool:
+    """Whether TensorFlow's decoding, if it succeeds, is not enough."""
+    try:
+        with Image.open(io.BytesIO(contents), formats=("JPEG", "PNG", "WEBP")) as picture:
+            return _is_deep_png(contents) or changes_colours(picture)
+    except Exception:  # What is wrong with it shows when it is decoded.
+        return False
+
+
+def convert(contents: bytes) -> Converted:
+    """The first frame as upright 8-bit sRGB, with any transparency laid on white."""
+    picture, is_guess = read_tiff(contents) or _read(contents)
+    ImageOps.exif_transpose(picture, in_place=True)
+    picture = to_srgb(picture)
+    if picture.mode == "RGBA":
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)
     picture = picture.convert("RGB")
     if min(picture.size) > MAX_SHORTER_SIDE:
         picture = ImageOps.cover(picture, (MAX_SHORTER_SIDE, MAX_SHORTER_SIDE))
     picture.info.clear()
     png = io.BytesIO()
     picture.save(png, "PNG", compress_level=1)
-    return png.getvalue()
+    return Converted(png.getvalue(), is_guess)
+
+
+def to_plain_png(contents: bytes) -> bytes:
+    return convert(contents).png
+
+
+def _read(contents: bytes) -> Shown:
+    if contents.startswith(JPEG_START):
+        return Shown(_read_jpeg(contents))
+    opened = Image.open(io.BytesIO(contents))
+    opened.load()
+    if _is_deep_png(contents):  # Pillow keeps only the top byte of deep colour.
+        samples = np.atleast_3d(imagecodecs.png_decode(contents))
+    elif opened.mode.startswith(("I", "F")):  # Pillow would clip deep grey, not scale it.
+        samples = np.asarray(opened)[..., None]
+    else:
+        return Shown(opened)
+    has_alpha = samples.shape[-1] in (2, 4)
+    shown = to_8_bits(samples[..., :-1], samples[..., -1]) if has_alpha else to_8_bits(samples)
+    shown.picture.info = {key: opened.info[key] for key in {"exif", "icc_profile"} & {*opened.info}}
+    return shown
+
+
+def _is_deep_png(contents: bytes) -> bool:
+    return contents.startswith(b"\x89PNG") and contents[24:25] == b"\x10"
+
+
+def _read_jpeg(contents: bytes) -> Image.Image:
+    """One that lacks only its end marker is whole: what follows it changes no pixel."""
+    try:
+        return _decode_jpeg(contents)
+    except OSError:
+        body = contents.removesuffix(JPEG_END[:1])
+        picture, other = (_decode_jpeg(body + rest + JPEG_END) for rest in (b"", JPEG_NOISE))
+        if picture.tobytes() != other.tobytes():
+            raise
+        return picture
+
+
+def _decode_jpeg(contents: bytes) -> Image.Image:
+    picture = Image.open(io.BytesIO(contents))
+    picture.draft(None, (MAX_SHORTER_SIDE, MAX_SHORTER_SIDE))
+    picture.load()
+    return picture

@@ -1,6 +1,7 @@
 """Encoded bytes to an upright RGB picture, in TensorFlow's own ops.
 
-Training, prediction and the exported model all run this one graph, so they see the same pixels.
+Training, prediction and the exported model all run this one graph. The first two give it a plain
+copy of any picture that it cannot show as a viewer does.
 """
 
 import functools
@@ -13,6 +14,8 @@ from bcn_keras.data.binary import read_integer, split_once, starts_with
 
 MAX_PIXELS = 2**28  # 268 megapixels, above any phone's and all that plain WebP can hold.
 JPEG_SCALES = (1, 2, 4, 8)
+# Sensors of fewer bits write them into 16 unscaled. White is the first that no sample exceeds.
+WHITE_LEVELS = tuple(2**bits - 1 for bits in (*range(8, 15), 16))
 
 
 def decode(contents: tf.Tensor, min_side: int) -> tf.Tensor:
@@ -54,10 +57,22 @@ def _other(contents: tf.Tensor) -> tf.Tensor:
     # they would also make it all but transparent.
     has_alpha = is_png & ((header[25] >= 4) | has_colour_key)
     choice = tf.where(starts_with(contents, b"RIFF"), 0, tf.where(has_alpha, 1, 2))
+    choice = tf.where(is_png & (header[24] == 16), 3, choice)
+    decoders = [first_frame(0), first_frame(4), first_frame(3), lambda: _deep_png(contents)]
     with tf.control_dependencies([_within_limit(_declared_pixels(contents, header))]):
-        picture = tf.switch_case(choice, [first_frame(0), first_frame(4), first_frame(3)])
+        picture = tf.switch_case(choice, decoders)
     is_opaque = tf.reduce_all(picture[..., 3:] == 255)
     return tf.cond(is_opaque, lambda: picture[..., :3], lambda: _on_white(picture))
+
+
+def _deep_png(contents: tf.Tensor) -> tf.Tensor:
+    """For the exported model, which has no converted copy to read."""
+    samples = tf.cast(tf.io.decode_png(contents, 4, tf.uint16), tf.int32)
+    levels = tf.constant(WHITE_LEVELS)
+    white = tf.reduce_min(tf.where(levels >= tf.reduce_max(samples[..., :3]), levels, levels[-1]))
+    opaque = tf.where(tf.reduce_max(samples[..., 3]) == white, white, levels[-1])
+    full = tf.stack([white, white, white, opaque])
+    return tf.cast((255 * samples + full // 2) // full, tf.uint8)
 
 
 def _on_white(picture: tf.Tensor) -> tf.Tensor:

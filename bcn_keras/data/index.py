@@ -12,7 +12,6 @@ from bcn_keras.errors import UserError
 
 MAX_CLASSES = 100_000
 NO_GROUP = -1
-DIGEST_LENGTH = 32  # What follows these characters of a digest names a rule of conversion.
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
@@ -40,7 +39,7 @@ class Index:
     """Pictures in rows, with one vocabulary for all splits.
 
     `paths` are the user's files. `files` are what to decode: the same, or plain copies of unusual
-    ones. `digests` identify the contents, once `checking.check_pictures` has read them.
+    ones. `digests` identify the contents of `files`, once `checking.check_pictures` has read them.
     `descriptions` say what each class looks like, and are "" where the source does not.
     """
 
@@ -117,8 +116,7 @@ class Index:
 
     def fingerprint(self) -> str:
         """Changes with any picture's contents, label, split or group, but not with its place."""
-        contents = "".join(digest[:DIGEST_LENGTH] for digest in self.digests)
-        digest = hashlib.sha256(repr(self.class_names).encode() + contents.encode())
+        digest = hashlib.sha256(repr(self.class_names).encode() + "".join(self.digests).encode())
         for column in (self.labels, self.splits, self.groups):
             digest.update(column.tobytes())
         return digest.hexdigest()

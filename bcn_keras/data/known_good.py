@@ -6,6 +6,8 @@ import sqlite3
 from collections.abc import Iterable
 from pathlib import Path
 
+VERSION = 2  # Rises when the same file would get another verdict or another copy.
+
 
 def stamp(path: str) -> bytes:
     """Names one version of a file: it changes with the file's size and times."""
@@ -18,10 +20,10 @@ def stamp(path: str) -> bytes:
 
 
 class KnownGood:
-    """Under each stamp, the contents' digest and the converted copy, if the picture needs one."""
+    """Under each stamp, the digest of what to decode, and the converted copy if there is one."""
 
     def __init__(self, folder: Path) -> None:
-        self._table = sqlite3.connect(folder / "checked.sqlite", timeout=600)
+        self._table = sqlite3.connect(folder / f"checked-{VERSION}.sqlite", timeout=600)
         self._table.execute(
             "CREATE TABLE IF NOT EXISTS good (stamp BLOB PRIMARY KEY, digest, copy)"
         )

@@ -112,7 +112,7 @@ def test_joined_labels_are_pointed_out(table, caplog):
         ("path,Art,Ort / 1.jpg,a,x / 2.jpg,b,x / 3.jpg,a,y", "Art or Ort. Choose one with --label"),
         ("path,label / 1.jpg,train / 2.jpg,test", "look like splits"),
         (
-            "id,url,image_url,scientific_name / 71,https://example.org/observations/1,"
+            "id,url,image_url,scientific_name / 71,https://example.org/observations/71,"
             "https://example.org/photos/8/medium.jpg,Felis catus",
             "only URLs",
         ),
