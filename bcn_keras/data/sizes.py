@@ -12,7 +12,7 @@ SAMPLE = 64
 
 def typical_side(index: Index) -> float:
     """The median shorter side, from the headers of a few training pictures. 0 if none opens."""
-    files, sides = index.split("train").files, []
+    files, sides = index.split("train").paths, []
     for file in files[:: max(len(files) // SAMPLE, 1)]:
         with (
             contextlib.suppress(OSError, ValueError, Image.DecompressionBombError),

@@ -22,6 +22,8 @@ def table(tmp_path):
         "Datei,Art,Teil / 1.jpg,cat,train / 2.jpg,dog,train / 3.jpg,cat,test",
         "path,label,is_train / 1.jpg,cat,TRUE / 2.jpg,dog,TRUE / 3.jpg,cat,FALSE",
         "path,label,is_training_image / 1.jpg,cat,1 / 2.jpg,dog,1 / 3.jpg,cat,0",
+        "path,label,train / 1.jpg,cat,1 / 2.jpg,dog,1 / 3.jpg,cat,0",
+        "image,local,label,set / a,1.jpg,cat,trn / b,2.jpg,dog,trn / c,3.jpg,cat,tst",
         "id,cat,dog,split / 1,1.0,0.0,train / 2,0.0,1.0,train / 3,1.0,0.0,test",
         "id,cat,dog,split / 1,x,,train / 2,,x,train / 3,x,,test / Total,2,1,",
         "path,label,split / 1.jpg,['cat'],train / 2.jpg,['dog'],train / 3.jpg,['cat'],test",
@@ -35,10 +37,22 @@ def test_columns_are_found_by_name_or_contents(table, text):
     assert found(table(text)) == PETS
 
 
-@pytest.mark.parametrize("name", ["is_valid", "isValidation", "in_val"])
+@pytest.mark.parametrize("name", ["is_valid", "isValidation", "in_val", "validation"])
 def test_a_column_that_marks_the_validation_pictures(table, name):
     text = f"path,label,{name} / 1.jpg,cat,False / 2.jpg,dog,False / 3.jpg,cat,True"
     assert found(table(text)) == found(table(text), split_column=name) == PETS_WITH_VAL
+
+
+def test_a_column_named_valid_may_mean_either(table, caplog):
+    file = table("path,label,valid / 1.jpg,cat,0 / 2.jpg,dog,0 / 3.jpg,cat,1")
+    assert set(read(file).splits) == {"train"}
+    assert "--split_column=valid" in caplog.text
+    assert found(file, split_column="valid") == PETS_WITH_VAL
+
+
+def test_ids_whose_zeros_a_spreadsheet_dropped(tmp_path):
+    write(tmp_path, ["a/007.jpg", "a/08.jpg", "a/8.jpg"], {"ids.csv": "id,label\n7,cat\n8,dog\n"})
+    assert found(tmp_path / "ids.csv") == [("007.jpg", "cat", "train"), ("8.jpg", "dog", "train")]
 
 
 def test_a_label_may_end_like_a_split(table):
@@ -93,9 +107,10 @@ def test_descriptions(table):
     assert index.relabelled(["ant", "cat"]).descriptions == ("", "It purrs")
 
 
-def test_joined_labels_are_pointed_out(table, caplog):
-    read(table("path,label / 1.jpg,cat / 2.jpg,dog / 3.jpg,cat dog"))
-    assert "seem to have several labels: cat dog" in caplog.text
+@pytest.mark.parametrize("both", ["cat dog", "dog, cat", "cat|bird"])
+def test_joined_labels_are_pointed_out(table, caplog, both):
+    read(table(f'path,label / 1.jpg,cat / 2.jpg,dog / 3.jpg,"{both}"'))
+    assert f"seem to have several labels: {both}" in caplog.text
 
 
 @pytest.mark.parametrize(

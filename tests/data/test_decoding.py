@@ -62,6 +62,8 @@ def test_real_files_decode_as_pillow_shows_them(real_data):
         assert actual.shape[1] / actual.shape[0] == pytest.approx(
             upright.width / upright.height, 0.01
         )
+        if path.endswith("16.png"):  # The exported model reads these without a copy.
+            assert abs(actual - full_size(tf.io.read_file(path)).numpy()).max() <= 1, path
         if checked.file == path and min(upright.size) <= 1024 and "transparent.gif" not in path:
             expected = Image.open(io.BytesIO(to_plain_png(tf.io.read_file(path).numpy())))
             assert abs(actual - expected).max() <= 1, path

@@ -137,6 +137,11 @@ def test_classes_that_only_sound_like_splits_or_storage(tmp_path, names):
     assert listing(tmp_path) == [(name.split("/")[-1], "train") for name in names]
 
 
+def test_unlabelled_test_pictures_beside_a_wrapper(tmp_path):
+    write(pets(tmp_path, "pets/pets/{split}/{label}", test="valid"), ["test/test/9.jpg"])
+    assert found(tmp_path) == PETS_WITH_VAL
+
+
 def test_the_other_reading_of_nested_folders_is_named(tmp_path, caplog):
     write(tmp_path, ["cat/black/1.jpg", "cat/white/2.jpg", "dog/black/3.jpg"])
     assert read(tmp_path).class_names == ("cat/black", "dog/black", "white")

@@ -35,7 +35,7 @@ def test_roboflow(tmp_path, wrapper):
             IN_SPLITS,
             {"metadata.csv": "file_name,label\ntrain/1.jpg,cat\ntrain/2.jpg,dog\ntest/3.jpg,cat"},
         ),
-        (FLAT, {"mine.csv": TABLE}),
+        (FLAT, {"mine.csv": TABLE, "settings.json": "{broken"}),
         ([f"photos/{name}" for name in FLAT], {"mine.csv": TABLE, "notes.txt": "Taken in May"}),
         (["part_1/1.jpg", "part_2/2.jpg", "part_2/3.jpg"], {"mine.csv": TABLE}),
         (

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from bcn_keras.console import some
+from bcn_keras.console import log, some
 from bcn_keras.data.index import SPLIT_NAMES
 from bcn_keras.data.sources.layout import NoLabelsError
 from bcn_keras.data.sources.names import split_of
@@ -47,6 +47,11 @@ def find_columns(table: Table, named: Named, locator: Locator) -> Columns:
     _check_header(table, roles, named)
     if "path" not in roles:
         roles["path"] = _path_column(table, locator)
+    elif not named["path"] and not _leads_to_pictures(table, roles["path"], locator):
+        # An "image" column of ids or links may stand beside the files' own.
+        others = [i for i in range(table.width) if i not in roles.values()]
+        found = [i for i in others if _leads_to_pictures(table, i, locator)]
+        roles["path"] = found[0] if len(found) == 1 else roles["path"]
     if "label" not in named:
         return Columns(roles, [], {})
     if not table.header and roles["path"] == 0:
@@ -59,7 +64,7 @@ def find_columns(table: Table, named: Named, locator: Locator) -> Columns:
     if "split" not in roles:
         roles |= _split_column(table, free())
     if "split" not in roles:
-        flags = _split_flags(table, free())
+        flags = _split_flags(table, free(), has_label="label" in roles)
     elif (marked := _flagged_split(table.name(roles["split"]))) and _is_yes_or_no(
         table.column(roles["split"])
     ):
@@ -101,6 +106,11 @@ def _undecided(table: Table, role: str, columns: list[int]) -> UserError:
 def _by_rarer_name(table: Table, role: str, columns: list[int]) -> list[int]:
     keys = dict(enumerate(table.keys))
     return [i for name in RARER_NAMES[role].split() for i in columns if keys.get(i) == name]
+
+
+def _leads_to_pictures(table: Table, column: int, locator: Locator) -> bool:
+    cells = filter(None, table.column(column, SAMPLE))
+    return any((is_picture_name(c) and not is_url(c)) or locator.fit(c).files for c in cells)
 
 
 def _path_column(table: Table, locator: Locator) -> int:
@@ -145,7 +155,7 @@ def _holds_splits(cells: list[str]) -> bool:
     splits = {value: split for value in values if (split := split_of(value))}
     if splits.keys() == values:
         return len({splits.get(cell, "train") for cell in cells}) > 1
-    return len(set(splits.values())) > 1 and sum(c in splits for c in cells) > 0.8 * len(cells)
+    return len(set(splits.values())) > 1 and sum(c in splits for c in cells) > len(cells) / 2
 
 
 def _flagged_split(name: str) -> str | None:
@@ -158,19 +168,26 @@ def _is_yes_or_no(cells: list[str]) -> bool:
     return others <= max(2, len(cells) // 50) and 3 * others <= len(cells)
 
 
-def _split_flags(table: Table, free: list[int]) -> dict[int, str]:
+def _split_flags(table: Table, free: list[int], has_label: bool) -> dict[int, str]:
     """Among classes, a bare "train" may be one. Elsewhere a bare "valid" may mean "sound"."""
     flags = {
         i: split
         for i in free
-        if (split := _flagged_split(table.name(i)))
+        if table.header
+        and (split := _flagged_split(table.name(i)))
         and _is_yes_or_no(cells := table.column(i))
         and len({cell.lower() in YES for cell in cells}) == 2
     }
-    plain = [
-        i for i in flags if table.keys[i].startswith(("is", "in", "for")) or flags[i] == "test"
-    ]
-    return flags if plain or len(flags) > 1 else {}
+    if len(flags) != 1:
+        return flags
+    [column] = flags
+    if table.keys[column] == "valid":
+        log.warning(
+            "%s: if the column %s marks the validation pictures, give --split_column=%s.",
+            *(table.file, table.name(column), table.name(column)),
+        )
+        return {}
+    return flags if has_label or table.keys[column] != "train" else {}
 
 
 def _one_hot(table: Table, free: list[int]) -> list[int]:

@@ -68,7 +68,7 @@ def _split_level(every: Collection[Folders]) -> tuple[int, dict[str, str]]:
         names = [at[depth] for at in every if len(at) > depth]
         splits = splits_among(set(names))
         # A folder named "train" with no class folders inside is a class: one of vehicles, say.
-        if depth == 0 and any(len(at) > 1 and at[0].lower() in SPLIT_NAMES for at in every):
+        if depth == 0 and any(len(set(at)) > 1 and at[0].lower() in SPLIT_NAMES for at in every):
             return depth, splits
         inside = [at for at in every if len(at) > max(depth, 1) and at[depth] in splits]
         if len(set(splits.values())) > 1 and 2 * len(inside) >= len(names):

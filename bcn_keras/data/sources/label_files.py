@@ -81,12 +81,17 @@ def _read_files(
     request: Request, files: Sequence[Path], read_file: ReadFile, is_last_hope: bool
 ) -> Reading | None:
     splits = _splits(request.path, files)
-    readings, refusals = {}, []
+    readings, refusals = {}, list[UserError]()
     for file in files:
+        may_be_notes = file.suffix.lower() in (".txt", ".json")
         try:
             reading = read_file(_request_for(file, splits[file], request))
         except NoLabelsError as error:
-            refusals += [error] * (file.suffix.lower() not in (".txt", ".json"))
+            refusals += [error] * (not may_be_notes)
+        except UserError as error:
+            if splits[file] or file.name.lower() in PER_FOLDER or not may_be_notes:
+                raise
+            refusals.append(error)
         else:
             if any(os.path.exists(record.path) for record in reading.records):
                 readings[file] = reading

@@ -121,13 +121,13 @@ def _is_remark(request: Request, cell: str) -> bool:
 
 
 def _warn_of_joined_labels(path: Path, labels: set[str]) -> None:
-    joined = [
-        label
-        for label in sorted(labels)
-        for separator in (r"\s*[,;|+&/]\s*", " ")
-        if len(parts := set(re.split(separator, label))) > 1 and parts <= labels
-    ]
-    if joined:
+    def is_joined(label: str) -> bool:
+        mixtures = (set(re.split(separator, label)) for separator in (r"\s*[,+&/]\s*", " "))
+        return bool(re.search("[;|]", label)) or any(len(m) > 1 and m <= labels for m in mixtures)
+
+    # Where every label has a separator, they are a taxonomy's paths.
+    joined = sorted(filter(is_joined, labels))
+    if 0 < len(joined) < len(labels):
         log.warning(
             "Some rows of %s seem to have several labels: %s. A picture has one class, so each "
             "such mixture becomes a class of its own.",

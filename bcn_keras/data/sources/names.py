@@ -6,7 +6,12 @@ from collections.abc import Collection
 
 from bcn_keras.data.index import SPLIT_NAMES
 
-SPLIT_WORDS = SPLIT_NAMES | {"eval": "val", "evaluation": "val", "holdout": "test"}
+SPLIT_WORDS = {
+    **SPLIT_NAMES,
+    "trn": "train",
+    **dict.fromkeys(("eval", "evaluation", "validate"), "val"),
+    **dict.fromkeys(("tst", "holdout"), "test"),
+}
 CONTAINERS = "images?|imgs?|pictures?|pics?|photos?|jpe?gs?|pngs?|jpegimages|files|frames|dcim|data"
 # Beside a split's word these say nothing: training_set, TestData, train_mini.
 FILLERS = f"{CONTAINERS}|set|dataset|split|dir|folder|labels?|list|mini|public|private"

@@ -45,8 +45,15 @@ def _parts(path: str) -> Parts:
     return tuple(part for part in folded.split("/") if part not in ("", ".", ".."))
 
 
+def _as_number(stem: str) -> str:
+    """Spreadsheets drop the zeros before an id. No file has such a name, so it comes last."""
+    return "\0" + stem.lstrip("0") if stem.isdecimal() else stem
+
+
 def _spellings(written: str) -> Iterator[str]:
     yield written
+    if written.isdecimal():
+        yield _as_number(written)
     if is_url(written) or written.startswith(("file:", "/data/")):
         # Label Studio puts a local file in the query, and eight digits before an upload's name.
         path = urllib.parse.unquote(written.split("?d=")[-1].split("?")[0])
@@ -63,9 +70,10 @@ class _Tree:
         self.depth = len(_parts(root))
         for file in filter(is_picture_name, map(str, files)):
             *folders, name = _parts(file)[self.depth :]
+            stem = name.rpartition(".")[0]
             self.folders.update(folders)
             for start in range(len(folders) + 1):
-                for last in (name, name.rpartition(".")[0]):
+                for last in {name, stem, _as_number(stem)}:
                     self.endings[*folders[start:], last].append(file)
 
     def fit(self, parts: Parts) -> Fit:

@@ -1,5 +1,6 @@
 """Users' text files."""
 
+import math
 from pathlib import Path
 
 import charset_normalizer
@@ -14,9 +15,14 @@ ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 def read_text(path: Path) -> str:
     """UTF-8, or what Excel and Notepad save otherwise. Every line ends in a line feed alone."""
     require_within_limit(path)
-    # So small a sample keeps the library from judging the language: the first that fits wins.
+    # These settings keep the library from judging the language: the first that fits wins.
     match = charset_normalizer.from_bytes(
-        path.read_bytes(), steps=1, chunk_size=1, cp_isolation=ENCODINGS, preemptive_behaviour=False
+        path.read_bytes(),
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        cp_isolation=ENCODINGS,
+        preemptive_behaviour=False,
     ).best()
     mend = 'save it as UTF-8 ("CSV UTF-8" in a spreadsheet)'
     if match is None or "\0" in str(match):
