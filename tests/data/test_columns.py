@@ -24,7 +24,7 @@ def table(tmp_path):
         "path,label,is_training_image / 1.jpg,cat,1 / 2.jpg,dog,1 / 3.jpg,cat,0",
         "path,label,train / 1.jpg,cat,1 / 2.jpg,dog,1 / 3.jpg,cat,0",
         "image,local,label,set / a,1.jpg,cat,trn / b,2.jpg,dog,trn / c,3.jpg,cat,tst",
-        "id,cat,dog,split / 1,1.0,0.0,train / 2,0.0,1.0,train / 3,1.0,0.0,test",
+        "id,cat,dog,split / 1,1.0,0.0,train / 2,0.00,1.00,train / 3,1e+00,0e+00,test",
         "id,cat,dog,split / 1,x,,train / 2,,x,train / 3,x,,test / Total,2,1,",
         "path,label,split / 1.jpg,['cat'],train / 2.jpg,['dog'],train / 3.jpg,['cat'],test",
         "1.jpg cat train / 2.jpg dog train / 3.jpg cat test",

@@ -1,5 +1,6 @@
 """Which column of a table is which: by its name if that tells, and else by what it holds."""
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -20,9 +21,10 @@ from bcn_keras.data.sources.walk import is_picture_name
 from bcn_keras.errors import UserError
 
 SAMPLE = 100  # Rows that are searched for on the disk to find the column of pictures.
-YES = frozenset(("1", "1.0", "1,0", "true", "yes", "y", "x", "wahr", "vrai"))
-NO = frozenset(("0", "0.0", "0,0", "false", "no", "n", "", "falsch", "faux"))
-YES_OR_NO = YES | NO
+MARKS = {
+    **dict.fromkeys(("true", "yes", "y", "x", "wahr", "vrai"), True),
+    **dict.fromkeys(("false", "no", "n", "", "falsch", "faux"), False),
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,15 @@ class Columns:
     one_hot: list[int]
     split_flags: dict[int, str]
     label_is_guessed: bool = False
+
+
+@functools.lru_cache(64)
+def is_marked(cell: str) -> bool | None:
+    """A cell's yes or no, in words or as 1 or 0 in any notation. `None` for anything else."""
+    try:
+        return {0.0: False, 1.0: True}.get(float(cell.replace(",", ".")))
+    except ValueError:
+        return MARKS.get(cell.lower())
 
 
 def find_columns(table: Table, named: Named, locator: Locator) -> Columns:
@@ -164,7 +175,7 @@ def _flagged_split(name: str) -> str | None:
 
 def _is_yes_or_no(cells: list[str]) -> bool:
     """A few other values do not hide such a column: they are refused, each with its line."""
-    others = sum(cell.lower() not in YES_OR_NO for cell in cells)
+    others = sum(is_marked(cell) is None for cell in cells)
     return others <= max(2, len(cells) // 50) and 3 * others <= len(cells)
 
 
@@ -176,7 +187,7 @@ def _split_flags(table: Table, free: list[int], has_label: bool) -> dict[int, st
         if table.header
         and (split := _flagged_split(table.name(i)))
         and _is_yes_or_no(cells := table.column(i))
-        and len({cell.lower() in YES for cell in cells}) == 2
+        and len({bool(is_marked(cell)) for cell in cells}) == 2
     }
     if len(flags) != 1:
         return flags
@@ -195,7 +206,7 @@ def _one_hot(table: Table, free: list[int]) -> list[int]:
         return []
     columns = [i for i in free if table.header[i] and _is_yes_or_no(table.column(i))]
     rows = zip(*map(table.column, columns), strict=True)
-    marked = sum(any(cell.lower() in YES for cell in row) for row in rows)
+    marked = sum(any(map(is_marked, row)) for row in rows)
     return columns if len(columns) > 1 and 2 * marked > len(table.rows) else []
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bcn_keras.console import log, some
 from bcn_keras.data.index import Record
-from bcn_keras.data.sources.columns import YES, YES_OR_NO, Columns, find_columns
+from bcn_keras.data.sources.columns import Columns, find_columns, is_marked
 from bcn_keras.data.sources.entries import Entry, to_records
 from bcn_keras.data.sources.layout import NoLabelsError, Reading, Request
 from bcn_keras.data.sources.names import split_of
@@ -51,7 +51,7 @@ def _entries(request: Request, table: Table, columns: Columns) -> Iterator[Entry
     for line, listed in table.rows:
         cells = listed + [""] * (width - len(listed))
         entry = _entry(line, cells, table, columns)
-        unclear = [i for i in marks if cells[i].lower() not in YES_OR_NO]
+        unclear = [i for i in marks if is_marked(cells[i]) is None]
         if not (entry.path or entry.labels) or _is_header(entry):
             continue
         if (has_suffixes or unclear) and _is_remark(request, entry.path):
@@ -85,9 +85,9 @@ def _entries(request: Request, table: Table, columns: Columns) -> Iterator[Entry
 def _entry(line: int, cells: list[str], table: Table, columns: Columns) -> Entry:
     values = {role: cells[i] for role, i in columns.roles.items()}
     labels = _labels(values.pop("label", ""))
-    labels += [table.header[i] for i in columns.one_hot if cells[i].lower() in YES]
+    labels += [table.header[i] for i in columns.one_hot if is_marked(cells[i])]
     if columns.split_flags:
-        marked = [split for i, split in columns.split_flags.items() if cells[i].lower() in YES]
+        marked = [split for i, split in columns.split_flags.items() if is_marked(cells[i])]
         unmarked = "test" if "train" in columns.split_flags.values() else "train"
         if len(marked) > 1:
             raise UserError(f"{table.file}, line {line} is marked as {some(marked)}. Keep one.")
