@@ -1,6 +1,7 @@
 load("@rules_python//python:defs.bzl", "py_binary", "py_library", "py_test")
 
 COMMANDS = [
+    "cache",
     "check_data",
     "compress",
     "evaluate",
@@ -18,8 +19,11 @@ py_library(
     visibility = ["//visibility:public"],
     deps = [
         "@pypi//absl_py",
+        "@pypi//charset_normalizer",
+        "@pypi//faiss_cpu",
         "@pypi//filelock",
         "@pypi//huggingface_hub",
+        "@pypi//imagecodecs",
         "@pypi//importlib_resources",
         "@pypi//jinja2",
         "@pypi//keras",
@@ -27,6 +31,7 @@ py_library(
         "@pypi//keras_hub",
         "@pypi//matplotlib",
         "@pypi//numpy",
+        "@pypi//openpyxl",
         "@pypi//pillow",
         "@pypi//pillow_heif",
         "@pypi//safetensors",
@@ -37,6 +42,7 @@ py_library(
         "@pypi//tensorboard",
         "@pypi//tensorflow",
         "@pypi//tensorflow_datasets",
+        "@pypi//tifffile",
         "@pypi//tqdm",
     ],
 )
@@ -56,7 +62,9 @@ py_library(
     name = "test_support",
     testonly = True,
     srcs = glob(["experiments/**/*.py"]) + [
+        "tests/checkpoints.py",
         "tests/conftest.py",
+        "tests/data/reading.py",
         "tests/helpers.py",
     ],
     data = glob([

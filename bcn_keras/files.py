@@ -4,15 +4,20 @@ import contextlib
 import errno
 import json
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+from bcn_keras.errors import UserError
+
+MARK_LENGTH = 2**20  # Room for the header of any number of columns.
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def cache_folder(name: str) -> Path:
+def cache_folder(name: str = "") -> Path:
     """A folder of results that can be made again. `BCN_KERAS_CACHE` moves it."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bcn_keras"
     folder = Path(os.environ.get("BCN_KERAS_CACHE") or default).absolute() / name
@@ -39,9 +44,27 @@ def atomic(target: Path, durable: bool = False) -> Iterator[Path]:
             error.filename = str(target)  # The draft's name would tell a user nothing.
         raise
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)
+        remove(draft)
+
+
+def remove(path: Path) -> None:
+    """A file or a folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+def require_replaceable(path: Path, mark: str, inputs: Iterable[str | None] = ()) -> None:
+    """An output may replace an earlier one, known by the pattern `mark`, and no other file."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Give another --output.")
+    if not path.is_file():
+        return
+    if any(each and os.path.isfile(each) and path.samefile(each) for each in inputs):
+        raise UserError(f"{path} is this command's own input. Give another --output.")
+    with path.open(encoding="utf-8", errors="replace") as file:
+        if (start := file.read(MARK_LENGTH)) and not re.match(mark, start):
+            raise UserError(f"{path} holds something else. Give another --output.")
 
 
 def printable(text: str) -> str:

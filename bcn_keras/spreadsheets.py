@@ -1,33 +1,62 @@
-"""Writing CSV files that people open in spreadsheets."""
+"""Writing CSV files that people open in spreadsheets. Each appears whole, or not at all."""
 
 import contextlib
 import csv
+import glob
+import io
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TextIO
 
-from bcn_keras.errors import UserError
+from bcn_keras.files import atomic
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+TEXT = {"encoding": "utf-8", "errors": "surrogateescape"}
+
+Write = Callable[[Iterable], None]
 
 
 @contextlib.contextmanager
-def writing_rows(path: Path, header: Sequence[str]) -> Iterator[Callable[[Iterable], None]]:
-    """Gives a function that writes one row through to the file."""
+def writing_rows(path: Path, header: Sequence[str]) -> Iterator[Write]:
+    with atomic(path) as draft, _opened(draft) as file:
+        write = _writer(file)
+        write(header)
+        yield write
+
+
+@contextlib.contextmanager
+def resuming_rows(
+    path: Path, header: Sequence[str], job: str
+) -> Iterator[tuple[Write, list[list[str]]]]:
+    """Like `writing_rows`, and gives the rows that a stopped job of the same name had written."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", 1, "utf-8", errors="surrogateescape", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(header)
-        yield lambda row: writer.writerow(map(_cell, row))
+    partial = path.with_name(f".{path.name}.{job}.partial")
+    with _opened(partial) as file:
+        contents = partial.read_bytes()
+        whole = b"".join(contents.rpartition(b"\r\n")[:2])  # A kill may have cut the last row.
+        file.truncate(len(whole))
+        write = _writer(file)
+        if not whole:
+            write(header)
+        yield write, list(csv.reader(io.StringIO(whole.decode(**TEXT), newline="")))[1:]
+    partial.replace(path)
+    for outdated in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+        outdated.unlink()
 
 
-def require_replaceable(path: Path, header: Sequence[str]) -> None:
-    """An output may replace an earlier one of its kind, but no other file of the user's."""
-    if path.is_dir():
-        raise UserError(f"--output={path} is a folder. Give the name of a CSV file.")
-    if path.is_file():
-        with path.open("rb") as file:
-            if not (start := ",".join(header).encode()).startswith(file.read(len(start))):
-                raise UserError(f"{path} holds something else. Give another --output.")
+def header_mark(header: Sequence[str]) -> str:
+    """For `files.require_replaceable`."""
+    return re.escape(",".join(header)) + "\n"
+
+
+def _opened(path: Path) -> TextIO:
+    return path.open("a", 1, TEXT["encoding"], TEXT["errors"], newline="")
+
+
+def _writer(file: TextIO) -> Write:
+    writer = csv.writer(file)
+    return lambda row: writer.writerow(map(_cell, row))
 
 
 def _cell(value: object) -> object:

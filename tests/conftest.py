@@ -118,6 +118,7 @@ def train(photos, tiny_resnet):
 
     def run(workdir, report=False, **flags):
         usual = {"data": str(photos), "backbone": tiny_resnet, "image_size": 32, "batch_size": 8}
+        usual["recipe"] = "quick"
         with pytest.MonkeyPatch.context() as patch:
             if not report:  # It takes longer to draw than the model to train.
                 patch.setattr(results, "render", lambda *_: "")

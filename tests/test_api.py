@@ -25,8 +25,8 @@ def run(finished_run):
     return bcn_keras.open_run(finished_run)
 
 
-def test_a_whole_job_prints_nothing_and_defines_no_flags(photos, tiny_resnet, tmp_path):
-    result = python("-c", NOTEBOOK, photos, tiny_resnet, cwd=tmp_path)
+def test_a_whole_job_prints_nothing_and_defines_no_flags(photos, tiny_siglip, tmp_path):
+    result = python("-c", NOTEBOOK, photos, tiny_siglip, cwd=tmp_path)
     assert result.stdout + result.stderr == ""
 
 

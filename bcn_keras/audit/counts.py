@@ -11,6 +11,7 @@ from bcn_keras.spreadsheets import writing_rows
 
 SPLITS = ("train", "val", "test")
 HEADER = ("label", *SPLITS)
+PLOT_MARK = "(?s).PNG.{0,200}Matplotlib"
 MAX_NAMED = 100  # More names would not be legible.
 
 

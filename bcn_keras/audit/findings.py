@@ -12,6 +12,7 @@ from bcn_keras.data.index import Index
 # Each kind as the summary words it, the gravest first.
 KINDS = {
     "damaged": "Files that cannot be read",
+    "flat": "Pictures of one flat colour",
     "listed_twice": "Pictures listed under two labels or splits",
     "duplicate_across_labels": "Copies under different labels",
     "duplicate_across_splits": "Copies in different splits",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import faiss
 import numpy as np
 import scipy.special
 
@@ -13,6 +14,7 @@ from bcn_keras.probe import solvers
 from bcn_keras.probe.examples import FOLDS
 
 VALUES_AT_ONCE = 2**24
+NEIGHBOURS, LINKS, SEARCH_WIDTH = 20, 16, 48
 PENALTY = 0.5
 CALIBRATED_ON = 2000
 # A label is doubted where it gets less than the first probability, and one rival over the second.
@@ -25,12 +27,21 @@ def near_duplicates(index: Index, vectors: np.ndarray) -> Iterator[Finding]:
     # Later copies of a file are reported as such already.
     rows = np.sort(np.unique(index.digests, return_index=True)[1])
     index, vectors = index.take(rows), vectors[rows]
-    for block in _blocks(np.arange(len(index)), len(index)):
-        for row, similarity in zip(block, vectors[block] @ vectors[: block[-1]].T, strict=True):
-            twins = np.flatnonzero(similarity[:row] >= least)
-            twins = twins[np.argsort(-similarity[twins])]
-            found = (Finding.pair("near_duplicate", index, row, twin) for twin in twins[:20])
-            yield from {finding.kind: finding for finding in reversed(list(found))}.values()
+    for row, (similarities, others) in enumerate(zip(*nearest(vectors), strict=True)):
+        twins = others[(similarities >= least) & (others >= 0) & (others < row)]
+        found = [Finding.pair("near_duplicate", index, row, twin) for twin in twins]
+        yield from {finding.kind: finding for finding in reversed(found)}.values()
+
+
+def nearest(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The cosines and rows of each unit vector's nearest, itself among them, or -1 for none.
+
+    A graph of neighbours finds nearly all of them, in a time that grows about as the rows do.
+    """
+    graph = faiss.IndexHNSWFlat(vectors.shape[1], LINKS, faiss.METRIC_INNER_PRODUCT)
+    graph.hnsw.efSearch = SEARCH_WIDTH
+    graph.add(vectors)
+    return graph.search(vectors, NEIGHBOURS)
 
 
 def wrong_labels(index: Index, vectors: np.ndarray) -> list[Finding]:

@@ -6,6 +6,7 @@ from bcn_keras.cli import flags
 from bcn_keras.options import Options
 from bcn_keras.pipeline.settings import (
     AuditSettings,
+    CacheSettings,
     CompressSettings,
     EvaluateSettings,
     ExplainSettings,
@@ -22,6 +23,7 @@ COMMANDS: dict[str, type[Options]] = {
     "explain": ExplainSettings,
     "compress": CompressSettings,
     "export": ExportSettings,
+    "cache": CacheSettings,
 }
 PREFACE = """# Flags
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import os
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +18,7 @@ from bcn_keras.console import log, progress, some
 from bcn_keras.data.conversion import convert, needs_conversion
 from bcn_keras.data.decoding import decode
 from bcn_keras.data.depth import RULE
-from bcn_keras.data.index import Index
+from bcn_keras.data.index import Index, digest_of
 from bcn_keras.data.known_good import KnownGood, stamp
 from bcn_keras.errors import UserError, first_line
 from bcn_keras.files import atomic, cache_folder
@@ -30,7 +29,7 @@ GUESSED = ".guessed.png"  # Ends the name of a copy whose brightness is a guess.
 
 
 class Checked(NamedTuple):
-    """The file to decode and its contents' digest, or what is wrong with the picture."""
+    """The file to decode and the digest of the user's own, or what is wrong with the picture."""
 
     file: str = ""
     digest: str = ""
@@ -116,7 +115,7 @@ def _check(path: str, copies: Path, decode_small: Callable[[tf.Tensor], tf.Tenso
     if not needs_conversion(contents):
         with contextlib.suppress(tf.errors.OpError, UnicodeDecodeError):  # They quote raw bytes.
             decode_small(tf.constant(contents))
-            return Checked(path, _digest(contents))
+            return Checked(path, digest_of(contents))
 
     try:
         plain, is_guess = convert(contents)
@@ -124,13 +123,8 @@ def _check(path: str, copies: Path, decode_small: Callable[[tf.Tensor], tf.Tenso
         return Checked(problem="not a picture")
     except Exception as error:  # Each of Pillow's decoders fails in a way of its own.
         return Checked(problem=first_line(error))
-    # Of the copy, so that features cached under another way of converting are not reused.
-    digest = _digest(plain)
-    copy = copies / (digest + (GUESSED if is_guess else ".png"))
+    # Named by its own contents, so that features of another way of converting are not reused.
+    copy = copies / (digest_of(plain) + (GUESSED if is_guess else ".png"))
     with atomic(copy) as draft:
         draft.write_bytes(plain)
-    return Checked(str(copy), digest)
-
-
-def _digest(contents: bytes) -> str:
-    return hashlib.sha256(contents).hexdigest()[:32]
+    return Checked(str(copy), digest_of(contents))

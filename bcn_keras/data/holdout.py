@@ -1,8 +1,9 @@
 """Folds and hold-outs that keep look-alike pictures on one side.
 
-Photos come in bursts. Split at random, a held-out picture nearly always has a twin in training,
-and the estimate is far too good. So what is held out is a whole *unit*: a group that the manifest
-names, or else a cluster of one class's most similar pictures.
+Split at random, a photo from a burst nearly always has a twin in training, and the estimate is far
+too good. So what is held out is a whole *unit*: a group that the manifest names, near-duplicates,
+or where photos come in bursts a cluster of one class's most similar pictures. Where they do not,
+such a cluster is a viewpoint or a colour, and holding it out makes the estimate far too bad.
 """
 
 import numpy as np
@@ -13,16 +14,22 @@ from scipy.spatial import distance
 from bcn_keras.data.index import NO_GROUP, Index, rows_by_class
 
 NEAR_DUPLICATE = 0.25  # Of the typical distance between two pictures of one class.
+# Photos come in bursts if most have one of their class with at least this cosine. The median is
+# 0.89 for shelves filmed with a phone, and 0.62 to 0.72 for independent cars, plankton and birds.
+BURST = 0.82
 MAX_CLUSTERED = 1000  # Further pictures of a class join the nearest of these.
 
 
-def find_units(index: Index, descriptors: np.ndarray | None, clusters: int) -> np.ndarray:
+def find_units(
+    index: Index, descriptors: np.ndarray | None, clusters: int, assume_bursts: bool = False
+) -> np.ndarray:
     """Numbers each row's unit. Copies of a file always share one.
 
     Args:
         index: Checked pictures.
         descriptors: A vector for each row. Without them, only copies and groups are joined.
-        clusters: The most units that similarity divides a class into.
+        clusters: The most units that a class of bursts is divided into.
+        assume_bursts: Whether to take it that there are bursts, without looking.
     """
     grouped = np.flatnonzero(index.groups != NO_GROUP)
     loose = np.flatnonzero(index.groups == NO_GROUP)
@@ -30,11 +37,20 @@ def find_units(index: Index, descriptors: np.ndarray | None, clusters: int) -> n
     if descriptors is not None and len(loose):
         vectors = centred_directions(descriptors)
         radius = near_duplicate_radius(vectors, index.labels)
+        if not (assume_bursts or come_in_bursts(vectors[loose], index.labels[loose])):
+            clusters = MAX_CLUSTERED
         classes = [loose[rows] for rows in rows_by_class(index.labels[loose]) if len(rows) > 1]
         links += [rows[_similarity_links(vectors[rows], clusters, radius)] for rows in classes]
     ends = np.concatenate(links, axis=1)
     graph = scipy.sparse.coo_array((np.ones(ends.shape[1]), tuple(ends)), (len(index),) * 2)
     return scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
+
+
+def come_in_bursts(vectors: np.ndarray, labels: np.ndarray) -> bool:
+    """From the first pictures of each class, since a burst's files stand together."""
+    classes = [vectors[rows[:30]] for rows in rows_by_class(labels) if len(rows) > 1]
+    nearest = [np.sort(own @ own.T, axis=1)[:, -2] for own in classes]
+    return bool(nearest) and bool(np.median(np.concatenate(nearest)) >= BURST)
 
 
 def centred_directions(descriptors: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import os
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
@@ -34,12 +35,16 @@ def class_name(text: str) -> str:
     return unicodedata.normalize("NFC", text.replace("\N{NO-BREAK SPACE}", " ").strip())
 
 
+def digest_of(contents: bytes) -> str:
+    return hashlib.sha256(contents).hexdigest()[:32]
+
+
 @dataclasses.dataclass(frozen=True)
 class Index:
     """Pictures in rows, with one vocabulary for all splits.
 
     `paths` are the user's files. `files` are what to decode: the same, or plain copies of unusual
-    ones. `digests` identify the contents of `files`, once `checking.check_pictures` has read them.
+    ones. `digests` identify the contents of `paths`, once `checking.check_pictures` has read them.
     `descriptions` say what each class looks like, and are "" where the source does not.
     """
 
@@ -85,6 +90,12 @@ class Index:
             name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)
         }
         return dataclasses.replace(self, **columns)
+
+    def file_digests(self) -> np.ndarray:
+        """Those of `files`. A converted copy has its own as its name."""
+        digests, copies = self.digests.copy(), np.flatnonzero(self.files != self.paths)
+        digests[copies] = [os.path.basename(file).partition(".")[0] for file in self.files[copies]]
+        return digests
 
     def split(self, name: str) -> Self:
         return self.take(self.splits == name)

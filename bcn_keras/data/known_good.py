@@ -20,7 +20,7 @@ def stamp(path: str) -> bytes:
 
 
 class KnownGood:
-    """Under each stamp, the digest of what to decode, and the converted copy if there is one."""
+    """Under each stamp, the digest of the contents, and the converted copy if there is one."""
 
     def __init__(self, folder: Path) -> None:
         self._table = sqlite3.connect(folder / f"checked-{VERSION}.sqlite", timeout=600)

@@ -11,7 +11,7 @@ SAMPLE = 64
 
 def sample_sizes(index: Index) -> tuple[tuple[int, int], ...]:
     """The (width, height) of a few training pictures, from their headers."""
-    files, sizes = index.split("train").paths, []
+    files, sizes = index.split("train").files, []
     for file in files[:: max(len(files) // SAMPLE, 1)]:
         with (
             contextlib.suppress(OSError, ValueError, Image.DecompressionBombError),

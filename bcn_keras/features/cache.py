@@ -1,14 +1,15 @@
 """A frozen backbone's features on disk, so that it sees each picture once in all runs.
 
-Each feature of each picture is one file of float32, named by the picture's contents, in a folder
-named by the weights and the preprocessing. Files appear by rename, so a kill loses one batch at
-most, and jobs can share the cache. Workers share the computing, and each keeps every result.
+Each feature of each picture is one file of float32 and a checksum, named by the picture's
+contents, in a folder named by the weights and the preprocessing. Files appear by rename, so a kill
+loses one batch at most, and jobs can share the cache. Workers share the computing, and each keeps
+every result.
 """
 
 import hashlib
 import math
 import os
-import shutil
+import zlib
 from collections.abc import Collection
 from pathlib import Path
 
@@ -16,26 +17,24 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bcn_keras.console import some
 from bcn_keras.data.feeds import View, picture_feed
-from bcn_keras.data.index import Index
+from bcn_keras.data.index import Index, digest_of
 from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.distribute.workers import Workers
+from bcn_keras.errors import UserError
+from bcn_keras.features import housekeeping
 from bcn_keras.features.inference import Inference
 from bcn_keras.files import atomic, cache_folder
 from bcn_keras.models.acceleration import for_inference
 
 VERSION = 1  # Rises when the same pictures and weights would give other features.
-SHARE_OF_FREE_SPACE = 0.5
+CHECKSUM = 4  # Bytes.
 DISK_BLOCK = 4096
 
 
 def place_of(digest: str) -> str:
     return f"/{digest[:2]}/{digest}"
-
-
-def room() -> float:
-    """The bytes that new features may take."""
-    return SHARE_OF_FREE_SPACE * shutil.disk_usage(cache_folder("features")).free
 
 
 class FeatureCache:
@@ -50,21 +49,24 @@ class FeatureCache:
         self.view = view
         self.shapes = {name: tuple(output.shape[1:]) for name, output in backbone.output.items()}
         self.folder = cache_folder("features") / self._key()
+        self._verified: set[str] = set()
 
     def bytes_needed(self, index: Index, names: Collection[str]) -> int:
         names = self._stored_with(names)
-        blocks = sum(math.ceil(self._bytes(name) / DISK_BLOCK) for name in names)
+        blocks = sum(math.ceil((self._bytes(name) + CHECKSUM) / DISK_BLOCK) for name in names)
         return len(self._missing(index, names)) * blocks * DISK_BLOCK
 
     def fill(self, index: Index, names: Collection[str]) -> None:
         stored = self._stored_with(names)
+        housekeeping.mark_used(self.folder)
         if len(missing := self._missing(index, stored)):
+            housekeeping.make_room(self.bytes_needed(missing, stored))
             self._compute(missing, stored)
 
     def load(self, place: tf.Tensor, name: str) -> tf.Tensor:
         """A feature of the picture at `place_of` its digest, once `fill` has put it on disk."""
         contents = tf.io.read_file(tf.strings.join([os.fsencode(self.folder), place, f".{name}"]))
-        return tf.reshape(tf.io.decode_raw(contents, tf.float32), self.shapes[name])
+        return tf.reshape(tf.io.decode_raw(contents, tf.float32)[:-1], self.shapes[name])
 
     def _key(self) -> str:
         normalize, pictures = self.backbone.get_layer("normalize"), self.pictures
@@ -91,26 +93,44 @@ class FeatureCache:
     def _stem(self, digest: str) -> str:
         return f"{self.folder}{place_of(digest)}"
 
-    def _missing(self, index: Index, names: Collection[str]) -> Index:
-        def is_whole(digest: str, name: str) -> bool:
+    def _is_whole(self, path: str, name: str) -> bool:
+        if path not in self._verified:
             try:
-                return os.path.getsize(f"{self._stem(digest)}.{name}") == self._bytes(name)
+                contents = Path(path).read_bytes()
             except FileNotFoundError:
                 return False
+            if contents != _with_checksum(contents[: self._bytes(name)]) or len(
+                contents
+            ) < self._bytes(name):
+                return False
+            self._verified.add(path)
+        return True
 
-        rows = np.sort(np.unique(index.digests, return_index=True)[1])
-        lacking = [
-            not all(is_whole(digest, name) for name in names) for digest in index.digests[rows]
-        ]
-        return index.take(rows[self.workers.anywhere(np.array(lacking, bool))])
+    def _missing(self, index: Index, names: Collection[str]) -> Index:
+        digests, rows = np.unique(index.file_digests(), return_index=True)
+        stems = map(self._stem, digests)
+        lacking = [not all(self._is_whole(f"{stem}.{n}", n) for n in names) for stem in stems]
+        return index.take(np.sort(rows[self.workers.anywhere(np.array(lacking, bool))]))
 
     def _compute(self, index: Index, names: Collection[str]) -> None:
         with self.workers.strategy.scope():
             inference = Inference(for_inference(self.backbone), self.workers.strategy)
-        stems = map(self._stem, index.digests)
+        pictures, changed = zip(index.files, index.file_digests(), strict=True), []
         for batch in inference(picture_feed(index.files, self.pictures, self.view), "Features"):
             for features in zip(*(batch[name] for name in names), strict=True):
-                stem = next(stems)
+                file, digest = next(pictures)
+                if digest_of(Path(file).read_bytes()) != digest:
+                    changed.append(file)
+                    continue
                 for name, feature in zip(names, features, strict=True):
-                    with atomic(Path(f"{stem}.{name}")) as draft:
-                        draft.write_bytes(feature.tobytes())
+                    with atomic(Path(f"{self._stem(digest)}.{name}")) as draft:
+                        draft.write_bytes(_with_checksum(feature.tobytes()))
+        if self.workers.anywhere(bool(changed)):
+            raise UserError(
+                f"Pictures changed while the job read them: {some(changed) or 'on another worker'}."
+                " Run the same command again. The other pictures' features are kept."
+            )
+
+
+def _with_checksum(contents: bytes) -> bytes:
+    return contents + zlib.crc32(contents).to_bytes(CHECKSUM)

@@ -15,7 +15,8 @@ from bcn_keras.data.feeds import Feed, View, array_feed, file_keys, picture_feed
 from bcn_keras.data.index import Index
 from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.distribute.workers import Workers
-from bcn_keras.features.cache import FeatureCache, place_of, room
+from bcn_keras.features.cache import FeatureCache, place_of
+from bcn_keras.features.housekeeping import room
 from bcn_keras.features.inference import Inference, joined
 from bcn_keras.models.acceleration import for_inference
 from bcn_keras.models.classifier import chain
@@ -123,4 +124,4 @@ class FeatureStore:
         def load(place: tf.Tensor, _: tf.Tensor | None) -> dict[str, tf.Tensor]:
             return {name: cache.load(place, own[name]) for cache, own in caches for name in own}
 
-        return Feed(file_keys(map(place_of, index.digests)), load)
+        return Feed(file_keys(map(place_of, index.file_digests())), load)

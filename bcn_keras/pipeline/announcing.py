@@ -30,7 +30,6 @@ STEPS = {
 
 def announce(plan: Plan, index: Index) -> None:
     situation, choices = plan.situation, plan.choices
-    log.info("%s", index.describe())
     if absent := [index.class_names[i] for i in np.flatnonzero(situation.counts == 0)]:
         log.warning(
             "These classes have no training picture, and cannot be learnt: %s.", some(absent)

@@ -8,18 +8,20 @@ import tensorflow as tf
 
 from bcn_keras.audit import counts, likeness
 from bcn_keras.audit.findings import KINDS, Finding, copies, similar_names, untrained_classes
+from bcn_keras.audit.flatness import flat_pictures
 from bcn_keras.console import log, some, table
 from bcn_keras.data.checking import sort_out
 from bcn_keras.data.holdout import centred_directions
 from bcn_keras.data.index import Index, Record
 from bcn_keras.data.sources import read_index
 from bcn_keras.errors import UserError
+from bcn_keras.files import require_replaceable
 from bcn_keras.pipeline.building import Stores
 from bcn_keras.pipeline.racing import race
 from bcn_keras.pipeline.settings import AuditSettings
 from bcn_keras.recipe.choices import Situation
 from bcn_keras.recipe.plan import Plan
-from bcn_keras.spreadsheets import require_replaceable, writing_rows
+from bcn_keras.spreadsheets import header_mark, writing_rows
 
 
 def check_data(settings: AuditSettings) -> list[Finding]:
@@ -28,8 +30,15 @@ def check_data(settings: AuditSettings) -> list[Finding]:
     findings_file = output if output.suffix.lower() == ".csv" else output / "findings.csv"
     counts_file = findings_file.with_name("counts.csv")
     if settings.output:
-        require_replaceable(findings_file, Finding._fields)
-        require_replaceable(counts_file, counts.HEADER)
+        if findings_file == counts_file:
+            raise UserError(f"--output={output} is the name of the class counts. Give another.")
+        for path, mark in {
+            findings_file: header_mark(Finding._fields),
+            counts_file: header_mark(counts.HEADER),
+            # A plot is ours only beside its table.
+            counts_file.with_suffix(".png"): counts.PLOT_MARK if counts_file.exists() else "$^",
+        }.items():
+            require_replaceable(path, mark, [settings.dataset.data])
     found: list[Finding] = []
 
     def on_conflict(record: Record, detail: str) -> None:
@@ -38,7 +47,12 @@ def check_data(settings: AuditSettings) -> list[Finding]:
     listed = read_index(settings.dataset, on_conflict)
     index, unusable = sort_out(listed)
     found += (Finding.at("damaged", listed, row, detail=why) for row, why in unusable.items())
-    found += (*copies(index), *similar_names(index), *untrained_classes(index))
+    found += (
+        *copies(index),
+        *similar_names(index),
+        *untrained_classes(index),
+        *flat_pictures(index),
+    )
     kinds = [kind for kind in KINDS if not kind.startswith(("near", "likely"))]
     if len(index) > 1 and settings.compare_pictures:
         vectors, kinds = _vectors(index, settings), list(KINDS)
@@ -47,7 +61,7 @@ def check_data(settings: AuditSettings) -> list[Finding]:
     found.sort(key=lambda finding: kinds.index(finding.kind))
     tally = Counter(finding.kind for finding in found)
     rows = [("Finding", "Count"), *((KINDS[kind], f"{tally[kind]:,}") for kind in kinds)]
-    log.info("%s\n%s", index.describe(), table(rows))
+    log.info("%s", table(rows))
     if settings.output:
         with writing_rows(findings_file, Finding._fields) as write:
             for finding in found:

@@ -11,19 +11,20 @@ from bcn_keras.data.index import Index
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources import read_index
 from bcn_keras.errors import UserError
+from bcn_keras.files import require_replaceable
 from bcn_keras.metrics.scores import summarize
 from bcn_keras.pipeline.settings import EvaluateSettings
 from bcn_keras.reports import results
 from bcn_keras.runs.record import RECORD, RunRecord
 from bcn_keras.runs.run import Run
-from bcn_keras.spreadsheets import require_replaceable
 
 
 def evaluate(run: Run, settings: EvaluateSettings) -> dict[str, Any]:
     output = Path(settings.output or run.folder / "evaluation").expanduser()
     if output.is_file() or (output / RECORD).exists():
         raise UserError(f"--output={output} is a file or a run folder. Give a new folder.")
-    require_replaceable(output / results.PREDICTIONS, results.FIRST_COLUMNS)
+    for name, mark in results.MARKS.items():
+        require_replaceable(output / name, mark, [settings.dataset.data])
     record = run.record
     dataset = settings.dataset if settings.dataset.data else DataSettings.from_values(record.flags)
     index = read_index(dataset)

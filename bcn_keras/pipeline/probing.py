@@ -145,8 +145,8 @@ def _within_cache(plan: Plan, store: FeatureStore, pictures: Index) -> Plan:
     smaller = plan.reading(next(fitting, vectors))
     if smaller.model != plan.model:
         log.warning(
-            "The cache's disk has no room for all the feature maps, so fewer heads are tried. "
-            "BCN_KERAS_CACHE can name a folder on a larger one."
+            "The cache has no room for all the feature maps, so fewer heads are tried. Set "
+            "BCN_KERAS_CACHE to a folder on a larger disk, or raise BCN_KERAS_CACHE_GB."
         )
     return smaller
 

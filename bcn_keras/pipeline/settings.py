@@ -115,3 +115,10 @@ class DatasetSettings(Options):
 
     dataset: DataSettings = field(default_factory=DataSettings)
     pictures: PictureSettings = field(default_factory=PictureSettings)
+
+
+@dataclass(frozen=True)
+class CacheSettings(Options):
+    """Cache"""
+
+    clear: bool = option(False, "Delete all of it. Do that only while no job runs.")

@@ -10,6 +10,7 @@ from bcn_keras.probe.examples import MAX_ROWS
 from bcn_keras.recipe.choices import Choices, Situation
 from bcn_keras.recipe.compatibility import probe_obstacle
 
+BACKBONES = {"CPU": "dinov2_small", "GPU": "dinov2_base"}
 MAX_FACTORS = 2**25  # In `LowRankBilinear`: the rank falls as the classes grow.
 STEPS = 1000  # What a gradient stage gets, within the limits on its epochs.
 LARGER_SIZES = (280, 336, 448)
@@ -33,7 +34,7 @@ def with_backbone(choices: Choices, situation: Situation) -> Choices:
         return choices.fill(backbone="resnet50" if situation.on_gpu else "resnet18")
     if (weights := choices.given.get("weights")) and is_checkpoint(weights):
         return choices.fill(backbone=weights)
-    return choices.fill(backbone="dinov2_base" if situation.on_gpu else "dinov2_small")
+    return choices.fill(backbone=BACKBONES["GPU" if situation.on_gpu else "CPU"])
 
 
 def completed(choices: Choices, backbone: BackboneSpec, situation: Situation) -> Choices:

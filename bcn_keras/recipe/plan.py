@@ -67,9 +67,7 @@ class Plan:
         choices = Choices(inheritance.with_inherited_flags(given, origin) if origin else given)
         if choices.is_automatic:
             choices = automatic.with_backbone(choices.trying(raced), situation)
-        specs = tuple(
-            inheritance.stored_specs(origin) if origin else _described(choices.settings.model)
-        )
+        specs = tuple(inheritance.stored_specs(origin) if origin else _described(choices.settings))
         if choices.is_automatic:
             choices = automatic.completed(choices, specs[0], situation)
             choices = choices.trying({name: old[name] for name in FORMAT_1_CHOICES} if old else {})
@@ -181,16 +179,18 @@ class Plan:
         flags = self.choices.settings.values()
         del flags["workdir"], flags["dry_run"]
         for name in PATH_FLAGS:
-            is_name = flags[name] in (RANDOM_WEIGHTS, *PRESETS) and name not in (
-                "data",
-                "init_from",
+            is_name = flags[name] in (RANDOM_WEIGHTS, *PRESETS) and name.endswith(
+                ("backbone", "weights")
             )
             if flags[name] and not is_name and (path := Path(flags[name]).expanduser()).exists():
                 flags[name] = str(path.absolute())
         return flags
 
 
-def _described(model: ModelSettings) -> list[BackboneSpec]:
+def _described(settings: TrainSettings) -> list[BackboneSpec]:
+    model = settings.model
+    if settings.dry_run and model.backbone in PRESETS and "://" in (model.weights or ""):
+        model = model.updated(weights=RANDOM_WEIGHTS)  # So that it needs no network.
     second = [describe(model.second_backbone)] if model.second_backbone else []
     if second and "token" not in second[0].outputs:
         raise UserError(f"--second_backbone={model.second_backbone} must be a transformer.")

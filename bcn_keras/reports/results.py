@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from bcn_keras.files import atomic, write_json, write_text
-from bcn_keras.metrics.ranking import ranked_cells, ranked_columns
+from bcn_keras.files import write_json, write_text
+from bcn_keras.metrics.ranking import RANKED_MARK, ranked_cells, ranked_columns
 from bcn_keras.metrics.scores import Scored
 from bcn_keras.reports.page import render
 from bcn_keras.runs.folder import METRICS
@@ -12,7 +12,12 @@ from bcn_keras.spreadsheets import writing_rows
 
 PREDICTIONS = "predictions.csv"
 REPORT = "report.html"
-FIRST_COLUMNS = ("path", "true_label")
+# How to know each of these files from one of the user's with the same name.
+MARKS = {
+    METRICS: r'{\s*"split": "\w+",\s*"num_images"',
+    PREDICTIONS: f"path,true_label,{RANKED_MARK},unsure",
+    REPORT: r"(?s).{0,200}<title>Model report: ",
+}
 
 
 def write_results(folder: Path, run: Run, scored: Scored) -> None:
@@ -23,9 +28,9 @@ def write_results(folder: Path, run: Run, scored: Scored) -> None:
 
 def write_predictions(path: Path, scored: Scored) -> None:
     pictures, names = scored.pictures, scored.vocabulary.names
-    header = [*FIRST_COLUMNS, *ranked_columns(scored.ranking.classes.shape[1]), "unsure"]
+    header = ["path", "true_label", *ranked_columns(scored.ranking.classes.shape[1]), "unsure"]
     rows = zip(pictures.paths, pictures.labels, *scored.ranking, scored.unsure, strict=True)
-    with atomic(path) as draft, writing_rows(draft, header) as write:
+    with writing_rows(path, header) as write:
         for picture, label, classes, scores, unsure in rows:
             ranked = ranked_cells((names[i] for i in classes), scores)
             write([picture, pictures.class_names[label], *ranked, bool(unsure)])

@@ -12,7 +12,7 @@ import keras
 
 from bcn_keras.backbones.weights import UnavailableError
 from bcn_keras.errors import UserError
-from bcn_keras.files import atomic, write_text
+from bcn_keras.files import atomic, remove, write_text
 from bcn_keras.options import as_flags
 from bcn_keras.runs.record import FORMAT_VERSION, RECORD, RunRecord
 
@@ -25,10 +25,10 @@ LOCK = ".lock"
 
 # These may change between two starts of one job. The fingerprint stands in for `data`.
 FREE_FLAGS = (
-    *("data", "strict_pictures", "checkpoint_minutes"),
+    *("data", "image_root", "strict_pictures", "checkpoint_minutes"),
     *("strategy", "cpu_replicas", "accumulation_steps", "xla"),
 )
-PATH_FLAGS = ("data", "backbone", "second_backbone", "weights", "init_from")
+PATH_FLAGS = ("data", "image_root", "backbone", "second_backbone", "weights", "init_from")
 
 
 @contextlib.contextmanager
@@ -45,8 +45,8 @@ def claim(folder: Path, record: RunRecord) -> Iterator[RunRecord]:
     except filelock.Timeout:
         raise UserError(f"Another job is running in {folder}. Give a new --workdir.") from None
     with lock:
-        for draft in folder.glob("**/.draft-*"):
-            draft.unlink()
+        for draft in list(folder.glob("**/.draft-*")):
+            remove(draft)
         if stored := work_in(folder):
             if changed := differences(stored, record):
                 raise UserError(

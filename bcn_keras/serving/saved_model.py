@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.data.transforms import framed, prepare
-from bcn_keras.errors import UserError
+from bcn_keras.errors import UserError, first_line
 from bcn_keras.files import atomic, printable, write_json
 from bcn_keras.models.acceleration import for_inference
 from bcn_keras.runs.run import Run
@@ -30,7 +30,12 @@ def export(run: Run, export_dir: Path, top_k: int) -> Path:
     target = export_dir / str(max(versions, default=0) + 1)
     with atomic(target) as draft:
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-        tf.saved_model.save(module, str(draft), signatures, options)
+        try:
+            tf.saved_model.save(module, str(draft), signatures, options)
+        except tf.errors.OpError as error:
+            raise UserError(
+                f"The export cannot be written to {export_dir}: {first_line(error)}."
+            ) from None
         write_json(draft / "assets.extra" / "model.json", _description(run))
         write_warmup(draft / "assets.extra", run.pictures.image_size)
     return target
@@ -54,7 +59,12 @@ def _signatures(run: Run, top_k: int) -> dict[str, tf.types.experimental.Concret
 
     @tf.function(input_signature=inputs, autograph=False)  # One graph for both signatures.
     def answer(pixels: tf.Tensor, valid: tf.Tensor) -> Answers:
-        probabilities = tf.nn.softmax(model(pixels, training=False) / record.temperature)
+        # Not every layer takes an empty batch, so that gets one black picture, and loses it again.
+        padded = tf.pad(
+            pixels, [[0, tf.cast(tf.size(valid) == 0, tf.int32)], [0, 0], [0, 0], [0, 0]]
+        )
+        logits = model(tf.ensure_shape(padded, pixels.shape), training=False)[: tf.size(valid)]
+        probabilities = tf.nn.softmax(logits / record.temperature)
         scores, classes = tf.math.top_k(probabilities, min(top_k, len(names)))
         return {
             "labels": tf.where(valid[:, None], tf.gather(names, classes), ""),

@@ -35,9 +35,11 @@ def test_each_planted_fault_is_found_and_nothing_else(tmp_path):
     Image.open(data / "train/green/3.jpg").resize((150, 150)).save(data / "test/green/small.png")
     draw_beetle("green", "banded", rng).save(data / "train/red/really_green.jpg")
     draw(data / "test/ Red_/0.jpg")
+    Image.new("RGB", (90, 60), (1, 1, 2)).save(data / "test/ Red_/black.jpg")
 
-    assert findings(data, tmp_path / "out", image_size=112) == [
+    assert findings(data, tmp_path / "out", image_size=112, recipe="quick") == [
         ("damaged", "train/red/cut.jpg", ""),
+        ("flat", "test/ Red_/black.jpg", ""),
         ("duplicate_across_splits", "train/red/2.jpg", "test/red/copy.jpg"),
         ("duplicate", "train/red/copy.jpg", "train/red/1.jpg"),
         ("near_duplicate_across_splits", "train/green/3.jpg", "test/green/small.png"),
@@ -62,7 +64,7 @@ def test_a_spreadsheets_conflicts_are_all_listed_with_their_lines(tmp_path):
         "as $x_$ (train) on line 3, and as $x_$ (test) on line 5",
     ]
     assert read_csv(tmp_path / "counts.csv")[1]["label"] == "'=1+1"
-    with pytest.raises(UserError, match="holds something else"):
+    with pytest.raises(UserError, match="own input"):
         findings(data, data)
 
 
@@ -81,4 +83,14 @@ def test_train_finds_all_its_features_where_the_check_left_them(
     bcn_keras.check(photos, backbone=tiny_dinov2, image_size=32)
     assert list(tmp_path.iterdir()) == [empty_cache]
     monkeypatch.delattr(FeatureCache, "_compute")
-    assert (train(tmp_path / "run", backbone=tiny_dinov2) / "model.keras").exists()
+    assert (train(tmp_path / "run", backbone=tiny_dinov2, recipe="auto") / "model.keras").exists()
+
+
+@pytest.mark.parametrize("name", ["findings.csv", "counts.csv", "counts.png"])
+def test_it_replaces_its_own_files_and_no_other(photos, tmp_path, name):
+    for _ in range(2):
+        bcn_keras.check(photos, tmp_path, compare_pictures=False)
+    (tmp_path / name).write_text("label,train\n")
+    with pytest.raises(UserError, match=f"{name} holds something else"):
+        bcn_keras.check(photos, tmp_path, compare_pictures=False)
+    assert (tmp_path / name).read_text() == "label,train\n"

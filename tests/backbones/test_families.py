@@ -31,7 +31,6 @@ def save_efficientnet(folder):
         stackwise_block_types=["v1"] * 2,
         width_coefficient=1.0,
         depth_coefficient=1.0,
-        num_features=32,
     )
     model.save_to_preset(str(folder))
     return str(folder)

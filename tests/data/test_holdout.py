@@ -1,6 +1,7 @@
 import dataclasses
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -26,6 +27,13 @@ def test_bursts_never_straddle_folds(seed):
     folds = assign_folds(labels, find_units(index_of(labels), vectors, 5), 5, seed)
     assert np.all(folds.reshape(-1, 3) == folds[::3, None])
     assert all(len(set(folds[labels == label])) == 5 for label in range(3))
+
+
+@pytest.mark.parametrize(("spread", "units"), [(0.3, 3 * 5), (1.5, 3 * 20)])
+def test_similar_pictures_are_held_out_together_only_where_they_come_in_bursts(spread, units):
+    views = np.repeat(np.arange(15), 4)
+    vectors = normal(15, 200)[views] + spread * normal(60, 200, seed=1)
+    assert len(set(find_units(index_of(views // 5), vectors, 5))) == units
 
 
 def test_groups_and_copies_are_joined_whatever_they_look_like():

@@ -81,7 +81,7 @@ def test_the_automatic_recipe_with_one_warm_cache(
     start_workers, train, photos, tiny_resnet, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("BCN_KERAS_CACHE", str(tmp_path / "0"))
-    alone = train(tmp_path / "alone")
+    alone = train(tmp_path / "alone", recipe="auto")
     for worker in start_workers(f"--data={photos}", f"--backbone={tiny_resnet}", "--image_size=32"):
         finish(worker)
     np.testing.assert_allclose(top_scores(tmp_path / "run0"), top_scores(alone), atol=5e-3)

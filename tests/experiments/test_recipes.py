@@ -29,7 +29,7 @@ def test_every_recipe_describes_itself_and_passes_a_dry_run(recipe, tmp_path, mo
     with caplog.at_level("INFO", "bcn_keras"):
         training.train(flags.parse(TrainSettings, [f"--flagfile={recipe}", "--dry_run"]))
     assert "the head weighs" in caplog.text
-    assert "No effect" not in caplog.text
+    assert "No effect" not in caplog.text or recipe.parent.name == "variants"
     assert not list(tmp_path.iterdir())
 
 

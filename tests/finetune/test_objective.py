@@ -37,6 +37,11 @@ def test_regularisers_add_to_the_loss(flags, term):
     assert total(**flags) == pytest.approx(ENTROPY.mean() + term, rel=1e-5)
 
 
+def test_label_smoothing():
+    expected = 0.8 * ENTROPY.mean() - 0.2 * np.log(P).mean()
+    assert total(label_smoothing=0.2) == pytest.approx(expected, rel=1e-5)
+
+
 def test_deferred_reweighting():
     expected = np.average(ENTROPY, weights=1 / (1 - 0.9**COUNTS)[LABELS])
     assert total(reweight=True, cb_beta=0.9) == pytest.approx(expected, rel=1e-5)

@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 
-from bcn_keras.backbones import build_backbone
+from bcn_keras.backbones import build_backbone, describe
 from bcn_keras.errors import UserError
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.models.heads import HEADS
@@ -16,7 +16,7 @@ def test_every_name_has_a_head():
 
 @pytest.fixture(scope="module")
 def transformer(tiny_dinov2):
-    return build_backbone(ModelSettings(tiny_dinov2), 32)
+    return build_backbone(describe(tiny_dinov2), 32)
 
 
 @pytest.mark.parametrize("head", ["average", "token", "lrbp", "fused"])

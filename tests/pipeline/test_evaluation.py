@@ -46,3 +46,11 @@ def test_refusals(finished_run, tmp_path):
     draw(tmp_path / "data/wren/0.jpg")
     with pytest.raises(UserError, match="knows none"):
         run_evaluate(finished_run, tmp_path, data=str(tmp_path / "data"))
+
+
+@pytest.mark.parametrize("name", ["metrics.json", "predictions.csv", "report.html"])
+def test_it_replaces_no_file_of_the_users(finished_run, tmp_path, name):
+    (tmp_path / name).write_text("path,true_label\n")
+    with pytest.raises(UserError, match=f"{name} holds something else"):
+        run_evaluate(finished_run, tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["path,true_label\n"]

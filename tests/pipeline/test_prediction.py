@@ -1,8 +1,11 @@
 import shutil
+from pathlib import Path
 
 import pytest
 
 import bcn_keras
+from bcn_keras.data.settings import DataSettings
+from bcn_keras.data.sources import read_index
 from bcn_keras.errors import UserError
 from bcn_keras.runs import run as answering
 from tests.helpers import COLOURS, draw, read_csv
@@ -24,38 +27,61 @@ def test_bad_pictures_get_a_row_and_the_rest_an_answer(finished_run, tmp_path, m
 
     rows = predict(finished_run, "=1+1", tmp_path / "out/labels.csv", top_k=2)
     assert list(rows[0]) == ["path", "label", "score", "label_2", "score_2", "unsure", "error"]
-    assert rows[0]["path"] == "'=1+1/a.TIFF"
+    assert rows[0]["path"] == str(tmp_path / "=1+1/a.TIFF")
     assert [row["label"] for row in rows] == ["red", "blue", "", "", "blue"]
     assert [row["error"][:10] for row in rows] == ["", "", "image file", "empty file", ""]
 
 
-def test_rows_reach_the_file_before_the_last_picture_is_read(
-    finished_run, photos, tmp_path, monkeypatch
-):
-    check_files, written = answering.check_files, []
+def test_a_stopped_job_leaves_no_output_and_goes_on(finished_run, photos, tmp_path, monkeypatch):
+    check_files, read = answering.check_files, []
 
-    def spy(*arguments):
-        written.append(len(read_csv(tmp_path / "out.csv")))
-        return check_files(*arguments)
+    def spy(files, copies):
+        read.append(len(files))
+        if len(read) == 2:
+            raise KeyboardInterrupt
+        return check_files(files, copies)
 
     monkeypatch.setattr(answering, "CHUNK", 16)
     monkeypatch.setattr(answering, "check_files", spy)
+    with pytest.raises(KeyboardInterrupt):
+        predict(finished_run, photos / "test", tmp_path / "out.csv")
+    [partial] = tmp_path.iterdir()
+    assert partial.suffix == ".partial"
+    partial.write_bytes(partial.read_bytes()[:-9])
     rows = predict(finished_run, photos / "test", tmp_path / "out.csv")
-    assert written == [0, 16, 32]
+    assert read == [16, 16, 16, 4]
+    assert [path.name for path in tmp_path.iterdir()] == ["out.csv"]
     for row, stored in zip(rows, read_csv(finished_run / "predictions.csv"), strict=True):
         assert (row["path"], row["label"]) == (stored["path"], stored["label"])
         assert float(row["score"]) == pytest.approx(float(stored["score"]), abs=1e-4)
 
 
-def test_it_replaces_its_own_output_but_no_other_file(finished_run, photos, tmp_path):
-    listed = tmp_path / "mine.csv"
-    listed.write_text(f"path,label\n{photos}/test/red/0.jpg,red\n")
-    with pytest.raises(UserError, match="holds something else"):
-        predict(finished_run, listed, listed)
-    assert listed.read_text().endswith("red\n")
-    assert predict(finished_run, listed, tmp_path / "a.csv") == predict(
-        finished_run, tmp_path / "a.csv", tmp_path / "a.csv"
-    )
+def test_it_replaces_its_own_output_but_no_input_or_other_file(finished_run, photos, tmp_path):
+    picture, mine, own = photos / "test/red/0.jpg", tmp_path / "mine.csv", tmp_path / "own.csv"
+    mine.write_text(text := f"path,label,score\n{picture},red,1\n")
+    rows = predict(finished_run, mine, own)
+    for images, output, reason in [
+        (picture, mine, "something else"),
+        (mine, mine, "own input"),
+        (own, own, "own input"),
+    ]:
+        with pytest.raises(UserError, match=reason):
+            predict(finished_run, images, output)
+    assert (mine.read_text(), read_csv(own)) == (text, rows)
+    assert len(predict(finished_run, picture, own, top_k=1)[0]) == 5
+
+
+@pytest.mark.parametrize("output", ["out.csv", "elsewhere/out.csv"])
+def test_its_output_reads_again_from_any_folder(
+    finished_run, photos, tmp_path, monkeypatch, output
+):
+    monkeypatch.chdir(shutil.copytree(photos, tmp_path / "here"))
+    rows = predict(finished_run, "test", Path(output))
+    monkeypatch.chdir(tmp_path)
+    again = predict(finished_run, f"here/{output}", tmp_path / "again.csv")
+    assert [row["score"] for row in again] == [row["score"] for row in rows]
+    index = read_index(DataSettings(f"here/{output}"))
+    assert (len(index), index.class_names) == (35, ("blue", "green", "red"))
 
 
 def test_every_real_format_is_answered(finished_run, real_data, tmp_path):

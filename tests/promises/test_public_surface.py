@@ -26,7 +26,7 @@ def signature(name, function):
 def python_surface():
     for module in (bcn_keras, layers, losses):
         for name in module.__all__:
-            if (public := getattr(module, name)) is not bcn_keras.UserError:
+            if (public := getattr(module, name)) not in (bcn_keras.UserError, bcn_keras.Run):
                 yield signature(f"{module.__name__}.{name}", public)
             if hasattr(public, "adapt"):
                 yield signature(f"{module.__name__}.{name}.adapt", public.adapt)

@@ -1,10 +1,12 @@
 """The automatic recipe."""
 
+import itertools
 import re
 import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import bcn_keras
 from bcn_keras.cli import flags
@@ -12,11 +14,12 @@ from bcn_keras.data.index import Index, Record
 from bcn_keras.features.cache import FeatureCache
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.pipeline import probing, training
-from bcn_keras.probe import search
+from bcn_keras.probe import examples
 from bcn_keras.probe.design import Design
 from bcn_keras.recipe import idle
 from bcn_keras.recipe.choices import Situation
 from bcn_keras.recipe.plan import Plan
+from bcn_keras.recipe.race import ROUNDS
 from bcn_keras.recipe.settings import TrainSettings
 from tests.helpers import TRAIN_COUNTS, draw, draw_classes, read_json, top_scores
 
@@ -30,7 +33,9 @@ def plan_of(on_gpu=False, picture="", **given):
     ("given", "expected"),
     [
         ({}, {"backbone": "dinov2_small", "start": "ridge", "epochs": 0, "head_epochs": 0}),
-        ({"on_gpu": True}, {"backbone": "dinov2_base"}),
+        ({"on_gpu": True}, {"backbone": "dinov2_base", "recipe": "thorough", "adapter_rank": 8}),
+        ({"on_gpu": True, "recipe": "auto"}, {"backbone": "dinov2_base", "adapter_rank": 0}),
+        ({"adapter_rank": 4}, {"start": "ridge", "loss": "logit_adjusted", "learning_rate": 1e-3}),
         ({"regularizer": "bcn"}, {"start": "lbfgs"}),
         ({"backbone": "resnet18", "rank": 4}, {"fit_mirrored": True, "rank": 4}),
         ({"head": "fisher"}, {"start": "data", "loss": "logit_adjusted", "head_epochs": 50}),
@@ -45,12 +50,28 @@ def test_what_it_fills_in(given, expected):
     assert plan_of(**given).flags.items() >= expected.items()
 
 
-@pytest.mark.parametrize(
-    ("side", "recipe", "size"), [(100, "auto", 224), (900, "auto", 280), (350, "thorough", 336)]
-)
-def test_the_input_grows_only_as_far_as_the_photos(tmp_path, side, recipe, size):
+@pytest.mark.parametrize(("side", "size"), [(100, 224), (900, 280)])
+def test_the_quick_input_grows_only_as_far_as_the_photos(tmp_path, side, size):
     picture = draw(tmp_path / "a.jpg", size=(side, side))
-    assert plan_of(picture=picture, recipe=recipe).pictures.image_size == size
+    assert plan_of(picture=picture, recipe="quick").pictures.image_size == size
+
+
+@pytest.mark.parametrize(
+    ("shape", "given", "expected"),
+    [
+        ((300, 300), {}, {"backbone": 3, "size": 2}),
+        ((300, 100), {}, {"framing": 3, "backbone": 3}),
+        ((300, 100), {"recipe": "quick"}, {}),
+        ((300, 100), {"image_size": 280, "framing": "pad"}, {}),
+        ((300, 100), {"head": "fisher"}, {}),
+        ((300, 100), {"epochs": 1}, {"framing": 3}),
+        ((300, 100), {"backbone": "dinov2_small", "crop_fraction": 1.0}, {}),
+        ((350, 350), {"recipe": "thorough"}, {"backbone": 3, "size": 3, "mirror image": 2}),
+    ],
+)
+def test_the_race_compares_only_what_is_open(tmp_path, shape, given, expected):
+    plan = plan_of(picture=draw(tmp_path / "a.jpg", size=shape), **given)
+    assert {name: len(plan.entrants(name)) for name in ROUNDS if plan.entrants(name)} == expected
 
 
 @pytest.mark.parametrize(
@@ -107,6 +128,7 @@ def test_every_flag_is_always_read_or_says_what_it_needs():
         *("dry_run", "image_size", "framing", "crop_fraction", "backbone", "weights", "mirror"),
         *("head", "gaspp", "start", "head_epochs", "epochs", "cache_features", "rebalance"),
         *("prior_correction", "target_precision", "strategy", "cpu_replicas"),
+        *("second_backbone", "adapter_rank"),
     }
     of_data = TrainSettings().dataset.values().keys()
     assert conditional | always | of_data == TrainSettings().values().keys()
@@ -125,8 +147,7 @@ def test_it_tries_heads_and_regularisers_and_keeps_the_best(finished_run):
     assert {each["head"] for each in tried} == {"average", "fused", "lrbp"}
     assert {each.get("map_stage") for each in tried} == {None, "earlier", "both"}
     assert {each.get("bcn_strength") for each in tried} == {None, 1, 2}
-    best = min(record["search"], key=lambda trial: trial["brier_score"])
-    assert record["flags"].items() >= best["flags"].items()
+    assert record["flags"].items() >= tried[0].items()
     assert record["class_counts"] == list(TRAIN_COUNTS.values())
     assert read_json(finished_run / "metrics.json")["balanced_accuracy"] > 0.95
 
@@ -178,7 +199,7 @@ def test_a_large_set_streams_to_the_same_answers(train, tmp_path, monkeypatch, s
     fixed = {"start": start, "l2": 0.5, "prior_correction": 0.0, "loss": "cross_entropy"}
     fixed["head"] = "fused" if start == "ridge" else "average"
     whole = train(tmp_path / "whole", token_share=0.5, **fixed)
-    monkeypatch.setattr(search, "MAX_ROWS", 30)
+    monkeypatch.setattr(examples, "MAX_ROWS", 30)
     streamed = train(tmp_path / "streamed", token_share=0.5, **fixed)
     x = np.random.default_rng(0).uniform(0, 255, (6, 1, 1, 3)) * np.ones((32, 32, 1))
     logits = [bcn_keras.load_model(run)(x).numpy() for run in (whole, streamed)]
@@ -211,10 +232,27 @@ def test_with_room_for_one_map_it_keeps_the_last(train, tmp_path, empty_cache, m
 def test_the_mirrored_view_caches_only_what_the_winner_reads(
     train, tmp_path, empty_cache, monkeypatch
 ):
-    def last_map_first(trials, workers):
-        return sorted(trials, key=lambda trial: "map_stage" in trial.flags)
-
-    monkeypatch.setattr(probing, "_in_the_chiefs_order", last_map_first)
+    monkeypatch.setattr(probing, "choose", lambda *_: 0)  # The first reads the last map alone.
     train(tmp_path / "run", head="lrbp", l2=0.1)
     cached = [len(list(empty_cache.rglob(f"*.{name}"))) for name in ("earlier_map", "map")]
     assert cached == [38, 2 * 38 + 35]
+
+
+def test_identical_pictures_train_and_untested_classes_are_counted(train, tmp_path):
+    data = draw_classes(tmp_path / "data", {"red": 4, "green": 4, "blue": 1})
+    for number in range(1, 5):
+        shutil.copy(data / "blue/0.jpg", data / f"blue/{number}.jpg")
+    run = bcn_keras.open_run(train(tmp_path / "run", data=data, report=True))
+    assert (run.metrics["balanced_accuracy"], run.metrics["unscored_classes"]) == (1, 1)
+    assert "leaves out 1 of the 3 classes" in repr(run)
+    assert "it would be 66.7%" in repr(run)
+
+
+def test_where_every_class_is_one_picture_repeated_it_trains_and_checks(
+    train, tiny_resnet, tmp_path
+):
+    data = draw_classes(tmp_path / "data", {"red": 1, "blue": 1})
+    for first, number in itertools.product(list(data.glob("*/0.jpg")), range(1, 4)):
+        Image.open(first).save(first.with_name(f"{number}.png"), compress_level=number)
+    assert read_json(train(tmp_path / "run", data=data) / "metrics.json")["top1"] == 1
+    assert bcn_keras.check(data, backbone=tiny_resnet, image_size=32)

@@ -1,4 +1,6 @@
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 import bcn_keras
 from bcn_keras.runs.run import Run
 from bcn_keras.serving.saved_model import export
-from tests.helpers import COLOURS, draw, python, read_csv, read_json
+from tests.helpers import COLOURS, draw, python, read_csv, read_json, touch
 
 # As TF Serving loads it: through a v1 session, with neither this package nor a Keras layer.
 CLIENT = """
@@ -136,3 +138,22 @@ def test_load_model_and_predict_files_agree(finished_run, tmp_path):
     assert green.score == pytest.approx(
         scipy.special.softmax(logits / model.temperature).max(), abs=1e-4
     )
+
+
+def test_an_empty_batch_gets_empty_answers(served):
+    from_bytes = served.signatures["serving_default"](image_bytes=tf.constant([], tf.string))
+    from_pixels = served.signatures["serving_pixels"](pixels=tf.zeros((0, 8, 8, 3), tf.uint8))
+    assert from_bytes["scores"].shape == from_pixels["labels"].shape == (0, 3)
+
+
+def test_a_full_disk_or_a_kill_leaves_the_run_usable(train, finished_run, tmp_path, monkeypatch):
+    def fail(module, draft, *_):
+        touch(Path(draft), "half")
+        raise tf.errors.ResourceExhaustedError(None, None, "No space left on device")
+
+    run = shutil.copytree(finished_run, tmp_path / "run")
+    monkeypatch.setattr(tf.saved_model, "save", fail)
+    with pytest.raises(bcn_keras.UserError, match="No space left"):
+        bcn_keras.open_run(run).export()
+    touch(run, "export/.draft-killed/variables/half")
+    assert not list((train(run) / "export").iterdir())

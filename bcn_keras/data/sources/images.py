@@ -22,19 +22,20 @@ def list_images(settings: ImagesSettings) -> list[str]:
         raise UserError(
             "--images is missing. Give it pictures, a folder, or a file that lists them."
         )
-    is_one = os.path.exists(os.path.expanduser(settings.images))
-    parts = [settings.images] if is_one else [p.strip() for p in settings.images.split(",")]
-    paths = [
-        path
-        for part in map(os.path.expanduser, filter(None, parts))
-        for match in _matches(part)
-        for path in _pictures_in(Path(match), settings)
-    ]
+    named = named_in(settings)
+    paths = [path for each in named for path in _pictures_in(Path(each), settings)]
     if not paths:
         raise UserError(f"--images={settings.images} holds no pictures.")
-    if len(parts) == 1 and not is_one and not os.path.exists(paths[0]):
+    if len(named) == 1 and not os.path.exists(named[0]):
         raise UserError(f"--images={settings.images} does not exist.")
     return paths
+
+
+def named_in(settings: ImagesSettings) -> list[str]:
+    """The files and folders that the flag itself names."""
+    is_one = os.path.exists(os.path.expanduser(settings.images))
+    parts = [settings.images] if is_one else [p.strip() for p in settings.images.split(",")]
+    return [match for part in filter(None, parts) for match in _matches(os.path.expanduser(part))]
 
 
 def _matches(pattern: str) -> list[str]:

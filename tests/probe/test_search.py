@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+
+from bcn_keras.finetune.settings import ObjectiveSettings
+from bcn_keras.metrics.selection import is_clearly_better, simplest_of_the_best
+from bcn_keras.probe import search
+from bcn_keras.probe.candidates import Candidate
+from bcn_keras.probe.design import Design
+from bcn_keras.probe.examples import Examples, Names, sample
+from bcn_keras.probe.trials import choose
+from tests.helpers import normal
+
+LABELS = np.repeat(np.arange(10), 5)
+
+
+def examples_of(parts, names=None, labels=LABELS):
+    design = Design.fit(lambda rows: [{k: x[rows] for k, x in parts.items()}], len(labels), 6, 0)
+    return Examples.load(design, labels, np.arange(len(labels)) % 5, np.bincount(labels), names, 0)
+
+
+def ridge(part="vector", names_weights=(0.0,)):
+    return Candidate({}, {part: 1.0}, "ridge", 0.5, ObjectiveSettings(), names_weights)
+
+
+def unit(x):
+    return x / np.linalg.norm(x, axis=1, keepdims=True)
+
+
+@pytest.mark.parametrize("names", ["right", "shuffled", "all alike"])
+def test_names_count_only_where_they_help(names):
+    meanings = unit(normal(10, 60))
+    pictures = unit(meanings[LABELS] + 0.4 * normal(50, 60, seed=1))
+    texts = {
+        "right": meanings,
+        "shuffled": np.roll(meanings, 1, 0),
+        "all alike": meanings[[0] * 10],
+    }
+    examples = examples_of({"vector": pictures}, Names(pictures, texts[names]))
+    spec = search.SearchSpec((ridge(), ridge(names_weights=(0.0, 5.0, 20.0, 80.0))))
+    plain, named = search.cross_validate(spec, examples)
+    if names == "right":
+        assert named.held_out.accuracy() > plain.held_out.accuracy() + 0.1
+    else:
+        np.testing.assert_array_equal(named.held_out.logits, plain.held_out.logits)
+
+
+def test_the_estimate_owes_nothing_to_the_luck_of_the_winner():
+    """On noise the best of many candidates looks well above chance."""
+    winners, estimates = [], []
+    for seed in range(8):
+        parts = {str(i): normal(50, 8, seed=100 * seed + i) for i in range(30)}
+        spec = search.SearchSpec(tuple(map(ridge, parts)), prefers_simple=False)
+        examples = examples_of(parts, labels=np.arange(50) // 25)
+        trials = search.cross_validate(spec, examples)
+        winners.append(trials[choose(trials, False)].held_out.accuracy())
+        estimates.append(search.estimate(trials, spec, examples).accuracy())
+    assert np.mean(winners) > 0.6
+    assert np.mean(estimates) == pytest.approx(0.5, abs=0.06)
+
+
+def test_the_estimate_is_of_the_head_at_its_stored_rank():
+    labels = np.repeat(np.arange(2), 40)
+    spreads = np.float32([[1.25, 0.8] * 3, [0.8, 1.25] * 3])
+    examples = examples_of({"local": normal(80, 4, 6) * spreads[labels, None]}, labels=labels)
+    whole, cut = (search.SearchSpec((ridge("local"),), rank=rank) for rank in (12, 2))
+    [trial] = search.cross_validate(whole, examples)
+    uncut = search.estimate([trial], whole, examples)
+    assert uncut.brier_score(1) == pytest.approx(trial.brier_score, abs=1e-3)
+    assert search.estimate([trial], cut, examples).brier_score(1) > trial.brier_score + 0.02
+
+
+def test_a_costlier_model_must_win_by_more_than_the_noise():
+    weights, simple, noise = np.full(100, 0.01), np.full(100, 0.5), np.tile([0.3, -0.3], 50)
+    assert not is_clearly_better(simple + noise - 0.029, simple, weights)  # 0.3 / √100 = 0.03.
+    assert simplest_of_the_best([simple + noise - 0.029, simple], [1, 0], weights) == 1
+    assert simplest_of_the_best([simple + noise - 0.031, simple], [1, 0], weights) == 0
+
+
+def test_a_sample_thins_large_classes_before_it_leaves_any_out():
+    labels = np.repeat([0, 1, 2], [100, 30, 2])
+    assert np.bincount(labels[sample(labels, 42, 5, seed=0)]).tolist() == [20, 20, 2]
+    assert len(sample(labels, 6, 5, seed=0)) == 6
