@@ -32,7 +32,7 @@ def test_the_readmes_script_learns_from_real_photos_on_two_replicas(tmp_path, bi
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     [script] = [block for block in blocks if "model.fit" in block]
     assert len([line for line in script.splitlines() if line]) <= 15
-    (tmp_path / "script.py").write_text(script)
+    (tmp_path / "script.py").write_text(script.replace("224", "140"))  # To save time.
     shutil.copytree(birds, tmp_path / "photos")
     python("-c", TWO_CPUS + CHECK, cwd=tmp_path)
 

@@ -54,7 +54,7 @@ def describe_other(weights: Weights, config: Config) -> BackboneSpec:
     if len(shape) == 4:
         return spec
     outputs = ("map", "mean", *["token"] * (math.isqrt(shape[1]) ** 2 < shape[1]))
-    return dataclasses.replace(spec, **dict(TRANSFORMER, outputs=outputs))
+    return dataclasses.replace(dataclasses.replace(spec, **TRANSFORMER), outputs=outputs)
 
 
 def load(spec: BackboneSpec, side: int) -> keras.Model:

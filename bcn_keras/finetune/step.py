@@ -114,7 +114,8 @@ def _pass(stage: Stage, frozen: keras.Model | None, inputs: Any, labels: tf.Tens
 
 def _mixed(stage: Stage, step: tf.Tensor, pixels: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
     """Mixup (Zhang et al. 2018) of a pass with its own reverse. Each picture stays the main one."""
-    draws = np.random.default_rng(stage.sampler.seed).beta(*[stage.spec.mixup] * 2, stage.steps)
+    alpha = stage.spec.mixup
+    draws = np.random.default_rng(stage.sampler.seed).beta(alpha, alpha, stage.steps)
     own = tf.gather(np.maximum(draws, 1 - draws).astype(np.float32), step)
     rows = tf.one_hot(labels, stage.model.output.shape[-1])
     return [own * x + (1 - own) * tf.reverse(x, [0]) for x in (pixels, rows)]

@@ -78,7 +78,7 @@ def probe(plan: Plan, store: FeatureStore, train: Index) -> Probed:
     rivals = sorted((t for t in trials if t.candidate != candidate), key=lambda t: t.brier_score)
     _print_choice(best, rivals if examples.is_whole else [], plan.is_balanced)
     estimate = (
-        functools.partial(search.estimate, trials, spec, examples) if examples.is_whole else None
+        functools.partial(search.estimate, best, spec, examples) if examples.is_whole else None
     )
     return Probed(classifier, plan, best.held_out, estimate, tuple(map(summary, [best, *rivals])))
 

@@ -1,7 +1,7 @@
 """The fixed expansion of a picture's descriptors in which a head is linear."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Self
 
 import numpy as np
@@ -109,9 +109,9 @@ class Loaded:
     def of(cls, parts: Parts) -> "Loaded":
         return cls(parts, {name: part @ part.T for name, part in parts.items()})
 
-    def take(self, rows: np.ndarray, names: Collection[str]) -> "Loaded":
-        kernels = {name: self.kernels[name][np.ix_(rows, rows)] for name in names}
-        return Loaded({name: self.parts[name][rows] for name in names}, kernels)
+    def take(self, rows: np.ndarray) -> "Loaded":
+        kernels = {name: kernel[np.ix_(rows, rows)] for name, kernel in self.kernels.items()}
+        return Loaded({name: part[rows] for name, part in self.parts.items()}, kernels)
 
     def coordinates(self, shares: Shares) -> np.ndarray:
         """Rows with the design's inner products, in no more columns than there are rows."""

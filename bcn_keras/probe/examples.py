@@ -58,6 +58,12 @@ class Examples:
     def is_whole(self) -> bool:
         return len(self.rows) == len(self.labels)
 
+    def take(self, rows: np.ndarray) -> "Examples":
+        """Of a set that is loaded whole."""
+        names = self.names._replace(pictures=self.names.pictures[rows]) if self.names else None
+        kept = self.labels[rows], self.folds[rows], self.counts, np.arange(len(rows))
+        return Examples(self.design, *kept, self.loaded.take(rows), names)
+
     def cosines(
         self, rows: np.ndarray, classes: np.ndarray | slice = slice(None)
     ) -> np.ndarray | float:

@@ -34,7 +34,7 @@ class Bilinear:
         return energies @ np.repeat([1, -1], layer.rank // 2)
 
     def at_rank(self, weights: np.ndarray, rank: int) -> np.ndarray:
-        signs = np.repeat(np.float32([1, -1]), rank // 2)
+        signs = np.repeat([1, -1], rank // 2).astype(np.float32)
         cut = [((v * signs) @ v.T)[self.triangle] for v in self._factors(weights, rank)]
         return (np.stack(cut) * self.doubling).T
 

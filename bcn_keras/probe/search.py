@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bcn_keras.console import progress
+from bcn_keras.console import progress, showing_progress
 from bcn_keras.metrics.calibration import HeldOut, fit_temperature, picture_weights
 from bcn_keras.probe.candidates import Candidate, fit_all
 from bcn_keras.probe.design import Design, Loaded, weighted
@@ -79,30 +79,23 @@ def confirm(candidate: Candidate, spec: SearchSpec, examples: Examples) -> Trial
     return judge(candidate, held_out, cosines, examples.counts, spec.corrections, spec.is_balanced)
 
 
-def estimate(trials: Sequence[Trial], spec: SearchSpec, examples: Examples) -> HeldOut:
-    """Held-out logits of the whole procedure, for a set that was searched whole.
+def estimate(winner: Trial, spec: SearchSpec, examples: Examples) -> HeldOut:
+    """Calibrated logits for the winner's held-out rows, by nested cross-validation.
 
-    Each fold is answered by the candidate that the other folds choose, cut to the stored rank.
+    The whole search runs again without each fold, and its choice, cut to the stored rank, answers
+    that fold. So the luck of the winner plays no part. It is for a set that was searched whole.
     """
-    whole, folds = trials[0].held_out, examples.folds[trials[0].held_out.rows]
-    logits = np.empty_like(whole.logits)
-    for train, test in splits(examples.labels, examples.folds):
-        own = folds == examples.folds[test[0]]
-        trial = trials[choose(trials, spec.prefers_simple, None if own.all() else ~own)]
-        logits[own], shares = trial.held_out.logits[own], trial.candidate.shares
-        if trial.candidate.second_order_parts:
-            fit = _fit_loaded(
-                trial.candidate,
-                examples.loaded.take(train, shares),
-                examples.labels[train],
-                len(examples.counts),
-            )
-            rows = weighted(examples.loaded.take(test, shares).parts, shares)
-            scores = examples.design.at_rank(fit, shares, spec.rank)(rows)
-            logits[own] = trial.mix.logits(scores, examples.cosines(test), examples.counts)
-        # Candidates differ in scale, so each is brought to that of calibrated logits.
-        logits[own] /= fit_temperature(trial.held_out)
-    return whole._replace(logits=logits)
+    logits, pairs = [], splits(examples.labels, examples.folds)
+    for train, test in progress("Estimating the accuracy", len(pairs), "folds", iterable=pairs):
+        with showing_progress(False):
+            trials = cross_validate(spec, rest := examples.take(train)) or [winner]
+        candidate, mix, held_out, _ = trials[choose(trials, spec.prefers_simple)]
+        fit = examples.design.at_rank(solve(candidate, rest), candidate.shares, spec.rank)
+        scores = fit(weighted(examples.take(test).loaded.parts, candidate.shares))
+        logits.append(
+            mix.logits(scores, examples.cosines(test), examples.counts) / fit_temperature(held_out)
+        )
+    return winner.held_out._replace(logits=np.concatenate(logits))
 
 
 def solve(candidate: Candidate, examples: Examples, other_views: Sequence[Design] = ()) -> Linear:
@@ -116,17 +109,9 @@ def solve(candidate: Candidate, examples: Examples, other_views: Sequence[Design
     if other_views:
         parts = [loaded.parts, *(view.load(rows, shares) for view in other_views)]
         loaded = Loaded.of({name: np.concatenate([p[name] for p in parts]) for name in shares})
-    return _fit_loaded(
-        candidate, loaded, np.tile(examples.labels, len(views)), len(examples.counts)
-    )
-
-
-def _fit_loaded(
-    candidate: Candidate, loaded: Loaded, labels: np.ndarray, num_classes: int
-) -> Linear:
-    design = loaded.coordinates(candidate.shares)
-    [fit] = fit_all([candidate], [design], labels, num_classes)
-    return Linear(loaded.design_weights(candidate.shares, design, fit.weights), fit.bias)
+    design, labels = loaded.coordinates(shares), np.tile(examples.labels, len(views))
+    [fit] = fit_all([candidate], [design], labels, len(examples.counts))
+    return Linear(loaded.design_weights(shares, design, fit.weights), fit.bias)
 
 
 def _fit_streamed(

@@ -77,8 +77,7 @@ def judge(
     return min([best, *corrected], key=lambda each: each.brier_score)
 
 
-def choose(trials: Sequence[Trial], prefers_simple: bool, among: np.ndarray | None = None) -> int:
-    """The best, or a simpler head that ties with it, on all held-out pictures or `among` some."""
-    weights = trials[0].held_out.weights * (True if among is None else among)
+def choose(trials: Sequence[Trial], prefers_simple: bool) -> int:
+    """The place of the best, or of a simpler head that ties with it."""
     costs = [prefers_simple * each.candidate.second_order_parts for each in trials]
-    return simplest_of_the_best([each.errors for each in trials], costs, weights / weights.sum())
+    return simplest_of_the_best([each.errors for each in trials], costs, trials[0].held_out.weights)

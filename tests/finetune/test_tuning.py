@@ -73,7 +73,7 @@ def test_mixup_blends_pictures_and_labels_alike():
     pixels, targets = step._mixed(stage, tf.constant(2), tf.eye(4), tf.range(4))
     np.testing.assert_array_equal(pixels, targets)
     assert 0.5 < targets[0, 0] < 1
-    assert targets[0, 3] == pytest.approx(1 - targets[0, 0], abs=1e-6)
+    assert float(targets[0, 0] + targets[0, 3]) == pytest.approx(1)
 
 
 MODERN = {"epochs": 2, "layer_decay": 0.7, "stochastic_depth": 0.3, "mixup": 0.4}

@@ -52,8 +52,8 @@ def test_the_estimate_owes_nothing_to_the_luck_of_the_winner():
         spec = search.SearchSpec(tuple(map(ridge, parts)), prefers_simple=False)
         examples = examples_of(parts, labels=np.arange(50) // 25)
         trials = search.cross_validate(spec, examples)
-        winners.append(trials[choose(trials, False)].held_out.accuracy())
-        estimates.append(search.estimate(trials, spec, examples).accuracy())
+        winners.append((winner := trials[choose(trials, False)]).held_out.accuracy())
+        estimates.append(search.estimate(winner, spec, examples).accuracy())
     assert np.mean(winners) > 0.6
     assert np.mean(estimates) == pytest.approx(0.5, abs=0.06)
 
@@ -64,9 +64,9 @@ def test_the_estimate_is_of_the_head_at_its_stored_rank():
     examples = examples_of({"local": normal(80, 4, 6) * spreads[labels, None]}, labels=labels)
     whole, cut = (search.SearchSpec((ridge("local"),), rank=rank) for rank in (12, 2))
     [trial] = search.cross_validate(whole, examples)
-    uncut = search.estimate([trial], whole, examples)
-    assert uncut.brier_score(1) == pytest.approx(trial.brier_score, abs=1e-3)
-    assert search.estimate([trial], cut, examples).brier_score(1) > trial.brier_score + 0.02
+    uncut = search.estimate(trial, whole, examples)
+    assert uncut.accuracy() == trial.held_out.accuracy()
+    assert search.estimate(trial, cut, examples).brier_score(1) > uncut.brier_score(1) + 0.02
 
 
 def test_a_costlier_model_must_win_by_more_than_the_noise():

@@ -11,7 +11,7 @@ from PIL import Image
 import bcn_keras
 from bcn_keras.cli import flags
 from bcn_keras.data.index import Index, Record
-from bcn_keras.features.cache import FeatureCache
+from bcn_keras.features.store import FeatureStore
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.pipeline import probing, training
 from bcn_keras.probe import examples
@@ -214,7 +214,7 @@ def test_one_picture_a_class_still_trains(train, tmp_path):
 
 
 def test_without_room_for_maps_it_pools_or_streams(train, tmp_path, empty_cache, monkeypatch):
-    monkeypatch.setattr(FeatureCache, "has_room", lambda _, index, names: "map" not in names)
+    monkeypatch.setattr(FeatureStore, "has_room", lambda _, index, names: "map" not in names)
     assert read_json(train(tmp_path / "pooled") / "run.json")["flags"]["head"] == "average"
     assert read_json(train(tmp_path / "streamed", head="lrbp") / "metrics.json")["top1"] > 0.95
     assert not list(empty_cache.rglob("*.map"))
@@ -222,7 +222,7 @@ def test_without_room_for_maps_it_pools_or_streams(train, tmp_path, empty_cache,
 
 def test_with_room_for_one_map_it_keeps_the_last(train, tmp_path, empty_cache, monkeypatch):
     monkeypatch.setattr(
-        FeatureCache, "has_room", lambda _, index, names: "earlier_map" not in names
+        FeatureStore, "has_room", lambda _, index, names: "earlier_map" not in names
     )
     tried = [trial["flags"] for trial in read_json(train(tmp_path / "run") / "run.json")["search"]]
     assert {(each["head"], each.get("map_stage")) for each in tried} >= {("lrbp", None)}
