@@ -11,17 +11,17 @@ from bcn_keras.cli import command
 from bcn_keras.console import log
 from bcn_keras.errors import UserError
 from bcn_keras.options import Options, option
-from experiments.benchmarks import end_to_end, scale, speed
+from experiments.benchmarks import duplicates, end_to_end, scale, speed
 
 
 @dataclass(frozen=True)
 class BenchmarkSettings(Options):
     """Benchmarks"""
 
-    data: str = option("", "A folder that holds grocery/ and birds/. See docs/benchmarks.md.")
+    data: str = option("", "A folder that holds the data sets. See docs/benchmarks.md.")
     peer_python: str = option(".peers/bin/python", "The Python that has requirements-peers.txt.")
     output: str = option("runs/benchmarks", "Keeps each measurement, so that the command resumes.")
-    only: Literal["all", "accuracy", "speed", "layers", "scale"] = option(
+    only: Literal["all", "accuracy", "speed", "layers", "scale", "duplicates"] = option(
         "all", "Which table to make."
     )
     repeats: int = option(3, "How often each side runs.", 1)
@@ -30,12 +30,13 @@ class BenchmarkSettings(Options):
 def _main(given: dict[str, Any]) -> None:
     settings = BenchmarkSettings(**given)
     data, output = Path(settings.data), Path(settings.output).absolute()
-    if settings.only not in ("layers", "scale") and not (data / "grocery").is_dir():
-        raise UserError(f"--data={settings.data} must be a folder that holds grocery/ and birds/.")
+    if settings.only not in ("layers", "scale", "duplicates") and not (data / "grocery").is_dir():
+        raise UserError(f"--data={settings.data} must be the folder of the data sets.")
     output.mkdir(parents=True, exist_ok=True)
     tables = {
         "layers": lambda: speed.layers(output, settings.repeats),
         "scale": lambda: scale.compare(output),
+        "duplicates": duplicates.compare,
         "speed": lambda: speed.against_peers(data, output, settings.peer_python, settings.repeats),
         "accuracy": lambda: end_to_end.compare(
             data, output, settings.peer_python, settings.repeats

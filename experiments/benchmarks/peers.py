@@ -13,7 +13,7 @@ from torchvision import transforms
 
 from experiments.benchmarks.timing import BATCH, SIZE, seconds_per_call, serve
 
-EPOCHS = 10
+EPOCHS, STEPS = 10, 1000  # The fine-tune gets at least this many of both.
 NORMALIZE = [
     transforms.ToTensor(),
     transforms.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD),
@@ -42,8 +42,9 @@ class Pictures(torch.utils.data.Dataset):
 def _splits(manifest: str) -> list[list[tuple[str, int]]]:
     with open(manifest, newline="") as file:
         rows = list(csv.DictReader(file))
+    names = sorted({row["label"] for row in rows})
     return [
-        [(row["path"], int(row["label"])) for row in rows if row["split"] == split]
+        [(row["path"], names.index(row["label"])) for row in rows if row["split"] == split]
         for split in ("train", "test")
     ]
 
@@ -90,31 +91,13 @@ def fine_tune(manifest: str) -> dict[str, float]:
         Pictures(train, _augmented(0.35)), 32, True, drop_last=True
     )
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS * len(loader))
-    for _ in range(EPOCHS):
+    epochs = max(EPOCHS, STEPS // len(loader))
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(loader))
+    for _ in range(epochs):
         for x, y in loader:
             _train_on(model, optimizer, x.contiguous(memory_format=torch.channels_last), y)
             schedule.step()
     return _accuracies(_outputs(model.eval(), test), train, test)
-
-
-def probe(manifest: str) -> dict[str, float]:
-    """Logistic regression on DINOv2-small's class token, with the log prior subtracted."""
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.model_selection import GridSearchCV
-
-    train, test = _splits(manifest)
-    model = _backbone("dinov2_small")
-    seen, unseen = (_outputs(lambda x: model(x).pooler_output, rows) for rows in (train, test))
-    prior = np.log(np.bincount(_labels(train)))
-    # No one penalty suits both sets, and a poor one would make the probe too easy to beat.
-    search = GridSearchCV(
-        LogisticRegression(max_iter=1000),
-        {"C": np.logspace(-3, 2, 6)},
-        scoring=lambda linear, x, y: _balanced_accuracy(linear.decision_function(x) - prior, y),
-        cv=3,  # The rarest classes have three pictures.
-    ).fit(seen, _labels(train))
-    return _accuracies(search.decision_function(unseen), train, test) | search.best_params_
 
 
 def _train_on(model: Any, optimizer: Any, x: torch.Tensor, y: torch.Tensor) -> None:
@@ -161,4 +144,4 @@ def speeds(photos: str) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    serve(fine_tune, probe, speeds)
+    serve(fine_tune, speeds)

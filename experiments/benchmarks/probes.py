@@ -1,0 +1,51 @@
+"""The usual probes, as peers: scikit-learn on a frozen backbone, and SigLIP 2's names alone.
+
+python -m experiments.benchmarks.probes probes RUN
+
+They get the data and the framing of that run, and its features where the cache has them.
+"""
+
+from bcn_keras.runtime import loading_tensorflow
+from experiments.benchmarks.timing import SIZE, serve
+
+with loading_tensorflow():
+    import numpy as np
+    import tensorflow as tf
+    from sklearn.linear_model import RidgeClassifierCV
+    from sklearn.metrics import balanced_accuracy_score
+    from sklearn.preprocessing import normalize
+
+    from bcn_keras.backbones import build_backbone, describe
+    from bcn_keras.data.checking import check_pictures
+    from bcn_keras.data.settings import DataSettings
+    from bcn_keras.data.sources import read_index
+    from bcn_keras.features.names import class_vectors
+    from bcn_keras.features.store import FeatureStore
+    from bcn_keras.runs.run import Run
+
+
+def probes(folder: str) -> dict[str, float]:
+    """Balanced test accuracy. Leave-one-out on the training pictures chooses each penalty."""
+    run, figures = Run.open(folder), {}
+    index = check_pictures(read_index(DataSettings.from_values(run.record.flags)))
+    train, test = index.split("train"), index.split("test")
+    for name in ("dinov2_small", "siglip2_base"):
+        spec, pictures = describe(name), run.pictures.updated(image_size=SIZE)
+        store = FeatureStore(
+            build_backbone(spec, SIZE), pictures, tf.distribute.get_strategy(), True
+        )
+        seen, unseen = store.vectors(train), store.vectors(test)
+        centre = seen.mean(axis=0)
+        ridge = RidgeClassifierCV(np.logspace(-2, 2, 9), class_weight="balanced")
+        answers = ridge.fit(normalize(seen - centre), train.labels).predict(
+            normalize(unseen - centre)
+        )
+        figures[f"{name} probe"] = balanced_accuracy_score(test.labels, answers)
+        if spec.embed_texts:
+            answers = (unseen @ class_vectors(spec, index.class_names).T).argmax(axis=1)
+            figures[f"{name}, names alone"] = balanced_accuracy_score(test.labels, answers)
+    return figures
+
+
+if __name__ == "__main__":
+    serve(probes)
