@@ -23,7 +23,7 @@ with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
 assert model.distribute_strategy.num_replicas_in_sync == 2
 """
 CHECK = """
-test = bcn_keras.load_dataset("photos", split="test")
+test = bcn_keras.load_dataset("photos", split="test", image_size=140)
 assert model.evaluate(test, verbose=0)[1] > 0.7
 """
 

@@ -56,7 +56,7 @@ def describe(backbone: str, weights: str | None = None) -> BackboneSpec:
             return _of_family(source, config)
         spec = _of_family(own, own.read_json("config.json"))
         # A bare file of weights says nothing of its preprocessing, and `backbone` does.
-        rescaling = spec.read_rescaling() if given else None
+        rescaling = spec.read_rescaling() if given else spec.rescaling
         return dataclasses.replace(spec, weights=source, rescaling=rescaling)
 
 

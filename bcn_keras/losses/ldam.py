@@ -23,7 +23,7 @@ class LDAM(LogitLoss):
         label_smoothing: The share of each label that is spread over all the classes.
 
     Example:
-        >>> loss = LDAM([500, 40, 5])([0, 2], np.eye(3)[:2])
+        >>> loss = LDAM([500, 40, 5])(np.array([0, 2]), np.eye(3)[:2])
     """
 
     def __init__(

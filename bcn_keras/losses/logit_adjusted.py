@@ -20,7 +20,7 @@ class LogitAdjusted(LogitLoss):
         label_smoothing: The share of each label that is spread over all the classes.
 
     Example:
-        >>> loss = LogitAdjusted([500, 40, 5], label_smoothing=0.1)([0, 2], np.eye(3)[:2])
+        >>> loss = LogitAdjusted([500, 40, 5], label_smoothing=0.1)(np.array([0, 2]), np.eye(3)[:2])
     """
 
     def __init__(

@@ -16,7 +16,7 @@ class OneVsAllHinge(LogitLoss):
         label_smoothing: The share of each label that is spread over all the classes.
 
     Example:
-        >>> loss = OneVsAllHinge()([0, 2], np.eye(3)[:2])
+        >>> loss = OneVsAllHinge()(np.array([0, 2]), np.eye(3)[:2])
     """
 
     def __init__(self, label_smoothing: float = 0.0, **kwargs: Any) -> None:

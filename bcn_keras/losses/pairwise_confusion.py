@@ -20,7 +20,7 @@ class PairwiseConfusion(LogitLoss):
         label_smoothing: The share of each label that is spread over all the classes.
 
     Example:
-        >>> loss = PairwiseConfusion(strength=1.0)([0, 2], np.eye(3)[:2])
+        >>> loss = PairwiseConfusion(strength=1.0)(np.array([0, 2]), np.eye(3)[:2])
     """
 
     def __init__(self, strength: float = 10.0, label_smoothing: float = 0.0, **kwargs: Any) -> None:

@@ -81,3 +81,9 @@ class ModelSettings(Options):
     @property
     def is_low_rank(self) -> bool:
         return self.head in ("lrbp", "fused")
+
+    @property
+    def has_unit_length(self) -> bool:
+        """Whether the head pools a map into a long vector of length one."""
+        is_bilinear = self.head == "bilinear" and self.bilinear_root == "after"
+        return is_bilinear or self.head in ("maclaurin", "tensor_sketch", "fisher")

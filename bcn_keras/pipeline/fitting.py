@@ -25,6 +25,7 @@ from bcn_keras.pipeline.building import build_classifier
 from bcn_keras.pipeline.probing import Probed, probe
 from bcn_keras.recipe.plan import Plan
 from bcn_keras.recipe.settings import CorrectionSettings
+from bcn_keras.runs.folder import SAVEPOINTS
 
 HOLD_OUT_CLUSTERS = 10
 MAX_CALIBRATION_LOGITS = 2**25
@@ -68,7 +69,10 @@ class Fitted:
 def fit(plan: Plan, index: Index, store: FeatureStore, journal: Journal) -> Fitted:
     """Reads no test picture."""
     held = _with_hold_out(index, plan, store)
-    start = (probe if plan.search else _unsolved)(plan, store, held.split("train"))
+    train = held.split("train")
+    # Among several workers, the chief would only wait for the others to redo their fits.
+    savepoints = journal.folder / SAVEPOINTS if journal.workers.is_alone else None
+    start = probe(plan, store, train, savepoints) if plan.search else _unsolved(plan, store, train)
     fitted = Fitted(start, dataclasses.replace(store, also=()), held)
     is_on_trial = plan.search and "val" in held.splits and plan.has_adapters
     if tuned := (_with_adapters if is_on_trial else _with_stages)(fitted, journal):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,12 +49,13 @@ class Probed(NamedTuple):
     trials: tuple[dict[str, Any], ...] = ()
 
 
-def probe(plan: Plan, store: FeatureStore, train: Index) -> Probed:
+def probe(plan: Plan, store: FeatureStore, train: Index, savepoints: Path | None) -> Probed:
     """Cross-validates the plan's candidates, and solves the best on all training pictures."""
     plan = _within_cache(plan, store, train)
     spec, workers = plan.search, Workers(store.strategy)
     assert spec
     examples = load_examples(plan, store, train, find_folds(plan, store, train))
+    examples = dataclasses.replace(examples, savepoints=savepoints)
     trials = search.cross_validate(spec, examples)
     best = _winner(trials, spec, examples, workers) if trials else None
     candidate = best.candidate if best else spec.candidates[0]

@@ -10,6 +10,7 @@ from bcn_keras.models.classifier import LINEAR
 from bcn_keras.ops.class_weights import adaptive_weights, log_prior
 from bcn_keras.probe import solvers
 from bcn_keras.probe.design import Shares
+from bcn_keras.probe.savepoints import Savepoint
 
 
 class Candidate(NamedTuple):
@@ -41,13 +42,14 @@ def fit_all(
     blocks: Iterable[np.ndarray],
     labels: np.ndarray,
     num_classes: int,
+    savepoint: Savepoint | None = None,
 ) -> list[solvers.Linear]:
     """Fits candidates that have one design matrix and one solver, sharing what work they can."""
     if candidates[0].solver == "ridge":
-        return solvers.ridge(blocks, labels, num_classes, [c.l2 for c in candidates])
+        return solvers.ridge(blocks, labels, num_classes, [c.l2 for c in candidates], savepoint)
     counts = np.bincount(labels, minlength=num_classes)
     problems = [(softmax_loss(c.objective, counts), c.l2) for c in candidates]
-    return solvers.softmax(np.concatenate(list(blocks)), labels, problems)
+    return solvers.softmax(np.concatenate(list(blocks)), labels, problems, savepoint)
 
 
 def softmax_loss(settings: ObjectiveSettings, counts: np.ndarray) -> solvers.SoftmaxLoss:

@@ -1,6 +1,7 @@
 """The training pictures as a search sees them."""
 
 import dataclasses
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -30,6 +31,7 @@ class Examples:
         rows: Those that are searched on: all, or a sample of a large set.
         loaded: Their part of the design.
         names: Where the backbone reads text.
+        savepoints: A folder for the state of the fits on all the rows of a large set.
     """
 
     design: Design
@@ -39,6 +41,7 @@ class Examples:
     rows: np.ndarray
     loaded: Loaded
     names: Names | None
+    savepoints: Path | None = None
 
     @classmethod
     def load(

@@ -11,6 +11,7 @@ from bcn_keras.metrics.calibration import HeldOut, fit_temperature, picture_weig
 from bcn_keras.probe.candidates import Candidate, fit_all
 from bcn_keras.probe.design import Design, Loaded, weighted
 from bcn_keras.probe.examples import MAX_ROWS, Examples, splits
+from bcn_keras.probe.savepoints import Savepoint
 from bcn_keras.probe.solvers import Linear
 from bcn_keras.probe.trials import Trial, choose, judge
 
@@ -118,14 +119,19 @@ def _fit_streamed(
     candidate: Candidate, examples: Examples, rows: np.ndarray, views: Sequence[Design]
 ) -> Linear:
     labels = np.tile(examples.labels[rows], len(views))
+    centres = [examples.design.centres[name] for name in candidate.shares]
+    savepoint = Savepoint.of(examples.savepoints, repr(candidate), rows, labels, *centres)
+    done = int(savepoint.found.get("rows", 0))
 
     def blocks() -> Iterator[np.ndarray]:
-        with progress("Fitting", len(labels)) as bar:
-            for block in (b for view in views for b in view.blocks(rows, candidate.shares)):
-                yield block
-                bar.update(len(block))
+        with progress("Fitting", len(labels), initial=done) as bar:
+            for number, view in enumerate(views):
+                left = rows[max(done - number * len(rows), 0) :]
+                for block in view.blocks(left, candidate.shares):
+                    yield block
+                    bar.update(len(block))
 
-    return fit_all([candidate], blocks(), labels, len(examples.counts))[0]
+    return fit_all([candidate], blocks(), labels, len(examples.counts), savepoint)[0]
 
 
 def _balanced(scores: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> HeldOut:

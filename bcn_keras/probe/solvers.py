@@ -1,7 +1,8 @@
 """Linear classifiers on a design matrix, in NumPy."""
 
+import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -9,7 +10,9 @@ import scipy.optimize
 import scipy.sparse
 import scipy.special
 
+from bcn_keras.console import progress
 from bcn_keras.metrics.calibration import picture_weights
+from bcn_keras.probe.savepoints import Savepoint
 
 ITERATIONS = 40
 CURVATURE = 0.02  # A typical p(1 − p) near the optimum. It only preconditions.
@@ -25,26 +28,32 @@ class Linear(NamedTuple):
 
 
 def ridge(
-    blocks: Iterable[np.ndarray], labels: np.ndarray, num_classes: int, penalties: Sequence[float]
+    blocks: Iterable[np.ndarray],
+    labels: np.ndarray,
+    num_classes: int,
+    penalties: Sequence[float],
+    savepoint: Savepoint | None = None,
 ) -> list[Linear]:
     """Class-balanced least squares on one-hot targets, for each L2 penalty.
 
     It minimises Σ_i w_i ‖x_i W + b − y_i‖² + penalty · ‖W‖², where each class has the same total
     weight and the mean weight is one. Only a columns × columns matrix is kept, whatever the rows.
+    The `blocks` begin after the `rows` that the savepoint has found.
     """
+    savepoint = savepoint or Savepoint()
     shares = picture_weights(labels, balanced=True)
     roots = np.sqrt(shares).astype(np.float32)
     targets = scipy.sparse.csr_array(
         (roots, (np.arange(len(labels)), labels)), (len(labels), num_classes)
     )
-    moment: Any = 0.0
-    cross: Any = 0.0
-    start = 0
+    moment, cross = (savepoint.found.get(name, 0.0) for name in ("moment", "cross"))
+    start = int(savepoint.found.get("rows", 0))
     for block in blocks:
         rows = slice(start, start := start + len(block))
         block = block * roots[rows, None]
         moment += block.T @ block
         cross += (targets[rows].T @ block).T
+        savepoint.offer(start == len(labels), rows=start, moment=moment, cross=cross)
 
     mean, prior = cross.sum(axis=1), np.bincount(labels, shares, num_classes).astype(np.float32)
     moment -= np.outer(mean, mean)
@@ -89,24 +98,35 @@ def _exp(logs: np.ndarray) -> np.ndarray:
 
 
 def softmax(
-    design: np.ndarray, labels: np.ndarray, problems: Sequence[tuple[SoftmaxLoss, float]]
+    design: np.ndarray,
+    labels: np.ndarray,
+    problems: Sequence[tuple[SoftmaxLoss, float]],
+    savepoint: Savepoint | None = None,
 ) -> list[Linear]:
     """Minimises Σ_i loss(x_i W) + penalty / 2 · ‖W‖² by L-BFGS, for each loss and penalty.
 
     It fits no bias: on centred features a bias would mostly learn the long tail's prior.
+    A savepoint is for one problem.
     """
     variances, axes = np.linalg.eigh(design.T @ design)
     rotated = design @ axes
     fits = []
     for loss, penalty in problems:
         stretch = (CURVATURE * np.maximum(variances, 0) + penalty)[:, None] ** -0.5
-        weights = axes @ _minimize(rotated, labels, loss, penalty, stretch)
+        weights = axes @ _minimize(
+            rotated, labels, loss, penalty, stretch, savepoint or Savepoint()
+        )
         fits.append(Linear(weights, np.zeros(weights.shape[1], np.float32)))
     return fits
 
 
 def _minimize(
-    design: np.ndarray, labels: np.ndarray, loss: SoftmaxLoss, penalty: float, stretch: np.ndarray
+    design: np.ndarray,
+    labels: np.ndarray,
+    loss: SoftmaxLoss,
+    penalty: float,
+    stretch: np.ndarray,
+    savepoint: Savepoint,
 ) -> np.ndarray:
     shape = (design.shape[1], len(loss.offsets))
     chunk = LOGITS_AT_ONCE // shape[1]
@@ -123,8 +143,19 @@ def _minimize(
             total, gradient = total + value, gradient + design[rows].T @ slopes
         return total, (stretch * gradient).ravel().astype(np.float64)
 
-    options = {"maxiter": ITERATIONS, "maxcor": 5, "ftol": 1e-5}
-    start = np.zeros(shape).ravel()
-    return weights_at(
-        scipy.optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options=options).x
-    )
+    point = savepoint.found.get("point", np.zeros(shape).ravel())
+    if (done := int(savepoint.found.get("iterations", 0))) == ITERATIONS:
+        return weights_at(point)
+    options = {"maxiter": ITERATIONS - done, "maxcor": 5, "ftol": 1e-5}
+    iterations, title = itertools.count(done + 1), "Minimising" if savepoint.path else None
+    with progress(title, ITERATIONS, "iterations", initial=done) as bar:
+
+        def record(point: np.ndarray) -> None:
+            savepoint.offer(point=point, iterations=next(iterations))
+            bar.update()
+
+        point = scipy.optimize.minimize(
+            objective, point, jac=True, method="L-BFGS-B", options=options, callback=record
+        ).x
+    savepoint.offer(True, point=point, iterations=ITERATIONS)
+    return weights_at(point)

@@ -16,7 +16,16 @@ from bcn_keras.finetune.settings import ObjectiveSettings, StageSpec
 from bcn_keras.models.heads import require_features
 from bcn_keras.models.settings import ModelSettings
 from bcn_keras.probe.search import SearchSpec
-from bcn_keras.recipe import automatic, compatibility, grid, idle, inheritance, race, schedule
+from bcn_keras.recipe import (
+    automatic,
+    compatibility,
+    grid,
+    idle,
+    inheritance,
+    race,
+    rates,
+    schedule,
+)
 from bcn_keras.recipe.choices import Choices, Flags, Situation
 from bcn_keras.recipe.settings import CorrectionSettings, TrainSettings
 from bcn_keras.runs.folder import PATH_FLAGS
@@ -71,6 +80,8 @@ class Plan:
         if choices.is_automatic:
             choices = automatic.completed(choices, specs[0], situation)
             choices = choices.trying({name: old[name] for name in FORMAT_1_CHOICES} if old else {})
+        if not old:
+            choices = rates.with_head_rate(choices)
 
         settings, splits = choices.settings, situation.splits
         for spec in specs:

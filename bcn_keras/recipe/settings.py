@@ -57,7 +57,10 @@ class ScheduleSettings(Options):
     optimizer: Literal["sgd", "adamw"] = option("sgd", "Each makes the same update as PyTorch's.")
     learning_rate: float = option(0.01, "The peak rate, from which a cosine falls to zero.", 0)
     head_learning_rate: float | None = option(
-        None, "The peak rate while the backbone is frozen. Default: --learning_rate.", 0
+        None,
+        "The peak rate while the backbone is frozen. Default: --learning_rate, or without that "
+        "one that suits the head.",
+        0,
     )
     reference_batch_size: int | None = option(
         None, "If set, the rates scale by --batch_size over this.", 1

@@ -20,6 +20,7 @@ MODEL = "model.keras"
 METRICS = "metrics.json"
 FLAGS = "run.flags"
 CHECKPOINTS = "checkpoints"
+SAVEPOINTS = "fits"
 LOGS = "tensorboard"
 LOCK = ".lock"
 
@@ -111,3 +112,4 @@ def finish(folder: Path, model: keras.Model, record: RunRecord, idle: Collection
     flags = {name: value for name, value in record.flags.items() if name not in idle}
     write_text(folder / FLAGS, "\n".join(as_flags(flags)) + "\n")
     dataclasses.replace(record, finished=True, format_version=FORMAT_VERSION).write(folder)
+    remove(folder / SAVEPOINTS)

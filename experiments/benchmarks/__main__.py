@@ -24,7 +24,7 @@ class BenchmarkSettings(Options):
     only: Literal["all", "accuracy", "speed", "layers", "scale", "duplicates"] = option(
         "all", "Which table to make."
     )
-    repeats: int = option(3, "How often each side runs.", 1)
+    repeats: int = option(3, "How often each side of a speed table runs.", 1)
 
 
 def _main(given: dict[str, Any]) -> None:
@@ -38,9 +38,7 @@ def _main(given: dict[str, Any]) -> None:
         "scale": lambda: scale.compare(output),
         "duplicates": duplicates.compare,
         "speed": lambda: speed.against_peers(data, output, settings.peer_python, settings.repeats),
-        "accuracy": lambda: end_to_end.compare(
-            data, output, settings.peer_python, settings.repeats
-        ),
+        "accuracy": lambda: end_to_end.compare(data, output, settings.peer_python),
     }
     for name, make in tables.items():
         if settings.only in ("all", name):

@@ -1,11 +1,9 @@
 """Accuracy and time from photos to a scored test split, start-up included, with no cache."""
 
 import csv
+import itertools
 import json
-import shutil
 import sys
-import tempfile
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +11,8 @@ import numpy as np
 from bcn_keras.console import table
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources import read_index
-from experiments.benchmarks.measurements import KEEP_HEAP, measure, median_and_range
+from bcn_keras.files import remove
+from experiments.benchmarks.measurements import KEEP_HEAP, measure
 
 # Under the folder of data sets: the source, and the imbalance ratio to cut it to.
 DATA_SETS = {
@@ -23,6 +22,7 @@ DATA_SETS = {
     "birds": ("birds", 10),
 }
 RECIPES = ("auto", "quick")
+PEERS = (("dinov2_small", "probe"), ("siglip2_base", "names"), ("siglip2_base", "probe"))
 
 
 def write_manifest(data: Path, name: str, output: Path) -> Path:
@@ -37,40 +37,40 @@ def write_manifest(data: Path, name: str, output: Path) -> Path:
     return manifest
 
 
-def run_ours(manifest: Path, name: str, repeat: int) -> dict[str, float]:
-    stem = manifest.with_name(f"{manifest.stem}-{name}-{repeat}")
-    if not stem.with_suffix(".json").exists():
-        shutil.rmtree(stem, ignore_errors=True)  # Half a run would resume, and seem quick.
-    command = [sys.executable, "-m", "bcn_keras.train", f"--data={manifest}", f"--workdir={stem}"]
-    with tempfile.TemporaryDirectory() as cache:
-        cost = measure(
-            stem.with_suffix(".json"), [*command, f"--recipe={name}"], BCN_KERAS_CACHE=cache
-        )
-    return cost | json.loads((stem / "metrics.json").read_text(encoding="utf-8"))
+def run_ours(manifest: Path, recipe: str) -> dict[str, float]:
+    run = manifest.with_name(f"{manifest.stem}-{recipe}")
+    if not run.with_suffix(".json").exists():  # Half a run would resume, and seem quick.
+        remove(run)
+        remove(run.with_suffix(".cache"))
+    flags = [f"--data={manifest}", f"--workdir={run}", f"--recipe={recipe}"]
+    command = [sys.executable, "-m", "bcn_keras.train", *flags]
+    cost = measure(run.with_suffix(".json"), command, BCN_KERAS_CACHE=run.with_suffix(".cache"))
+    return cost | json.loads((run / "metrics.json").read_text(encoding="utf-8"))
 
 
-def compare(data: Path, output: Path, python: str, repeats: int) -> str:
+def run_probes(manifest: Path) -> dict[str, float]:
+    run = manifest.with_name(f"{manifest.stem}-auto")
+    command = [sys.executable, "-m", "experiments.benchmarks.probes", "probes", run]
+    stored = manifest.with_suffix(".probes.json")
+    return measure(stored, command, BCN_KERAS_CACHE=run.with_suffix(".cache"))
+
+
+def compare(data: Path, output: Path, python: str) -> str:
+    manifests = {name: write_manifest(data, name, output) for name in DATA_SETS}
     rows = [("Data", "Contender", "Balanced accuracy (%)", "Seconds", "Peak memory (GB)")]
-    for data_set in DATA_SETS:
-        manifest, runs = write_manifest(data, data_set, output), defaultdict(list)
-        for repeat in range(repeats):
-            for recipe in RECIPES:
-                runs[f"bcn_keras, {recipe}"].append(run_ours(manifest, recipe, repeat))
-            command = [python, "-m", "experiments.benchmarks.peers", "fine_tune", manifest]
-            stored = output / f"{data_set}-fine_tune-{repeat}.json"
-            runs["timm ResNet-18 fine-tune"].append(measure(stored, command, **KEEP_HEAP))
-        for contender, figures in runs.items():
-            accuracy = median_and_range([100 * run["balanced_accuracy"] for run in figures])
-            seconds = median_and_range([run["seconds"] for run in figures], digits=0)
-            memory = median_and_range([run["peak_gb"] for run in figures])
-            rows.append((data_set, contender, accuracy, seconds, memory))
-        command = [sys.executable, "-m", "experiments.benchmarks.probes", "probes"]
-        probes = measure(
-            output / f"{data_set}-probes.json", [*command, output / f"{data_set}-auto-0"]
-        )
-        rows += [
-            (data_set, k, f"{100 * v:.1f}", "", "")
-            for k, v in probes.items()
-            if k not in ("seconds", "peak_gb")
-        ]
+    for recipe, (name, manifest) in itertools.product(RECIPES, manifests.items()):
+        run = run_ours(manifest, recipe)
+        costs = f"{run['seconds']:.0f}", f"{run['peak_gb']:.1f}"
+        rows.append((name, f"--recipe={recipe}", f"{100 * run['balanced_accuracy']:.1f}", *costs))
+
+    command = [python, "-m", "experiments.benchmarks.peers", "passes"]
+    speeds = measure(output / "passes.json", command, **KEEP_HEAP)
+    for name, manifest in manifests.items():
+        probes = run_probes(manifest)
+        for backbone, method in PEERS:
+            pictures = probes["test"] + (method == "probe") * probes["train"]
+            accuracy = f"{100 * probes[f'{backbone} {method}']:.1f}"
+            rows.append(
+                (name, f"{backbone} {method}", accuracy, f"{pictures / speeds[backbone]:.0f}", "")
+            )
     return table(rows)

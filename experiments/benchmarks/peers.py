@@ -1,19 +1,22 @@
 """What users would run instead, in PyTorch. It runs in the peers' own environment."""
 
-import csv
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import timm
 import torch
+import transformers
 from PIL import Image
 from torchvision import transforms
 
 from experiments.benchmarks.timing import BATCH, SIZE, seconds_per_call, serve
 
-EPOCHS, STEPS = 10, 1000  # The fine-tune gets at least this many of both.
+TRANSFORMERS = {
+    "dinov2_small": "facebook/dinov2-small",
+    "siglip2_base": "google/siglip2-base-patch16-224",
+}
 NORMALIZE = [
     transforms.ToTensor(),
     transforms.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD),
@@ -39,71 +42,25 @@ class Pictures(torch.utils.data.Dataset):
         return self.transform(Image.open(path).convert("RGB")), label
 
 
-def _splits(manifest: str) -> list[list[tuple[str, int]]]:
-    with open(manifest, newline="") as file:
-        rows = list(csv.DictReader(file))
-    names = sorted({row["label"] for row in rows})
-    return [
-        [(row["path"], names.index(row["label"])) for row in rows if row["split"] == split]
-        for split in ("train", "test")
-    ]
-
-
-def _backbone(name: str, **options: Any) -> Any:
-    if name == "dinov2_small":
-        import transformers
-
-        return transformers.AutoModel.from_pretrained("facebook/dinov2-small")
-    model = timm.create_model(f"{name}.a1_in1k", pretrained=True, **options)
+def _backbone(name: str) -> Any:
+    if name in TRANSFORMERS:
+        model = transformers.AutoModel.from_pretrained(TRANSFORMERS[name])
+        return getattr(model, "vision_model", model)
+    model = timm.create_model(f"{name}.a1_in1k", pretrained=True)
     return model.to(memory_format=torch.channels_last)
-
-
-def _outputs(forward: Any, rows: list[tuple[str, int]]) -> np.ndarray:
-    loader = torch.utils.data.DataLoader(Pictures(rows, PLAIN), BATCH)
-    with torch.inference_mode():
-        batches = (x.contiguous(memory_format=torch.channels_last) for x, _ in loader)
-        return np.concatenate([forward(x).numpy().copy() for x in batches])
-
-
-def _balanced_accuracy(scores: np.ndarray, labels: np.ndarray) -> float:
-    weights = 1 / np.bincount(labels)[labels]
-    return float(np.average(scores.argmax(axis=1) == labels, weights=weights))
-
-
-def _labels(rows: list[tuple[str, int]]) -> np.ndarray:
-    return np.array([label for _, label in rows])
-
-
-def _accuracies(logits: np.ndarray, train: list[Any], test: list[Any]) -> dict[str, float]:
-    prior = np.log(np.bincount(_labels(train)))
-    return {
-        "uncorrected": _balanced_accuracy(logits, _labels(test)),
-        "balanced_accuracy": _balanced_accuracy(logits - prior, _labels(test)),
-    }
-
-
-def fine_tune(manifest: str) -> dict[str, float]:
-    """timm's ResNet-18 under AdamW and a cosine, with the log prior subtracted afterwards."""
-    torch.manual_seed(0)
-    train, test = _splits(manifest)
-    model = _backbone("resnet18", num_classes=max(label for _, label in train) + 1)
-    loader = torch.utils.data.DataLoader(
-        Pictures(train, _augmented(0.35)), 32, True, drop_last=True
-    )
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
-    epochs = max(EPOCHS, STEPS // len(loader))
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(loader))
-    for _ in range(epochs):
-        for x, y in loader:
-            _train_on(model, optimizer, x.contiguous(memory_format=torch.channels_last), y)
-            schedule.step()
-    return _accuracies(_outputs(model.eval(), test), train, test)
 
 
 def _train_on(model: Any, optimizer: Any, x: torch.Tensor, y: torch.Tensor) -> None:
     optimizer.zero_grad()
     torch.nn.functional.cross_entropy(model(x), y).backward()
     optimizer.step()
+
+
+def passes() -> dict[str, float]:
+    """Pictures a second through each frozen transformer, which is nearly all of a probe's time."""
+    x = torch.randn(BATCH, 3, SIZE, SIZE)
+    models = {name: torch.inference_mode()(_backbone(name).eval()) for name in TRANSFORMERS}
+    return {name: BATCH / seconds_per_call(partial(model, x)) for name, model in models.items()}
 
 
 def speeds(photos: str) -> dict[str, float]:
@@ -144,4 +101,4 @@ def speeds(photos: str) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    serve(fine_tune, speeds)
+    serve(passes, speeds)

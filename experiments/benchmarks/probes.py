@@ -43,8 +43,8 @@ def probes(folder: str) -> dict[str, float]:
         figures[f"{name} probe"] = balanced_accuracy_score(test.labels, answers)
         if spec.embed_texts:
             answers = (unseen @ class_vectors(spec, index.class_names).T).argmax(axis=1)
-            figures[f"{name}, names alone"] = balanced_accuracy_score(test.labels, answers)
-    return figures
+            figures[f"{name} names"] = balanced_accuracy_score(test.labels, answers)
+    return figures | {"train": len(train), "test": len(test)}
 
 
 if __name__ == "__main__":

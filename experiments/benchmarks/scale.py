@@ -1,4 +1,4 @@
-"""Time and memory to the iNaturalist recipe's first step, on a made-up index of its size."""
+"""The cost of iNaturalist's size, on made-up data: to the recipe's first step, and of a search."""
 
 import contextlib
 import os
@@ -30,13 +30,34 @@ def compare(output: Path) -> str:
             command = [sys.executable, "-m", "experiments.benchmarks.scale", work, folder, count]
             cost = measure(folder / f"{work}.json", command, BCN_KERAS_CACHE=folder / "cache")
         rows.append((f"{count:,}", f"{cost['seconds']:.0f}", f"{cost['peak_gb']:.1f}"))
+    return f"{table(rows)}\n\n{_searches(output)}"
+
+
+def _searches(output: Path) -> str:
+    rows = [("Search", "Classes in the last fits", "Vectors read", "Seconds", "Peak memory (GB)")]
+    for title, stop in {"Stopped in the final fit": 1.3, "Run again": 9}.items():
+        command = [sys.executable, "-m", "experiments.benchmarks.search", "search", output, stop]
+        cost = measure(output / f"search-{stop}.json", command)
+        rows.append(
+            (
+                title,
+                f"{cost['classes']:,}",
+                f"{cost['rows']:,}",
+                f"{cost['seconds']:.0f}",
+                f"{cost['peak_gb']:.1f}",
+            )
+        )
     return table(rows)
+
+
+def class_sizes(count: int) -> np.ndarray:
+    tail = 1 / (np.arange(CLASSES) + 200.0) ** 1.2
+    return np.diff(np.round(count * np.cumsum([0, *tail]) / tail.sum())).astype(int)
 
 
 def prepare(folder: str, count: str) -> dict[str, float]:
     """Writes the index, whose class folders all link to one, and fills the check's cache."""
-    root, tail = Path(folder), 1 / (np.arange(CLASSES) + 200.0) ** 1.2
-    sizes = np.diff(np.round(int(count) * np.cumsum([0, *tail]) / tail.sum())).astype(int)
+    root, sizes = Path(folder), class_sizes(int(count))
     (root / "pictures").mkdir(parents=True, exist_ok=True)
     for number in range(sizes.max()):
         Image.new("RGB", (400, 300), number * 997).save(root / f"pictures/{number:032d}.jpg")

@@ -166,3 +166,9 @@ def test_the_reading_is_reported(tmp_path, caplog):
     for part in ("as class folders", "2 training pictures", "1 test", "cat (1), dog (1)"):
         assert part in caplog.text
     assert "(.cr2): train/cat/4.CR2." in caplog.text
+
+
+def test_a_flag_that_the_layout_does_not_read_is_named(tmp_path, caplog):
+    touch(tmp_path, "cat/1.jpg", "dog/2.jpg")
+    read_index(DataSettings(str(tmp_path), label_column="kind", fold=2, class_depth=1))
+    assert caplog.messages == ["No effect on data in this layout: --label_column, --fold."]

@@ -36,8 +36,6 @@ def test_heads_build_with_or_without_the_gate_and_reload(transformer, tmp_path, 
 
 def test_impossible_heads_are_refused(tiny_resnet, transformer):
     with pytest.raises(UserError, match="class token"):
-        Classifier.build(
-            build_backbone(ModelSettings(tiny_resnet), 32), ModelSettings(head="token"), 3
-        )
+        Classifier.build(build_backbone(describe(tiny_resnet), 32), ModelSettings(head="token"), 3)
     with pytest.raises(UserError, match="GB of weights"):
         Classifier.build(transformer, ModelSettings(head="maclaurin"), 100_000)

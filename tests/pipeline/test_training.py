@@ -62,6 +62,12 @@ def test_every_head_loss_and_sampler_learns(train, narrow_fc, tmp_path, flags):
     assert read_json(run / "metrics.json")["balanced_accuracy"] > 0.85
 
 
+@pytest.mark.parametrize("head", ["bilinear", "maclaurin", "tensor_sketch", "fisher"])
+def test_a_head_of_unit_length_learns_at_its_defaults(train, tmp_path, head):
+    run = train(tmp_path, recipe="none", head=head, epochs=0, cache_features=True, sketch_dim=64)
+    assert read_json(run / "metrics.json")["balanced_accuracy"] > 0.85
+
+
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [

@@ -1,9 +1,11 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
 from bcn_keras.finetune.settings import ObjectiveSettings
 from bcn_keras.metrics.selection import is_clearly_better, simplest_of_the_best
-from bcn_keras.probe import search
+from bcn_keras.probe import savepoints, search
 from bcn_keras.probe.candidates import Candidate
 from bcn_keras.probe.design import Design
 from bcn_keras.probe.examples import Examples, Names, sample
@@ -80,3 +82,37 @@ def test_a_sample_thins_large_classes_before_it_leaves_any_out():
     labels = np.repeat([0, 1, 2], [100, 30, 2])
     assert np.bincount(labels[sample(labels, 42, 5, seed=0)]).tolist() == [20, 20, 2]
     assert len(sample(labels, 6, 5, seed=0)) == 6
+
+
+@pytest.mark.parametrize("solver", ["ridge", "lbfgs"])
+def test_a_stopped_fit_on_a_large_set_goes_on_where_it_was(tmp_path, monkeypatch, solver):
+    monkeypatch.setattr(savepoints, "SECONDS_BETWEEN", 0)
+    monkeypatch.setattr("bcn_keras.probe.design.BLOCK", 16)
+    monkeypatch.setattr("bcn_keras.probe.examples.MAX_ROWS", 20)
+    examples = examples_of({"vector": normal(10, 8)[LABELS] + normal(50, 8, seed=1)})
+    mirrored = examples.design.over(lambda rows: [{"vector": normal(50, 8, seed=2)[rows]}])
+    candidate, offers = ridge()._replace(solver=solver), []
+    offer = savepoints.Savepoint.offer
+
+    def solve(folder, stop_after=None):
+        def counted(*arguments, **state):
+            offers.append(offer(*arguments, **state))
+            if len(offers) == stop_after:
+                raise KeyboardInterrupt
+
+        offers.clear()
+        monkeypatch.setattr(savepoints.Savepoint, "offer", counted)
+        return search.solve(candidate, dataclasses.replace(examples, savepoints=folder), [mirrored])
+
+    expected, steps = solve(None).weights, len(offers)
+    with pytest.raises(KeyboardInterrupt):
+        solve(tmp_path, stop_after=5)
+    tolerance = 1e-6 if solver == "ridge" else 0.05  # L-BFGS learns its curvature anew.
+    np.testing.assert_allclose(solve(tmp_path).weights, expected, atol=tolerance)
+    assert 0 < len(offers) < steps
+    np.testing.assert_allclose(solve(tmp_path).weights, expected, atol=tolerance)
+    assert not offers
+
+    [stored] = tmp_path.iterdir()
+    stored.write_bytes(stored.read_bytes()[:100])
+    np.testing.assert_array_equal(solve(tmp_path).weights, expected)

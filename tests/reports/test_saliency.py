@@ -48,12 +48,12 @@ def colour_detector(spec, size):
         "bias_initializer": keras.initializers.Constant(-0.1),
     }
     x = keras.layers.Conv2D(6, 1, activation="relu", **starts)(pictures)
-    x = keras.layers.AveragePooling2D(2)(keras.layers.AveragePooling2D(7)(x))
-    return keras.Model(pictures, x, name="trunk")
+    earlier = keras.layers.AveragePooling2D(7)(x)
+    return keras.Model(pictures, [keras.layers.AveragePooling2D(2)(earlier), earlier], name="trunk")
 
 
 def describe_detector(weights, config):
-    return BackboneSpec(weights, config, colour_detector, Rescaling(1 / 64), ("map", "mean"))
+    return BackboneSpec(weights, config, colour_detector, Rescaling(1 / 64))
 
 
 def heat_at(heat, corner):

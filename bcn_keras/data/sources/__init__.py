@@ -25,7 +25,7 @@ from bcn_keras.data.sources import (
     tiny_imagenet,
 )
 from bcn_keras.data.sources.archive import Archive
-from bcn_keras.data.sources.layout import OnConflict, Reading, Request
+from bcn_keras.data.sources.layout import LAYOUT_FLAGS, OnConflict, Reading, Request
 from bcn_keras.data.sources.names import look_like_splits
 from bcn_keras.data.sources.tfds import read_tfds
 from bcn_keras.errors import UserError
@@ -78,6 +78,11 @@ def read_index(settings: DataSettings, on_conflict: OnConflict | None = None) ->
         index = cut_long_tail(index, settings.imbalance_ratio, settings.imbalance_seed)
         layout += ", cut to a long tail"
     log.info("%s", printable(f"Read {settings.data} as {layout}.\n{_summary(index)}"))
+    given = [
+        name for name in LAYOUT_FLAGS if getattr(settings, name) != getattr(DataSettings, name)
+    ]
+    if idle := [f"--{name}" for name in given if name not in reading.flags]:
+        log.warning("No effect on data in this layout: %s.", ", ".join(idle))
     return index
 
 

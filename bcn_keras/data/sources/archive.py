@@ -28,6 +28,7 @@ class Archive:
         records: Lists the pictures under that root.
         unless_rearranged: A pattern that must match too, where people move the pictures into
             class folders and leave the lists behind.
+        flags: Those of the user's that `records` reads.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Archive:
     markers: tuple[str, ...]
     records: Callable[[Path, DataSettings], list[Record]]
     unless_rearranged: str = "*"
+    flags: tuple[str, ...] = ()
 
     def find(self, folder: Path) -> Path | None:
         """The root: `folder`, or the folder that the archive made inside it."""
@@ -51,7 +53,7 @@ class Archive:
         if not (root := self.find(request.path)):
             return None
         try:
-            return Reading(self.name, self.records(root, request.settings))
+            return Reading(self.name, self.records(root, request.settings), self.flags)
         except UserError:
             raise
         except FileNotFoundError as error:

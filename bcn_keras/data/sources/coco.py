@@ -23,7 +23,7 @@ def read(request: Request) -> Reading | None:
             f"{request.path} looks like COCO, but {problem}. It needs images with an id and a "
             "file_name, categories with an id and a name, and annotations that join those ids."
         ) from None
-    return Reading("COCO annotations", to_records(request, entries))
+    return Reading("COCO annotations", to_records(request, entries), ("image_root",))
 
 
 def _entries(document: dict[str, Any]) -> list[Entry]:

@@ -22,4 +22,5 @@ ARCHIVE = Archive(
     download="the files of dtd-r1.0.1.tar.gz from https://www.robots.ox.ac.uk/~vgg/data/dtd",
     markers=("labels/train1.txt",),
     records=_records,
+    flags=("fold",),
 )

@@ -44,7 +44,9 @@ def read(request: Request) -> Reading | None:
         for at, place in places.items()
         for path in pictures[at]
     ]
-    return Reading("class folders" + " with folders for the splits" * has_splits, records)
+    return Reading(
+        "class folders" + " with folders for the splits" * has_splits, records, ("class_depth",)
+    )
 
 
 def labels(request: Request) -> dict[str, str]:

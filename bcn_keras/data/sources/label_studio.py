@@ -3,7 +3,7 @@
 from typing import Any
 
 from bcn_keras.data.sources.entries import Entry, to_records
-from bcn_keras.data.sources.layout import Reading, Request
+from bcn_keras.data.sources.layout import TABLE_FLAGS, Reading, Request
 from bcn_keras.data.sources.walk import is_picture_name
 from bcn_keras.errors import UserError, first_line
 
@@ -20,7 +20,7 @@ def read(request: Request) -> Reading | None:
             f"{request.path} looks like an export of Label Studio, but a task is incomplete "
             f"({first_line(error)}). Export it again, and name its picture with --path_column."
         ) from None
-    return Reading("an export of Label Studio", to_records(request, entries))
+    return Reading("an export of Label Studio", to_records(request, entries), TABLE_FLAGS)
 
 
 def _entry(task: dict[str, Any], number: int, request: Request) -> Entry:

@@ -16,16 +16,23 @@ from bcn_keras.errors import UserError
 
 OnConflict = Callable[[Record, str], None]
 
+TABLE_FLAGS = ("path_column", "label_column", "split_column", "group_column", "image_root")
+LAYOUT_FLAGS = (*TABLE_FLAGS, "class_depth", "fold")
+
 
 class NoLabelsError(UserError):
     """A file is no list of labelled pictures at all, as against one with a fault in it."""
 
 
 class Reading(NamedTuple):
-    """The pictures, and the layout in words that can follow "as"."""
+    """The pictures, and the layout in words that can follow "as".
+
+    `flags` are those of `LAYOUT_FLAGS` that this layout reads.
+    """
 
     layout: str
     records: list[Record]
+    flags: tuple[str, ...] = ()
     labels_are_guessed: bool = False
 
 

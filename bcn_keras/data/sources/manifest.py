@@ -10,7 +10,7 @@ from bcn_keras.console import log, some
 from bcn_keras.data.index import Record
 from bcn_keras.data.sources.columns import Columns, find_columns, is_marked
 from bcn_keras.data.sources.entries import Entry, to_records
-from bcn_keras.data.sources.layout import NoLabelsError, Reading, Request
+from bcn_keras.data.sources.layout import TABLE_FLAGS, NoLabelsError, Reading, Request
 from bcn_keras.data.sources.names import split_of
 from bcn_keras.data.sources.table import COLUMN_NAMES, Table, find_table, header_key
 from bcn_keras.data.sources.walk import is_picture_name
@@ -31,7 +31,7 @@ def read(request: Request) -> Reading:
     records = to_records(request, entries)
     _warn_of_joined_labels(request.path, {record.label for record in records})
     _warn_of_unread_splits(request, entries, records)
-    return Reading(_in_words(table, columns), records, columns.label_is_guessed)
+    return Reading(_in_words(table, columns), records, TABLE_FLAGS, columns.label_is_guessed)
 
 
 def _in_words(table: Table, columns: Columns) -> str:

@@ -43,4 +43,5 @@ ARCHIVE = Archive(
     "from http://places2.csail.mit.edu",
     markers=tuple(listing for listing, _ in PARTS.values()),
     records=_records,
+    flags=("image_root",),
 )
