@@ -1,9 +1,9 @@
 """A frozen backbone's features on disk, so that it sees each picture once in all runs.
 
 Each feature of each picture is one file of float32 and a checksum, named by the picture's
-contents, in a folder named by the weights and the preprocessing. Files appear by rename, so a kill
-loses one batch at most, and jobs can share the cache. Workers share the computing, and each keeps
-every result.
+contents, in a folder named by the weights, the preprocessing and the precision. Files appear by
+rename, so a kill loses one batch at most, and jobs can share the cache. Workers share the
+computing, and each keeps every result.
 """
 
 import hashlib
@@ -41,12 +41,18 @@ class FeatureCache:
     """Holds for the backbone's weights as they are when the cache is made."""
 
     def __init__(
-        self, backbone: keras.Model, pictures: PictureSettings, view: View, workers: Workers
+        self,
+        backbone: keras.Model,
+        pictures: PictureSettings,
+        view: View,
+        precision: str,
+        workers: Workers,
     ) -> None:
         self.workers = workers
         self.backbone = backbone
         self.pictures = pictures
         self.view = view
+        self.precision = precision
         self.shapes = {name: tuple(output.shape[1:]) for name, output in backbone.output.items()}
         self.folder = cache_folder("features") / self._key()
         self._verified: set[str] = set()
@@ -76,6 +82,7 @@ class FeatureCache:
             pictures.image_size,
             pictures.crop_fraction,
             pictures.framing,
+            self.precision,
             sorted(self.shapes.items()),
         )
         digest = hashlib.sha256(repr((how, str(normalize.scale), str(normalize.offset))).encode())
@@ -114,7 +121,9 @@ class FeatureCache:
 
     def _compute(self, index: Index, names: Collection[str]) -> None:
         with self.workers.strategy.scope():
-            inference = Inference(for_inference(self.backbone), self.workers.strategy)
+            inference = Inference(
+                for_inference(self.backbone, self.precision), self.workers.strategy
+            )
         pictures, changed = zip(index.files, index.file_digests(), strict=True), []
         for batch in inference(picture_feed(index.files, self.pictures, self.view), "Features"):
             for features in zip(*(batch[name] for name in names), strict=True):

@@ -68,6 +68,7 @@ class FeatureStore:
     Attributes:
         view: Whether they are those of each picture itself, or of it mirrored or turned.
         also: Features that a pass caches beside those asked for, since a later step wants them.
+        precision: What a transformer's blocks compute in. The features are always float32.
     """
 
     backbone: keras.Model
@@ -76,6 +77,7 @@ class FeatureStore:
     use_cache: bool
     view: View = "plain"
     also: tuple[str, ...] = ()
+    precision: str = "float32"
 
     def has_room(self, index: Index, names: Collection[str]) -> bool:
         if not self.use_cache:
@@ -94,7 +96,7 @@ class FeatureStore:
                     return Stream(self._cached(index, names), self.strategy)
             log.warning("The features would not fit on the cache's disk, so they are not kept.")
         with self.strategy.scope():
-            folded = for_inference(self.backbone)
+            folded = for_inference(self.backbone, self.precision)
         feed = picture_feed(index.files, self.pictures, self.view)
         return Stream(feed, self.strategy, (folded,))
 
@@ -109,8 +111,9 @@ class FeatureStore:
     @functools.cached_property
     def _caches(self) -> list[tuple[FeatureCache, dict[str, str]]]:
         """One for each of two joined backbones, so that neither runs twice on a picture."""
+        workers = Workers(self.strategy)
         return [
-            (FeatureCache(member, self.pictures, self.view, Workers(self.strategy)), names)
+            (FeatureCache(member, self.pictures, self.view, self.precision, workers), names)
             for member, names in members(self.backbone)
         ]
 

@@ -56,7 +56,7 @@ def run_stages(
                 rates = _layer_rates(classifier, spec.optimizer.layer_decay)
                 _run(spec, model, inputs, objectives[spec.objective], rates, index, journal)
         if spec.trains_backbone:
-            store = dataclasses.replace(store, use_cache=False)
+            store = dataclasses.replace(store, use_cache=False, precision="float32")
     return store
 
 

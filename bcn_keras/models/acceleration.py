@@ -1,21 +1,38 @@
 """Faster graphs for the same backbone. They are for running, and are never stored in a run."""
 
 import functools
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from bcn_keras.layers.transformer_block import TransformerBlock
 from bcn_keras.ops import Shape, Tensor
 
+CPU_INFO = Path("/proc/cpuinfo")
 
-def for_inference(model: keras.Model) -> keras.Model:
-    """Folds each BatchNorm into the convolution before it, with the weights as they are now."""
+
+def has_bfloat16() -> bool:
+    """Whether the work runs on a CPU that Linux says can multiply in it. Others emulate it."""
+    if tf.config.list_logical_devices("GPU") or os.getenv("TF_ENABLE_ONEDNN_OPTS") != "1":
+        return False
+    return CPU_INFO.exists() and "avx512_bf16" in CPU_INFO.read_text()
+
+
+def for_inference(model: keras.Model, precision: str = "float32") -> keras.Model:
+    """With the weights as they are now, and each BatchNorm folded into the convolution before it.
+
+    A transformer's blocks compute in `precision`.
+    """
     convolutions: dict[int, tuple[Tensor, keras.Layer, Tensor]] = {}
 
     def call(layer: keras.Layer, x: Any, **kwargs: Any) -> Any:
+        if isinstance(layer, TransformerBlock) and precision != "float32":
+            return _copied(layer, precision)(x)
         if _is_channel_norm(layer) and id(x) in convolutions:
             _, convolution, source = convolutions[id(x)]
             return _FoldedConvolution(convolution, layer)(source)
@@ -50,6 +67,13 @@ def rewritten(model: keras.Model, call: Callable[..., Any]) -> keras.Model:
     return keras.models.clone_model(
         model, clone_function=lambda layer: layer, call_function=call_or_descend
     )
+
+
+def _copied(block: TransformerBlock, precision: str) -> TransformerBlock:
+    copy = TransformerBlock.from_config(block.get_config() | {"dtype": precision})
+    copy.build((None, None, block.query.units))
+    copy.set_weights(block.get_weights())
+    return copy
 
 
 def _is_channel_norm(layer: keras.Layer) -> bool:

@@ -19,6 +19,7 @@ from bcn_keras.recipe.plan import Plan
 from bcn_keras.recipe.race import ROUNDS
 
 SHARE_OF_PEAK = 0.6  # What a transformer reaches of the speed of one large product.
+HALF_PRECISION = 0.55  # The time that it then takes in bfloat16.
 STEPS = {
     "head": "train the head",
     "adapters": "train adapters",
@@ -90,6 +91,7 @@ def announce_work(plan: Plan, index: Index, store: FeatureStore) -> None:
     for stage in plan.stages:
         if operations and stage.trains_backbone:
             passes = stage.epochs * (2.2 if stage.trains == "adapters" else 3)
+            passes *= _cost(stage.precision) / _cost(plan.feature_precision)
             log.info(
                 "The %s stage should take %s.",
                 stage.name,
@@ -98,7 +100,13 @@ def announce_work(plan: Plan, index: Index, store: FeatureStore) -> None:
 
 
 def _operations(spec: BackboneSpec, plan: Plan) -> float:
-    return (spec.operations(plan.pictures.image_size) or 0) * (1 + plan.model.mirror)
+    """In float32, or what takes as long."""
+    cost = (1 + plan.model.mirror) * _cost(plan.feature_precision)
+    return cost * (spec.operations(plan.pictures.image_size) or 0)
+
+
+def _cost(precision: str) -> float:
+    return 1 if precision == "float32" else HALF_PRECISION
 
 
 def _duration(operations: float) -> str:

@@ -34,7 +34,14 @@ class Stores:
                 backbone = join(first, *second) if second else first
         # Whichever step makes the first pass, it caches what the head will read too.
         maps = (*plan.model.maps.values(),) if plan.model.reads_maps else ()
-        return FeatureStore(backbone, plan.pictures, self.strategy, plan.cache_features, also=maps)
+        return FeatureStore(
+            backbone,
+            plan.pictures,
+            self.strategy,
+            plan.cache_features,
+            also=maps,
+            precision=plan.feature_precision,
+        )
 
     def _backbone(self, spec: BackboneSpec, plan: Plan) -> keras.Model:
         if not self.download and spec.weights.is_remote:

@@ -16,6 +16,7 @@ from bcn_keras.data.index import Index, Record
 from bcn_keras.data.sources import read_index
 from bcn_keras.errors import UserError
 from bcn_keras.files import require_replaceable
+from bcn_keras.models.acceleration import has_bfloat16
 from bcn_keras.pipeline.building import Stores
 from bcn_keras.pipeline.racing import race
 from bcn_keras.pipeline.settings import AuditSettings
@@ -81,7 +82,8 @@ def _vectors(index: Index, settings: AuditSettings) -> np.ndarray:
         name: getattr(settings, name) for name in ("recipe", "backbone", "weights", "image_size")
     }
     given = {name: value for name, value in named.items() if value is not None}
-    situation = Situation(on_gpu=bool(tf.config.list_physical_devices("GPU"))).with_data(index)
+    on_gpu = bool(tf.config.list_physical_devices("GPU"))
+    situation = Situation(on_gpu=on_gpu, has_bfloat16=has_bfloat16()).with_data(index)
     plan = Plan.make(given, situation)
     stores = Stores(tf.distribute.get_strategy())
     if np.count_nonzero(index.counts()) > 1:

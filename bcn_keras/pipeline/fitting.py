@@ -20,7 +20,7 @@ from bcn_keras.metrics.calibration import (
 from bcn_keras.metrics.selection import is_clearly_better
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.ops.class_weights import log_prior
-from bcn_keras.pipeline import views
+from bcn_keras.pipeline import precision, views
 from bcn_keras.pipeline.building import build_classifier
 from bcn_keras.pipeline.probing import Probed, probe
 from bcn_keras.recipe.plan import Plan
@@ -73,13 +73,16 @@ def fit(plan: Plan, index: Index, store: FeatureStore, journal: Journal) -> Fitt
     # Among several workers, the chief would only wait for the others to redo their fits.
     savepoints = journal.folder / SAVEPOINTS if journal.workers.is_alone else None
     start = probe(plan, store, train, savepoints) if plan.search else _unsolved(plan, store, train)
+    if not precision.is_harmless(start, store, train):
+        exact = dataclasses.replace(store, precision="float32")
+        return fit(plan.insisting(feature_precision="float32"), index, exact, journal)
     fitted = Fitted(start, dataclasses.replace(store, also=()), held)
     is_on_trial = plan.search and "val" in held.splits and plan.has_adapters
     if tuned := (_with_adapters if is_on_trial else _with_stages)(fitted, journal):
         _correct(tuned.classifier, tuned.plan.correction, held.counts())
         journal.workers.share(tuned.classifier.pooling.weights + tuned.classifier.scorer.weights)
         return tuned
-    return fit(plan.without_adapters(), index, store, journal)
+    return fit(plan.insisting(adapter_rank=0), index, store, journal)
 
 
 def _with_stages(fitted: Fitted, journal: Journal) -> Fitted:

@@ -17,6 +17,7 @@ from bcn_keras.distribute.workers import Workers
 from bcn_keras.errors import UserError
 from bcn_keras.finetune.journal import Journal
 from bcn_keras.metrics.scores import Scored, summarize
+from bcn_keras.models.acceleration import has_bfloat16
 from bcn_keras.pipeline import announcing
 from bcn_keras.pipeline.building import Stores
 from bcn_keras.pipeline.faults import explained
@@ -91,6 +92,7 @@ def situation_of(job: Job, index: Index, workers: Workers) -> Situation:
             origin.model  # noqa: B018  (its weights must be made on every replica)
     return Situation(
         on_gpu=uses_gpu(job.hardware),
+        has_bfloat16=workers.is_alone and has_bfloat16(),  # Other machines may lack it.
         replicas=workers.strategy.num_replicas_in_sync,
         origin=origin,
         format_1=workers.on_chief(format_1_request),
@@ -120,6 +122,7 @@ def conclude(fitted: Fitted, record: RunRecord) -> tuple[Run, Scored]:
         record,
         flags=fitted.plan.flags,
         class_norms=np.round(fitted.classifier.class_norms(), 6).tolist(),
+        precision=fitted.store.precision,
         search=list(fitted.start.trials),
         **calibrate(fitted)._asdict(),
     )

@@ -15,6 +15,7 @@ MAX_FACTORS = 2**25  # In `LowRankBilinear`: the rank falls as the classes grow.
 STEPS = 1000  # What a gradient stage gets, within the limits on its epochs.
 LARGER_SIZES = (280, 336, 448)
 ADAPTER_RANK = 8
+WORTH_BFLOAT16 = 250  # Training pictures. With fewer, its check costs what it saves.
 
 
 def is_pretrained(choices: Choices) -> bool:
@@ -51,6 +52,9 @@ def completed(choices: Choices, backbone: BackboneSpec, situation: Situation) ->
     choices = choices.fill(epochs=0)
     if races(choices, situation):
         choices = _with_adapters(choices.fill(image_size=backbone.sizes[0]), backbone)
+        # A released `run.flags` names its start, and must go on training the very same model.
+        if counts.sum() >= WORTH_BFLOAT16 and "start" not in choices.given:
+            choices = choices.fill(feature_precision="bfloat16")
     else:
         choices = _with_views(choices, backbone, situation.typical_side)
     if _can_probe(choices, counts):

@@ -22,6 +22,7 @@ class Situation:
         counts: Training pictures per class.
         splits: The splits that the data has.
         sizes: The (width, height) of a few training pictures.
+        has_bfloat16: Whether a frozen transformer would be faster in it.
         origin: The run of `--init_from`.
         format_1: The request of a format 1 job in the run folder, which goes on by its own rules.
     """
@@ -30,6 +31,7 @@ class Situation:
     splits: frozenset[str] = frozenset({"train"})
     sizes: tuple[tuple[int, int], ...] = ()
     on_gpu: bool = False
+    has_bfloat16: bool = False
     replicas: int = 1
     origin: Run | None = None
     format_1: Flags | None = None

@@ -78,7 +78,7 @@ NEEDS: list[tuple[str, str, Condition]] = [
         lambda s: _loss("cb_focal")(s) or s.objective.reweight_after < 1,
     ),
     (
-        "l2 fit_mirrored token_share second_share names_weight",
+        "l2 fit_mirrored token_share second_share names_weight feature_precision",
         "--start=ridge or lbfgs",
         lambda s: s.probe.start != "data",
     ),

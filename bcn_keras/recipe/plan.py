@@ -47,6 +47,7 @@ class Plan:
         stages: The gradient stages, in order.
         objective: That of the head and full stages.
         correction: What follows training.
+        feature_precision: What a frozen transformer computes in.
         val_fraction: The share of the training pictures to hold out.
         is_balanced: Whether to calibrate for all classes alike.
         raced: The flags that the race has chosen so far.
@@ -61,6 +62,7 @@ class Plan:
     objective: ObjectiveSettings
     correction: CorrectionSettings
     cache_features: bool
+    feature_precision: str
     val_fraction: float
     is_balanced: bool
     seed: int
@@ -108,6 +110,8 @@ class Plan:
         unused = idle.idle_flags(variants)
         if "val" in situation.splits:
             unused["val_fraction"] = "data with no val split"
+        if not (situation.has_bfloat16 and any(spec.blocks for spec in specs)):
+            unused["feature_precision"] = "a transformer on one machine whose CPU has bfloat16"
         reads_names = [_reads_names(variant.model, specs) for variant in variants]
         if not any(reads_names):
             unused["names_weight"] = "the unit token of a backbone that reads text"
@@ -131,6 +135,9 @@ class Plan:
             objective=settings.objective,
             correction=settings.correction,
             cache_features=settings.schedule.cache_features,
+            feature_precision="float32"
+            if "feature_precision" in unused
+            else settings.hardware.feature_precision,
             val_fraction=0.0 if "val_fraction" in unused else settings.val_fraction or 0.0,
             is_balanced=settings.goal == "balanced",
             seed=settings.seed,
@@ -154,8 +161,9 @@ class Plan:
         """Planned afresh, with `flags` chosen wherever the user did not set them."""
         return self.make(self.choices.given, self.situation, self.raced | flags)
 
-    def without_adapters(self) -> Self:
-        return self.make(self.choices.given | {"adapter_rank": 0}, self.situation, self.raced)
+    def insisting(self, **flags: object) -> Self:
+        """Planned afresh, as if the user had given `flags`."""
+        return self.make(self.choices.given | flags, self.situation, self.raced)
 
     def entrants(self, contest: str) -> list[tuple[race.Entrant, Self]]:
         """Those of a round of the race that go with the user's flags, if there is a choice."""

@@ -38,6 +38,7 @@ class RunRecord:
     temperature: float = 1.0
     unsure_below: float = 0.5
     calibrated_on: str | None = None
+    precision: str = "float32"
     class_norms: list[float] = field(default_factory=list)
     history: list[dict[str, Any]] = field(default_factory=list)
     race: list[dict[str, Any]] = field(default_factory=list)

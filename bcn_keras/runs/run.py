@@ -27,7 +27,7 @@ from bcn_keras.features.inference import Inference
 from bcn_keras.features.store import vector_name
 from bcn_keras.metrics.ranking import rank
 from bcn_keras.metrics.scores import TOP_K, Scored, Vocabulary, summarize
-from bcn_keras.models.acceleration import for_inference
+from bcn_keras.models.acceleration import for_inference, has_bfloat16
 from bcn_keras.runs.folder import METRICS, MODEL
 from bcn_keras.runs.record import RunRecord
 
@@ -141,7 +141,8 @@ class Run:
 
     @functools.cached_property
     def _logits(self) -> Inference:
-        return Inference(for_inference(self.model))
+        precision = self.record.precision if has_bfloat16() else "float32"
+        return Inference(for_inference(self.model, precision))
 
     def _outputs(
         self, inference: Inference, images: Images, doing: str

@@ -2,7 +2,7 @@
 
 python -m experiments.benchmarks.probes probes RUN
 
-They get the data and the framing of that run, and its features where the cache has them.
+They get the data, framing and precision of that run, and its features where the cache has them.
 """
 
 from bcn_keras.runtime import loading_tensorflow
@@ -32,7 +32,11 @@ def probes(folder: str) -> dict[str, float]:
     for name in ("dinov2_small", "siglip2_base"):
         spec, pictures = describe(name), run.pictures.updated(image_size=SIZE)
         store = FeatureStore(
-            build_backbone(spec, SIZE), pictures, tf.distribute.get_strategy(), True
+            build_backbone(spec, SIZE),
+            pictures,
+            tf.distribute.get_strategy(),
+            True,
+            precision=run.record.precision,
         )
         seen, unseen = store.vectors(train), store.vectors(test)
         centre = seen.mean(axis=0)
