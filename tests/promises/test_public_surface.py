@@ -65,6 +65,7 @@ def covers(new, old):
     if " --" in old:
         (flag, kinds, default), now = (re.split(": | = ", line) for line in (old, new + ":  = "))
         return [flag, default] == now[:3:2] and {*kinds.split("|")} <= {*now[1].split("|")}
+    new, old = (line.replace("(", "(, ", 1).replace("(, )", "()") for line in (new, old))
     start, end = re.fullmatch(r"(.*?)(, \*\*kwargs\)|\)|)", old).groups()
     return re.fullmatch(re.escape(start) + r"(, \w+=[^,]+)*" + re.escape(end), new)
 
@@ -75,5 +76,7 @@ def test_all_of_the_released_surface_is_kept():
         for name in ("surface.txt", "format_1/surface.txt")
     )
     assert [old for old in released if not any(covers(new, old) for new in today)] == []
+    assert covers("f(a=1, **kwargs)", "f(**kwargs)")
+    assert not covers("f(a, **kwargs)", "f(**kwargs)")
     assert not covers("f(a, b)", "f(a)")
     assert not covers("train --x: a = 'a'", "train --x: a|b = 'a'")
