@@ -14,7 +14,7 @@ from bcn_keras.probe import solvers
 from bcn_keras.probe.examples import FOLDS
 
 VALUES_AT_ONCE = 2**24
-NEIGHBOURS, LINKS, SEARCH_WIDTH = 20, 16, 48
+NEIGHBOURS, LINKS, BUILD_WIDTH, SEARCH_WIDTH = 20, 32, 56, 32
 PENALTY = 0.5
 CALIBRATED_ON = 2000
 # A label is doubted where it gets less than the first probability, and one rival over the second.
@@ -36,10 +36,10 @@ def near_duplicates(index: Index, vectors: np.ndarray) -> Iterator[Finding]:
 def nearest(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The cosines and rows of each unit vector's nearest, itself among them, or -1 for none.
 
-    A graph of neighbours finds nearly all of them, in a time that grows about as the rows do.
+    A graph of neighbours finds nearly all of them, in far less time than comparing every pair.
     """
     graph = faiss.IndexHNSWFlat(vectors.shape[1], LINKS, faiss.METRIC_INNER_PRODUCT)
-    graph.hnsw.efSearch = SEARCH_WIDTH
+    graph.hnsw.efConstruction, graph.hnsw.efSearch = BUILD_WIDTH, SEARCH_WIDTH
     graph.add(vectors)
     return graph.search(vectors, NEIGHBOURS)
 
