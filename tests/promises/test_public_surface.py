@@ -65,6 +65,7 @@ def covers(new, old):
     if " --" in old:
         (flag, kinds, default), now = (re.split(": | = ", line) for line in (old, new + ":  = "))
         return [flag, default] == now[:3:2] and {*kinds.split("|")} <= {*now[1].split("|")}
+    # A comma before the first argument too, so that all of them match alike.
     new, old = (line.replace("(", "(, ", 1).replace("(, )", "()") for line in (new, old))
     start, end = re.fullmatch(r"(.*?)(, \*\*kwargs\)|\)|)", old).groups()
     return re.fullmatch(re.escape(start) + r"(, \w+=[^,]+)*" + re.escape(end), new)
