@@ -8,6 +8,7 @@ COMMANDS = [
     "explain",
     "export",
     "predict",
+    "serve",
     "train",
 ]
 
@@ -19,6 +20,7 @@ py_library(
     visibility = ["//visibility:public"],
     deps = [
         "@pypi//absl_py",
+        "@pypi//ai_edge_litert",
         "@pypi//charset_normalizer",
         "@pypi//faiss_cpu",
         "@pypi//filelock",
@@ -31,19 +33,25 @@ py_library(
         "@pypi//keras_hub",
         "@pypi//matplotlib",
         "@pypi//numpy",
+        "@pypi//onnx",
+        "@pypi//onnxruntime",
         "@pypi//openpyxl",
         "@pypi//pillow",
         "@pypi//pillow_heif",
+        "@pypi//python_multipart",
         "@pypi//safetensors",
         "@pypi//scikit_image",
         "@pypi//scikit_learn",
         "@pypi//scipy",
         "@pypi//sentencepiece",
+        "@pypi//starlette",
         "@pypi//tensorboard",
         "@pypi//tensorflow",
         "@pypi//tensorflow_datasets",
+        "@pypi//tf2onnx",
         "@pypi//tifffile",
         "@pypi//tqdm",
+        "@pypi//uvicorn",
     ],
 )
 
@@ -62,6 +70,7 @@ py_library(
     name = "test_support",
     testonly = True,
     srcs = glob(["experiments/**/*.py"]) + [
+        "tests/browsing.py",
         "tests/checkpoints.py",
         "tests/conftest.py",
         "tests/data/reading.py",
@@ -81,6 +90,7 @@ py_library(
         ":library",
         "@pypi//build",
         "@pypi//flit_core",
+        "@pypi//httpx",
         "@pypi//hypothesis",
         "@pypi//pytest",
         "@pypi//selenium",

@@ -31,14 +31,12 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The API is imported on first use, so that the layers work without TensorFlow."""
+    """The API is imported on first use, so that the layers need none of its libraries."""
     if name not in __all__:
         raise AttributeError(f"module 'bcn_keras' has no attribute {name!r}")
-    from bcn_keras.runtime import loading_tensorflow
+    from bcn_keras import api
 
-    with loading_tensorflow():
-        from bcn_keras import api
-    globals().update({each: getattr(api, each) for each in __all__})
+    globals().update({each: getattr(api, each) for each in __all__ if each != "UserError"})
     return globals()[name]
 
 

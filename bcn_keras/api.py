@@ -8,41 +8,32 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import keras
 import numpy as np
-import tensorflow as tf
 
-from bcn_keras import backbones
 from bcn_keras.audit.findings import Finding
-from bcn_keras.console import log, showing_progress
+from bcn_keras.console import showing_progress
 from bcn_keras.data.in_memory import Images
-from bcn_keras.errors import UserError, as_user_errors
-from bcn_keras.pipeline import (
-    checking,
-    compression,
-    datasets,
-    evaluation,
-    explanation,
-    prediction,
-    settings,
-    training,
-)
+from bcn_keras.errors import as_user_errors
+from bcn_keras.pipeline import prediction, settings
 from bcn_keras.recipe.settings import TrainSettings
 from bcn_keras.runs import run as stored
 from bcn_keras.runs.run import Prediction
-from bcn_keras.serving import saved_model
+from bcn_keras.runtime import load_tensorflow
+
+if TYPE_CHECKING:
+    import keras
+    import tensorflow as tf
 
 PathLike = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
-def _job(progress: bool) -> Iterator[None]:
-    if keras.backend.backend() != "tensorflow":
-        raise UserError(
-            "Only the layers and losses run on any back end. Set KERAS_BACKEND=tensorflow."
-        )
+def _job(progress: bool, tensorflow: bool = True) -> Iterator[None]:
+    """Jobs are imported inside, so that answering need not wait for TensorFlow to load."""
+    if tensorflow:
+        load_tensorflow()
     with showing_progress(progress), as_user_errors():
         yield
 
@@ -69,12 +60,12 @@ class Run(stored.Run):
             top_k: How many labels and scores each picture gets.
             progress: Whether to show a progress bar.
         """
-        with _job(progress):
+        with _job(progress, tensorflow=False):
             return list(self.answers(images, top_k))
 
     def embed(self, images: Images, *, progress: bool = True) -> np.ndarray:
         """The backbone's vector of each of the `images`, (pictures, width)."""
-        with _job(progress):
+        with _job(progress, tensorflow=False):
             return self.vectors(images)
 
     def write_predictions(
@@ -87,7 +78,7 @@ class Run(stored.Run):
     ) -> None:
         """The `predict` command: a CSV file that is written as the answers come."""
         asked = settings.PredictSettings.from_keywords(flags | {"images": images, "output": output})
-        with _job(progress):
+        with _job(progress, tensorflow=False):
             prediction.predict(self, asked)
 
     def evaluate(
@@ -96,12 +87,16 @@ class Run(stored.Run):
         """Scores labelled pictures, writes a report to `output`, and gives the figures."""
         asked = settings.EvaluateSettings.from_keywords(flags | {"data": data})
         with _job(progress):
+            from bcn_keras.pipeline import evaluation
+
             return evaluation.evaluate(self, asked)
 
     def explain(self, images: PathLike = "", *, progress: bool = True, **flags: Any) -> list[Path]:
         """Draws where the model finds each picture's answer, and gives the PNG files' paths."""
         asked = settings.ExplainSettings.from_keywords(flags | {"images": images})
         with _job(progress):
+            from bcn_keras.pipeline import explanation
+
             return explanation.explain(self, asked)
 
     def compress(self, output: PathLike = "", *, progress: bool = True, **flags: Any) -> "Run":
@@ -110,16 +105,28 @@ class Run(stored.Run):
             flags | {"output": output, "workdir": self.folder}
         )
         with _job(progress):
+            from bcn_keras.pipeline import compression
+
             compression.compress(self, asked)
             return Run.open(output)
 
-    def export(self, export_dir: PathLike | None = None, **flags: Any) -> Path:
-        """Writes a SavedModel as the next numbered folder of `export_dir`, and gives its path."""
+    def export(
+        self, export_dir: PathLike | None = None, *, progress: bool = True, **flags: Any
+    ) -> Path:
+        """Writes a SavedModel, or the `format` asked for, checks it, and gives its folder."""
         asked = settings.ExportSettings.from_keywords(flags | {"export_dir": export_dir})
-        with _job(progress=False):
-            folder = Path(asked.export_dir or self.folder / "export").expanduser()
-            log.info("Exported to %s", version := saved_model.export(self, folder, asked.top_k))
-            return version
+        with _job(progress):
+            from bcn_keras.pipeline import exporting
+
+            return exporting.export(self, asked)
+
+    def serve(self, **flags: Any) -> None:
+        """Answers requests over HTTP until it is stopped."""
+        asked = settings.ServeSettings.from_keywords(flags)
+        with _job(progress=False, tensorflow=False):
+            from bcn_keras.pipeline import serving
+
+            serving.serve(self, asked)
 
 
 def fit(
@@ -141,6 +148,8 @@ def fit(
     """
     given = TrainSettings.given(flags | {"data": data, "workdir": workdir})
     with _job(progress):
+        from bcn_keras.pipeline import training
+
         return Run.open(workdir) if training.train(given) else None
 
 
@@ -166,12 +175,14 @@ def check(
     """
     asked = settings.AuditSettings.from_keywords(flags | {"data": data, "output": output or ""})
     with _job(progress):
+        from bcn_keras.pipeline import checking
+
         return checking.check_data(asked)
 
 
 def load_backbone(
     name: PathLike, image_size: int | None = None, weights: PathLike | None = None
-) -> keras.Model:
+) -> "keras.Model":
     """A pretrained model from RGB pixels, (batch, size, size, 3) and 0 to 255, to named features.
 
     It gives a dict: `map` (batch, h, w, c), its `mean` (batch, c), an `earlier_map`, and for a
@@ -185,6 +196,9 @@ def load_backbone(
     Example:
         >>> token = bcn_keras.load_backbone("dinov2_small")(keras.Input((224, 224, 3)))["token"]
     """
+    load_tensorflow()
+    from bcn_keras import backbones
+
     spec = backbones.describe(os.fspath(name), os.fspath(weights or ""))
     return backbones.build_backbone(spec, image_size or spec.sizes[0])
 
@@ -197,7 +211,7 @@ def load_dataset(
     *,
     progress: bool = True,
     **flags: Any,
-) -> tf.data.Dataset:
+) -> "tf.data.Dataset":
     """Batches of (pixels, labels): floats from 0 to 255, (batch, size, size, 3), and integers.
 
     The training split is shuffled and augmented afresh in each epoch. The result has the
@@ -217,10 +231,12 @@ def load_dataset(
     named = {"data": data, "split": split, "image_size": image_size, "batch_size": batch_size}
     asked = settings.DatasetSettings.from_keywords(flags | named)
     with _job(progress):
+        from bcn_keras.pipeline import datasets
+
         return datasets.load(asked)
 
 
-def load_model(run_folder: PathLike) -> keras.Model:
+def load_model(run_folder: PathLike) -> "keras.Model":
     """The run's model, from RGB pixels (0 to 255) to logits.
 
     It has the attributes `image_size`, `framing`, `class_names` and `temperature`. Calibrated

@@ -54,17 +54,24 @@ def remove(path: Path) -> None:
     path.unlink(missing_ok=True)
 
 
-def require_replaceable(path: Path, mark: str, inputs: Iterable[str | None] = ()) -> None:
+def require_replaceable(
+    path: Path, mark: str, inputs: Iterable[str | None] = (), flag: str = "output"
+) -> None:
     """An output may replace an earlier one, known by the pattern `mark`, and no other file."""
     if path.is_dir():
-        raise UserError(f"{path} is a folder. Give another --output.")
+        raise UserError(f"{path} is a folder. Give another --{flag}.")
     if not path.is_file():
         return
     if any(each and os.path.isfile(each) and path.samefile(each) for each in inputs):
-        raise UserError(f"{path} is this command's own input. Give another --output.")
+        raise UserError(f"{path} is this command's own input. Give another --{flag}.")
     with path.open(encoding="utf-8", errors="replace") as file:
         if (start := file.read(MARK_LENGTH)) and not re.match(mark, start):
-            raise UserError(f"{path} holds something else. Give another --output.")
+            raise UserError(f"{path} holds something else. Give another --{flag}.")
+
+
+def size_of(path: Path) -> int:
+    """The bytes of a file, or of all in a folder but the hidden ones."""
+    return sum(each.stat().st_size for each in (path, *path.rglob("[!.]*")) if each.is_file())
 
 
 def printable(text: str) -> str:

@@ -1,25 +1,57 @@
-"""Loading TensorFlow quietly."""
+"""Loading TensorFlow quietly, and only for the jobs that need it."""
 
 import contextlib
+import functools
 import gc
 import logging
 import os
 import tempfile
 from collections.abc import Iterator
 
+from bcn_keras.console import log
+from bcn_keras.errors import UserError
+from bcn_keras.hardware import nvidia_gpus
+
 ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
     "TF_ENABLE_ONEDNN_OPTS": "1",  # Off by default on AMD, where it is a third faster too.
     "NO_GCE_CHECK": "true",  # Keeps TFDS from asking whether it runs on Google Cloud.
     "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",  # Or it takes all of every GPU's memory at once.
+    "ORT_DISABLE_TELEMETRY": "1",  # Or ONNX Runtime reports its use to Microsoft.
 }
+
+
+def set_environment() -> None:
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+
+
+@functools.cache
+def load_tensorflow() -> None:
+    """Call it before importing a module that imports Keras or TensorFlow."""
+    with loading_tensorflow():
+        import keras
+        import tensorflow as tf
+
+        has_gpu = tf.config.list_physical_devices("GPU")
+    if keras.backend.backend() != "tensorflow":
+        raise UserError(
+            "Only the layers and losses run on any back end. Set KERAS_BACKEND=tensorflow."
+        )
+    if not has_gpu and (present := nvidia_gpus()):
+        log.warning(
+            "This machine has a GPU (%s), but TensorFlow cannot use it, so the CPU does the work. "
+            "Install its CUDA libraries: pip install 'bcn_keras[gpu]'.",
+            present[0],
+        )
 
 
 @contextlib.contextmanager
 def loading_tensorflow() -> Iterator[None]:
     """Imports made inside get this package's defaults, and print nothing unless they fail."""
-    for name, value in ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
+    set_environment()
     # TensorFlow's first lines come from C++, before it reads any setting for its logs.
     with tempfile.TemporaryFile() as noise, os.fdopen(os.dup(2), "wb") as terminal:
         os.dup2(noise.fileno(), 2)

@@ -59,9 +59,14 @@ def _writer(file: TextIO) -> Write:
     return lambda row: writer.writerow(map(_cell, row))
 
 
+def as_written(text: str) -> str:
+    """A user's text must not run as a formula."""
+    return f"'{text}" if text.lstrip(" ").startswith(FORMULA_STARTS) else text
+
+
 def _cell(value: object) -> object:
-    if isinstance(value, str):  # A user's text must not run as a formula.
-        return f"'{value}" if value.lstrip(" ").startswith(FORMULA_STARTS) else value
+    if isinstance(value, str):
+        return as_written(value)
     if isinstance(value, bool):
         return str(value).lower()
     return f"{value:.6f}" if isinstance(value, float) else value

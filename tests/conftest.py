@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 from pathlib import Path
 
 import hypothesis
@@ -62,6 +63,21 @@ def photos(tmp_path_factory):
 @pytest.fixture(scope="session")
 def birds(real_data, tmp_path_factory):
     return helpers.copy_birds(real_data, tmp_path_factory.mktemp("birds"))
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from selenium import webdriver
+
+    from tests.browsing import OFFLINE
+
+    if not (driver := shutil.which("chromedriver")):
+        pytest.skip("The pages' tests need Chromium and chromedriver.")
+    options = webdriver.ChromeOptions()
+    for argument in OFFLINE:
+        options.add_argument(argument)
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
+        yield browser
 
 
 def _preset(tmp_path_factory, class_name, **config):

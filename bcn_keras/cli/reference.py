@@ -12,6 +12,7 @@ from bcn_keras.pipeline.settings import (
     ExplainSettings,
     ExportSettings,
     PredictSettings,
+    ServeSettings,
 )
 from bcn_keras.recipe.settings import TrainSettings
 
@@ -23,6 +24,7 @@ COMMANDS: dict[str, type[Options]] = {
     "explain": ExplainSettings,
     "compress": CompressSettings,
     "export": ExportSettings,
+    "serve": ServeSettings,
     "cache": CacheSettings,
 }
 PREFACE = """# Flags

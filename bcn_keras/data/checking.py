@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import os
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,18 +11,18 @@ from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from PIL import UnidentifiedImageError
 
 from bcn_keras.console import log, progress, some
 from bcn_keras.data.conversion import convert, needs_conversion
 from bcn_keras.data.decoding import decode
-from bcn_keras.data.depth import RULE
+from bcn_keras.data.depth import warn_of_guesses
 from bcn_keras.data.index import Index, digest_of
 from bcn_keras.data.known_good import KnownGood, stamp
-from bcn_keras.errors import UserError, first_line
+from bcn_keras.data.pixels import UnreadableError, decoding, read_file
+from bcn_keras.errors import UserError
 from bcn_keras.files import atomic, cache_folder
+from bcn_keras.hardware import cores
 
-MAX_FILE_BYTES = 2**30
 CHUNK = 512  # Pictures between two writes to the cache.
 GUESSED = ".guessed.png"  # Ends the name of a copy whose brightness is a guess.
 
@@ -70,7 +69,7 @@ def check_files(paths: Sequence[str], copies: Path) -> Iterator[Checked]:
     """Checks in parallel. A good file is remembered in `copies` until its size or time differs."""
     check = functools.partial(_check, copies=copies, decode_small=_small_decoder())
     guessed = []
-    with contextlib.closing(KnownGood(copies)) as known, ThreadPoolExecutor(os.cpu_count()) as pool:
+    with contextlib.closing(KnownGood(copies)) as known, ThreadPoolExecutor(cores()) as pool:
         for start in range(0, len(paths), CHUNK):
             chunk = paths[start : start + CHUNK]
             stamps = {path: stamp(path) for path in chunk}
@@ -89,12 +88,7 @@ def check_files(paths: Sequence[str], copies: Path) -> Iterator[Checked]:
             )
             guessed += [path for path in chunk if results[path].file.endswith(GUESSED)]
             yield from map(results.__getitem__, chunk)
-    if guessed:
-        log.warning(
-            "These pictures do not say which value is white: %s. %s If their brightness must "
-            "compare, save them with 8 bits on one scale.",
-            *(some(guessed, 3), RULE),
-        )
+    warn_of_guesses(guessed)
 
 
 @functools.cache
@@ -105,24 +99,16 @@ def _small_decoder() -> Callable[[tf.Tensor], tf.Tensor]:
 
 def _check(path: str, copies: Path, decode_small: Callable[[tf.Tensor], tf.Tensor]) -> Checked:
     try:
-        if os.path.getsize(path) > MAX_FILE_BYTES:
-            return Checked(problem="over the limit of 1 GB")
-        contents = Path(path).read_bytes()
-    except (OSError, ValueError) as error:
-        return Checked(problem=getattr(error, "strerror", "not a path").lower())
-    if not contents:
-        return Checked(problem="empty file")
-    if not needs_conversion(contents):
-        with contextlib.suppress(tf.errors.OpError, UnicodeDecodeError):  # They quote raw bytes.
-            decode_small(tf.constant(contents))
-            return Checked(path, digest_of(contents))
-
-    try:
-        plain, is_guess = convert(contents)
-    except UnidentifiedImageError:
-        return Checked(problem="not a picture")
-    except Exception as error:  # Each of Pillow's decoders fails in a way of its own.
-        return Checked(problem=first_line(error))
+        contents = read_file(path)
+        if not needs_conversion(contents):
+            # The errors quote raw bytes.
+            with contextlib.suppress(tf.errors.OpError, UnicodeDecodeError), tf.device("CPU"):
+                decode_small(tf.constant(contents))
+                return Checked(path, digest_of(contents))
+        with decoding():
+            plain, is_guess = convert(contents)
+    except UnreadableError as error:
+        return Checked(problem=str(error))
     # Named by its own contents, so that features of another way of converting are not reused.
     copy = copies / (digest_of(plain) + (GUESSED if is_guess else ".png"))
     with atomic(copy) as draft:

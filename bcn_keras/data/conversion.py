@@ -10,13 +10,14 @@ import numpy as np
 import pillow_heif
 from PIL import Image, ImageOps
 
-from bcn_keras.data.decoding import MAX_PIXELS
 from bcn_keras.data.depth import Shown, to_8_bits
+from bcn_keras.data.limits import MAX_PIXELS
 from bcn_keras.data.profiles import changes_colours, to_srgb
 from bcn_keras.data.tiff import read_tiff
 
 MAX_SHORTER_SIDE = 1024  # Over twice the papers' largest input.
 JPEG_START, JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+NATIVE_STARTS = (JPEG_START, b"\x89PNG", b"GIF8", b"RIFF", b"BM")  # What TensorFlow decodes.
 # Bytes that a JPEG decoder takes for pixels if it still lacks some, whichever restart it awaits.
 JPEG_NOISE = b"".join(bytes([*range(7, 255, 5), 0xFF, 0xD0 + n % 8]) for n in range(9))
 
@@ -44,28 +45,44 @@ def needs_conversion(contents: bytes) -> bool:
 
 
 def convert(contents: bytes) -> Converted:
-    """The first frame as upright 8-bit sRGB, with any transparency laid on white."""
-    picture, is_guess = read_tiff(contents) or _read(contents)
-    ImageOps.exif_transpose(picture, in_place=True)
-    picture = to_srgb(picture)
-    if picture.mode == "RGBA":
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)
-    picture = picture.convert("RGB")
-    if min(picture.size) > MAX_SHORTER_SIDE:
-        picture = ImageOps.cover(picture, (MAX_SHORTER_SIDE, MAX_SHORTER_SIDE))
+    picture, is_guess = _copy(contents)
     picture.info.clear()
     png = io.BytesIO()
     picture.save(png, "PNG", compress_level=1)
     return Converted(png.getvalue(), is_guess)
 
 
+def as_trained(contents: bytes, min_side: int) -> Shown:
+    """The picture that `decoding.decode` gives, of the file itself or of its plain copy."""
+    if contents.startswith(NATIVE_STARTS) and not needs_conversion(contents):
+        return _shown(contents, min_side, "black" if contents.startswith(b"GIF8") else "white")
+    return _copy(contents)
+
+
+def _copy(contents: bytes) -> Shown:
+    picture, is_guess = _shown(contents, MAX_SHORTER_SIDE)
+    if min(picture.size) > MAX_SHORTER_SIDE:
+        picture = ImageOps.cover(picture, (MAX_SHORTER_SIDE, MAX_SHORTER_SIDE))
+    return Shown(picture, is_guess)
+
+
+def _shown(contents: bytes, min_side: int, ground: str = "white") -> Shown:
+    """The first frame as upright 8-bit sRGB, with any transparency laid on `ground`."""
+    picture, is_guess = read_tiff(contents) or _read(contents, min_side)
+    ImageOps.exif_transpose(picture, in_place=True)
+    picture = to_srgb(picture)
+    if picture.mode == "RGBA":
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, ground), picture)
+    return Shown(picture.convert("RGB"), is_guess)
+
+
 def to_plain_png(contents: bytes) -> bytes:
     return convert(contents).png
 
 
-def _read(contents: bytes) -> Shown:
+def _read(contents: bytes, min_side: int) -> Shown:
     if contents.startswith(JPEG_START):
-        return Shown(_read_jpeg(contents))
+        return Shown(_read_jpeg(contents, min_side))
     opened = Image.open(io.BytesIO(contents))
     opened.load()
     if _is_deep_png(contents):  # Pillow keeps only the top byte of deep colour.
@@ -84,20 +101,21 @@ def _is_deep_png(contents: bytes) -> bool:
     return contents.startswith(b"\x89PNG") and contents[24:25] == b"\x10"
 
 
-def _read_jpeg(contents: bytes) -> Image.Image:
+def _read_jpeg(contents: bytes, min_side: int) -> Image.Image:
     """One that lacks only its end marker is whole: what follows it changes no pixel."""
     try:
-        return _decode_jpeg(contents)
+        return _decode_jpeg(contents, min_side)
     except OSError:
         body = contents.removesuffix(JPEG_END[:1])
-        picture, other = (_decode_jpeg(body + rest + JPEG_END) for rest in (b"", JPEG_NOISE))
+        endings = (JPEG_END, JPEG_NOISE + JPEG_END)
+        picture, other = (_decode_jpeg(body + end, MAX_SHORTER_SIDE) for end in endings)
         if picture.tobytes() != other.tobytes():
             raise
         return picture
 
 
-def _decode_jpeg(contents: bytes) -> Image.Image:
+def _decode_jpeg(contents: bytes, min_side: int) -> Image.Image:
     picture = Image.open(io.BytesIO(contents))
-    picture.draft(None, (MAX_SHORTER_SIDE, MAX_SHORTER_SIDE))
+    picture.draft(None, (min_side, min_side))
     picture.load()
     return picture

@@ -1,7 +1,7 @@
 """Encoded bytes to an upright RGB picture, in TensorFlow's own ops.
 
-Training, prediction and the exported model all run this one graph. The first two give it a plain
-copy of any picture that it cannot show as a viewer does.
+Training and the SavedModel run this one graph. Training gives it a plain copy of any picture that
+it cannot show as a viewer does.
 """
 
 import functools
@@ -11,11 +11,9 @@ import tensorflow as tf
 
 from bcn_keras.data import exif
 from bcn_keras.data.binary import read_integer, split_once, starts_with
+from bcn_keras.data.limits import MAX_PIXELS, WHITE_LEVELS
 
-MAX_PIXELS = 2**28  # 268 megapixels, above any phone's and all that plain WebP can hold.
 JPEG_SCALES = (1, 2, 4, 8)
-# Sensors of fewer bits write them into 16 unscaled. White is the first that no sample exceeds.
-WHITE_LEVELS = tuple(2**bits - 1 for bits in (*range(8, 15), 16))
 
 
 def decode(contents: tf.Tensor, min_side: int) -> tf.Tensor:

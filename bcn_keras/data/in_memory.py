@@ -1,19 +1,20 @@
-"""Pictures as a Python caller holds them. Each becomes a file, so that all are read alike."""
+"""Pictures as a Python caller holds them. Each is encoded, so that all are read alike."""
 
+import io
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from bcn_keras.data.pixels import read_file
 from bcn_keras.data.settings import ImagesSettings
 from bcn_keras.data.sources.images import LIST_SUFFIXES, list_images
 from bcn_keras.errors import UserError
 
 Images: TypeAlias = str | os.PathLike[str] | Image.Image | np.ndarray | Iterable[Any]
-Picture: TypeAlias = str | Image.Image
+Picture: TypeAlias = str | Image.Image | bytes
 
 
 def each_picture(images: Images) -> Iterator[Picture]:
@@ -52,14 +53,11 @@ def name_of(picture: Picture) -> str:
     return picture if isinstance(picture, str) else str(getattr(picture, "filename", ""))
 
 
-def as_file(picture: Picture, place: Path) -> str:
-    """A path stays. Anything else is written to `place`, without loss."""
-    if isinstance(picture, str):
-        return picture
-    upright = ImageOps.exif_transpose(picture)
-    upright.save(
-        place,
-        "TIFF" if upright.mode in ("CMYK", "F", "I", "YCbCr", "LAB") else "PNG",
-        compress_level=0,
-    )
-    return str(place)
+def contents_of(picture: Picture) -> bytes:
+    """A PIL picture is encoded without loss."""
+    if not isinstance(picture, Image.Image):
+        return picture if isinstance(picture, bytes) else read_file(picture)
+    upright, file = ImageOps.exif_transpose(picture), io.BytesIO()
+    kind = "TIFF" if upright.mode in ("CMYK", "F", "I", "YCbCr", "LAB") else "PNG"
+    upright.save(file, kind, compress_level=0)
+    return file.getvalue()

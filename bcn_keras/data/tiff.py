@@ -8,8 +8,8 @@ import tifffile
 from PIL import ExifTags, Image
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
-from bcn_keras.data.decoding import MAX_PIXELS
 from bcn_keras.data.depth import Shown, to_8_bits
+from bcn_keras.data.limits import MAX_PIXELS
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 KINDS = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB)

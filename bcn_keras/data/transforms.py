@@ -1,9 +1,7 @@
 """From encoded bytes to the model's square input: float32 RGB from 0 to 255."""
 
 import math
-from pathlib import Path
 
-import numpy as np
 import tensorflow as tf
 
 from bcn_keras.data.decoding import decode
@@ -48,11 +46,6 @@ def framed(pictures: tf.Tensor, settings: PictureSettings) -> tf.Tensor:
     """A batch of decoded pictures of one size, as the model sees them outside training."""
     box = _kept(tf.shape(pictures)[1:3], settings, settings.crop_fraction, 0.5)
     return _squared(pictures, box, settings)
-
-
-def read_pixels(file: str, settings: PictureSettings) -> np.ndarray:
-    """One checked file as the model sees it."""
-    return prepare(tf.constant(Path(file).read_bytes()), settings).numpy()
 
 
 def _squared(pictures: tf.Tensor, box: Box, settings: PictureSettings) -> tf.Tensor:

@@ -19,10 +19,10 @@ class HardwareSettings(Options):
     precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] = option(
         "float32", "The arithmetic of the backbone and the gate in the full stage."
     )
-    feature_precision: Literal["float32", "bfloat16"] = option(
+    feature_precision: Literal["float32", "bfloat16", "int8"] = option(
         "float32",
-        "The arithmetic of a frozen transformer. bfloat16 is about twice as fast on a CPU that has "
-        "it, and is kept only if float32 gives the same answers.",
+        "The arithmetic of a frozen transformer on a CPU. bfloat16 needs a CPU that has it, and "
+        "int8 runs on any. Each is faster, and is kept only if float32 gives the same answers.",
     )
     xla: bool | None = option(
         None, "Compile the full stage's step with XLA. Default: on one GPU alone, as Keras does."

@@ -7,12 +7,20 @@ import tensorflow as tf
 from bcn_keras.console import log
 from bcn_keras.distribute.settings import HardwareSettings
 from bcn_keras.errors import UserError, first_line
+from bcn_keras.hardware import cores
 
 EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
 
 
 def uses_gpu(settings: HardwareSettings) -> bool:
     return settings.cpu_replicas == 1 and bool(tf.config.list_physical_devices("GPU"))
+
+
+def device_names(on_gpu: bool) -> str:
+    if not on_gpu:
+        return f"the CPU, with {cores()} core(s)"
+    details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
+    return ", ".join(each.get("device_name", "a GPU") for each in details)
 
 
 def make_strategy(settings: HardwareSettings) -> tf.distribute.Strategy:

@@ -7,10 +7,11 @@ computing, and each keeps every result.
 """
 
 import hashlib
+import itertools
 import math
 import os
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import keras
@@ -18,19 +19,22 @@ import numpy as np
 import tensorflow as tf
 
 from bcn_keras.console import some
-from bcn_keras.data.feeds import View, picture_feed
+from bcn_keras.data.feeds import Feed, View, picture_feed
 from bcn_keras.data.index import Index, digest_of
 from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.distribute.workers import Workers
 from bcn_keras.errors import UserError
-from bcn_keras.features import housekeeping
-from bcn_keras.features.inference import Inference
+from bcn_keras.features import engines, housekeeping
+from bcn_keras.features.engines import Outputs
+from bcn_keras.features.inference import Inference, each_row, prefers_tensorflow
 from bcn_keras.files import atomic, cache_folder
+from bcn_keras.hardware import in_parallel
 from bcn_keras.models.acceleration import for_inference
 
 VERSION = 1  # Rises when the same pictures and weights would give other features.
 CHECKSUM = 4  # Bytes.
 DISK_BLOCK = 4096
+WRITTEN_BEHIND = 128  # Pictures that may wait for the disk before the pass does.
 
 
 def place_of(digest: str) -> str:
@@ -54,7 +58,9 @@ class FeatureCache:
         self.view = view
         self.precision = precision
         self.shapes = {name: tuple(output.shape[1:]) for name, output in backbone.output.items()}
-        self.folder = cache_folder("features") / self._key()
+        seen = {"plain": False, "mirrored": True}.get(view, view)
+        framed = (seen, pictures.image_size, pictures.crop_fraction, pictures.framing)
+        self.folder = cache_folder("features") / self._key(framed)
         self._verified: set[str] = set()
 
     def bytes_needed(self, index: Index, names: Collection[str]) -> int:
@@ -74,17 +80,9 @@ class FeatureCache:
         contents = tf.io.read_file(tf.strings.join([os.fsencode(self.folder), place, f".{name}"]))
         return tf.reshape(tf.io.decode_raw(contents, tf.float32)[:-1], self.shapes[name])
 
-    def _key(self) -> str:
-        normalize, pictures = self.backbone.get_layer("normalize"), self.pictures
-        how = (
-            VERSION,
-            {"plain": False, "mirrored": True}.get(self.view, self.view),
-            pictures.image_size,
-            pictures.crop_fraction,
-            pictures.framing,
-            self.precision,
-            sorted(self.shapes.items()),
-        )
+    def _key(self, framed: tuple[object, ...]) -> str:
+        normalize, shapes = self.backbone.get_layer("normalize"), sorted(self.shapes.items())
+        how = (VERSION, *framed, self.precision, shapes)
         digest = hashlib.sha256(repr((how, str(normalize.scale), str(normalize.offset))).encode())
         for weight in self.backbone.weights:
             digest.update(weight.numpy().tobytes())
@@ -120,25 +118,34 @@ class FeatureCache:
         return index.take(np.sort(rows[self.workers.anywhere(np.array(lacking, bool))]))
 
     def _compute(self, index: Index, names: Collection[str]) -> None:
-        with self.workers.strategy.scope():
-            inference = Inference(
-                for_inference(self.backbone, self.precision), self.workers.strategy
-            )
-        pictures, changed = zip(index.files, index.file_digests(), strict=True), []
-        for batch in inference(picture_feed(index.files, self.pictures, self.view), "Features"):
-            for features in zip(*(batch[name] for name in names), strict=True):
-                file, digest = next(pictures)
-                if digest_of(Path(file).read_bytes()) != digest:
-                    changed.append(file)
-                    continue
-                for name, feature in zip(names, features, strict=True):
-                    with atomic(Path(f"{self._stem(digest)}.{name}")) as draft:
-                        draft.write_bytes(_with_checksum(feature.tobytes()))
+        def store(picture: tuple[str, str, Outputs]) -> str | None:
+            """Gives the file if it is no longer the one that was checked."""
+            file, digest, features = picture
+            if digest_of(Path(file).read_bytes()) != digest:
+                return file
+            for name in names:
+                with atomic(Path(f"{self._stem(digest)}.{name}")) as draft:
+                    draft.write_bytes(_with_checksum(features[name].tobytes()))
+            return None
+
+        features = self._features(picture_feed(index.files, self.pictures, self.view))
+        pictures = zip(index.files, index.file_digests(), features, strict=True)
+        changed = list(filter(None, in_parallel(store, pictures, WRITTEN_BEHIND)))
         if self.workers.anywhere(bool(changed)):
             raise UserError(
                 f"Pictures changed while the job read them: {some(changed) or 'on another worker'}."
                 " Run the same command again. The other pictures' features are kept."
             )
+
+    def _features(self, feed: Feed) -> Iterator[Outputs]:
+        strategy = self.workers.strategy
+        if strategy.num_replicas_in_sync == 1 and not prefers_tensorflow(self.precision):
+            name, int8 = self._key((self.pictures.image_size,)), self.precision == "int8"
+            if engine := engines.converted(name, lambda: self.backbone, int8):
+                return engine(itertools.chain.from_iterable(Inference(None)(feed, "Features")))
+        with strategy.scope():
+            inference = Inference(for_inference(self.backbone, self.precision), strategy)
+        return each_row(inference(feed, "Features"))
 
 
 def _with_checksum(contents: bytes) -> bytes:

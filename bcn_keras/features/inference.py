@@ -1,18 +1,62 @@
-"""A model's outputs for every row of a feed, on one device or many."""
+"""A model's outputs through TensorFlow, on one device or many."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from bcn_keras.console import progress
+from bcn_keras.console import log, progress
 from bcn_keras.data.feeds import Feed, ordered_batches
+from bcn_keras.distribute.workers import Workers
 from bcn_keras.errors import UserError, first_line
+from bcn_keras.features.engines import Outputs
+from bcn_keras.models.acceleration import for_inference, has_bfloat16
 
 # On a CPU a larger batch only falls out of the processor's cache.
 CPU_BATCH, GPU_BATCH = 16, 64
+
+
+def prefers_tensorflow(precision: str) -> bool:
+    """ONNX Runtime is installed for the CPU alone, and has no bfloat16 there."""
+    return _has_gpu() or (precision == "bfloat16" and has_bfloat16())
+
+
+def _has_gpu() -> bool:
+    return bool(tf.config.list_logical_devices("GPU"))
+
+
+def _halved(batch_size: int) -> int:
+    if batch_size == 1:
+        raise UserError(
+            "The device's memory is too small for one picture. Close other programs that use it, "
+            "or train with a lower --image_size or a smaller --backbone."
+        ) from None
+    log.info("The device's memory is full, so it now takes %d at a time.", batch_size // 2)
+    return batch_size // 2
+
+
+class KerasEngine:
+    """An `engines.Engine` on TensorFlow."""
+
+    def __init__(self, model: keras.Model, precision: str = "float32") -> None:
+        folded = for_inference(model, precision if has_bfloat16() else "float32")
+        signature = [tf.TensorSpec(model.input.shape)]
+        self._forward = tf.function(lambda x: folded(x, training=False), signature, autograph=False)
+        self.batch_size = GPU_BATCH if _has_gpu() else CPU_BATCH
+
+    def __call__(self, pictures: Iterable[np.ndarray]) -> Iterator[Outputs]:
+        pictures = iter(pictures)
+        while batch := list(itertools.islice(pictures, self.batch_size)):
+            try:
+                outputs = _first_rows(self._forward(np.stack(batch, dtype=np.float32)), len(batch))
+            except tf.errors.ResourceExhaustedError:
+                self.batch_size = _halved(len(batch))
+                pictures = itertools.chain(batch, pictures)
+            else:
+                yield from each_row([outputs])
 
 
 class Inference:
@@ -22,7 +66,7 @@ class Inference:
         self, model: keras.Model | None, strategy: tf.distribute.Strategy | None = None
     ) -> None:
         self.strategy = strategy = strategy or tf.distribute.get_strategy()
-        self.per_replica = GPU_BATCH if tf.config.list_logical_devices("GPU") else CPU_BATCH
+        self.per_replica = GPU_BATCH if _has_gpu() else CPU_BATCH
 
         def forward(batch: Any) -> Any:
             if model is not None:
@@ -36,8 +80,22 @@ class Inference:
 
     def __call__(self, feed: Feed, description: str | None = "Scoring") -> Iterator[Any]:
         """Yields the outputs in batches, as NumPy arrays: each row once, in order."""
-        if not len(feed):
-            return
+        done = 0
+        with progress(description, len(feed)) as bar:
+            while done < len(feed):
+                try:
+                    for outputs, count in self._batches(feed.take(np.arange(done, len(feed)))):
+                        yield outputs
+                        done += count
+                        bar.update(count)
+                except (tf.errors.NotFoundError, tf.errors.PermissionDeniedError) as error:
+                    raise UserError(f"A file has gone: {first_line(error)}. Run again.") from None
+                except tf.errors.ResourceExhaustedError:
+                    if not Workers(self.strategy).is_alone:  # The others would not follow.
+                        raise
+                    self.per_replica = _halved(self.per_replica)
+
+    def _batches(self, feed: Feed) -> Iterator[tuple[Any, int]]:
         batch_size = self.per_replica * self.strategy.num_replicas_in_sync
         # Every replica needs a full batch, so the last row is repeated, and cut off again below.
         rows = np.minimum(np.arange(len(feed) + -len(feed) % batch_size), len(feed) - 1)
@@ -48,18 +106,18 @@ class Inference:
             return ordered_batches(feed.take(own.ravel()), self.per_replica)
 
         batches = iter(self.strategy.distribute_datasets_from_function(shard))
-        with progress(description, len(feed)) as bar:
-            for start in range(0, len(feed), batch_size):
-                count = min(batch_size, len(feed) - start)
-                try:
-                    yield _first_rows(self._forward(next(batches)), count)
-                except (tf.errors.NotFoundError, tf.errors.PermissionDeniedError) as error:
-                    raise UserError(f"A file has gone: {first_line(error)}. Run again.") from None
-                bar.update(count)
+        for start in range(0, len(feed), batch_size):
+            count = min(batch_size, len(feed) - start)
+            yield _first_rows(self._forward(next(batches)), count), count
 
 
 def _first_rows(results: Any, count: int) -> Any:
     return tf.nest.map_structure(lambda tensor: tensor.numpy()[:count], results)
+
+
+def each_row(batches: Iterable[Outputs]) -> Iterator[Outputs]:
+    for batch in batches:
+        yield from (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
 
 
 def joined(batches: Iterator[Any]) -> Any:

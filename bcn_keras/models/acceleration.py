@@ -26,12 +26,12 @@ def has_bfloat16() -> bool:
 def for_inference(model: keras.Model, precision: str = "float32") -> keras.Model:
     """With the weights as they are now, and each BatchNorm folded into the convolution before it.
 
-    A transformer's blocks compute in `precision`.
+    A transformer's blocks compute in `precision` if that is bfloat16. Only ONNX has int8.
     """
     convolutions: dict[int, tuple[Tensor, keras.Layer, Tensor]] = {}
 
     def call(layer: keras.Layer, x: Any, **kwargs: Any) -> Any:
-        if isinstance(layer, TransformerBlock) and precision != "float32":
+        if isinstance(layer, TransformerBlock) and precision == "bfloat16":
             return _copied(layer, precision)(x)
         if _is_channel_norm(layer) and id(x) in convolutions:
             _, convolution, source = convolutions[id(x)]

@@ -10,6 +10,7 @@ import tensorflow as tf
 from bcn_keras.backbones.spec import BackboneSpec
 from bcn_keras.console import log, some
 from bcn_keras.data.index import Index
+from bcn_keras.distribute.strategy import device_names
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.files import cache_folder
 from bcn_keras.options import as_flags
@@ -19,7 +20,7 @@ from bcn_keras.recipe.plan import Plan
 from bcn_keras.recipe.race import ROUNDS
 
 SHARE_OF_PEAK = 0.6  # What a transformer reaches of the speed of one large product.
-HALF_PRECISION = 0.55  # The time that it then takes in bfloat16.
+SHORTER_NUMBERS = 0.6  # The time that it then takes in half precision or int8.
 STEPS = {
     "head": "train the head",
     "adapters": "train adapters",
@@ -57,6 +58,7 @@ def announce(plan: Plan, index: Index) -> None:
         "GPU" if situation.on_gpu else "CPU",
         ", then ".join(steps),
     )
+    log.info("Device: %s.", device_names(situation.on_gpu))
 
 
 def announce_race(plan: Plan, index: Index) -> None:
@@ -106,7 +108,7 @@ def _operations(spec: BackboneSpec, plan: Plan) -> float:
 
 
 def _cost(precision: str) -> float:
-    return 1 if precision == "float32" else HALF_PRECISION
+    return 1 if precision == "float32" else SHORTER_NUMBERS
 
 
 def _duration(operations: float) -> str:

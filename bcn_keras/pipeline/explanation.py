@@ -1,7 +1,6 @@
 """The `explain` command's job: a PNG for each picture and method."""
 
 import re
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +8,9 @@ import scipy.special
 from matplotlib.figure import Figure
 
 from bcn_keras.console import log, progress, some
-from bcn_keras.data.checking import check_files
 from bcn_keras.data.index import class_name
+from bcn_keras.data.pixels import UnreadableError, read_pixels
 from bcn_keras.data.sources.images import list_images
-from bcn_keras.data.transforms import read_pixels
 from bcn_keras.errors import UserError
 from bcn_keras.pipeline.settings import ExplainSettings
 from bcn_keras.reports import drawing
@@ -36,22 +34,19 @@ def explain(run: Run, settings: ExplainSettings) -> list[Path]:
     saliency, written = Saliency(run.model), list[Path]()
     output.mkdir(parents=True, exist_ok=True)
 
-    with tempfile.TemporaryDirectory() as copies:
-        pictures = enumerate(zip(paths, check_files(paths, Path(copies)), strict=True), start=1)
-        for number, (path, checked) in progress("Explaining", len(paths), iterable=pictures):
-            if checked.problem:
-                log.warning("Skipping %s (%s).", path, checked.problem)
-                continue
-            pixels = read_pixels(checked.file, run.pictures)
-            scores = scipy.special.softmax(
-                saliency.logits(pixels[None])[0] / run.record.temperature
-            )
-            label = names.index(class_name(settings.label)) if settings.label else scores.argmax()
-            for method in methods:
-                heat = getattr(saliency, method)(pixels, label)
-                figure = _figure(pixels, heat, method, f"{names[label]}: {scores[label]:.0%}")
-                written.append(output / _file_name(number, path, method))
-                drawing.save(figure, written[-1])
+    for number, path in progress("Explaining", len(paths), iterable=enumerate(paths, start=1)):
+        try:
+            pixels = read_pixels(path, run.pictures)
+        except UnreadableError as error:
+            log.warning("Skipping %s (%s).", path, error)
+            continue
+        scores = scipy.special.softmax(saliency.logits(pixels[None])[0] / run.record.temperature)
+        label = names.index(class_name(settings.label)) if settings.label else scores.argmax()
+        for method in methods:
+            heat = getattr(saliency, method)(pixels, label)
+            figure = _figure(pixels, heat, method, f"{names[label]}: {scores[label]:.0%}")
+            written.append(output / _file_name(number, path, method))
+            drawing.save(figure, written[-1])
     if not written:
         raise UserError(f"No picture of --images={settings.pictures.images} can be read.")
     log.info("Wrote %d PNG file(s) to %s.", len(written), output)

@@ -30,8 +30,9 @@ def explained(workers: Workers) -> Iterator[None]:
         ) from None
     except tf.errors.ResourceExhaustedError:
         raise UserError(
-            "The device's memory is full. Raise --accumulation_steps, or give "
-            "--precision=mixed_float16 or a lower --batch_size."
+            "The device's memory is full. Double --accumulation_steps, and the job goes on where "
+            "it was. Or, in a new --workdir, lower --batch_size or --image_size, or give "
+            "--precision=mixed_float16."
         ) from None
     except LOST_WORKER as error:
         if workers.is_alone:

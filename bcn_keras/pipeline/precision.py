@@ -1,4 +1,4 @@
-"""The check that a head, fitted on features of half precision, can be served in float32 too."""
+"""The check that a head, fitted on features in bfloat16 or int8, can be served in float32 too."""
 
 import dataclasses
 
@@ -13,7 +13,7 @@ from bcn_keras.pipeline.probing import Probed
 
 PICTURES = 16
 # Of a calibrated logit. A score then moves by a quarter of that at most, and either way alike.
-MAX_DEVIATION = 0.15
+MAX_DEVIATION = 0.25
 
 
 def is_harmless(probed: Probed, store: FeatureStore, train: Index) -> bool:

@@ -63,9 +63,32 @@ class ExportSettings(Options):
     """Export"""
 
     workdir: str = option("", "The run folder.")
-    export_dir: str | None = option(
-        None, "Each export becomes the next numbered folder here. Default: export/ in the run."
+    format: Literal["saved_model", "onnx", "litert"] = option(
+        "saved_model", "For TF Serving, for ONNX Runtime, or for phones and small boards."
     )
+    export_dir: str | None = option(
+        None,
+        "The folder to write. Each SavedModel becomes the next numbered folder in it. Default: "
+        "export/, export_onnx/ or export_litert/ in the run.",
+    )
+    int8: bool = option(False, "Round the weights of onnx or litert to a quarter of the size.")
+    data: str | None = option(None, "Labelled pictures to try it on. Default: the run's held-out.")
+    force: bool = option(False, "Keep an export that loses over half a point of accuracy.")
+    top_k: int = option(5, "How many labels and scores a SavedModel gives each picture.", 1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.int8 and self.format == "saved_model":
+            raise UserError("--int8 needs --format=onnx or --format=litert.")
+
+
+@dataclass(frozen=True)
+class ServeSettings(Options):
+    """Serving"""
+
+    workdir: str = option("", "The run folder. Its name is the model's in the URL.")
+    host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 lets other machines in.")
+    port: int = option(8501, "The port. 0 takes any that is free.", 0, 65535)
     top_k: int = option(5, "How many labels and scores each picture gets.", 1)
 
 

@@ -82,10 +82,11 @@ def _trainable(index: Index, dataset: DataSettings) -> Index:
 
 
 def situation_of(job: Job, index: Index, workers: Workers) -> Situation:
-    def format_1_request() -> Flags | None:
+    def job_so_far() -> tuple[int, Flags]:
         stored = folder.work_in(Path(job.workdir).expanduser()) if job.workdir else None
-        return stored.request if stored and stored.format_version == 1 else None
+        return (stored.format_version, stored.request) if stored else (0, {})
 
+    version, request = workers.on_chief(job_so_far)
     origin = Run.open(job.init_from, "init_from") if job.init_from else None
     if origin:
         with workers.strategy.scope():
@@ -95,7 +96,8 @@ def situation_of(job: Job, index: Index, workers: Workers) -> Situation:
         has_bfloat16=workers.is_alone and has_bfloat16(),  # Other machines may lack it.
         replicas=workers.strategy.num_replicas_in_sync,
         origin=origin,
-        format_1=workers.on_chief(format_1_request),
+        format_1=request if version == 1 else None,
+        batch_so_far=request.get("batch_size", 0),
     ).with_data(_trainable(index, job.dataset))
 
 

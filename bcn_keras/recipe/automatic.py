@@ -13,6 +13,7 @@ from bcn_keras.recipe.compatibility import probe_obstacle
 BACKBONES = {"CPU": "dinov2_small", "GPU": "dinov2_base"}
 MAX_FACTORS = 2**25  # In `LowRankBilinear`: the rank falls as the classes grow.
 STEPS = 1000  # What a gradient stage gets, within the limits on its epochs.
+BATCH, FEWEST_STEPS = 32, 8  # For each replica, and in an epoch.
 LARGER_SIZES = (280, 336, 448)
 ADAPTER_RANK = 8
 WORTH_BFLOAT16 = 250  # Training pictures. With fewer, its check costs what it saves.
@@ -39,11 +40,8 @@ def with_backbone(choices: Choices, situation: Situation) -> Choices:
 
 
 def completed(choices: Choices, backbone: BackboneSpec, situation: Situation) -> Choices:
-    counts, parts = (
-        situation.counts,
-        situation.replicas * choices.settings.hardware.accumulation_steps,
-    )
-    choices = choices.fill(batch_size=math.ceil(32 / parts) * parts)
+    counts = situation.counts
+    choices = choices.fill(batch_size=_batch_size(choices, situation))
     if not is_pretrained(choices):
         choices = choices.fill(image_size=backbone.sizes[0], warmup_epochs=1.0)
         choices = choices.fill(epochs=_epochs(choices, counts, 30, 100))
@@ -72,6 +70,14 @@ def completed(choices: Choices, backbone: BackboneSpec, situation: Situation) ->
     if settings.schedule.adapter_rank:
         rates["learning_rate"] = 1e-3
     return _with_adamw(_with_balanced_loss(choices), **rates)
+
+
+def _batch_size(choices: Choices, situation: Situation) -> int:
+    """It grows with the replicas, for as long as an epoch keeps some steps."""
+    shares = np.clip(situation.counts.sum() // (BATCH * FEWEST_STEPS), 1, situation.replicas)
+    wanted = situation.batch_so_far if situation.batch_so_far >= BATCH else BATCH * shares
+    parts = situation.replicas * choices.settings.hardware.accumulation_steps
+    return math.ceil(wanted / parts) * parts
 
 
 def _with_adapters(choices: Choices, backbone: BackboneSpec) -> Choices:

@@ -25,6 +25,7 @@ class Situation:
         has_bfloat16: Whether a frozen transformer would be faster in it.
         origin: The run of `--init_from`.
         format_1: The request of a format 1 job in the run folder, which goes on by its own rules.
+        batch_so_far: That of the job in the run folder, which may have begun on other devices.
     """
 
     counts: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, int))
@@ -35,6 +36,7 @@ class Situation:
     replicas: int = 1
     origin: Run | None = None
     format_1: Flags | None = None
+    batch_so_far: int = 0
 
     def with_data(self, index: Index) -> "Situation":
         splits, sizes = frozenset(np.unique(index.splits)), sample_sizes(index)

@@ -110,8 +110,8 @@ class Plan:
         unused = idle.idle_flags(variants)
         if "val" in situation.splits:
             unused["val_fraction"] = "data with no val split"
-        if not (situation.has_bfloat16 and any(spec.blocks for spec in specs)):
-            unused["feature_precision"] = "a transformer on one machine whose CPU has bfloat16"
+        if need := _unmet_need_of_precision(settings, specs, situation):
+            unused["feature_precision"] = need
         reads_names = [_reads_names(variant.model, specs) for variant in variants]
         if not any(reads_names):
             unused["names_weight"] = "the unit token of a backbone that reads text"
@@ -229,3 +229,15 @@ def _widest(models: list[ModelSettings]) -> ModelSettings:
     if len({model.map_stage for model in models}) > 1:
         widest = widest.updated(map_stage="both")
     return widest
+
+
+def _unmet_need_of_precision(
+    settings: TrainSettings, specs: tuple[BackboneSpec, ...], situation: Situation
+) -> str | None:
+    has_blocks = any(spec.blocks for spec in specs)
+    if settings.hardware.feature_precision == "int8":
+        is_on_onnx = settings.schedule.cache_features and situation.replicas == 1
+        is_met = has_blocks and is_on_onnx and not situation.on_gpu
+        return None if is_met else "a transformer on one CPU, and cached features"
+    is_met = has_blocks and situation.has_bfloat16
+    return None if is_met else "a transformer on one machine whose CPU has bfloat16"

@@ -6,11 +6,10 @@ from bcn_keras.files import write_json, write_text
 from bcn_keras.metrics.ranking import RANKED_MARK, ranked_cells, ranked_columns
 from bcn_keras.metrics.scores import Scored
 from bcn_keras.reports.page import render
-from bcn_keras.runs.folder import METRICS
+from bcn_keras.runs.record import METRICS, PREDICTIONS
 from bcn_keras.runs.run import Run
 from bcn_keras.spreadsheets import writing_rows
 
-PREDICTIONS = "predictions.csv"
 REPORT = "report.html"
 # How to know each of these files from one of the user's with the same name.
 MARKS = {

@@ -14,10 +14,8 @@ from bcn_keras.backbones.weights import UnavailableError
 from bcn_keras.errors import UserError
 from bcn_keras.files import atomic, remove, write_text
 from bcn_keras.options import as_flags
-from bcn_keras.runs.record import FORMAT_VERSION, RECORD, RunRecord
+from bcn_keras.runs.record import FORMAT_VERSION, MODEL, RECORD, RunRecord
 
-MODEL = "model.keras"
-METRICS = "metrics.json"
 FLAGS = "run.flags"
 CHECKPOINTS = "checkpoints"
 SAVEPOINTS = "fits"

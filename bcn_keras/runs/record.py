@@ -15,6 +15,9 @@ from bcn_keras.options import whole_numbers
 
 FORMAT_VERSION = 2
 RECORD = "run.json"
+MODEL = "model.keras"
+METRICS = "metrics.json"
+PREDICTIONS = "predictions.csv"
 LIBRARIES = ("keras", "keras-hub", "tensorflow", "tensorflow-cpu", "numpy")
 
 

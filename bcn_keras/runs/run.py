@@ -5,33 +5,34 @@ import html
 import itertools
 import json
 import os
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-import keras
 import numpy as np
 
-import bcn_keras.layers  # noqa: F401  (registers the layers that a stored model uses)
-from bcn_keras.backbones.joining import SECOND_TOKEN
 from bcn_keras.console import progress
-from bcn_keras.data.checking import check_files
-from bcn_keras.data.feeds import picture_feed
-from bcn_keras.data.in_memory import Images, as_file, each_picture, name_of
+from bcn_keras.data.depth import warn_of_guesses
+from bcn_keras.data.in_memory import Images, Picture, contents_of, each_picture, name_of
 from bcn_keras.data.index import Index
+from bcn_keras.data.known_good import stamp
 from bcn_keras.data.picture_settings import PictureSettings
+from bcn_keras.data.pixels import UnreadableError, decode_picture, framed
 from bcn_keras.errors import UserError, first_line
-from bcn_keras.features.inference import Inference
-from bcn_keras.features.store import vector_name
+from bcn_keras.features import engines
+from bcn_keras.features.engines import Engine, Outputs
+from bcn_keras.hardware import in_parallel, nvidia_gpus
 from bcn_keras.metrics.ranking import rank
 from bcn_keras.metrics.scores import TOP_K, Scored, Vocabulary, summarize
-from bcn_keras.models.acceleration import for_inference, has_bfloat16
-from bcn_keras.runs.folder import METRICS, MODEL
-from bcn_keras.runs.record import RunRecord
+from bcn_keras.runs.record import METRICS, MODEL, RunRecord
+from bcn_keras.runtime import load_tensorflow
 
-CHUNK = 256  # Pictures that are checked, and if need be converted, at a time.
+if TYPE_CHECKING:
+    import keras
+
+WORTH_BFLOAT16 = 200  # Pictures. For fewer, it saves less than TensorFlow takes to load.
+DECODED_AHEAD = 64  # A GPU's batch.
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,12 @@ class Prediction:
 class Run:
     """A model with its preprocessing, class names and calibration."""
 
-    def __init__(self, model: keras.Model | None, record: RunRecord, folder: Path = Path()) -> None:
+    def __init__(
+        self, model: "keras.Model | None", record: RunRecord, folder: Path = Path()
+    ) -> None:
         self.record = record
         self.folder = folder
+        self._engines: dict[str, Engine] = {}
         if model is not None:
             self.model = model
 
@@ -73,14 +77,9 @@ class Run:
         return cls(None, record, folder.absolute())
 
     @functools.cached_property
-    def model(self) -> keras.Model:
-        """From pixels to logits. It is loaded on first use."""
-        try:
-            return keras.saving.load_model(self.folder / MODEL, compile=False, safe_mode=True)
-        except Exception as error:  # Zip, JSON and HDF5 each fail in ways of their own.
-            raise UserError(
-                f"{self.folder / MODEL} cannot be loaded: {first_line(error)}."
-            ) from None
+    def model(self) -> "keras.Model":
+        """From pixels to logits. It is loaded on first use, and TensorFlow with it."""
+        return _load(self.folder / MODEL)
 
     @property
     def class_names(self) -> list[str]:
@@ -90,7 +89,7 @@ class Run:
     def metrics(self) -> dict[str, Any]:
         return json.loads((self.folder / METRICS).read_text(encoding="utf-8"))
 
-    @property
+    @functools.cached_property
     def pictures(self) -> PictureSettings:
         return PictureSettings.from_values(self.record.flags)
 
@@ -104,60 +103,107 @@ class Run:
     def answers(self, images: Images, top_k: int) -> Iterator[Prediction]:
         if top_k < 1:
             raise UserError(f"`top_k` must be positive. Received: top_k={top_k}")
-        for name, logits, problem in self._outputs(self._logits, images, "Predicting"):
-            if problem:
-                yield Prediction(name, error=problem)
-                continue
-            [classes], [scores] = rank([logits[None]], self.record.temperature, top_k)
-            labels = tuple(self.class_names[i] for i in classes)
-            unsure = bool(scores[0] < self.record.unsure_below)
-            yield Prediction(name, labels, tuple(scores.tolist()), unsure)
+        pictures = list(each_picture(images))
+        for picture, outputs in zip(pictures, self.outputs(pictures, "Predicting"), strict=True):
+            yield self.prediction(name_of(picture), outputs, top_k)
+
+    def prediction(self, name: str, outputs: Outputs | UnreadableError, top_k: int) -> Prediction:
+        if isinstance(outputs, UnreadableError):
+            return Prediction(name, error=str(outputs))
+        [classes], [scores] = rank([outputs["logits"][None]], self.record.temperature, top_k)
+        labels = tuple(self.class_names[i] for i in classes)
+        unsure = bool(scores[0] < self.record.unsure_below)
+        return Prediction(name, labels, tuple(scores.tolist()), unsure)
 
     def vectors(self, images: Images) -> np.ndarray:
-        backbone = self.model.get_layer("backbone")
-        names = [name for name in (vector_name(backbone), SECOND_TOKEN) if name in backbone.output]
-        vector = backbone.output[names[0]]
-        if len(names) > 1:  # Each of length one, so that neither outweighs the other.
-            vector = keras.ops.concatenate(
-                [keras.layers.UnitNormalization()(backbone.output[n]) for n in names], axis=1
-            )
-        inference = Inference(for_inference(keras.Model(backbone.input, vector)))
-        rows = [np.empty((0, vector.shape[1]), np.float32)]
-        for name, row, problem in self._outputs(inference, images, "Embedding"):
-            if problem:
-                raise UserError(f"{name} cannot be read: {problem}.")
-            rows.append(row[None])
-        return np.concatenate(rows)
+        pictures = list(each_picture(images))
+        if not pictures:
+            return np.empty((0, _with_vector(self.model).output["vector"].shape[1]), np.float32)
+        return np.stack([each["vector"] for each in self._all(pictures, "Embedding", "float32")])
 
     def score(
         self, split: str, pictures: Index, logits: Iterator[np.ndarray] | None = None
     ) -> Scored:
         """The answers for checked, labelled pictures, from their `logits` if those are at hand."""
         record = self.record
-        logits = logits or self._logits(picture_feed(pictures.files, self.pictures))
+        logits = logits or (x["logits"][None] for x in self._all(list(pictures.files), "Scoring"))
         vocabulary = Vocabulary(self.class_names, np.array(record.class_counts), record.thresholds)
         ranking = rank(logits, record.temperature, TOP_K)
         return Scored(split, pictures, ranking, vocabulary, record.unsure_below)
 
-    @functools.cached_property
-    def _logits(self) -> Inference:
-        precision = self.record.precision if has_bfloat16() else "float32"
-        return Inference(for_inference(self.model, precision))
+    def outputs(
+        self, pictures: Sequence[Picture], doing: str | None = None, precision: str | None = None
+    ) -> Iterator[Outputs | UnreadableError]:
+        """Each picture's `logits` and `vector`, or its problem. Decoding overlaps the model."""
+        precision, guessed = precision or self.record.precision, []
+        if precision == "bfloat16" and len(pictures) < WORTH_BFLOAT16:
+            precision = "float32"
 
-    def _outputs(
-        self, inference: Inference, images: Images, doing: str
-    ) -> Iterator[tuple[str, Any, str]]:
-        """Each picture's name, and its output or its problem."""
-        pictures = list(each_picture(images))
-        with progress(doing, len(pictures)) as bar:
-            for start in range(0, len(pictures), CHUNK):
-                chunk = pictures[start : start + CHUNK]
-                with tempfile.TemporaryDirectory() as copies:  # Seen once, so none is cached.
-                    files = [as_file(each, Path(copies, str(i))) for i, each in enumerate(chunk)]
-                    checks = list(check_files(files, Path(copies)))
-                    feed = picture_feed([c.file for c in checks if not c.problem], self.pictures)
-                    rows = itertools.chain.from_iterable(inference(feed, None))
-                    for picture, checked in zip(chunk, checks, strict=True):
-                        problem = checked.problem
-                        yield name_of(picture), None if problem else next(rows), problem
-                        bar.update()
+        def decode(picture: Picture) -> np.ndarray | UnreadableError:
+            try:
+                shown, is_guess = decode_picture(contents_of(picture), self.pictures)
+            except UnreadableError as error:
+                return UnreadableError(str(error))  # Without the frames, which hold the file.
+            guessed.extend([name_of(picture)] * is_guess)
+            return framed(shown, self.pictures)
+
+        engine = self.engine(precision)
+        decoded, inputs = itertools.tee(in_parallel(decode, pictures, DECODED_AHEAD))
+        rows = engine(each for each in inputs if isinstance(each, np.ndarray))
+        for each in progress(doing, len(pictures), iterable=decoded):
+            yield next(rows) if isinstance(each, np.ndarray) else each
+        warn_of_guesses(guessed if doing else [])
+
+    def engine(self, precision: str) -> Engine:
+        """The fastest here. Any precision but the run's own and float32 is unchecked."""
+        if precision not in self._engines:
+            self._engines[precision] = self._new_engine(precision)
+        return self._engines[precision]
+
+    def _new_engine(self, precision: str) -> Engine:
+        file, int8 = self.folder / MODEL, precision == "int8"
+        is_large = file.is_file() and file.stat().st_size > 4 * engines.WORTH_CONVERTING
+        if (is_large or int8) and not _prefers_tensorflow(precision):
+            # Loaded afresh: the copy is kept under the file's name, and `model` may have changed.
+            name = stamp(str(file))
+            if engine := engines.converted(name, lambda: _with_vector(_load(file)), int8):
+                return engine
+        model = _with_vector(self.model)
+        from bcn_keras.features.inference import KerasEngine
+
+        return KerasEngine(model, precision)
+
+    def _all(
+        self, pictures: Sequence[Picture], doing: str, precision: str | None = None
+    ) -> Iterator[Outputs]:
+        for picture, each in zip(pictures, self.outputs(pictures, doing, precision), strict=True):
+            if isinstance(each, UnreadableError):
+                raise UserError(f"{name_of(picture)} cannot be read: {each}.")
+            yield each
+
+
+def _load(file: Path) -> "keras.Model":
+    load_tensorflow()
+    import keras
+
+    import bcn_keras.layers  # noqa: F401  (registers the layers that a stored model uses)
+
+    try:
+        return keras.saving.load_model(file, compile=False, safe_mode=True)
+    except Exception as error:  # Zip, JSON and HDF5 each fail in ways of their own.
+        raise UserError(f"{file} cannot be loaded: {first_line(error)}.") from None
+
+
+def _with_vector(model: "keras.Model") -> "keras.Model":
+    from bcn_keras.runs.answering import with_vector
+
+    return with_vector(model)
+
+
+def _prefers_tensorflow(precision: str) -> bool:
+    if not (precision == "bfloat16" or nvidia_gpus()):
+        return False
+    load_tensorflow()
+    from bcn_keras.features.inference import prefers_tensorflow
+
+    return prefers_tensorflow(precision)

@@ -1,1 +1,1 @@
-"""The SavedModel for TF Serving."""
+"""Exports for TF Serving, ONNX Runtime and LiteRT, and a server of its own."""

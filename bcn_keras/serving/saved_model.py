@@ -2,14 +2,18 @@
 
 from pathlib import Path
 
+import numpy as np
 import tensorflow as tf
+from PIL import Image
 
 from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.data.transforms import framed, prepare
 from bcn_keras.errors import UserError, first_line
-from bcn_keras.files import atomic, printable, write_json
+from bcn_keras.files import printable, write_json
 from bcn_keras.models.acceleration import for_inference
 from bcn_keras.runs.run import Run
+from bcn_keras.serving import description
+from bcn_keras.serving.trial import Answer
 from bcn_keras.serving.warmup import write_warmup
 
 Answers = dict[str, tf.Tensor]
@@ -18,38 +22,35 @@ BYTES = tf.TensorSpec([None], tf.string, "image_bytes")
 PIXELS = tf.TensorSpec([None, None, None, 3], tf.uint8, "pixels")
 
 
-def export(run: Run, export_dir: Path, top_k: int) -> Path:
-    """Writes the next version under `export_dir`. It appears whole, or not at all."""
-    if export_dir.is_file():
-        raise UserError(f"--export_dir={export_dir} is a file. Give a folder.")
+def next_version(export_dir: Path) -> Path:
+    versions = [int(path.name) for path in export_dir.glob("*") if path.name.isdecimal()]
+    return export_dir / str(max(versions, default=0) + 1)
+
+
+def write(run: Run, folder: Path, top_k: int) -> None:
     signatures = _signatures(run, top_k)
     # Only what the graph reads is tracked: Keras's own export stores every weight twice.
     module = tf.Module()
     module.weights = list(signatures["serving_default"].variables)
-    versions = [int(path.name) for path in export_dir.glob("*") if path.name.isdecimal()]
-    target = export_dir / str(max(versions, default=0) + 1)
-    with atomic(target) as draft:
-        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-        try:
-            tf.saved_model.save(module, str(draft), signatures, options)
-        except tf.errors.OpError as error:
-            raise UserError(
-                f"The export cannot be written to {export_dir}: {first_line(error)}."
-            ) from None
-        write_json(draft / "assets.extra" / "model.json", _description(run))
-        write_warmup(draft / "assets.extra", run.pictures.image_size)
-    return target
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    try:
+        tf.saved_model.save(module, str(folder), signatures, options)
+    except tf.errors.OpError as error:
+        raise UserError(
+            f"The export cannot be written to {folder.parent}: {first_line(error)}."
+        ) from None
+    write_json(folder / "assets.extra" / description.FILE, description.describe(run))
+    write_warmup(folder / "assets.extra", run.pictures.image_size)
 
 
-def _description(run: Run) -> dict[str, object]:
-    """What the graph has built in, for clients to read."""
-    return {
-        "class_names": run.record.class_names,
-        "temperature": run.record.temperature,
-        "unsure_below": run.record.unsure_below,
-        "image_size": run.pictures.image_size,
-        "framing": run.pictures.framing,
-    }
+def opened(run: Run, folder: Path) -> Answer:
+    loaded, names = tf.saved_model.load(str(folder)), list(map(printable, run.class_names))
+
+    def answer(picture: Image.Image, _: np.ndarray) -> int:
+        outputs = loaded.signatures["serving_pixels"](pixels=np.asarray(picture)[None])
+        return names.index(outputs["labels"][0, 0].numpy().decode())
+
+    return answer
 
 
 def _signatures(run: Run, top_k: int) -> dict[str, tf.types.experimental.ConcreteFunction]:

@@ -1,4 +1,4 @@
-"""Frozen features in bfloat16."""
+"""Frozen features in bfloat16 and int8."""
 
 import numpy as np
 import pytest
@@ -49,3 +49,16 @@ def test_a_cpu_without_it_says_so(fit, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(acceleration, "CPU_INFO", tmp_path / "missing")
     assert fit("run", feature_precision="bfloat16").record.precision == "float32"
     assert "CPU has bfloat16: --feature_precision" in caplog.text
+
+
+def test_int8_has_features_of_its_own_and_the_same_check(fit, photos, empty_cache, monkeypatch):
+    monkeypatch.setattr(precision, "MAX_DEVIATION", np.inf)
+    rounded = fit("rounded", feature_precision="int8")
+    assert rounded.record.precision == "int8"
+    scores = [answer.score for answer in rounded.predict(photos / "test")]
+    np.testing.assert_allclose(scores, top_scores(rounded.folder), atol=2e-3)
+    monkeypatch.setattr(precision, "MAX_DEVIATION", 0)
+    redone = fit("redone", feature_precision="int8")
+    assert redone.record.precision == "float32"
+    assert top_scores(redone.folder) != top_scores(rounded.folder)
+    assert len(list(empty_cache.glob("features/*"))) == 2

@@ -17,7 +17,6 @@ def predict(run, images, output, **flags):
 
 
 def test_bad_pictures_get_a_row_and_the_rest_an_answer(finished_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(answering, "CHUNK", 2)
     monkeypatch.chdir(tmp_path)
     draw(tmp_path / "=1+1/a.TIFF", COLOURS["red"])
     whole = draw(tmp_path / "=1+1/b.jpg", COLOURS["blue"]).read_bytes()
@@ -33,23 +32,22 @@ def test_bad_pictures_get_a_row_and_the_rest_an_answer(finished_run, tmp_path, m
 
 
 def test_a_stopped_job_leaves_no_output_and_goes_on(finished_run, photos, tmp_path, monkeypatch):
-    check_files, read = answering.check_files, []
+    contents_of, read = answering.contents_of, []
 
-    def spy(files, copies):
-        read.append(len(files))
-        if len(read) == 2:
+    def spy(path):
+        read.append(path)
+        if path.endswith("green/2.jpg") and read.count(path) == 1:  # The 17th picture.
             raise KeyboardInterrupt
-        return check_files(files, copies)
+        return contents_of(path)
 
-    monkeypatch.setattr(answering, "CHUNK", 16)
-    monkeypatch.setattr(answering, "check_files", spy)
+    monkeypatch.setattr(answering, "contents_of", spy)
     with pytest.raises(KeyboardInterrupt):
         predict(finished_run, photos / "test", tmp_path / "out.csv")
     [partial] = tmp_path.iterdir()
     assert partial.suffix == ".partial"
     partial.write_bytes(partial.read_bytes()[:-9])
     rows = predict(finished_run, photos / "test", tmp_path / "out.csv")
-    assert read == [16, 16, 16, 4]
+    assert [read.count(row["path"]) for row in rows[:16]] == [1] * 15 + [2]
     assert [path.name for path in tmp_path.iterdir()] == ["out.csv"]
     for row, stored in zip(rows, read_csv(finished_run / "predictions.csv"), strict=True):
         assert (row["path"], row["label"]) == (stored["path"], stored["label"])

@@ -50,6 +50,17 @@ def test_what_it_fills_in(given, expected):
     assert plan_of(**given).flags.items() >= expected.items()
 
 
+@pytest.mark.parametrize(
+    ("pictures", "replicas", "so_far", "batch"),
+    [(5000, 1, 0, 32), (5000, 4, 0, 128), (600, 8, 0, 64), (50, 3, 0, 33), (5000, 2, 128, 128)],
+)
+def test_the_batch_grows_with_the_replicas_unless_the_job_has_begun(
+    pictures, replicas, so_far, batch
+):
+    situation = Situation(np.full(2, pictures // 2), replicas=replicas, batch_so_far=so_far)
+    assert Plan.make({"epochs": 1}, situation).flags["batch_size"] == batch
+
+
 @pytest.mark.parametrize(("side", "size"), [(100, 224), (900, 280)])
 def test_the_quick_input_grows_only_as_far_as_the_photos(tmp_path, side, size):
     picture = draw(tmp_path / "a.jpg", size=(side, side))

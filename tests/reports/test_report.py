@@ -1,10 +1,6 @@
 """The report in a real headless browser."""
 
-import shutil
-
 import numpy as np
-import pytest
-from selenium import webdriver
 
 from bcn_keras.data.index import Index, Record
 from bcn_keras.metrics.ranking import Ranking
@@ -14,33 +10,14 @@ from bcn_keras.models.settings import ModelSettings
 from bcn_keras.reports.page import render
 from bcn_keras.runs.record import RunRecord
 from bcn_keras.runs.run import Run
+from tests.browsing import select, texts
 from tests.helpers import COLOURS, draw, read_json
 
 NAMES = ["</script><script>document.title=1</script>", "=1+1", "$x$ Ému " + "w" * 80]
-OFFLINE = [
-    *("--headless", "--no-sandbox", "--disable-gpu", "--disable-quic", "--no-first-run"),
-    *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
-]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (driver := shutil.which("chromedriver")):
-        pytest.skip("The report's tests need Chromium and chromedriver.")
-    options = webdriver.ChromeOptions()
-    for argument in OFFLINE:
-        options.add_argument(argument)
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
-        yield browser
-
-
-def select(browser, selector):
-    return browser.find_elements("css selector", selector)
 
 
 def column(browser, number):
-    script = "return [...document.querySelectorAll(arguments[0])].map(cell => cell.textContent)"
-    return browser.execute_script(script, f"#classes td:nth-child({number})")
+    return texts(browser, f"#classes td:nth-child({number})")
 
 
 def test_the_page_works_and_users_text_stays_text(browser, train, tmp_path):

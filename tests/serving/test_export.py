@@ -12,7 +12,6 @@ from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 import bcn_keras
 from bcn_keras.runs.run import Run
-from bcn_keras.serving.saved_model import export
 from tests.helpers import COLOURS, draw, python, read_csv, read_json, touch
 
 # As TF Serving loads it: through a v1 session, with neither this package nor a Keras layer.
@@ -53,7 +52,7 @@ def test_the_export_answers_as_the_run_does(train, tmp_path, backbone, size):
 def version(finished_run, tmp_path_factory):
     folder = tmp_path_factory.mktemp("export")
     (folder / "7").mkdir()
-    return export(Run.open(finished_run), folder, top_k=5)
+    return bcn_keras.open_run(finished_run).export(folder)
 
 
 @pytest.fixture(scope="module")

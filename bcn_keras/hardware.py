@@ -1,0 +1,45 @@
+"""What this machine has, found out without loading TensorFlow, and work on all its cores."""
+
+import collections
+import functools
+import os
+import shutil
+import subprocess
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def nvidia_gpus() -> list[str]:
+    """The names that the driver lists, whether or not TensorFlow can use them."""
+    if os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    listed = subprocess.run(query, capture_output=True, text=True, check=False)
+    return listed.stdout.splitlines() if listed.returncode == 0 else []
+
+
+def in_parallel(
+    work: Callable[[Item], Result], items: Iterable[Item], ahead: int = 0
+) -> Iterator[Result]:
+    """Like `map`, with a thread for each core. It starts a few items early, or `ahead` of them."""
+    pool, started = ThreadPoolExecutor(cores()), collections.deque[Future[Result]]()
+    ahead = max(ahead, 2 * cores())
+    try:
+        for item in items:
+            started.append(pool.submit(work, item))
+            if len(started) > ahead:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,108 @@
+"""A Keras model as an ONNX graph.
+
+tf2onnx converts its shape, but is kept from the large weights, which it would copy dozens of times.
+It sees kernels as inputs, and transformer blocks as marks. Both are filled in afterwards.
+"""
+
+import logging
+from typing import Any
+
+import keras
+import numpy as np
+import onnx
+import tensorflow as tf
+import tf2onnx
+from onnx import helper
+
+from bcn_keras.layers.transformer_block import TransformerBlock
+from bcn_keras.models import onnx_blocks
+from bcn_keras.models.acceleration import rewritten
+from bcn_keras.models.portable import for_converters
+from bcn_keras.ops import Shape, Tensor
+
+CONVERTED_OPSET, OPSET, IR_VERSION = 18, 20, 9  # tf2onnx ends at 18, and Gelu begins at 20.
+MARK = "PreventGradient"  # An operator that carries a text, and that no model uses.
+FIRST_BLOCK = "block_0"  # Rounding costs the most there, so it stays in float32.
+
+logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
+
+
+def to_onnx(model: keras.Model, int8: bool = False, small: bool = False) -> onnx.ModelProto:
+    """`model` takes `pixels` and gives a dict.
+
+    Args:
+        int8: Whether a transformer's blocks multiply in int8.
+        small: Whether all other kernels are stored as int8. They still run in float32.
+    """
+    marks: list[_Mark] = []
+
+    def call(layer: keras.Layer, x: Tensor, **kwargs: object) -> Tensor:
+        if not isinstance(layer, TransformerBlock):
+            return layer(x, **kwargs)
+        marks.append(_Mark(len(marks), x.shape[1], layer))
+        return marks[-1](x)
+
+    marked = rewritten(for_converters(model), call)
+    kernels = {f"kernel_{i}": w for i, w in enumerate(marked.weights) if w.name == "kernel"}
+    converted = _convert(marked, kernels)
+    graph, op = converted.graph, onnx_blocks.Writer(converted.graph)
+    for name, kernel in kernels.items():
+        op.alias(name, op.as_int8(kernel.numpy()) if small else kernel.numpy())
+    for node in graph.node:
+        if node.op_type != MARK:
+            op.nodes.append(node)
+            continue
+        mark = marks[int(helper.get_node_attr_value(node, "message"))]
+        is_rounded = int8 and mark.block().name != FIRST_BLOCK
+        product = onnx_blocks.int8_product if is_rounded else onnx_blocks.float_product
+        tokens = onnx_blocks.write_block(op, mark.block(), node.input[0], mark.length, product)
+        op.alias(node.output[0], tokens)
+    _replace(graph.node, op.nodes)
+    _replace(graph.input, [each for each in graph.input if each.name not in kernels])
+    _replace(converted.opset_import, [helper.make_opsetid("", OPSET)])
+    graph.input[0].type.tensor_type.shape.dim[0].dim_param = "pictures"
+    converted.ir_version = IR_VERSION
+    return converted
+
+
+def _replace(field: Any, items: list[Any]) -> None:
+    del field[:]
+    field.extend(items)
+
+
+def _convert(model: keras.Model, kernels: dict[str, keras.Variable]) -> onnx.ModelProto:
+    """The `kernels` become inputs."""
+
+    def forward(pixels: Tensor, *values: Tensor) -> dict[str, Tensor]:
+        with keras.StatelessScope(list(zip(kernels.values(), values, strict=True))):
+            return model(pixels, training=False)
+
+    inputs = {"pixels": model.input} | kernels
+    signature = [tf.TensorSpec(each.shape, each.dtype, name) for name, each in inputs.items()]
+    function = tf.function(forward, autograph=False)
+    handlers: dict[str, Any] = {MARK: (lambda *_: None, []), "Erfc": (_erfc, [])}
+    return tf2onnx.convert.from_function(
+        function, signature, CONVERTED_OPSET, custom_op_handlers=handlers
+    )[0]
+
+
+def _erfc(graph: Any, node: Any, name: str, _: Any) -> None:
+    """TensorFlow writes GELU with it, and ONNX has only erf."""
+    one = graph.make_const(f"{name}/one", np.float32(1))
+    erf = graph.make_node("Erf", node.input)
+    node.type = "Sub"
+    graph.replace_inputs(node, [one.output[0], erf.output[0]])
+
+
+class _Mark(keras.Layer):
+    def __init__(self, number: int, length: int, block: TransformerBlock) -> None:
+        super().__init__()
+        self.number, self.length = number, length
+        self.block = lambda: block  # Or Keras would count its weights as this layer's.
+        self.built = True
+
+    def call(self, tokens: Tensor) -> Tensor:
+        return tf.raw_ops.PreventGradient(input=tokens, message=str(self.number))
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape

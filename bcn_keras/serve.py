@@ -1,0 +1,10 @@
+"""Answers over HTTP as TF Serving does, and has a page for trying the model.
+
+python -m bcn_keras.serve --workdir=runs/photos
+"""
+
+from bcn_keras.cli import command
+from bcn_keras.pipeline.settings import ServeSettings
+
+if __name__ == "__main__":
+    command.run(command.on_run("serve"), ServeSettings, __doc__)

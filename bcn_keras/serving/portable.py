@@ -1,0 +1,65 @@
+"""ONNX and LiteRT files: framed pixels in, calibrated scores out, with no need of TensorFlow."""
+
+import contextlib
+import io
+from collections.abc import Callable
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import ops
+
+from bcn_keras.errors import UserError
+from bcn_keras.hardware import cores
+from bcn_keras.models.portable import for_converters
+from bcn_keras.runs.run import Run
+from bcn_keras.runtime import loading_tensorflow
+
+MAX_BYTES = 2**31 - 2**24  # Both formats end at 2 GB.
+
+
+def write_onnx(run: Run, path: Path, int8: bool) -> None:
+    from bcn_keras.models.onnx_graph import to_onnx
+
+    path.write_bytes(to_onnx(_scoring(run, int8), int8, small=int8).SerializeToString())
+
+
+def open_onnx(path: Path) -> Callable[[np.ndarray], np.ndarray]:
+    """From a batch of pixels to its scores."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = cores(), 4
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return lambda pixels: session.run(["scores"], {"pixels": pixels})[0]
+
+
+def write_litert(run: Run, path: Path, int8: bool) -> None:
+    model, module = for_converters(_scoring(run, int8)), tf.Module()
+    function = tf.function(lambda pixels: model(pixels, training=False), autograph=False)
+    traced = function.get_concrete_function(tf.TensorSpec(model.input.shape, tf.uint8, "pixels"))
+    module.weights = list(traced.variables)
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([traced], module)
+    # Weights in int8, and each row of a product's input rounded as it comes, on its own scale.
+    converter.optimizations = [tf.lite.Optimize.DEFAULT] if int8 else []
+    with loading_tensorflow(), contextlib.redirect_stdout(io.StringIO()):
+        path.write_bytes(converter.convert())
+
+
+def open_litert(path: Path) -> Callable[[np.ndarray], np.ndarray]:
+    """From a batch of pixels to its scores."""
+    from ai_edge_litert.interpreter import Interpreter
+
+    runner = Interpreter(model_content=path.read_bytes(), num_threads=cores())
+    return lambda pixels: runner.get_signature_runner()(pixels=pixels)["scores"]
+
+
+def _scoring(run: Run, int8: bool) -> keras.Model:
+    if run.model.count_params() * (1 if int8 else 4) > MAX_BYTES:
+        raise UserError("This format ends at 2 GB. Give --int8, or --format=saved_model.")
+    pixels = keras.Input(run.model.input.shape[1:], dtype="uint8", name="pixels")
+    logits = run.model(ops.cast(pixels, "float32"))
+    scores = ops.softmax(logits / run.record.temperature)
+    unsure = ops.max(scores, axis=1) < run.record.unsure_below
+    return keras.Model(pixels, {"scores": scores, "unsure": unsure})

@@ -1,0 +1,115 @@
+"""The HTTP server's routes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jinja2
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import UploadFile
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.routing import Route
+
+from bcn_keras.data.in_memory import Picture
+from bcn_keras.errors import first_line
+from bcn_keras.files import printable
+from bcn_keras.runs.run import Prediction, Run
+from bcn_keras.serving import limits, protocol
+from bcn_keras.serving.batching import Batcher, BusyError
+
+MAX_HEAT_MAPS = 8  # That may wait. Each takes seconds.
+OFFLINE = "default-src 'unsafe-inline' blob: data:; connect-src 'self'"
+
+
+class Server:
+    """`heat_map` gives a picture's as a JPEG, or nothing for a picture that cannot be read."""
+
+    def __init__(self, run: Run, top_k: int, heat_map: Callable[[Picture], bytes]) -> None:
+        self.run, self.name = run, printable(run.folder.resolve().name)
+        self.top_k = min(top_k, len(run.class_names))
+        self.answers = Batcher(self._answers, limits.MAX_QUEUE)
+        self.heat_maps = Batcher(lambda pictures: list(map(heat_map, pictures)), MAX_HEAT_MAPS)
+
+    def app(self) -> Starlette:
+        routes = [
+            Route("/", self.page),
+            Route("/predict", self.upload, methods=["POST"]),
+            Route("/explain", self.explain, methods=["POST"]),
+        ]
+        for model in ("/v1/models/{name}/versions/{version}", "/v1/models/{name}"):
+            routes += [
+                Route(f"{model}:predict", self.predict, methods=["POST"]),
+                Route(f"{model}/metadata", self.metadata),
+                Route(model, self.status),
+            ]
+        handlers: dict[Any, Any] = {
+            HTTPException: lambda _, error: limits.refusal(error.status_code, error.detail),
+            protocol.MalformedError: lambda _, error: limits.refusal(400, printable(str(error))),
+            BusyError: lambda *_: limits.refusal(429, limits.BUSY),
+            Exception: lambda _, error: limits.refusal(500, first_line(error)),
+        }
+        middleware = [Middleware(limits.BoundedBodies)]
+        return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
+
+    async def page(self, _: Request) -> Response:
+        pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
+        page = pages.get_template("page.html").render(name=self.name, classes=self.run.class_names)
+        return HTMLResponse(printable(page), headers={"Content-Security-Policy": OFFLINE})
+
+    async def status(self, request: Request) -> Response:
+        self._require_own(request)
+        return JSONResponse(protocol.STATUS)
+
+    async def metadata(self, request: Request) -> Response:
+        self._require_own(request)
+        return JSONResponse(protocol.metadata(self.name, self.top_k))
+
+    async def predict(self, request: Request) -> Response:
+        self._require_own(request)
+        if request.headers.get("content-type", "").startswith("multipart/"):
+            return await self.upload(request)
+        question = await run_in_threadpool(protocol.parse, await request.body())
+        answers = await self.answers(_few_enough(question.pictures))
+        return JSONResponse(protocol.reply(answers, question.in_rows, self.top_k))
+
+    async def upload(self, request: Request) -> Response:
+        names, pictures = await _uploaded(request)
+        rows = [
+            protocol.row(answer, self.top_k) | {"file": name, "error": answer.error}
+            for name, answer in zip(names, await self.answers(pictures), strict=True)
+        ]
+        return JSONResponse({"predictions": rows})
+
+    async def explain(self, request: Request) -> Response:
+        _, pictures = await _uploaded(request)
+        [jpeg] = await self.heat_maps(pictures[:1])
+        if not jpeg:
+            raise HTTPException(400, "The picture cannot be read.")
+        return Response(jpeg, media_type="image/jpeg")
+
+    def _answers(self, pictures: list[Picture]) -> list[Prediction]:
+        return [self.run.prediction("", each, self.top_k) for each in self.run.outputs(pictures)]
+
+    def _require_own(self, request: Request) -> None:
+        name, version = request.path_params["name"], request.path_params.get("version")
+        if name != self.name or version not in (None, protocol.VERSION):
+            asked = f"Specific({name}, {version})" if version else f"Latest({name})"
+            raise HTTPException(404, f"Servable not found for request: {asked}")
+
+
+async def _uploaded(request: Request) -> tuple[list[str], list[Picture]]:
+    """The names and contents of the files, under whichever fields."""
+    async with request.form() as form:
+        files = _few_enough([x for _, x in form.multi_items() if isinstance(x, UploadFile)])
+        if not files:
+            raise HTTPException(400, "Send pictures as the files of a multipart form.")
+        return [printable(x.filename or "") for x in files], [await x.read() for x in files]
+
+
+def _few_enough(pictures: list[Any]) -> list[Any]:
+    if len(pictures) > limits.MAX_PICTURES:
+        raise HTTPException(413, f"A request may hold {limits.MAX_PICTURES} pictures at most.")
+    return pictures

@@ -1,0 +1,114 @@
+"""The engines of the frozen pass, and what they do when memory runs out."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import bcn_keras
+from bcn_keras.data.feeds import array_feed
+from bcn_keras.features import engines
+from bcn_keras.features.inference import Inference, KerasEngine, joined
+from bcn_keras.layers.transformer_block import TransformerBlock
+from bcn_keras.models import onnx_graph
+from tests.helpers import normal, python, top_scores
+
+NO_TENSORFLOW = """
+import sys, bcn_keras
+sys.modules["tensorflow"] = sys.modules["keras"] = None
+from bcn_keras.features import engines
+engines.WORTH_CONVERTING = 0
+print(bcn_keras.open_run(sys.argv[1]).predict(sys.argv[2])[0].score)
+"""
+
+
+@pytest.fixture
+def _any_size(monkeypatch, empty_cache):
+    monkeypatch.setattr(engines, "WORTH_CONVERTING", 0)
+
+
+def transformer(depth=2, **options):
+    pixels = keras.Input((5, 64), name="pixels")
+    tokens = keras.layers.Rescaling(1 / 128, -1)(pixels)
+    for number in range(depth):
+        tokens = TransformerBlock(4, 96, **options, name=f"block_{number}")(tokens)
+    model = keras.Model(pixels, {"tokens": tokens})
+    model.set_weights([normal(*w.shape, seed=i) / 4 for i, w in enumerate(model.weights)])
+    return model
+
+
+@pytest.mark.usefixtures("_any_size")
+@pytest.mark.parametrize("options", [{}, {"activation": "gelu_tanh"}, {"gated": True}], ids=str)
+def test_blocks_match_keras_and_int8_rounds_each_token_on_its_own(options):
+    model, tokens = transformer(**options), 128 + 50 * normal(3, 5, 64)
+    expected = model(tokens)["tokens"].numpy()
+    exact, rounded = (engines.converted("", lambda: model, int8) for int8 in (False, True))
+    np.testing.assert_allclose([x["tokens"] for x in exact(tokens)], expected, atol=2e-5)
+    error = np.linalg.norm([x["tokens"] for x in rounded(tokens)] - expected)
+    assert 1e-4 < error / np.linalg.norm(expected) < 0.02
+
+
+@pytest.mark.usefixtures("_any_size")
+def test_a_run_answers_alike_and_then_without_tensorflow(train, finished_run, photos, tmp_path):
+    run = bcn_keras.open_run(train(tmp_path / "run"))
+    assert list(tmp_path.glob("cache/engines/*/model.onnx"))
+    np.testing.assert_allclose(top_scores(run.folder), top_scores(finished_run), atol=1e-4)
+    answers = run.predict(photos / "test")
+    assert isinstance(run.engine("float32"), engines.OnnxEngine)
+    np.testing.assert_allclose([a.score for a in answers], top_scores(run.folder), atol=1e-4)
+    printed = python("-c", NO_TENSORFLOW, run.folder, answers[0].path)
+    assert float(printed.stdout) == pytest.approx(answers[0].score)
+
+
+@pytest.mark.usefixtures("_any_size")
+def test_the_cache_mends_itself_and_keeps_the_last_used(empty_cache, monkeypatch):
+    monkeypatch.setattr(engines, "KEPT", 2)
+    model, made = transformer(1), []
+    for name in "aabacab":
+        assert engines.converted(name, lambda name=name: made.append(name) or model, False)
+    assert "".join(made) == "abcb"
+    for graph in empty_cache.glob("engines/*/model.onnx"):
+        graph.write_bytes(graph.read_bytes()[:99])
+    assert engines.converted("b", lambda: model, False)
+
+
+@pytest.mark.usefixtures("_any_size")
+def test_a_conversion_that_changes_the_answers_is_not_used(monkeypatch, empty_cache):
+    other = onnx_graph.to_onnx(transformer(1))
+    monkeypatch.setattr(onnx_graph, "to_onnx", lambda *_: other)
+    assert engines.converted("", transformer, False) is None
+    assert not list(empty_cache.glob("engines/*"))
+
+
+def with_room_for(rows, runner):
+    forward = runner._forward
+
+    def limited(batch):
+        if len(tf.nest.flatten(batch)[0]) > rows:
+            raise tf.errors.ResourceExhaustedError(None, None, "OOM")
+        return forward(batch)
+
+    runner._forward = limited
+    return runner
+
+
+def test_the_batch_is_halved_until_it_fits_and_no_row_is_lost():
+    model, tokens = transformer(1), normal(21, 5, 64)
+    expected = model(tokens)["tokens"]
+    rows = with_room_for(5, KerasEngine(model))(tokens)
+    np.testing.assert_allclose([row["tokens"] for row in rows], expected, atol=1e-5)
+    batches = with_room_for(5, Inference(None))(array_feed({"x": tokens}))
+    np.testing.assert_array_equal(joined(batches)["x"], tokens)
+    with pytest.raises(bcn_keras.UserError, match="--image_size"):
+        list(with_room_for(0, KerasEngine(model))(tokens))
+
+
+def test_a_gpu_that_tensorflow_cannot_use_is_named(finished_run, photos, tmp_path):
+    if tf.config.list_physical_devices("GPU"):
+        pytest.skip("This machine's GPU is usable.")
+    (driver := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho NVIDIA L4\n")
+    driver.chmod(0o755)
+    flags = [f"--workdir={finished_run}", f"--images={photos}/test/red/0.jpg"]
+    result = python("-m", "bcn_keras.predict", *flags, cwd=tmp_path, PATH=str(tmp_path))
+    assert "NVIDIA L4" in result.stderr
+    assert "bcn_keras[gpu]" in result.stderr

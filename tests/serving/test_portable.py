@@ -1,0 +1,116 @@
+"""ONNX and LiteRT exports."""
+
+import shutil
+import sys
+
+import keras
+import numpy as np
+import pytest
+import scipy.special
+
+import bcn_keras
+from bcn_keras.backbones.joining import join
+from bcn_keras.models.classifier import Classifier
+from bcn_keras.models.heads import HEADS
+from bcn_keras.models.settings import ModelSettings
+from bcn_keras.pipeline import exporting
+from bcn_keras.runs.record import RunRecord
+from bcn_keras.runs.run import Run
+from bcn_keras.serving import portable
+from tests.helpers import normal, read_json
+
+FORMATS = list(exporting.CONVERTERS)
+PIXELS = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), np.uint8)
+
+
+def assert_exact(model, name, folder):
+    run = Run(model, RunRecord({}, {}, "", [], [], temperature=2.0))
+    write, opened = exporting.CONVERTERS[name]
+    write(run, folder / "model", False)
+    expected = scipy.special.softmax(model(PIXELS.astype("f")).numpy() / 2, axis=1)
+    assert np.ptp(expected, axis=0).max() > 1e-3
+    np.testing.assert_allclose(opened(folder / "model")(PIXELS), expected, atol=1e-4)
+
+
+@pytest.fixture
+def every_head(tiny_dinov2, narrow_fc):
+    """As one model, which converts several times as fast as each on its own."""
+    keras.utils.set_random_seed(0)
+    backbone = bcn_keras.load_backbone(tiny_dinov2, 32)
+    features, logits = backbone.output, []
+    for number, head in enumerate(HEADS):
+        sizes = {"reduced_dim": 8, "sketch_dim": 64, "covariance_dim": 8, "gaspp_filters": 4}
+        parts = Classifier.build(backbone, ModelSettings(head=head, gaspp=not number, **sizes), 3)
+        parts.pooling.name, parts.scorer.name = f"pooling_{head}", f"scorer_{head}"
+        logits.append(parts.scorer(parts.pooling({k: features[k] for k in parts.pooling.input})))
+    return keras.Model(backbone.input, keras.ops.concatenate(logits, axis=1))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_head_gives_the_models_scores(every_head, name, tmp_path):
+    assert_exact(every_head, name, tmp_path)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_so_do_joined_mirrored_and_grouped_backbones(name, tiny_resnet, tiny_siglip, tmp_path):
+    from bcn_keras.backbones import build_backbone, describe
+
+    keras.utils.set_random_seed(0)
+    first, second = (build_backbone(describe(x), 32, True) for x in (tiny_resnet, str(tiny_siglip)))
+    backbone = join(first, second)
+    grouped = keras.layers.Conv2D(8, 3, groups=4)(backbone.output["map"])
+    pooled = keras.layers.GlobalAveragePooling2D()(keras.layers.BatchNormalization()(grouped))
+    logits = keras.ops.concatenate([pooled, backbone.output["second_token"]], axis=1)
+    assert_exact(keras.Model(backbone.input, logits), name, tmp_path)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_int8_is_small_and_is_tried_before_it_is_kept(finished_run, name, tmp_path, caplog):
+    caplog.set_level("INFO", "bcn_keras")
+    run = bcn_keras.open_run(finished_run)
+    assert run.export(tmp_path, format=name, int8=True) == tmp_path
+    file = tmp_path / exporting.FILES[name]
+    assert set(tmp_path.iterdir()) == {file, tmp_path / "model.json"}
+    assert read_json(tmp_path / "model.json")["class_names"] == run.class_names
+    assert file.stat().st_size < 0.5 * 4 * run.model.count_params()
+    assert "On 35 pictures it agrees with the Keras model on 100.0%" in caplog.text
+
+
+def test_one_that_loses_accuracy_is_kept_only_by_force(finished_run, tmp_path, monkeypatch):
+    def ruined(_, path, int8):
+        path.write_bytes(b"ruined")
+
+    monkeypatch.setitem(exporting.CONVERTERS, "onnx", (ruined, lambda _: lambda x: normal(1, 3)))
+    run = bcn_keras.open_run(finished_run)
+    with pytest.raises(bcn_keras.UserError, match=r"loses \d\d\.\d points.*--force"):
+        run.export(tmp_path, format="onnx", int8=True)
+    assert not list(tmp_path.iterdir())
+    run.export(tmp_path, format="onnx", int8=True, force=True)
+    assert (tmp_path / "model.onnx").read_bytes() == b"ruined"
+
+
+def test_int8_needs_pictures_and_no_other_file_is_replaced(finished_run, photos, tmp_path):
+    run = bcn_keras.open_run(shutil.copytree(finished_run, tmp_path / "run"))
+    (run.folder / "predictions.csv").unlink()
+    with pytest.raises(bcn_keras.UserError, match="--data"):
+        run.export(format="onnx", int8=True)
+    folder = run.export(format="onnx", int8=True, data=photos)
+    (folder / "model.json").write_text('{"class_names": ["other"]}')
+    with pytest.raises(bcn_keras.UserError, match="another model's export"):
+        run.export(folder, format="litert")
+    (folder / "model.json").write_text("{}")
+    with pytest.raises(bcn_keras.UserError, match=r"something else. Give another --export_dir"):
+        run.export(folder, format="onnx")
+
+
+def test_what_cannot_be_exported_says_why(finished_run, tmp_path, monkeypatch):
+    run = bcn_keras.open_run(finished_run)
+    monkeypatch.setitem(sys.modules, "ai_edge_litert", None)
+    monkeypatch.setattr(portable, "MAX_BYTES", 100)
+    for flags, message in [
+        ({"format": "litert"}, r"pip install 'bcn_keras\[litert\]'"),
+        ({"format": "onnx"}, "ends at 2 GB"),
+        ({"int8": True}, "--int8 needs --format"),
+    ]:
+        with pytest.raises(bcn_keras.UserError, match=message):
+            run.export(tmp_path, **flags)
