@@ -52,15 +52,23 @@ def load_tensorflow() -> None:
 def loading_tensorflow() -> Iterator[None]:
     """Imports made inside get this package's defaults, and print nothing unless they fail."""
     set_environment()
-    # TensorFlow's first lines come from C++, before it reads any setting for its logs.
+    gc.disable()  # The imports make objects that last, so collecting only costs time.
+    try:
+        with silenced():
+            yield
+    finally:
+        gc.freeze()
+        gc.enable()
+    for name in ("tensorflow", "absl"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Drops the standard error, for lines from C++ that no setting turns off."""
     with tempfile.TemporaryFile() as noise, os.fdopen(os.dup(2), "wb") as terminal:
         os.dup2(noise.fileno(), 2)
-        gc.disable()  # The imports make objects that last, so collecting only costs time.
         try:
             yield
         finally:
-            gc.freeze()
-            gc.enable()
             os.dup2(terminal.fileno(), 2)
-    for name in ("tensorflow", "absl"):
-        logging.getLogger(name).setLevel(logging.ERROR)

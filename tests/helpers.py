@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -91,6 +92,10 @@ def assert_same_state(one, other, **tolerance):
 
 def top_scores(run):
     return [float(row["score"]) for row in read_csv(run / "predictions.csv")]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def read_json(path):

@@ -16,13 +16,9 @@ from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
 from bcn_keras.cli import flags
 from bcn_keras.cli.reference import COMMANDS, reference
-from tests.helpers import ROOT, python, read_csv, read_json
+from tests.helpers import ROOT, blocks, python, read_csv, read_json
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def commands(page):

@@ -15,8 +15,11 @@ from bcn_keras.data.limits import MAX_PIXELS, WHITE_LEVELS
 
 JPEG_SCALES = (1, 2, 4, 8)
 
+# In pixels, or as a function of a JPEG's (height, width) before it is turned upright.
+MinSide = int | Callable[[tf.Tensor], tf.Tensor]
 
-def decode(contents: tf.Tensor, min_side: int) -> tf.Tensor:
+
+def decode(contents: tf.Tensor, min_side: MinSide) -> tf.Tensor:
     """Decodes JPEG, PNG, GIF, WebP or true-colour BMP to uint8 (height, width, 3).
 
     A JPEG is decoded at the smallest scale that keeps its shorter side at `min_side` or more.
@@ -32,9 +35,10 @@ def _within_limit(pixels: tf.Tensor) -> tf.Operation:
     return tf.debugging.Assert((pixels > 0) & (pixels <= MAX_PIXELS), ["Unsupported picture."])
 
 
-def _jpeg(contents: tf.Tensor, min_side: int) -> tf.Tensor:
+def _jpeg(contents: tf.Tensor, min_side: MinSide) -> tf.Tensor:
     size = tf.image.extract_jpeg_shape(contents, tf.int64)[:2]
-    fits = tf.reduce_min(size) >= [min_side * scale for scale in JPEG_SCALES[1:]]
+    side = min_side(tf.cast(size, tf.int32)) if callable(min_side) else min_side
+    fits = tf.reduce_min(size) >= tf.cast(side, tf.int64) * JPEG_SCALES[1:]
     # The accurate transform is what Pillow, and so every pretrained model's training, used.
     at = functools.partial(tf.io.decode_jpeg, contents, 3, dct_method="INTEGER_ACCURATE")
     with tf.control_dependencies([_within_limit(tf.reduce_prod(size))]):

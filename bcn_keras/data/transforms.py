@@ -23,13 +23,18 @@ def prepare(
     augmentation = "none" if seed is None else settings.augmentation
     if augmentation == "crop" and fraction == 1:
         fraction = CROP_FRACTION
-    min_side = 2 * size if augmentation == "resized_crop" else math.ceil(size / fraction)
-    picture = decode(contents, min_side)
+    min_side = math.ceil(size / fraction)
     if augmentation == "none":
-        return framed(picture[None], settings)[0]
+        return framed(decode(contents, min_side)[None], settings)[0]
 
     draws = tf.random.stateless_uniform([3 + 2 * ATTEMPTS], seed)
     flip, place, attempts = draws[0], draws[1:3], tf.reshape(draws[3:], (2, ATTEMPTS))
+
+    def enough_for_the_box(shape: tf.Tensor) -> tf.Tensor:
+        extents = [_random_box(either, attempts, place)[1] for either in (shape, shape[::-1])]
+        return tf.minimum(2 * size, size * tf.reduce_min(shape) // tf.reduce_min(extents) + 1)
+
+    picture = decode(contents, enough_for_the_box if augmentation == "resized_crop" else min_side)
     shape = tf.shape(picture)[:2]
     if augmentation == "resized_crop":
         box = _random_box(shape, attempts, place)

@@ -17,12 +17,11 @@ from onnx import helper
 from bcn_keras.layers.transformer_block import TransformerBlock
 from bcn_keras.models import onnx_blocks
 from bcn_keras.models.acceleration import rewritten
-from bcn_keras.models.portable import for_converters
+from bcn_keras.models.portable import SENSITIVE, for_converters, sensitive_kernels
 from bcn_keras.ops import Shape, Tensor
 
 CONVERTED_OPSET, OPSET, IR_VERSION = 18, 20, 9  # tf2onnx ends at 18, and Gelu begins at 20.
 MARK = "PreventGradient"  # An operator that carries a text, and that no model uses.
-FIRST_BLOCK = "block_0"  # Rounding costs the most there, so it stays in float32.
 
 logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
 
@@ -46,14 +45,16 @@ def to_onnx(model: keras.Model, int8: bool = False, small: bool = False) -> onnx
     kernels = {f"kernel_{i}": w for i, w in enumerate(marked.weights) if w.name == "kernel"}
     converted = _convert(marked, kernels)
     graph, op = converted.graph, onnx_blocks.Writer(converted.graph)
+    exact = set(map(id, sensitive_kernels(model)))
     for name, kernel in kernels.items():
-        op.alias(name, op.as_int8(kernel.numpy()) if small else kernel.numpy())
+        is_small = small and id(kernel) not in exact
+        op.alias(name, op.as_int8(kernel.numpy()) if is_small else kernel.numpy())
     for node in graph.node:
         if node.op_type != MARK:
             op.nodes.append(node)
             continue
         mark = marks[int(helper.get_node_attr_value(node, "message"))]
-        is_rounded = int8 and mark.block().name != FIRST_BLOCK
+        is_rounded = int8 and mark.block().name not in SENSITIVE
         product = onnx_blocks.int8_product if is_rounded else onnx_blocks.float_product
         tokens = onnx_blocks.write_block(op, mark.block(), node.input[0], mark.length, product)
         op.alias(node.output[0], tokens)

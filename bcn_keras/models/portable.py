@@ -10,6 +10,15 @@ from bcn_keras.ops import Shape, Tensor
 from bcn_keras.ops.normalization import root_l2_normalize
 from bcn_keras.ops.pooling import flatten_locations
 
+# Of a transformer. Rounding these would triple SigLIP 2's error, so they stay in float32.
+SENSITIVE = ("embedding", "block_0")
+
+
+def sensitive_kernels(model: keras.Model) -> list[keras.Variable]:
+    nested = (sensitive_kernels(x) for x in model.layers if isinstance(x, keras.Function))
+    own = (x.weights for x in model.layers if x.name in SENSITIVE)
+    return [weight for each in (*own, *nested) for weight in each if weight.name == "kernel"]
+
 
 def for_converters(model: keras.Model) -> keras.Model:
     def call(layer: keras.Layer, x: Tensor, **kwargs: object) -> Tensor:

@@ -71,7 +71,7 @@ class ExportSettings(Options):
         "The folder to write. Each SavedModel becomes the next numbered folder in it. Default: "
         "export/, export_onnx/ or export_litert/ in the run.",
     )
-    int8: bool = option(False, "Round the weights of onnx or litert to a quarter of the size.")
+    int8: bool = option(False, "Round the weights of onnx or litert to a third of the size.")
     data: str | None = option(None, "Labelled pictures to try it on. Default: the run's held-out.")
     force: bool = option(False, "Keep an export that loses over half a point of accuracy.")
     top_k: int = option(5, "How many labels and scores a SavedModel gives each picture.", 1)

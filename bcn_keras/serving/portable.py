@@ -12,9 +12,9 @@ from keras import ops
 
 from bcn_keras.errors import UserError
 from bcn_keras.hardware import cores
-from bcn_keras.models.portable import for_converters
+from bcn_keras.models.portable import for_converters, sensitive_kernels
 from bcn_keras.runs.run import Run
-from bcn_keras.runtime import loading_tensorflow
+from bcn_keras.runtime import silenced
 
 MAX_BYTES = 2**31 - 2**24  # Both formats end at 2 GB.
 
@@ -37,13 +37,21 @@ def open_onnx(path: Path) -> Callable[[np.ndarray], np.ndarray]:
 
 def write_litert(run: Run, path: Path, int8: bool) -> None:
     model, module = for_converters(_scoring(run, int8)), tf.Module()
-    function = tf.function(lambda pixels: model(pixels, training=False), autograph=False)
-    traced = function.get_concrete_function(tf.TensorSpec(model.input.shape, tf.uint8, "pixels"))
+    exact = sensitive_kernels(model) if int8 else []
+
+    @tf.function(autograph=False)
+    def forward(pixels: tf.Tensor) -> dict[str, tf.Tensor]:
+        # The converter rounds every constant kernel. One that seems to depend on the input stays.
+        zero = tf.minimum(tf.cast(pixels[0, 0, 0, 0], tf.float32), 0.0)
+        with keras.StatelessScope([(kernel, kernel + zero) for kernel in exact]):
+            return model(pixels, training=False)
+
+    traced = forward.get_concrete_function(tf.TensorSpec(model.input.shape, tf.uint8, "pixels"))
     module.weights = list(traced.variables)
     converter = tf.lite.TFLiteConverter.from_concrete_functions([traced], module)
     # Weights in int8, and each row of a product's input rounded as it comes, on its own scale.
     converter.optimizations = [tf.lite.Optimize.DEFAULT] if int8 else []
-    with loading_tensorflow(), contextlib.redirect_stdout(io.StringIO()):
+    with silenced(), contextlib.redirect_stdout(io.StringIO()):
         path.write_bytes(converter.convert())
 
 
@@ -51,8 +59,10 @@ def open_litert(path: Path) -> Callable[[np.ndarray], np.ndarray]:
     """From a batch of pixels to its scores."""
     from ai_edge_litert.interpreter import Interpreter
 
-    runner = Interpreter(model_content=path.read_bytes(), num_threads=cores())
-    return lambda pixels: runner.get_signature_runner()(pixels=pixels)["scores"]
+    with silenced():
+        interpreter = Interpreter(model_content=path.read_bytes(), num_threads=cores())
+        interpreter.allocate_tensors()
+    return lambda pixels: interpreter.get_signature_runner()(pixels=pixels)["scores"]
 
 
 def _scoring(run: Run, int8: bool) -> keras.Model:

@@ -5,23 +5,29 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import peft
 import timm
 import torch
 import transformers
 from PIL import Image
 from torchvision import transforms
 
-from experiments.benchmarks.timing import BATCH, SIZE, seconds_per_call, serve
+from experiments.benchmarks.timing import (
+    ADAPTER_RANK,
+    BATCH,
+    CLASSES,
+    PASSES,
+    RESNETS,
+    SIZE,
+    TRANSFORMERS,
+    seconds_per_call,
+    serve,
+)
 
-TRANSFORMERS = {
-    "dinov2_small": "facebook/dinov2-small",
-    "siglip2_base": "google/siglip2-base-patch16-224",
-}
 NORMALIZE = [
     transforms.ToTensor(),
     transforms.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD),
 ]
-PLAIN = transforms.Compose([transforms.Resize(SIZE), transforms.CenterCrop(SIZE), *NORMALIZE])
 
 
 def _augmented(smallest_area: float) -> Any:
@@ -63,42 +69,58 @@ def passes() -> dict[str, float]:
     return {name: BATCH / seconds_per_call(partial(model, x)) for name, model in models.items()}
 
 
-def speeds(photos: str) -> dict[str, float]:
-    """Pictures a second, under the names that `ours.speeds` uses."""
-    x = torch.randn(BATCH, 3, SIZE, SIZE).contiguous(memory_format=torch.channels_last)
-    y, figures = torch.zeros(BATCH, dtype=torch.long), {}
-    small = [(str(path), 0) for path in sorted(Path(photos, "small").iterdir())]
+def features(_: str) -> dict[str, float]:
+    """Pictures a second, under the names that `ours` uses, at the better of two batch sizes."""
+    figures = {}
+    for name in (*RESNETS, *TRANSFORMERS):
+        model, x = _backbone(name).eval(), _pixels(name)
+        forward = torch.inference_mode()(model.forward_features if name in RESNETS else model)
+        speeds = (n / seconds_per_call(partial(forward, x[:n])) for n in (4, BATCH))
+        figures[f"features, {name}, float32"] = max(speeds)
+        if name in TRANSFORMERS:
+            model.to(torch.bfloat16)
+            count = 4 if torch.cpu._is_avx512_bf16_supported() else 1  # Others emulate it, slowly.
+            seconds = seconds_per_call(partial(forward, x[:count].bfloat16()))
+            figures[f"features, {name}, bfloat16"] = count / seconds
+    return figures
 
-    def measure(name: str, work: Any) -> None:
-        figures[name] = BATCH / seconds_per_call(work)
 
-    def backbone_speeds(name: str) -> None:
+def _pixels(name: str) -> torch.Tensor:
+    x = torch.randn(BATCH, 3, SIZE, SIZE)
+    return x.contiguous(memory_format=torch.channels_last) if name in RESNETS else x
+
+
+def training(_: str) -> dict[str, float]:
+    def speed(name: str, model: Any, optimizer: Any) -> float:
+        labels = torch.zeros(BATCH, dtype=torch.long)
+        return BATCH / seconds_per_call(partial(_train_on, model, optimizer, _pixels(name), labels))
+
+    figures = {}
+    for name in RESNETS:
         model = _backbone(name)
-        if name != "dinov2_small":
-            optimizer = torch.optim.SGD(model.parameters(), 1e-4, 0.9, weight_decay=1e-4)
-            measure(f"training step, {name}", lambda: _train_on(model, optimizer, x, y))
-        forward = torch.inference_mode()(model.eval())
-        measure(f"features, {name}", lambda: forward(x))
-        loader = torch.utils.data.DataLoader(Pictures(small, PLAIN), BATCH)
-        measure(
-            f"JPEG bytes to scores, {name}",
-            lambda: [forward(x.contiguous(memory_format=torch.channels_last)) for x, _ in loader],
-        )
-
-    for name in ("resnet18", "resnet50", "dinov2_small"):
-        backbone_speeds(name)
-
-    large = [(str(path), 0) for path in sorted(Path(photos, "large").iterdir())]
-    workers = torch.get_num_threads()
-    loader = torch.utils.data.DataLoader(
-        Pictures(large * 6, _augmented(0.08)), BATCH, num_workers=workers
+        optimizer = torch.optim.SGD(model.parameters(), 1e-4, 0.9, weight_decay=1e-4)
+        figures[f"training step, {name}"] = speed(name, model, optimizer)
+    backbone = _backbone("dinov2_small")
+    head = torch.nn.Linear(backbone.config.hidden_size, CLASSES)
+    adapted = peft.get_peft_model(
+        backbone, peft.LoraConfig(r=ADAPTER_RANK, target_modules="all-linear")
     )
-    start = time.perf_counter()
-    figures["input pipeline, 12 megapixels"] = sum(len(y) for _, y in loader) / (
-        time.perf_counter() - start
+    trained = [each for each in (*adapted.parameters(), *head.parameters()) if each.requires_grad]
+    figures["adapter step, dinov2_small"] = speed(
+        "dinov2_small", lambda x: head(adapted(x).pooler_output), torch.optim.AdamW(trained, 1e-4)
     )
     return figures
 
 
+def pipeline(photos: str) -> dict[str, float]:
+    rows = [(str(path), 0) for path in sorted(Path(photos).iterdir())] * PASSES
+    loader = torch.utils.data.DataLoader(
+        Pictures(rows, _augmented(0.08)), BATCH, num_workers=torch.get_num_threads()
+    )
+    start = time.perf_counter()
+    count = sum(len(labels) for _, labels in loader)
+    return {"input pipeline, 12 megapixels": count / (time.perf_counter() - start)}
+
+
 if __name__ == "__main__":
-    serve(passes, speeds)
+    serve(passes, features, training, pipeline)

@@ -1,7 +1,10 @@
 """The speed tables: ours and the peer in alternation, then the layers."""
 
+import itertools
+import re
 import statistics
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +15,15 @@ from experiments.benchmarks.measurements import KEEP_HEAP, measure, median_and_r
 from experiments.benchmarks.timing import BATCH
 
 CAMERA = (4032, 3024)
+WORKLOADS = ("features", "training", "pipeline")
 
 
 def make_photos(data: Path, folder: Path) -> Path:
-    """A batch of real photos, and the same at a phone's size with a sensor's noise."""
+    """A batch of real photos at a phone's size, with a sensor's noise."""
     rng = np.random.default_rng(0)
-    for size in ("small", "large"):
-        (folder / size).mkdir(parents=True, exist_ok=True)
+    folder.mkdir(exist_ok=True)
     for number, path in enumerate(sorted(data.glob("grocery/train/**/*_001.jpg"))[:BATCH]):
-        (folder / "small" / f"{number}.jpg").write_bytes(path.read_bytes())
-        if not (large := folder / "large" / f"{number}.jpg").exists():
+        if not (large := folder / f"{number}.jpg").exists():
             pixels = np.asarray(Image.open(path).resize(CAMERA), np.int16)
             noisy = pixels + rng.integers(-6, 7, (*CAMERA[::-1], 1), np.int16)
             Image.fromarray(noisy.clip(0, 255).astype(np.uint8)).save(large, quality=90)
@@ -29,21 +31,26 @@ def make_photos(data: Path, folder: Path) -> Path:
 
 
 def against_peers(data: Path, output: Path, peer_python: str, repeats: int) -> str:
-    photos, sides = (
-        make_photos(data, output / "photos"),
-        {"ours": sys.executable, "peers": peer_python},
-    )
-    runs: dict[str, list[dict[str, float]]] = {side: [] for side in sides}
-    for repeat in range(repeats):
-        for side, python in sides.items():
-            command = [python, "-m", f"experiments.benchmarks.{side}", "speeds", photos]
-            heap = KEEP_HEAP if side == "peers" else {}
-            runs[side].append(measure(output / f"speed-{side}-{repeat}.json", command, **heap))
-    rows = [("Work", "bcn_keras (pictures/s)", "PyTorch (pictures/s)", "Ratio")]
-    for work in sorted(name for name in runs["ours"][0] if "," in name):
-        ours, theirs = ([run[work] for run in runs[side]] for side in sides)
-        ratio = statistics.median(ours) / statistics.median(theirs)
-        rows.append((work, median_and_range(ours), median_and_range(theirs), f"{ratio:.2f}"))
+    photos = make_photos(data, output / "photos")
+    sides = {"ours": (sys.executable, {}), "peers": (peer_python, KEEP_HEAP)}
+    speeds: dict[str, dict[str, list[float]]] = {side: defaultdict(list) for side in sides}
+    for workload, repeat, side in itertools.product(WORKLOADS, range(repeats), sides):
+        python, heap = sides[side]
+        command = [python, "-m", f"experiments.benchmarks.{side}", workload, photos]
+        for work, speed in measure(
+            output / f"{workload}-{side}-{repeat}.json", command, **heap
+        ).items():
+            speeds[side][work].append(speed)
+    ours, peers = speeds.values()
+    rows = [("Work", "bcn_keras (pictures/s)", "PyTorch (pictures/s)", "Ratio to its float32")]
+    for work in sorted(name for name in {*ours, *peers} if "," in name):
+        base = peers[re.sub("int8|bfloat16", "float32", work)]
+        ratio = (
+            f"{statistics.median(ours[work]) / statistics.median(base):.2f}" if ours[work] else ""
+        )
+        rows.append(
+            (work, *(median_and_range(x[work]) if x[work] else "" for x in (ours, peers)), ratio)
+        )
     return table(rows)
 
 

@@ -9,6 +9,14 @@ from typing import Any
 
 BATCH = 16
 SIZE = 224
+CLASSES = 1000  # As timm's classifier has.
+ADAPTER_RANK = 8
+PASSES = 12  # Over the camera-sized photos.
+RESNETS = ("resnet18", "resnet50")
+TRANSFORMERS = {
+    "dinov2_small": "facebook/dinov2-small",
+    "siglip2_base": "google/siglip2-base-patch16-224",
+}
 
 
 def seconds_per_call(work: Callable[[], object], budget: float = 3.0) -> float:

@@ -14,8 +14,7 @@ import bcn_keras
 from bcn_keras import layers, losses
 from bcn_keras.cli.reference import COMMANDS
 from bcn_keras.options import choices, value_type
-from bcn_keras.runs.run import Prediction, Run
-from bcn_keras.serving.saved_model import export
+from bcn_keras.runs.run import Prediction
 
 
 def signature(name, function):
@@ -53,7 +52,7 @@ def serving_surface(version):
 
 
 def test_the_surface_is_the_pinned_one(finished_run, tmp_path):
-    version = export(Run.open(finished_run), tmp_path, top_k=2)
+    version = bcn_keras.open_run(finished_run).export(tmp_path, top_k=2)
     surface = [*python_surface(), *flag_surface(), *serving_surface(version)]
     (tmp_path / "surface.txt").write_text("\n".join(surface) + "\n")
     pinned = Path(__file__).with_name("surface.txt").read_text().splitlines()

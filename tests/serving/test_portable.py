@@ -17,14 +17,15 @@ from bcn_keras.pipeline import exporting
 from bcn_keras.runs.record import RunRecord
 from bcn_keras.runs.run import Run
 from bcn_keras.serving import portable
-from tests.helpers import normal, read_json
+from tests.helpers import ROOT, blocks, normal, python, read_json
 
 FORMATS = list(exporting.CONVERTERS)
+RECORD = RunRecord({}, {}, "", [], [], temperature=2.0)
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), np.uint8)
 
 
 def assert_exact(model, name, folder):
-    run = Run(model, RunRecord({}, {}, "", [], [], temperature=2.0))
+    run = Run(model, RECORD)
     write, opened = exporting.CONVERTERS[name]
     write(run, folder / "model", False)
     expected = scipy.special.softmax(model(PIXELS.astype("f")).numpy() / 2, axis=1)
@@ -65,15 +66,31 @@ def test_so_do_joined_mirrored_and_grouped_backbones(name, tiny_resnet, tiny_sig
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_int8_is_small_and_is_tried_before_it_is_kept(finished_run, name, tmp_path, caplog):
+def test_int8_is_small_is_tried_and_serves_the_manuals_client(
+    finished_run, name, photos, tmp_path, caplog
+):
     caplog.set_level("INFO", "bcn_keras")
     run = bcn_keras.open_run(finished_run)
-    assert run.export(tmp_path, format=name, int8=True) == tmp_path
-    file = tmp_path / exporting.FILES[name]
-    assert set(tmp_path.iterdir()) == {file, tmp_path / "model.json"}
-    assert read_json(tmp_path / "model.json")["class_names"] == run.class_names
+    assert run.export(folder := tmp_path / "model", format=name, int8=True) == folder
+    file = folder / exporting.FILES[name]
+    assert set(folder.iterdir()) == {file, folder / "model.json"}
+    assert read_json(folder / "model.json")["class_names"] == run.class_names
     assert file.stat().st_size < 0.5 * 4 * run.model.count_params()
     assert "On 35 pictures it agrees with the Keras model on 100.0%" in caplog.text
+
+    [answer] = run.predict(shutil.copy(photos / "test/green/0.jpg", tmp_path / "new.jpg"))
+    [client] = [x for x in blocks(ROOT / "docs/exports.md", "python") if file.name in x]
+    hidden = "import sys; sys.modules.update(tensorflow=None, keras=None, bcn_keras=None)\n"
+    label, score = python("-c", hidden + client, cwd=tmp_path).stdout.split()
+    assert (label, float(score)) == (answer.label, pytest.approx(answer.score, abs=0.05))
+
+
+def test_a_transformers_first_layers_are_not_rounded(every_head, tmp_path):
+    kernel = every_head.get_layer("trunk").get_layer("embedding").kernel.numpy()
+    run = Run(keras.Model(every_head.input, every_head.get_layer("mean").output), RECORD)
+    for name, (write, _) in exporting.CONVERTERS.items():
+        write(run, tmp_path / name, True)
+        assert kernel[0, 0, 0].tobytes() in (tmp_path / name).read_bytes()
 
 
 def test_one_that_loses_accuracy_is_kept_only_by_force(finished_run, tmp_path, monkeypatch):
