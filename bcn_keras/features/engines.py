@@ -79,12 +79,15 @@ def _convert(model: "keras.Model", folder: Path, int8: bool) -> None:
     load_tensorflow()
     import onnx
 
+    from bcn_keras.models.acceleration import accompanied
     from bcn_keras.models.onnx_graph import to_onnx
 
     folder.mkdir()
     onnx.save(to_onnx(model, int8), folder / GRAPH, save_as_external_data=True, location="weights")
     pixels = np.random.default_rng(0).uniform(0, 255, model.input.shape[1:]).astype(np.float32)
     [outputs] = OnnxEngine(folder / GRAPH)([pixels])
-    for name, [expected] in ({} if int8 else model(pixels[None], training=False)).items():
+    if int8:  # `pipeline.precision` checks it, on real pictures.
+        return
+    for name, (expected, _) in model(accompanied(pixels[None]), training=False).items():
         if np.linalg.norm(outputs[name] - expected) > TOLERANCE * np.linalg.norm(expected):
             raise ValueError(f"its {name} differs")

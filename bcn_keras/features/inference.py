@@ -13,7 +13,7 @@ from bcn_keras.data.feeds import Feed, ordered_batches
 from bcn_keras.distribute.workers import Workers
 from bcn_keras.errors import UserError, first_line
 from bcn_keras.features.engines import Outputs
-from bcn_keras.models.acceleration import for_inference, has_bfloat16
+from bcn_keras.models.acceleration import accompanied, for_inference, has_bfloat16
 
 # On a CPU a larger batch only falls out of the processor's cache.
 CPU_BATCH, GPU_BATCH = 16, 64
@@ -50,13 +50,14 @@ class KerasEngine:
     def __call__(self, pictures: Iterable[np.ndarray]) -> Iterator[Outputs]:
         pictures = iter(pictures)
         while batch := list(itertools.islice(pictures, self.batch_size)):
+            pixels = np.stack(batch, dtype=np.float32)
             try:
-                outputs = _first_rows(self._forward(np.stack(batch, dtype=np.float32)), len(batch))
+                results = self._forward(pixels if _has_gpu() else accompanied(pixels))
             except tf.errors.ResourceExhaustedError:
                 self.batch_size = _halved(len(batch))
                 pictures = itertools.chain(batch, pictures)
             else:
-                yield from each_row([outputs])
+                yield from each_row([_first_rows(results, len(batch))])
 
 
 class Inference:

@@ -34,7 +34,12 @@ class PatchEmbedding(Layer):
         return self.add_weight(name=name, shape=shape, initializer="zeros")
 
     def call(self, pictures: Tensor) -> Tensor:
-        patches = ops.conv(pictures, self.kernel, strides=self.patch_size)
+        # A product, since TensorFlow can be very slow to convolve a lone picture.
+        size, channels = self.patch_size, pictures.shape[3]
+        height, width = (side // size * size for side in pictures.shape[1:3])
+        grid = ops.reshape(pictures[:, :height, :width], (-1, size, width // size, size * channels))
+        flat = ops.reshape(ops.transpose(grid, (0, 2, 1, 3)), (-1, size * size * channels))
+        patches = ops.matmul(flat, ops.reshape(self.kernel, (-1, self.width)))
         tokens = ops.reshape(patches, (-1, *self.positions.shape)) + self.positions
         if not self.prefix_length:
             return tokens

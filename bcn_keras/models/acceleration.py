@@ -55,6 +55,21 @@ def for_training(model: keras.Model) -> keras.Model:
     return rewritten(model, call)
 
 
+def accompanied(batch: np.ndarray) -> np.ndarray:
+    """Two pictures or more. Without AVX-512, oneDNN convolves a lone one 100 times as slowly."""
+    return np.concatenate([batch, batch]) if len(batch) == 1 else batch
+
+
+def for_lone_pictures(model: keras.Model) -> keras.Model:
+    """Does what `accompanied` does, around each convolution, for a graph traced on one picture."""
+
+    def call(layer: keras.Layer, x: Any, **kwargs: Any) -> Any:
+        is_convolution = isinstance(layer, keras.layers.Conv2D | _FoldedConvolution)
+        return _Accompanied(layer)(x) if is_convolution else layer(x, **kwargs)
+
+    return rewritten(model, call)
+
+
 def rewritten(model: keras.Model, call: Callable[..., Any]) -> keras.Model:
     # Cached, so that a model that is called twice keeps one set of weights.
     descend = functools.cache(lambda inner: rewritten(inner, call))
@@ -103,6 +118,19 @@ class _FoldedConvolution(keras.Layer):
     def call(self, x: Tensor) -> Tensor:
         # Not Keras's convolution: for groups that needs XLA, which TF Serving lacks.
         return tf.nn.bias_add(tf.nn.conv2d(x, self.kernel, **self.geometry), self.bias)
+
+
+class _Accompanied(keras.Layer):
+    def __init__(self, convolution: keras.Layer) -> None:
+        super().__init__()
+        self.convolution = convolution
+        self.compute_output_shape = convolution.compute_output_shape
+        self.built = True
+
+    def call(self, x: Tensor) -> Tensor:
+        return (
+            self.convolution(tf.concat([x, x], 0))[:1] if x.shape[0] == 1 else self.convolution(x)
+        )
 
 
 class _FusedBatchNorm(keras.Layer):

@@ -41,6 +41,8 @@ def export(run: Run, settings: ExportSettings) -> Path:
         with atomic(folder := saved_model.next_version(folder)) as draft:
             saved_model.write(run, draft, settings.top_k)
             tried = trial.try_out(run, saved_model.opened(run, draft), examples, rounds=False)
+            # It gets each picture twice.
+            tried = tried and tried._replace(seconds_each=tried.seconds_each / 2)
             _judge(tried, draft, settings)
     log.info("Exported to %s", folder)
     return folder

@@ -13,7 +13,7 @@ import tensorflow as tf
 from bcn_keras.backbones.joining import members
 from bcn_keras.layers import FisherVector
 from bcn_keras.layers.transformer_block import TransformerBlock
-from bcn_keras.models.acceleration import for_inference, rewritten
+from bcn_keras.models.acceleration import accompanied, for_inference, for_lone_pictures, rewritten
 from bcn_keras.models.classifier import Classifier, chain
 from bcn_keras.ops import Shape, Tensor
 
@@ -33,10 +33,11 @@ class Saliency:
         self.is_smooth = not isinstance(classifier.layer("pool"), FisherVector)
         self.map_name = "earlier_map" if "earlier_map" in self.head.input else "map"
         self.backbone, self.tapped = _with_tap(classifier.backbone)
+        self.backbone = for_lone_pictures(self.backbone)
 
     def logits(self, pictures: np.ndarray) -> np.ndarray:
         parts = np.split(pictures, range(BATCH, len(pictures), BATCH))
-        return np.concatenate([self._forward(part) for part in parts])
+        return np.concatenate([self._forward(accompanied(part))[: len(part)] for part in parts])
 
     def gradcam(self, pixels: np.ndarray, label: int) -> np.ndarray:
         """Features times the score's gradient on them, summed over the channels.

@@ -10,7 +10,7 @@ from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.data.transforms import framed, prepare
 from bcn_keras.errors import UserError, first_line
 from bcn_keras.files import printable, write_json
-from bcn_keras.models.acceleration import for_inference
+from bcn_keras.models.acceleration import accompanied, for_inference
 from bcn_keras.runs.run import Run
 from bcn_keras.serving import description
 from bcn_keras.serving.trial import Answer
@@ -47,7 +47,7 @@ def opened(run: Run, folder: Path) -> Answer:
     loaded, names = tf.saved_model.load(str(folder)), list(map(printable, run.class_names))
 
     def answer(picture: Image.Image, _: np.ndarray) -> int:
-        outputs = loaded.signatures["serving_pixels"](pixels=np.asarray(picture)[None])
+        outputs = loaded.signatures["serving_pixels"](pixels=accompanied(np.asarray(picture)[None]))
         return names.index(outputs["labels"][0, 0].numpy().decode())
 
     return answer

@@ -42,7 +42,9 @@ def against_peers(data: Path, output: Path, peer_python: str, repeats: int) -> s
         ).items():
             speeds[side][work].append(speed)
     ours, peers = speeds.values()
-    rows = [("Work", "bcn_keras (pictures/s)", "PyTorch (pictures/s)", "Ratio to its float32")]
+    rows: list[tuple[str, ...]] = [
+        ("Work", "bcn_keras (pictures/s)", "PyTorch (pictures/s)", "Ratio to its float32")
+    ]
     for work in sorted(name for name in {*ours, *peers} if "," in name):
         base = peers[re.sub("int8|bfloat16", "float32", work)]
         ratio = (

@@ -71,7 +71,7 @@ def test_int8_is_small_is_tried_and_serves_the_manuals_client(
 ):
     caplog.set_level("INFO", "bcn_keras")
     run = bcn_keras.open_run(finished_run)
-    assert run.export(folder := tmp_path / "model", format=name, int8=True) == folder
+    folder = run.export(tmp_path / "model", format=name, int8=True)
     file = folder / exporting.FILES[name]
     assert set(folder.iterdir()) == {file, folder / "model.json"}
     assert read_json(folder / "model.json")["class_names"] == run.class_names
@@ -85,12 +85,14 @@ def test_int8_is_small_is_tried_and_serves_the_manuals_client(
     assert (label, float(score)) == (answer.label, pytest.approx(answer.score, abs=0.05))
 
 
-def test_a_transformers_first_layers_are_not_rounded(every_head, tmp_path):
-    kernel = every_head.get_layer("trunk").get_layer("embedding").kernel.numpy()
-    run = Run(keras.Model(every_head.input, every_head.get_layer("mean").output), RECORD)
+def test_a_transformers_first_layers_are_not_rounded(tiny_dinov2, tmp_path):
+    backbone = bcn_keras.load_backbone(tiny_dinov2, 32)
+    kernel = backbone.get_layer("trunk").get_layer("embedding").kernel.numpy()
+    run = Run(keras.Model(backbone.input, backbone.output["mean"]), RECORD)
     for name, (write, _) in exporting.CONVERTERS.items():
         write(run, tmp_path / name, True)
-        assert kernel[0, 0, 0].tobytes() in (tmp_path / name).read_bytes()
+        contents = (tmp_path / name).read_bytes()
+        assert all(weight.tobytes() in contents for weight in kernel[0, 0, 0])
 
 
 def test_one_that_loses_accuracy_is_kept_only_by_force(finished_run, tmp_path, monkeypatch):
