@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 LAYER_TESTS := tests/layers tests/losses tests/ops
 
+# Into the environment $(1). With UV set to uv's path, it takes a quarter of the time.
+install = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/pip install --no-compile) --quiet
+
 .PHONY: demo test test-layers test-install lint
 
 # Python compiles the modules that it imports, once. pip would compile them all, which takes minutes.
@@ -13,7 +16,7 @@ test test-layers: export TF_NUM_INTRAOP_THREADS = 1
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -r requirements.txt
+	$(call install,.venv) -r requirements.txt
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	$(BIN)/python -c "import bcn_keras.api, keras_hub" 2>/dev/null
 	touch $@
@@ -30,7 +33,7 @@ test: .venv/installed
 # Unpinned on purpose. Keras has a folder of its own, so that it can go in front of .venv's.
 .newest/installed: .venv/installed
 	$(PYTHON) -m venv .newest
-	.newest/bin/pip install --quiet --no-compile --upgrade keras jax hypothesis pytest pytest-xdist \
+	$(call install,.newest) --upgrade keras jax hypothesis pytest pytest-xdist \
 		pillow scikit-learn tqdm
 	.newest/bin/pip install --quiet --upgrade --no-deps --target .newest/keras keras
 	touch $@
@@ -44,7 +47,7 @@ test-layers: .newest/installed
 test-install: .venv/installed
 	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
 	$(BIN)/python -m build --wheel --no-isolation --outdir "$$scratch" >/dev/null; \
-	cd "$$scratch"; $(PYTHON) -m venv env; env/bin/pip install --quiet --no-compile *.whl; \
+	cd "$$scratch"; $(PYTHON) -m venv env; $(call install,./env) *.whl; \
 	env/bin/python "$(CURDIR)/tests/installed.py"
 
 lint: .venv/installed

@@ -84,5 +84,9 @@ def write_text(target: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
+def as_json(contents: object) -> str:
+    return json.dumps(contents, indent=1) + "\n"
+
+
 def write_json(target: Path, contents: object) -> None:
-    write_text(target, json.dumps(contents, indent=1) + "\n")
+    write_text(target, as_json(contents))

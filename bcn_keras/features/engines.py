@@ -55,24 +55,30 @@ class OnnxEngine:
 def converted(name: object, model: Callable[[], "keras.Model"], int8: bool) -> OnnxEngine | None:
     """The engine for the model that `name` identifies. `None` where TensorFlow is better."""
     key = hashlib.sha256(repr((VERSION, name, int8)).encode()).hexdigest()[:16]
-    folder = cache_folder("engines") / key
     with contextlib.suppress(Exception):  # One that is missing or damaged is made again.
-        os.utime(folder)
+        os.utime(folder := cache_folder("engines") / key)
         return OnnxEngine(folder / GRAPH)
     source = model()
     if source.count_params() < WORTH_CONVERTING and not int8:
         return None
-    remove(folder)
+    try:
+        return OnnxEngine(_stored(source, key, int8) / GRAPH)
+    except Exception as error:  # The cache may be read-only, and a backbone hold any operator.
+        log.info("TensorFlow runs this model, since it was not converted: %s.", first_line(error))
+        return None
+
+
+def _stored(model: "keras.Model", key: str, int8: bool) -> Path:
+    remove(folder := cache_folder("engines") / key)
     for old in sorted(folder.parent.glob("[!.]*"), key=os.path.getmtime)[: 1 - KEPT]:
         remove(old)
     try:
         with atomic(folder) as draft:
-            _convert(source, draft, int8)
-    except Exception as error:  # A backbone from elsewhere may hold any operator.
+            _convert(model, draft, int8)
+    except OSError:
         if not folder.exists():  # Otherwise another job has just made it.
-            log.info("TensorFlow runs this model, as ONNX Runtime cannot: %s.", first_line(error))
-            return None
-    return OnnxEngine(folder / GRAPH)
+            raise
+    return folder
 
 
 def _convert(model: "keras.Model", folder: Path, int8: bool) -> None:

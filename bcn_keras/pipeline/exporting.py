@@ -1,14 +1,13 @@
 """The `export` command's job: write the model, try it, and only then keep it."""
 
 import importlib
-import json
 from pathlib import Path
 
 from bcn_keras.console import log
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources import read_index
 from bcn_keras.errors import UserError, first_line
-from bcn_keras.files import atomic, require_replaceable, size_of, write_json
+from bcn_keras.files import as_json, atomic, require_replaceable, size_of, write_json
 from bcn_keras.pipeline.settings import ExportSettings
 from bcn_keras.runs.run import Run
 from bcn_keras.serving import description, portable, saved_model, trial
@@ -88,7 +87,7 @@ def _require_room(target: Path, described: dict[str, object]) -> None:
         raise UserError(f"{target} is not an export of this package. Give another --export_dir.")
     others = [path for name in FILES.values() if (path := target.with_name(name)) != target]
     is_shared = beside.exists() and any(map(Path.exists, others))
-    if is_shared and json.loads(beside.read_text(encoding="utf-8")) != described:
+    if is_shared and beside.read_text("utf-8", "replace") != as_json(described):
         raise UserError(f"{target.parent} holds another model's export. Give another --export_dir.")
 
 

@@ -80,6 +80,12 @@ def test_a_conversion_that_changes_the_answers_is_not_used(monkeypatch, empty_ca
     assert not list(empty_cache.glob("engines/*"))
 
 
+@pytest.mark.usefixtures("_any_size")
+def test_a_run_answers_where_no_cache_can_be_made(finished_run, photos, empty_cache):
+    empty_cache.touch()
+    assert bcn_keras.open_run(finished_run).predict(photos / "test/red/0.jpg")[0].label == "red"
+
+
 def with_room_for(rows, runner):
     forward = runner._forward
 
