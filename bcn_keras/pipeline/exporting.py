@@ -120,6 +120,6 @@ def _judge(tried: trial.Trial | None, draft: Path, settings: ExportSettings) -> 
     if (loss := round(tried.keras_accuracy - tried.accuracy, 9)) > MAX_LOSS and not settings.force:
         mend = "Leave out --int8, or give --force" if settings.int8 else "Give --force"
         raise UserError(
-            f"The export loses {100 * loss:.1f} points of accuracy, and the limit is "
+            f"The export loses {100 * loss:.2f} points of accuracy, and the limit is "
             f"{100 * MAX_LOSS:g}, so it is not kept. {mend} to keep it."
         )

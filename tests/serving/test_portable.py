@@ -101,7 +101,7 @@ def test_one_that_loses_accuracy_is_kept_only_by_force(finished_run, tmp_path, m
 
     monkeypatch.setitem(exporting.CONVERTERS, "onnx", (ruined, lambda _: lambda x: normal(1, 3)))
     run = bcn_keras.open_run(finished_run)
-    with pytest.raises(bcn_keras.UserError, match=r"loses \d\d\.\d points.*--force"):
+    with pytest.raises(bcn_keras.UserError, match=r"loses \d\d\.\d\d points.*--force"):
         run.export(tmp_path, format="onnx", int8=True)
     assert not list(tmp_path.iterdir())
     run.export(tmp_path, format="onnx", int8=True, force=True)
