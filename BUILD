@@ -8,6 +8,7 @@ COMMANDS = [
     "explain",
     "export",
     "predict",
+    "review",
     "serve",
     "train",
 ]

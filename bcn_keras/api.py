@@ -19,7 +19,7 @@ from bcn_keras.errors import as_user_errors
 from bcn_keras.pipeline import prediction, settings
 from bcn_keras.recipe.settings import TrainSettings
 from bcn_keras.runs import run as stored
-from bcn_keras.runs.run import Prediction
+from bcn_keras.runs.judge import Prediction
 from bcn_keras.runtime import load_tensorflow
 
 if TYPE_CHECKING:
@@ -50,7 +50,14 @@ class Run(stored.Run):
         >>> run.metrics["balanced_accuracy"], run.predict("wren.jpg")[0].label
     """
 
-    def predict(self, images: Images, top_k: int = 5, *, progress: bool = True) -> list[Prediction]:
+    def predict(
+        self,
+        images: Images,
+        top_k: int = 5,
+        *,
+        progress: bool = True,
+        target_precision: float | None = None,
+    ) -> list[Prediction]:
         """An answer for each picture, in order. One that cannot be read gets an `error`.
 
         Args:
@@ -59,9 +66,10 @@ class Run(stored.Run):
                 from 0 to 255. One of floats may run from 0 to 1 instead.
             top_k: How many labels and scores each picture gets.
             progress: Whether to show a progress bar.
+            target_precision: That wanted of sure answers and of parents. By default the run's.
         """
         with _job(progress, tensorflow=False):
-            return list(self.answers(images, top_k))
+            return list(self.answers(images, top_k, target_precision))
 
     def embed(self, images: Images, *, progress: bool = True) -> np.ndarray:
         """The backbone's vector of each of the `images`, (pictures, width)."""
@@ -80,6 +88,21 @@ class Run(stored.Run):
         asked = settings.PredictSettings.from_keywords(flags | {"images": images, "output": output})
         with _job(progress, tensorflow=False):
             prediction.predict(self, asked)
+
+    def review(
+        self,
+        images: PathLike = "",
+        output: PathLike | None = None,
+        *,
+        progress: bool = True,
+        **flags: Any,
+    ) -> Path:
+        """Writes a page for labelling the pictures that are most worth it, and gives its path."""
+        asked = settings.ReviewSettings.from_keywords(flags | {"images": images, "output": output})
+        with _job(progress, tensorflow=False):
+            from bcn_keras.pipeline import reviewing
+
+            return reviewing.review(self, asked)
 
     def evaluate(
         self, data: PathLike | None = None, *, progress: bool = True, **flags: Any

@@ -64,6 +64,11 @@ def as_written(text: str) -> str:
     return f"'{text}" if text.lstrip(" ").startswith(FORMULA_STARTS) else text
 
 
+def as_read(cell: str) -> str:
+    """Undoes `as_written`."""
+    return cell[1:] if as_written(cell[1:]) == cell else cell
+
+
 def _cell(value: object) -> object:
     if isinstance(value, str):
         return as_written(value)

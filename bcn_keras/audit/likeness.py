@@ -1,6 +1,7 @@
 """Findings from a frozen backbone's vector of each picture."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import faiss
 import numpy as np
@@ -77,6 +78,24 @@ def wrong_labels(index: Index, vectors: np.ndarray) -> list[Finding]:
                         (own, Finding.at("likely_wrong_label", index, row, rival, detail))
                     )
     return [finding for _, finding in sorted(doubts)]
+
+
+def doubted_labels(train: Index, held_out: HeldOut) -> list[dict[str, Any]]:
+    """The same from a probe's own folds, as the run's record keeps them."""
+    probabilities = scipy.special.softmax(held_out.logits / fit_temperature(held_out), axis=1)
+    own = probabilities[np.arange(len(probabilities)), held_out.labels]
+    doubted = np.flatnonzero((own < DOUBTED) & (probabilities.max(axis=1) > RIVAL))
+    return [
+        {
+            "path": train.paths[row],
+            "box": list(train.boxes[row]),
+            "label": train.class_names[train.labels[row]],
+            "answer": train.class_names[probabilities[i].argmax()],
+            "score": float(probabilities[i].max()),
+        }
+        for i in doubted[np.argsort(own[doubted], kind="stable")]
+        for row in [np.asarray(held_out.rows)[i]]
+    ]
 
 
 def _temperature(

@@ -12,6 +12,7 @@ from bcn_keras.pipeline.settings import (
     ExplainSettings,
     ExportSettings,
     PredictSettings,
+    ReviewSettings,
     ServeSettings,
 )
 from bcn_keras.recipe.settings import TrainSettings
@@ -21,6 +22,7 @@ COMMANDS: dict[str, type[Options]] = {
     "train": TrainSettings,
     "evaluate": EvaluateSettings,
     "predict": PredictSettings,
+    "review": ReviewSettings,
     "explain": ExplainSettings,
     "compress": CompressSettings,
     "export": ExportSettings,

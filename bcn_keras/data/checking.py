@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from bcn_keras.console import log, progress, some
+from bcn_keras.data.boxes import Box, box_text
 from bcn_keras.data.conversion import convert, needs_conversion
 from bcn_keras.data.decoding import decode
 from bcn_keras.data.depth import warn_of_guesses
@@ -51,7 +53,7 @@ def sort_out(index: Index) -> tuple[Index, dict[int, str]]:
     """The usable pictures, and what is wrong with each of the other rows."""
     files, digests = np.empty((2, len(index)), object)
     unusable, cache = {}, cache_folder("pictures")
-    checks = check_files(index.paths.tolist(), cache)
+    checks = check_files(index.paths.tolist(), cache, index.boxes.tolist())
     try:
         for row, checked in enumerate(progress("Checking", len(index), iterable=checks)):
             files[row], digests[row], problem = checked
@@ -65,28 +67,27 @@ def sort_out(index: Index) -> tuple[Index, dict[int, str]]:
     return dataclasses.replace(index, files=files, digests=digests).take(files != ""), unusable
 
 
-def check_files(paths: Sequence[str], copies: Path) -> Iterator[Checked]:
+def check_files(paths: Sequence[str], copies: Path, boxes: Sequence[Box] = ()) -> Iterator[Checked]:
     """Checks in parallel. A good file is remembered in `copies` until its size or time differs."""
     check = functools.partial(_check, copies=copies, decode_small=_small_decoder())
-    guessed = []
+    pictures, guessed = zip(paths, boxes or itertools.repeat(()), strict=False), []
     with contextlib.closing(KnownGood(copies)) as known, ThreadPoolExecutor(cores()) as pool:
-        for start in range(0, len(paths), CHUNK):
-            chunk = paths[start : start + CHUNK]
-            stamps = {path: stamp(path) for path in chunk}
+        while chunk := list(itertools.islice(pictures, CHUNK)):
+            stamps = {(path, box): stamp(path) + box_text(box).encode() for path, box in chunk}
             results = {}
-            for path in chunk:
-                if recalled := known.recall(stamps[path]):
+            for picture in chunk:
+                if recalled := known.recall(stamps[picture]):
                     digest, copy = recalled
-                    results[path] = Checked(copy or path, digest)
-            new = [path for path in stamps if path not in results]
-            results.update(zip(new, pool.map(check, new), strict=True))
+                    results[picture] = Checked(copy or picture[0], digest)
+            new = [picture for picture in stamps if picture not in results]
+            results.update(zip(new, pool.map(lambda each: check(*each), new), strict=True))
             known.add(
-                (stamps[path], digest, "" if file == path else file)
-                for path in new
-                for file, digest, problem in [results[path]]
+                (stamps[path, box], digest, "" if file == path else file)
+                for path, box in new
+                for file, digest, problem in [results[path, box]]
                 if not problem
             )
-            guessed += [path for path in chunk if results[path].file.endswith(GUESSED)]
+            guessed += [path for path, box in chunk if results[path, box].file.endswith(GUESSED)]
             yield from map(results.__getitem__, chunk)
     warn_of_guesses(guessed)
 
@@ -97,20 +98,22 @@ def _small_decoder() -> Callable[[tf.Tensor], tf.Tensor]:
     return function.get_concrete_function(tf.TensorSpec((), tf.string))
 
 
-def _check(path: str, copies: Path, decode_small: Callable[[tf.Tensor], tf.Tensor]) -> Checked:
+def _check(
+    path: str, box: Box, copies: Path, decode_small: Callable[[tf.Tensor], tf.Tensor]
+) -> Checked:
     try:
         contents = read_file(path)
-        if not needs_conversion(contents):
+        if not (box or needs_conversion(contents)):
             # The errors quote raw bytes.
             with contextlib.suppress(tf.errors.OpError, UnicodeDecodeError), tf.device("CPU"):
                 decode_small(tf.constant(contents))
                 return Checked(path, digest_of(contents))
         with decoding():
-            plain, is_guess = convert(contents)
+            plain, is_guess = convert(contents, box)
     except UnreadableError as error:
         return Checked(problem=str(error))
     # Named by its own contents, so that features of another way of converting are not reused.
     copy = copies / (digest_of(plain) + (GUESSED if is_guess else ".png"))
     with atomic(copy) as draft:
         draft.write_bytes(plain)
-    return Checked(str(copy), digest_of(contents))
+    return Checked(str(copy), digest_of(contents + box_text(box).encode()))

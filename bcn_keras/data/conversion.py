@@ -10,6 +10,7 @@ import numpy as np
 import pillow_heif
 from PIL import Image, ImageOps
 
+from bcn_keras.data.boxes import Box, cut_out
 from bcn_keras.data.depth import Shown, to_8_bits
 from bcn_keras.data.limits import MAX_PIXELS
 from bcn_keras.data.profiles import changes_colours, to_srgb
@@ -44,23 +45,25 @@ def needs_conversion(contents: bytes) -> bool:
         return False
 
 
-def convert(contents: bytes) -> Converted:
-    picture, is_guess = _copy(contents)
+def convert(contents: bytes, box: Box = ()) -> Converted:
+    picture, is_guess = _copy(contents, box)
     picture.info.clear()
     png = io.BytesIO()
     picture.save(png, "PNG", compress_level=1)
     return Converted(png.getvalue(), is_guess)
 
 
-def as_trained(contents: bytes, min_side: int) -> Shown:
+def as_trained(contents: bytes, min_side: int, box: Box = ()) -> Shown:
     """The picture that `decoding.decode` gives, of the file itself or of its plain copy."""
-    if contents.startswith(NATIVE_STARTS) and not needs_conversion(contents):
+    if contents.startswith(NATIVE_STARTS) and not (box or needs_conversion(contents)):
         return _shown(contents, min_side, "black" if contents.startswith(b"GIF8") else "white")
-    return _copy(contents)
+    return _copy(contents, box)
 
 
-def _copy(contents: bytes) -> Shown:
-    picture, is_guess = _shown(contents, MAX_SHORTER_SIDE)
+def _copy(contents: bytes, box: Box) -> Shown:
+    # A small box needs every pixel, and may be given in them.
+    picture, is_guess = _shown(contents, MAX_PIXELS if box else MAX_SHORTER_SIDE)
+    picture = cut_out(picture, box) if box else picture
     if min(picture.size) > MAX_SHORTER_SIDE:
         picture = ImageOps.cover(picture, (MAX_SHORTER_SIDE, MAX_SHORTER_SIDE))
     return Shown(picture, is_guess)
@@ -108,7 +111,8 @@ def _read_jpeg(contents: bytes, min_side: int) -> Image.Image:
     except OSError:
         body = contents.removesuffix(JPEG_END[:1])
         endings = (JPEG_END, JPEG_NOISE + JPEG_END)
-        picture, other = (_decode_jpeg(body + end, MAX_SHORTER_SIDE) for end in endings)
+        side = max(min_side, MAX_SHORTER_SIDE)
+        picture, other = (_decode_jpeg(body + end, side) for end in endings)
         if picture.tobytes() != other.tobytes():
             raise
         return picture

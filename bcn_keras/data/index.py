@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from bcn_keras.data.boxes import Box
+from bcn_keras.data.lineages import Lineage, agreed_lineages
 from bcn_keras.errors import UserError
 
 MAX_CLASSES = 100_000
@@ -28,6 +30,18 @@ class Record(NamedTuple):
     split: str = "train"
     group: str = ""
     description: str = ""  # Of its class.
+    lineage: Lineage = ()  # Of its class.
+    box: Box = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Listed:
+    """A picture to answer for, as a list names it. One with a `problem` gets no answer."""
+
+    path: str
+    box: Box = ()
+    group: str = ""
+    problem: str = ""
 
 
 def class_name(text: str) -> str:
@@ -44,8 +58,9 @@ class Index:
     """Pictures in rows, with one vocabulary for all splits.
 
     `paths` are the user's files. `files` are what to decode: the same, or plain copies of unusual
-    ones. `digests` identify the contents of `paths`, once `checking.check_pictures` has read them.
-    `descriptions` say what each class looks like, and are "" where the source does not.
+    ones and of `boxes`. `digests` identify the contents of `paths` and their boxes, once
+    `checking.check_pictures` has read them. `descriptions` say what each class looks like, and
+    `lineages` what it is a kind of. Both are empty where the source does not.
     """
 
     class_names: tuple[str, ...]
@@ -55,7 +70,9 @@ class Index:
     groups: np.ndarray
     files: np.ndarray
     digests: np.ndarray
-    descriptions: tuple[str, ...] = ()
+    boxes: np.ndarray
+    descriptions: tuple[str, ...]
+    lineages: tuple[Lineage, ...]
 
     @classmethod
     def from_records(cls, records: Iterable[Record]) -> Self:
@@ -71,6 +88,7 @@ class Index:
         paths = np.array([row.path for row in rows], object)
         groups = sorted({row.group for row in rows} - {""})
         described = {class_name(r.label): r.description for r in reversed(rows) if r.description}
+        lineages = agreed_lineages(zip(names, (row.lineage for row in rows), strict=True))
         return cls(
             class_names=class_names,
             paths=paths,
@@ -79,8 +97,26 @@ class Index:
             groups=_positions([row.group for row in rows], groups),
             files=paths,
             digests=np.full(len(rows), "", object),
+            boxes=np.fromiter((row.box for row in rows), object, len(rows)),
             descriptions=tuple(described.get(name, "") for name in class_names),
+            lineages=tuple(lineages.get(name, ()) for name in class_names),
         )
+
+    def records(self) -> list[Record]:
+        """What `from_records` takes, with numbers for the groups' names."""
+        rows = zip(
+            self.paths, self.labels, self.splits.tolist(), self.groups, self.boxes, strict=True
+        )
+        return [
+            Record(
+                *(path, self.class_names[label], split, "" if group == NO_GROUP else str(group)),
+                *(self.descriptions[label], self.lineages[label], box),
+            )
+            for path, label, split, group, box in rows
+        ]
+
+    def listed(self, row: int) -> Listed:
+        return Listed(self.paths[row], self.boxes[row])
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -118,11 +154,13 @@ class Index:
 
     def relabelled(self, class_names: Sequence[str]) -> Self:
         """The same pictures in another vocabulary. Classes that it lacks get the label -1."""
-        labels = _positions(self.class_names, class_names)[self.labels]
-        described = dict(zip(self.class_names, self.descriptions, strict=False))
-        descriptions = tuple(described.get(name, "") for name in class_names)
+        own = _positions(class_names, self.class_names)
         return dataclasses.replace(
-            self, class_names=tuple(class_names), labels=labels, descriptions=descriptions
+            self,
+            class_names=tuple(class_names),
+            labels=_positions(self.class_names, class_names)[self.labels],
+            descriptions=tuple(self.descriptions[i] if i >= 0 else "" for i in own),
+            lineages=tuple(self.lineages[i] if i >= 0 else () for i in own),
         )
 
     def fingerprint(self) -> str:

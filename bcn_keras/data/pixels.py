@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from bcn_keras.data.boxes import Box
 from bcn_keras.data.conversion import as_trained
 from bcn_keras.data.depth import Shown
 from bcn_keras.data.limits import MAX_FILE_BYTES
@@ -45,13 +46,9 @@ def decoding() -> Iterator[None]:
         raise UnreadableError(first_line(error)) from None
 
 
-def decode_picture(contents: bytes, settings: PictureSettings) -> Shown:
+def decode_picture(contents: bytes, settings: PictureSettings, box: Box = ()) -> Shown:
     with decoding():
-        return as_trained(contents, math.ceil(settings.image_size / settings.crop_fraction))
-
-
-def read_pixels(path: str, settings: PictureSettings) -> np.ndarray:
-    return framed(decode_picture(read_file(path), settings).picture, settings)
+        return as_trained(contents, math.ceil(settings.image_size / settings.crop_fraction), box)
 
 
 def framed(picture: Image.Image, settings: PictureSettings) -> np.ndarray:

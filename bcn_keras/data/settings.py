@@ -1,10 +1,12 @@
 """Which pictures to read."""
 
 from dataclasses import dataclass
+from typing import Any, Self
 
 from bcn_keras.options import Options, option
 
 IMAGE_ROOT_HELP = "The folder with the pictures that a file lists, if not that file's own folder."
+BOXES_HELP = "Where a table gives boxes, the model sees only what is in them."
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,17 @@ class DataSettings(Options):
         "Without it, the innermost that is not named like images/ or day1/.",
         1,
     )
+    parent_columns: str | None = option(
+        None,
+        "The CSV's columns that say what each class is a kind of, with commas between. Default: "
+        "genus, family and the other ranks.",
+    )
+    boxes: bool = option(True, BOXES_HELP)
+
+    @classmethod
+    def of_run(cls, flags: dict[str, Any]) -> Self:
+        """A run that stores no such flag saw whole pictures."""
+        return cls.from_values({"boxes": False} | flags)
 
 
 @dataclass(frozen=True)
@@ -43,8 +56,13 @@ class ImagesSettings(Options):
 
     images: str = option(
         "",
-        "Pictures, folders, patterns such as '*.jpg', or text or CSV files that list pictures, "
-        "with commas between.",
+        "Pictures, folders, patterns such as '*.jpg', text or CSV files that list pictures, or "
+        "MegaDetector's JSON, with commas between.",
     )
     path_column: str | None = option(None, "A CSV's column of paths, if it has an unusual name.")
     image_root: str | None = option(None, IMAGE_ROOT_HELP)
+    group_column: str | None = option(None, "Its column that marks one subject or burst, likewise.")
+    boxes: bool = option(True, BOXES_HELP)
+    min_confidence: float | None = option(
+        None, "MegaDetector's boxes below this are left out. Default: its file's, or 0.2.", 0, 1
+    )

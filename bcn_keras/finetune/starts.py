@@ -44,7 +44,7 @@ def carry_over(old: Run, new: Classifier, class_names: tuple[str, ...]) -> bool:
     """Copies the head, class by class. Gives False instead if it is of another kind."""
     stored = Classifier.from_model(old.model)
     if _layout(stored) != _layout(new):
-        log.info("The head differs from that of --init_from, so it starts afresh.")
+        log.info("The head differs from that of the old run, so it starts afresh.")
         return False
     new.pooling.set_weights(stored.pooling.get_weights())
     _, rows, old_rows = np.intersect1d(class_names, old.record.class_names, return_indices=True)

@@ -54,13 +54,3 @@ def fit_temperature(held_out: HeldOut) -> float:
         cross_entropy, bounds=LOG_TEMPERATURES, method="bounded", options={"xatol": 1e-3}
     )
     return float(np.exp(best.x))
-
-
-def fit_unsure_threshold(held_out: HeldOut, temperature: float, precision: float) -> float:
-    """The lowest score from which up the answers have that precision. 1 if none does."""
-    scores = scipy.special.softmax(held_out.logits / temperature, axis=1).max(axis=1)
-    order = np.argsort(-scores, kind="stable")
-    right = (held_out.logits.argmax(axis=1) == held_out.labels)[order]
-    weights = held_out.weights[order]
-    reached = np.flatnonzero(np.cumsum(weights * right) >= precision * np.cumsum(weights))
-    return float(scores[order[reached[-1]]]) if len(reached) else 1.0

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bcn_keras.data.index import Index
+from bcn_keras.metrics.hierarchy import NO_PARENT, Hierarchy
 from bcn_keras.metrics.ranking import Ranking
 
 TOP_K = 5
@@ -18,22 +19,30 @@ GROUPS = ("rare", "common", "frequent")
 
 
 class Vocabulary(NamedTuple):
-    """A model's classes, their training counts, and where common and frequent begin."""
+    """A model's classes, their training counts, where common and frequent begin, and parents."""
 
     names: Sequence[str]
     counts: np.ndarray
     thresholds: Sequence[int]
+    hierarchy: Hierarchy = Hierarchy([])
 
 
 @dataclasses.dataclass(frozen=True)
 class Scored:
-    """A model's answers for labelled pictures, which may be of classes that it does not know."""
+    """A model's answers for labelled pictures, which may be of classes that it does not know.
+
+    Attributes:
+        novel: Each picture's, where the run can tell.
+        parent_levels: How far up each answer's parent lies, where the classes have parents.
+    """
 
     split: str
     pictures: Index
     ranking: Ranking
     vocabulary: Vocabulary
     unsure_below: float
+    novel: np.ndarray | None = None
+    parent_levels: np.ndarray | None = None
 
     @cached_property
     def labels(self) -> np.ndarray:
@@ -42,7 +51,8 @@ class Scored:
 
     @property
     def unsure(self) -> np.ndarray:
-        return self.ranking.scores[:, 0] < self.unsure_below
+        is_low = self.ranking.scores[:, 0] < self.unsure_below
+        return is_low if self.novel is None else is_low | self.novel
 
     @property
     def right(self) -> np.ndarray:
@@ -54,7 +64,7 @@ class Scored:
         known = self.labels >= 0
         labels, right, sure = self.labels[known], self.right[known], ~self.unsure[known]
         classes, scores = (part[known] for part in self.ranking)
-        names, counts, thresholds = self.vocabulary
+        names, counts, thresholds, _ = self.vocabulary
         sizes, hits, answers = (
             np.bincount(x, minlength=len(names)) for x in (labels, labels[right], classes[:, 0])
         )
@@ -75,6 +85,9 @@ class Scored:
             "sure_precision": _mean(right[sure]),
             "unknown_classes": dict(unknown),
             "unknown_unsure": _mean(self.unsure[~known]),
+            "novel": None if self.novel is None else _mean(self.novel[known]),
+            "unknown_novel": None if self.novel is None else _mean(self.novel[~known]),
+            **self._parent_figures(known & self.unsure),
             "per_class": {
                 name: {
                     "training_images": int(count),
@@ -86,6 +99,18 @@ class Scored:
                     names, counts, sizes, hits, answers, strict=True
                 )
             },
+        }
+
+    def _parent_figures(self, unsure: np.ndarray) -> dict[str, float | None]:
+        if self.parent_levels is None:
+            return {"parent_coverage": None, "parent_precision": None}
+        rows = np.flatnonzero(given := unsure & (self.parent_levels != NO_PARENT))
+        right = self.vocabulary.hierarchy.are_right(
+            self.ranking.classes[rows, 0], self.labels[rows]
+        )
+        return {
+            "parent_coverage": _mean(given[unsure]),
+            "parent_precision": _mean(right[np.arange(len(rows)), self.parent_levels[rows]]),
         }
 
 
@@ -122,6 +147,26 @@ def summarize(metrics: dict[str, Any]) -> str:
         f"{', '.join(f'{name} classes {metrics[name]:.1%}' for name in groups)}.\n"
         f"Calibration error {metrics['ece']:.3f}. It is sure of {metrics['sure_coverage']:.1%} of "
         f"the pictures{'' if precision is None else f', and right on {precision:.1%} of those'}."
+        f"{_parents(metrics)}{_unknown(metrics)}"
+    )
+
+
+def _parents(metrics: dict[str, Any]) -> str:
+    if metrics.get("parent_precision") is None:
+        return ""
+    return (
+        f"\nIt names a parent for {metrics['parent_coverage']:.1%} of the rest, and "
+        f"{metrics['parent_precision']:.1%} of those are right."
+    )
+
+
+def _unknown(metrics: dict[str, Any]) -> str:
+    if not (total := sum(metrics.get("unknown_classes", {}).values())):
+        return ""
+    sure, novel = round(total * (1 - metrics["unknown_unsure"])), metrics.get("unknown_novel")
+    return (
+        f"\nOf {total:,} more pictures, of unknown classes, it answered {sure:,} with confidence"
+        f"{'' if novel is None else f', and marked {round(total * novel):,} as novel'}."
     )
 
 

@@ -103,13 +103,13 @@ def chain(*parts: keras.Model, name: str | None = None) -> keras.Model:
     """Joins models end to end. Each takes those of the outputs before it that it names."""
     if len(parts) == 1:
         return parts[0]
-    inputs = x = _inputs_like(parts[0].input)
+    inputs = x = inputs_like(parts[0].input)
     for part in parts:
         x = part({key: x[key] for key in part.input} if isinstance(x, dict) else x)
     return keras.Model(inputs, x, name=name)
 
 
-def _inputs_like(tensors: Features | Tensor) -> Features | Tensor:
+def inputs_like(tensors: Features | Tensor) -> Features | Tensor:
     if isinstance(tensors, dict):
         return {name: keras.Input(tensor.shape[1:], name=name) for name, tensor in tensors.items()}
     return keras.Input(tensors.shape[1:], name="pixels")
@@ -129,7 +129,7 @@ class _Watched(dict[str, Tensor]):
 
 def _build_pooling(outputs: Features, settings: ModelSettings) -> keras.Model:
     require_features(outputs, settings)
-    inputs = _inputs_like(outputs)
+    inputs = inputs_like(outputs)
     features = _Watched(inputs)
     if settings.gaspp:
         name = settings.map_name
@@ -148,7 +148,7 @@ def _build_pooling(outputs: Features, settings: ModelSettings) -> keras.Model:
 def _build_scorer(
     descriptors: Features, settings: ModelSettings, num_classes: int, cosine: bool, penalty: float
 ) -> keras.Model:
-    inputs, terms = _inputs_like(descriptors), []
+    inputs, terms = inputs_like(descriptors), []
     for name in (name for name in LINEAR if name in inputs):
         if (size := inputs[name].shape[-1] * num_classes) > MAX_CLASSIFIER_WEIGHTS:
             raise UserError(

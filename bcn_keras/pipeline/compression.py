@@ -14,6 +14,7 @@ from bcn_keras.data.index import Index
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources import read_index
 from bcn_keras.errors import UserError
+from bcn_keras.features.inference import each_row
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.files import write_json
 from bcn_keras.metrics.scores import Scored
@@ -25,7 +26,8 @@ from bcn_keras.recipe.idle import idle_flags
 from bcn_keras.recipe.settings import TrainSettings
 from bcn_keras.reports import results
 from bcn_keras.reports.compression_plots import Point, draw
-from bcn_keras.runs import folder
+from bcn_keras.runs import folder, own_data
+from bcn_keras.runs.answering import head_with_vector
 from bcn_keras.runs.run import Run
 
 
@@ -56,8 +58,9 @@ def compress(run: Run, settings: CompressSettings) -> None:
     store = FeatureStore(full.classifier.backbone, run.pictures, tf.distribute.get_strategy(), True)
 
     def score(variant: Variant) -> Scored:
-        pooled = store.pooled(pictures, variant.classifier.pooling)
-        return run.score(split, pictures, pooled.then(variant.classifier.scorer).batches())
+        head = head_with_vector(variant.classifier)
+        outputs = store.read(pictures, head.input).then(head).batches()
+        return run.score(split, pictures, each_row(outputs))
 
     kernel = full.classifier.scorer.get_layer("linear").kernel.numpy()
     classifiers = kernel.T.reshape(-1, channels, channels)
@@ -75,21 +78,19 @@ def compress(run: Run, settings: CompressSettings) -> None:
         run.record, request=flags, flags=flags, class_norms=norms, finished=False
     )
     with folder.claim(output, record):
-        compressed = Run(classifier.as_model(), record)
+        compressed = Run(classifier.as_model(), record, trust=run.judge.trust)
+        own_data.copy(run, output)
         results.write_results(output, compressed, scores[1])
         write_json(output / "compression.json", [point._asdict() for point in points])
         if len(variants) > 1:
             draw(output / "compression.png", classifiers, points[0], points[1:])
-        folder.finish(
-            output, compressed.model, record, idle_flags([TrainSettings.from_values(flags)])
-        )
+        folder.finish(output, compressed, idle_flags([TrainSettings.from_values(flags)]))
     log.info("Wrote %s, with rank %d and dimension %d.", output, model.rank, model.reduced_dim)
 
 
 def _pictures(run: Run, data: str | None) -> tuple[str, Index]:
-    index = read_index(
-        DataSettings.from_values(run.record.flags | ({"data": data} if data else {}))
-    )
+    other = DataSettings.of_run(run.record.flags | {"data": data or ""})
+    index = read_index(other) if data else own_data.read(run)
     split = index.reported_split()
     pictures = index.split(split).relabelled(run.class_names)
     if unknown := np.count_nonzero(pictures.labels < 0):

@@ -8,13 +8,13 @@ import numpy as np
 from bcn_keras.console import log, some
 from bcn_keras.data.checking import check_pictures
 from bcn_keras.data.index import Index
-from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources import read_index
 from bcn_keras.errors import UserError
 from bcn_keras.files import require_replaceable
 from bcn_keras.metrics.scores import summarize
 from bcn_keras.pipeline.settings import EvaluateSettings
 from bcn_keras.reports import results
+from bcn_keras.runs import own_data
 from bcn_keras.runs.record import RECORD, RunRecord
 from bcn_keras.runs.run import Run
 
@@ -26,8 +26,7 @@ def evaluate(run: Run, settings: EvaluateSettings) -> dict[str, Any]:
     for name, mark in results.MARKS.items():
         require_replaceable(output / name, mark, [settings.dataset.data])
     record = run.record
-    dataset = settings.dataset if settings.dataset.data else DataSettings.from_values(record.flags)
-    index = read_index(dataset)
+    index = read_index(settings.dataset) if settings.dataset.data else own_data.read(run)
     split, pictures = _chosen(index, settings.split)
     if split in ("train", "all") and _is_training_data(index, record):
         log.warning("The model trained on these pictures, so the figures flatter it.")
@@ -66,6 +65,6 @@ def _report_unknown(pictures: Index, record: RunRecord) -> None:
         )
     if names:
         log.warning(
-            "%d pictures count in no figure, since the model does not know their classes: %s.",
+            "%d pictures count in no accuracy, since the model does not know their classes: %s.",
             *(is_unknown.sum(), some(names, 20)),
         )

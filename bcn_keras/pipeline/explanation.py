@@ -8,8 +8,10 @@ import scipy.special
 from matplotlib.figure import Figure
 
 from bcn_keras.console import log, progress, some
+from bcn_keras.data.depth import warn_of_guesses
+from bcn_keras.data.in_memory import decoded
 from bcn_keras.data.index import class_name
-from bcn_keras.data.pixels import UnreadableError, read_pixels
+from bcn_keras.data.pixels import UnreadableError, framed
 from bcn_keras.data.sources.images import list_images
 from bcn_keras.errors import UserError
 from bcn_keras.pipeline.settings import ExplainSettings
@@ -26,27 +28,30 @@ TITLES = {
 
 
 def explain(run: Run, settings: ExplainSettings) -> list[Path]:
-    paths, output = list_images(settings.pictures), Path(settings.output).expanduser()
+    pictures, output = list_images(settings.pictures), Path(settings.output).expanduser()
     names = run.record.class_names
     if settings.label is not None and class_name(settings.label) not in names:
         raise UserError(f"--label={settings.label} is not among the classes: {some(names, 10)}.")
     methods = list(TITLES) if settings.method == "all" else [settings.method]
-    saliency, written = Saliency(run.model), list[Path]()
+    saliency, written, guessed = Saliency(run.model), list[Path](), []
     output.mkdir(parents=True, exist_ok=True)
 
-    for number, path in progress("Explaining", len(paths), iterable=enumerate(paths, start=1)):
+    for number, each in progress("Explaining", len(pictures), iterable=enumerate(pictures, 1)):
         try:
-            pixels = read_pixels(path, run.pictures)
+            shown, is_guess = decoded(each, run.pictures)
         except UnreadableError as error:
-            log.warning("Skipping %s (%s).", path, error)
+            log.warning("Skipping %s (%s).", each.path, error)
             continue
+        guessed += [each.path] * is_guess
+        pixels = framed(shown, run.pictures)
         scores = scipy.special.softmax(saliency.logits(pixels[None])[0] / run.record.temperature)
         label = names.index(class_name(settings.label)) if settings.label else scores.argmax()
         for method in methods:
             heat = getattr(saliency, method)(pixels, label)
             figure = _figure(pixels, heat, method, f"{names[label]}: {scores[label]:.0%}")
-            written.append(output / _file_name(number, path, method))
+            written.append(output / _file_name(number, each.path, method))
             drawing.save(figure, written[-1])
+    warn_of_guesses(guessed)
     if not written:
         raise UserError(f"No picture of --images={settings.pictures.images} can be read.")
     log.info("Wrote %d PNG file(s) to %s.", len(written), output)

@@ -1,7 +1,11 @@
 """The `export` command's job: write the model, try it, and only then keep it."""
 
 import importlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from bcn_keras.console import log
 from bcn_keras.data.settings import DataSettings
@@ -15,20 +19,39 @@ from bcn_keras.serving import description, portable, saved_model, trial
 MAX_LOSS = 0.005
 # A float32 export gives the model's own answers unless it is broken, which a few pictures show.
 PICTURES, PICTURES_FOR_INT8 = 32, 600
-FILES = {"onnx": "model.onnx", "litert": "model.tflite"}
-CONVERTERS = {
-    "onnx": (portable.write_onnx, portable.open_onnx),
-    "litert": (portable.write_litert, portable.open_litert),
-}
-NEEDS = {
-    "onnx": (("onnx", "onnxruntime", "tf2onnx"), "onnx onnxruntime tf2onnx"),
-    "litert": (("ai_edge_litert",), "'bcn_keras[litert]'"),
+
+
+class Format(NamedTuple):
+    """Its `file`, its writer and reader, the modules that those need, and their `packages`."""
+
+    file: str
+    write: Callable[[Run, Path, bool], None]
+    open: Callable[[Path], Callable[[np.ndarray], np.ndarray]]
+    modules: tuple[str, ...]
+    packages: str
+
+
+FORMATS = {
+    "onnx": Format(
+        "model.onnx",
+        portable.write_onnx,
+        portable.open_onnx,
+        ("onnx", "onnxruntime", "tf2onnx"),
+        "onnx onnxruntime tf2onnx",
+    ),
+    "litert": Format(
+        "model.tflite",
+        portable.write_litert,
+        portable.open_litert,
+        ("ai_edge_litert",),
+        "'bcn_keras[litert]'",
+    ),
 }
 
 
 def export(run: Run, settings: ExportSettings) -> Path:
     """Gives the folder that holds the export."""
-    is_portable = settings.format in FILES
+    is_portable = settings.format in FORMATS
     default = run.folder / (f"export_{settings.format}" if is_portable else "export")
     folder = Path(settings.export_dir or default).expanduser()
     if folder.is_file():
@@ -51,9 +74,9 @@ def _export_portable(
     run: Run, folder: Path, settings: ExportSettings, examples: list[trial.Example]
 ) -> None:
     _require_libraries(settings.format)
-    described, target = description.describe(run), folder / FILES[settings.format]
+    file, write, opened, *_ = FORMATS[settings.format]
+    described, target = description.describe(run), folder / file
     _require_room(target, described)
-    write, opened = CONVERTERS[settings.format]
     with atomic(target) as draft:
         try:
             write(run, draft, settings.int8)
@@ -71,7 +94,7 @@ def _export_portable(
 
 
 def _require_libraries(format_name: str) -> None:
-    modules, packages = NEEDS[format_name]
+    *_, modules, packages = FORMATS[format_name]
     try:
         for name in modules:
             importlib.import_module(name)
@@ -85,7 +108,7 @@ def _require_room(target: Path, described: dict[str, object]) -> None:
     require_replaceable(beside, description.MARK, flag="export_dir")
     if target.exists() and not beside.exists():
         raise UserError(f"{target} is not an export of this package. Give another --export_dir.")
-    others = [path for name in FILES.values() if (path := target.with_name(name)) != target]
+    others = [path for each in FORMATS.values() if (path := target.with_name(each.file)) != target]
     is_shared = beside.exists() and any(map(Path.exists, others))
     if is_shared and beside.read_text("utf-8", "replace") != as_json(described):
         raise UserError(f"{target.parent} holds another model's export. Give another --export_dir.")
@@ -95,7 +118,7 @@ def _examples(run: Run, settings: ExportSettings) -> list[trial.Example]:
     if settings.data:
         index = read_index(DataSettings(data=settings.data)).relabelled(run.class_names)
         part = index.split(index.reported_split())
-        examples = [trial.Example(*row) for row in zip(part.paths, part.labels, strict=True)]
+        examples = [trial.Example(part.listed(row), label) for row, label in enumerate(part.labels)]
     else:
         examples = trial.held_out(run)
     known = [each for each in examples if each.label >= 0]

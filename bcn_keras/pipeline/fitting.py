@@ -1,22 +1,19 @@
-"""From a plan and checked pictures to a trained, corrected and calibrated classifier."""
+"""From a plan and checked pictures to a trained and corrected classifier."""
 
 import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from bcn_keras.console import log
 from bcn_keras.data.holdout import find_units, hold_out
 from bcn_keras.data.index import Index
+from bcn_keras.features.engines import Outputs
+from bcn_keras.features.inference import each_row
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.finetune.journal import Journal
 from bcn_keras.finetune.stages import run_stages
 from bcn_keras.finetune.starts import carry_over, start_from_data
-from bcn_keras.metrics.calibration import (
-    fit_temperature,
-    fit_unsure_threshold,
-)
 from bcn_keras.metrics.selection import is_clearly_better
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.ops.class_weights import log_prior
@@ -25,18 +22,11 @@ from bcn_keras.pipeline.building import build_classifier
 from bcn_keras.pipeline.probing import Probed, probe
 from bcn_keras.recipe.plan import Plan
 from bcn_keras.recipe.settings import CorrectionSettings
+from bcn_keras.runs.answering import head_with_vector
 from bcn_keras.runs.folder import SAVEPOINTS
 
 HOLD_OUT_CLUSTERS = 10
 MAX_CALIBRATION_LOGITS = 2**25
-# A val split of this size is truer than the folds, since it tests the final model.
-ENOUGH_TO_CALIBRATE = 200
-
-
-class Calibration(NamedTuple):
-    temperature: float = 1.0
-    unsure_below: float = 0.5
-    calibrated_on: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,9 +50,16 @@ class Fitted:
     def plan(self) -> Plan:
         return self.start.plan
 
-    def logits(self, part: Index) -> Iterator[np.ndarray]:
-        return (
-            self.store.pooled(part, self.classifier.pooling).then(self.classifier.scorer).batches()
+    def outputs(self, part: Index) -> Iterator[Outputs]:
+        """Each picture's `logits` and `vector`."""
+        head = head_with_vector(self.classifier)
+        return each_row(self.store.read(part, head.input).then(head).batches())
+
+    def val_sample(self) -> Index:
+        val = self.index.split("val")
+        limit = MAX_CALIBRATION_LOGITS // len(val.class_names)
+        return val.take(
+            np.sort(np.random.default_rng(self.plan.seed).permutation(len(val))[:limit])
         )
 
 
@@ -98,7 +95,7 @@ def _with_stages(fitted: Fitted, journal: Journal) -> Fitted:
 
 def _with_adapters(fitted: Fitted, journal: Journal) -> Fitted | None:
     """`None`, with the backbone as it was, unless they clearly beat the probe on the val split."""
-    classifier, store, plan, val = fitted.classifier, fitted.store, fitted.plan, _val_sample(fitted)
+    classifier, store, plan, val = fitted.classifier, fitted.store, fitted.plan, fitted.val_sample()
     if plan.picks_augmentation:
         plan = plan.settled({"augmentation": views.augmentation_for(classifier, store, val)})
         store = dataclasses.replace(store, pictures=plan.pictures)
@@ -147,27 +144,3 @@ def _correct(classifier: Classifier, settings: CorrectionSettings, counts: np.nd
         for bias in (w for w in classifier.scorer.weights if w.name == "bias"):
             bias.assign(np.zeros(bias.shape))
     affine.shift.assign(-settings.prior_correction * log_prior(counts))
-
-
-def _val_sample(fitted: Fitted) -> Index:
-    val = fitted.index.split("val")
-    limit = MAX_CALIBRATION_LOGITS // len(val.class_names)
-    return val.take(np.sort(np.random.default_rng(fitted.plan.seed).permutation(len(val))[:limit]))
-
-
-def calibrate(fitted: Fitted) -> Calibration:
-    plan, val = fitted.plan, _val_sample(fitted)
-    held_out, name = fitted.start.held_out, "folds"
-    # With no test split, val is what gets reported, so the folds are used where there are any.
-    is_free = len(val) and (held_out is None or "test" in fitted.index.splits)
-    if is_free and (held_out is None or len(val) >= min(len(held_out.labels), ENOUGH_TO_CALIBRATE)):
-        held_out, name = (
-            views.held_out(fitted.classifier, fitted.store, val, plan.is_balanced),
-            "val",
-        )
-    if held_out is None:
-        log.info("No pictures were held out, so the scores are not calibrated.")
-        return Calibration()
-    temperature = fit_temperature(held_out)
-    precision = plan.correction.target_precision
-    return Calibration(temperature, fit_unsure_threshold(held_out, temperature, precision), name)

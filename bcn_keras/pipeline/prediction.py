@@ -2,10 +2,12 @@
 
 import hashlib
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from bcn_keras.console import log
+from bcn_keras.data.boxes import box_text
+from bcn_keras.data.index import Listed
 from bcn_keras.data.known_good import stamp
 from bcn_keras.data.sources.images import list_images, named_in
 from bcn_keras.files import require_replaceable
@@ -14,28 +16,58 @@ from bcn_keras.pipeline.settings import PredictSettings
 from bcn_keras.runs.run import Run
 from bcn_keras.spreadsheets import FORMULA_STARTS, resuming_rows
 
+VERDICTS = ("unsure", "error", "novel", "parent", "parent_score")
+
 
 def predict(run: Run, settings: PredictSettings) -> None:
     """A stopped job goes on, for as long as its model and pictures are the same."""
-    output, paths = Path(settings.output).expanduser(), list_images(settings.pictures)
+    output, pictures = Path(settings.output).expanduser(), list_images(settings.pictures)
     require_replaceable(output, f"path,{RANKED_MARK},unsure,error", named_in(settings.pictures))
-    top_k = min(settings.top_k, len(run.class_names))
-    header, tally = ["path", *ranked_columns(top_k), "unsure", "error"], Counter[str]()
-    job = hashlib.sha256(repr((run.record, header)).encode() + b"".join(map(stamp, paths)))
+    top_k, precision = min(settings.top_k, len(run.class_names)), settings.target_precision
+    groups = _groups(pictures) if settings.per_group else [[each] for each in pictures]
+    has_boxes = any(each.box for each in pictures)
+    extras = ["group", "pictures"] if settings.per_group else ["box"] * has_boxes
+    header, tally = ["path", *ranked_columns(top_k), *VERDICTS, *extras], Counter[str]()
+    job = hashlib.sha256(repr((run.record, header, precision)).encode())
+    for each in pictures:
+        job.update(repr(each).encode() + stamp(each.path))
     is_here = output.parent.resolve() == Path.cwd()
 
     with resuming_rows(output, header, job.hexdigest()[:12]) as (write, done):
         if done:
-            log.info("Going on after the %d pictures that have their answers.", len(done))
-        tally.update(_kind(unsure == "true", error) for *_, unsure, error in done)
-        for each in run.answers(paths[len(done) :], top_k):
-            cells = ranked_cells(each.labels, each.scores) or [None] * 2 * top_k
-            write([_listed(each.path, is_here), *cells, each.unsure, each.error])
-            tally[_kind(each.unsure, each.error)] += 1
+            log.info("Going on after the %d rows that have their answers.", len(done))
+        for unsure, error, novel, *_ in (row[header.index("unsure") :] for row in done):
+            tally[_kind(unsure == "true", error, novel == "true")] += 1
+        left = groups[len(done) :]
+        for group, answer in zip(left, run.joint_answers(left, top_k, precision), strict=True):
+            cells = ranked_cells(answer.labels, answer.scores) or [None] * 2 * top_k
+            about = {
+                "group": _group_of(group[0]),
+                "pictures": len(group),
+                "box": box_text(answer.box),
+            }
+            verdicts = (getattr(answer, name) for name in VERDICTS)
+            write([_listed(answer.path, is_here), *cells, *verdicts, *map(about.get, extras)])
+            tally[_kind(answer.unsure, answer.error, answer.novel)] += 1
     log.info(
-        "Wrote %s: %d sure answers, %d unsure, and %d pictures that cannot be read.",
-        *(output, tally["sure"], tally["unsure"], tally["error"]),
+        "Wrote %s: %d sure answers, %d unsure%s, and %d rows with an error.",
+        *(output, tally["sure"], tally["unsure"] + tally["novel"]),
+        *(f" ({tally['novel']} of them novel)" * run.record.knows_novel, tally["error"]),
     )
+
+
+def _groups(pictures: list[Listed]) -> list[list[Listed]]:
+    """Where a list names groups, a picture that has none stands alone."""
+    has_names, groups = any(each.group for each in pictures), defaultdict(list)
+    for each in pictures:
+        groups[each if has_names and not each.group else _group_of(each)].append(each)
+    if len(groups) == 1 and not has_names:
+        log.warning("All the pictures lie in one folder, so --per_group gives one answer.")
+    return list(groups.values())
+
+
+def _group_of(picture: Listed) -> str:
+    return picture.group or os.path.dirname(picture.path) or "."
 
 
 def _listed(path: str, is_output_here: bool) -> str:
@@ -44,5 +76,5 @@ def _listed(path: str, is_output_here: bool) -> str:
     return path if is_plain else os.path.abspath(path)
 
 
-def _kind(unsure: bool, error: str | None) -> str:
-    return "error" if error else "unsure" if unsure else "sure"
+def _kind(unsure: bool, error: str | None, novel: bool | None) -> str:
+    return "error" if error else "novel" if novel else "unsure" if unsure else "sure"

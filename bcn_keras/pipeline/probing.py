@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from bcn_keras.audit.likeness import doubted_labels
 from bcn_keras.backbones.joining import SECOND_TOKEN
 from bcn_keras.backbones.weights import UnavailableError
 from bcn_keras.console import log, table
@@ -40,6 +42,8 @@ class Probed(NamedTuple):
         held_out: The winner's predictions on the folds.
         estimate: Gives calibrated ones that owe nothing to the choice of the winner.
         trials: The winner, and then the others from the best down.
+        folds: Each training picture's.
+        lessons: What the folds say of the data, as fields of the run's record.
     """
 
     classifier: Classifier
@@ -47,6 +51,8 @@ class Probed(NamedTuple):
     held_out: HeldOut | None = None
     estimate: Callable[[], HeldOut] | None = None
     trials: tuple[dict[str, Any], ...] = ()
+    folds: np.ndarray = np.zeros(0, int)
+    lessons: Mapping[str, Any] = MappingProxyType({})
 
 
 def probe(plan: Plan, store: FeatureStore, train: Index, savepoints: Path | None) -> Probed:
@@ -82,7 +88,14 @@ def probe(plan: Plan, store: FeatureStore, train: Index, savepoints: Path | None
     estimate = (
         functools.partial(search.estimate, best, spec, examples) if examples.is_whole else None
     )
-    return Probed(classifier, plan, best.held_out, estimate, tuple(map(summary, [best, *rivals])))
+    first_trial = next(trial for trial in trials if trial.candidate == candidate)
+    lessons = {
+        "labels_checked": len(best.held_out.labels),
+        "doubted_labels": doubted_labels(train, best.held_out),
+        "errors_after_doubling": search.errors_after_doubling(first_trial, spec, examples),
+    }
+    summaries = tuple(map(summary, [best, *rivals]))
+    return Probed(classifier, plan, best.held_out, estimate, summaries, examples.folds, lessons)
 
 
 def find_folds(plan: Plan, store: FeatureStore, train: Index) -> np.ndarray:

@@ -11,8 +11,8 @@ import uvicorn
 from PIL import Image
 
 from bcn_keras.console import log
-from bcn_keras.data.in_memory import Picture, contents_of
-from bcn_keras.data.pixels import UnreadableError, decode_picture, framed
+from bcn_keras.data.in_memory import Picture, read_pixels
+from bcn_keras.data.pixels import UnreadableError
 from bcn_keras.errors import UserError
 from bcn_keras.pipeline.settings import ServeSettings
 from bcn_keras.runs.run import Run
@@ -72,9 +72,9 @@ class HeatMaps:
     def __call__(self, picture: Picture) -> bytes:
         from bcn_keras.reports import drawing
 
-        settings, file = self.run.pictures, io.BytesIO()
+        file = io.BytesIO()
         with contextlib.suppress(UnreadableError):
-            pixels = framed(decode_picture(contents_of(picture), settings).picture, settings)
+            pixels = read_pixels(picture, self.run.pictures)
             label = int(self._saliency.logits(pixels[None]).argmax())
             heat = self._saliency.gradcam(pixels, label)
             drawing.heated(pixels, heat).save(file, "JPEG", quality=90)

@@ -99,6 +99,23 @@ class PredictSettings(Options):
     workdir: str = option("", "The run folder.")
     output: str = option("predictions.csv", "The CSV file to write.")
     top_k: int = option(5, "How many labels and scores each picture gets.", 1)
+    target_precision: float | None = option(
+        None, "The precision wanted of sure answers and of parents. Default: the run's.", 0, 1
+    )
+    per_group: bool = option(
+        False, "One answer for the pictures of each group in a list, or else of each folder."
+    )
+
+    pictures: ImagesSettings = field(default_factory=ImagesSettings)
+
+
+@dataclass(frozen=True)
+class ReviewSettings(Options):
+    """Review"""
+
+    workdir: str = option("", "The run folder.")
+    output: str = option("review.html", "The page to write, or a folder for review.html.")
+    limit: int = option(2000, "The most pictures to show. Each adds about 20 kB.", 1, 10_000)
 
     pictures: ImagesSettings = field(default_factory=ImagesSettings)
 

@@ -11,7 +11,7 @@ from bcn_keras.console import log
 from bcn_keras.data.checking import check_pictures
 from bcn_keras.data.index import Index, Record
 from bcn_keras.data.settings import DataSettings
-from bcn_keras.data.sources import NotDownloadedError, read_index
+from bcn_keras.data.sources import NotDownloadedError
 from bcn_keras.distribute.strategy import make_strategy, uses_gpu
 from bcn_keras.distribute.workers import Workers
 from bcn_keras.errors import UserError
@@ -20,14 +20,17 @@ from bcn_keras.metrics.scores import Scored, summarize
 from bcn_keras.models.acceleration import has_bfloat16
 from bcn_keras.pipeline import announcing
 from bcn_keras.pipeline.building import Stores
+from bcn_keras.pipeline.calibrating import calibrate
 from bcn_keras.pipeline.faults import explained
-from bcn_keras.pipeline.fitting import Fitted, calibrate, fit
+from bcn_keras.pipeline.fitting import Fitted, fit
+from bcn_keras.pipeline.gathering import gather, warn_of_dropped_classes
 from bcn_keras.pipeline.racing import race
 from bcn_keras.recipe.choices import Flags, Situation
 from bcn_keras.recipe.plan import Plan
 from bcn_keras.recipe.settings import Job
 from bcn_keras.reports import results
-from bcn_keras.runs import folder
+from bcn_keras.runs import folder, own_data
+from bcn_keras.runs.judge import Evidence
 from bcn_keras.runs.record import RunRecord
 from bcn_keras.runs.run import Run
 
@@ -40,10 +43,12 @@ def train(given: Flags) -> bool:
     workers, workdir = Workers(make_strategy(job.hardware)), Path(job.workdir).expanduser()
 
     with explained(workers), contextlib.ExitStack() as held:
-        index = _index_for_dry_run(job.dataset) if job.dry_run else read_index(job.dataset)
+        index = _index_for_dry_run(job) if job.dry_run else gather(job)
         # Before any picture is opened, so that bad flags are refused at once.
         plan = Plan.make(given, situation_of(job, index, workers))
         announcing.warn_of_idle_flags(plan, list(given))
+        if job.init_from and plan.situation.origin:
+            warn_of_dropped_classes(plan.situation.origin, index)
         if job.dry_run:
             announcing.announce(plan, index)
             announcing.describe_models(plan)
@@ -58,14 +63,16 @@ def train(given: Flags) -> bool:
         if workers.on_chief(lambda: held.enter_context(folder.claim(workdir, record)).finished):
             log.info("The run in %s is already finished.", workdir)
         else:
+            if (job.add_to or job.corrections) and workers.is_chief:
+                own_data.write(workdir, index)
             _run(plan, index, Journal(workdir, workers), record)
         log.info("%s", workers.on_chief(lambda: summarize(Run.open(workdir).metrics)))
     return workers.is_chief
 
 
-def _index_for_dry_run(dataset: DataSettings) -> Index:
+def _index_for_dry_run(job: Job) -> Index:
     try:
-        return read_index(dataset)
+        return gather(job)
     except NotDownloadedError as missing:
         log.warning("%s This dry run makes up one picture for each of its classes.", missing)
         return Index.from_records(Record("", str(i)) for i in range(missing.archive.num_classes))
@@ -87,7 +94,8 @@ def situation_of(job: Job, index: Index, workers: Workers) -> Situation:
         return (stored.format_version, stored.request) if stored else (0, {})
 
     version, request = workers.on_chief(job_so_far)
-    origin = Run.open(job.init_from, "init_from") if job.init_from else None
+    old, flag = (job.add_to, "add_to") if job.add_to else (job.init_from, "init_from")
+    origin = Run.open(old, flag) if old else None
     if origin:
         with workers.strategy.scope():
             origin.model  # noqa: B018  (its weights must be made on every replica)
@@ -126,10 +134,12 @@ def conclude(fitted: Fitted, record: RunRecord) -> tuple[Run, Scored]:
         class_norms=np.round(fitted.classifier.class_norms(), 6).tolist(),
         precision=fitted.store.precision,
         search=list(fitted.start.trials),
-        **calibrate(fitted)._asdict(),
+        class_lineages=list(map(list, fitted.index.lineages)) if any(fitted.index.lineages) else [],
+        **fitted.start.lessons,
     )
-    run = Run(fitted.classifier.as_model(), record)
-    return run, _score(run, fitted)
+    record, trust, novel = calibrate(fitted, record)
+    run = Run(fitted.classifier.as_model(), record, trust=trust)
+    return run, _score(run, fitted, novel)
 
 
 def _run(plan: Plan, index: Index, journal: Journal, record: RunRecord) -> None:
@@ -145,12 +155,12 @@ def _run(plan: Plan, index: Index, journal: Journal, record: RunRecord) -> None:
     if journal.workers.is_chief:
         results.write_results(journal.folder, run, scored)
         journal.plot("final", 0, scored.metrics)
-        folder.finish(journal.folder, run.model, run.record, fitted.plan.idle)
+        folder.finish(journal.folder, run, fitted.plan.idle)
         report = journal.folder / results.REPORT
         log.info("Finished after %.0f s. The report is %s.", time.monotonic() - began, report)
 
 
-def _score(run: Run, fitted: Fitted) -> Scored:
+def _score(run: Run, fitted: Fitted, novel_in_folds: np.ndarray | None) -> Scored:
     """On the test split; failing that val, then the folds, then the training pictures."""
     split, start = fitted.index.reported_split(), fitted.start
     part = fitted.index.split(split)
@@ -158,7 +168,8 @@ def _score(run: Run, fitted: Fitted) -> Scored:
         logits = (
             start.estimate().logits * run.record.temperature if start.estimate else folds.logits
         )
-        return run.score("folds", part.take(np.asarray(folds.rows)), iter([logits]))
+        evidence = map(Evidence, logits, np.asarray(novel_in_folds))
+        return run.judge.score("folds", part.take(np.asarray(folds.rows)), evidence)
     if split == "train":
         log.warning("No picture could be held out: the figures are those of the training pictures.")
-    return run.score(split, part, fitted.logits(part))
+    return run.score(split, part, fitted.outputs(part))

@@ -73,11 +73,16 @@ class Examples:
         return self.names.pictures[rows] @ self.names.classes[classes].T if self.names else 0.0
 
 
-def splits(labels: np.ndarray, folds: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The rows to train on and to test. A class that lies wholly in one fold is not tested."""
+def splits(
+    labels: np.ndarray, folds: np.ndarray, halved: bool = False
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The rows to train on and to test. A class that lies wholly in one fold is not tested.
+
+    `halved` trains on half of the other folds.
+    """
     pairs = []
     for fold in np.unique(folds):
-        train = np.flatnonzero(folds != fold)
+        train = np.flatnonzero((folds != fold) & ~(halved & ((folds - fold) % FOLDS > FOLDS // 2)))
         test = np.flatnonzero((folds == fold) & np.isin(labels, labels[train]))
         if len(test):
             pairs.append((train, test))

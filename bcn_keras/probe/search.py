@@ -38,12 +38,12 @@ class SearchSpec:
     seed: int = 0
 
 
-def cross_validate(spec: SearchSpec, examples: Examples) -> list[Trial]:
+def cross_validate(spec: SearchSpec, examples: Examples, halved: bool = False) -> list[Trial]:
     """A trial for each candidate, or none if no picture can be held out."""
     labels, classes = examples.labels[examples.rows], np.arange(len(examples.counts))
     if not examples.is_whole:  # The classes that the sample leaves out need no columns.
         classes, labels = np.unique(labels, return_inverse=True)
-    if not (pairs := splits(labels, examples.folds[examples.rows])):
+    if not (pairs := splits(labels, examples.folds[examples.rows], halved)):
         return []
     tested = np.concatenate([test for _, test in pairs])
     cosines, counts = examples.cosines(examples.rows[tested], classes), examples.counts[classes]
@@ -97,6 +97,19 @@ def estimate(winner: Trial, spec: SearchSpec, examples: Examples) -> HeldOut:
             mix.logits(scores, examples.cosines(test), examples.counts) / fit_temperature(held_out)
         )
     return winner.held_out._replace(logits=np.concatenate(logits))
+
+
+def errors_after_doubling(trial: Trial, spec: SearchSpec, examples: Examples) -> float | None:
+    """The share of its errors that twice the pictures would leave: as much as the last doubling."""
+    with showing_progress(False):
+        alone = dataclasses.replace(spec, candidates=(trial.candidate,))
+        halves = cross_validate(alone, examples, halved=True)
+    if not halves:
+        return None
+    [half] = halves
+    errors = dict(zip(np.asarray(trial.held_out.rows), trial.errors, strict=True))
+    whole = half.held_out.weights @ [errors[row] for row in np.asarray(half.held_out.rows)]
+    return min(float(whole) / max(half.brier_score, 1e-12), 1.0)
 
 
 def solve(candidate: Candidate, examples: Examples, other_views: Sequence[Design] = ()) -> Linear:

@@ -23,7 +23,7 @@ class Situation:
         splits: The splits that the data has.
         sizes: The (width, height) of a few training pictures.
         has_bfloat16: Whether a frozen transformer would be faster in it.
-        origin: The run of `--init_from`.
+        origin: The run of `--init_from` or `--add_to`.
         format_1: The request of a format 1 job in the run folder, which goes on by its own rules.
         batch_so_far: That of the job in the run folder, which may have begun on other devices.
     """

@@ -1,4 +1,4 @@
-"""What `--init_from` takes over from the old run, whatever the recipe."""
+"""What `--init_from` and `--add_to` take over from the old run, whatever the recipe."""
 
 import dataclasses
 from typing import Any
@@ -17,19 +17,36 @@ from bcn_keras.runs.run import Run
 
 # They are part of the old backbone's graph.
 FIXED = ("backbone", "second_backbone", "mirror", "image_size")
+WISHES = ("goal", "target_precision", "group_thresholds", "seed")
 
 
 def with_inherited_flags(given: dict[str, Any], origin: Run) -> dict[str, Any]:
     """The old run's model flags, wherever the user set no other."""
+    flag = "--add_to" if given.get("add_to") else "--init_from"
     if given.get("weights"):
-        raise UserError("--init_from and --weights both name the starting weights. Give one.")
+        raise UserError(f"{flag} and --weights both name the starting weights. Give one.")
     old = {"second_backbone": None, "framing": "crop"} | origin.record.flags
     for name in FIXED:
         if given.get(name, old[name]) != old[name]:
-            raise UserError(f"--init_from needs the old run's --{name}={old[name]}. Leave it out.")
+            raise UserError(f"{flag} needs the old run's --{name}={old[name]}. Leave it out.")
     names = [field.name for field in dataclasses.fields(ModelSettings)]
     inherited = {*names, "image_size", "crop_fraction", "framing"} - {"weights"}
-    return {name: value for name, value in old.items() if name in inherited} | given
+    flags = {name: value for name, value in old.items() if name in inherited}
+    if given.get("add_to"):
+        flags |= {name: old[name] for name in WISHES}
+        flags |= (
+            {} if given.keys() & {"recipe", "start", "loss", "regularizer"} else _winner(origin)
+        )
+    return flags | given
+
+
+def _winner(origin: Run) -> dict[str, Any]:
+    """The head that the old search chose, so that none is needed. A new `--recipe` has one."""
+    record = origin.record
+    if not record.search:
+        return {}
+    unsaid = {"names_weight": 0.0, "fit_mirrored": record.flags["fit_mirrored"]}
+    return unsaid | record.search[0]["flags"] | {"feature_precision": record.precision}
 
 
 def stored_specs(origin: Run) -> list[BackboneSpec]:

@@ -11,6 +11,7 @@ from bcn_keras.backbones import RANDOM_WEIGHTS, describe, require_size
 from bcn_keras.backbones.presets import PRESETS
 from bcn_keras.backbones.spec import BackboneSpec
 from bcn_keras.data.picture_settings import PictureSettings
+from bcn_keras.data.sources.corrections import files_in
 from bcn_keras.errors import UserError
 from bcn_keras.finetune.settings import ObjectiveSettings, StageSpec
 from bcn_keras.models.heads import require_features
@@ -203,6 +204,8 @@ class Plan:
             )
             if flags[name] and not is_name and (path := Path(flags[name]).expanduser()).exists():
                 flags[name] = str(path.absolute())
+        if flags["corrections"]:
+            flags["corrections"] = ",".join(map(str, files_in(flags["corrections"])))
         return flags
 
 

@@ -115,12 +115,18 @@ class TrainSettings(Options):
 
     MOST_USED = (
         *("data", "workdir", "recipe", "backbone", "image_size"),
-        *("epochs", "target_precision", "init_from", "seed", "dry_run"),
+        *("epochs", "target_precision", "add_to", "corrections", "seed", "dry_run"),
     )
 
     workdir: str = option("", "The run folder to write.")
     init_from: str | None = option(
-        None, "A finished run whose weights to start from. Classes are matched by name."
+        None, "A finished run whose weights to start from. Only the classes of --data are kept."
+    )
+    add_to: str | None = option(
+        None, "A finished run whose pictures, classes and choices to keep, and add --data to."
+    )
+    corrections: str | None = option(
+        None, "The CSV file that review.html saves, or several with commas between."
     )
     recipe: Literal["auto", "quick", "thorough", "none"] = option(
         "auto",
@@ -161,6 +167,8 @@ class TrainSettings(Options):
         super().__post_init__()
         if len(self.thresholds) != 2:
             raise UserError(f"--group_thresholds={self.group_thresholds} must be two counts.")
+        if self.init_from and self.add_to:
+            raise UserError("--init_from and --add_to both name the run to start from. Give one.")
 
     @property
     def thresholds(self) -> list[int]:
@@ -186,6 +194,8 @@ class Job:
 
     workdir: str
     init_from: str | None
+    add_to: str | None
+    corrections: str | None
     dry_run: bool
     dataset: DataSettings
     hardware: HardwareSettings

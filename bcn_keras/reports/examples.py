@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from bcn_keras.data.pixels import read_pixels
+from bcn_keras.data.in_memory import read_pixels
 from bcn_keras.metrics.scores import Scored
 from bcn_keras.reports import drawing
 from bcn_keras.reports.saliency import Saliency

@@ -1,9 +1,5 @@
-"""Fills the template. Jinja escapes all text, and every picture is inside the page."""
+"""Fills the report's template."""
 
-import base64
-import io
-
-import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
@@ -11,11 +7,11 @@ from PIL import Image
 from bcn_keras.files import printable
 from bcn_keras.metrics.scores import Scored
 from bcn_keras.options import as_flags
-from bcn_keras.reports import drawing, plots
+from bcn_keras.reports import advice, confusion, drawing, offline, plots
 from bcn_keras.reports.examples import Examples
 from bcn_keras.runs.run import Run
 
-THUMBNAIL = (240, 240)
+THUMBNAIL = 240
 
 
 def render(run: Run, scored: Scored) -> str:
@@ -26,12 +22,7 @@ def render(run: Run, scored: Scored) -> str:
     present, known = ~np.isnan(recalls), scored.labels >= 0
     scores = scored.ranking.scores[known, 0]
 
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, ""),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-    )
+    environment = offline.templates()
     environment.filters |= {
         "percent": "{:.1%}".format,
         "number": "{:,}".format,
@@ -43,6 +34,9 @@ def render(run: Run, scored: Scored) -> str:
         metrics=metrics,
         thresholds=scored.vocabulary.thresholds,
         classes=classes,
+        advice=advice.sentences(record, scored),
+        matrix=confusion.matrix(scored),
+        coverage_plot=plots.precision_by_coverage(scores, scored.right[known], scored.unsure_below),
         pairs=examples.pairs(),
         mistakes=examples.mistakes(),
         recall_plot=plots.recall_by_size(counts[present], recalls[present]),
@@ -55,9 +49,5 @@ def render(run: Run, scored: Scored) -> str:
 
 def _data_url(shown: Figure | Image.Image) -> str:
     if isinstance(shown, Figure):
-        kind, contents = "svg+xml", drawing.encoded(shown, "svg")
-    else:
-        shown.thumbnail(THUMBNAIL)
-        shown.save(file := io.BytesIO(), "JPEG", quality=85)
-        kind, contents = "jpeg", file.getvalue()
-    return f"data:image/{kind};base64,{base64.b64encode(contents).decode()}"
+        return offline.data_url("svg+xml", drawing.encoded(shown, "svg"))
+    return offline.jpeg_url(shown, THUMBNAIL)

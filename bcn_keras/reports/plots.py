@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
 from bcn_keras.metrics.scores import calibration_bins
+from bcn_keras.metrics.trade_off import precision_curve
 
 BLUE, ORANGE, GREY = "#2563a8", "#d9730d", "#8a8f98"
 BANDS = 8
@@ -39,6 +40,21 @@ def reliability(scores: np.ndarray, right: np.ndarray, unsure_below: float) -> F
     _percent(axes.xaxis)
     _percent(axes.yaxis)
     axes.legend(frameon=False, loc="upper left")
+    return figure
+
+
+def precision_by_coverage(scores: np.ndarray, right: np.ndarray, unsure_below: float) -> Figure:
+    figure, axes = _plot("Pictures answered, the surest first", "Answers that are right")
+    lowest, coverage, precision = precision_curve(scores, right, np.ones(len(scores)))
+    shown = np.unique(np.linspace(0, len(scores) - 1, MAX_VECTOR_DOTS).astype(int))
+    axes.plot(coverage[shown], precision[shown], color=BLUE)
+    if sure := np.count_nonzero(lowest >= unsure_below):
+        axes.plot(coverage[sure - 1], precision[sure - 1], "o", color=ORANGE, label="unsure begins")
+        axes.legend(frameon=False, loc="lower left")
+    _percent(axes.xaxis)
+    _percent(axes.yaxis)
+    floor = min(precision[-1] - 0.05, 0.85)
+    axes.set_ylim(floor, 1 + (1 - floor) / 20)
     return figure
 
 

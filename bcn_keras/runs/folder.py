@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import keras
 
 from bcn_keras.backbones.weights import UnavailableError
 from bcn_keras.errors import UserError
 from bcn_keras.files import atomic, remove, write_text
 from bcn_keras.options import as_flags
 from bcn_keras.runs.record import FORMAT_VERSION, MODEL, RECORD, RunRecord
+from bcn_keras.runs.run import Run
 
 FLAGS = "run.flags"
 CHECKPOINTS = "checkpoints"
@@ -24,10 +24,13 @@ LOCK = ".lock"
 
 # These may change between two starts of one job. The fingerprint stands in for `data`.
 FREE_FLAGS = (
-    *("data", "image_root", "strict_pictures", "checkpoint_minutes"),
+    *("data", "image_root", "corrections", "strict_pictures", "checkpoint_minutes"),
     *("strategy", "cpu_replicas", "accumulation_steps", "xla"),
 )
-PATH_FLAGS = ("data", "image_root", "backbone", "second_backbone", "weights", "init_from")
+PATH_FLAGS = (
+    *("data", "image_root", "backbone", "second_backbone", "weights"),
+    *("init_from", "add_to"),
+)
 
 
 @contextlib.contextmanager
@@ -100,14 +103,15 @@ def _data_difference(stored: RunRecord, new: RunRecord) -> str:
     return f"the data had {before} and now has {after}"
 
 
-def finish(folder: Path, model: keras.Model, record: RunRecord, idle: Collection[str]) -> None:
+def finish(folder: Path, run: Run, idle: Collection[str]) -> None:
     """Stores the model. The record comes last, since it is what marks the run as finished.
 
     `run.flags` leaves out the `idle` flags, which played no part.
     """
     with atomic(folder / MODEL, durable=True) as draft:
-        model.save(draft)
-    flags = {name: value for name, value in record.flags.items() if name not in idle}
+        run.model.save(draft)
+    run.judge.trust.write(folder)
+    flags = {name: value for name, value in run.record.flags.items() if name not in idle}
     write_text(folder / FLAGS, "\n".join(as_flags(flags)) + "\n")
-    dataclasses.replace(record, finished=True, format_version=FORMAT_VERSION).write(folder)
+    dataclasses.replace(run.record, finished=True, format_version=FORMAT_VERSION).write(folder)
     remove(folder / SAVEPOINTS)

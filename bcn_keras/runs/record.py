@@ -41,11 +41,18 @@ class RunRecord:
     temperature: float = 1.0
     unsure_below: float = 0.5
     calibrated_on: str | None = None
+    parent_from: float = 0.95
+    knows_novel: bool = False
+    near_duplicate_radius: float = 0.25
     precision: str = "float32"
+    class_lineages: list[list[str]] = field(default_factory=list)
     class_norms: list[float] = field(default_factory=list)
     history: list[dict[str, Any]] = field(default_factory=list)
     race: list[dict[str, Any]] = field(default_factory=list)
     search: list[dict[str, Any]] = field(default_factory=list)
+    labels_checked: int = 0
+    doubted_labels: list[dict[str, Any]] = field(default_factory=list)
+    errors_after_doubling: float | None = None
     versions: dict[str, str] = field(default_factory=_versions)
     format_version: int = FORMAT_VERSION
 

@@ -1,12 +1,12 @@
 """A finished run, and its answers."""
 
+import dataclasses
 import functools
 import html
 import itertools
 import json
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,18 +14,19 @@ import numpy as np
 
 from bcn_keras.console import progress
 from bcn_keras.data.depth import warn_of_guesses
-from bcn_keras.data.in_memory import Images, Picture, contents_of, each_picture, name_of
-from bcn_keras.data.index import Index
+from bcn_keras.data.in_memory import Images, Picture, decoded, each_picture, name_of
+from bcn_keras.data.index import Index, Listed
 from bcn_keras.data.known_good import stamp
 from bcn_keras.data.picture_settings import PictureSettings
-from bcn_keras.data.pixels import UnreadableError, decode_picture, framed
+from bcn_keras.data.pixels import UnreadableError, framed
 from bcn_keras.errors import UserError, first_line
 from bcn_keras.features import engines
 from bcn_keras.features.engines import Engine, Outputs
 from bcn_keras.hardware import in_parallel, nvidia_gpus
-from bcn_keras.metrics.ranking import rank
-from bcn_keras.metrics.scores import TOP_K, Scored, Vocabulary, summarize
+from bcn_keras.metrics.scores import Scored, summarize
+from bcn_keras.runs.judge import Judge, Prediction
 from bcn_keras.runs.record import METRICS, MODEL, RunRecord
+from bcn_keras.runs.trust import Trust
 from bcn_keras.runtime import load_tensorflow
 
 if TYPE_CHECKING:
@@ -35,32 +36,18 @@ WORTH_BFLOAT16 = 200  # Pictures. For fewer, it saves less than TensorFlow takes
 DECODED_AHEAD = 64  # A GPU's batch.
 
 
-@dataclass(frozen=True)
-class Prediction:
-    """One picture's best classes with their calibrated probabilities, or why it has none."""
-
-    path: str
-    labels: tuple[str, ...] = ()
-    scores: tuple[float, ...] = ()
-    unsure: bool = True
-    error: str | None = None
-
-    @property
-    def label(self) -> str | None:
-        return self.labels[0] if self.labels else None
-
-    @property
-    def score(self) -> float | None:
-        return self.scores[0] if self.scores else None
-
-
 class Run:
     """A model with its preprocessing, class names and calibration."""
 
     def __init__(
-        self, model: "keras.Model | None", record: RunRecord, folder: Path = Path()
+        self,
+        model: "keras.Model | None",
+        record: RunRecord,
+        folder: Path = Path(),
+        trust: Trust | None = None,
     ) -> None:
         self.record = record
+        self.judge = Judge(record, trust or Trust())
         self.folder = folder
         self._engines: dict[str, Engine] = {}
         if model is not None:
@@ -74,7 +61,7 @@ class Run:
         record = RunRecord.read(folder, flag)
         if not record.finished:
             raise UserError(f"The run in {folder} has not finished. Its command will resume it.")
-        return cls(None, record, folder.absolute())
+        return cls(None, record, folder.absolute(), Trust.read(folder, record))
 
     @functools.cached_property
     def model(self) -> "keras.Model":
@@ -100,20 +87,26 @@ class Run:
         title, *lines = map(html.escape, repr(self).splitlines())
         return f"<p><b>{title}</b><br>{'<br>'.join(lines)}</p>"
 
-    def answers(self, images: Images, top_k: int) -> Iterator[Prediction]:
+    def answers(
+        self, images: Images, top_k: int, precision: float | None = None
+    ) -> Iterator[Prediction]:
+        return self.joint_answers([[each] for each in each_picture(images)], top_k, precision)
+
+    def joint_answers(
+        self, groups: Sequence[Sequence[Picture]], top_k: int, precision: float | None = None
+    ) -> Iterator[Prediction]:
+        """One for the pictures of each group, under the name of its first."""
         if top_k < 1:
             raise UserError(f"`top_k` must be positive. Received: top_k={top_k}")
-        pictures = list(each_picture(images))
-        for picture, outputs in zip(pictures, self.outputs(pictures, "Predicting"), strict=True):
-            yield self.prediction(name_of(picture), outputs, top_k)
-
-    def prediction(self, name: str, outputs: Outputs | UnreadableError, top_k: int) -> Prediction:
-        if isinstance(outputs, UnreadableError):
-            return Prediction(name, error=str(outputs))
-        [classes], [scores] = rank([outputs["logits"][None]], self.record.temperature, top_k)
-        labels = tuple(self.class_names[i] for i in classes)
-        unsure = bool(scores[0] < self.record.unsure_below)
-        return Prediction(name, labels, tuple(scores.tolist()), unsure)
+        judge = self.judge.at_precision(precision)
+        outputs = self.outputs([picture for group in groups for picture in group], "Predicting")
+        for group in groups:
+            first, views = group[0], list(itertools.islice(outputs, len(group)))
+            answer = judge.answer(name_of(first), views, top_k)
+            yield (
+                dataclasses.replace(answer, box=first.box) if isinstance(first, Listed) else answer
+            )
+        next(outputs, None)  # Ends its progress bar, and lets it give its warnings.
 
     def vectors(self, images: Images) -> np.ndarray:
         pictures = list(each_picture(images))
@@ -122,14 +115,11 @@ class Run:
         return np.stack([each["vector"] for each in self._all(pictures, "Embedding", "float32")])
 
     def score(
-        self, split: str, pictures: Index, logits: Iterator[np.ndarray] | None = None
+        self, split: str, pictures: Index, outputs: Iterable[Outputs] | None = None
     ) -> Scored:
-        """The answers for checked, labelled pictures, from their `logits` if those are at hand."""
-        record = self.record
-        logits = logits or (x["logits"][None] for x in self._all(list(pictures.files), "Scoring"))
-        vocabulary = Vocabulary(self.class_names, np.array(record.class_counts), record.thresholds)
-        ranking = rank(logits, record.temperature, TOP_K)
-        return Scored(split, pictures, ranking, vocabulary, record.unsure_below)
+        """The answers for checked, labelled pictures, from their `outputs` if those are at hand."""
+        outputs = outputs or self._all(list(pictures.files), "Scoring")
+        return self.judge.score(split, pictures, map(self.judge.evidence, outputs))
 
     def outputs(
         self, pictures: Sequence[Picture], doing: str | None = None, precision: str | None = None
@@ -141,16 +131,16 @@ class Run:
 
         def decode(picture: Picture) -> np.ndarray | UnreadableError:
             try:
-                shown, is_guess = decode_picture(contents_of(picture), self.pictures)
+                shown, is_guess = decoded(picture, self.pictures)
             except UnreadableError as error:
                 return UnreadableError(str(error))  # Without the frames, which hold the file.
             guessed.extend([name_of(picture)] * is_guess)
             return framed(shown, self.pictures)
 
         engine = self.engine(precision)
-        decoded, inputs = itertools.tee(in_parallel(decode, pictures, DECODED_AHEAD))
+        results, inputs = itertools.tee(in_parallel(decode, pictures, DECODED_AHEAD))
         rows = engine(each for each in inputs if isinstance(each, np.ndarray))
-        for each in progress(doing, len(pictures), iterable=decoded):
+        for each in progress(doing, len(pictures), iterable=results):
             yield next(rows) if isinstance(each, np.ndarray) else each
         warn_of_guesses(guessed if doing else [])
 

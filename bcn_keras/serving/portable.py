@@ -8,13 +8,13 @@ from pathlib import Path
 import keras
 import numpy as np
 import tensorflow as tf
-from keras import ops
 
 from bcn_keras.errors import UserError
 from bcn_keras.hardware import cores
 from bcn_keras.models.portable import for_converters, sensitive_kernels
 from bcn_keras.runs.run import Run
 from bcn_keras.runtime import silenced
+from bcn_keras.serving.scoring import scoring
 
 MAX_BYTES = 2**31 - 2**24  # Both formats end at 2 GB.
 
@@ -22,7 +22,9 @@ MAX_BYTES = 2**31 - 2**24  # Both formats end at 2 GB.
 def write_onnx(run: Run, path: Path, int8: bool) -> None:
     from bcn_keras.models.onnx_graph import to_onnx
 
-    path.write_bytes(to_onnx(_scoring(run, int8), int8, small=int8).SerializeToString())
+    model = to_onnx(_scoring(run, int8), int8, small=int8)
+    model.graph.output.sort(key=lambda output: output.name == "novel")  # Clients may go by place.
+    path.write_bytes(model.SerializeToString())
 
 
 def open_onnx(path: Path) -> Callable[[np.ndarray], np.ndarray]:
@@ -68,8 +70,4 @@ def open_litert(path: Path) -> Callable[[np.ndarray], np.ndarray]:
 def _scoring(run: Run, int8: bool) -> keras.Model:
     if run.model.count_params() * (1 if int8 else 4) > MAX_BYTES:
         raise UserError("This format ends at 2 GB. Give --int8, or --format=saved_model.")
-    pixels = keras.Input(run.model.input.shape[1:], dtype="uint8", name="pixels")
-    logits = run.model(ops.cast(pixels, "float32"))
-    scores = ops.softmax(logits / run.record.temperature)
-    unsure = ops.max(scores, axis=1) < run.record.unsure_below
-    return keras.Model(pixels, {"scores": scores, "unsure": unsure})
+    return scoring(run, "uint8")

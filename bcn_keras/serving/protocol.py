@@ -11,7 +11,7 @@ from PIL import Image
 from bcn_keras.data.in_memory import Picture
 from bcn_keras.errors import first_line
 from bcn_keras.files import printable
-from bcn_keras.runs.run import Prediction
+from bcn_keras.runs.judge import Prediction
 
 VERSION = "1"
 STATUS = {
@@ -29,7 +29,6 @@ INPUTS = {
     "serving_pixels": ("pixels", "DT_UINT8", [-1, -1, -1, 3]),
 }
 RANKED_OUTPUTS = {"labels": "DT_STRING", "scores": "DT_FLOAT"}
-FLAG_OUTPUTS = ("unsure", "valid")
 
 
 class MalformedError(Exception):
@@ -41,7 +40,7 @@ class Question(NamedTuple):
     in_rows: bool
 
 
-def metadata(name: str, top_k: int) -> dict[str, Any]:
+def metadata(name: str, top_k: int, flags: Sequence[str]) -> dict[str, Any]:
     def tensor(name: str, dtype: str, shape: list[int]) -> dict[str, Any]:
         dimensions = [{"size": str(size), "name": ""} for size in shape]
         described = {"dim": dimensions, "unknown_rank": False}
@@ -50,7 +49,7 @@ def metadata(name: str, top_k: int) -> dict[str, Any]:
     outputs: dict[str, Any] = {}
     for output, dtype in RANKED_OUTPUTS.items():
         outputs |= tensor(output, dtype, [-1, top_k])
-    for output in FLAG_OUTPUTS:
+    for output in flags:
         outputs |= tensor(output, "DT_BOOL", [-1])
     rest = {"outputs": outputs, "method_name": "tensorflow/serving/predict"}
     signatures = {key: {"inputs": tensor(*each), **rest} for key, each in INPUTS.items()}
@@ -79,19 +78,25 @@ def parse(body: bytes) -> Question:
     return Question([read(_unnamed(value, name)) for value in values], in_rows)
 
 
-def reply(answers: Sequence[Prediction], in_rows: bool, top_k: int) -> dict[str, Any]:
-    rows = [row(answer, top_k) for answer in answers]
+def flag_outputs(knows_novel: bool) -> tuple[str, ...]:
+    return ("unsure", "valid", "novel") if knows_novel else ("unsure", "valid")
+
+
+def reply(
+    answers: Sequence[Prediction], in_rows: bool, top_k: int, flags: Sequence[str]
+) -> dict[str, Any]:
+    rows = [row(answer, top_k, flags) for answer in answers]
     if in_rows:
         return {"predictions": rows}
-    return {"outputs": {key: [x[key] for x in rows] for key in (*RANKED_OUTPUTS, *FLAG_OUTPUTS)}}
+    return {"outputs": {key: [x[key] for x in rows] for key in (*RANKED_OUTPUTS, *flags)}}
 
 
-def row(answer: Prediction, top_k: int) -> dict[str, Any]:
+def row(answer: Prediction, top_k: int, flags: Sequence[str]) -> dict[str, Any]:
+    values = {"unsure": answer.unsure, "valid": answer.error is None, "novel": bool(answer.novel)}
     return {
         "labels": list(map(printable, answer.labels or [""] * top_k)),
         "scores": answer.scores or [0.0] * top_k,
-        "unsure": answer.unsure,
-        "valid": answer.error is None,
+        **{name: values[name] for name in flags},
     }
 
 

@@ -13,6 +13,7 @@ from bcn_keras.files import printable, write_json
 from bcn_keras.models.acceleration import accompanied, for_inference
 from bcn_keras.runs.run import Run
 from bcn_keras.serving import description
+from bcn_keras.serving.scoring import scoring
 from bcn_keras.serving.trial import Answer
 from bcn_keras.serving.warmup import write_warmup
 
@@ -54,8 +55,7 @@ def opened(run: Run, folder: Path) -> Answer:
 
 
 def _signatures(run: Run, top_k: int) -> dict[str, tf.types.experimental.ConcreteFunction]:
-    model, record = for_inference(run.model), run.record
-    names = list(map(printable, record.class_names))
+    model, names = for_inference(scoring(run, "float32")), list(map(printable, run.class_names))
     inputs = [tf.TensorSpec(run.model.input.shape), tf.TensorSpec([None], tf.bool)]
 
     @tf.function(input_signature=inputs, autograph=False)  # One graph for both signatures.
@@ -64,15 +64,15 @@ def _signatures(run: Run, top_k: int) -> dict[str, tf.types.experimental.Concret
         padded = tf.pad(
             pixels, [[0, tf.cast(tf.size(valid) == 0, tf.int32)], [0, 0], [0, 0], [0, 0]]
         )
-        logits = model(tf.ensure_shape(padded, pixels.shape), training=False)[: tf.size(valid)]
-        probabilities = tf.nn.softmax(logits / record.temperature)
-        scores, classes = tf.math.top_k(probabilities, min(top_k, len(names)))
+        whole = model(tf.ensure_shape(padded, pixels.shape), training=False)
+        outputs = {name: rows[: tf.size(valid)] for name, rows in whole.items()}
+        scores, classes = tf.math.top_k(outputs["scores"], min(top_k, len(names)))
         return {
             "labels": tf.where(valid[:, None], tf.gather(names, classes), ""),
             "scores": tf.where(valid[:, None], scores, 0.0),
-            "unsure": ~valid | (scores[:, 0] < record.unsure_below),
+            "unsure": ~valid | outputs["unsure"],
             "valid": valid,
-        }
+        } | ({"novel": valid & outputs["novel"]} if "novel" in outputs else {})
 
     @tf.function(autograph=False)
     def from_bytes(image_bytes: tf.Tensor) -> Answers:

@@ -16,7 +16,8 @@ from starlette.routing import Route
 from bcn_keras.data.in_memory import Picture
 from bcn_keras.errors import first_line
 from bcn_keras.files import printable
-from bcn_keras.runs.run import Prediction, Run
+from bcn_keras.runs.judge import Prediction
+from bcn_keras.runs.run import Run
 from bcn_keras.serving import limits, protocol
 from bcn_keras.serving.batching import Batcher, BusyError
 
@@ -30,6 +31,7 @@ class Server:
     def __init__(self, run: Run, top_k: int, heat_map: Callable[[Picture], bytes]) -> None:
         self.run, self.name = run, printable(run.folder.resolve().name)
         self.top_k = min(top_k, len(run.class_names))
+        self.flags = protocol.flag_outputs(run.record.knows_novel)
         self.answers = Batcher(self._answers, limits.MAX_QUEUE)
         self.heat_maps = Batcher(lambda pictures: list(map(heat_map, pictures)), MAX_HEAT_MAPS)
 
@@ -65,7 +67,7 @@ class Server:
 
     async def metadata(self, request: Request) -> Response:
         self._require_own(request)
-        return JSONResponse(protocol.metadata(self.name, self.top_k))
+        return JSONResponse(protocol.metadata(self.name, self.top_k, self.flags))
 
     async def predict(self, request: Request) -> Response:
         self._require_own(request)
@@ -73,12 +75,17 @@ class Server:
             return await self.upload(request)
         question = await run_in_threadpool(protocol.parse, await request.body())
         answers = await self.answers(_few_enough(question.pictures))
-        return JSONResponse(protocol.reply(answers, question.in_rows, self.top_k))
+        return JSONResponse(protocol.reply(answers, question.in_rows, self.top_k, self.flags))
 
     async def upload(self, request: Request) -> Response:
         names, pictures = await _uploaded(request)
         rows = [
-            protocol.row(answer, self.top_k) | {"file": name, "error": answer.error}
+            protocol.row(answer, self.top_k, self.flags)
+            | {"file": name, "error": answer.error}
+            | {
+                "parent": answer.parent and printable(answer.parent),
+                "parent_score": answer.parent_score,
+            }
             for name, answer in zip(names, await self.answers(pictures), strict=True)
         ]
         return JSONResponse({"predictions": rows})
@@ -91,7 +98,9 @@ class Server:
         return Response(jpeg, media_type="image/jpeg")
 
     def _answers(self, pictures: list[Picture]) -> list[Prediction]:
-        return [self.run.prediction("", each, self.top_k) for each in self.run.outputs(pictures)]
+        return [
+            self.run.judge.answer("", [each], self.top_k) for each in self.run.outputs(pictures)
+        ]
 
     def _require_own(self, request: Request) -> None:
         name, version = request.path_params["name"], request.path_params.get("version")

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,7 +12,10 @@ import numpy as np
 from PIL import Image
 
 from bcn_keras.console import progress
-from bcn_keras.data.pixels import UnreadableError, decode_picture, framed, read_file
+from bcn_keras.data.boxes import parse_box
+from bcn_keras.data.in_memory import decoded
+from bcn_keras.data.index import Listed
+from bcn_keras.data.pixels import UnreadableError, framed
 from bcn_keras.features.inference import KerasEngine
 from bcn_keras.runs.answering import with_vector
 from bcn_keras.runs.record import PREDICTIONS
@@ -23,7 +27,7 @@ Answer = Callable[[Image.Image, np.ndarray], int | np.integer]
 
 
 class Example(NamedTuple):
-    path: str
+    picture: Listed
     label: int
 
 
@@ -43,13 +47,16 @@ def held_out(run: Run) -> list[Example]:
         return []
     numbers = {as_written(name): number for number, name in enumerate(run.class_names)}
     with file.open(newline="", encoding=TEXT["encoding"], errors=TEXT["errors"]) as rows:
-        named = [(row.get("path", ""), row.get("true_label", "")) for row in csv.DictReader(rows)]
-    return [Example(path, numbers[name]) for path, name in named if name in numbers]
+        return [
+            Example(Listed(row["path"], parse_box(row.get("box") or "")), numbers[name])
+            for row in csv.DictReader(rows)
+            if (name := row.get("true_label")) in numbers and row.get("path")
+        ]
 
 
 def sample(examples: list[Example], count: int) -> list[Example]:
-    present = (examples[i] for i in np.random.default_rng(0).permutation(len(examples)))
-    return [each for each in present if Path(each.path).is_file()][:count]
+    shuffled = (examples[i] for i in np.random.default_rng(0).permutation(len(examples)))
+    return list(itertools.islice((x for x in shuffled if Path(x.picture.path).is_file()), count))
 
 
 def try_out(run: Run, answer: Answer, examples: list[Example], rounds: bool) -> Trial | None:
@@ -59,7 +66,7 @@ def try_out(run: Run, answer: Answer, examples: list[Example], rounds: bool) -> 
     def pixels_once_answered() -> Iterator[np.ndarray]:
         for example in progress("Trying the export", len(examples), iterable=examples):
             with contextlib.suppress(UnreadableError):
-                picture = decode_picture(read_file(example.path), run.pictures).picture
+                picture = decoded(example.picture, run.pictures).picture
                 pixels = framed(picture, run.pictures)
                 pixels = np.rint(pixels).astype(np.uint8) if rounds else pixels
                 start = time.perf_counter()

@@ -6,6 +6,10 @@ from bcn_keras.errors import UserError
 from tests.helpers import touch
 
 
+def paths(settings):
+    return [each.path for each in list_images(settings)]
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     touch(tmp_path, "in/a, b.JPG", "in/deep/c.png", "in/._c.png", "in/notes.doc", "d.jpg")
@@ -23,7 +27,7 @@ def folder(tmp_path, monkeypatch):
     ],
 )
 def test_files_folders_and_patterns(folder, images, expected):
-    assert list_images(ImagesSettings(images)) == expected
+    assert paths(ImagesSettings(images)) == expected
 
 
 @pytest.mark.parametrize(
@@ -38,13 +42,13 @@ def test_files_folders_and_patterns(folder, images, expected):
 )
 def test_lists(folder, text):
     (folder / "in/list.csv").write_text(text)
-    assert list_images(ImagesSettings("in/list.csv")) == ["in/a, b.JPG", "in/deep/c.png"]
+    assert paths(ImagesSettings("in/list.csv")) == ["in/a, b.JPG", "in/deep/c.png"]
 
 
 def test_a_list_of_ids_with_an_image_root(folder):
     (folder / "ids.csv").write_text("image_id,note\nc,blurred\n")
     settings = ImagesSettings("ids.csv", image_root="in")
-    assert list_images(settings) == [f"{folder}/in/deep/c.png"]
+    assert paths(settings) == [f"{folder}/in/deep/c.png"]
 
 
 @pytest.mark.parametrize(

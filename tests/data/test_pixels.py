@@ -10,6 +10,7 @@ from PIL import Image
 from bcn_keras.data import pixels, transforms
 from bcn_keras.data.checking import check_files
 from bcn_keras.data.feeds import picture_feed
+from bcn_keras.data.in_memory import read_pixels
 from bcn_keras.data.picture_settings import PictureSettings
 
 
@@ -30,11 +31,9 @@ def test_both_read_real_files_alike_and_refuse_the_same(real_data, tmp_path):
     for path, checked in zip(paths, check_files(paths, tmp_path), strict=True):
         if checked.problem:
             with pytest.raises(pixels.UnreadableError):
-                pixels.read_pixels(path, settings)
+                read_pixels(path, settings)
             continue
         expected = feed.load(tf.constant(checked.file), None)
-        np.testing.assert_allclose(
-            pixels.read_pixels(path, settings), expected, 0, 1.01, True, path
-        )
+        np.testing.assert_allclose(read_pixels(path, settings), expected, 0, 1.01, True, path)
         compared += 1
     assert compared > 65

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sklearn import metrics as reference
 
 from bcn_keras.data.index import Index, Record
-from bcn_keras.metrics.calibration import HeldOut, fit_temperature, fit_unsure_threshold
+from bcn_keras.metrics.calibration import HeldOut, fit_temperature
 from bcn_keras.metrics.ranking import rank
 from bcn_keras.metrics.scores import Scored, Vocabulary, expected_calibration_error
 from bcn_keras.reports.results import write_predictions
@@ -88,19 +88,12 @@ def test_a_few_right_answers_give_no_certainty():
     assert scipy.special.softmax(logits[0] / temperature)[0] == pytest.approx(0.95, abs=1e-3)
 
 
-@pytest.mark.parametrize(("precision", "threshold"), [(1, 0.8), (0.75, 0.6), (0.5, 0.55)])
-def test_the_unsure_threshold(precision, threshold):
-    scores = np.array([0.9, 0.8, 0.7, 0.6, 0.55])
-    answers = held_out(np.log(np.stack([scores, 1 - scores], axis=1)), [0, 0, 1, 0, 1])
-    assert fit_unsure_threshold(answers, 1.0, precision) == pytest.approx(threshold)
-
-
 def test_users_text_stays_text_in_a_spreadsheet(tmp_path):
     index = Index.from_records([Record("@a.jpg", "=1+1"), Record("b.jpg", 'say "x", y')])
     vocabulary = Vocabulary(index.class_names, np.ones(2), [10, 100])
     answers = Scored("test", index, rank([np.eye(2)], 1.0, 1), vocabulary, unsure_below=0.9)
     write_predictions(tmp_path / "predictions.csv", answers)
     assert [list(row.values()) for row in read_csv(tmp_path / "predictions.csv")] == [
-        ["'@a.jpg", "'=1+1", "'=1+1", "0.731059", "true"],
-        ["b.jpg", 'say "x", y', 'say "x", y', "0.731059", "true"],
+        ["'@a.jpg", "'=1+1", "'=1+1", "0.731059", "true", ""],
+        ["b.jpg", 'say "x", y', 'say "x", y', "0.731059", "true", ""],
     ]

@@ -21,12 +21,15 @@ def test_on_the_runs_own_data_it_repeats_the_runs_figures(finished_run, tmp_path
 def test_new_data_is_matched_by_name_and_unknown_classes_are_reported(
     finished_run, tmp_path, caplog
 ):
+    caplog.set_level("INFO", "bcn_keras")
     data = draw_classes(tmp_path / "data", {"red": 3}, seed=5)
+    draw(data / "scarlet/0.jpg", COLOURS["red"])
     draw(data / "red/blue.jpg", COLOURS["blue"])
     draw(data / "amber/0.jpg", (250, 190, 0))
     metrics = run_evaluate(finished_run, tmp_path / "out", data=str(data))
     assert (metrics["split"], metrics["num_images"], metrics["top1"]) == ("all", 4, 0.75)
-    assert metrics["unknown_classes"] == {"amber": 1}
+    assert metrics["unknown_classes"] == {"amber": 1, "scarlet": 1}
+    assert "of unknown classes, it answered 1 with confidence, and marked 1 as novel" in caplog.text
     assert "does not know their classes: amber" in caplog.text
     assert [list(row.values()) for row in metrics["per_class"].values()] == [
         [24, 0, 0, None],
@@ -34,7 +37,7 @@ def test_new_data_is_matched_by_name_and_unknown_classes_are_reported(
         [4, 4, 1, 0.75],
     ]
     rows = read_csv(tmp_path / "out/predictions.csv")
-    assert [row["true_label"] for row in rows] == ["amber"] + ["red"] * 4
+    assert [row["true_label"] for row in rows] == ["amber"] + ["red"] * 4 + ["scarlet"]
     assert "amber" in (tmp_path / "out/report.html").read_text()
 
 

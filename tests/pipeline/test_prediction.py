@@ -1,13 +1,15 @@
+import json
 import shutil
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import bcn_keras
+from bcn_keras.data import in_memory
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources import read_index
 from bcn_keras.errors import UserError
-from bcn_keras.runs import run as answering
 from tests.helpers import COLOURS, draw, read_csv
 
 
@@ -25,14 +27,17 @@ def test_bad_pictures_get_a_row_and_the_rest_an_answer(finished_run, tmp_path, m
     (tmp_path / "=1+1/e.png").write_bytes(whole)
 
     rows = predict(finished_run, "=1+1", tmp_path / "out/labels.csv", top_k=2)
-    assert list(rows[0]) == ["path", "label", "score", "label_2", "score_2", "unsure", "error"]
+    assert list(rows[0]) == [
+        *("path", "label", "score", "label_2", "score_2"),
+        *("unsure", "error", "novel", "parent", "parent_score"),
+    ]
     assert rows[0]["path"] == str(tmp_path / "=1+1/a.TIFF")
     assert [row["label"] for row in rows] == ["red", "blue", "", "", "blue"]
     assert [row["error"][:10] for row in rows] == ["", "", "image file", "empty file", ""]
 
 
 def test_a_stopped_job_leaves_no_output_and_goes_on(finished_run, photos, tmp_path, monkeypatch):
-    contents_of, read = answering.contents_of, []
+    contents_of, read = in_memory.contents_of, []
 
     def spy(path):
         read.append(path)
@@ -40,7 +45,7 @@ def test_a_stopped_job_leaves_no_output_and_goes_on(finished_run, photos, tmp_pa
             raise KeyboardInterrupt
         return contents_of(path)
 
-    monkeypatch.setattr(answering, "contents_of", spy)
+    monkeypatch.setattr(in_memory, "contents_of", spy)
     with pytest.raises(KeyboardInterrupt):
         predict(finished_run, photos / "test", tmp_path / "out.csv")
     [partial] = tmp_path.iterdir()
@@ -66,7 +71,7 @@ def test_it_replaces_its_own_output_but_no_input_or_other_file(finished_run, pho
         with pytest.raises(UserError, match=reason):
             predict(finished_run, images, output)
     assert (mine.read_text(), read_csv(own)) == (text, rows)
-    assert len(predict(finished_run, picture, own, top_k=1)[0]) == 5
+    assert len(predict(finished_run, picture, own, top_k=1)[0]) == 8
 
 
 @pytest.mark.parametrize("output", ["out.csv", "elsewhere/out.csv"])
@@ -88,3 +93,80 @@ def test_every_real_format_is_answered(finished_run, real_data, tmp_path):
     assert len(rows) > 20
     assert [row["path"] for row in rows if row["error"]] == []
     assert bcn_keras.predict_files(finished_run, []) == []
+
+
+def test_what_is_unlike_every_class_is_novel_and_unsure(finished_run, photos):
+    run = bcn_keras.open_run(finished_run)
+    frames = [Image.new("RGB", (40, 40), colour) for colour in ("black", "white", "yellow")]
+    assert {(each.novel, each.unsure) for each in run.predict(frames)} == {(True, True)}
+    known = [each.novel for each in run.predict(photos / "test")]
+    assert sum(known) <= 0.2 * len(known)
+    assert run.metrics["novel"] == pytest.approx(sum(known) / len(known))
+
+
+def test_a_run_that_has_lost_a_file_says_so(finished_run, tmp_path):
+    (shutil.copytree(finished_run, tmp_path / "run") / "novelty.npz").write_bytes(b"PK")
+    with pytest.raises(UserError, match=r"novelty.npz cannot be loaded"):
+        bcn_keras.open_run(tmp_path / "run")
+
+
+def test_a_burst_gets_one_answer_whatever_its_bad_frames(finished_run, tmp_path):
+    for burst, colours in {"a": ("red", "blue", "red", "red"), "b": ("green", "green")}.items():
+        for number, colour in enumerate(colours):
+            draw(tmp_path / f"in/{burst}/{number}.jpg", COLOURS[colour], number)
+    Image.new("RGB", (40, 40)).save(tmp_path / "in/b/black.jpg")
+    (tmp_path / "in/b/broken.jpg").touch()
+    rows = predict(finished_run, tmp_path / "in", tmp_path / "out.csv", per_group=True)
+    assert [(Path(r["group"]).name, r["pictures"], r["label"], r["novel"]) for r in rows] == [
+        ("a", "4", "red", "false"),
+        ("b", "4", "green", "false"),
+    ]
+    (tmp_path / "in/list.csv").write_text(
+        "path;Burst\na/1.jpg;x\nb/0.jpg;\na/1.jpg;x\nb/black.jpg;y"
+    )
+    rows = predict(finished_run, tmp_path / "in/list.csv", tmp_path / "out.csv", per_group=True)
+    assert [(r["pictures"], r["novel"]) for r in rows] == [
+        ("2", "false"),
+        ("1", "false"),
+        ("1", "true"),
+    ]
+    assert [r["label"] for r in rows[:2]] == ["blue", "green"]
+
+
+def test_each_of_a_detectors_boxes_gets_a_row_that_reads_again(finished_run, tmp_path):
+    scene = Image.new("RGB", (200, 100))
+    for left, colour in ((0, "red"), (100, "blue")):
+        scene.paste(Image.open(draw(tmp_path / "part.jpg", COLOURS[colour])), (left, 50))
+    scene.save(tmp_path / "scene.png")
+    boxes = [{"category": "1", "conf": 0.9, "bbox": [x, 0.5, 0.24, 0.4]} for x in (0, 0.5)]
+    images = [{"file": "scene.png", "detections": boxes}, {"file": "part.jpg", "detections": []}]
+    (tmp_path / "md.json").write_text(json.dumps({"images": images}))
+    rows = predict(finished_run, tmp_path / "md.json", tmp_path / "out.csv")
+    assert [(row["label"], row["box"], row["error"]) for row in rows] == [
+        ("red", "0 0.5 0.24 0.4", ""),
+        ("blue", "0.5 0.5 0.24 0.4", ""),
+        ("", "", "nothing was detected"),
+    ]
+    again = bcn_keras.predict_files(finished_run, tmp_path / "out.csv")
+    assert [(each.label, each.box) for each in again[1:]] == [
+        ("blue", (0.5, 0.5, 0.24, 0.4)),
+        ("blue", ()),
+    ]
+
+
+def test_twins_get_their_parent_and_the_precision_changes_without_training(train, tmp_path):
+    kinds = {"warm/one": "red", "warm/other": "red", "cold/blue": "blue", "cold/green": "green"}
+    for seed, (folder, colour) in enumerate(kinds.items()):
+        for number in range(24):
+            file = f"data/{'train' if number < 18 else 'test'}/{folder}/{number}.jpg"
+            draw(tmp_path / file, COLOURS[colour], 100 * seed + number)
+    run = bcn_keras.open_run(train(tmp_path / "run", data=str(tmp_path / "data")))
+    twins = [each for each in run.predict(tmp_path / "data/test/warm") if not each.novel]
+    assert sum(each.unsure for each in twins) > 6
+    for each in twins:
+        assert (each.parent, each.parent_score) == ("warm", pytest.approx(sum(each.scores[:2])))
+    assert run.metrics["parent_precision"] == 1
+
+    rows = predict(run.folder, tmp_path / "data/test", tmp_path / "out.csv", target_precision=0.5)
+    assert [row["unsure"] for row in rows] == [row["novel"] for row in rows]
+    assert run.judge.at_precision(0.95).record == run.record

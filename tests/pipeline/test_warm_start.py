@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import numpy as np
@@ -6,7 +7,9 @@ import pytest
 import bcn_keras
 from bcn_keras.errors import UserError
 from bcn_keras.pipeline import training
-from tests.helpers import draw, normal, read_json
+from bcn_keras.reports import results
+from bcn_keras.runs import own_data
+from tests.helpers import draw, draw_classes, normal, read_json
 
 
 @pytest.fixture(scope="module")
@@ -49,3 +52,39 @@ def test_the_automatic_recipe_keeps_the_trained_backbone(one_replica_run, more_c
 def test_what_does_not_fit_is_refused(one_replica_run, photos, tmp_path, flags, message):
     with pytest.raises(UserError, match=message):
         bcn_keras.fit(photos, tmp_path, **{"init_from": one_replica_run} | flags)
+
+
+def test_a_start_from_an_old_run_names_the_classes_that_it_drops(finished_run, tmp_path, caplog):
+    data = draw_classes(tmp_path, {"red": 2, "blue": 2})
+    bcn_keras.fit(data, init_from=finished_run, dry_run=True)
+    assert "which --data lacks: green. To keep them, give --add_to" in caplog.text
+
+
+def test_adding_keeps_every_class_and_choice_however_often(finished_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "render", lambda *_: "")
+    gold = [draw(tmp_path / f"gold/{number}.jpg", (230, 200, 0), number) for number in range(5)]
+    asked = shutil.move(gold[4], tmp_path), shutil.move(gold[3], tmp_path)
+    old = bcn_keras.open_run(finished_run)
+    run = bcn_keras.fit(tmp_path / "gold", tmp_path / "second", add_to=finished_run)
+    assert run.record.class_counts == [24, 3, 10, 4]
+    assert [trial["flags"] for trial in run.record.search] == [old.record.search[0]["flags"]]
+    assert (old.predict(asked)[0].novel, run.predict(asked)[0].label) == (True, "gold")
+    assert run.metrics["top1"] == old.metrics["top1"]
+
+    (tmp_path / "c.csv").write_text("path,label\n4.jpg,GOLD\n")
+    run = bcn_keras.fit(
+        workdir=tmp_path / "third", add_to=run.folder, corrections=tmp_path / "c.csv"
+    )
+    shutil.rmtree(tmp_path / "second")
+    (tmp_path / "c.csv").unlink()
+    assert own_data.read(run).counts().tolist() == run.record.class_counts == [24, 4, 10, 4]
+
+    for flags, message in [({}, "something to add"), ({"init_from": run.folder}, "Give one")]:
+        with pytest.raises(UserError, match=message):
+            bcn_keras.fit(workdir=tmp_path / "no", add_to=run.folder, **flags)
+    for file in (*gold[:3], asked[0]):
+        os.remove(file)
+    with pytest.raises(UserError, match="finds none of gold"):
+        bcn_keras.fit(
+            draw_classes(tmp_path / "more", {"red": 1}), tmp_path / "no", add_to=run.folder
+        )

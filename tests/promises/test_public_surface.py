@@ -14,7 +14,7 @@ import bcn_keras
 from bcn_keras import layers, losses
 from bcn_keras.cli.reference import COMMANDS
 from bcn_keras.options import choices, value_type
-from bcn_keras.runs.run import Prediction
+from bcn_keras.runs.judge import Prediction
 
 
 def signature(name, function):

@@ -16,7 +16,7 @@ import bcn_keras
 from bcn_keras.cli import flags
 from bcn_keras.pipeline import training
 from bcn_keras.recipe.settings import TrainSettings
-from tests.helpers import normal, python, read_json
+from tests.helpers import draw, normal, python, read_csv, read_json
 
 STORED = Path(__file__).absolute().with_name("format_1")
 PROGRAMS = STORED.with_name("programs")
@@ -74,3 +74,14 @@ def test_programs_written_against_the_release_run(answers):
     pytest.importorskip("keras_cv")
     model = runpy.run_path(PROGRAMS / "own_fit.py")["model"]
     assert np.isfinite(model.history.history["loss"]).all()
+
+
+def test_a_finished_run_leaves_novel_empty_and_joins_the_loop(answers, caplog):
+    run = bcn_keras.open_run("finished")
+    run.write_predictions("photos/test", "out.csv", target_precision=1)
+    assert {(row["novel"], row["unsure"]) for row in read_csv(Path("out.csv"))} == {("", "true")}
+    assert "kept no held-out answers" in caplog.text
+    assert run.review(draw(Path("new/gold/0.png"), (230, 200, 0))).exists()
+    shutil.copytree("new", "photos/train", dirs_exist_ok=True)
+    more = bcn_keras.fit("photos", "more", add_to="finished")
+    assert more.class_names == ["blue", "gold", "green", "red"]

@@ -1,5 +1,8 @@
 """The report in a real headless browser."""
 
+from collections import Counter
+from itertools import permutations
+
 import numpy as np
 
 from bcn_keras.data.index import Index, Record
@@ -7,6 +10,7 @@ from bcn_keras.metrics.ranking import Ranking
 from bcn_keras.metrics.scores import Scored, Vocabulary
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.models.settings import ModelSettings
+from bcn_keras.reports import advice, confusion
 from bcn_keras.reports.page import render
 from bcn_keras.runs.record import RunRecord
 from bcn_keras.runs.run import Run
@@ -35,10 +39,17 @@ def test_the_page_works_and_users_text_stays_text(browser, train, tmp_path):
     accuracy = f"{read_json(run / 'metrics.json')['balanced_accuracy']:.1%}"
     assert accuracy in browser.title
     assert accuracy in select(browser, "h1")[0].text
-    assert len(select(browser, "script")) == 1
+    assert len(select(browser, "script")) == 2
     assert len(select(browser, "#pairs img")) == len(select(browser, "#mistakes img")) >= 4
     assert "<img src=x>" in select(browser, "#mistakes")[0].text
     assert len(select(browser, "img[alt^='Learning curve']")) == 2
+    assert len(select(browser, "img[alt='Precision against coverage']")) == 1
+    assert all(name in texts(browser, "#advice li")[1] for name in NAMES)
+    assert sorted(texts(browser, "#matrix .truth")) == sorted(NAMES)
+    cells = select(browser, "#matrix button")
+    assert sum(int(cell.text) for cell in cells) == 15
+    next(cell for cell in cells if "taken for" in cell.get_attribute("title")).click()
+    assert "<img src=x>" in texts(browser, "#behind figure:has(img)")[0]
     for image in select(browser, "img"):
         assert image.get_attribute("src").startswith("data:")
         assert image.get_property("naturalWidth") > 0
@@ -67,10 +78,42 @@ def test_at_inaturalists_size_it_stays_small(browser, finished_run, photos, tmp_
 
     scored = Scored("test", index, ranking, Vocabulary(names, counts, [10, 100]), 0.5)
     (page := tmp_path / "report.html").write_text(render(Run(model, record), scored))
-    assert page.stat().st_size < 2_000_000
+    assert page.stat().st_size < 3_000_000
     browser.get(page.as_uri())
+    assert len(texts(browser, "#matrix .truth")) == 300
+    assert select(browser, "#matrix button")[0].size == {"width": 24, "height": 24}
     assert len(column(browser, 1)) == 100
     select(browser, "#more")[0].click()
     assert len(column(browser, 1)) == 400
     select(browser, "#search")[0].send_keys("8141")
     assert column(browser, 1) == names[-1:]
+
+
+def test_the_advice_comes_from_the_runs_own_figures():
+    labels, answers = "aaaabbbbcccc", "aaaabbaacccb"
+    index = Index.from_records(Record(f"{row:02d}", name) for row, name in enumerate(labels))
+    ranking = Ranking(np.array([["abc".index(name)] for name in answers]), np.ones((12, 1)))
+    scored = Scored(
+        "test", index, ranking, Vocabulary("abc", np.array([50, 20, 3]), [10, 100]), 0.5
+    )
+    doubt = {"path": "in/7.jpg", "label": "a", "answer": "b"}
+    lessons = {"labels_checked": 73, "doubted_labels": [doubt], "errors_after_doubling": 0.6}
+    more, pairs, doubts, headline = advice.sentences(
+        RunRecord({}, {}, "", [], [], **lessons), scored
+    ).values()
+    assert "in c (3 now), b (20 now)." in more
+    assert "from 62% to 78%, and the headline by 10.0 points" in more
+    assert "3 of the 3 mistakes: a and b (2); b and c (1)" in pairs
+    assert doubts.startswith("1 of the 73 training labels that were checked looks wrong: 7.jpg")
+    assert "on 12 test pictures" in headline
+
+
+def test_the_matrix_puts_look_alikes_side_by_side():
+    labels, answers = "aabbccddee", "adbecceaeb"
+    index = Index.from_records(Record(f"{row:02d}", name) for row, name in enumerate(labels))
+    ranking = Ranking(np.array([["abcde".index(name)] for name in answers]), np.ones((10, 1)))
+    shown = confusion.matrix(Scored("test", index, ranking, Vocabulary("abcde", np.ones(5), []), 0))
+    order = "".join(shown["names"])
+    assert ({*order[:2]}, {*order[2:4]}) in permutations([{*"ad"}, {*"be"}])
+    counted = {order[row] + order[column]: count for row, column, count, _ in shown["cells"]}
+    assert counted == Counter(map(str.__add__, labels, answers))

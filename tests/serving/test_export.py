@@ -44,6 +44,7 @@ def test_the_export_answers_as_the_run_does(train, tmp_path, backbone, size):
     expected = [[float(row["score"]), float(row["score_2"])] for row in rows]
     np.testing.assert_allclose(answers["scores"], expected, atol=1e-4)
     assert answers["valid"] == [True] * len(rows)
+    assert answers["novel"] == [row["novel"] == "true" for row in rows]
     stored = sum(path.stat().st_size for path in (tmp_path / "out/1").rglob("*") if path.is_file())
     assert stored <= 1.1 * 4 * bcn_keras.load_model(run).count_params()
 

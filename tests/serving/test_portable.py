@@ -5,11 +5,14 @@ import sys
 
 import keras
 import numpy as np
+import onnxruntime
 import pytest
 import scipy.special
+from ai_edge_litert.interpreter import Interpreter
 
 import bcn_keras
 from bcn_keras.backbones.joining import join
+from bcn_keras.data.in_memory import read_pixels
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.models.heads import HEADS
 from bcn_keras.models.settings import ModelSettings
@@ -17,16 +20,16 @@ from bcn_keras.pipeline import exporting
 from bcn_keras.runs.record import RunRecord
 from bcn_keras.runs.run import Run
 from bcn_keras.serving import portable
-from tests.helpers import ROOT, blocks, normal, python, read_json
+from tests.helpers import ROOT, blocks, draw, normal, python, read_json
 
-FORMATS = list(exporting.CONVERTERS)
+FORMATS = list(exporting.FORMATS)
 RECORD = RunRecord({}, {}, "", [], [], temperature=2.0)
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), np.uint8)
 
 
 def assert_exact(model, name, folder):
     run = Run(model, RECORD)
-    write, opened = exporting.CONVERTERS[name]
+    _, write, opened, *_ = exporting.FORMATS[name]
     write(run, folder / "model", False)
     expected = scipy.special.softmax(model(PIXELS.astype("f")).numpy() / 2, axis=1)
     assert np.ptp(expected, axis=0).max() > 1e-3
@@ -72,7 +75,7 @@ def test_int8_is_small_is_tried_and_serves_the_manuals_client(
     caplog.set_level("INFO", "bcn_keras")
     run = bcn_keras.open_run(finished_run)
     folder = run.export(tmp_path / "model", format=name, int8=True)
-    file = folder / exporting.FILES[name]
+    file = folder / exporting.FORMATS[name].file
     assert set(folder.iterdir()) == {file, folder / "model.json"}
     assert read_json(folder / "model.json")["class_names"] == run.class_names
     assert file.stat().st_size < 0.5 * 4 * run.model.count_params()
@@ -84,13 +87,25 @@ def test_int8_is_small_is_tried_and_serves_the_manuals_client(
     label, score = python("-c", hidden + client, cwd=tmp_path).stdout.split()
     assert (label, float(score)) == (answer.label, pytest.approx(answer.score, abs=0.05))
 
+    pictures = [tmp_path / "new.jpg", draw(tmp_path / "yellow.jpg", (240, 230, 20))]
+    pixels = np.stack([read_pixels(str(each), run.pictures) for each in pictures]).astype(np.uint8)
+    outputs = all_outputs(file, pixels)
+    assert outputs["novel"].tolist() == outputs["unsure"].tolist() == [False, True]
+
+
+def all_outputs(file, pixels):
+    if file.suffix == ".tflite":
+        return Interpreter(str(file)).get_signature_runner()(pixels=pixels)
+    outputs = onnxruntime.InferenceSession(file).run(None, {"pixels": pixels})
+    return dict(zip(("scores", "unsure", "novel"), outputs, strict=True))
+
 
 def test_a_transformers_first_layers_are_not_rounded(tiny_dinov2, tmp_path):
     backbone = bcn_keras.load_backbone(tiny_dinov2, 32)
     kernel = backbone.get_layer("trunk").get_layer("embedding").kernel.numpy()
     run = Run(keras.Model(backbone.input, backbone.output["mean"]), RECORD)
-    for name, (write, _) in exporting.CONVERTERS.items():
-        write(run, tmp_path / name, True)
+    for name, each in exporting.FORMATS.items():
+        each.write(run, tmp_path / name, True)
         contents = (tmp_path / name).read_bytes()
         assert all(weight.tobytes() in contents for weight in kernel[0, 0, 0])
 
@@ -99,7 +114,8 @@ def test_one_that_loses_accuracy_is_kept_only_by_force(finished_run, tmp_path, m
     def ruined(_, path, int8):
         path.write_bytes(b"ruined")
 
-    monkeypatch.setitem(exporting.CONVERTERS, "onnx", (ruined, lambda _: lambda x: normal(1, 3)))
+    onnx = exporting.FORMATS["onnx"]._replace(write=ruined, open=lambda _: lambda x: normal(1, 3))
+    monkeypatch.setitem(exporting.FORMATS, "onnx", onnx)
     run = bcn_keras.open_run(finished_run)
     with pytest.raises(bcn_keras.UserError, match=r"loses \d\d\.\d\d points.*--force"):
         run.export(tmp_path, format="onnx", int8=True)

@@ -101,6 +101,7 @@ def check_answers(client, exported, files):
         assert_same(ask(inputs=given)["outputs"], expected)
     pixels = np.random.default_rng(0).integers(0, 256, (2, 9, 12, 3), np.uint8)
     columns = ask(signature_name="serving_pixels", inputs=pixels.tolist())["outputs"]
+    assert columns["novel"] == columns["unsure"] == [True, True]
     assert_same(columns, exported["serving_pixels"](pixels=pixels))
     assert ask(instances=[]) == {"predictions": []}
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
+from bcn_keras.data.sources import ranks
 from bcn_keras.data.sources.entries import Entry, to_records
 from bcn_keras.data.sources.layout import NoLabelsError, Reading, Request
 from bcn_keras.errors import UserError, first_line
@@ -29,6 +30,7 @@ def read(request: Request) -> Reading | None:
 def _entries(document: dict[str, Any]) -> list[Entry]:
     # Collections mix 7 and "7" as ids.
     names = {str(row["id"]): row["name"] for row in document["categories"]}
+    lineages = {str(row["name"]): ranks.of_category(row) for row in document["categories"]}
     labels = defaultdict(set)
     for row in document["annotations"]:
         name = names[str(row["category_id"])]
@@ -40,6 +42,7 @@ def _entries(document: dict[str, Any]) -> list[Entry]:
             labels=sorted(labels[str(image["id"])]),
             split=str(image.get("split") or ""),
             group="" if image.get("seq_id") is None else str(image["seq_id"]),
+            lineage=lineages.get(min(labels[str(image["id"])], default=""), ()),
         )
         for image in document["images"]
     ]

@@ -1,11 +1,14 @@
-"""From the rows of any file of labels to records: one file, label and split for each picture."""
+"""From the rows of any file of labels to records: a label and split for each picture or box."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from bcn_keras.console import log, some
+from bcn_keras.data.boxes import Box
 from bcn_keras.data.index import Record, class_name
+from bcn_keras.data.lineages import Lineage
 from bcn_keras.data.sources.layout import NoLabelsError, Request
 from bcn_keras.data.sources.names import split_of, split_on_the_way
 from bcn_keras.errors import UserError
@@ -20,6 +23,8 @@ class Entry(NamedTuple):
     split: str = ""
     group: str = ""
     description: str = ""
+    lineage: Lineage = ()
+    box: Box = ()
 
 
 def to_records(request: Request, entries: Sequence[Entry]) -> list[Record]:
@@ -31,7 +36,7 @@ def to_records(request: Request, entries: Sequence[Entry]) -> list[Record]:
     entries = _singly_labelled(request, entries)
     splits = [_split(request, entry) for entry in entries]
     paths = request.locator.locate(request.path, [entry.path for entry in entries], splits)
-    seen: dict[str, tuple[str, Record]] = {}
+    seen: dict[tuple[str, Box], tuple[str, Record]] = {}
     for entry, path, named_split in zip(entries, paths, splits, strict=True):
         if not entry.labels[0].strip() or "\0" in entry.labels[0]:
             raise UserError(f"{request.path}, {entry.place}: the label is empty or not text.")
@@ -41,8 +46,8 @@ def to_records(request: Request, entries: Sequence[Entry]) -> list[Record]:
                 "line break, or look for an unclosed quote."
             )
         split = named_split or _split_by_folder(request, path)
-        record = Record(path, class_name(entry.labels[0]), split, entry.group, entry.description)
-        first_place, first = seen.setdefault(path, (entry.place, record))
+        record = Record(path, class_name(entry.labels[0]), split, *entry[4:])
+        first_place, first = seen.setdefault((path, entry.box), (entry.place, record))
         if first[:3] != record[:3]:
             conflict = (
                 f"as {first.label} ({first.split}) on {first_place}, and as {record.label} "
@@ -55,7 +60,11 @@ def to_records(request: Request, entries: Sequence[Entry]) -> list[Record]:
                     "pictures."
                 )
             request.on_conflict(record, conflict)
-    return [record for _, record in seen.values()]
+    # The boxes of one picture share its light and its background, so they are a group.
+    boxes = Counter(path for path, box in seen if box)
+    return [
+        r._replace(group=r.group or r.path) if boxes[r.path] > 1 else r for _, r in seen.values()
+    ]
 
 
 def _singly_labelled(request: Request, entries: Sequence[Entry]) -> list[Entry]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from bcn_keras.console import log, some
 from bcn_keras.data.index import SPLIT_NAMES, Record, class_name
+from bcn_keras.data.sources import ranks
 from bcn_keras.data.sources.layout import Reading, Request
 from bcn_keras.data.sources.names import is_container, is_storage, splits_among
 from bcn_keras.data.sources.walk import find_pictures, is_picture_name, name_passed_over
@@ -40,8 +41,9 @@ def read(request: Request) -> Reading | None:
     if request.settings.class_depth is None:
         _name_the_other_reading(whole, places, names)
     records = [
-        Record(str(path), names[at], place.split)
+        Record(str(path), names[at], place.split, lineage=lineage)
         for at, place in places.items()
+        for lineage in [ranks.of_folders(place.folders)]
         for path in pictures[at]
     ]
     return Reading(

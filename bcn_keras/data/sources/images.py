@@ -1,10 +1,14 @@
 """`--images`: pictures without labels."""
 
+import dataclasses
 import glob
 import os
 from pathlib import Path
 
+from bcn_keras.data.index import Listed
 from bcn_keras.data.settings import ImagesSettings
+from bcn_keras.data.sources import megadetector
+from bcn_keras.data.sources.box_columns import find_box_columns
 from bcn_keras.data.sources.columns import find_columns
 from bcn_keras.data.sources.paths import Locator, picture_folder
 from bcn_keras.data.sources.table import COLUMN_NAMES, find_table, header_key
@@ -13,22 +17,22 @@ from bcn_keras.data.sources.walk import find_files, is_picture_name, name_passed
 from bcn_keras.errors import UserError
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".list", ".lst")
-LIST_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".jsonl")
+LIST_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".jsonl", ".json")
 
 
-def list_images(settings: ImagesSettings) -> list[str]:
-    """The paths in the order given. A name that holds a comma or a star is taken as it is."""
+def list_images(settings: ImagesSettings) -> list[Listed]:
+    """In the order given. A name that holds a comma or a star is taken as it is."""
     if not settings.images:
         raise UserError(
             "--images is missing. Give it pictures, a folder, or a file that lists them."
         )
     named = named_in(settings)
-    paths = [path for each in named for path in _pictures_in(Path(each), settings)]
-    if not paths:
+    pictures = [picture for each in named for picture in _pictures_in(Path(each), settings)]
+    if not pictures:
         raise UserError(f"--images={settings.images} holds no pictures.")
     if len(named) == 1 and not os.path.exists(named[0]):
         raise UserError(f"--images={settings.images} does not exist.")
-    return paths
+    return pictures
 
 
 def named_in(settings: ImagesSettings) -> list[str]:
@@ -44,25 +48,38 @@ def _matches(pattern: str) -> list[str]:
     return sorted(glob.glob(pattern, recursive=True)) or [pattern]
 
 
-def _pictures_in(path: Path, settings: ImagesSettings) -> list[str]:
+def _pictures_in(path: Path, settings: ImagesSettings) -> list[Listed]:
     if os.path.isdir(path):
         files = list(find_files(path))
         name_passed_over(files, path)
-        return [str(file) for file in files if is_picture_name(file.name)]
+        return [Listed(str(file)) for file in files if is_picture_name(file.name)]
     if os.path.isfile(path) and path.suffix.lower() in LIST_SUFFIXES:
         locator = Locator(picture_folder(settings.image_root, path.parent))
-        written = _listed(path, settings.path_column, locator)
-        return locator.locate(path, written, [None] * len(written))
-    return [str(path)]
+        listed = _listed(path, settings, locator)
+        found = locator.locate(path, [each.path for each in listed], [None] * len(listed))
+        return [dataclasses.replace(x, path=file) for x, file in zip(listed, found, strict=True)]
+    return [Listed(str(path))]
 
 
-def _listed(path: Path, path_column: str | None, locator: Locator) -> list[str]:
-    """The pictures of a file that has one on each line, or a column of them."""
+def _listed(path: Path, settings: ImagesSettings, locator: Locator) -> list[Listed]:
+    """The pictures of a file that has one on each line, a column of them, or detections."""
     if path.suffix.lower() in TEXT_SUFFIXES:
         lines = [line.strip() for line in read_text(path).splitlines() if line.strip()]
         if all(map(is_picture_name, lines)):
-            return lines
-    named = {"path": path_column}
+            return list(map(Listed, lines))
+    if path.suffix.lower() == ".json" and (
+        found := megadetector.read(path, settings.min_confidence)
+    ):
+        return found
+    named = {"path": settings.path_column, "group": settings.group_column}
     table = find_table(path, named, locator)
-    cells = table.column(find_columns(table, named, locator).roles["path"])
-    return [cell for cell in cells if cell and header_key(cell) not in COLUMN_NAMES["path"].split()]
+    roles, boxes = (
+        find_columns(table, named, locator).roles,
+        find_box_columns(table, settings.boxes),
+    )
+    groups = table.column(roles["group"]) if "group" in roles else [""] * len(table.rows)
+    return [
+        Listed(cell, boxes.box(row), group)
+        for cell, group, row in zip(table.column(roles["path"]), groups, table.rows, strict=True)
+        if cell and header_key(cell) not in COLUMN_NAMES["path"].split()
+    ]

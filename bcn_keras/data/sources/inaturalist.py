@@ -7,6 +7,7 @@ from typing import Any
 from bcn_keras.console import log
 from bcn_keras.data.index import Record
 from bcn_keras.data.settings import DataSettings
+from bcn_keras.data.sources import ranks
 from bcn_keras.data.sources.archive import Archive, read_pairs, told_apart
 from bcn_keras.data.sources.text import read_text
 
@@ -28,17 +29,18 @@ def _category_ids(root: Path, part: str) -> dict[str, int]:
     return {paths[row["image_id"]]: row["category_id"] for row in contents["annotations"]}
 
 
-def _species_names(root: Path) -> dict[int, str]:
-    """The names in `categories.json`. The split files hide them behind numbers."""
-    if not (root / "categories.json").exists():
-        return {}
-    return told_apart({row["id"]: row["name"] for row in _read_json(root / "categories.json")})
-
-
 def _records(root: Path, _: DataSettings) -> list[Record]:
-    names = _species_names(root)
+    """The split files hide the names and ranks of `categories.json` behind numbers."""
+    categories = _read_json(file) if (file := root / "categories.json").exists() else []
+    names = told_apart({row["id"]: row["name"] for row in categories})
+    lineages = {row["id"]: ranks.of_category(row) for row in categories}
     return [
-        Record(f"{root}/{path}", names[category] if names else f"{category:04d}", split)
+        Record(
+            f"{root}/{path}",
+            names[category] if names else f"{category:04d}",
+            split,
+            lineage=lineages.get(category, ()),
+        )
         for part, split in (("train", "train"), ("val", "test"))
         for path, category in _category_ids(root, part).items()
     ]

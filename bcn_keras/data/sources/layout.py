@@ -16,7 +16,10 @@ from bcn_keras.errors import UserError
 
 OnConflict = Callable[[Record, str], None]
 
-TABLE_FLAGS = ("path_column", "label_column", "split_column", "group_column", "image_root")
+TABLE_FLAGS = (
+    *("path_column", "label_column", "split_column", "group_column"),
+    *("parent_columns", "image_root"),
+)
 LAYOUT_FLAGS = (*TABLE_FLAGS, "class_depth", "fold")
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from bcn_keras.console import log, some
 from bcn_keras.data.index import Record
+from bcn_keras.data.sources import ranks
+from bcn_keras.data.sources.box_columns import BoxColumns, find_box_columns
 from bcn_keras.data.sources.columns import Columns, find_columns, is_marked
 from bcn_keras.data.sources.entries import Entry, to_records
 from bcn_keras.data.sources.layout import TABLE_FLAGS, NoLabelsError, Reading, Request
@@ -27,21 +29,31 @@ def read(request: Request) -> Reading:
     label = columns.roles.get("label")
     if request.found_in and label is not None and not any(table.column(label)):
         raise NoLabelsError(f"{request.path} gives no picture a label.")
-    entries = list(_entries(request, table, columns))
+    boxes = find_box_columns(table, request.settings.boxes)
+    parents = ranks.find_rank_columns(
+        table, request.settings.parent_columns, columns.roles.values(), label
+    )
+    entries = list(_entries(request, table, columns, boxes, parents))
     records = to_records(request, entries)
+    records = records if parents else ranks.with_folders(records)
     _warn_of_joined_labels(request.path, {record.label for record in records})
     _warn_of_unread_splits(request, entries, records)
-    return Reading(_in_words(table, columns), records, TABLE_FLAGS, columns.label_is_guessed)
+    layout = _in_words(table, columns, boxes, parents)
+    return Reading(layout, records, TABLE_FLAGS, columns.label_is_guessed)
 
 
-def _in_words(table: Table, columns: Columns) -> str:
+def _in_words(table: Table, columns: Columns, boxes: BoxColumns, parents: list[int]) -> str:
     roles = [f"{role}s in {table.name(i)!r}" for role, i in columns.roles.items()]
     roles += [f"splits in {table.name(i)!r}" for i in columns.split_flags]
     roles += ["a column for each class"] * bool(columns.one_hot)
+    roles += [f"parents in {table.name(i)!r}" for i in parents]
+    roles += [boxes.in_words()] * bool(boxes.columns)
     return f"a table with {', '.join(roles)}"
 
 
-def _entries(request: Request, table: Table, columns: Columns) -> Iterator[Entry]:
+def _entries(
+    request: Request, table: Table, columns: Columns, boxes: BoxColumns, parents: list[int]
+) -> Iterator[Entry]:
     width = len(table.header) or max(len(table.rows[0][1]), max(columns.roles.values()) + 1)
     paths = table.column(columns.roles["path"])
     has_suffixes = 2 * sum(map(is_picture_name, paths)) > len(paths)
@@ -69,6 +81,9 @@ def _entries(request: Request, table: Table, columns: Columns) -> Iterator[Entry
         if not entry.path or not (entry.labels or may_lack_labels):
             role = "label" if entry.path else "path"
             raise UserError(f"{where}: the {role} is empty. Fill it in, or remove the line.")
+        if boxes.columns or parents:
+            lineage = ranks.lineage_of([cells[i] for i in parents])
+            entry = entry._replace(lineage=lineage, box=boxes.box((line, cells)))
         if len(entry.labels) < 2:
             yield entry
         elif request.on_conflict:  # It takes the further labels as rows of their own.
@@ -92,7 +107,7 @@ def _entry(line: int, cells: list[str], table: Table, columns: Columns) -> Entry
         if len(marked) > 1:
             raise UserError(f"{table.file}, line {line} is marked as {some(marked)}. Keep one.")
         values["split"] = marked[0] if marked else unmarked
-    return Entry(f"line {line}", labels=labels, **values)
+    return Entry(f"line {line}", labels=labels, **values)  # type: ignore[arg-type]
 
 
 def _labels(cell: str) -> list[str]:

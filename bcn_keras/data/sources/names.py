@@ -2,9 +2,11 @@
 
 import functools
 import re
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection
 
-from bcn_keras.data.index import SPLIT_NAMES
+from bcn_keras.data.index import SPLIT_NAMES, class_name
+from bcn_keras.errors import UserError
 
 SPLIT_WORDS = {
     **SPLIT_NAMES,
@@ -86,3 +88,23 @@ def look_like_splits(names: Collection[str]) -> bool:
 def split_on_the_way(folders: Collection[str]) -> str | None:
     """The split that the outermost of a path's folders names."""
     return next(filter(None, map(split_of, folders)), None)
+
+
+def speller(known: Collection[str]) -> Callable[[str], str]:
+    """Gives a label as the known classes spell it, whatever its case, spaces and leading zeros."""
+
+    def folded(name: str) -> str:
+        return re.sub(r"^0+(?=\d+$)", "", " ".join(name.casefold().split()))
+
+    exact, spellings = {*known}, defaultdict(list)
+    for name in known:
+        spellings[folded(name)].append(name)
+
+    def spelt(written: str) -> str:
+        name = class_name(written)
+        fits = [name] if name in exact else spellings.setdefault(folded(name), [name])
+        if len(fits) > 1:
+            raise UserError(f"The label {name!r} could mean {' or '.join(fits)}. Spell it as one.")
+        return fits[0]
+
+    return spelt

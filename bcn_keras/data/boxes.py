@@ -1,0 +1,51 @@
+"""The part of a picture that the model is to see."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from PIL import Image
+
+# Left, top, width and height of the upright picture, in pixels or as fractions. () is all of it.
+Box = tuple[float, ...]
+LARGEST_FRACTION = 1.1  # Detectors overshoot the edge a little.
+
+
+def box_of(numbers: Sequence[str | float], form: str = "corner and size") -> Box:
+    """From "corner and size", "corners" or "centre and size". A bad one raises `ValueError`."""
+    if all(number == "" for number in numbers):
+        return ()
+    try:
+        x, y, width, height = (float(str(number).replace(",", ".")) for number in numbers)
+    except ValueError:
+        raise ValueError("it must be four numbers") from None
+    if form == "corners":
+        width, height = width - x, height - y
+    elif form == "centre and size":
+        x, y = x - width / 2, y - height / 2
+    box = max(x, 0.0), max(y, 0.0), width + min(x, 0), height + min(y, 0)
+    if not (math.isfinite(x + y + width + height) and min(box[2:]) > 0):
+        raise ValueError(f"read as its {form}, it holds no pixel")
+    return tuple(round(number, 6) for number in box)
+
+
+def parse_box(cell: str) -> Box:
+    """Four numbers in one cell, with any brackets and separators."""
+    inner = cell.strip("[]() ")
+    spaced = re.split(r",?[\s;]+", inner)
+    return box_of(spaced if len(spaced) == 4 else inner.split(","))
+
+
+def box_text(box: Box) -> str:
+    return " ".join(f"{number:.12g}" for number in box)
+
+
+def cut_out(picture: Image.Image, box: Box) -> Image.Image:
+    across, down = picture.size if max(box) <= LARGEST_FRACTION else (1, 1)
+    x, y, width, height = box
+    left, top = round(x * across), round(y * down)
+    if left >= picture.width or top >= picture.height:
+        raise ValueError(f"its box lies outside its {picture.width} × {picture.height} pixels")
+    right = min(max(round((x + width) * across), left + 1), picture.width)
+    bottom = min(max(round((y + height) * down), top + 1), picture.height)
+    return picture.crop((left, top, right, bottom))

@@ -1,0 +1,81 @@
+"""Where a source says what each class is a kind of: in columns, fields or folders."""
+
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from bcn_keras.data.index import Record, class_name
+from bcn_keras.data.lineages import Lineage
+from bcn_keras.data.sources.names import is_storage, split_of
+from bcn_keras.data.sources.table import Table, header_key
+from bcn_keras.errors import UserError
+
+RANKS = (
+    *("kingdom", "phylum", "class", "order", "superfamily", "family", "subfamily", "tribe"),
+    *("genus", "supercategory", "superclass", "parent"),
+)
+AMBIGUOUS = {"class", "order"}  # Without other ranks, they are a label's number and a sequence.
+NO_NAME = ("", "na", "n/a", "nan", "none", "null", "unknown", "-")
+MAX_EXTRA_PARENTS = 0.2  # For each class. A column with more says something about pictures.
+INATURALIST_2021 = re.compile(r"\d{5}_((?:[A-Z][^_]*_){6})[^_]+")
+
+
+def lineage_of(names: Sequence[object]) -> Lineage:
+    spelt = (class_name(str(name)) for name in names)
+    return tuple(name for name in spelt if name.lower() not in NO_NAME)
+
+
+def of_category(category: Mapping[str, Any]) -> Lineage:
+    """From one of COCO's or iNaturalist's categories, whose supercategory may be any rank."""
+    ranks = [category.get(rank) for rank in RANKS if rank != "supercategory"]
+    return lineage_of(ranks) or lineage_of([category.get("supercategory")])
+
+
+def of_folders(folders: Sequence[str]) -> Lineage:
+    """From those on the way to a class's own, which comes last."""
+    if named := INATURALIST_2021.fullmatch(folders[-1]):
+        return lineage_of(named[1].split("_"))
+    return lineage_of([name for name in folders[:-1] if not (is_storage(name) or split_of(name))])
+
+
+def with_folders(records: list[Record]) -> list[Record]:
+    """Where a table's pictures lie in nested class folders, those give the lineages."""
+    places = {(os.path.dirname(record.path), record.label) for record in records}
+    if any(class_name(os.path.basename(folder)) != label for folder, label in places):
+        return records
+    try:
+        above = os.path.commonpath([os.path.dirname(folder) for folder, _ in places])
+    except ValueError:  # They lie on several drives.
+        return records
+    claims = {
+        (label, of_folders(Path(folder).relative_to(above).parts)) for folder, label in places
+    }
+    if len(lineages := dict(claims)) < len(claims):  # The outer folders are places or days.
+        return records
+    return [record._replace(lineage=lineages[record.label]) for record in records]
+
+
+def find_rank_columns(
+    table: Table, named: str | None, taken: Collection[int], label: int | None
+) -> list[int]:
+    """The broadest first."""
+    if named:
+        wanted = {header_key(name): name for name in named.split(",")}
+        if missing := [name for key, name in wanted.items() if key not in table.keys]:
+            header = ", ".join(table.header)
+            raise UserError(f"{table.file}: --parent_columns={missing[0]} is not among {header}.")
+        return sorted(map(table.keys.index, wanted), key=lambda i: len({*table.column(i)}))
+    keys = (re.sub("^taxon|name$", "", key) for key in table.keys)
+    found = {key: i for i, key in enumerate(keys) if key in RANKS and i not in taken}
+    if found.keys() <= AMBIGUOUS or label is None:
+        return []
+    labels = table.column(label)
+
+    def goes_with_class(column: int) -> bool:
+        every = set(zip(labels, table.column(column), strict=True))
+        pairs = [pair for pair in every if lineage_of(pair[1:])]
+        return len(pairs) <= (1 + MAX_EXTRA_PARENTS) * len(dict(pairs)) + 1
+
+    return [found[rank] for rank in RANKS if rank in found and goes_with_class(found[rank])]

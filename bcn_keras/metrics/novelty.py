@@ -1,0 +1,136 @@
+"""Whether a picture is unlike all the classes.
+
+Its novelty is its Mahalanobis distance from the nearest class, less a multiple of its largest
+logit. The distance finds things of another kind, and the logit finds look-alikes.
+"""
+
+from types import ModuleType
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from bcn_keras.data.index import rows_by_class
+from bcn_keras.metrics.calibration import HeldOut
+
+KEPT = 0.95  # Of the held-out pictures of known classes, at least.
+CAUGHT = 0.99  # While this share of the held-out classes is caught, more are kept.
+LOGIT_WEIGHTS = (0.0, 0.5, 1.0)  # Against the distance, each in its standard deviations.
+DIRECTIONS, SHRINKAGE = 32, 5.0
+MAX_PICTURES, FEWEST_PER_CLASS = 20_000, 4
+FURTHEST = 4.0  # The squared distance of opposite unit vectors.
+TINY = 1e-12
+
+Array = Any  # NumPy's, or a tensor where `xp` is `keras.ops`.
+
+
+class Pictures(NamedTuple):
+    """A held-out one is compared with the training pictures of the other `folds`."""
+
+    vectors: np.ndarray
+    labels: np.ndarray
+    folds: np.ndarray
+
+
+class Novelty(NamedTuple):
+    """Its size depends on the classes alone, and not on how many pictures they have.
+
+    Attributes:
+        centre: Of the training pictures' unit vectors, (width,).
+        directions: Those in which a class's pictures vary most, (width, k).
+        damping: The share of each direction that is taken off, (k,).
+        means: Each class's, after that, (width, classes).
+        scales: Of each class's squared distance. The mean of few pictures is further from the rest.
+    """
+
+    centre: np.ndarray
+    directions: np.ndarray
+    damping: np.ndarray
+    means: np.ndarray
+    scales: np.ndarray
+    logit_weight: float = 0.0
+    threshold: float = np.inf
+
+    @classmethod
+    def around(cls, vectors: np.ndarray, labels: np.ndarray) -> Self:
+        """The classes that occur, with no threshold yet."""
+        import scipy.linalg  # Here, so that answering need not wait for it.
+
+        centre = _unit(vectors).mean(axis=0)
+        vectors, classes = _unit(_unit(vectors) - centre), rows_by_class(labels)
+        means = np.stack([vectors[rows].mean(axis=0) for rows in classes])
+        residuals = vectors - means[np.unique(labels, return_inverse=True)[1]]
+        scatter, width = residuals.T @ residuals, vectors.shape[1]
+        largest = max(width - DIRECTIONS, 0), width - 1
+        variances, directions = scipy.linalg.eigh(scatter, subset_by_index=largest)
+        floor = SHRINKAGE * np.trace(scatter) / width + TINY
+        damping = 1 - (1 + variances.clip(0) / floor) ** -0.5
+        means -= (means @ directions * damping) @ directions.T
+        scales = 1 / (1 + 0.5 / np.array([len(rows) for rows in classes]))
+        arrays = (centre, directions, damping, means.T, scales)
+        return cls(*(np.ascontiguousarray(each, np.float32) for each in arrays))  # type: ignore[arg-type]
+
+    def centred(self, vectors: Array, xp: ModuleType = np) -> Array:
+        return _unit(_unit(vectors, xp) - self.centre, xp)
+
+    def distances(self, vectors: Array, xp: ModuleType = np) -> Array:
+        """Squared, from each picture to each class."""
+        x = self.centred(vectors, xp)
+        x = x - xp.matmul(xp.matmul(x, self.directions) * self.damping, self.directions.T)
+        lengths = xp.sum(x * x, axis=1, keepdims=True) + np.square(self.means).sum(axis=0)
+        return (lengths - 2 * xp.matmul(x, self.means)) * self.scales
+
+    def scores(self, vectors: Array, logits: Array, xp: ModuleType = np) -> Array:
+        nearest = xp.min(self.distances(vectors, xp), axis=1)
+        return nearest - float(self.logit_weight) * xp.max(logits, axis=1)
+
+    def flags(self, vectors: Array, logits: Array, xp: ModuleType = np) -> Array:
+        return self.scores(vectors, logits, xp) > float(self.threshold)
+
+
+def _unit(vectors: Array, xp: ModuleType = np) -> Array:
+    return vectors / xp.sqrt(xp.sum(vectors * vectors, axis=1, keepdims=True) + TINY)
+
+
+def sample(labels: np.ndarray, seed: int) -> np.ndarray:
+    """Enough rows of every class to place it."""
+    classes, rng = rows_by_class(labels), np.random.default_rng(seed)
+    cap = max(MAX_PICTURES // len(classes), FEWEST_PER_CLASS)
+    return np.sort(np.concatenate([rng.permutation(rows)[:cap] for rows in classes]))
+
+
+def fit(train: Pictures, tested: Pictures, held_out: HeldOut) -> tuple[Novelty, np.ndarray]:
+    """Also gives which of the `tested` it marks. `held_out` has their logits.
+
+    Each is judged twice: as it is, and with its class held out, when it should be novel.
+    """
+    whole, weights = Novelty.around(train.vectors, train.labels), held_out.weights
+    distances = np.empty((2, len(tested.labels)))
+    for fold in np.unique(tested.folds):
+        seen, rows = train.folds != fold, tested.folds == fold
+        others = whole if seen.all() else Novelty.around(train.vectors[seen], train.labels[seen])
+        each = others.distances(tested.vectors[rows])
+        is_own = np.unique(train.labels[seen]) == tested.labels[rows, None]
+        distances[:, rows] = each.min(axis=1), np.where(is_own, FURTHEST, each).min(axis=1)
+    rivals = held_out.logits.copy()
+    rivals[np.arange(len(rivals)), held_out.labels] = rivals.min(axis=1)
+    logits = np.stack([held_out.logits.max(axis=1), rivals.max(axis=1)])
+
+    unit = distances[0].std() / logits[0].std() if np.ptp(logits[0]) else 0.0
+    weight = unit * max(LOGIT_WEIGHTS, key=lambda w: _auroc(distances - w * unit * logits, weights))
+    known, unseen = distances - weight * logits
+    # One more picture than these could lie beyond them all.
+    lowest = _quantile(known, min(KEPT * (1 + 1 / len(known)), 1), weights)
+    threshold = float(np.clip(_quantile(unseen, 1 - CAUGHT, weights), lowest, known.max()))
+    return whole._replace(logit_weight=float(weight), threshold=threshold), known > threshold
+
+
+def _auroc(scores: np.ndarray, weights: np.ndarray) -> float:
+    """The chance that a picture of the second row outscores one of the first."""
+    known, unseen = scores
+    order = np.argsort(known)
+    below = np.append(0, np.cumsum(weights[order]))
+    return float(weights @ below[np.searchsorted(known[order], unseen)])
+
+
+def _quantile(values: np.ndarray, share: float, weights: np.ndarray) -> float:
+    return float(np.quantile(values, share, weights=weights, method="inverted_cdf"))

@@ -1,0 +1,95 @@
+"""The report's opening: what to do next, from the run's own figures."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bcn_keras.console import some
+from bcn_keras.metrics.scores import Scored
+from bcn_keras.runs.record import RunRecord
+
+CLASSES, PAIRS, LABELS = 5, 3, 3
+FEW_PICTURES = 5  # To judge one class by.
+SCORED_ON = {
+    "test": "test pictures, which had no part in training",
+    "val": "held-out pictures, which may also have set the model's scores",
+    "folds": "training pictures, each answered by a model that had seen neither it nor its "
+    "look-alikes",
+    "train": "training pictures, which flatter it",
+    "all": "pictures",
+}
+
+
+def sentences(record: RunRecord, scored: Scored) -> dict[str, str]:
+    """Each under its heading."""
+    return {
+        "More pictures": _more_pictures(record, scored.metrics),
+        "Look-alikes": _pairs(scored),
+        "Labels": _labels(record),
+        "The headline": _headline(scored.metrics),
+    }
+
+
+def _more_pictures(record: RunRecord, metrics: dict[str, Any]) -> str:
+    missed = {
+        name: (1 - own["recall"], own["training_images"])
+        for name, own in metrics["per_class"].items()
+        if own["recall"] not in (None, 1)
+    }
+    if not missed:
+        return "Every class was found every time. Try the model on harder pictures first."
+    # The most to gain for each picture taken.
+    needy = sorted(missed, key=lambda name: -missed[name][0] / (missed[name][1] + 1))[:CLASSES]
+    listed = ", ".join(f"{name} ({missed[name][1]:,} now)" for name in needy)
+    advice = f"They would help most in {listed}."
+    if (left := record.errors_after_doubling) is None:
+        return advice
+    errors = np.mean([missed[name][0] for name in needy])
+    if (gain := 100 * (1 - left) * (1 - metrics["balanced_accuracy"])) < 0.5:
+        return f"{advice} But twice as many of every class would add under half a point."
+    return (
+        f"{advice} At a rough estimate, twice as many of every class would lift those from "
+        f"{1 - errors:.0%} to {1 - left * errors:.0%}, and the headline by {gain:.1f} points."
+    )
+
+
+def _pairs(scored: Scored) -> str:
+    wrong, names = (scored.labels >= 0) & ~scored.right, scored.vocabulary.names
+    both = np.sort([scored.labels[wrong], scored.ranking.classes[wrong, 0]], axis=0)
+    if not (pairs := Counter(zip(*both.tolist(), strict=True)).most_common(PAIRS)):
+        return "No two classes were mixed up."
+    listed = "; ".join(f"{names[one]} and {names[other]} ({n:,})" for (one, other), n in pairs)
+    return (
+        f"These make {sum(n for _, n in pairs):,} of the {wrong.sum():,} mistakes: {listed}. Check "
+        "that their labels agree, and that a photo can tell them apart."
+    )
+
+
+def _labels(record: RunRecord) -> str:
+    checked, doubted = record.labels_checked, record.doubted_labels
+    if not checked:
+        return "This run did not check the training labels. check_data does."
+    if not doubted:
+        return f"None of the {checked:,} training labels that were checked looks wrong."
+    examples = [f"{Path(x['path']).name} ({x['label']}, or {x['answer']}?)" for x in doubted]
+    return (
+        f"{len(doubted):,} of the {checked:,} training labels that were checked "
+        f"look{'s' * (len(doubted) == 1)} wrong: {some(examples, LABELS)}. Some may be the model's "
+        "own mistakes. review shows them to you."
+    )
+
+
+def _headline(metrics: dict[str, Any]) -> str:
+    low, high = metrics["balanced_accuracy_interval"]
+    sizes = [own["num_images"] for own in metrics["per_class"].values()]
+    text = (
+        f"It is the balanced accuracy on {metrics['num_images']:,} {SCORED_ON[metrics['split']]}. "
+        f"On more pictures of this kind it would probably lie between {low:.1%} and {high:.1%}."
+    )
+    if unscored := sizes.count(0):
+        text += f" It leaves out {unscored:,} of the {len(sizes):,} classes, for lack of pictures."
+    if few := sum(0 < size < FEW_PICTURES for size in sizes):
+        text += f" The figures of {few:,} classes rest on under {FEW_PICTURES} pictures each."
+    return text

@@ -1,0 +1,49 @@
+"""What a run keeps beside its model to judge that model's answers."""
+
+import dataclasses
+import zipfile
+from pathlib import Path
+from typing import Self, TypeVar
+
+import numpy as np
+
+from bcn_keras.errors import UserError, first_line
+from bcn_keras.files import atomic
+from bcn_keras.metrics.novelty import Novelty
+from bcn_keras.metrics.trade_off import TradeOff
+from bcn_keras.runs.record import RunRecord
+
+NOVELTY, TRADE_OFF = "novelty.npz", "trade_off.npz"
+
+Arrays = TypeVar("Arrays", Novelty, TradeOff)
+
+
+@dataclasses.dataclass(frozen=True)
+class Trust:
+    """A run of format 1 has neither, and nor has one that held no picture out."""
+
+    novelty: Novelty | None = None
+    trade_off: TradeOff | None = None
+
+    def write(self, folder: Path) -> None:
+        for name, arrays in {NOVELTY: self.novelty, TRADE_OFF: self.trade_off}.items():
+            if arrays:
+                with atomic(folder / name, durable=True) as draft:
+                    np.savez(draft, allow_pickle=False, **arrays._asdict())
+
+    @classmethod
+    def read(cls, folder: Path, record: RunRecord) -> Self:
+        return cls(
+            _read(folder / NOVELTY, Novelty) if record.knows_novel else None,
+            _read(folder / TRADE_OFF, TradeOff) if (folder / TRADE_OFF).exists() else None,
+        )
+
+
+def _read(file: Path, kind: type[Arrays]) -> Arrays:
+    try:
+        with np.load(file) as arrays:
+            return kind(*(arrays[name] for name in kind._fields))
+    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
+        raise UserError(
+            f"{file} cannot be loaded: {first_line(error)}. Copy the whole run folder again."
+        ) from None

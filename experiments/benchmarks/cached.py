@@ -1,0 +1,98 @@
+"""The product's probe on a run's cached vectors, for measurements that train hundreds of times."""
+
+import dataclasses
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from bcn_keras.data.holdout import assign_folds, find_units
+from bcn_keras.data.index import Index
+from bcn_keras.data.settings import DataSettings
+from bcn_keras.data.sources import read_index
+from bcn_keras.finetune.settings import ObjectiveSettings
+from bcn_keras.metrics import novelty
+from bcn_keras.metrics.calibration import fit_temperature
+from bcn_keras.probe import search
+from bcn_keras.probe.candidates import Candidate
+from bcn_keras.probe.design import Design, Reader, weighted
+from bcn_keras.probe.examples import FOLDS, Examples, Names
+from bcn_keras.probe.trials import choose
+from bcn_keras.recipe import grid
+from bcn_keras.runs.run import Run
+
+
+class Answers(NamedTuple):
+    """The logits are calibrated."""
+
+    logits: np.ndarray
+    novelty: np.ndarray
+    novel: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Cached:
+    """`parts` are each backbone's unit vectors, and `names` the classes', if it reads them."""
+
+    index: Index
+    parts: dict[str, np.ndarray]
+    shares: dict[str, float]
+    names: np.ndarray | None
+
+    @classmethod
+    def of(cls, run: Run, manifest: Path, first_alone: bool = False) -> Self:
+        import tensorflow as tf
+
+        from bcn_keras.backbones import describe
+        from bcn_keras.backbones.joining import members
+        from bcn_keras.data.checking import check_pictures
+        from bcn_keras.features.names import class_vectors
+        from bcn_keras.features.store import FeatureStore
+
+        index, flags = check_pictures(read_index(DataSettings(str(manifest)))), run.record.flags
+        backbones, parts = members(run.model.get_layer("backbone"))[: 1 if first_alone else 2], {}
+        for name, (backbone, _) in zip(("vector", "second_vector"), backbones, strict=False):
+            strategy, precision = tf.distribute.get_strategy(), run.record.precision
+            vectors = FeatureStore(
+                backbone, run.pictures, strategy, True, precision=precision
+            ).vectors(index)
+            parts[name] = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+        second = flags["second_share"] * (len(parts) > 1)
+        spec = describe(flags["second_backbone" if second else "backbone"])
+        names = class_vectors(spec, index.class_names) if spec.embed_texts else None
+        return cls(index, parts, dict(zip(parts, (1 - second, second), strict=False)), names)
+
+    @property
+    def vectors(self) -> np.ndarray:
+        return np.hstack(list(self.parts.values()))
+
+    def answers(self, train: np.ndarray, asked: np.ndarray, seed: int = 0) -> Answers:
+        """For the `asked` rows, from ridge regression on the classes of the `train` rows."""
+        classes, labels = np.unique(self.index.labels[train], return_inverse=True)
+        units = find_units(self.index.take(train), self.parts["vector"][train], FOLDS)
+        folds, counts = assign_folds(labels, units, FOLDS, seed), np.bincount(labels)
+        design = Design.fit(self._reader(train), len(train), 0, seed)
+        tokens = [*self.parts.values()][-1]
+        names = None if self.names is None else Names(tokens[train], self.names[classes])
+        examples = Examples.load(design, labels, folds, counts, names, seed)
+        weights = grid.NAMES_WEIGHTS if names else (0.0,)
+        candidates = tuple(
+            Candidate({}, self.shares, "ridge", fit["l2"], ObjectiveSettings(), weights)
+            for fit in grid.RIDGE
+        )
+        spec = search.SearchSpec(candidates, grid.PRIOR_CORRECTIONS["balanced"])
+        trials = search.cross_validate(spec, examples)
+        candidate, mix, held_out, _ = trials[choose(trials, True)]
+
+        columns = design.over(self._reader(asked)).load(np.arange(len(asked)), self.shares)
+        scores = search.solve(candidate, examples)(weighted(columns, self.shares))
+        logits = mix.logits(scores, tokens[asked] @ names.classes.T if names else 0.0, counts)
+        known = novelty.Pictures(self.vectors[train], labels, folds)
+        detector, _ = novelty.fit(
+            known, novelty.Pictures(*(x[held_out.rows] for x in known)), held_out
+        )
+        novel = detector.scores(self.vectors[asked], logits)
+        return Answers(logits / fit_temperature(held_out), novel, novel > detector.threshold)
+
+    def _reader(self, own: np.ndarray) -> Reader:
+        return lambda rows: [{name: part[own[rows]] for name, part in self.parts.items()}]
