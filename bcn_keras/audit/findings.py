@@ -23,6 +23,7 @@ KINDS = {
     "similar_names": "Class names that differ only by case or spaces",
     "not_in_training": "Classes without a training picture",
     "likely_wrong_label": "Labels that are likely wrong",
+    "outlier": "Pictures unlike all others of their class",
 }
 
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 from bcn_keras.audit import counts, likeness
 from bcn_keras.audit.findings import KINDS, Finding, copies, similar_names, untrained_classes
 from bcn_keras.audit.flatness import flat_pictures
+from bcn_keras.audit.outliers import outliers
 from bcn_keras.console import log, some, table
 from bcn_keras.data.checking import sort_out
 from bcn_keras.data.holdout import centred_directions
@@ -54,10 +55,14 @@ def check_data(settings: AuditSettings) -> list[Finding]:
         *untrained_classes(index),
         *flat_pictures(index),
     )
-    kinds = [kind for kind in KINDS if not kind.startswith(("near", "likely"))]
+    kinds = [kind for kind in KINDS if not kind.startswith(("near", "likely", "outlier"))]
     if len(index) > 1 and settings.compare_pictures:
         vectors, kinds = _vectors(index, settings), list(KINDS)
-        found += (*likeness.near_duplicates(index, vectors), *likeness.wrong_labels(index, vectors))
+        directions = centred_directions(vectors)
+        found += likeness.near_duplicates(index, directions)
+        found += likeness.wrong_labels(index, directions)
+        explained = {each.path for each in found if each.kind in ("flat", "likely_wrong_label")}
+        found += (each for each in outliers(index, vectors) if each.path not in explained)
 
     found.sort(key=lambda finding: kinds.index(finding.kind))
     tally = Counter(finding.kind for finding in found)
@@ -88,4 +93,4 @@ def _vectors(index: Index, settings: AuditSettings) -> np.ndarray:
     stores = Stores(tf.distribute.get_strategy())
     if np.count_nonzero(index.counts()) > 1:
         plan, _ = race(plan, stores, index.split("train"))
-    return centred_directions(stores.open(plan).vectors(index))
+    return stores.open(plan).vectors(index)

@@ -46,7 +46,7 @@ class AuditSettings(Options):
         "data_check", "The folder for findings.csv, counts.csv and counts.png, or a CSV's own name."
     )
     compare_pictures: bool = option(
-        True, "Look for near-duplicates and wrong labels, with one pass of a backbone."
+        True, "Look for near-duplicates, wrong labels and outliers, with one pass of a backbone."
     )
     recipe: Literal["auto", "quick", "thorough"] | None = option(
         None, "That of the `train` to follow, which then finds these features in the cache."

@@ -5,11 +5,17 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
+import tensorflow as tf
 
+from bcn_keras.backbones import describe
+from bcn_keras.backbones.joining import members
+from bcn_keras.data.checking import check_pictures
 from bcn_keras.data.holdout import assign_folds, find_units
 from bcn_keras.data.index import Index
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources import read_index
+from bcn_keras.features.names import class_vectors
+from bcn_keras.features.store import FeatureStore
 from bcn_keras.finetune.settings import ObjectiveSettings
 from bcn_keras.metrics import novelty
 from bcn_keras.metrics.calibration import fit_temperature
@@ -28,6 +34,7 @@ class Answers(NamedTuple):
     logits: np.ndarray
     novelty: np.ndarray
     novel: np.ndarray
+    directions: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,14 +48,6 @@ class Cached:
 
     @classmethod
     def of(cls, run: Run, manifest: Path, first_alone: bool = False) -> Self:
-        import tensorflow as tf
-
-        from bcn_keras.backbones import describe
-        from bcn_keras.backbones.joining import members
-        from bcn_keras.data.checking import check_pictures
-        from bcn_keras.features.names import class_vectors
-        from bcn_keras.features.store import FeatureStore
-
         index, flags = check_pictures(read_index(DataSettings(str(manifest)))), run.record.flags
         backbones, parts = members(run.model.get_layer("backbone"))[: 1 if first_alone else 2], {}
         for name, (backbone, _) in zip(("vector", "second_vector"), backbones, strict=False):
@@ -92,7 +91,11 @@ class Cached:
             known, novelty.Pictures(*(x[held_out.rows] for x in known)), held_out
         )
         novel = detector.scores(self.vectors[asked], logits)
-        return Answers(logits / fit_temperature(held_out), novel, novel > detector.threshold)
+        calibrated, directions = (
+            logits / fit_temperature(held_out),
+            detector.centred(self.vectors[asked]),
+        )
+        return Answers(calibrated, novel, novel > detector.threshold, directions)
 
     def _reader(self, own: np.ndarray) -> Reader:
         return lambda rows: [{name: part[own[rows]] for name, part in self.parts.items()}]

@@ -34,10 +34,13 @@ def test_each_planted_fault_is_found_and_nothing_else(tmp_path):
     shutil.copy(data / "train/red/2.jpg", data / "test/red/copy.jpg")
     Image.open(data / "train/green/3.jpg").resize((150, 150)).save(data / "test/green/small.png")
     draw_beetle("green", "banded", rng).save(data / "train/red/really_green.jpg")
+    draw(data / "train/green/noise.jpg", (90, 20, 200), size=(99, 99))
     draw(data / "test/ Red_/0.jpg")
     Image.new("RGB", (90, 60), (1, 1, 2)).save(data / "test/ Red_/black.jpg")
 
-    assert findings(data, tmp_path / "out", image_size=112, recipe="quick") == [
+    *found, outlier = findings(data, tmp_path / "out", image_size=112, recipe="quick")
+    assert outlier[:2] == ("outlier", "train/green/noise.jpg")
+    assert found == [
         ("damaged", "train/red/cut.jpg", ""),
         ("flat", "test/ Red_/black.jpg", ""),
         ("duplicate_across_splits", "train/red/2.jpg", "test/red/copy.jpg"),

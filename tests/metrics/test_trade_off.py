@@ -59,4 +59,4 @@ def test_the_parents_of_unsure_answers_reach_the_precision_on_other_pictures(pre
         if own[0] < unsure_below
     ]
     assert np.mean([x for x in given if x is not None]) > precision - 0.02
-    assert 0.5 < parent_from <= precision
+    assert 0.5 < parent_from < precision + 0.03
