@@ -1,9 +1,11 @@
 """Whether a picture is unlike all the classes.
 
 Its novelty is its Mahalanobis distance from the nearest class, less a multiple of its largest
-logit. The distance finds things of another kind, and the logit finds look-alikes.
+logit. The distance finds things of another kind, and the logit finds look-alikes. A blank frame
+is known by its pixels, since a backbone hardly tells it from a faint speck on white.
 """
 
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
@@ -16,9 +18,14 @@ KEPT = 0.95  # Of the held-out pictures of known classes, at least.
 CAUGHT = 0.99  # While this share of the held-out classes is caught, more are kept.
 LOGIT_WEIGHTS = (0.0, 0.5, 1.0)  # Against the distance, each in its standard deviations.
 DIRECTIONS, SHRINKAGE = 32, 5.0
-MAX_PICTURES, FEWEST_PER_CLASS = 20_000, 4
+REACH = 1.1  # Of the furthest held-out picture's squared distance.
+BLANK, BLOCK = (
+    16.0,
+    4,
+)  # The contrast of a blank frame, of 255, in blocks of pixels that hide noise.
+FEWEST_PER_CLASS = 2
 FURTHEST = 4.0  # The squared distance of opposite unit vectors.
-TINY = 1e-12
+ROUNDING, TINY = 1e-5, 1e-12
 
 Array = Any  # NumPy's, or a tensor where `xp` is `keras.ops`.
 
@@ -40,6 +47,8 @@ class Novelty(NamedTuple):
         damping: The share of each direction that is taken off, (k,).
         means: Each class's, after that, (width, classes).
         scales: Of each class's squared distance. The mean of few pictures is further from the rest.
+        reach: The squared distance past which no logit helps.
+        blank_below: The contrast under which a picture is blank.
     """
 
     centre: np.ndarray
@@ -49,6 +58,8 @@ class Novelty(NamedTuple):
     scales: np.ndarray
     logit_weight: float = 0.0
     threshold: float = np.inf
+    reach: float = np.inf
+    blank_below: float = BLANK
 
     @classmethod
     def around(cls, vectors: np.ndarray, labels: np.ndarray) -> Self:
@@ -79,22 +90,36 @@ class Novelty(NamedTuple):
         lengths = xp.sum(x * x, axis=1, keepdims=True) + np.square(self.means).sum(axis=0)
         return (lengths - 2 * xp.matmul(x, self.means)) * self.scales
 
-    def scores(self, vectors: Array, logits: Array, xp: ModuleType = np) -> Array:
+    def flags(self, vectors: Array, logits: Array, contrasts: Array, xp: ModuleType = np) -> Array:
         nearest = xp.min(self.distances(vectors, xp), axis=1)
+        is_unlike = self.scores(nearest, logits, xp) > float(self.threshold)
+        return is_unlike | (nearest > float(self.reach)) | (contrasts < float(self.blank_below))
+
+    def scores(self, nearest: Array, logits: Array, xp: ModuleType = np) -> Array:
         return nearest - float(self.logit_weight) * xp.max(logits, axis=1)
 
-    def flags(self, vectors: Array, logits: Array, xp: ModuleType = np) -> Array:
-        return self.scores(vectors, logits, xp) > float(self.threshold)
+    def sparing(self, contrasts: Iterable[float]) -> Self:
+        """Takes no picture for blank that is as faint as these, which have a class."""
+        return self._replace(blank_below=min([BLANK, *(each / 2 for each in contrasts)]))
+
+
+def contrast(pixels: Array, xp: ModuleType = np) -> Array:
+    """The most that any channel varies in each of a batch of square pictures."""
+    n = pixels.shape[1] // BLOCK
+    bands = xp.reshape(pixels[:, : n * BLOCK, : n * BLOCK], (-1, BLOCK, n * BLOCK * 3))
+    blocks = xp.mean(xp.reshape(xp.mean(bands, axis=1), (-1, BLOCK, 3)), axis=1)
+    blocks = xp.reshape(blocks, (-1, n * n, 3))
+    return xp.max(xp.max(blocks, axis=1) - xp.min(blocks, axis=1), axis=1)
 
 
 def _unit(vectors: Array, xp: ModuleType = np) -> Array:
     return vectors / xp.sqrt(xp.sum(vectors * vectors, axis=1, keepdims=True) + TINY)
 
 
-def sample(labels: np.ndarray, seed: int) -> np.ndarray:
-    """Enough rows of every class to place it."""
+def sample(labels: np.ndarray, limit: int, seed: int) -> np.ndarray:
+    """Rows of every class, and no more than `limit` unless the classes are very many."""
     classes, rng = rows_by_class(labels), np.random.default_rng(seed)
-    cap = max(MAX_PICTURES // len(classes), FEWEST_PER_CLASS)
+    cap = max(limit // len(classes), FEWEST_PER_CLASS)
     return np.sort(np.concatenate([rng.permutation(rows)[:cap] for rows in classes]))
 
 
@@ -121,7 +146,10 @@ def fit(train: Pictures, tested: Pictures, held_out: HeldOut) -> tuple[Novelty, 
     # One more picture than these could lie beyond them all.
     lowest = _quantile(known, min(KEPT * (1 + 1 / len(known)), 1), weights)
     threshold = float(np.clip(_quantile(unseen, 1 - CAUGHT, weights), lowest, known.max()))
-    return whole._replace(logit_weight=float(weight), threshold=threshold), known > threshold
+    reach = REACH * float(distances[0].max()) + ROUNDING
+    return whole._replace(
+        logit_weight=float(weight), threshold=threshold + ROUNDING, reach=reach
+    ), known > threshold
 
 
 def _auroc(scores: np.ndarray, weights: np.ndarray) -> float:

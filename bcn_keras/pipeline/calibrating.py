@@ -1,13 +1,17 @@
 """What the held-out pictures say of a trained classifier: its scores, its limits, what is novel."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from bcn_keras.console import log
 from bcn_keras.data.holdout import near_duplicate_radius
+from bcn_keras.data.in_memory import read_pixels
 from bcn_keras.data.index import Index
+from bcn_keras.data.pixels import UnreadableError
+from bcn_keras.hardware import in_parallel
 from bcn_keras.metrics import novelty
 from bcn_keras.metrics.calibration import HeldOut, fit_temperature, picture_weights
 from bcn_keras.metrics.hierarchy import Hierarchy
@@ -20,6 +24,7 @@ from bcn_keras.runs.trust import Trust
 
 # A val split of this size is truer than the folds, since it tests the final model.
 ENOUGH_TO_CALIBRATE = 200
+FOR_MEANS, FOR_CONTRAST = 30_000, 300  # Training pictures.
 
 
 class Calibrated(NamedTuple):
@@ -46,9 +51,10 @@ def calibrate(fitted: Fitted, record: RunRecord) -> Calibrated:
 
     temperature = fit_temperature(held_out)
     trade_off = TradeOff.of(held_out, temperature, Hierarchy(train.lineages))
-    rows = novelty.sample(train.labels, plan.seed)
+    rows = novelty.sample(train.labels, FOR_MEANS, plan.seed)
     known = _pictures(fitted, train.take(rows), fitted.start.folds[rows] if name == "folds" else 0)
     detector, novel = novelty.fit(known, tested, held_out)
+    detector = detector.sparing(_contrasts(fitted, train))
     record = dataclasses.replace(
         record,
         temperature=temperature,
@@ -73,4 +79,16 @@ def _pictures(fitted: Fitted, part: Index, folds: np.ndarray | int) -> novelty.P
     batches = fitted.store.read(part, model.input).then(model).batches("Learning what is novel")
     return novelty.Pictures(
         np.concatenate(list(batches)), part.labels, np.broadcast_to(folds, len(part))
+    )
+
+
+def _contrasts(fitted: Fitted, train: Index) -> Iterator[float]:
+    def contrast(file: str) -> float:
+        try:
+            return float(novelty.contrast(read_pixels(file, fitted.plan.pictures)[None])[0])
+        except UnreadableError:  # It has gone since it was checked.
+            return np.inf
+
+    return in_parallel(
+        contrast, train.files[novelty.sample(train.labels, FOR_CONTRAST, fitted.plan.seed)]
     )

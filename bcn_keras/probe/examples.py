@@ -78,11 +78,15 @@ def splits(
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """The rows to train on and to test. A class that lies wholly in one fold is not tested.
 
-    `halved` trains on half of the other folds.
+    `halved` trains on half of each class, from as few folds as hold that many.
     """
     pairs = []
     for fold in np.unique(folds):
-        train = np.flatnonzero((folds != fold) & ~(halved & ((folds - fold) % FOLDS > FOLDS // 2)))
+        train = np.flatnonzero(folds != fold)
+        if halved and len(train):
+            train = train[np.argsort((folds[train] - fold) % FOLDS, kind="stable")]
+            halves = [rows[: (len(rows) + 1) // 2] for rows in rows_by_class(labels[train])]
+            train = train[np.concatenate(halves)]
         test = np.flatnonzero((folds == fold) & np.isin(labels, labels[train]))
         if len(test):
             pairs.append((train, test))

@@ -99,17 +99,12 @@ def estimate(winner: Trial, spec: SearchSpec, examples: Examples) -> HeldOut:
     return winner.held_out._replace(logits=np.concatenate(logits))
 
 
-def errors_after_doubling(trial: Trial, spec: SearchSpec, examples: Examples) -> float | None:
+def errors_after_doubling(trial: Trial, spec: SearchSpec, examples: Examples) -> float:
     """The share of its errors that twice the pictures would leave: as much as the last doubling."""
     with showing_progress(False):
         alone = dataclasses.replace(spec, candidates=(trial.candidate,))
-        halves = cross_validate(alone, examples, halved=True)
-    if not halves:
-        return None
-    [half] = halves
-    errors = dict(zip(np.asarray(trial.held_out.rows), trial.errors, strict=True))
-    whole = half.held_out.weights @ [errors[row] for row in np.asarray(half.held_out.rows)]
-    return min(float(whole) / max(half.brier_score, 1e-12), 1.0)
+        [half] = cross_validate(alone, examples, halved=True)
+    return min(trial.brier_score / max(half.brier_score, 1e-12), 1.0)
 
 
 def solve(candidate: Candidate, examples: Examples, other_views: Sequence[Design] = ()) -> Linear:

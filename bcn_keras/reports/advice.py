@@ -46,13 +46,9 @@ def _more_pictures(record: RunRecord, metrics: dict[str, Any]) -> str:
     advice = f"They would help most in {listed}."
     if (left := record.errors_after_doubling) is None:
         return advice
-    errors = np.mean([missed[name][0] for name in needy])
     if (gain := 100 * (1 - left) * (1 - metrics["balanced_accuracy"])) < 0.5:
         return f"{advice} But twice as many of every class would add under half a point."
-    return (
-        f"{advice} At a rough estimate, twice as many of every class would lift those from "
-        f"{1 - errors:.0%} to {1 - left * errors:.0%}, and the headline by {gain:.1f} points."
-    )
+    return f"{advice} Twice as many of every class would add roughly {gain:.1f} points."
 
 
 def _pairs(scored: Scored) -> str:
@@ -70,14 +66,14 @@ def _pairs(scored: Scored) -> str:
 def _labels(record: RunRecord) -> str:
     checked, doubted = record.labels_checked, record.doubted_labels
     if not checked:
-        return "This run did not check the training labels. check_data does."
+        return "This run did not check the training labels. The check_data command does."
     if not doubted:
         return f"None of the {checked:,} training labels that were checked looks wrong."
     examples = [f"{Path(x['path']).name} ({x['label']}, or {x['answer']}?)" for x in doubted]
     return (
         f"{len(doubted):,} of the {checked:,} training labels that were checked "
-        f"look{'s' * (len(doubted) == 1)} wrong: {some(examples, LABELS)}. Some may be the model's "
-        "own mistakes. review shows them to you."
+        f"look{'s' * (len(doubted) == 1)} wrong: {some(examples, LABELS)}. "
+        "Between look-alikes, many are the model's own mistakes. The review command shows them."
     )
 
 
@@ -91,5 +87,5 @@ def _headline(metrics: dict[str, Any]) -> str:
     if unscored := sizes.count(0):
         text += f" It leaves out {unscored:,} of the {len(sizes):,} classes, for lack of pictures."
     if few := sum(0 < size < FEW_PICTURES for size in sizes):
-        text += f" The figures of {few:,} classes rest on under {FEW_PICTURES} pictures each."
+        text += f" In {few:,} of the classes it rests on under {FEW_PICTURES} pictures."
     return text

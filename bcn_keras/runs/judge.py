@@ -95,10 +95,12 @@ class Judge:
         )
 
     def evidence(self, outputs: Outputs) -> Evidence:
-        novelty, logits = self.trust.novelty, outputs["logits"]
-        return Evidence(
-            logits, novelty and bool(novelty.flags(outputs["vector"][None], logits[None])[0])
-        )
+        """Outputs from cached features have no `contrast`."""
+        logits, contrast = outputs["logits"], outputs.get("contrast", np.inf)
+        if not (novelty := self.trust.novelty):
+            return Evidence(logits, None)
+        [is_novel] = novelty.flags(outputs["vector"][None], logits[None], contrast)
+        return Evidence(logits, bool(is_novel))
 
     def answer(
         self, name: str, views: Sequence[Outputs | UnreadableError], top_k: int

@@ -23,6 +23,7 @@ from bcn_keras.errors import UserError, first_line
 from bcn_keras.features import engines
 from bcn_keras.features.engines import Engine, Outputs
 from bcn_keras.hardware import in_parallel, nvidia_gpus
+from bcn_keras.metrics.novelty import contrast
 from bcn_keras.metrics.scores import Scored, summarize
 from bcn_keras.runs.judge import Judge, Prediction
 from bcn_keras.runs.record import METRICS, MODEL, RunRecord
@@ -124,7 +125,7 @@ class Run:
     def outputs(
         self, pictures: Sequence[Picture], doing: str | None = None, precision: str | None = None
     ) -> Iterator[Outputs | UnreadableError]:
-        """Each picture's `logits` and `vector`, or its problem. Decoding overlaps the model."""
+        """Each picture's `logits`, `vector` and `contrast`, or its problem. Decoding runs ahead."""
         precision, guessed = precision or self.record.precision, []
         if precision == "bfloat16" and len(pictures) < WORTH_BFLOAT16:
             precision = "float32"
@@ -141,7 +142,11 @@ class Run:
         results, inputs = itertools.tee(in_parallel(decode, pictures, DECODED_AHEAD))
         rows = engine(each for each in inputs if isinstance(each, np.ndarray))
         for each in progress(doing, len(pictures), iterable=results):
-            yield next(rows) if isinstance(each, np.ndarray) else each
+            yield (
+                next(rows) | {"contrast": contrast(each[None])[0]}
+                if isinstance(each, np.ndarray)
+                else each
+            )
         warn_of_guesses(guessed if doing else [])
 
     def engine(self, precision: str) -> Engine:

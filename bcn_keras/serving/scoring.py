@@ -3,6 +3,7 @@
 import keras
 from keras import ops
 
+from bcn_keras.metrics.novelty import contrast
 from bcn_keras.ops import Tensor
 from bcn_keras.runs.answering import with_vector
 from bcn_keras.runs.judge import Judge
@@ -15,7 +16,7 @@ def scoring(run: Run, dtype: str) -> keras.Model:
     floats = ops.cast(pixels, "float32")
     knows_novel = run.record.knows_novel
     outputs = with_vector(run.model)(floats) if knows_novel else {"logits": run.model(floats)}
-    return keras.Model(pixels, _Verdicts(run.judge)(outputs))
+    return keras.Model(pixels, _Verdicts(run.judge)(outputs | {"pixels": floats}))
 
 
 class _Verdicts(keras.Layer):
@@ -30,5 +31,7 @@ class _Verdicts(keras.Layer):
         is_low = ops.max(scores, axis=1) < record.unsure_below
         if not novelty:
             return {"scores": scores, "unsure": is_low}
-        novel = novelty.flags(outputs["vector"], outputs["logits"], ops)
+        novel = novelty.flags(
+            outputs["vector"], outputs["logits"], contrast(outputs["pixels"], ops), ops
+        )
         return {"scores": scores, "unsure": ops.logical_or(is_low, novel), "novel": novel}

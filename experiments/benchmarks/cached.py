@@ -90,12 +90,13 @@ class Cached:
         detector, _ = novelty.fit(
             known, novelty.Pictures(*(x[held_out.rows] for x in known)), held_out
         )
-        novel = detector.scores(self.vectors[asked], logits)
+        vectors = self.vectors[asked]
+        novel = detector.scores(detector.distances(vectors).min(axis=1), logits)
         calibrated, directions = (
             logits / fit_temperature(held_out),
-            detector.centred(self.vectors[asked]),
+            detector.centred(vectors),
         )
-        return Answers(calibrated, novel, novel > detector.threshold, directions)
+        return Answers(calibrated, novel, detector.flags(vectors, logits, np.inf), directions)
 
     def _reader(self, own: np.ndarray) -> Reader:
         return lambda rows: [{name: part[own[rows]] for name, part in self.parts.items()}]

@@ -8,7 +8,7 @@ from bcn_keras.metrics.selection import is_clearly_better, simplest_of_the_best
 from bcn_keras.probe import savepoints, search
 from bcn_keras.probe.candidates import Candidate
 from bcn_keras.probe.design import Design
-from bcn_keras.probe.examples import Examples, Names, sample
+from bcn_keras.probe.examples import Examples, Names, sample, splits
 from bcn_keras.probe.trials import choose
 from tests.helpers import normal
 
@@ -116,3 +116,15 @@ def test_a_stopped_fit_on_a_large_set_goes_on_where_it_was(tmp_path, monkeypatch
     [stored] = tmp_path.iterdir()
     stored.write_bytes(stored.read_bytes()[:100])
     np.testing.assert_array_equal(solve(tmp_path).weights, expected)
+
+
+def test_halving_keeps_every_class_and_the_same_test_rows():
+    labels, folds = np.repeat([0, 1, 2], [20, 5, 2]), np.arange(27) % 5
+    for (train, test), (half, same) in zip(
+        splits(labels, folds), splits(labels, folds, True), strict=True
+    ):
+        assert ({*half} <= {*train}, same.tolist()) == (True, test.tolist())
+        assert (
+            np.bincount(labels[half]).tolist() == np.ceil(np.bincount(labels[train]) / 2).tolist()
+        )
+        assert len({*folds[half[labels[half] == 0]]}) == 2
