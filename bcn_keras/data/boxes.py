@@ -19,6 +19,9 @@ def box_of(numbers: Sequence[str | float], form: str = "corner and size") -> Box
         x, y, width, height = (float(str(number).replace(",", ".")) for number in numbers)
     except ValueError:
         raise ValueError("it must be four numbers") from None
+    is_in_pixels = max(x, y, width, height) > LARGEST_FRACTION
+    if is_in_pixels and any(re.fullmatch(r"[1-9]\d?,\d{3}", str(each)) for each in numbers):
+        raise ValueError("its comma could mark thousands or decimals")
     if form == "corners":
         width, height = width - x, height - y
     elif form == "centre and size":

@@ -129,13 +129,7 @@ def fit(train: Pictures, tested: Pictures, held_out: HeldOut) -> tuple[Novelty, 
     Each is judged twice: as it is, and with its class held out, when it should be novel.
     """
     whole, weights = Novelty.around(train.vectors, train.labels), held_out.weights
-    distances = np.empty((2, len(tested.labels)))
-    for fold in np.unique(tested.folds):
-        seen, rows = train.folds != fold, tested.folds == fold
-        others = whole if seen.all() else Novelty.around(train.vectors[seen], train.labels[seen])
-        each = others.distances(tested.vectors[rows])
-        is_own = np.unique(train.labels[seen]) == tested.labels[rows, None]
-        distances[:, rows] = each.min(axis=1), np.where(is_own, FURTHEST, each).min(axis=1)
+    distances = _distances(whole, train, tested)
     rivals = held_out.logits.copy()
     rivals[np.arange(len(rivals)), held_out.labels] = rivals.min(axis=1)
     logits = np.stack([held_out.logits.max(axis=1), rivals.max(axis=1)])
@@ -146,10 +140,33 @@ def fit(train: Pictures, tested: Pictures, held_out: HeldOut) -> tuple[Novelty, 
     # One more picture than these could lie beyond them all.
     lowest = _quantile(known, min(KEPT * (1 + 1 / len(known)), 1), weights)
     threshold = float(np.clip(_quantile(unseen, 1 - CAUGHT, weights), lowest, known.max()))
-    reach = REACH * float(distances[0].max()) + ROUNDING
+    reach = _reach(distances)
     return whole._replace(
         logit_weight=float(weight), threshold=threshold + ROUNDING, reach=reach
     ), known > threshold
+
+
+def fit_untested(train: Pictures) -> Novelty:
+    """The model has seen every picture, so only what lies well beyond them all is novel."""
+    whole = Novelty.around(train.vectors, train.labels)
+    reach = _reach(_distances(whole, train, train))
+    return whole._replace(threshold=reach, reach=reach)
+
+
+def _distances(whole: Novelty, train: Pictures, tested: Pictures) -> np.ndarray:
+    """(2, pictures): to the nearest class, and to the nearest but a picture's own."""
+    distances = np.empty((2, len(tested.labels)))
+    for fold in np.unique(tested.folds):
+        seen, rows = train.folds != fold, tested.folds == fold
+        others = whole if seen.all() else Novelty.around(train.vectors[seen], train.labels[seen])
+        each = others.distances(tested.vectors[rows])
+        is_own = np.unique(train.labels[seen]) == tested.labels[rows, None]
+        distances[:, rows] = each.min(axis=1), np.where(is_own, FURTHEST, each).min(axis=1)
+    return distances
+
+
+def _reach(distances: np.ndarray) -> float:
+    return REACH * float(distances[0].max()) + ROUNDING
 
 
 def _auroc(scores: np.ndarray, weights: np.ndarray) -> float:

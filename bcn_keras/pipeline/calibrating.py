@@ -18,6 +18,7 @@ from bcn_keras.metrics.hierarchy import Hierarchy
 from bcn_keras.metrics.ranking import require_finite
 from bcn_keras.metrics.trade_off import TradeOff
 from bcn_keras.pipeline.fitting import Fitted
+from bcn_keras.probe.examples import FOLDS
 from bcn_keras.runs.answering import vector_model
 from bcn_keras.runs.record import RunRecord
 from bcn_keras.runs.trust import Trust
@@ -31,39 +32,43 @@ class Calibrated(NamedTuple):
     """`novel` is that of each held-out picture."""
 
     record: RunRecord
-    trust: Trust = Trust()
-    novel: np.ndarray | None = None
+    trust: Trust
+    novel: np.ndarray
 
 
 def calibrate(fitted: Fitted, record: RunRecord) -> Calibrated:
-    plan, val, folds = fitted.plan, fitted.val_sample(), fitted.start.held_out
-    precision, train = plan.correction.target_precision, fitted.index.split("train")
+    train, precision = fitted.index.split("train"), fitted.plan.correction.target_precision
+    rows = novelty.sample(train.labels, FOR_MEANS, fitted.plan.seed)
+    folds = fitted.start.folds[rows] if fitted.start.held_out else np.arange(len(rows)) % FOLDS
+    known = _pictures(fitted, train.take(rows), folds)
+    if found := _held_out(fitted, train):
+        name, held_out, tested = found
+        temperature = fit_temperature(held_out)
+        trade_off = TradeOff.of(held_out, temperature, Hierarchy(train.lineages))
+        thresholds = trade_off.thresholds(precision)._asdict()
+        record = dataclasses.replace(
+            record, temperature=temperature, calibrated_on=name, **thresholds
+        )
+        detector, novel = novelty.fit(known, tested, held_out)
+    else:
+        log.info("No pictures were held out, so the scores are not calibrated.")
+        record, trade_off = dataclasses.replace(record, parent_from=precision), None
+        detector, novel = novelty.fit_untested(known), np.zeros(0, bool)
+    radius = near_duplicate_radius(detector.centred(known.vectors), known.labels)
+    record = dataclasses.replace(record, knows_novel=True, near_duplicate_radius=radius)
+    return Calibrated(record, Trust(detector.sparing(_contrasts(fitted, train)), trade_off), novel)
+
+
+def _held_out(fitted: Fitted, train: Index) -> tuple[str, HeldOut, novelty.Pictures] | None:
+    val, folds = fitted.val_sample(), fitted.start.held_out
     # With no test split, val is what gets reported, so the folds are used where there are any.
     is_free = len(val) and (folds is None or "test" in fitted.index.splits)
     if is_free and (folds is None or len(val) >= min(len(folds.labels), ENOUGH_TO_CALIBRATE)):
-        name, (held_out, tested) = "val", _on_val(fitted, val)
-    elif folds:
-        name, held_out, rows = "folds", folds, np.asarray(folds.rows)
-        tested = _pictures(fitted, train.take(rows), fitted.start.folds[rows])
-    else:
-        log.info("No pictures were held out, so scores are not calibrated and nothing is novel.")
-        return Calibrated(dataclasses.replace(record, parent_from=precision))
-
-    temperature = fit_temperature(held_out)
-    trade_off = TradeOff.of(held_out, temperature, Hierarchy(train.lineages))
-    rows = novelty.sample(train.labels, FOR_MEANS, plan.seed)
-    known = _pictures(fitted, train.take(rows), fitted.start.folds[rows] if name == "folds" else 0)
-    detector, novel = novelty.fit(known, tested, held_out)
-    detector = detector.sparing(_contrasts(fitted, train))
-    record = dataclasses.replace(
-        record,
-        temperature=temperature,
-        calibrated_on=name,
-        knows_novel=True,
-        near_duplicate_radius=near_duplicate_radius(detector.centred(known.vectors), known.labels),
-        **trade_off.thresholds(precision)._asdict(),
-    )
-    return Calibrated(record, Trust(detector, trade_off), novel)
+        return "val", *_on_val(fitted, val)
+    if folds is None:
+        return None
+    rows = np.asarray(folds.rows)
+    return "folds", folds, _pictures(fitted, train.take(rows), fitted.start.folds[rows])
 
 
 def _on_val(fitted: Fitted, val: Index) -> tuple[HeldOut, novelty.Pictures]:
@@ -74,12 +79,10 @@ def _on_val(fitted: Fitted, val: Index) -> tuple[HeldOut, novelty.Pictures]:
     return HeldOut(require_finite(logits), val.labels, weights), tested
 
 
-def _pictures(fitted: Fitted, part: Index, folds: np.ndarray | int) -> novelty.Pictures:
+def _pictures(fitted: Fitted, part: Index, folds: np.ndarray) -> novelty.Pictures:
     model = vector_model(fitted.classifier.backbone)
     batches = fitted.store.read(part, model.input).then(model).batches("Learning what is novel")
-    return novelty.Pictures(
-        np.concatenate(list(batches)), part.labels, np.broadcast_to(folds, len(part))
-    )
+    return novelty.Pictures(np.concatenate(list(batches)), part.labels, folds)
 
 
 def _contrasts(fitted: Fitted, train: Index) -> Iterator[float]:

@@ -33,7 +33,7 @@ def review(run: Run, settings: ReviewSettings) -> Path:
     require_replaceable(output, page.MARK, named_in(settings.pictures))
     doubts = _doubts(run)
     listed = list_images(settings.pictures) if settings.pictures.images or not doubts else []
-    own = _own_pictures(run)
+    own = _own_pictures(run).split("train")
     labelled = {
         (os.path.realpath(path), box) for path, box in zip(own.paths, own.boxes, strict=True)
     }
@@ -42,7 +42,7 @@ def review(run: Run, settings: ReviewSettings) -> Path:
     }
     new = [picture for key, picture in unique.items() if key not in labelled]
     if len(new) < len(unique):
-        log.info("Left out %d pictures that the run's data has labels for.", len(unique) - len(new))
+        log.info("Left out %d pictures that the run was trained on.", len(unique) - len(new))
 
     cards = _new_cards(run, new, settings.limit)
     for turn, card in enumerate(doubts, start=1):
@@ -51,7 +51,7 @@ def review(run: Run, settings: ReviewSettings) -> Path:
         raise UserError(
             f"--images={settings.pictures.images} holds no new picture that can be read."
         )
-    write_text(output, page.render(run.folder.name, run.class_names, cards, own.split("train")))
+    write_text(output, page.render(run.folder.name, run.class_names, cards, own))
     log.info(
         "Wrote %s, with %d pictures. Open it, save corrections.csv, and then run: python -m "
         "bcn_keras.train --add_to=%s --corrections=corrections.csv --workdir=NEW_RUN",

@@ -43,6 +43,8 @@ def train(given: Flags) -> bool:
     workers, workdir = Workers(make_strategy(job.hardware)), Path(job.workdir).expanduser()
 
     with explained(workers), contextlib.ExitStack() as held:
+        if workers.on_chief(lambda: _began_without_boxes(job)):
+            job = Job.from_values(given := {"boxes": False} | given)
         index = _index_for_dry_run(job) if job.dry_run else gather(job)
         # Before any picture is opened, so that bad flags are refused at once.
         plan = Plan.make(given, situation_of(job, index, workers))
@@ -70,6 +72,15 @@ def train(given: Flags) -> bool:
     return workers.is_chief
 
 
+def _job_so_far(job: Job) -> RunRecord | None:
+    return folder.work_in(Path(job.workdir).expanduser()) if job.workdir else None
+
+
+def _began_without_boxes(job: Job) -> bool:
+    stored = _job_so_far(job)
+    return stored is not None and "boxes" not in stored.request
+
+
 def _index_for_dry_run(job: Job) -> Index:
     try:
         return gather(job)
@@ -90,7 +101,7 @@ def _trainable(index: Index, dataset: DataSettings) -> Index:
 
 def situation_of(job: Job, index: Index, workers: Workers) -> Situation:
     def job_so_far() -> tuple[int, Flags]:
-        stored = folder.work_in(Path(job.workdir).expanduser()) if job.workdir else None
+        stored = _job_so_far(job)
         return (stored.format_version, stored.request) if stored else (0, {})
 
     version, request = workers.on_chief(job_so_far)
@@ -160,7 +171,7 @@ def _run(plan: Plan, index: Index, journal: Journal, record: RunRecord) -> None:
         log.info("Finished after %.0f s. The report is %s.", time.monotonic() - began, report)
 
 
-def _score(run: Run, fitted: Fitted, novel_in_folds: np.ndarray | None) -> Scored:
+def _score(run: Run, fitted: Fitted, novel_in_folds: np.ndarray) -> Scored:
     """On the test split; failing that val, then the folds, then the training pictures."""
     split, start = fitted.index.reported_split(), fitted.start
     part = fitted.index.split(split)
@@ -168,7 +179,7 @@ def _score(run: Run, fitted: Fitted, novel_in_folds: np.ndarray | None) -> Score
         logits = (
             start.estimate().logits * run.record.temperature if start.estimate else folds.logits
         )
-        evidence = map(Evidence, logits, np.asarray(novel_in_folds))
+        evidence = map(Evidence, logits, novel_in_folds)
         return run.judge.score("folds", part.take(np.asarray(folds.rows)), evidence)
     if split == "train":
         log.warning("No picture could be held out: the figures are those of the training pictures.")

@@ -20,7 +20,7 @@ Arrays = TypeVar("Arrays", Novelty, TradeOff)
 
 @dataclasses.dataclass(frozen=True)
 class Trust:
-    """A run of format 1 has neither, and nor has one that held no picture out."""
+    """A run of format 1 has neither, and one that held no picture out has no `trade_off`."""
 
     novelty: Novelty | None = None
     trade_off: TradeOff | None = None

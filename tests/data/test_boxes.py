@@ -35,7 +35,9 @@ def test_each_notation_gives_the_same_box(tmp_path, text):
     assert boxes(tmp_path, text, boxes=False) == [()]
 
 
-@pytest.mark.parametrize("cell", ["1 2 3", "1 2 0 4", "1 2 nan 4", "1 2 3 x", "-9 2 3 4"])
+@pytest.mark.parametrize(
+    "cell", ["1 2 3", "1 2 0 4", "1 2 nan 4", "1 2 3 x", "-9 2 3 4", '"1,010 2 3 4"']
+)
 def test_a_bad_box_is_refused_with_its_line(tmp_path, cell):
     with pytest.raises(UserError, match=r"line 3: the box is .*--boxes=false"):
         boxes(tmp_path, f"path,label,box\na.jpg,cat,1 2 3 4\na.jpg,dog,{cell}")
@@ -107,3 +109,5 @@ def test_its_other_form_has_corners_and_a_broken_file_is_refused(tmp_path):
     assert row.box == (10, 20, 30, 40)
     with pytest.raises(UserError, match="MegaDetector's output, but it lacks 'conf'"):
         detections(tmp_path, [{"file": "a.jpg", "detections": [{}]}])
+    with pytest.raises(UserError, match="the confidence 90, which is no number from 0 to 1"):
+        detections(tmp_path, [{"file": "a.jpg", "detections": [found | {"confidence": 90}]}])

@@ -50,6 +50,7 @@ def test_a_later_file_overrules_and_a_link_is_its_picture(apply, tmp_path):
         ("path,label\n5.jpg,a\n5.jpg,b", "lines 2 and 3 disagree"),
         ("path,label\n5.jpg,", "line 2: the label is empty"),
         ("path,label,action\n5.jpg,a,maybe", "must be keep or discard"),
+        ('path,label\n5.jpg,"a\nb"', "spans several lines"),
         ("5.jpg,a", "needs a header"),
     ],
 )

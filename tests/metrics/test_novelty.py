@@ -94,3 +94,12 @@ def test_the_contrast_is_the_widest_range_of_a_channels_blocks(seed, size):
     pixels, starts = 50 * normal(2, size, size, 3, seed=seed), range(0, size - 3, 4)
     blocks = [pixels[:, y : y + 4, x : x + 4].mean(axis=(1, 2)) for y in starts for x in starts]
     np.testing.assert_allclose(novelty.contrast(pixels), np.ptp(blocks, axis=0).max(axis=1), 1e-4)
+
+
+def test_with_nothing_held_out_only_what_is_far_is_novel():
+    labels = np.repeat(np.arange(8), 20)
+    detector = novelty.fit_untested(Pictures(drawn(labels, 0, 0.5), labels, np.arange(160) % 5))
+    assert (
+        detector.flags(drawn(np.arange(12), 1, 0.5), normal(12, 8), 99).tolist()
+        == [False] * 8 + [True] * 4
+    )

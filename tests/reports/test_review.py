@@ -102,4 +102,4 @@ def test_it_keeps_to_its_limit_and_replaces_only_its_own_page(finished_run, phot
     with pytest.raises(bcn_keras.UserError, match="holds something else"):
         run.review(new, finished_run / "run.json")
     with pytest.raises(bcn_keras.UserError, match="no new picture"):
-        run.review(photos, tmp_path / "page.html")
+        run.review(photos / "train", tmp_path / "page.html")

@@ -34,32 +34,28 @@ def corrected(index: Index, flag: str, image_root: str | None) -> Index:
         for file in files_in(flag)
         for key, label in _read(file, image_root, spelt).items()
     }
-    records, matched, relabelled = [], set(), 0
-    names = {os.path.basename(path) for path, _ in decided}
+    names, records, matched = {os.path.basename(path) for path, _ in decided}, [], {}
     for record in index.records():
         # Following links is slow, so it is done only where that could lead to a match.
         is_near = os.path.basename(record.path) in names or os.path.islink(record.path)
         if is_near and (key := (os.path.realpath(record.path), record.box)) in decided:
-            matched.add(key)
-            if decided[key] not in (record.label, DISCARDED):
-                relabelled += 1
-                records.append(record._replace(label=decided[key], description="", lineage=()))
+            matched[key] = record
             if decided[key] != record.label:
-                continue
-        records.append(record)
-    discarded = len(index) - len(records)
-    added = [
-        Record(path, label, box=box)
-        for (path, box), label in decided.items()
-        if label and (path, box) not in matched
-    ]
+                record = record._replace(label=decided[key], description="", lineage=())
+        if record.label != DISCARDED:
+            records.append(record)
+    relabelled = sum(decided[key] not in (old.label, DISCARDED) for key, old in matched.items())
+    discarded, new = len(index) - len(records), decided.keys() - matched.keys()
+    added = [Record(path, decided[path, box], box=box) for path, box in new if decided[path, box]]
     after = Index.from_records(records + added)
     log.info(
         "The corrections add %d pictures, relabel %d and take out %d.\n%s",
         *(len(added), relabelled, discarded, after.describe()),
     )
-    if new := sorted({*after.class_names} - {*index.class_names}):
-        log.info("New classes: %s.", some(new, 20))
+    if held := sum(old.split != "train" for old in matched.values()):
+        log.warning("%d corrected pictures are in val or test, and are not trained on.", held)
+    if gained := sorted({*after.class_names} - {*index.class_names}):
+        log.info("New classes: %s.", some(gained, 20))
     if lost := sorted({*index.class_names} - {*after.class_names}):
         log.warning("The corrections leave no picture of %s.", some(lost, 20))
     return after
@@ -92,6 +88,8 @@ def _rows(file: Path, locator: Locator) -> Iterator[tuple[int, str, Box, str]]:
         where, is_discarded = f"{file}, line {row[0]}", action.lower() == "discard"
         if action.lower() not in ("", "keep", "discard"):
             raise UserError(f"{where}: the action is {action!r}. It must be keep or discard.")
+        if "\n" in path + label:
+            raise UserError(f"{where}: a path or label spans several lines. Remove the line break.")
         if not (path and (label or is_discarded)):
             raise UserError(
                 f"{where}: the {'label' if path else 'path'} is empty. Fill it in, remove the "

@@ -1,5 +1,6 @@
 """MegaDetector's JSON: where in each camera-trap picture something is."""
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ def read(path: Path, min_confidence: float | None) -> list[Listed] | None:
     try:
         detector = (whole.get("info") or {}).get("detector_metadata") or {}
         if min_confidence is None:
-            min_confidence = float(detector.get("typical_detection_threshold", MIN_CONFIDENCE))
+            min_confidence = _share(detector.get("typical_detection_threshold", MIN_CONFIDENCE))
         names = whole.get("detection_categories") or CATEGORIES
         rows = [row for image in images for row in _rows(image, names, min_confidence)]
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -65,4 +66,11 @@ def _rows(image: dict[str, Any], names: dict[str, str], min_confidence: float) -
 
 
 def _confidence(detection: dict[str, Any]) -> float:
-    return float(detection["confidence" if "confidence" in detection else "conf"])
+    return _share(detection["confidence" if "confidence" in detection else "conf"])
+
+
+def _share(value: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if 0 <= float(value) <= 1:
+            return float(value)
+    raise ValueError(f"it has the confidence {value!r}, which is no number from 0 to 1")
