@@ -19,6 +19,11 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """The manual's tests are the longest. At the end they would leave the other worker idle."""
+    items.sort(key=lambda item: item.path.parent.name != "tests")
+
+
 def pytest_collection_finish():
     """Each full collection would walk all of TensorFlow's modules again."""
     gc.freeze()

@@ -61,7 +61,6 @@ class ImagesSettings(Options):
     )
     path_column: str | None = option(None, "A CSV's column of paths, if it has an unusual name.")
     image_root: str | None = option(None, IMAGE_ROOT_HELP)
-    group_column: str | None = option(None, "Its column that marks one subject or burst, likewise.")
     boxes: bool = option(True, BOXES_HELP)
     min_confidence: float | None = option(
         None, "MegaDetector's boxes below this are left out. Default: its file's, or 0.2.", 0, 1

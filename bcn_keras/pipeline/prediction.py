@@ -21,7 +21,8 @@ VERDICTS = ("unsure", "error", "novel", "parent", "parent_score")
 
 def predict(run: Run, settings: PredictSettings) -> None:
     """A stopped job goes on, for as long as its model and pictures are the same."""
-    output, pictures = Path(settings.output).expanduser(), list_images(settings.pictures)
+    output = Path(settings.output).expanduser()
+    pictures = list_images(settings.pictures, settings.group_column)
     require_replaceable(output, f"path,{RANKED_MARK},unsure,error", named_in(settings.pictures))
     top_k, precision = min(settings.top_k, len(run.class_names)), settings.target_precision
     groups = _groups(pictures) if settings.per_group else [[each] for each in pictures]

@@ -105,6 +105,7 @@ class PredictSettings(Options):
     per_group: bool = option(
         False, "One answer for the pictures of each group in a list, or else of each folder."
     )
+    group_column: str | None = option(None, "The list's column of groups, if it has another name.")
 
     pictures: ImagesSettings = field(default_factory=ImagesSettings)
 

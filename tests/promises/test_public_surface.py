@@ -1,6 +1,6 @@
 """Programs written against a release keep working, so the public surface may only grow.
 
-`surface.txt` is today's, and `format_1/surface.txt` the first release's.
+`surface.txt` is today's, and each `format_N/surface.txt` that of a release.
 """
 
 import dataclasses
@@ -8,6 +8,7 @@ import inspect
 import re
 from pathlib import Path
 
+import pytest
 import tensorflow as tf
 
 import bcn_keras
@@ -70,10 +71,11 @@ def covers(new, old):
     return re.fullmatch(re.escape(start) + r"(, \w+=[^,]+)*" + re.escape(end), new)
 
 
-def test_all_of_the_released_surface_is_kept():
+@pytest.mark.parametrize("release", ["format_1", "format_2"])
+def test_all_of_the_released_surface_is_kept(release):
     today, released = (
         (Path(__file__).parent / name).read_text().splitlines()
-        for name in ("surface.txt", "format_1/surface.txt")
+        for name in ("surface.txt", f"{release}/surface.txt")
     )
     assert [old for old in released if not any(covers(new, old) for new in today)] == []
     assert covers("f(a=1, **kwargs)", "f(**kwargs)")

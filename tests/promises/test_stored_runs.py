@@ -1,7 +1,8 @@
-"""What users stored opens in every later release. Never make `format_1/` again: add to it.
+"""What users stored opens in every later release. Never make a `format_N/` again: add to it.
 
-It holds drawn photos, a tiny random transformer, a finished run, a run that was stopped in its
-full stage, a model of every public layer, and the answers that each gave when it was written.
+The first holds drawn photos, a tiny random transformer, a finished run, a run that was stopped in
+its full stage, a model of every public layer, and the answers that each gave when it was written.
+The second holds a run on those photos with parents, a box and corrections, and its answers.
 """
 
 import runpy
@@ -16,6 +17,7 @@ import bcn_keras
 from bcn_keras.cli import flags
 from bcn_keras.pipeline import training
 from bcn_keras.recipe.settings import TrainSettings
+from bcn_keras.runs import own_data
 from tests.helpers import draw, normal, python, read_csv, read_json
 
 STORED = Path(__file__).absolute().with_name("format_1")
@@ -85,3 +87,24 @@ def test_a_finished_run_leaves_novel_empty_and_joins_the_loop(answers, caplog):
     shutil.copytree("new", "photos/train", dirs_exist_ok=True)
     more = bcn_keras.fit("photos", "more", add_to="finished")
     assert more.class_names == ["blue", "gold", "green", "red"]
+
+
+def test_a_run_of_format_2_gives_all_its_answers(answers):
+    run = bcn_keras.open_run(shutil.copytree(STORED.with_name("format_2") / "finished", "second"))
+    for precision, expected in read_json(STORED.with_name("format_2") / "answers.json").items():
+        pictures = [*sorted(Path("photos").glob("*/*/*.png")), np.zeros((9, 9))]
+        for answer, stored in zip(
+            run.predict(pictures, target_precision=float(precision)), expected, strict=True
+        ):
+            given = answer.label, answer.score, answer.unsure, answer.novel, answer.parent
+            assert list(given) == pytest.approx(stored, abs=1e-3)
+    assert own_data.read(run).counts().tolist() == run.record.class_counts
+
+
+def test_a_job_that_began_on_whole_pictures_is_still_that_job(answers, caplog):
+    rows = (f"{x},{x.parent.name},{x.parts[1]},0 0 2 2" for x in Path("photos").glob("*/*/*.png"))
+    Path("boxes.csv").write_text("\n".join(["path,label,split,box", *rows]))
+    given = flags.parse(TrainSettings, ["--flagfile=finished/run.flags", "--workdir=finished"])
+    with caplog.at_level("INFO", "bcn_keras"):
+        training.train(given | {"data": "boxes.csv", "backbone": "backbone"})
+    assert "already finished" in caplog.text

@@ -139,7 +139,7 @@ def test_every_flag_is_always_read_or_says_what_it_needs():
         *("dry_run", "image_size", "framing", "crop_fraction", "backbone", "weights", "mirror"),
         *("head", "gaspp", "start", "head_epochs", "epochs", "cache_features", "rebalance"),
         *("prior_correction", "target_precision", "strategy", "cpu_replicas"),
-        *("second_backbone", "adapter_rank"),
+        *("second_backbone", "adapter_rank", "add_to", "corrections"),
     }
     of_data = TrainSettings().dataset.values().keys()
     assert conditional | always | of_data == TrainSettings().values().keys()

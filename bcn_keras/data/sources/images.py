@@ -20,14 +20,16 @@ TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".list", ".lst")
 LIST_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".jsonl", ".json")
 
 
-def list_images(settings: ImagesSettings) -> list[Listed]:
+def list_images(settings: ImagesSettings, group_column: str | None = None) -> list[Listed]:
     """In the order given. A name that holds a comma or a star is taken as it is."""
     if not settings.images:
         raise UserError(
             "--images is missing. Give it pictures, a folder, or a file that lists them."
         )
     named = named_in(settings)
-    pictures = [picture for each in named for picture in _pictures_in(Path(each), settings)]
+    pictures = [
+        picture for each in named for picture in _pictures_in(Path(each), settings, group_column)
+    ]
     if not pictures:
         raise UserError(f"--images={settings.images} holds no pictures.")
     if len(named) == 1 and not os.path.exists(named[0]):
@@ -48,20 +50,22 @@ def _matches(pattern: str) -> list[str]:
     return sorted(glob.glob(pattern, recursive=True)) or [pattern]
 
 
-def _pictures_in(path: Path, settings: ImagesSettings) -> list[Listed]:
+def _pictures_in(path: Path, settings: ImagesSettings, group_column: str | None) -> list[Listed]:
     if os.path.isdir(path):
         files = list(find_files(path))
         name_passed_over(files, path)
         return [Listed(str(file)) for file in files if is_picture_name(file.name)]
     if os.path.isfile(path) and path.suffix.lower() in LIST_SUFFIXES:
         locator = Locator(picture_folder(settings.image_root, path.parent))
-        listed = _listed(path, settings, locator)
+        listed = _listed(path, settings, group_column, locator)
         found = locator.locate(path, [each.path for each in listed], [None] * len(listed))
         return [dataclasses.replace(x, path=file) for x, file in zip(listed, found, strict=True)]
     return [Listed(str(path))]
 
 
-def _listed(path: Path, settings: ImagesSettings, locator: Locator) -> list[Listed]:
+def _listed(
+    path: Path, settings: ImagesSettings, group_column: str | None, locator: Locator
+) -> list[Listed]:
     """The pictures of a file that has one on each line, a column of them, or detections."""
     if path.suffix.lower() in TEXT_SUFFIXES:
         lines = [line.strip() for line in read_text(path).splitlines() if line.strip()]
@@ -71,7 +75,7 @@ def _listed(path: Path, settings: ImagesSettings, locator: Locator) -> list[List
         found := megadetector.read(path, settings.min_confidence)
     ):
         return found
-    named = {"path": settings.path_column, "group": settings.group_column}
+    named = {"path": settings.path_column, "group": group_column}
     table = find_table(path, named, locator)
     roles, boxes = (
         find_columns(table, named, locator).roles,
