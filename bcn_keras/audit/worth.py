@@ -50,7 +50,7 @@ def in_order(pool: Pool, counts: np.ndarray, limit: int, radius: float) -> tuple
 
 
 def _worth(pool: Pool, counts: np.ndarray, novel_so_far: int) -> np.ndarray:
-    doubt = 1 - pool.scores[:, 0] + pool.scores[:, 1]
+    doubt = np.sqrt((1 - pool.scores[:, 0] + pool.scores[:, 1]).clip(0))
     rarity = (pool.scores / counts[pool.classes]).sum(axis=1) / pool.scores.sum(axis=1)
     return np.maximum(doubt * rarity, pool.novel / (1 + novel_so_far / NOVEL_PER_HALVING))
 

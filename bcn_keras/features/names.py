@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -30,13 +31,20 @@ def class_vectors(
     assert spec.embed_texts
     described = zip(names, descriptions or [""] * len(names), strict=True)
     texts = [printable(description or caption(name)) for name, description in described]
-    key = hashlib.sha256(repr((spec.weights, spec.config, texts)).encode()).hexdigest()[:16]
-    path = cache_folder("names") / f"{key}.npy"
-    if spec.weights.revision and path.exists():  # Other weights may have changed since.
-        return np.load(path)
-    with spec.weights.loading():
-        vectors = spec.embed_texts(spec, texts)
-    vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
-    with atomic(path) as draft:
-        np.save(draft, vectors)
-    return vectors
+    paths = {text: _place(spec, text) for text in texts}
+    # Weights without a revision may have changed since.
+    vectors = {t: np.load(p) for t, p in paths.items() if spec.weights.revision and p.exists()}
+    if new := [text for text in paths if text not in vectors]:
+        with spec.weights.loading():
+            embedded = spec.embed_texts(spec, new)
+        for text, vector in zip(new, embedded, strict=True):
+            vectors[text] = (vector / np.linalg.norm(vector)).astype(np.float32)
+            with atomic(paths[text]) as draft:
+                np.save(draft, vectors[text])
+    return np.stack([vectors[text] for text in texts])
+
+
+def _place(spec: BackboneSpec, text: str) -> Path:
+    """One file for each text, so that an added class costs only its own."""
+    key = hashlib.sha256(repr((spec.weights, spec.config, text)).encode()).hexdigest()[:16]
+    return cache_folder("names") / f"{key}.npy"
