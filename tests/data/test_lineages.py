@@ -22,6 +22,8 @@ def table(folder, header, row):
 
 def test_nested_folders_with_or_without_a_table(tmp_path):
     files = {f"{s}/{'/'.join(TREE[x])}/{x}/1.jpg": x for x in TREE for s in ("train", "test")}
+    files["test/Felidae/cat/2.jpg"] = "cat"  # As in the Grocery Store Dataset, a level is missing.
+    del files["test/Felidae/Felis/cat/1.jpg"]
     assert lineages(write(tmp_path, files)) == TREE
     rows = "\n".join(f"{file},{name}" for file, name in files.items())
     assert lineages(put(tmp_path / "x.csv", f"path,label\n{rows}")) == TREE

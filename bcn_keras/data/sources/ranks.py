@@ -18,7 +18,7 @@ RANKS = (
 )
 AMBIGUOUS = {"class", "order"}  # Without other ranks, they are a label's number and a sequence.
 NO_NAME = ("", "na", "n/a", "nan", "none", "null", "unknown", "-")
-MAX_EXTRA_PARENTS = 0.2  # For each class. A column with more says something about pictures.
+MAX_EXTRA_PARENTS = 0.2  # For each class. With more, they are the pictures' places or days.
 INATURALIST_2021 = re.compile(r"\d{5}_((?:[A-Z][^_]*_){6})[^_]+")
 
 
@@ -43,18 +43,24 @@ def of_folders(folders: Sequence[str]) -> Lineage:
 def with_folders(records: list[Record]) -> list[Record]:
     """Where a table's pictures lie in nested class folders, those give the lineages."""
     places = {(os.path.dirname(record.path), record.label) for record in records}
-    if any(class_name(os.path.basename(folder)) != label for folder, label in places):
+    named = {place for place in places if class_name(os.path.basename(place[0])) == place[1]}
+    if 2 * len(named) <= len(places):
         return records
     try:
-        above = os.path.commonpath([os.path.dirname(folder) for folder, _ in places])
+        above = os.path.commonpath([os.path.dirname(folder) for folder, _ in named])
     except ValueError:  # They lie on several drives.
         return records
-    claims = {
-        (label, of_folders(Path(folder).relative_to(above).parts)) for folder, label in places
-    }
-    if len(lineages := dict(claims)) < len(claims):  # The outer folders are places or days.
+    lineages = {place: of_folders(Path(place[0]).relative_to(above).parts) for place in named}
+    if not _go_with_classes({(label, lineage) for (_, label), lineage in lineages.items()}):
         return records
-    return [record._replace(lineage=lineages[record.label]) for record in records]
+    return [
+        r._replace(lineage=lineages.get((os.path.dirname(r.path), r.label), ())) for r in records
+    ]
+
+
+def _go_with_classes(claims: Collection[tuple[str, object]]) -> bool:
+    """Whether the (label, parent) pairs give a class one parent, but for a few slips."""
+    return len(claims) <= (1 + MAX_EXTRA_PARENTS) * len(dict(claims)) + 1
 
 
 def find_rank_columns(
@@ -75,7 +81,6 @@ def find_rank_columns(
 
     def goes_with_class(column: int) -> bool:
         every = set(zip(labels, table.column(column), strict=True))
-        pairs = [pair for pair in every if lineage_of(pair[1:])]
-        return len(pairs) <= (1 + MAX_EXTRA_PARENTS) * len(dict(pairs)) + 1
+        return _go_with_classes([pair for pair in every if lineage_of(pair[1:])])
 
     return [found[rank] for rank in RANKS if rank in found and goes_with_class(found[rank])]
