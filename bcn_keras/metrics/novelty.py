@@ -90,10 +90,13 @@ class Novelty(NamedTuple):
         lengths = xp.sum(x * x, axis=1, keepdims=True) + np.square(self.means).sum(axis=0)
         return (lengths - 2 * xp.matmul(x, self.means)) * self.scales
 
-    def flags(self, vectors: Array, logits: Array, contrasts: Array, xp: ModuleType = np) -> Array:
+    def flags(
+        self, vectors: Array, logits: Array, contrasts: Array, xp: ModuleType = np
+    ) -> tuple[Array, Array]:
+        """Which pictures are novel, and which of those are foreign: blank, or out of reach."""
         nearest = xp.min(self.distances(vectors, xp), axis=1)
-        is_unlike = self.scores(nearest, logits, xp) > float(self.threshold)
-        return is_unlike | (nearest > float(self.reach)) | (contrasts < float(self.blank_below))
+        foreign = (nearest > float(self.reach)) | (contrasts < float(self.blank_below))
+        return foreign | (self.scores(nearest, logits, xp) > float(self.threshold)), foreign
 
     def scores(self, nearest: Array, logits: Array, xp: ModuleType = np) -> Array:
         return nearest - float(self.logit_weight) * xp.max(logits, axis=1)

@@ -12,10 +12,11 @@ LOWEST_PARENT_SCORE = 0.5
 
 
 class Thresholds(NamedTuple):
-    """The scores that a class, and a parent in its place, must reach."""
+    """The scores that a class must reach, a parent in its place, and a novel picture's parent."""
 
     unsure_below: float
     parent_from: float
+    novel_parent_from: float
 
 
 class TradeOff(NamedTuple):
@@ -48,7 +49,9 @@ class TradeOff(NamedTuple):
         unsure = TradeOff(*(part[self.scores[:, 0] < unsure_below] for part in self))
         candidates = sorted({*np.arange(LOWEST_PARENT_SCORE, 1, 0.01).round(2).tolist(), precision})
         enough = (score for score in candidates if unsure._parents_reach(precision, score))
-        return Thresholds(unsure_below, next(enough, 1.0))
+        parent_from = next(enough, 1.0)
+        # The held-out pictures are of known classes, so for a new one they earn no lower score.
+        return Thresholds(unsure_below, parent_from, max(parent_from, precision))
 
     def _parents_reach(self, precision: float, least: float) -> bool:
         reaching = self.scores[:, 1:] >= least

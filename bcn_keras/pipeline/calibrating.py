@@ -52,8 +52,8 @@ def calibrate(fitted: Fitted, record: RunRecord) -> Calibrated:
         detector, novel = novelty.fit(known, tested, held_out)
     else:
         log.info("No pictures were held out, so the scores are not calibrated.")
-        record, trade_off = dataclasses.replace(record, parent_from=precision), None
-        detector, novel = novelty.fit_untested(known), np.zeros(0, bool)
+        record = dataclasses.replace(record, parent_from=precision, novel_parent_from=precision)
+        detector, novel, trade_off = novelty.fit_untested(known), np.zeros(0, bool), None
     radius = near_duplicate_radius(detector.centred(known.vectors), known.labels)
     record = dataclasses.replace(record, knows_novel=True, near_duplicate_radius=radius)
     return Calibrated(record, Trust(detector.sparing(_contrasts(fitted, train)), trade_off), novel)

@@ -52,10 +52,11 @@ class Prediction:
 
 
 class Evidence(NamedTuple):
-    """One picture's logits, and whether it is novel."""
+    """One picture's logits, whether it is novel, and whether so much that it has no parent."""
 
     logits: np.ndarray
     novel: bool | None
+    foreign: bool = False
 
 
 def pooled(views: Sequence[Evidence]) -> Evidence:
@@ -65,7 +66,8 @@ def pooled(views: Sequence[Evidence]) -> Evidence:
     """
     familiar = [view.logits for view in views if not view.novel]
     logits = np.mean(familiar or [view.logits for view in views], axis=0)
-    return Evidence(logits, None if views[0].novel is None else 2 * len(familiar) < len(views))
+    novel = None if views[0].novel is None else 2 * len(familiar) < len(views)
+    return Evidence(logits, novel, not familiar and any(view.foreign for view in views))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +88,7 @@ class Judge:
         if self.trust.trade_off:
             thresholds = self.trust.trade_off.thresholds(precision)
         else:
-            thresholds = Thresholds(precision, precision)
+            thresholds = Thresholds(precision, precision, precision)
             log.warning(
                 "This run kept no held-out answers, so scores below %g are unsure.", precision
             )
@@ -99,8 +101,8 @@ class Judge:
         logits, contrast = outputs["logits"], outputs.get("contrast", np.inf)
         if not (novelty := self.trust.novelty):
             return Evidence(logits, None)
-        [is_novel] = novelty.flags(outputs["vector"][None], logits[None], contrast)
-        return Evidence(logits, bool(is_novel))
+        [is_novel], [is_foreign] = novelty.flags(outputs["vector"][None], logits[None], contrast)
+        return Evidence(logits, bool(is_novel), bool(is_foreign))
 
     def answer(
         self, name: str, views: Sequence[Outputs | UnreadableError], top_k: int
@@ -143,12 +145,15 @@ class Judge:
         )
 
     def _parent(self, evidence: Evidence) -> tuple[int, float | None]:
-        """Its level and score. A novel picture's scores mean nothing, so it gets none."""
-        if evidence.novel or not self.hierarchy.names:
+        """Its level and score."""
+        if evidence.foreign or not self.hierarchy.names:
             return NO_PARENT, None
-        probabilities = scipy.special.softmax(evidence.logits / self.record.temperature)
-        is_sure = probabilities.max() >= self.record.unsure_below  # Then so is every parent.
+        record = self.record
+        probabilities = scipy.special.softmax(evidence.logits / record.temperature)
+        # A sure answer's parent is right whenever the answer is.
+        least = 0.0 if probabilities.max() >= record.unsure_below else record.parent_from
+        least = record.novel_parent_from if evidence.novel else least
         for level, score in enumerate(self.hierarchy.scores(probabilities).tolist()):
-            if score and (is_sure or score >= self.record.parent_from):
+            if score and score >= least:
                 return level, score
         return NO_PARENT, None

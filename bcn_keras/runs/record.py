@@ -42,6 +42,7 @@ class RunRecord:
     unsure_below: float = 0.5
     calibrated_on: str | None = None
     parent_from: float = 0.95
+    novel_parent_from: float = 0.95
     knows_novel: bool = False
     near_duplicate_radius: float = 0.25
     precision: str = "float32"

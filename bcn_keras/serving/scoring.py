@@ -31,7 +31,7 @@ class _Verdicts(keras.Layer):
         is_low = ops.max(scores, axis=1) < record.unsure_below
         if not novelty:
             return {"scores": scores, "unsure": is_low}
-        novel = novelty.flags(
+        novel, _ = novelty.flags(
             outputs["vector"], outputs["logits"], contrast(outputs["pixels"], ops), ops
         )
         return {"scores": scores, "unsure": ops.logical_or(is_low, novel), "novel": novel}

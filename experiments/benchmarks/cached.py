@@ -96,7 +96,7 @@ class Cached:
             logits / fit_temperature(held_out),
             detector.centred(vectors),
         )
-        return Answers(calibrated, novel, detector.flags(vectors, logits, np.inf), directions)
+        return Answers(calibrated, novel, detector.flags(vectors, logits, np.inf)[0], directions)
 
     def _reader(self, own: np.ndarray) -> Reader:
         return lambda rows: [{name: part[own[rows]] for name, part in self.parts.items()}]

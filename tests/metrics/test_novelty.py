@@ -52,8 +52,8 @@ def test_it_keeps_known_pictures_and_catches_new_classes_at_a_fixed_size():
     detector, held_out_flags = fitted(per_class=60, spread=1.3)
     known, new = (drawn(np.repeat(classes, 200), 1, 1.3) for classes in (range(8), range(8, 12)))
     assert held_out_flags.mean() == pytest.approx(0.05, abs=0.005)
-    assert detector.flags(known, logits_of(known), 99).mean() == pytest.approx(0.05, abs=0.025)
-    assert detector.flags(new, logits_of(new), 99).mean() > 0.8
+    assert detector.flags(known, logits_of(known), 99)[0].mean() == pytest.approx(0.05, abs=0.025)
+    assert detector.flags(new, logits_of(new), 99)[0].mean() > 0.8
     assert list(map(np.shape, detector)) == list(map(np.shape, fitted(per_class=5)[0]))
 
 
@@ -64,7 +64,7 @@ def test_where_held_out_classes_lie_far_off_no_known_picture_is_marked():
 def test_copies_of_one_picture_for_each_class_break_nothing():
     detector, flags = fitted(per_class=5, spread=0)
     new = drawn(np.arange(8, 12), 0, 0)
-    assert detector.flags(new, logits_of(new), 99).all()
+    assert detector.flags(new, logits_of(new), 99)[0].all()
     assert not flags.any()
 
 
@@ -81,8 +81,12 @@ def test_no_logit_excuses_a_far_picture_and_a_blank_is_novel_unless_a_class_is_a
     detector = fitted(per_class=20, spread=0.5)[0]._replace(logit_weight=1.0)
     vectors, logits = drawn(np.array([0, 0, 11]), 1, 0.5), np.full((3, 8), 1e3)
     contrasts = np.array([99, 3, 99])
-    assert detector.sparing([40]).flags(vectors, logits, contrasts).tolist() == [False, True, True]
-    assert detector.sparing([40, 0]).flags(vectors, logits, contrasts).tolist() == [
+    assert detector.sparing([40]).flags(vectors, logits, contrasts)[0].tolist() == [
+        False,
+        True,
+        True,
+    ]
+    assert detector.sparing([40, 0]).flags(vectors, logits, contrasts)[0].tolist() == [
         False,
         False,
         True,
@@ -100,6 +104,6 @@ def test_with_nothing_held_out_only_what_is_far_is_novel():
     labels = np.repeat(np.arange(8), 20)
     detector = novelty.fit_untested(Pictures(drawn(labels, 0, 0.5), labels, np.arange(160) % 5))
     assert (
-        detector.flags(drawn(np.arange(12), 1, 0.5), normal(12, 8), 99).tolist()
+        detector.flags(drawn(np.arange(12), 1, 0.5), normal(12, 8), 99)[0].tolist()
         == [False] * 8 + [True] * 4
     )

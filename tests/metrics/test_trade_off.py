@@ -52,7 +52,10 @@ def test_the_parents_of_unsure_answers_reach_the_precision_on_other_pictures(pre
         noise = np.random.default_rng(seed + 9).gumbel(size=logits.shape)
         return trade_off(logits, (logits + noise).argmax(axis=1), LINEAGES)
 
-    (unsure_below, parent_from), (scores, right, _) = answers(0).thresholds(precision), answers(1)
+    (unsure_below, parent_from, _), (scores, right, _) = (
+        answers(0).thresholds(precision),
+        answers(1),
+    )
     given = [
         next((bool(r) for s, r in zip(own[1:], true[1:], strict=True) if s >= parent_from), None)
         for own, true in zip(scores, right, strict=True)

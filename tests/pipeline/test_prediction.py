@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -10,6 +11,7 @@ from bcn_keras.data import in_memory
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources import read_index
 from bcn_keras.errors import UserError
+from bcn_keras.runs.judge import Evidence
 from tests.helpers import COLOURS, draw, read_csv
 
 
@@ -166,6 +168,9 @@ def test_twins_get_their_parent_and_the_precision_changes_without_training(train
     for each in twins:
         assert (each.parent, each.parent_score) == ("warm", pytest.approx(sum(each.scores[:2])))
     assert run.metrics["parent_precision"] == 1
+    warm = np.array([0, 0, 9, 9]) * run.record.temperature
+    evidence = [Evidence(warm, True), Evidence(warm / 9, True), Evidence(warm, True, foreign=True)]
+    assert [run.judge._parent(each)[0] for each in evidence] == [0, -1, -1]
 
     rows = predict(run.folder, tmp_path / "data/test", tmp_path / "out.csv", target_precision=0.5)
     assert [row["unsure"] for row in rows] == [row["novel"] for row in rows]
