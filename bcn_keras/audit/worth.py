@@ -37,22 +37,23 @@ def in_order(pool: Pool, counts: np.ndarray, limit: int, radius: float) -> tuple
         part, left = Pool(*(each[rows] for each in pool)), np.ones(len(rows), bool)
         gaps = _gaps(part.directions, pool.directions[picked])
         while len(picked) < limit:
-            twins += np.count_nonzero(left & (gaps <= radius))
+            twins += int(np.sum(left & (gaps <= radius)))
             if not (left := left & (gaps > radius)).any():
                 break
-            worth = _worth(part, counts, np.count_nonzero(pool.novel[picked])) * gaps
+            worth = _worth(part, counts, int(pool.novel[picked].sum())) * gaps
             best = int(np.where(left, worth, -1).argmax())
             picked.append(int(rows[best]))
             counts[part.classes[best]] += part.scores[best] * ~part.novel[best]
             left[best] = False
             gaps = np.minimum(gaps, _gaps(part.directions, part.directions[best, None]))
-    return picked, int(twins)
+    return picked, twins
 
 
 def _worth(pool: Pool, counts: np.ndarray, novel_so_far: int) -> np.ndarray:
     doubt = np.sqrt((1 - pool.scores[:, 0] + pool.scores[:, 1]).clip(0))
-    rarity = (pool.scores / counts[pool.classes]).sum(axis=1) / pool.scores.sum(axis=1)
-    return np.maximum(doubt * rarity, pool.novel / (1 + novel_so_far / NOVEL_PER_HALVING))
+    # Over the best few alone, so a picture that could be anything counts for little.
+    rarity = (pool.scores / counts[pool.classes]).sum(axis=1)
+    return np.maximum(doubt * rarity, pool.novel * 0.5 ** (novel_so_far / NOVEL_PER_HALVING))
 
 
 def _gaps(directions: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -26,6 +26,9 @@ class Hierarchy:
         levels = max(map(len, rows), default=0)
         self.ancestors = np.array([row + [NO_PARENT] * (levels - len(row)) for row in rows], int)
 
+    def parent(self, label: int, level: int) -> str | None:
+        return None if level == NO_PARENT else self.names[self.ancestors[label, level]]
+
     def scores(self, probabilities: np.ndarray) -> np.ndarray:
         """Those of the best class's `ancestors`, from one picture's. `NO_PARENT` scores 0."""
         own = self.ancestors[probabilities.argmax()]

@@ -9,7 +9,7 @@ from bcn_keras.console import log, some
 from bcn_keras.data.index import Index, Record
 from bcn_keras.data.lineages import grafted
 from bcn_keras.data.settings import DataSettings
-from bcn_keras.data.sources import read_index
+from bcn_keras.data.sources import label_files, read_index
 from bcn_keras.data.sources.corrections import corrected
 from bcn_keras.data.sources.names import is_container, speller
 from bcn_keras.data.sources.walk import find_files, is_picture_name
@@ -45,7 +45,8 @@ def _with_old(run: Run, job: Job) -> Index:
         old = own_data.read(run)
     except UserError as error:
         old, problem = Index.from_records([]), f"Its data cannot be read: {error}"
-    old = old.take(np.array([os.path.exists(path) for path in old.paths], bool))
+    is_there = np.array([os.path.exists(path) for path in old.paths], bool)
+    old, gone = old.take(is_there), old.paths[~is_there].tolist()
     new = _fitted_to(_new_records(job.dataset), old, run) if job.dataset.data else []
     listed = {(os.path.realpath(record.path), record.box) for record in new}
     kept = [r for r in old.records() if (os.path.realpath(r.path), r.box) not in listed]
@@ -56,6 +57,8 @@ def _with_old(run: Run, job: Job) -> Index:
             f"--add_to={job.add_to} needs that run's own pictures, and finds none of {some(lost)}. "
             f"{problem} Put them back, or give a --data that has the old classes too."
         )
+    if gone:
+        log.warning("%d of the old run's pictures are gone: %s.", len(gone), some(gone))
     index = Index.from_records(kept + new)
     if new:
         added = sorted({*index.class_names} - {*run.class_names})
@@ -64,12 +67,15 @@ def _with_old(run: Run, job: Job) -> Index:
 
 
 def _new_records(dataset: DataSettings) -> list[Record]:
-    """A folder with nothing in it but pictures is one class, named after it."""
+    """A folder of pictures with no folders or labels in it is one class, named after it."""
     folder = Path(dataset.data).expanduser().absolute()
     files = list(find_files(folder)) if folder.is_dir() and not is_container(folder.name) else []
-    if files and all(file.parent == folder and is_picture_name(file.name) for file in files):
-        log.info("Read %s as %d pictures of the class %s.", dataset.data, len(files), folder.name)
-        return [Record(str(file), folder.name) for file in files]
+    is_plain = all(
+        x.parent == folder and x.suffix.lower() not in label_files.SUFFIXES for x in files
+    )
+    if is_plain and (pictures := [file for file in files if is_picture_name(file.name)]):
+        log.info("Read %s as %d pictures of the class %s.", folder, len(pictures), folder.name)
+        return [Record(str(file), folder.name) for file in pictures]
     return read_index(dataset).records()
 
 

@@ -95,10 +95,8 @@ def _new_cards(run: Run, pictures: list[Listed], limit: int) -> list[Card]:
         )
     if not answered:
         return []
-    numbers, counts = (
-        {name: i for i, name in enumerate(run.class_names)},
-        np.array(run.record.class_counts),
-    )
+    numbers = {name: i for i, name in enumerate(run.class_names)}
+    counts, radius = np.array(run.record.class_counts), run.record.near_duplicate_radius
     novelty = run.judge.trust.novelty
     pool = worth.Pool(
         (novelty.centred if novelty else centred_directions)(np.stack(vectors)),
@@ -106,9 +104,7 @@ def _new_cards(run: Run, pictures: list[Listed], limit: int) -> list[Card]:
         np.array([answer.scores for _, answer in answered]),
         np.array([bool(answer.novel) for _, answer in answered]),
     )
-    order, twins = worth.in_order(
-        pool, counts, limit, max(run.record.near_duplicate_radius, ROUNDING)
-    )
+    order, twins = worth.in_order(pool, counts, limit, max(radius, ROUNDING))
     if twins:
         log.info("Left out %d near-duplicates of pictures on the page.", twins)
     is_rare = counts[pool.classes[:, 0]] < run.record.thresholds[0]

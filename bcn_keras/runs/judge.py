@@ -120,9 +120,7 @@ class Judge:
             scores=tuple(scores.tolist()),
             unsure=bool(evidence.novel or scores[0] < self.record.unsure_below),
             novel=evidence.novel,
-            parent=self.hierarchy.names[self.hierarchy.ancestors[classes[0], level]]
-            if parent_score
-            else None,
+            parent=self.hierarchy.parent(classes[0], level),
             parent_score=parent_score,
         )
 

@@ -64,6 +64,7 @@ def test_adding_keeps_every_class_and_choice_however_often(finished_run, tmp_pat
     monkeypatch.setattr(results, "render", lambda *_: "")
     gold = [draw(tmp_path / f"gold/{number}.jpg", (230, 200, 0), number) for number in range(5)]
     asked = shutil.move(gold[4], tmp_path), shutil.move(gold[3], tmp_path)
+    (tmp_path / "gold/Thumbs.db").touch()
     old = bcn_keras.open_run(finished_run)
     run = bcn_keras.fit(tmp_path / "gold", tmp_path / "second", add_to=finished_run)
     assert run.record.class_counts == [24, 3, 10, 4]
