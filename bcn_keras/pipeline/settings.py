@@ -116,7 +116,7 @@ class ReviewSettings(Options):
 
     workdir: str = option("", "The run folder.")
     output: str = option("review.html", "The page to write, or a folder for review.html.")
-    limit: int = option(2000, "The most pictures to show. Each adds about 20 kB.", 1, 10_000)
+    limit: int = option(2000, "The most pictures to show. Each adds about 30 kB.", 1, 10_000)
 
     pictures: ImagesSettings = field(default_factory=ImagesSettings)
 

@@ -104,7 +104,9 @@ def errors_after_doubling(trial: Trial, spec: SearchSpec, examples: Examples) ->
     with showing_progress(False):
         alone = dataclasses.replace(spec, candidates=(trial.candidate,))
         [half] = cross_validate(alone, examples, halved=True)
-    return min(trial.brier_score / max(half.brier_score, 1e-12), 1.0)
+    # The Brier score falls by about as much as the share of errors does, and far less noisily.
+    errors = max(1 - trial.held_out.accuracy(), trial.brier_score / 2, 1e-6)
+    return errors / (errors + max(half.brier_score - trial.brier_score, 0))
 
 
 def solve(candidate: Candidate, examples: Examples, other_views: Sequence[Design] = ()) -> Linear:

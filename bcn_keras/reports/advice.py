@@ -48,7 +48,8 @@ def _more_pictures(record: RunRecord, metrics: dict[str, Any]) -> str:
         return advice
     if (gain := 100 * (1 - left) * (1 - metrics["balanced_accuracy"])) < 0.5:
         return f"{advice} But twice as many of every class would add under half a point."
-    return f"{advice} Twice as many of every class would add roughly {gain:.1f} points."
+    points = f"{gain:.0f} points" if gain >= 1.5 else "one point"
+    return f"{advice} Twice as many of every class would add roughly {points}."
 
 
 def _pairs(scored: Scored) -> str:

@@ -128,3 +128,14 @@ def test_halving_keeps_every_class_and_the_same_test_rows():
             np.bincount(labels[half]).tolist() == np.ceil(np.bincount(labels[train]) / 2).tolist()
         )
         assert len({*folds[half[labels[half] == 0]]}) == 2
+
+
+def test_doubling_pays_where_pictures_are_scarce_and_not_where_they_say_nothing():
+    def errors_left(signal):
+        labels = np.repeat(np.arange(10), 20)
+        vectors = signal * normal(10, 200, seed=1)[labels] + normal(200, 200)
+        examples = examples_of({"vector": vectors}, labels=labels)
+        [trial] = search.cross_validate(spec := search.SearchSpec((ridge(),)), examples)
+        return search.errors_after_doubling(trial, spec, examples)
+
+    assert errors_left(0.25) < 0.9 < 0.97 < errors_left(0)

@@ -102,7 +102,7 @@ def test_the_advice_comes_from_the_runs_own_figures():
         RunRecord({}, {}, "", [], [], **lessons), scored
     ).values()
     assert "in c (3 now), b (20 now)." in more
-    assert "roughly 10.0 points" in more
+    assert "roughly 10 points" in more
     assert "3 of the 3 mistakes: a and b (2); b and c (1)" in pairs
     assert doubts.startswith("1 of the 73 training labels that were checked looks wrong: 7.jpg")
     assert "on 12 test pictures" in headline
