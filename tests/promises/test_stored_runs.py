@@ -12,6 +12,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import bcn_keras
 from bcn_keras.cli import flags
@@ -83,6 +84,8 @@ def test_a_finished_run_leaves_novel_empty_and_joins_the_loop(answers, caplog):
     run.write_predictions("photos/test", "out.csv", target_precision=1)
     assert {(row["novel"], row["unsure"]) for row in read_csv(Path("out.csv"))} == {("", "true")}
     assert "kept no held-out answers" in caplog.text
+    served = tf.saved_model.load(run.export()).signatures["serving_default"]
+    assert served.structured_outputs.keys() == {"labels", "scores", "unsure", "valid"}
     assert run.review(draw(Path("new/gold/0.png"), (230, 200, 0))).exists()
     shutil.copytree("new", "photos/train", dirs_exist_ok=True)
     more = bcn_keras.fit("photos", "more", add_to="finished")

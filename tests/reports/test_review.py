@@ -39,7 +39,7 @@ def test_the_loop(browser, train, tmp_path):
     (data / "green").rename(data / "<b>green")
     wrong = draw(data / "blue/wrong.jpg", COLOURS["green"], 77)
     new = draw_classes(tmp_path / "new", {"red": 1, "blue": 1}, seed=3)
-    shutil.copy(draw(new / "=gold.jpg", (230, 200, 0)), new / "copy.jpg")
+    shutil.copy(draw(new / "=gold.jpg", (230, 200, 0)), new / "copy of =gold.jpg")
     Image.new("RGB", (40, 40)).save(new / "black.png")
     (new / "broken.jpg").touch()
     before = {file: file.read_bytes() for file in tmp_path.rglob("*.*")}
