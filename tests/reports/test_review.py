@@ -17,6 +17,15 @@ from tests.helpers import COLOURS, draw, draw_classes, read_csv
 MARKUP = '</script><img src=x onerror="document.title=1">'
 
 
+def visit(browser, page):
+    browser.get(page.as_uri())
+    drawn(browser)
+
+
+def drawn(browser):
+    until(browser, lambda: texts(browser, "#count") != [""])
+
+
 def press(browser, *keys):
     ActionChains(browser).send_keys(*keys).perform()
 
@@ -44,7 +53,7 @@ def test_the_loop(browser, train, tmp_path):
     (new / "broken.jpg").touch()
     before = {file: file.read_bytes() for file in tmp_path.rglob("*.*")}
     run = bcn_keras.open_run(train(tmp_path / "run", data=str(data)))
-    browser.get(run.review(f"{new},{data}", tmp_path / "out").as_uri())
+    visit(browser, run.review(f"{new},{data}", tmp_path / "out"))
 
     assert texts(browser, "#count") == ["0 of 5 decided"]
     assert texts(browser, "#reason")[0].startswith("1. Novel")
@@ -60,9 +69,11 @@ def test_the_loop(browser, train, tmp_path):
         "blue/0.jpg": ["c", "BLU", Keys.ENTER],
         "wrong.jpg": ["2"],
     }
-    for _ in range(5):
+    for decided in range(1, 6):
         press(browser, *keys.pop(next(name for name in keys if shown(browser).endswith(name))))
         browser.refresh()
+        drawn(browser)
+        assert texts(browser, "#count") == [f"{decided} of 5 decided"]
     assert select(browser, "#end")[0].is_displayed()
     press(browser, Keys.LEFT)
     assert all(fits(browser, width) for width in (360, 1280))
@@ -84,7 +95,7 @@ def test_two_thousand_pictures_are_drawn_one_at_a_time_with_names_as_text(
     cards = [Card(Listed(file, (0, 0, 9, 2 + i)), MARKUP, choices) for i in range(2000)]
     page = tmp_path / "review.html"
     page.write_text(render(MARKUP, [MARKUP, "__proto__"], cards, Index.from_records([])))
-    browser.get(page.as_uri())
+    visit(browser, page)
     browser.execute_script(
         "for (let i = 0; i < 1999; i++) dispatchEvent(new KeyboardEvent('keydown', {key: '1'}))"
     )
@@ -92,6 +103,18 @@ def test_two_thousand_pictures_are_drawn_one_at_a_time_with_names_as_text(
     assert (browser.title, len(select(browser, "*")) < 100) == (f"Review: {MARKUP}", True)
     rows = read_csv(saved(browser, tmp_path))
     assert (len(rows), rows[-1]["label"], rows[-1]["box"]) == (1999, MARKUP, "0 0 9 2000")
+
+
+def test_the_stored_work_is_not_read_before_the_first_frame(browser, tmp_path):
+    spy = """<script>
+    let frames = 0, reads = [];
+    requestAnimationFrame(() => frames++);
+    Storage.prototype.getItem = () => (reads.push(frames), null);
+    </script>"""
+    page = tmp_path / "review.html"
+    page.write_text(render("", [], [], Index.from_records([])).replace("<body>", f"<body>{spy}"))
+    visit(browser, page)
+    assert browser.execute_script("return reads") == [1]
 
 
 def test_it_keeps_to_its_limit_and_replaces_only_its_own_page(finished_run, photos, tmp_path):
