@@ -5,6 +5,7 @@ logit. The distance finds things of another kind, and the logit finds look-alike
 is known by its pixels, since a backbone hardly tells it from a faint speck on white.
 """
 
+import functools
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any, NamedTuple, Self
@@ -19,10 +20,8 @@ CAUGHT = 0.99  # While this share of the held-out classes is caught, more are ke
 LOGIT_WEIGHTS = (0.0, 0.5, 1.0)  # Against the distance, each in its standard deviations.
 DIRECTIONS, SHRINKAGE = 32, 5.0
 REACH = 1.1  # Of the furthest held-out picture's squared distance.
-BLANK, BLOCK = (
-    16.0,
-    4,
-)  # The contrast of a blank frame, of 255, in blocks of pixels that hide noise.
+# The contrast of a blank frame, of 255, in blocks of pixels that hide noise.
+BLANK, BLOCK = 16.0, 4
 FEWEST_PER_CLASS = 2
 FURTHEST = 4.0  # The squared distance of opposite unit vectors.
 ROUNDING, TINY = 1e-5, 1e-12
@@ -38,8 +37,8 @@ class Pictures(NamedTuple):
     folds: np.ndarray
 
 
-class Novelty(NamedTuple):
-    """Its size depends on the classes alone, and not on how many pictures they have.
+class _Stored(NamedTuple):
+    """What a run keeps of a `Novelty`.
 
     Attributes:
         centre: Of the training pictures' unit vectors, (width,).
@@ -61,6 +60,10 @@ class Novelty(NamedTuple):
     reach: float = np.inf
     blank_below: float = BLANK
 
+
+class Novelty(_Stored):
+    """Its size depends on the classes alone, and not on how many pictures they have."""
+
     @classmethod
     def around(cls, vectors: np.ndarray, labels: np.ndarray) -> Self:
         """The classes that occur, with no threshold yet."""
@@ -80,6 +83,11 @@ class Novelty(NamedTuple):
         arrays = (centre, directions, damping, means.T, scales)
         return cls(*(np.ascontiguousarray(each, np.float32) for each in arrays))  # type: ignore[arg-type]
 
+    @functools.cached_property
+    def _squared_lengths(self) -> np.ndarray:
+        """Of the means. With many classes they cost more than the rest of a picture's test."""
+        return np.square(self.means).sum(axis=0)
+
     def centred(self, vectors: Array, xp: ModuleType = np) -> Array:
         return _unit(_unit(vectors, xp) - self.centre, xp)
 
@@ -87,7 +95,7 @@ class Novelty(NamedTuple):
         """Squared, from each picture to each class."""
         x = self.centred(vectors, xp)
         x = x - xp.matmul(xp.matmul(x, self.directions) * self.damping, self.directions.T)
-        lengths = xp.sum(x * x, axis=1, keepdims=True) + np.square(self.means).sum(axis=0)
+        lengths = xp.sum(x * x, axis=1, keepdims=True) + self._squared_lengths
         return (lengths - 2 * xp.matmul(x, self.means)) * self.scales
 
     def flags(
