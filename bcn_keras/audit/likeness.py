@@ -26,7 +26,7 @@ def near_duplicates(index: Index, vectors: np.ndarray) -> Iterator[Finding]:
     """Each picture beside its nearest earlier one, of all and of another split or label."""
     least = 1 - near_duplicate_radius(vectors, index.labels) ** 2 / 2
     # Later copies of a file are reported as such already.
-    rows = np.sort(np.unique(index.digests, return_index=True)[1])
+    rows = index.originals()
     index, vectors = index.take(rows), vectors[rows]
     for row, (similarities, others) in enumerate(zip(*nearest(vectors), strict=True)):
         twins = others[(similarities >= least) & (others >= 0) & (others < row)]
@@ -70,21 +70,17 @@ def wrong_labels(index: Index, vectors: np.ndarray) -> list[Finding]:
     for rows, fit in judged:
         for block in _blocks(rows, num_classes):
             probabilities = scipy.special.softmax(fit(vectors[block]) / temperature, axis=1)
-            for row, p in zip(block, probabilities, strict=True):
-                if (own := p[labels[row]]) < DOUBTED and p.max() > RIVAL:
-                    rival = index.class_names[p.argmax()]
-                    detail = f"{p.max():.0%} for the other label, {own:.1%} for its own"
-                    doubts.append(
-                        (own, Finding.at("likely_wrong_label", index, row, rival, detail))
-                    )
+            for i in _doubted(probabilities, labels[block]):
+                row, p = block[i], probabilities[i]
+                own, rival = p[labels[row]], index.class_names[p.argmax()]
+                detail = f"{p.max():.0%} for the other label, {own:.1%} for its own"
+                doubts.append((own, Finding.at("likely_wrong_label", index, row, rival, detail)))
     return [finding for _, finding in sorted(doubts)]
 
 
 def doubted_labels(train: Index, held_out: HeldOut) -> list[dict[str, Any]]:
     """The same from a probe's own folds, as the run's record keeps them."""
     probabilities = scipy.special.softmax(held_out.logits / fit_temperature(held_out), axis=1)
-    own = probabilities[np.arange(len(probabilities)), held_out.labels]
-    doubted = np.flatnonzero((own < DOUBTED) & (probabilities.max(axis=1) > RIVAL))
     return [
         {
             "path": train.paths[row],
@@ -93,9 +89,16 @@ def doubted_labels(train: Index, held_out: HeldOut) -> list[dict[str, Any]]:
             "answer": train.class_names[probabilities[i].argmax()],
             "score": float(probabilities[i].max()),
         }
-        for i in doubted[np.argsort(own[doubted], kind="stable")]
+        for i in _doubted(probabilities, held_out.labels)
         for row in [np.asarray(held_out.rows)[i]]
     ]
+
+
+def _doubted(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The rows whose labels are in doubt, the most doubted first."""
+    own = probabilities[np.arange(len(labels)), labels]
+    rows = np.flatnonzero((own < DOUBTED) & (probabilities.max(axis=1) > RIVAL))
+    return rows[np.argsort(own[rows], kind="stable")]
 
 
 def _temperature(

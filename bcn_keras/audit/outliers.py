@@ -6,6 +6,7 @@ import numpy as np
 import scipy.stats
 
 from bcn_keras.audit.findings import Finding
+from bcn_keras.data.directions import gaps_from, unit_vectors
 from bcn_keras.data.index import Index, rows_by_class
 
 FEWEST = 3  # Of two pictures, either may be the odd one.
@@ -20,9 +21,8 @@ def outliers(index: Index, vectors: np.ndarray) -> Iterator[Finding]:
     more. It must also be further than a usual pair of the class, or a photo would stand out for not
     being part of a burst.
     """
-    originals = np.sort(np.unique(index.digests, return_index=True)[1])
-    index, vectors = index.take(originals), vectors[originals]
-    vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    originals = index.originals()
+    index, vectors = index.take(originals), unit_vectors(vectors[originals])
     if not (classes := [rows for rows in rows_by_class(index.labels) if len(rows) >= FEWEST]):
         return
     gaps, nearest, pairs = zip(*(_nearest(vectors[rows]) for rows in classes), strict=True)
@@ -47,7 +47,7 @@ def _nearest(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
     compared = np.arange(0, len(vectors), -(-len(vectors) // MAX_COMPARED))
     cosines = vectors @ vectors[compared].T
     cosines[compared, np.arange(len(compared))] = np.nan
-    gaps = np.sqrt((2 - 2 * cosines).clip(0))
+    gaps = gaps_from(cosines)
     # From its most central picture, which no outlier is.
     pair = np.nanquantile(gaps[compared], 0.5, axis=1, method="lower").min()
     return np.nanmin(gaps, axis=1), compared[np.nanargmin(gaps, axis=1)], float(pair)

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bcn_keras.data.directions import gaps_from
+
 SHORTLIST = 5  # For each picture wanted. The others are never compared with those picked.
 NOVEL_PER_HALVING = 5  # Of their worth, so that a folder of junk cannot fill the page.
 
@@ -58,4 +60,4 @@ def _worth(pool: Pool, counts: np.ndarray, novel_so_far: int) -> np.ndarray:
 
 def _gaps(directions: np.ndarray, others: np.ndarray) -> np.ndarray:
     """From each to the nearest of the others. Beyond a right angle, all are alike."""
-    return np.sqrt((2 - 2 * (directions @ others.T).max(axis=1, initial=0)).clip(0))
+    return gaps_from((directions @ others.T).max(axis=1, initial=0))

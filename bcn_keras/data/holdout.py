@@ -11,6 +11,7 @@ import scipy.sparse
 from scipy.cluster import hierarchy
 from scipy.spatial import distance
 
+from bcn_keras.data.directions import centred_directions, gaps_from
 from bcn_keras.data.index import NO_GROUP, Index, rows_by_class
 
 NEAR_DUPLICATE = 0.25  # Of the typical distance between two pictures of one class.
@@ -53,11 +54,6 @@ def come_in_bursts(vectors: np.ndarray, labels: np.ndarray) -> bool:
     return bool(nearest) and bool(np.median(np.concatenate(nearest)) >= BURST)
 
 
-def centred_directions(descriptors: np.ndarray) -> np.ndarray:
-    vectors = descriptors - descriptors.mean(axis=0)
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-
-
 def near_duplicate_radius(vectors: np.ndarray, labels: np.ndarray) -> float:
     classes = [rows for rows in rows_by_class(labels) if len(rows) > 1]
     spreads = [np.median(distance.pdist(vectors[rows[:50]])) for rows in classes]
@@ -74,7 +70,7 @@ def _similarity_links(vectors: np.ndarray, clusters: int, radius: float) -> np.n
     rows = np.arange(len(vectors))
     core = np.unique(np.linspace(0, len(rows) - 1, min(len(rows), MAX_CLUSTERED)).astype(int))
     similarity = vectors @ vectors[core].T
-    gaps = np.sqrt(np.maximum(2 - 2 * similarity[core], 0))
+    gaps = gaps_from(similarity[core])
     tree = hierarchy.ward(distance.squareform(gaps, checks=False))
     return np.concatenate(
         [

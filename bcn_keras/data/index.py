@@ -127,6 +127,10 @@ class Index:
         }
         return dataclasses.replace(self, **columns)
 
+    def originals(self) -> np.ndarray:
+        """The rows of checked pictures that are no copy of an earlier one."""
+        return np.sort(np.unique(self.digests, return_index=True)[1])
+
     def file_digests(self) -> np.ndarray:
         """Those of `files`. A converted copy has its own as its name."""
         digests, copies = self.digests.copy(), np.flatnonzero(self.files != self.paths)

@@ -12,7 +12,7 @@ from bcn_keras.audit.flatness import flat_pictures
 from bcn_keras.audit.outliers import outliers
 from bcn_keras.console import log, some, table
 from bcn_keras.data.checking import sort_out
-from bcn_keras.data.holdout import centred_directions
+from bcn_keras.data.directions import centred_directions
 from bcn_keras.data.index import Index, Record
 from bcn_keras.data.sources import read_index
 from bcn_keras.errors import UserError

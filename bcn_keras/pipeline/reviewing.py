@@ -7,7 +7,7 @@ import numpy as np
 
 from bcn_keras.audit import worth
 from bcn_keras.console import log, some
-from bcn_keras.data.holdout import centred_directions
+from bcn_keras.data.directions import centred_directions
 from bcn_keras.data.index import Index, Listed
 from bcn_keras.data.pixels import UnreadableError
 from bcn_keras.data.sources.images import list_images, named_in

@@ -23,7 +23,7 @@ def _measure(count: int) -> tuple[float, float]:
     """On made-up vectors in classes. Each twin lies at a fifth of a class's usual distance."""
     with loading_tensorflow():
         from bcn_keras.audit.likeness import near_duplicates
-        from bcn_keras.data.holdout import centred_directions
+        from bcn_keras.data.directions import centred_directions
         from bcn_keras.data.index import Index, Record
 
     rng, labels = np.random.default_rng(0), np.arange(count) // PER_CLASS

@@ -9,7 +9,7 @@ from bcn_keras.data.boxes import Box
 from bcn_keras.data.index import Index, Record
 from bcn_keras.data.sources.box_columns import find_box_columns
 from bcn_keras.data.sources.names import speller
-from bcn_keras.data.sources.paths import Locator, picture_folder
+from bcn_keras.data.sources.paths import Locator, paths_in, picture_folder
 from bcn_keras.data.sources.table import find_table, named_columns
 from bcn_keras.errors import UserError
 from bcn_keras.spreadsheets import as_read
@@ -21,9 +21,7 @@ Key = tuple[str, Box]
 
 
 def files_in(flag: str) -> list[Path]:
-    """A name that holds a comma is taken as it is."""
-    parts = [flag] if os.path.exists(os.path.expanduser(flag)) else flag.split(",")
-    return [Path(part.strip()).expanduser().absolute() for part in parts if part.strip()]
+    return [Path(path).absolute() for path in paths_in(flag)]
 
 
 def corrected(index: Index, flag: str, image_root: str | None) -> Index:

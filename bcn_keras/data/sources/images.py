@@ -10,7 +10,7 @@ from bcn_keras.data.settings import ImagesSettings
 from bcn_keras.data.sources import megadetector
 from bcn_keras.data.sources.box_columns import find_box_columns
 from bcn_keras.data.sources.columns import find_columns
-from bcn_keras.data.sources.paths import Locator, picture_folder
+from bcn_keras.data.sources.paths import Locator, paths_in, picture_folder
 from bcn_keras.data.sources.table import COLUMN_NAMES, find_table, header_key
 from bcn_keras.data.sources.text import read_text
 from bcn_keras.data.sources.walk import find_files, is_picture_name, name_passed_over
@@ -39,9 +39,7 @@ def list_images(settings: ImagesSettings, group_column: str | None = None) -> li
 
 def named_in(settings: ImagesSettings) -> list[str]:
     """The files and folders that the flag itself names."""
-    is_one = os.path.exists(os.path.expanduser(settings.images))
-    parts = [settings.images] if is_one else [p.strip() for p in settings.images.split(",")]
-    return [match for part in filter(None, parts) for match in _matches(os.path.expanduser(part))]
+    return [match for path in paths_in(settings.images) for match in _matches(path)]
 
 
 def _matches(pattern: str) -> list[str]:

@@ -26,6 +26,13 @@ class Fit(NamedTuple):
     files: Sequence[str] = ()
 
 
+def paths_in(flag: str) -> list[str]:
+    """With commas between. A name that holds a comma is taken as it is."""
+    is_one = os.path.exists(os.path.expanduser(flag))
+    parts = [flag] if is_one else [part.strip() for part in flag.split(",")]
+    return [os.path.expanduser(part) for part in parts if part]
+
+
 def picture_folder(image_root: str | None, otherwise: Path) -> Path:
     if not image_root:
         return otherwise
