@@ -2,22 +2,26 @@ PYTHON ?= python3
 BIN := .venv/bin
 LAYER_TESTS := tests/layers tests/losses tests/ops
 
-# Into the environment $(1). With UV set to uv's path, it takes a quarter of the time.
-install = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/pip install --no-compile) --quiet
+# Into the environment $(1). uv takes a quarter of pip's time.
+install = "$(CURDIR)/.uv/bin/uv" pip install --quiet --python $(1)
 
 .PHONY: demo test test-layers test-install lint
 
-# Python compiles the modules that it imports, once. pip would compile them all, which takes minutes.
+# Python compiles the modules that it imports, once. To compile them all would take minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
 # The two workers' thread pools would only spin against each other.
 test test-layers: export OPENBLAS_NUM_THREADS = 1
 test test-layers: export TF_NUM_INTRAOP_THREADS = 1
 
-.venv/installed: requirements.txt pyproject.toml
+.uv/bin/uv:
+	$(PYTHON) -m venv .uv
+	.uv/bin/pip install --quiet --disable-pip-version-check uv
+
+.venv/installed: requirements.txt pyproject.toml | .uv/bin/uv
 	$(PYTHON) -m venv .venv
 	$(call install,.venv) -r requirements.txt
-	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	$(call install,.venv) --no-deps --no-build-isolation --editable .
 	$(BIN)/python -c "import bcn_keras.api, keras_hub" 2>/dev/null
 	touch $@
 
@@ -35,7 +39,7 @@ test: .venv/installed
 	$(PYTHON) -m venv .newest
 	$(call install,.newest) --upgrade keras jax hypothesis pytest pytest-xdist \
 		pillow scikit-learn tqdm
-	.newest/bin/pip install --quiet --upgrade --no-deps --target .newest/keras keras
+	$(call install,.newest) --upgrade --no-deps --target .newest/keras keras
 	touch $@
 
 # On the newest Keras, which keras-cv cannot use: with TensorFlow, and with JAX alone.

@@ -43,8 +43,8 @@ def load_tensorflow() -> None:
     if not has_gpu and (present := nvidia_gpus()):
         log.warning(
             "This machine has a GPU (%s), but TensorFlow cannot use it, so the CPU does the work. "
-            "Install its CUDA libraries: pip install 'bcn_keras[gpu]'.",
-            present[0],
+            "Install its CUDA libraries: pip install 'tensorflow[and-cuda]==%s'.",
+            *(present[0], tf.__version__),
         )
 
 

@@ -1,10 +1,13 @@
-"""The README's script, and the package's layering."""
+"""The install, the README's script, and the package's layering."""
 
 import ast
+import importlib.metadata
 import re
 import shutil
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 
 from tests.helpers import ROOT, python
 
@@ -26,6 +29,26 @@ CHECK = """
 test = bcn_keras.load_dataset("photos", split="test", image_size=140)
 assert model.evaluate(test, verbose=0)[1] > 0.7
 """
+
+
+@pytest.mark.parametrize("version", ["3.11", "3.12", "3.13"])
+def test_pip_would_take_every_pin_on_each_python(version):
+    """uv, which installs them, ignores an upper bound on Python."""
+    lines = (ROOT / "requirements.txt").read_text().splitlines()
+    python = {"python_version": version, "python_full_version": f"{version}.0"}
+    checked = 0
+    for pin in (Requirement(line) for line in lines if not line.startswith("#")):
+        if pin.marker is None or pin.marker.evaluate(python):
+            for each in importlib.metadata.distributions(name=pin.name):
+                if each.version in pin.specifier:
+                    assert version in SpecifierSet(each.metadata.get("Requires-Python", "")), pin
+                    checked += 1
+    assert checked
+
+
+def test_nothing_says_to_install_this_package_from_an_index():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("bcn_keras/**/*.py")]
+    assert not [x for x in pages if re.search(r"install\W+bcn.keras|bcn.keras\[", x.read_text())]
 
 
 def test_the_readmes_script_learns_from_real_photos_on_two_replicas(tmp_path, birds):

@@ -44,7 +44,7 @@ FORMATS = {
         portable.write_litert,
         portable.open_litert,
         ("ai_edge_litert",),
-        "'bcn_keras[litert]'",
+        "ai-edge-litert",
     ),
 }
 

@@ -143,7 +143,7 @@ def test_what_cannot_be_exported_says_why(finished_run, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ai_edge_litert", None)
     monkeypatch.setattr(portable, "MAX_BYTES", 100)
     for flags, message in [
-        ({"format": "litert"}, r"pip install 'bcn_keras\[litert\]'"),
+        ({"format": "litert"}, "pip install ai-edge-litert"),
         ({"format": "onnx"}, "ends at 2 GB"),
         ({"int8": True}, "--int8 needs --format"),
     ]:
