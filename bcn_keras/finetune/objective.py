@@ -33,6 +33,7 @@ class Objective(keras.Layer):
     def __init__(self, settings: ObjectiveSettings, class_counts: np.ndarray) -> None:
         super().__init__(dtype="float32")
         self.per_picture = LOSSES[settings.loss](class_counts, settings)
+        self.scale = settings.scale
         self.smoothing = settings.label_smoothing
         self.class_weights = effective_number_weights(class_counts, settings.cb_beta)
         self.pc_strength = settings.pc_strength if settings.regularizer == "pc" else 0.0
@@ -50,14 +51,14 @@ class Objective(keras.Layer):
             loss += self.pc_strength * pairwise_confusion(targets, ops.softmax(logits))
         if self.bcn:
             self.bcn(logits, training=True)  # Its term joins `self.losses`.
-        return loss
+        return self.scale * loss
 
 
 def build_bcn(settings: ObjectiveSettings, class_counts: np.ndarray) -> BCNRegularizer:
     is_identity = settings.bcn_weighting == "identity"
     return BCNRegularizer(
         None if is_identity else class_counts,
-        strength=settings.bcn_strength,
+        strength=settings.scale * settings.bcn_strength,
         tau=settings.bcn_tau,
         eta=settings.bcn_eta,
         learnable=settings.bcn_learnable,

@@ -27,6 +27,9 @@ class ObjectiveSettings(Options):
     bcn_squared_anchor: bool = option(False, "Square the η term, which lets Â move away from A.")
     bcn_norm: Literal["trace", "nuclear"] = option("trace", "The paper's eq. 6, or its eq. 3.")
     pc_strength: float = option(10.0, "Pairwise Confusion's λ.", 0)
+    normalize_loss: bool = option(
+        False, "Divide the loss and its regulariser by 1 + λ, so that one rate suits any λ."
+    )
     hinge_penalty: float = option(1e-4, "γ of the penalty on lrbp's factors under the hinge.", 0)
     cb_beta: float = option(
         0.999, "β of cb_focal's and of the deferred class weights.", 0, 0.999999
@@ -39,6 +42,12 @@ class ObjectiveSettings(Options):
         0,
         1,
     )
+
+    @property
+    def scale(self) -> float:
+        """The factor on the whole loss."""
+        strengths = {"none": 0.0, "bcn": self.bcn_strength, "pc": self.pc_strength}
+        return 1 / (1 + strengths[self.regularizer]) if self.normalize_loss else 1.0
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A head as it stands before any gradient step: fitted to features, or an old run's."""
 
+import functools
 from typing import Any
 
 import keras
@@ -10,6 +11,7 @@ from bcn_keras.backbones.spec import BackboneSpec
 from bcn_keras.console import log
 from bcn_keras.data.index import Index
 from bcn_keras.features.store import FeatureStore
+from bcn_keras.finetune.settings import LossName
 from bcn_keras.layers import FullyConnectedPooling
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.runs.run import Run
@@ -19,25 +21,41 @@ CLASS_AXES = {"kernel": 1, "factors": 0, "bias": 0}
 
 
 def start_from_data(
-    classifier: Classifier, spec: BackboneSpec, store: FeatureStore, train: Index, seed: int
+    classifier: Classifier,
+    spec: BackboneSpec,
+    store: FeatureStore,
+    train: Index,
+    loss: LossName,
+    seed: int,
 ) -> None:
     """Fits LRBP's projection or the Fisher vector's mixture, behind the gate if there is one."""
     pooling, pool = classifier.pooling, classifier.layer("pool")
+    _zero_linear_layers(classifier)
     if isinstance(pool, FullyConnectedPooling):
         weights = vgg_dense_weights(spec)
         if [w.shape for w in weights] == [tuple(w.shape) for w in pool.weights]:
             pool.set_weights(weights)
         else:
             log.info("No pretrained dense layers fit the fc head, so it starts at random.")
-    adapted = [(x, pooling.output[name]) for name, x in classifier.low_rank_layers().items()]
+    adapted = [
+        (functools.partial(layer.adapt, whiten=loss == "hinge"), pooling.output[name])
+        for name, layer in classifier.low_rank_layers().items()
+    ]
     if pool and hasattr(pool, "adapt"):
-        adapted.append((pool, pool.input))
+        adapted.append((pool.adapt, pool.input))
     rows = np.sort(np.random.default_rng(seed).permutation(len(train))[:ADAPTED_ON])
-    for layer, inputs in adapted:
+    for adapt, inputs in adapted:
         front = keras.Model(pooling.input, inputs)
         batches = store.read(train.take(rows), pooling.input).batches("Starting")
         # As in training, since a new gate's BatchNorm has no averages yet.
-        layer.adapt(front({k: batch[k] for k in front.input}, training=True) for batch in batches)
+        adapt(front({k: batch[k] for k in front.input}, training=True) for batch in batches)
+
+
+def _zero_linear_layers(classifier: Classifier) -> None:
+    """Random weights on large features give sure, wrong answers, whose gradients wreck the rest."""
+    for layer in classifier.scorer.layers:
+        if isinstance(layer, keras.layers.Dense):
+            layer.kernel.assign(np.zeros(layer.kernel.shape))
 
 
 def carry_over(old: Run, new: Classifier, class_names: tuple[str, ...]) -> bool:

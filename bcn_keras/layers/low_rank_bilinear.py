@@ -21,6 +21,7 @@ from bcn_keras.ops.pooling import flatten_locations
 # What `order="auto"` assumes of sizes that are not known when the graph is traced.
 TRAINING_BATCH = 16
 LOCATIONS = 196
+FAINTEST = 0.01  # Of the mean energy. Whitening would blow a fainter direction's noise up.
 
 
 @register
@@ -76,13 +77,19 @@ class LowRankBilinear(FullPrecisionLayer):
         )
         self.bias = self.add_weight(name="bias", shape=(self.num_classes,), initializer="zeros")
 
-    def adapt(self, maps: Tensor | Iterable[Tensor]) -> None:
+    def adapt(self, maps: Tensor | Iterable[Tensor], whiten: bool = False) -> None:
         """Starts P as the top eigenvectors of the features' uncentred second moment.
 
         Args:
             maps: A batch of this layer's inputs, or an iterable of such batches.
+            whiten: Whether to scale each direction to the same energy. The first is otherwise a
+                hundred times as steep as the last, and the hinge loss finds no rate for both.
         """
-        _, vectors = second_moment_spectrum(batches_for(self, maps))
+        values, vectors = second_moment_spectrum(batches_for(self, maps))
+        if whiten:
+            # The features keep their energy, spread evenly over the directions that are kept.
+            even = values.sum() / min(self.reduced_dim, len(values))
+            vectors = vectors * np.sqrt(even / np.maximum(values, FAINTEST * even))
         projection = np.array(ops.convert_to_numpy(self.projection))
         projection[:, : len(vectors)] = vectors[:, : self.reduced_dim]
         self.projection.assign(projection)

@@ -118,7 +118,7 @@ def _with_adapters(fitted: Fitted, journal: Journal) -> Fitted | None:
 def _unsolved(plan: Plan, store: FeatureStore, train: Index) -> Probed:
     classifier, origin = build_classifier(plan, store), plan.situation.origin
     if not (origin and carry_over(origin, classifier, train.class_names)):
-        start_from_data(classifier, plan.backbone, store, train, plan.seed)
+        start_from_data(classifier, plan.backbone, store, train, plan.objective.loss, plan.seed)
     return Probed(classifier, plan)
 
 

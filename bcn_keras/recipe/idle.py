@@ -41,7 +41,7 @@ NEEDS: list[tuple[str, str, Condition]] = [
     ("learning_rate batch_size optimizer momentum weight_decay warmup_epochs", STEPS, _steps),
     ("reference_batch_size accumulation_steps checkpoint_minutes augmentation", STEPS, _steps),
     ("sampler reweight_after bcn_eta bcn_learnable bcn_squared_anchor", STEPS, _main_steps),
-    ("label_smoothing", STEPS, _main_steps),
+    ("label_smoothing normalize_loss", STEPS, _main_steps),
     ("frozen_fraction freeze_batch_norm", "--epochs", lambda s: s.schedule.epochs),
     ("layer_decay stochastic_depth average_decay", "--epochs", lambda s: s.schedule.epochs),
     ("mixup precision xla", "--epochs or --adapter_rank", _tunes),
