@@ -11,6 +11,39 @@ from tqdm import tqdm
 
 log = logging.getLogger("bcn_keras")
 _shows_progress = contextvars.ContextVar("shows_progress", default=False)
+_caveats = contextvars.ContextVar[list[str]]("caveats")
+
+
+def caveat(message: str) -> None:
+    """A warning that bears on a job's figures, and so is stored beside them."""
+    log.warning("%s", message)
+    _caveats.get([]).append(message)
+
+
+def caveats() -> list[str]:
+    """Those of the running job."""
+    return list(dict.fromkeys(_caveats.get([])))
+
+
+@contextlib.contextmanager
+def collecting_caveats() -> Iterator[None]:
+    before = _caveats.set([])
+    try:
+        yield
+    finally:
+        _caveats.reset(before)
+
+
+@contextlib.contextmanager
+def in_silence() -> Iterator[None]:
+    """For work whose result may be thrown away."""
+    nothing = logging.Filter("nothing")
+    log.addFilter(nothing)
+    try:
+        with collecting_caveats():
+            yield
+    finally:
+        log.removeFilter(nothing)
 
 
 @contextlib.contextmanager

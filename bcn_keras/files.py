@@ -1,19 +1,18 @@
-"""Where the cache lives, and writing that a kill cannot leave half done."""
+"""Where the cache lives, writing that a kill cannot leave half done, and noticing damage."""
 
 import contextlib
 import errno
+import hashlib
 import json
 import os
-import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from bcn_keras.errors import UserError
-
-MARK_LENGTH = 2**20  # Room for the header of any number of columns.
-
+CHECKSUM = 4  # Bytes.
+SEAL = ".checksums"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -54,19 +53,57 @@ def remove(path: Path) -> None:
     path.unlink(missing_ok=True)
 
 
-def require_replaceable(
-    path: Path, mark: str, inputs: Iterable[str | None] = (), flag: str = "output"
-) -> None:
-    """An output may replace an earlier one, known by the pattern `mark`, and no other file."""
-    if path.is_dir():
-        raise UserError(f"{path} is a folder. Give another --{flag}.")
-    if not path.is_file():
-        return
-    if any(each and os.path.isfile(each) and path.samefile(each) for each in inputs):
-        raise UserError(f"{path} is this command's own input. Give another --{flag}.")
-    with path.open(encoding="utf-8", errors="replace") as file:
-        if (start := file.read(MARK_LENGTH)) and not re.match(mark, start):
-            raise UserError(f"{path} holds something else. Give another --{flag}.")
+def with_checksum(contents: bytes) -> bytes:
+    return contents + zlib.crc32(contents).to_bytes(CHECKSUM)
+
+
+def read_checked(path: Path) -> bytes | None:
+    """What was written `with_checksum`. `None` if the file is missing or damaged."""
+    try:
+        stored = path.read_bytes()
+    except FileNotFoundError:
+        return None
+    contents = stored[:-CHECKSUM]
+    return contents if contents and stored == with_checksum(contents) else None
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def cached_folder(folder: Path, fill: Callable[[Path], None]) -> Path:
+    """`folder` as `fill` made it, now or earlier. One that has changed since is made again."""
+    if folder.exists():
+        if is_intact(folder):
+            return folder
+        remove(folder)
+    try:
+        with atomic(folder) as draft:
+            draft.mkdir()
+            fill(draft)
+            (draft / SEAL).write_bytes(_checksums(draft))
+    except OSError:
+        if not folder.exists():  # Otherwise another job has just made it.
+            raise
+    return folder
+
+
+def is_intact(folder: Path) -> bool:
+    """Whether a `cached_folder` is there, and as it was made."""
+    return (folder / SEAL).is_file() and (folder / SEAL).read_bytes() == _checksums(folder)
+
+
+def _checksums(folder: Path) -> bytes:
+    lines = []
+    for path in sorted(folder.rglob("[!.]*")):
+        if path.is_file():
+            checksum = 0
+            with path.open("rb") as file:
+                while block := file.read(2**20):
+                    checksum = zlib.crc32(block, checksum)
+            lines.append(f"{checksum:08x} {path.relative_to(folder)}\n")
+    return os.fsencode("".join(lines))
 
 
 def size_of(path: Path) -> int:

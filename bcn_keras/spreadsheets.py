@@ -4,12 +4,12 @@ import contextlib
 import csv
 import glob
 import io
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
 from bcn_keras.files import atomic
+from bcn_keras.outputs import claimed, replacing
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 TEXT = {"encoding": "utf-8", "errors": "surrogateescape"}
@@ -30,24 +30,20 @@ def resuming_rows(
     path: Path, header: Sequence[str], job: str
 ) -> Iterator[tuple[Write, list[list[str]]]]:
     """Like `writing_rows`, and gives the rows that a stopped job of the same name had written."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{job}.partial")
-    with _opened(partial) as file:
-        contents = partial.read_bytes()
-        whole = b"".join(contents.rpartition(b"\r\n")[:2])  # A kill may have cut the last row.
-        file.truncate(len(whole))
-        write = _writer(file)
-        if not whole:
-            write(header)
-        yield write, list(csv.reader(io.StringIO(whole.decode(**TEXT), newline="")))[1:]
-    partial.replace(path)
-    for outdated in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
-        outdated.unlink()
-
-
-def header_mark(header: Sequence[str]) -> str:
-    """For `files.require_replaceable`."""
-    return re.escape(",".join(header)) + "\n"
+    with claimed(path):
+        with _opened(partial) as file:
+            contents = partial.read_bytes()
+            whole = b"".join(contents.rpartition(b"\r\n")[:2])  # A kill may have cut the last row.
+            file.truncate(len(whole))
+            write = _writer(file)
+            if not whole:
+                write(header)
+            yield write, list(csv.reader(io.StringIO(whole.decode(**TEXT), newline="")))[1:]
+        with replacing(path):
+            partial.replace(path)
+        for outdated in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+            outdated.unlink()
 
 
 def _opened(path: Path) -> TextIO:

@@ -5,21 +5,20 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from bcn_keras.data.index import Index
+from bcn_keras.data.dataset import Dataset
 from bcn_keras.reports import drawing
 from bcn_keras.spreadsheets import writing_rows
 
 SPLITS = ("train", "val", "test")
 HEADER = ("label", *SPLITS)
-PLOT_MARK = "(?s).PNG.{0,200}Matplotlib"
 MAX_NAMED = 100  # More names would not be legible.
 
 
-def write_counts(path: Path, index: Index) -> None:
+def write_counts(path: Path, dataset: Dataset) -> None:
     """Writes the CSV file, largest class first, and a PNG beside it."""
-    order = np.argsort(-index.counts(), kind="stable")
-    names = [index.class_names[i] for i in order]
-    counts = np.array([np.bincount(index.split(s).labels, minlength=len(order)) for s in SPLITS])
+    order = np.argsort(-dataset.counts(), kind="stable")
+    names = [dataset.class_names[i] for i in order]
+    counts = np.array([np.bincount(dataset.split(s).labels, minlength=len(order)) for s in SPLITS])
     with writing_rows(path, HEADER) as write:
         for row in zip(names, *counts[:, order], strict=True):
             write(row)

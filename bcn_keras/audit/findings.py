@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from bcn_keras.data.index import Index
+from bcn_keras.data.dataset import Dataset
 
 # Each kind as the summary words it, the gravest first.
 KINDS = {
@@ -38,35 +38,37 @@ class Finding(NamedTuple):
     detail: str = ""
 
     @classmethod
-    def at(cls, kind: str, index: Index, row: int, other: str = "", detail: str = "") -> Self:
-        label = index.class_names[index.labels[row]]
-        return cls(kind, index.paths[row], label, str(index.splits[row]), other, detail)
+    def at(cls, kind: str, dataset: Dataset, row: int, other: str = "", detail: str = "") -> Self:
+        label = dataset.class_names[dataset.labels[row]]
+        return cls(kind, dataset.paths[row], label, str(dataset.splits[row]), other, detail)
 
     @classmethod
-    def pair(cls, kind: str, index: Index, row: int, twin: int) -> Self:
-        if index.labels[row] != index.labels[twin]:
+    def pair(cls, kind: str, dataset: Dataset, row: int, twin: int) -> Self:
+        if dataset.labels[row] != dataset.labels[twin]:
             kind += "_across_labels"
-        elif index.splits[row] != index.splits[twin]:
+        elif dataset.splits[row] != dataset.splits[twin]:
             kind += "_across_splits"
-        detail = f"the other is {index.class_names[index.labels[twin]]} ({index.splits[twin]})"
-        return cls.at(kind, index, row, index.paths[twin], detail)
+        detail = (
+            f"the other is {dataset.class_names[dataset.labels[twin]]} ({dataset.splits[twin]})"
+        )
+        return cls.at(kind, dataset, row, dataset.paths[twin], detail)
 
 
-def copies(index: Index) -> Iterator[Finding]:
+def copies(dataset: Dataset) -> Iterator[Finding]:
     """Each later copy of a file, beside the first."""
-    _, first, inverse = np.unique(index.digests, return_index=True, return_inverse=True)
-    for row in np.flatnonzero(first[inverse] != np.arange(len(index))).tolist():
-        yield Finding.pair("duplicate", index, row, first[inverse[row]])
+    _, first, inverse = np.unique(dataset.keys, return_index=True, return_inverse=True)
+    for row in np.flatnonzero(first[inverse] != np.arange(len(dataset))).tolist():
+        yield Finding.pair("duplicate", dataset, row, first[inverse[row]])
 
 
-def similar_names(index: Index) -> Iterator[Finding]:
+def similar_names(dataset: Dataset) -> Iterator[Finding]:
     spellings = defaultdict(list)
-    for name in index.class_names:
+    for name in dataset.class_names:
         spellings[re.sub(r"[\s_-]", "", name.casefold())].append(name)
     for first, *others in spellings.values():
         yield from (Finding("similar_names", label=name, other=first) for name in others)
 
 
-def untrained_classes(index: Index) -> Iterator[Finding]:
-    for label in np.flatnonzero(index.counts() == 0):
-        yield Finding("not_in_training", label=index.class_names[label])
+def untrained_classes(dataset: Dataset) -> Iterator[Finding]:
+    for label in np.flatnonzero(dataset.counts() == 0):
+        yield Finding("not_in_training", label=dataset.class_names[label])

@@ -8,8 +8,9 @@ import numpy as np
 import scipy.special
 
 from bcn_keras.audit.findings import Finding
-from bcn_keras.data.holdout import assign_folds, find_units, near_duplicate_radius
-from bcn_keras.data.index import Index
+from bcn_keras.data.dataset import Dataset
+from bcn_keras.data.directions import near_duplicate_radius
+from bcn_keras.data.splits import NO_FOLD, Splits
 from bcn_keras.metrics.calibration import HeldOut, fit_temperature, picture_weights
 from bcn_keras.probe import solvers
 from bcn_keras.probe.examples import FOLDS
@@ -22,15 +23,15 @@ CALIBRATED_ON = 2000
 DOUBTED, RIVAL = 0.05, 0.7
 
 
-def near_duplicates(index: Index, vectors: np.ndarray) -> Iterator[Finding]:
+def near_duplicates(dataset: Dataset, vectors: np.ndarray) -> Iterator[Finding]:
     """Each picture beside its nearest earlier one, of all and of another split or label."""
-    least = 1 - near_duplicate_radius(vectors, index.labels) ** 2 / 2
+    least = 1 - near_duplicate_radius(vectors, dataset.labels) ** 2 / 2
     # Later copies of a file are reported as such already.
-    rows = index.originals()
-    index, vectors = index.take(rows), vectors[rows]
+    rows = dataset.originals()
+    dataset, vectors = dataset.take(rows), vectors[rows]
     for row, (similarities, others) in enumerate(zip(*nearest(vectors), strict=True)):
         twins = others[(similarities >= least) & (others >= 0) & (others < row)]
-        found = [Finding.pair("near_duplicate", index, row, twin) for twin in twins]
+        found = [Finding.pair("near_duplicate", dataset, row, twin) for twin in twins]
         yield from {finding.kind: finding for finding in reversed(found)}.values()
 
 
@@ -45,15 +46,14 @@ def nearest(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return graph.search(vectors, NEIGHBOURS)
 
 
-def wrong_labels(index: Index, vectors: np.ndarray) -> list[Finding]:
+def wrong_labels(dataset: Dataset, vectors: np.ndarray) -> list[Finding]:
     """The most doubted first. No picture is judged by a model that saw it or a near-duplicate."""
-    labels, num_classes = index.labels, len(index.class_names)
-    train = np.flatnonzero(index.splits == "train")
+    labels, num_classes = dataset.labels, len(dataset.class_names)
+    train = np.flatnonzero(dataset.splits == "train")
     if len(np.unique(labels[train])) < 2:
         return []
-    units = find_units(index.take(train), vectors[train], clusters=len(train))
-    folds = np.full(len(index), -1)  # Val and test are judged by a fit on all of train.
-    folds[train] = assign_folds(labels[train], units, FOLDS, seed=0)
+    folds = np.full(len(dataset), NO_FOLD)  # Val and test are judged by a fit on all of train.
+    folds[train] = Splits.of(dataset.take(train), vectors[train]).folds(FOLDS, seed=0)
 
     judged = []
     for fold in np.unique(folds):
@@ -72,25 +72,27 @@ def wrong_labels(index: Index, vectors: np.ndarray) -> list[Finding]:
             probabilities = scipy.special.softmax(fit(vectors[block]) / temperature, axis=1)
             for i in _doubted(probabilities, labels[block]):
                 row, p = block[i], probabilities[i]
-                own, rival = p[labels[row]], index.class_names[p.argmax()]
+                own, rival = p[labels[row]], dataset.class_names[p.argmax()]
                 detail = f"{p.max():.0%} for the other label, {own:.1%} for its own"
-                doubts.append((own, Finding.at("likely_wrong_label", index, row, rival, detail)))
+                doubts.append((own, Finding.at("likely_wrong_label", dataset, row, rival, detail)))
     return [finding for _, finding in sorted(doubts)]
 
 
-def doubted_labels(train: Index, held_out: HeldOut) -> list[dict[str, Any]]:
-    """The same from a probe's own folds, as the run's record keeps them."""
+def doubted_labels(train: Dataset, held_out: HeldOut) -> list[dict[str, Any]]:
+    """The same from a probe's own folds, for the run's record. A review's word is final."""
     probabilities = scipy.special.softmax(held_out.logits / fit_temperature(held_out), axis=1)
     return [
         {
             "path": train.paths[row],
             "box": list(train.boxes[row]),
+            "digest": train.digests[row],
             "label": train.class_names[train.labels[row]],
             "answer": train.class_names[probabilities[i].argmax()],
             "score": float(probabilities[i].max()),
         }
         for i in _doubted(probabilities, held_out.labels)
         for row in [np.asarray(held_out.rows)[i]]
+        if train.labelled_by[row] != "review"
     ]
 
 

@@ -6,24 +6,24 @@ import numpy as np
 import scipy.stats
 
 from bcn_keras.audit.findings import Finding
+from bcn_keras.data.dataset import Dataset, rows_by_class
 from bcn_keras.data.directions import gaps_from, unit_vectors
-from bcn_keras.data.index import Index, rows_by_class
 
 FEWEST = 3  # Of two pictures, either may be the odd one.
 MAX_COMPARED = 2000
 DEVIATIONS = 3.5
 
 
-def outliers(index: Index, vectors: np.ndarray) -> Iterator[Finding]:
+def outliers(dataset: Dataset, vectors: np.ndarray) -> Iterator[Finding]:
     """The oddest first, each beside the nearest picture of its class.
 
     That one must be unusually far for the whole set and for the class, since some classes vary
     more. It must also be further than a usual pair of the class, or a photo would stand out for not
     being part of a burst.
     """
-    originals = index.originals()
-    index, vectors = index.take(originals), unit_vectors(vectors[originals])
-    if not (classes := [rows for rows in rows_by_class(index.labels) if len(rows) >= FEWEST]):
+    originals = dataset.originals()
+    dataset, vectors = dataset.take(originals), unit_vectors(vectors[originals])
+    if not (classes := [rows for rows in rows_by_class(dataset.labels) if len(rows) >= FEWEST]):
         return
     gaps, nearest, pairs = zip(*(_nearest(vectors[rows]) for rows in classes), strict=True)
     usual = np.median(np.concatenate(gaps))
@@ -35,7 +35,7 @@ def outliers(index: Index, vectors: np.ndarray) -> Iterator[Finding]:
     others = np.concatenate([own[places] for own, places in zip(classes, nearest, strict=True)])
     for i in sorted(np.flatnonzero(is_far & (oddness > DEVIATIONS)), key=lambda i: -oddness[i]):
         detail = f"{oddness[i]:.1f} standard deviations further from its class than usual"
-        yield Finding.at("outlier", index, rows[i], index.paths[others[i]], detail)
+        yield Finding.at("outlier", dataset, rows[i], dataset.paths[others[i]], detail)
 
 
 def _deviation(values: np.ndarray) -> float:

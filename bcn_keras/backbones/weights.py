@@ -17,18 +17,27 @@ from bcn_keras.files import NO_ROOM
 
 HUB = "hf://"
 TENSORS = "model.safetensors"
+OFFLINE = (
+    "You can download them on any machine and give --weights=PATH: the model's folder, or its "
+    ".safetensors or .weights.h5 file. --weights=none trains from random weights."
+)
+WITHOUT = (
+    "The model may be far less accurate without them, so the job has stopped. Run it again once "
+    "they can be downloaded, or give a copy's folder as --second_backbone. To do without, give "
+    "--recipe=quick."
+)
 
 
 class UnavailableError(UserError):
-    """Weights that cannot be had. A recipe that has others goes on with those."""
+    """Weights that cannot be had."""
 
-    def __init__(self, problem: str) -> None:
-        super().__init__(
-            f"{problem} You can download them on any machine and give --weights=PATH: the model's "
-            "folder, or its .safetensors or .weights.h5 file. --weights=none trains from random "
-            "weights."
-        )
+    def __init__(self, problem: str, mend: str = OFFLINE) -> None:
+        super().__init__(f"{problem} {mend}")
         self.problem = problem
+
+    def in_the_race(self) -> "UnavailableError":
+        """For weights that the recipe chose to try, and the user never named."""
+        return UnavailableError(self.problem, WITHOUT)
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""From a source of pictures to one index, and from the index to batches."""
+"""From a source of pictures to one dataset, and from the dataset to batches."""

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,12 +12,13 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from bcn_keras.console import log, progress, some
+from bcn_keras.console import caveat, progress, some
 from bcn_keras.data.boxes import Box, box_text
 from bcn_keras.data.conversion import convert, needs_conversion
+from bcn_keras.data.dataset import Dataset, digest_of
 from bcn_keras.data.decoding import decode
 from bcn_keras.data.depth import warn_of_guesses
-from bcn_keras.data.index import Index, digest_of
+from bcn_keras.data.identity import REPLACED
 from bcn_keras.data.known_good import KnownGood, stamp
 from bcn_keras.data.pixels import UnreadableError, decoding, read_file
 from bcn_keras.errors import UserError
@@ -37,34 +37,37 @@ class Checked(NamedTuple):
     problem: str = ""
 
 
-def check_pictures(index: Index, strict: bool = False) -> Index:
-    """The index with its `files` and `digests` filled in, less the pictures that are unusable."""
-    usable, unusable = sort_out(index)
-    problems = [f"{index.paths[row]} ({problem})" for row, problem in unusable.items()]
-    if problems:
-        count = f"{len(problems):,} of {len(index):,} pictures"
-        if strict or len(problems) == len(index):
+def check_pictures(dataset: Dataset, strict: bool = False) -> Dataset:
+    """Like `sort_out`, and names the labelled pictures that cannot be used."""
+    checked = sort_out(dataset)
+    labelled = checked.take(checked.labels >= 0)
+    if problems := [
+        f"{x.path} ({x.problem})" for x in labelled.take(~labelled.is_usable).records()
+    ]:
+        count = f"{len(problems):,} of {len(labelled):,} pictures"
+        if strict or len(problems) == len(labelled):
             raise UserError(f"{count} cannot be read. Mend or remove them: {some(problems)}.")
-        log.warning("Skipping %s that cannot be read: %s.", count, some(problems, 20))
-    return usable
+        caveat(f"Skipping {count} that cannot be read: {some(problems, 20)}.")
+    return checked
 
 
-def sort_out(index: Index) -> tuple[Index, dict[int, str]]:
-    """The usable pictures, and what is wrong with each of the other rows."""
-    files, digests = np.empty((2, len(index)), object)
-    unusable, cache = {}, cache_folder("pictures")
-    checks = check_files(index.paths.tolist(), cache, index.boxes.tolist())
-    try:
-        for row, checked in enumerate(progress("Checking", len(index), iterable=checks)):
-            files[row], digests[row], problem = checked
-            if problem:
-                unusable[row] = problem
-    except sqlite3.Error as error:
-        raise UserError(
-            f"The cache in {cache} cannot be used: {error}. Delete it, or set BCN_KERAS_CACHE to "
-            "another folder."
-        ) from None
-    return dataclasses.replace(index, files=files, digests=digests).take(files != ""), unusable
+def sort_out(dataset: Dataset) -> Dataset:
+    """With the `files`, `digests` and `problems` of its labelled pictures filled in."""
+    files, digests, problems = (
+        x.copy() for x in (dataset.files, dataset.digests, dataset.problems)
+    )
+    rows = np.flatnonzero(dataset.labels >= 0)
+    paths, boxes = dataset.paths[rows].tolist(), dataset.boxes[rows].tolist()
+    checks = progress(
+        "Checking", len(rows), iterable=check_files(paths, cache_folder("pictures"), boxes)
+    )
+    for checked, row in zip(checks, rows, strict=True):
+        problems[row] = checked.problem or (
+            REPLACED if digests[row] not in ("", checked.digest) else ""
+        )
+        if not problems[row]:
+            files[row], digests[row] = checked.file, checked.digest
+    return dataclasses.replace(dataset, files=files, digests=digests, problems=problems)
 
 
 def check_files(paths: Sequence[str], copies: Path, boxes: Sequence[Box] = ()) -> Iterator[Checked]:
@@ -116,4 +119,4 @@ def _check(
     copy = copies / (digest_of(plain) + (GUESSED if is_guess else ".png"))
     with atomic(copy) as draft:
         draft.write_bytes(plain)
-    return Checked(str(copy), digest_of(contents + box_text(box).encode()))
+    return Checked(str(copy), digest_of(contents))

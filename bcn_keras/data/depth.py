@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from bcn_keras.console import log, some
+from bcn_keras.console import caveat, some
 from bcn_keras.data.limits import WHITE_LEVELS
 
 
@@ -18,12 +18,11 @@ class Shown(NamedTuple):
 
 def warn_of_guesses(paths: list[str]) -> None:
     if paths:
-        log.warning(
-            "These pictures do not say which value is white: %s. Whole numbers are read as the "
-            "fewest bits, from 8 to 14 or else 16, that hold the picture's brightest value. "
-            "Fractions from 0 to 1 run from black to white, and any other range is stretched. If "
-            "their brightness must compare, save them with 8 bits on one scale.",
-            some(paths, 3),
+        caveat(
+            f"These pictures do not say which value is white: {some(paths, 3)}. Whole numbers are "
+            "read as the fewest bits, from 8 to 14 or else 16, that hold the picture's brightest "
+            "value. Fractions from 0 to 1 run from black to white, and any other range is "
+            "stretched. If their brightness must compare, save them with 8 bits on one scale."
         )
 
 

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from PIL import Image, ImageOps
 
+from bcn_keras.data.dataset import Record
 from bcn_keras.data.depth import Shown
-from bcn_keras.data.index import Listed
 from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.data.pixels import UnreadableError, decode_picture, framed, read_file
 from bcn_keras.data.settings import ImagesSettings
@@ -17,7 +17,7 @@ from bcn_keras.data.sources.images import LIST_SUFFIXES, list_images
 from bcn_keras.errors import UserError
 
 Images: TypeAlias = str | os.PathLike[str] | Image.Image | np.ndarray | Iterable[Any]
-Picture: TypeAlias = str | Listed | Image.Image | bytes
+Picture: TypeAlias = str | Record | Image.Image | bytes
 
 
 def each_picture(images: Images) -> Iterator[Picture]:
@@ -27,7 +27,7 @@ def each_picture(images: Images) -> Iterator[Picture]:
         is_list = os.path.isfile(path) and path.lower().endswith(LIST_SUFFIXES)
         is_many = os.path.isdir(os.path.expanduser(path)) or is_list or "*" in path
         yield from list_images(ImagesSettings(path)) if is_many else [path]
-    elif isinstance(images, Listed | Image.Image):
+    elif isinstance(images, Record | Image.Image):
         yield images
     elif hasattr(images, "shape") and (array := np.asarray(images)).dtype.kind in "uif":
         yield from map(_from_array, array if array.ndim == 4 else [array])
@@ -53,14 +53,14 @@ def _from_array(array: np.ndarray) -> Image.Image:
 
 
 def name_of(picture: Picture) -> str:
-    if isinstance(picture, Listed):
+    if isinstance(picture, Record):
         return picture.path
     return picture if isinstance(picture, str) else str(getattr(picture, "filename", ""))
 
 
 def decoded(picture: Picture, settings: PictureSettings) -> Shown:
     """At no more pixels than `settings` need. It raises `UnreadableError`."""
-    if not isinstance(picture, Listed):
+    if not isinstance(picture, Record):
         return decode_picture(contents_of(picture), settings)
     if picture.problem:
         raise UnreadableError(picture.problem)

@@ -6,6 +6,7 @@ It gives the pixels that `transforms.prepare` gives for a checked file.
 import contextlib
 import math
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -26,7 +27,10 @@ class UnreadableError(Exception):
 
 def read_file(path: str) -> bytes:
     try:
-        if os.path.getsize(path) > MAX_FILE_BYTES:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):  # To read a pipe would wait for ever.
+            raise UnreadableError("not a regular file")
+        if status.st_size > MAX_FILE_BYTES:
             raise UnreadableError("over the limit of 1 GB")
         contents = Path(path).read_bytes()
     except (OSError, ValueError) as error:

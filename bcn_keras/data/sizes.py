@@ -1,18 +1,19 @@
 """How large a set's pictures are."""
 
 import contextlib
+import os
 
 from PIL import Image
 
-from bcn_keras.data.index import Index
+from bcn_keras.data.dataset import Dataset
 
 SAMPLE = 64
 
 
-def sample_sizes(index: Index) -> tuple[tuple[int, int], ...]:
+def sample_sizes(dataset: Dataset) -> tuple[tuple[int, int], ...]:
     """The (width, height) of a few training pictures, from their headers."""
-    files, sizes = index.split("train").files, []
-    for file in files[:: max(len(files) // SAMPLE, 1)]:
+    files, sizes = dataset.split("train").files, []
+    for file in filter(os.path.isfile, files[:: max(len(files) // SAMPLE, 1)]):
         with (
             contextlib.suppress(OSError, ValueError, Image.DecompressionBombError),
             Image.open(file) as picture,

@@ -57,7 +57,7 @@ def _multi_worker() -> tf.distribute.Strategy:
     except (AttributeError, TypeError, ValueError) as error:
         raise UserError(
             f"--strategy=multi_worker cannot use TF_CONFIG ({first_line(error)}). Set it on each "
-            f"machine, with that machine's index: TF_CONFIG='{EXAMPLE}'."
+            f"machine, with that machine's dataset: TF_CONFIG='{EXAMPLE}'."
         ) from None
     log.info("Waiting at %s for the other workers.", address)
     return tf.distribute.MultiWorkerMirroredStrategy(resolver)

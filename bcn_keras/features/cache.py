@@ -10,7 +10,6 @@ import hashlib
 import itertools
 import math
 import os
-import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -19,20 +18,19 @@ import numpy as np
 import tensorflow as tf
 
 from bcn_keras.console import some
+from bcn_keras.data.dataset import Dataset, digest_of
 from bcn_keras.data.feeds import Feed, View, picture_feed
-from bcn_keras.data.index import Index, digest_of
 from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.distribute.workers import Workers
 from bcn_keras.errors import UserError
 from bcn_keras.features import engines, housekeeping
 from bcn_keras.features.engines import Outputs
 from bcn_keras.features.inference import Inference, each_row, prefers_tensorflow
-from bcn_keras.files import atomic, cache_folder
+from bcn_keras.files import CHECKSUM, atomic, cache_folder, read_checked, with_checksum
 from bcn_keras.hardware import in_parallel
 from bcn_keras.models.acceleration import for_inference
 
 VERSION = 1  # Rises when the same pictures and weights would give other features.
-CHECKSUM = 4  # Bytes.
 DISK_BLOCK = 4096
 WRITTEN_BEHIND = 128  # Pictures that may wait for the disk before the pass does.
 
@@ -63,15 +61,15 @@ class FeatureCache:
         self.folder = cache_folder("features") / self._key(framed)
         self._verified: set[str] = set()
 
-    def bytes_needed(self, index: Index, names: Collection[str]) -> int:
+    def bytes_needed(self, dataset: Dataset, names: Collection[str]) -> int:
         names = self._stored_with(names)
         blocks = sum(math.ceil((self._bytes(name) + CHECKSUM) / DISK_BLOCK) for name in names)
-        return len(self._missing(index, names)) * blocks * DISK_BLOCK
+        return len(self._missing(dataset, names)) * blocks * DISK_BLOCK
 
-    def fill(self, index: Index, names: Collection[str]) -> None:
+    def fill(self, dataset: Dataset, names: Collection[str]) -> None:
         stored = self._stored_with(names)
         housekeeping.mark_used(self.folder)
-        if len(missing := self._missing(index, stored)):
+        if len(missing := self._missing(dataset, stored)):
             housekeeping.make_room(self.bytes_needed(missing, stored))
             self._compute(missing, stored)
 
@@ -99,25 +97,17 @@ class FeatureCache:
         return f"{self.folder}{place_of(digest)}"
 
     def _is_whole(self, path: str, name: str) -> bool:
-        if path not in self._verified:
-            try:
-                contents = Path(path).read_bytes()
-            except FileNotFoundError:
-                return False
-            if contents != _with_checksum(contents[: self._bytes(name)]) or len(
-                contents
-            ) < self._bytes(name):
-                return False
+        if path not in self._verified and len(read_checked(Path(path)) or b"") == self._bytes(name):
             self._verified.add(path)
-        return True
+        return path in self._verified
 
-    def _missing(self, index: Index, names: Collection[str]) -> Index:
-        digests, rows = np.unique(index.file_digests(), return_index=True)
+    def _missing(self, dataset: Dataset, names: Collection[str]) -> Dataset:
+        digests, rows = np.unique(dataset.file_digests(), return_index=True)
         stems = map(self._stem, digests)
         lacking = [not all(self._is_whole(f"{stem}.{n}", n) for n in names) for stem in stems]
-        return index.take(np.sort(rows[self.workers.anywhere(np.array(lacking, bool))]))
+        return dataset.take(np.sort(rows[self.workers.anywhere(np.array(lacking, bool))]))
 
-    def _compute(self, index: Index, names: Collection[str]) -> None:
+    def _compute(self, dataset: Dataset, names: Collection[str]) -> None:
         def store(picture: tuple[str, str, Outputs]) -> str | None:
             """Gives the file if it is no longer the one that was checked."""
             file, digest, features = picture
@@ -125,11 +115,11 @@ class FeatureCache:
                 return file
             for name in names:
                 with atomic(Path(f"{self._stem(digest)}.{name}")) as draft:
-                    draft.write_bytes(_with_checksum(features[name].tobytes()))
+                    draft.write_bytes(with_checksum(features[name].tobytes()))
             return None
 
-        features = self._features(picture_feed(index.files, self.pictures, self.view))
-        pictures = zip(index.files, index.file_digests(), features, strict=True)
+        features = self._features(picture_feed(dataset.files, self.pictures, self.view))
+        pictures = zip(dataset.files, dataset.file_digests(), features, strict=True)
         changed = list(filter(None, in_parallel(store, pictures, WRITTEN_BEHIND)))
         if self.workers.anywhere(bool(changed)):
             raise UserError(
@@ -146,7 +136,3 @@ class FeatureCache:
         with strategy.scope():
             inference = Inference(for_inference(self.backbone, self.precision), strategy)
         return each_row(inference(feed, "Features"))
-
-
-def _with_checksum(contents: bytes) -> bytes:
-    return contents + zlib.crc32(contents).to_bytes(CHECKSUM)

@@ -14,7 +14,7 @@ import numpy as np
 
 from bcn_keras.console import log
 from bcn_keras.errors import first_line
-from bcn_keras.files import atomic, cache_folder, remove
+from bcn_keras.files import cache_folder, cached_folder, is_intact, remove
 from bcn_keras.hardware import in_parallel
 from bcn_keras.runtime import load_tensorflow, set_environment
 
@@ -57,7 +57,8 @@ def converted(name: object, model: Callable[[], "keras.Model"], int8: bool) -> O
     key = hashlib.sha256(repr((VERSION, name, int8)).encode()).hexdigest()[:16]
     with contextlib.suppress(Exception):  # One that is missing or damaged is made again.
         os.utime(folder := cache_folder("engines") / key)
-        return OnnxEngine(folder / GRAPH)
+        if is_intact(folder):
+            return OnnxEngine(folder / GRAPH)
     source = model()
     if source.count_params() < WORTH_CONVERTING and not int8:
         return None
@@ -69,16 +70,10 @@ def converted(name: object, model: Callable[[], "keras.Model"], int8: bool) -> O
 
 
 def _stored(model: "keras.Model", key: str, int8: bool) -> Path:
-    remove(folder := cache_folder("engines") / key)
+    folder = cache_folder("engines") / key
     for old in sorted(folder.parent.glob("[!.]*"), key=os.path.getmtime)[: 1 - KEPT]:
         remove(old)
-    try:
-        with atomic(folder) as draft:
-            _convert(model, draft, int8)
-    except OSError:
-        if not folder.exists():  # Otherwise another job has just made it.
-            raise
-    return folder
+    return cached_folder(folder, lambda draft: _convert(model, draft, int8))
 
 
 def _convert(model: "keras.Model", folder: Path, int8: bool) -> None:
@@ -88,7 +83,6 @@ def _convert(model: "keras.Model", folder: Path, int8: bool) -> None:
     from bcn_keras.models.acceleration import accompanied
     from bcn_keras.models.onnx_graph import to_onnx
 
-    folder.mkdir()
     onnx.save(to_onnx(model, int8), folder / GRAPH, save_as_external_data=True, location="weights")
     pixels = np.random.default_rng(0).uniform(0, 255, model.input.shape[1:]).astype(np.float32)
     [outputs] = OnnxEngine(folder / GRAPH)([pixels])

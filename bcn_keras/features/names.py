@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from bcn_keras.backbones.spec import BackboneSpec
-from bcn_keras.files import atomic, cache_folder, printable
+from bcn_keras.files import atomic, cache_folder, printable, read_checked, with_checksum
 
 LEADING_NUMBER = re.compile(r"^\d+[._)]\s*(?=[^\W\d])")  # As in 003.Ivory_Gull, and not 7-Up.
 WORD_BREAK = re.compile(r"[\s_-]+|(?<=[a-z]{2})(?=[A-Z][a-z])")
@@ -33,18 +33,19 @@ def class_vectors(
     texts = [printable(description or caption(name)) for name, description in described]
     paths = {text: _place(spec, text) for text in texts}
     # Weights without a revision may have changed since.
-    vectors = {t: np.load(p) for t, p in paths.items() if spec.weights.revision and p.exists()}
+    stored = {text: read_checked(path) for text, path in paths.items() if spec.weights.revision}
+    vectors = {text: np.frombuffer(each, np.float32) for text, each in stored.items() if each}
     if new := [text for text in paths if text not in vectors]:
         with spec.weights.loading():
             embedded = spec.embed_texts(spec, new)
         for text, vector in zip(new, embedded, strict=True):
             vectors[text] = (vector / np.linalg.norm(vector)).astype(np.float32)
             with atomic(paths[text]) as draft:
-                np.save(draft, vectors[text])
+                draft.write_bytes(with_checksum(vectors[text].tobytes()))
     return np.stack([vectors[text] for text in texts])
 
 
 def _place(spec: BackboneSpec, text: str) -> Path:
     """One file for each text, so that an added class costs only its own."""
     key = hashlib.sha256(repr((spec.weights, spec.config, text)).encode()).hexdigest()[:16]
-    return cache_folder("names") / f"{key}.npy"
+    return cache_folder("names") / f"{key}.vector"

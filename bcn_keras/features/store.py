@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from bcn_keras.backbones.joining import members
 from bcn_keras.console import log
+from bcn_keras.data.dataset import Dataset
 from bcn_keras.data.feeds import Feed, View, array_feed, file_keys, picture_feed
-from bcn_keras.data.index import Index
 from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.distribute.workers import Workers
 from bcn_keras.features.cache import FeatureCache, place_of
@@ -79,34 +79,36 @@ class FeatureStore:
     also: tuple[str, ...] = ()
     precision: str = "float32"
 
-    def has_room(self, index: Index, names: Collection[str]) -> bool:
+    def has_room(self, dataset: Dataset, names: Collection[str]) -> bool:
         if not self.use_cache:
             return True
-        return not Workers(self.strategy).anywhere(self.bytes_needed(index, names) > room())
+        return not Workers(self.strategy).anywhere(self.bytes_needed(dataset, names) > room())
 
-    def bytes_needed(self, index: Index, names: Collection[str]) -> int:
-        return sum(cache.bytes_needed(index, own.values()) for cache, own in self._by_cache(names))
+    def bytes_needed(self, dataset: Dataset, names: Collection[str]) -> int:
+        return sum(
+            cache.bytes_needed(dataset, own.values()) for cache, own in self._by_cache(names)
+        )
 
-    def read(self, index: Index, names: Collection[str]) -> Stream:
+    def read(self, dataset: Dataset, names: Collection[str]) -> Stream:
         if self.use_cache:
             for kept in ([*names, *self.also], names):
-                if self.has_room(index, kept):
+                if self.has_room(dataset, kept):
                     for cache, own in self._by_cache(kept):
-                        cache.fill(index, own.values())
-                    return Stream(self._cached(index, names), self.strategy)
+                        cache.fill(dataset, own.values())
+                    return Stream(self._cached(dataset, names), self.strategy)
             log.warning("The features would not fit on the cache's disk, so they are not kept.")
         with self.strategy.scope():
             folded = for_inference(self.backbone, self.precision)
-        feed = picture_feed(index.files, self.pictures, self.view)
+        feed = picture_feed(dataset.files, self.pictures, self.view)
         return Stream(feed, self.strategy, (folded,))
 
-    def pooled(self, index: Index, pooling: keras.Model) -> Stream:
-        return self.read(index, pooling.input).then(pooling)
+    def pooled(self, dataset: Dataset, pooling: keras.Model) -> Stream:
+        return self.read(dataset, pooling.input).then(pooling)
 
-    def vectors(self, index: Index, name: str | None = None) -> np.ndarray:
+    def vectors(self, dataset: Dataset, name: str | None = None) -> np.ndarray:
         """One vector for each picture: the named one, or that to compare pictures by."""
         name = name or vector_name(self.backbone)
-        return np.concatenate([batch[name] for batch in self.read(index, [name]).batches(None)])
+        return np.concatenate([batch[name] for batch in self.read(dataset, [name]).batches(None)])
 
     @functools.cached_property
     def _caches(self) -> list[tuple[FeatureCache, dict[str, str]]]:
@@ -121,10 +123,10 @@ class FeatureStore:
         wanted = [(c, {k: own[k] for k in own if k in names}) for c, own in self._caches]
         return [(cache, own) for cache, own in wanted if own]
 
-    def _cached(self, index: Index, names: Collection[str]) -> Feed:
+    def _cached(self, dataset: Dataset, names: Collection[str]) -> Feed:
         caches = self._by_cache(names)
 
         def load(place: tf.Tensor, _: tf.Tensor | None) -> dict[str, tf.Tensor]:
             return {name: cache.load(place, own[name]) for cache, own in caches for name in own}
 
-        return Feed(file_keys(map(place_of, index.file_digests())), load)
+        return Feed(file_keys(map(place_of, dataset.file_digests())), load)

@@ -9,8 +9,8 @@ import keras
 import numpy as np
 
 from bcn_keras.backbones.joining import SECOND
+from bcn_keras.data.dataset import Dataset
 from bcn_keras.data.feeds import picture_feed
-from bcn_keras.data.index import Index
 from bcn_keras.data.sampling import Sampler
 from bcn_keras.features.store import FeatureStore, Stream
 from bcn_keras.finetune.blocks import Adapted, Skipped, blocks_of, wrapped
@@ -27,7 +27,7 @@ from bcn_keras.models.classifier import SCORERS, Classifier, chain
 
 CNN_STEPS = 12  # For layer-wise decay, a CNN counts as this many blocks.
 # The model to train, and its inputs for any pictures. It holds while the stage runs.
-Setup = Iterator[tuple[keras.Model, Callable[[Index], Stream]]]
+Setup = Iterator[tuple[keras.Model, Callable[[Dataset], Stream]]]
 
 
 def run_stages(
@@ -35,7 +35,7 @@ def run_stages(
     objective: ObjectiveSettings,
     classifier: Classifier,
     store: FeatureStore,
-    index: Index,
+    dataset: Dataset,
     journal: Journal,
 ) -> FeatureStore:
     """Trains `classifier` in place, and gives the store of its backbone as that then is.
@@ -44,7 +44,7 @@ def run_stages(
     """
     with store.strategy.scope():
         kinds = dict.fromkeys([objective, *(spec.objective for spec in specs)])
-        objectives = {each: Objective(each, index.counts()) for each in kinds}
+        objectives = {each: Objective(each, dataset.counts()) for each in kinds}
     journal.track(classifier.as_model().variables + objectives[objective].variables)
     for spec in specs:
         if not journal.is_past(spec.number):
@@ -54,7 +54,7 @@ def run_stages(
                         SETUPS[spec.trains](spec, classifier, store)
                     )
                 rates = _layer_rates(classifier, spec.optimizer.layer_decay)
-                _run(spec, model, inputs, objectives[spec.objective], rates, index, journal)
+                _run(spec, model, inputs, objectives[spec.objective], rates, dataset, journal)
         if spec.trains_backbone:
             store = dataclasses.replace(store, use_cache=False, precision="float32")
     return store
@@ -124,7 +124,7 @@ SETUPS = {
 }
 
 
-def _pictures(store: FeatureStore, part: Index) -> Stream:
+def _pictures(store: FeatureStore, part: Dataset) -> Stream:
     return Stream(picture_feed(part.files, store.pictures), store.strategy)
 
 
@@ -139,7 +139,7 @@ def _layer_rates(classifier: Classifier, decay: float) -> dict[int, float]:
     return {id(w): decay ** int(n) for x, n in zip(layers, depths, strict=True) for w in x.weights}
 
 
-def _pooled(classifier: Classifier, store: FeatureStore, part: Index) -> Stream:
+def _pooled(classifier: Classifier, store: FeatureStore, part: Dataset) -> Stream:
     pooled = store.pooled(part, classifier.pooling)
     is_cached = len(pooled.frozen) == 1
     return pooled.computed_once() if is_cached else pooled
@@ -148,13 +148,13 @@ def _pooled(classifier: Classifier, store: FeatureStore, part: Index) -> Stream:
 def _run(
     spec: StageSpec,
     model: keras.Model,
-    inputs: Callable[[Index], Stream],
+    inputs: Callable[[Dataset], Stream],
     objective: Objective,
     rates: dict[int, float],
-    index: Index,
+    dataset: Dataset,
     journal: Journal,
 ) -> None:
-    train, val = index.split("train"), index.split("val")
+    train, val = dataset.split("train"), dataset.split("val")
     # Each stage has a seed of its own, or it would repeat the batches of the one before.
     sampler = Sampler(train.labels, spec.batch_size, spec.sampler, 3 * spec.seed + spec.number)
     steps, stream = spec.epochs * sampler.steps_per_epoch, inputs(train)

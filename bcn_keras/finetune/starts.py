@@ -9,7 +9,7 @@ import numpy as np
 from bcn_keras.backbones.hub import vgg_dense_weights
 from bcn_keras.backbones.spec import BackboneSpec
 from bcn_keras.console import log
-from bcn_keras.data.index import Index
+from bcn_keras.data.dataset import Dataset
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.finetune.settings import LossName
 from bcn_keras.layers import FullyConnectedPooling
@@ -24,7 +24,7 @@ def start_from_data(
     classifier: Classifier,
     spec: BackboneSpec,
     store: FeatureStore,
-    train: Index,
+    train: Dataset,
     loss: LossName,
     seed: int,
 ) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bcn_keras.data.index import rows_by_class
+from bcn_keras.data.dataset import rows_by_class
 from bcn_keras.metrics.calibration import HeldOut
 
 KEPT = 0.95  # Of the held-out pictures of known classes, at least.

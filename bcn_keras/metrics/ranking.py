@@ -8,8 +8,6 @@ import scipy.special
 
 from bcn_keras.errors import UserError
 
-RANKED_MARK = r"label,score(,label_\d+,score_\d+)*"  # The pattern of `ranked_columns`.
-
 
 class Ranking(NamedTuple):
     """Each picture's best classes and their calibrated probabilities, both (pictures, k)."""

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bcn_keras.data.index import Index
+from bcn_keras.data.dataset import Dataset
 from bcn_keras.metrics.hierarchy import NO_PARENT, Hierarchy
 from bcn_keras.metrics.ranking import Ranking
 
@@ -16,6 +16,10 @@ TOP_K = 5
 CALIBRATION_BINS = 15
 Z_95 = 1.959964
 GROUPS = ("rare", "common", "frequent")
+LEFT_OUT = {
+    "unreadable": "cannot be read",
+    "seen_in_training": "the model has trained on, or on their like",
+}
 
 
 class Vocabulary(NamedTuple):
@@ -34,15 +38,28 @@ class Scored:
     Attributes:
         novel: Each picture's, where the run can tell.
         parent_levels: How far up each answer's parent lies, where the classes have parents.
+        left_out: How many more pictures were meant to be scored, by the reasons of `LEFT_OUT`.
+        caveats: The job's warnings that bear on the figures.
     """
 
     split: str
-    pictures: Index
+    pictures: Dataset
     ranking: Ranking
     vocabulary: Vocabulary
     unsure_below: float
     novel: np.ndarray | None = None
     parent_levels: np.ndarray | None = None
+    left_out: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    caveats: Sequence[str] = ()
+
+    def take(self, rows: np.ndarray) -> Self:
+        return dataclasses.replace(
+            self,
+            pictures=self.pictures.take(rows),
+            ranking=Ranking(*(part[rows] for part in self.ranking)),
+            novel=None if self.novel is None else self.novel[rows],
+            parent_levels=None if self.parent_levels is None else self.parent_levels[rows],
+        )
 
     @cached_property
     def labels(self) -> np.ndarray:
@@ -74,6 +91,8 @@ class Scored:
         return {
             "split": self.split,
             "num_images": len(labels),
+            "left_out": {reason: self.left_out.get(reason, 0) for reason in LEFT_OUT},
+            "caveats": list(self.caveats),
             "top1": _mean(right),
             "top5": _mean((classes[:, :TOP_K] == labels[:, None]).any(axis=1)),
             "balanced_accuracy": _mean(recalls),
@@ -142,13 +161,19 @@ def summarize(metrics: dict[str, Any]) -> str:
     return (
         f"Balanced accuracy {metrics['balanced_accuracy']:.1%} (95% interval {low:.1%} to "
         f"{high:.1%}) on {metrics['num_images']:,} pictures ({metrics['split']}).\n"
-        f"{_unscored(metrics)}"
+        f"{_left_out(metrics)}{_unscored(metrics)}"
         f"Top-1 {metrics['top1']:.1%}, top-5 {metrics['top5']:.1%}, "
         f"{', '.join(f'{name} classes {metrics[name]:.1%}' for name in groups)}.\n"
         f"Calibration error {metrics['ece']:.3f}. It is sure of {metrics['sure_coverage']:.1%} of "
         f"the pictures{'' if precision is None else f', and right on {precision:.1%} of those'}."
         f"{_parents(metrics)}{_unknown(metrics)}"
     )
+
+
+def _left_out(metrics: dict[str, Any]) -> str:
+    counts = metrics.get("left_out", {})
+    reasons = [f"{n:,} pictures that {LEFT_OUT[reason]}" for reason, n in counts.items() if n]
+    return f"Left out: {', and '.join(reasons)}.\n" if reasons else ""
 
 
 def _parents(metrics: dict[str, Any]) -> str:

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from bcn_keras.backbones.spec import BackboneSpec
-from bcn_keras.console import log, some
-from bcn_keras.data.index import Index
+from bcn_keras.console import caveat, log, some
+from bcn_keras.data.dataset import Dataset
 from bcn_keras.distribute.strategy import device_names
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.files import cache_folder
@@ -30,12 +30,10 @@ STEPS = {
 }
 
 
-def announce(plan: Plan, index: Index) -> None:
+def announce(plan: Plan, dataset: Dataset) -> None:
     situation, choices = plan.situation, plan.choices
-    if absent := [index.class_names[i] for i in np.flatnonzero(situation.counts == 0)]:
-        log.warning(
-            "These classes have no training picture, and cannot be learnt: %s.", some(absent)
-        )
+    if absent := [dataset.class_names[i] for i in np.flatnonzero(situation.counts == 0)]:
+        caveat(f"These classes have no training picture, and cannot be learnt: {some(absent)}.")
     if choices.is_automatic:
         searched = plan.search.candidates[0].flags if plan.search else ()
         raced = [k for name in ROUNDS for entrant, _ in plan.entrants(name) for k in entrant.flags]
@@ -61,7 +59,7 @@ def announce(plan: Plan, index: Index) -> None:
     log.info("Device: %s.", device_names(situation.on_gpu))
 
 
-def announce_race(plan: Plan, index: Index) -> None:
+def announce_race(plan: Plan, dataset: Dataset) -> None:
     """What will be downloaded, and how long the race may take."""
     entrants = [each for name in ROUNDS for _, each in plan.entrants(name)]
     for weights in dict.fromkeys(
@@ -74,21 +72,21 @@ def announce_race(plan: Plan, index: Index) -> None:
         for each in entrants
         for spec in each.backbones
     }
-    if operations := sum(passes.values()) * min(SAMPLE, index.counts().sum()):
+    if operations := sum(passes.values()) * min(SAMPLE, dataset.counts().sum()):
         log.info("The race should take %s, less what is cached.", _duration(operations))
 
 
-def announce_work(plan: Plan, index: Index, store: FeatureStore) -> None:
+def announce_work(plan: Plan, dataset: Dataset, store: FeatureStore) -> None:
     """How much the features will weigh, and how long they and any tuning may take."""
     operations = sum(_operations(spec, plan) for spec in plan.backbones)
-    if plan.cache_features and (size := store.bytes_needed(index, ["mean", *store.also])) > 1e8:
+    if plan.cache_features and (size := store.bytes_needed(dataset, ["mean", *store.also])) > 1e8:
         log.info(
             "The features will take up to %.1f GB in %s.", size / 1e9, cache_folder("features")
         )
     if operations:
         log.info(
             "A pass over all pictures should take %s, less what is cached.",
-            _duration(operations * len(index)),
+            _duration(operations * len(dataset)),
         )
     for stage in plan.stages:
         if operations and stage.trains_backbone:
@@ -97,7 +95,7 @@ def announce_work(plan: Plan, index: Index, store: FeatureStore) -> None:
             log.info(
                 "The %s stage should take %s.",
                 stage.name,
-                _duration(passes * operations * index.counts().sum() / plan.situation.replicas),
+                _duration(passes * operations * dataset.counts().sum() / plan.situation.replicas),
             )
 
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from bcn_keras.console import log, table
+from bcn_keras.console import collecting_caveats, log, table
 from bcn_keras.data.checking import check_pictures
-from bcn_keras.data.index import Index
+from bcn_keras.data.dataset import Dataset
 from bcn_keras.data.settings import DataSettings
-from bcn_keras.data.sources import read_index
+from bcn_keras.data.sources import read_dataset
 from bcn_keras.errors import UserError
 from bcn_keras.features.inference import each_row
 from bcn_keras.features.store import FeatureStore
@@ -21,13 +21,15 @@ from bcn_keras.metrics.scores import Scored
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.models.settings import ModelSettings
 from bcn_keras.ops.decomposition import psnr, share_projection, signed_factors
+from bcn_keras.pipeline import scoring
 from bcn_keras.pipeline.settings import CompressSettings
 from bcn_keras.recipe.idle import idle_flags
 from bcn_keras.recipe.settings import TrainSettings
 from bcn_keras.reports import results
 from bcn_keras.reports.compression_plots import Point, draw
-from bcn_keras.runs import folder, own_data
+from bcn_keras.runs import folder
 from bcn_keras.runs.answering import head_with_vector
+from bcn_keras.runs.migrate import own_pictures
 from bcn_keras.runs.run import Run
 
 
@@ -37,6 +39,7 @@ class Variant(NamedTuple):
     psnr: float | None = None
 
 
+@collecting_caveats()
 def compress(run: Run, settings: CompressSettings) -> None:
     """Scores every pair of rank and dimension, and stores the first pair as a run."""
     output = Path(settings.output).expanduser()
@@ -54,13 +57,19 @@ def compress(run: Run, settings: CompressSettings) -> None:
         raise UserError(
             f"--reduced_dim can be {channels} at most: the backbone has no more channels."
         )
-    split, pictures = _pictures(run, settings.data)
+    own = own_pictures(run, settings.data)
+    split, pictures = _pictures(run, own, settings.data)
     store = FeatureStore(full.classifier.backbone, run.pictures, tf.distribute.get_strategy(), True)
 
     def score(variant: Variant) -> Scored:
         head = head_with_vector(variant.classifier)
-        outputs = store.read(pictures, head.input).then(head).batches()
-        return run.score(split, pictures, each_row(outputs))
+        scored = scoring.score(
+            *(run, split, pictures, own),
+            lambda part: each_row(store.read(part, head.input).then(head).batches()),
+        )
+        if not scored:
+            raise UserError("The run has trained on all these pictures. Give others as --data.")
+        return scored
 
     kernel = full.classifier.scorer.get_layer("linear").kernel.numpy()
     classifiers = kernel.T.reshape(-1, channels, channels)
@@ -79,20 +88,21 @@ def compress(run: Run, settings: CompressSettings) -> None:
     )
     with folder.claim(output, record):
         compressed = Run(classifier.as_model(), record, trust=run.judge.trust)
-        own_data.copy(run, output)
         results.write_results(output, compressed, scores[1])
         write_json(output / "compression.json", [point._asdict() for point in points])
         if len(variants) > 1:
             draw(output / "compression.png", classifiers, points[0], points[1:])
-        folder.finish(output, compressed, idle_flags([TrainSettings.from_values(flags)]))
+        folder.finish(output, compressed, own, idle_flags([TrainSettings.from_values(flags)]))
     log.info("Wrote %s, with rank %d and dimension %d.", output, model.rank, model.reduced_dim)
 
 
-def _pictures(run: Run, data: str | None) -> tuple[str, Index]:
+def _pictures(run: Run, own: Dataset, data: str | None) -> tuple[str, Dataset]:
     other = DataSettings.of_run(run.record.flags | {"data": data or ""})
-    index = read_index(other) if data else own_data.read(run)
-    split = index.reported_split()
-    pictures = index.split(split).relabelled(run.class_names)
+    dataset = read_dataset(other) if data else own.take(own.labels >= 0)
+    if not len(dataset):
+        raise UserError("The run's own pictures are gone. Give them, or others, as --data.")
+    split = dataset.reported_split()
+    pictures = dataset.split(split).relabelled(run.class_names)
     if unknown := np.count_nonzero(pictures.labels < 0):
         raise UserError(
             f"{unknown:,} pictures of --data belong to classes that the run does not know."

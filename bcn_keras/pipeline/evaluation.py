@@ -5,57 +5,62 @@ from typing import Any
 
 import numpy as np
 
-from bcn_keras.console import log, some
+from bcn_keras.console import collecting_caveats, log, some
 from bcn_keras.data.checking import check_pictures
-from bcn_keras.data.index import Index
-from bcn_keras.data.sources import read_index
+from bcn_keras.data.dataset import Dataset
+from bcn_keras.data.sources import read_dataset
+from bcn_keras.data.splits import AS_SEEN
 from bcn_keras.errors import UserError
-from bcn_keras.files import require_replaceable
 from bcn_keras.metrics.scores import summarize
+from bcn_keras.outputs import claimed, replacing, require_replaceable
+from bcn_keras.pipeline import scoring
 from bcn_keras.pipeline.settings import EvaluateSettings
 from bcn_keras.reports import results
-from bcn_keras.runs import own_data
-from bcn_keras.runs.record import RECORD, RunRecord
+from bcn_keras.runs.migrate import own_pictures
+from bcn_keras.runs.record import METRICS, RECORD, RunRecord
 from bcn_keras.runs.run import Run
 
 
+@collecting_caveats()
 def evaluate(run: Run, settings: EvaluateSettings) -> dict[str, Any]:
-    output = Path(settings.output or run.folder / "evaluation").expanduser()
+    output, data = (
+        Path(settings.output or run.folder / "evaluation").expanduser(),
+        settings.dataset.data,
+    )
     if output.is_file() or (output / RECORD).exists():
         raise UserError(f"--output={output} is a file or a run folder. Give a new folder.")
-    for name, mark in results.MARKS.items():
-        require_replaceable(output / name, mark, [settings.dataset.data])
-    record = run.record
-    index = read_index(settings.dataset) if settings.dataset.data else own_data.read(run)
-    split, pictures = _chosen(index, settings.split)
-    if split in ("train", "all") and _is_training_data(index, record):
-        log.warning("The model trained on these pictures, so the figures flatter it.")
+    files = [output / name for name in results.FILES]
+    require_replaceable(files, [data])
+    own = own_pictures(run, data, settings.dataset.image_root)
+    split, pictures = _chosen(read_dataset(settings.dataset) if data else own, settings.split)
     pictures = check_pictures(pictures, settings.dataset.strict_pictures)
-    _report_unknown(pictures, record)
+    _report_unknown(pictures.usable(), run.record)
 
-    scored = run.score(split, pictures)
-    results.write_results(output, run, scored)
+    if not (scored := scoring.score(run, split, pictures, own, run.outputs_of)):
+        raise UserError(
+            f"No picture is left to score: the model has trained on each, or on {AS_SEEN}. Give "
+            f"other pictures as --data. The run's own figures are in {run.folder / results.REPORT}."
+        )
+    with claimed(output / METRICS), replacing(*files):
+        results.write_results(output, run, scored)
     log.info("%s\nWrote %s.", summarize(scored.metrics), output / results.REPORT)
     return scored.metrics
 
 
-def _chosen(index: Index, split: str) -> tuple[str, Index]:
+def _chosen(dataset: Dataset, split: str) -> tuple[str, Dataset]:
+    if not len(dataset := dataset.take(dataset.labels >= 0)):
+        raise UserError("The run's own pictures are gone. Give them, or others, as --data.")
     if split == "auto":
-        split = index.reported_split().replace("train", "all")
+        split = dataset.reported_split().replace("train", "all")
     if split == "all":
-        return split, index
-    if split not in index.splits:
-        found = ", ".join(np.unique(index.splits))
+        return split, dataset
+    if split not in dataset.splits:
+        found = ", ".join(np.unique(dataset.splits))
         raise UserError(f"--split={split} is not in the data, which has: {found}. Try --split=all.")
-    return split, index.split(split)
+    return split, dataset.split(split)
 
 
-def _is_training_data(index: Index, record: RunRecord) -> bool:
-    same_names = list(index.class_names) == record.class_names
-    return same_names and index.counts().tolist() == record.class_counts
-
-
-def _report_unknown(pictures: Index, record: RunRecord) -> None:
+def _report_unknown(pictures: Dataset, record: RunRecord) -> None:
     is_unknown = pictures.relabelled(record.class_names).labels < 0
     names = [pictures.class_names[i] for i in np.unique(pictures.labels[is_unknown])]
     if is_unknown.all():

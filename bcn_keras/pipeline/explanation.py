@@ -8,12 +8,13 @@ import scipy.special
 from matplotlib.figure import Figure
 
 from bcn_keras.console import log, progress, some
+from bcn_keras.data.dataset import class_name
 from bcn_keras.data.depth import warn_of_guesses
 from bcn_keras.data.in_memory import decoded
-from bcn_keras.data.index import class_name
 from bcn_keras.data.pixels import UnreadableError, framed
 from bcn_keras.data.sources.images import list_images
 from bcn_keras.errors import UserError
+from bcn_keras.outputs import replacing, require_replaceable
 from bcn_keras.pipeline.settings import ExplainSettings
 from bcn_keras.reports import drawing
 from bcn_keras.reports.saliency import Saliency
@@ -33,6 +34,12 @@ def explain(run: Run, settings: ExplainSettings) -> list[Path]:
     if settings.label is not None and class_name(settings.label) not in names:
         raise UserError(f"--label={settings.label} is not among the classes: {some(names, 10)}.")
     methods = list(TITLES) if settings.method == "all" else [settings.method]
+    files = {
+        (number, method): output / _file_name(number, each.path, method)
+        for number, each in enumerate(pictures, 1)
+        for method in methods
+    }
+    require_replaceable(files.values())
     saliency, written, guessed = Saliency(run.model), list[Path](), []
     output.mkdir(parents=True, exist_ok=True)
 
@@ -49,8 +56,9 @@ def explain(run: Run, settings: ExplainSettings) -> list[Path]:
         for method in methods:
             heat = getattr(saliency, method)(pixels, label)
             figure = _figure(pixels, heat, method, f"{names[label]}: {scores[label]:.0%}")
-            written.append(output / _file_name(number, each.path, method))
-            drawing.save(figure, written[-1])
+            written.append(files[number, method])
+            with replacing(written[-1]):
+                drawing.save(figure, written[-1])
     warn_of_guesses(guessed)
     if not written:
         raise UserError(f"No picture of --images={settings.pictures.images} can be read.")

@@ -8,14 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from bcn_keras.console import log
+from bcn_keras.data.dataset import Record
 from bcn_keras.data.settings import DataSettings
-from bcn_keras.data.sources import read_index
+from bcn_keras.data.sources import read_dataset
 from bcn_keras.errors import UserError, first_line
-from bcn_keras.files import as_json, atomic, require_replaceable, size_of, write_json
+from bcn_keras.files import as_json, atomic, size_of, write_json
+from bcn_keras.outputs import claimed, replacing
 from bcn_keras.pipeline.settings import ExportSettings
+from bcn_keras.runs.migrate import own_pictures
 from bcn_keras.runs.run import Run
 from bcn_keras.serving import description, portable, saved_model, trial
 
+FLAG = "export_dir"
 MAX_LOSS = 0.005
 # A float32 export gives the model's own answers unless it is broken, which a few pictures show.
 PICTURES, PICTURES_FOR_INT8 = 32, 600
@@ -71,13 +75,14 @@ def export(run: Run, settings: ExportSettings) -> Path:
 
 
 def _export_portable(
-    run: Run, folder: Path, settings: ExportSettings, examples: list[trial.Example]
+    run: Run, folder: Path, settings: ExportSettings, examples: list[Record]
 ) -> None:
     _require_libraries(settings.format)
     file, write, opened, *_ = FORMATS[settings.format]
     described, target = description.describe(run), folder / file
+    beside = folder / description.FILE
     _require_room(target, described)
-    with atomic(target) as draft:
+    with claimed(target, FLAG), replacing(target, beside, flag=FLAG), atomic(target) as draft:
         try:
             write(run, draft, settings.int8)
             scores = opened(draft)
@@ -90,7 +95,7 @@ def _export_portable(
             ) from None
         tried = trial.try_out(run, lambda _, x: scores(x[None]).argmax(), examples, rounds=True)
         _judge(tried, draft, settings)
-        write_json(folder / description.FILE, described)
+        write_json(beside, described)
 
 
 def _require_libraries(format_name: str) -> None:
@@ -105,24 +110,18 @@ def _require_libraries(format_name: str) -> None:
 def _require_room(target: Path, described: dict[str, object]) -> None:
     """An export replaces an earlier one, but leaves no file beside a description of another."""
     beside = target.with_name(description.FILE)
-    require_replaceable(beside, description.MARK, flag="export_dir")
-    if target.exists() and not beside.exists():
-        raise UserError(f"{target} is not an export of this package. Give another --export_dir.")
     others = [path for each in FORMATS.values() if (path := target.with_name(each.file)) != target]
     is_shared = beside.exists() and any(map(Path.exists, others))
     if is_shared and beside.read_text("utf-8", "replace") != as_json(described):
         raise UserError(f"{target.parent} holds another model's export. Give another --export_dir.")
 
 
-def _examples(run: Run, settings: ExportSettings) -> list[trial.Example]:
-    if settings.data:
-        index = read_index(DataSettings(data=settings.data)).relabelled(run.class_names)
-        part = index.split(index.reported_split())
-        examples = [trial.Example(part.listed(row), label) for row, label in enumerate(part.labels)]
-    else:
-        examples = trial.held_out(run)
-    known = [each for each in examples if each.label >= 0]
-    return trial.sample(known, PICTURES_FOR_INT8 if settings.int8 else PICTURES)
+def _examples(run: Run, settings: ExportSettings) -> list[Record]:
+    dataset = read_dataset(DataSettings(settings.data)) if settings.data else own_pictures(run)
+    known = dataset.relabelled(run.class_names).usable()
+    part = known.split(known.reported_split())
+    part = part.take(part.seen_by == "") if "" in part.seen_by else part
+    return trial.sample(part, PICTURES_FOR_INT8 if settings.int8 else PICTURES)
 
 
 def _judge(tried: trial.Trial | None, draft: Path, settings: ExportSettings) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from bcn_keras.console import log
-from bcn_keras.data.holdout import find_units, hold_out
-from bcn_keras.data.index import Index
+from bcn_keras.data.dataset import Dataset
+from bcn_keras.data.splits import Splits
 from bcn_keras.features.engines import Outputs
 from bcn_keras.features.inference import each_row
 from bcn_keras.features.store import FeatureStore
@@ -34,13 +34,13 @@ class Fitted:
     """A trained and corrected classifier.
 
     Attributes:
-        index: Any hold-out stands in it as the val split.
+        dataset: Any hold-out stands in it as the val split.
         start: The probe, without its folds if later steps have outdated them.
     """
 
     start: Probed
     store: FeatureStore
-    index: Index
+    dataset: Dataset
 
     @property
     def classifier(self) -> Classifier:
@@ -50,47 +50,47 @@ class Fitted:
     def plan(self) -> Plan:
         return self.start.plan
 
-    def outputs(self, part: Index) -> Iterator[Outputs]:
+    def outputs(self, part: Dataset) -> Iterator[Outputs]:
         """Each picture's `logits` and `vector`."""
         head = head_with_vector(self.classifier)
         return each_row(self.store.read(part, head.input).then(head).batches())
 
-    def val_sample(self) -> Index:
-        val = self.index.split("val")
+    def val_sample(self) -> Dataset:
+        val = self.dataset.split("val")
         limit = MAX_CALIBRATION_LOGITS // len(val.class_names)
         return val.take(
             np.sort(np.random.default_rng(self.plan.seed).permutation(len(val))[:limit])
         )
 
 
-def fit(plan: Plan, index: Index, store: FeatureStore, journal: Journal) -> Fitted:
+def fit(plan: Plan, dataset: Dataset, store: FeatureStore, journal: Journal) -> Fitted:
     """Reads no test picture."""
-    held = _with_hold_out(index, plan, store)
+    held = _with_hold_out(dataset, plan, store)
     train = held.split("train")
     # Among several workers, the chief would only wait for the others to redo their fits.
     savepoints = journal.folder / SAVEPOINTS if journal.workers.is_alone else None
     start = probe(plan, store, train, savepoints) if plan.search else _unsolved(plan, store, train)
     if not precision.is_harmless(start, store, train):
         exact = dataclasses.replace(store, precision="float32")
-        return fit(plan.insisting(feature_precision="float32"), index, exact, journal)
+        return fit(plan.insisting(feature_precision="float32"), dataset, exact, journal)
     fitted = Fitted(start, dataclasses.replace(store, also=()), held)
     is_on_trial = plan.search and "val" in held.splits and plan.has_adapters
     if tuned := (_with_adapters if is_on_trial else _with_stages)(fitted, journal):
         _correct(tuned.classifier, tuned.plan.correction, held.counts())
         journal.workers.share(tuned.classifier.pooling.weights + tuned.classifier.scorer.weights)
         return tuned
-    return fit(plan.insisting(adapter_rank=0), index, store, journal)
+    return fit(plan.insisting(adapter_rank=0), dataset, store, journal)
 
 
 def _with_stages(fitted: Fitted, journal: Journal) -> Fitted:
     plan, store = fitted.plan, fitted.store
     if plan.stages:
         store = run_stages(
-            plan.stages, plan.objective, fitted.classifier, store, fitted.index, journal
+            plan.stages, plan.objective, fitted.classifier, store, fitted.dataset, journal
         )
     elif plan.correction.rebalance == "none":
         return fitted
-    return Fitted(fitted.start._replace(held_out=None, estimate=None), store, fitted.index)
+    return Fitted(fitted.start._replace(held_out=None, estimate=None), store, fitted.dataset)
 
 
 def _with_adapters(fitted: Fitted, journal: Journal) -> Fitted | None:
@@ -101,7 +101,7 @@ def _with_adapters(fitted: Fitted, journal: Journal) -> Fitted | None:
         store = dataclasses.replace(store, pictures=plan.pictures)
     weights = classifier.backbone.get_weights()
     before = views.held_out(classifier, store, val, plan.is_balanced)
-    tuned = _with_stages(Fitted(fitted.start._replace(plan=plan), store, fitted.index), journal)
+    tuned = _with_stages(Fitted(fitted.start._replace(plan=plan), store, fitted.dataset), journal)
     after = views.held_out(classifier, tuned.store, val, plan.is_balanced)
     errors = views.errors(after), views.errors(before)
     is_kept = journal.workers.on_chief(lambda: is_clearly_better(*errors, after.weights))
@@ -115,24 +115,24 @@ def _with_adapters(fitted: Fitted, journal: Journal) -> Fitted | None:
     return tuned if is_kept else None
 
 
-def _unsolved(plan: Plan, store: FeatureStore, train: Index) -> Probed:
+def _unsolved(plan: Plan, store: FeatureStore, train: Dataset) -> Probed:
     classifier, origin = build_classifier(plan, store), plan.situation.origin
     if not (origin and carry_over(origin, classifier, train.class_names)):
         start_from_data(classifier, plan.backbone, store, train, plan.objective.loss, plan.seed)
     return Probed(classifier, plan)
 
 
-def _with_hold_out(index: Index, plan: Plan, store: FeatureStore) -> Index:
+def _with_hold_out(dataset: Dataset, plan: Plan, store: FeatureStore) -> Dataset:
     if not plan.val_fraction:
-        return index
-    rows = np.flatnonzero(index.splits == "train")
-    train = index.take(rows)
+        return dataset
+    rows = np.flatnonzero(dataset.splits == "train")
+    train = dataset.take(rows)
     vectors = store.vectors(train) if plan.is_pretrained else None
-    units = find_units(train, vectors, HOLD_OUT_CLUSTERS, bool(plan.situation.format_1))
-    splits = index.splits.copy()
-    splits[rows[hold_out(train.labels, units, plan.val_fraction, plan.seed)]] = "val"
+    units = Splits.of(train, vectors, HOLD_OUT_CLUSTERS, bool(plan.situation.format_1))
+    splits = dataset.splits.copy()
+    splits[rows[units.hold_out(plan.val_fraction, plan.seed)]] = "val"
     log.info("Holding out %d of the %d training pictures.", np.sum(splits == "val"), len(rows))
-    return dataclasses.replace(index, splits=splits)
+    return dataclasses.replace(dataset, splits=splits)
 
 
 def _correct(classifier: Classifier, settings: CorrectionSettings, counts: np.ndarray) -> None:

@@ -1,33 +1,63 @@
-"""A job's pictures: its `--data`, joined to those of `--add_to`, under its `--corrections`."""
+"""A job's table: its `--data`, joined to the pictures of `--add_to`, under its `--corrections`."""
 
-import os
+import itertools
 from pathlib import Path
 
 import numpy as np
 
 from bcn_keras.console import log, some
-from bcn_keras.data.index import Index, Record
+from bcn_keras.data import revisions
+from bcn_keras.data.dataset import Dataset, Record
+from bcn_keras.data.identity import identified
 from bcn_keras.data.lineages import grafted
 from bcn_keras.data.settings import DataSettings
-from bcn_keras.data.sources import label_files, read_index
-from bcn_keras.data.sources.corrections import corrected
+from bcn_keras.data.sources import label_files, read_dataset
+from bcn_keras.data.sources.corrections import files_in, read_corrections
 from bcn_keras.data.sources.names import is_container, speller
 from bcn_keras.data.sources.walk import find_files, is_picture_name
 from bcn_keras.errors import UserError
 from bcn_keras.recipe.settings import Job
-from bcn_keras.runs import own_data
+from bcn_keras.runs.migrate import own_pictures
 from bcn_keras.runs.run import Run
 
 
-def gather(job: Job) -> Index:
-    index = (
-        _with_old(Run.open(job.add_to, "add_to"), job) if job.add_to else read_index(job.dataset)
+def gather(job: Job) -> Dataset:
+    """It opens no picture unless it has to match some with an old run's, or with corrections."""
+    if job.add_to:
+        origin = Run.open(job.add_to, "add_to")
+        dataset = _corrected(_with_old(origin, job), job)
+        _require_old_classes(origin, dataset, job)
+        added = sorted({*dataset.class_names} - {*origin.class_names})
+        log.info("Together: %s New classes: %s.", dataset.describe(), some(added, 20) or "none")
+        return dataset
+    dataset = read_dataset(job.dataset)
+    if job.init_from or job.corrections:
+        dataset = _corrected(identified(dataset.records()), job)
+    if job.init_from:
+        origin = Run.open(job.init_from, "init_from")
+        _warn_of_dropped_classes(origin, dataset)
+        dataset = _knowing(dataset, own_pictures(origin, job.dataset.data))
+    return dataset
+
+
+def _corrected(records: list[Record], job: Job) -> Dataset:
+    if not job.corrections:
+        return Dataset.from_records(records)
+    classes = {each.label for each in records} - {""}
+    files, image_root = files_in(job.corrections), job.dataset.image_root
+    after = Dataset.from_records(
+        revisions.corrected(records, read_corrections(files, image_root, speller(classes)))
     )
-    return corrected(index, job.corrections, job.dataset.image_root) if job.corrections else index
+    if not job.add_to:
+        gained = sorted({*after.class_names} - classes)
+        log.info("%s New classes: %s.", after.describe(), some(gained, 20) or "none")
+    if lost := sorted(classes - {*after.class_names}):
+        log.warning("The corrections leave no picture of %s.", some(lost, 20))
+    return after
 
 
-def warn_of_dropped_classes(origin: Run, index: Index) -> None:
-    if dropped := sorted({*origin.class_names} - {*index.class_names}):
+def _warn_of_dropped_classes(origin: Run, dataset: Dataset) -> None:
+    if dropped := sorted({*origin.class_names} - {*dataset.class_names}):
         log.warning(
             "The new model will not know %d of the old run's classes, which --data lacks: %s. To "
             "keep them, give --add_to in place of --init_from.",
@@ -35,40 +65,45 @@ def warn_of_dropped_classes(origin: Run, index: Index) -> None:
         )
 
 
-def _with_old(run: Run, job: Job) -> Index:
+def _knowing(dataset: Dataset, old: Dataset) -> Dataset:
+    """With what the old weights have learnt from. Pictures that `dataset` lacks get no label."""
+    seen = {each.key: each for each in old.take(old.seen_by != "").records()}
+    own = [
+        x._replace(seen_by=seen[x.key].seen_by) if x.key in seen else x for x in dataset.records()
+    ]
+    others = seen.keys() - {*dataset.keys}
+    return Dataset.from_records(
+        own + [seen[key]._replace(label="", labelled_by="data") for key in others]
+    )
+
+
+def _with_old(run: Run, job: Job) -> list[Record]:
     if not (job.dataset.data or job.corrections):
         raise UserError(
             "--add_to needs something to add: new pictures as --data, or --corrections."
         )
-    problem = "Their files are gone."
-    try:
-        old = own_data.read(run)
-    except UserError as error:
-        old, problem = Index.from_records([]), f"Its data cannot be read: {error}"
-    is_there = np.array([os.path.exists(path) for path in old.paths], bool)
-    old, gone = old.take(is_there), old.paths[~is_there].tolist()
+    old = own_pictures(run, job.dataset.data, job.dataset.image_root)
     new = _fitted_to(_new_records(job.dataset), old, run) if job.dataset.data else []
-    listed = {(os.path.realpath(record.path), record.box) for record in new}
-    kept = [r for r in old.records() if (os.path.realpath(r.path), r.box) not in listed]
-    trained = {record.label for record in kept + new if record.split == "train"}
-    counts = zip(run.class_names, run.record.class_counts, strict=True)
-    if lost := [name for name, count in counts if count and name not in trained]:
+    return revisions.extended(identified(old.records()), identified(new))
+
+
+def _require_old_classes(origin: Run, dataset: Dataset, job: Job) -> None:
+    """A class may go by the user's decision, but not because its files have."""
+    found = {dataset.class_names[i] for i in np.flatnonzero(dataset.counts())}
+    is_lost = (dataset.labels >= 0) & (dataset.splits == "train") & (dataset.problems != "")
+    listed = {dataset.class_names[i] for i in dataset.labels[is_lost]}
+    if not dataset.seen_by.astype(bool).any():  # An old run, whose data is gone.
+        listed = {*itertools.compress(origin.class_names, origin.record.class_counts)}
+    if lost := sorted(listed.intersection(origin.class_names) - found):
         raise UserError(
             f"--add_to={job.add_to} needs that run's own pictures, and finds none of {some(lost)}. "
-            f"{problem} Put them back, or give a --data that has the old classes too."
+            "Put them back, or give a --data that has them too."
         )
-    if gone:
-        log.warning("%d of the old run's pictures are gone: %s.", len(gone), some(gone))
-    index = Index.from_records(kept + new)
-    if new:
-        added = sorted({*index.class_names} - {*run.class_names})
-        log.info("Together: %s New classes: %s.", index.describe(), some(added, 20) or "none")
-    return index
 
 
-def _new_records(dataset: DataSettings) -> list[Record]:
+def _new_records(settings: DataSettings) -> list[Record]:
     """A folder of pictures with no folders or labels in it is one class, named after it."""
-    folder = Path(dataset.data).expanduser().absolute()
+    folder = Path(settings.data).expanduser().absolute()
     files = list(find_files(folder)) if folder.is_dir() and not is_container(folder.name) else []
     is_plain = all(
         x.parent == folder and x.suffix.lower() not in label_files.SUFFIXES for x in files
@@ -76,16 +111,11 @@ def _new_records(dataset: DataSettings) -> list[Record]:
     if is_plain and (pictures := [file for file in files if is_picture_name(file.name)]):
         log.info("Read %s as %d pictures of the class %s.", folder, len(pictures), folder.name)
         return [Record(str(file), folder.name) for file in pictures]
-    return read_index(dataset).records()
+    return read_dataset(settings).records()
 
 
-def _fitted_to(new: list[Record], old: Index, run: Run) -> list[Record]:
-    """With the old spellings and parents, and with groups apart from the old ones."""
+def _fitted_to(new: list[Record], old: Dataset, run: Run) -> list[Record]:
+    """With the old spellings and parents."""
     spelt = speller(run.class_names)
     lineages = {each: grafted(each, old.lineages) for each in {record.lineage for record in new}}
-    return [
-        r._replace(
-            label=spelt(r.label), lineage=lineages[r.lineage], group=r.group and f"+{r.group}"
-        )
-        for r in new
-    ]
+    return [r._replace(label=spelt(r.label), lineage=lineages[r.lineage]) for r in new]

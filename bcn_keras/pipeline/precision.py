@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from bcn_keras.console import log
-from bcn_keras.data.index import Index
+from bcn_keras.data.dataset import Dataset
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.metrics.calibration import fit_temperature
 from bcn_keras.pipeline import views
@@ -16,7 +16,7 @@ PICTURES = 16
 MAX_DEVIATION = 0.25
 
 
-def is_harmless(probed: Probed, store: FeatureStore, train: Index) -> bool:
+def is_harmless(probed: Probed, store: FeatureStore, train: Dataset) -> bool:
     """It compares logits, since the scores of training pictures are near 1 whatever happens."""
     if store.precision == "float32":
         return True

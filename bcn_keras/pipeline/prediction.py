@@ -7,11 +7,11 @@ from pathlib import Path
 
 from bcn_keras.console import log
 from bcn_keras.data.boxes import box_text
-from bcn_keras.data.index import Listed
+from bcn_keras.data.dataset import Record
 from bcn_keras.data.known_good import stamp
 from bcn_keras.data.sources.images import list_images, named_in
-from bcn_keras.files import require_replaceable
-from bcn_keras.metrics.ranking import RANKED_MARK, ranked_cells, ranked_columns
+from bcn_keras.metrics.ranking import ranked_cells, ranked_columns
+from bcn_keras.outputs import require_replaceable
 from bcn_keras.pipeline.settings import PredictSettings
 from bcn_keras.runs.run import Run
 from bcn_keras.spreadsheets import FORMULA_STARTS, resuming_rows
@@ -23,7 +23,7 @@ def predict(run: Run, settings: PredictSettings) -> None:
     """A stopped job goes on, for as long as its model and pictures are the same."""
     output = Path(settings.output).expanduser()
     pictures = list_images(settings.pictures, settings.group_column)
-    require_replaceable(output, f"path,{RANKED_MARK},unsure,error", named_in(settings.pictures))
+    require_replaceable([output], named_in(settings.pictures))
     top_k, precision = min(settings.top_k, len(run.class_names)), settings.target_precision
     groups = _groups(pictures) if settings.per_group else [[each] for each in pictures]
     has_boxes = any(each.box for each in pictures)
@@ -57,7 +57,7 @@ def predict(run: Run, settings: PredictSettings) -> None:
     )
 
 
-def _groups(pictures: list[Listed]) -> list[list[Listed]]:
+def _groups(pictures: list[Record]) -> list[list[Record]]:
     """Where a list names groups, a picture that has none stands alone."""
     has_names, groups = any(each.group for each in pictures), defaultdict(list)
     for each in pictures:
@@ -67,7 +67,7 @@ def _groups(pictures: list[Listed]) -> list[list[Listed]]:
     return list(groups.values())
 
 
-def _group_of(picture: Listed) -> str:
+def _group_of(picture: Record) -> str:
     return picture.group or os.path.dirname(picture.path) or "."
 
 

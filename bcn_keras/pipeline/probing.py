@@ -12,9 +12,9 @@ import numpy as np
 from bcn_keras.audit.likeness import doubted_labels
 from bcn_keras.backbones.joining import SECOND_TOKEN
 from bcn_keras.backbones.weights import UnavailableError
-from bcn_keras.console import log, table
-from bcn_keras.data.holdout import assign_folds, find_units
-from bcn_keras.data.index import Index
+from bcn_keras.console import caveat, log, table
+from bcn_keras.data.dataset import Dataset
+from bcn_keras.data.splits import Splits
 from bcn_keras.distribute.workers import Workers
 from bcn_keras.features.names import class_vectors
 from bcn_keras.features.store import FeatureStore
@@ -55,7 +55,7 @@ class Probed(NamedTuple):
     lessons: Mapping[str, Any] = MappingProxyType({})
 
 
-def probe(plan: Plan, store: FeatureStore, train: Index, savepoints: Path | None) -> Probed:
+def probe(plan: Plan, store: FeatureStore, train: Dataset, savepoints: Path | None) -> Probed:
     """Cross-validates the plan's candidates, and solves the best on all training pictures."""
     plan = _within_cache(plan, store, train)
     spec, workers = plan.search, Workers(store.strategy)
@@ -98,14 +98,12 @@ def probe(plan: Plan, store: FeatureStore, train: Index, savepoints: Path | None
     return Probed(classifier, plan, best.held_out, estimate, summaries, examples.folds, lessons)
 
 
-def find_folds(plan: Plan, store: FeatureStore, train: Index) -> np.ndarray:
-    units = find_units(
-        train, store.vectors(train), FOLDS, assume_bursts=bool(plan.situation.format_1)
-    )
-    return assign_folds(train.labels, units, FOLDS, plan.seed)
+def find_folds(plan: Plan, store: FeatureStore, train: Dataset) -> np.ndarray:
+    splits = Splits.of(train, store.vectors(train), FOLDS, bool(plan.situation.format_1))
+    return splits.folds(FOLDS, plan.seed)
 
 
-def load_examples(plan: Plan, store: FeatureStore, train: Index, folds: np.ndarray) -> Examples:
+def load_examples(plan: Plan, store: FeatureStore, train: Dataset, folds: np.ndarray) -> Examples:
     read = _reader(store, train, build_classifier(plan, store, num_classes=2))
     design = Design.fit(read, len(train), plan.model.reduced_dim, plan.seed)
     names = _names(plan, store, train)
@@ -117,7 +115,7 @@ def summary(trial: Trial) -> dict[str, Any]:
     return {"flags": trial.flags, "accuracy": accuracy, "brier_score": trial.brier_score}
 
 
-def _names(plan: Plan, store: FeatureStore, train: Index) -> Names | None:
+def _names(plan: Plan, store: FeatureStore, train: Dataset) -> Names | None:
     weights = {
         w for each in (plan.search.candidates if plan.search else ()) for w in each.names_weights
     }
@@ -128,7 +126,9 @@ def _names(plan: Plan, store: FeatureStore, train: Index) -> Names | None:
     except UnavailableError as error:
         if 0 not in weights:
             raise
-        log.warning("The class names are not used. %s", error.problem)
+        if not plan.choices.given.keys() & {"backbone", "second_backbone", "add_to", "init_from"}:
+            raise error.in_the_race() from None
+        caveat(f"The class names are not used. {error.problem}")
         return None
     tokens = store.vectors(train, SECOND_TOKEN if len(plan.backbones) > 1 else "token")
     return Names(tokens / np.linalg.norm(tokens, axis=1, keepdims=True), classes)
@@ -152,7 +152,7 @@ def _winner(trials: list[Trial], spec: SearchSpec, examples: Examples, workers: 
     return chosen([search.confirm(each.candidate, spec, examples) for each in finalists])
 
 
-def _within_cache(plan: Plan, store: FeatureStore, pictures: Index) -> Plan:
+def _within_cache(plan: Plan, store: FeatureStore, pictures: Dataset) -> Plan:
     """Without the candidates whose feature maps the cache's disk has no room for."""
     every = list(store.backbone.output)
     vectors = [name for name in every if not name.endswith("map")]
@@ -166,7 +166,7 @@ def _within_cache(plan: Plan, store: FeatureStore, pictures: Index) -> Plan:
     return smaller
 
 
-def _reader(store: FeatureStore, pictures: Index, classifier: Classifier) -> Reader:
+def _reader(store: FeatureStore, pictures: Dataset, classifier: Classifier) -> Reader:
     return functools.partial(store.pooled(pictures, classifier.pooling).batches, None)
 
 

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from bcn_keras.backbones.weights import UnavailableError
-from bcn_keras.console import log
-from bcn_keras.data.index import Index
+from bcn_keras.data.dataset import Dataset
 from bcn_keras.distribute.workers import Workers
 from bcn_keras.metrics.selection import simplest_of_the_best
 from bcn_keras.pipeline.building import Stores
@@ -27,14 +26,12 @@ class Race:
 
     Attributes:
         results: Each entrant's flags and held-out figures, with each round's winner first.
-        missing: The checkpoints that cannot be had, and why.
     """
 
     stores: Stores
-    pictures: Index
+    pictures: Dataset
     folds: np.ndarray | None = None
     results: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    missing: dict[str, UnavailableError] = dataclasses.field(default_factory=dict)
 
     def run_round(self, plan: Plan, contest: str) -> Plan:
         tried = [(entrant, each, self._trial(each)) for entrant, each in plan.entrants(contest)]
@@ -50,17 +47,13 @@ class Race:
         return ran[0][1]
 
     def _trial(self, plan: Plan) -> Trial | None:
-        """Its best first-order head. `None` without its weights, or with nothing to hold out."""
-        sources = [spec.weights.source for spec in plan.backbones]
-        if self.missing.keys() & sources:
-            return None
+        """Its best first-order head. `None` with nothing to hold out."""
         try:
             store = self.stores.open(plan)
         except UnavailableError as error:
-            if not Workers(self.stores.strategy).is_alone:  # The others would wait for ever.
-                raise
-            self.missing[sources[-1]] = error
-            return None
+            # The first backbone has loaded by the time that a rival does.
+            is_rival = "backbone" in plan.raced and self.stores.built
+            raise error.in_the_race() if is_rival else error from None
         if self.folds is None:
             self.folds = find_folds(plan, store, self.pictures)
         plan = plan.reading([name for name in store.backbone.output if not name.endswith("map")])
@@ -79,13 +72,9 @@ class Race:
         print_trials(title, rows, is_balanced)
 
 
-def race(plan: Plan, stores: Stores, train: Index) -> tuple[Plan, list[dict[str, Any]]]:
+def race(plan: Plan, stores: Stores, train: Dataset) -> tuple[Plan, list[dict[str, Any]]]:
     """The winner's plan, and how each entrant did."""
     contest = Race(stores, train.take(sample(train.labels, SAMPLE, PER_CLASS, plan.seed)))
     for name in ROUNDS:
         plan = contest.run_round(plan, name)
-    if error := contest.missing.get(plan.backbone.weights.source):
-        raise error
-    for error in contest.missing.values():
-        log.warning("The race went on without one backbone. %s", error.problem)
     return plan, contest.results

@@ -1,23 +1,24 @@
 """The `review` command's job."""
 
-import os
 from pathlib import Path
 
 import numpy as np
 
 from bcn_keras.audit import worth
 from bcn_keras.console import log, some
+from bcn_keras.data.dataset import Dataset, Record
 from bcn_keras.data.directions import centred_directions
-from bcn_keras.data.index import Index, Listed
+from bcn_keras.data.identity import identified
 from bcn_keras.data.pixels import UnreadableError
 from bcn_keras.data.sources.images import list_images, named_in
 from bcn_keras.errors import UserError
-from bcn_keras.files import require_replaceable, write_text
+from bcn_keras.files import write_text
+from bcn_keras.outputs import replacing, require_replaceable
 from bcn_keras.pipeline.settings import ReviewSettings
 from bcn_keras.reports import review as page
 from bcn_keras.reports.review import Card
-from bcn_keras.runs import own_data
 from bcn_keras.runs.judge import Prediction
+from bcn_keras.runs.migrate import own_pictures
 from bcn_keras.runs.run import Run
 
 CHOICES = 5
@@ -30,19 +31,11 @@ def review(run: Run, settings: ReviewSettings) -> Path:
     output = Path(settings.output).expanduser()
     if output.is_dir() or not output.suffix:
         output /= "review.html"
-    require_replaceable(output, page.MARK, named_in(settings.pictures))
-    doubts = _doubts(run)
+    require_replaceable([output], named_in(settings.pictures))
+    own = own_pictures(run, settings.pictures.image_root)
+    doubts = _doubts(run, own)
     listed = list_images(settings.pictures) if settings.pictures.images or not doubts else []
-    own = _own_pictures(run).split("train")
-    labelled = {
-        (os.path.realpath(path), box) for path, box in zip(own.paths, own.boxes, strict=True)
-    }
-    unique = {
-        (os.path.realpath(x.path), x.box): Listed(x.path, x.box) for x in listed if not x.problem
-    }
-    new = [picture for key, picture in unique.items() if key not in labelled]
-    if len(new) < len(unique):
-        log.info("Left out %d pictures that the run was trained on.", len(unique) - len(new))
+    new = _new_to(own, identified([each for each in listed if not each.problem]))
 
     cards = _new_cards(run, new, settings.limit)
     for turn, card in enumerate(doubts, start=1):
@@ -51,7 +44,9 @@ def review(run: Run, settings: ReviewSettings) -> Path:
         raise UserError(
             f"--images={settings.pictures.images} holds no new picture that can be read."
         )
-    write_text(output, page.render(run.folder.name, run.class_names, cards, own))
+    html = page.render(run.folder.name, run.class_names, cards, own.usable().split("train"))
+    with replacing(output):
+        write_text(output, html)
     log.info(
         "Wrote %s, with %d pictures. Open it, save corrections.csv, and then run: python -m "
         "bcn_keras.train --add_to=%s --corrections=corrections.csv --workdir=NEW_RUN",
@@ -60,28 +55,41 @@ def review(run: Run, settings: ReviewSettings) -> Path:
     return output
 
 
-def _own_pictures(run: Run) -> Index:
-    try:
-        return own_data.read(run)
-    except UserError as error:
-        log.warning("The page shows no training examples, since the run's data is gone: %s", error)
-        return Index.from_records([])
+def _new_to(own: Dataset, pictures: list[Record]) -> list[Record]:
+    """One of each that nobody has labelled or discarded, and that is no part of a test picture."""
+    settled = {*own.keys[(own.labels >= 0) | (own.labelled_by == "review")]}
+    held_out = {*own.digests[own.splits != "train"]} - {""}
+    unique = {each.key: each for each in reversed(pictures)}
+    new = [x for key, x in unique.items() if key not in settled and x.digest not in held_out]
+    if known := len(unique) - len(new):
+        log.info("Left out %d pictures that the run trained on, tests on or has discarded.", known)
+    return sorted(new)
 
 
-def _doubts(run: Run) -> list[Card]:
+def _doubts(run: Run, own: Dataset) -> list[Card]:
+    doubted = {}
+    for each in run.record.doubted_labels:  # An older run knows them by their paths alone.
+        doubted[each.get("digest", each["path"]), tuple(each["box"])] = each
+    pairs = [
+        (picture, doubt)
+        for picture in own.usable().records()
+        for name in (picture.digest, picture.path)
+        if picture.labelled_by != "review" and (doubt := doubted.pop((name, picture.box), None))
+    ]
+    pairs.sort(key=lambda pair: run.record.doubted_labels.index(pair[1]))
     return [
         Card(
-            Listed(each["path"], tuple(each["box"])),
+            picture,
             "A training picture whose label may be wrong",
-            [(each["label"], "its label now"), (each["answer"], f"{each['score']:.0%}")],
+            [(doubt["label"], "its label now"), (doubt["answer"], f"{doubt['score']:.0%}")],
         )
-        for each in run.record.doubted_labels
-        if os.path.exists(each["path"])
+        for picture, (_, doubt) in zip(identified([x for x, _ in pairs]), pairs, strict=True)
+        if not picture.problem
     ]
 
 
-def _new_cards(run: Run, pictures: list[Listed], limit: int) -> list[Card]:
-    answered, vectors, unreadable = list[tuple[Listed, Prediction]](), [], []
+def _new_cards(run: Run, pictures: list[Record], limit: int) -> list[Card]:
+    answered, vectors, unreadable = list[tuple[Record, Prediction]](), [], []
     outputs = run.outputs(pictures, "Predicting") if pictures else ()
     for picture, each in zip(pictures, outputs, strict=True):
         if isinstance(each, UnreadableError):
@@ -111,7 +119,7 @@ def _new_cards(run: Run, pictures: list[Listed], limit: int) -> list[Card]:
     return [_card(*answered[row], is_rare[row]) for row in order]
 
 
-def _card(picture: Listed, answer: Prediction, is_rare: bool) -> Card:
+def _card(picture: Record, answer: Prediction, is_rare: bool) -> Card:
     reasons = {
         "Novel: unlike anything that the model knows": answer.novel,
         "The model is unsure": answer.unsure,

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from bcn_keras.console import log
-from bcn_keras.data.index import Index
+from bcn_keras.data.dataset import Dataset
 from bcn_keras.distribute.workers import Workers
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.metrics.calibration import HeldOut, fit_temperature, picture_weights
@@ -16,7 +16,7 @@ KEPT_ACCURACY = 0.85  # A view keeps the label if it keeps this share of the acc
 
 
 def held_out(
-    classifier: Classifier, store: FeatureStore, pictures: Index, is_balanced: bool
+    classifier: Classifier, store: FeatureStore, pictures: Dataset, is_balanced: bool
 ) -> HeldOut:
     batches = store.pooled(pictures, classifier.pooling).then(classifier.scorer).batches("Testing")
     logits = require_finite(np.concatenate(list(batches)))
@@ -27,7 +27,7 @@ def errors(answers: HeldOut) -> np.ndarray:
     return answers.squared_errors(fit_temperature(answers))
 
 
-def augmentation_for(classifier: Classifier, store: FeatureStore, pictures: Index) -> str:
+def augmentation_for(classifier: Classifier, store: FeatureStore, pictures: Dataset) -> str:
     """The strongest that the data allows: plankton has no up or down, a car has, and text more."""
     plain, mirrored, turned = (
         held_out(classifier, dataclasses.replace(store, view=view), pictures, True).accuracy()

@@ -6,7 +6,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from bcn_keras.data.index import rows_by_class
+from bcn_keras.data.dataset import rows_by_class
+from bcn_keras.data.splits import NO_FOLD
 from bcn_keras.probe.design import Design, Loaded
 
 FOLDS = 5
@@ -81,7 +82,7 @@ def splits(
     `halved` trains on half of each class, from as few folds as hold that many.
     """
     pairs = []
-    for fold in np.unique(folds):
+    for fold in np.unique(folds[folds != NO_FOLD]):
         train = np.flatnonzero(folds != fold)
         if halved and len(train):
             train = train[np.argsort((folds[train] - fold) % FOLDS, kind="stable")]

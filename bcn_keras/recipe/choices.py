@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bcn_keras.data.index import Index
+from bcn_keras.data.dataset import Dataset
 from bcn_keras.data.sizes import sample_sizes
 from bcn_keras.recipe.settings import TrainSettings
 from bcn_keras.runs.run import Run
@@ -38,9 +38,9 @@ class Situation:
     format_1: Flags | None = None
     batch_so_far: int = 0
 
-    def with_data(self, index: Index) -> "Situation":
-        splits, sizes = frozenset(np.unique(index.splits)), sample_sizes(index)
-        return dataclasses.replace(self, counts=index.counts(), splits=splits, sizes=sizes)
+    def with_data(self, dataset: Dataset) -> "Situation":
+        splits, sizes = frozenset(np.unique(dataset.splits)), sample_sizes(dataset)
+        return dataclasses.replace(self, counts=dataset.counts(), splits=splits, sizes=sizes)
 
     @property
     def typical_side(self) -> float:

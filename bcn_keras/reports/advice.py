@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bcn_keras.console import some
-from bcn_keras.metrics.scores import Scored
+from bcn_keras.metrics.scores import LEFT_OUT, Scored
 from bcn_keras.runs.record import RunRecord
 
 CLASSES, PAIRS, LABELS = 5, 3, 3
@@ -85,6 +85,8 @@ def _headline(metrics: dict[str, Any]) -> str:
         f"It is the balanced accuracy on {metrics['num_images']:,} {SCORED_ON[metrics['split']]}. "
         f"On more pictures of this kind it would probably lie between {low:.1%} and {high:.1%}."
     )
+    for reason, count in metrics["left_out"].items():
+        text += f" It leaves out {count:,} pictures that {LEFT_OUT[reason]}." * bool(count)
     if unscored := sizes.count(0):
         text += f" It leaves out {unscored:,} of the {len(sizes):,} classes, for lack of pictures."
     if few := sum(0 < size < FEW_PICTURES for size in sizes):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bcn_keras.data.boxes import box_text
 from bcn_keras.files import write_json, write_text
-from bcn_keras.metrics.ranking import RANKED_MARK, ranked_cells, ranked_columns
+from bcn_keras.metrics.ranking import ranked_cells, ranked_columns
 from bcn_keras.metrics.scores import Scored
 from bcn_keras.reports.page import render
 from bcn_keras.runs.record import METRICS, PREDICTIONS
@@ -13,12 +13,7 @@ from bcn_keras.runs.run import Run
 from bcn_keras.spreadsheets import writing_rows
 
 REPORT = "report.html"
-# How to know each of these files from one of the user's with the same name.
-MARKS = {
-    METRICS: r'{\s*"split": "\w+",\s*"num_images"',
-    PREDICTIONS: f"path,true_label,{RANKED_MARK},unsure",
-    REPORT: r"(?s).{0,200}<title>Model report: ",
-}
+FILES = (METRICS, PREDICTIONS, REPORT)
 
 
 def write_results(folder: Path, run: Run, scored: Scored) -> None:

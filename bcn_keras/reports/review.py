@@ -8,28 +8,29 @@ from typing import NamedTuple
 import numpy as np
 
 from bcn_keras.data.boxes import box_text
-from bcn_keras.data.index import Index, Listed, rows_by_class
+from bcn_keras.data.dataset import Dataset, Record, rows_by_class
+from bcn_keras.data.identity import identified
 from bcn_keras.files import printable
 from bcn_keras.reports import offline
 
-MARK = r"(?s).{0,400}<title>Review: "  # For `files.require_replaceable`.
 SIDE, EXAMPLE_SIDE, EXAMPLES = 448, 160, 3
 
 
 class Card(NamedTuple):
     """A picture to decide on, why, and the classes to offer, each with a note such as its score."""
 
-    picture: Listed
+    picture: Record
     reason: str
     choices: Sequence[tuple[str, str]]
 
 
-def render(title: str, class_names: Sequence[str], cards: Sequence[Card], train: Index) -> str:
+def render(title: str, class_names: Sequence[str], cards: Sequence[Card], train: Dataset) -> str:
     urls = offline.thumbnails([card.picture for card in cards], SIDE)
     pictures = [
         {
             "path": os.path.abspath(picture.path),
             "box": box_text(picture.box),
+            "digest": picture.digest,
             "reason": reason,
             "choices": choices,
             "src": url,
@@ -38,7 +39,9 @@ def render(title: str, class_names: Sequence[str], cards: Sequence[Card], train:
         if url
     ]
     # The browser keeps the work under this, so the same page made again finds it.
-    key = hashlib.sha256(repr([(x["path"], x["box"]) for x in pictures]).encode()).hexdigest()[:16]
+    key = hashlib.sha256(repr([(x["digest"], x["box"]) for x in pictures]).encode()).hexdigest()[
+        :16
+    ]
     data = {
         "key": key,
         "classes": class_names,
@@ -48,22 +51,18 @@ def render(title: str, class_names: Sequence[str], cards: Sequence[Card], train:
     return printable(offline.templates().get_template("review.html").render(title=title, data=data))
 
 
-def _examples(cards: Sequence[Card], train: Index) -> list[tuple[str, str]]:
+def _examples(cards: Sequence[Card], train: Dataset) -> list[tuple[str, str]]:
     """A few of each class on offer, from all through its pictures, and none that is in doubt."""
-    offered, shown = (
-        {name for card in cards for name, _ in card.choices},
-        {c.picture for c in cards},
-    )
-    train = train.take(
-        np.array([train.listed(row) not in shown for row in range(len(train))], bool)
-    )
+    offered = {name for card in cards for name, _ in card.choices}
+    shown = {card.picture.key for card in cards}
+    train = train.take(np.array([key not in shown for key in train.keys], bool))
     rows = [
         row
         for own in rows_by_class(train.labels)
         if len(own) and train.class_names[train.labels[own[0]]] in offered
         for row in np.unique(own[np.linspace(0, len(own) - 1, EXAMPLES).astype(int)])
     ]
-    urls = offline.thumbnails([train.listed(row) for row in rows], EXAMPLE_SIDE)
+    urls = offline.thumbnails(identified([train.record(row) for row in rows]), EXAMPLE_SIDE)
     return [
         (train.class_names[train.labels[row]], url)
         for row, url in zip(rows, urls, strict=True)

@@ -10,9 +10,11 @@ from typing import Any
 import filelock
 
 from bcn_keras.backbones.weights import UnavailableError
+from bcn_keras.data.dataset import Dataset
 from bcn_keras.errors import UserError
 from bcn_keras.files import atomic, remove, write_text
 from bcn_keras.options import as_flags
+from bcn_keras.runs import pictures
 from bcn_keras.runs.record import FORMAT_VERSION, MODEL, RECORD, RunRecord
 from bcn_keras.runs.run import Run
 
@@ -85,6 +87,8 @@ def differences(old: RunRecord, new: RunRecord) -> list[str]:
         ]
 
     data = [_data_difference(old, new)] if old.data_fingerprint != new.data_fingerprint else []
+    if not data and old.decisions_fingerprint not in (None, new.decisions_fingerprint):
+        data = ["the corrections have changed"]
     return data + (changes(old.flags) and changes(old.request))
 
 
@@ -103,7 +107,7 @@ def _data_difference(stored: RunRecord, new: RunRecord) -> str:
     return f"the data had {before} and now has {after}"
 
 
-def finish(folder: Path, run: Run, idle: Collection[str]) -> None:
+def finish(folder: Path, run: Run, table: Dataset, idle: Collection[str]) -> None:
     """Stores the model. The record comes last, since it is what marks the run as finished.
 
     `run.flags` leaves out the `idle` flags, which played no part.
@@ -111,6 +115,7 @@ def finish(folder: Path, run: Run, idle: Collection[str]) -> None:
     with atomic(folder / MODEL, durable=True) as draft:
         run.model.save(draft)
     run.judge.trust.write(folder)
+    pictures.write(folder, table)
     flags = {name: value for name, value in run.record.flags.items() if name not in idle}
     write_text(folder / FLAGS, "\n".join(as_flags(flags)) + "\n")
     dataclasses.replace(run.record, finished=True, format_version=FORMAT_VERSION).write(folder)

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.special
 
 from bcn_keras.console import log
-from bcn_keras.data.index import Index
+from bcn_keras.data.dataset import Dataset
 from bcn_keras.data.pixels import UnreadableError
 from bcn_keras.errors import UserError
 from bcn_keras.features.engines import Outputs
@@ -124,7 +124,7 @@ class Judge:
             parent_score=parent_score,
         )
 
-    def score(self, split: str, pictures: Index, evidence: Iterable[Evidence]) -> Scored:
+    def score(self, split: str, pictures: Dataset, evidence: Iterable[Evidence]) -> Scored:
         record, rankings, novel, levels = self.record, [], [], []
         for each in evidence:
             rankings.append(rank([each.logits[None]], record.temperature, TOP_K))

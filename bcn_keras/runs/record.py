@@ -13,10 +13,11 @@ from bcn_keras.errors import UserError, first_line
 from bcn_keras.files import write_json
 from bcn_keras.options import whole_numbers
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECORD = "run.json"
 MODEL = "model.keras"
 METRICS = "metrics.json"
+PICTURES = "pictures.jsonl"
 PREDICTIONS = "predictions.csv"
 LIBRARIES = ("keras", "keras-hub", "tensorflow", "tensorflow-cpu", "numpy")
 
@@ -37,6 +38,7 @@ class RunRecord:
     data_fingerprint: str
     class_names: list[str]
     class_counts: list[int]
+    decisions_fingerprint: str | None = None
     finished: bool = False
     temperature: float = 1.0
     unsure_below: float = 0.5

@@ -6,16 +6,16 @@ import html
 import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from bcn_keras.console import progress
+from bcn_keras.data.dataset import Dataset, Record
 from bcn_keras.data.depth import warn_of_guesses
 from bcn_keras.data.in_memory import Images, Picture, decoded, each_picture, name_of
-from bcn_keras.data.index import Index, Listed
 from bcn_keras.data.known_good import stamp
 from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.data.pixels import UnreadableError, framed
@@ -24,7 +24,7 @@ from bcn_keras.features import engines
 from bcn_keras.features.engines import Engine, Outputs
 from bcn_keras.hardware import in_parallel, nvidia_gpus
 from bcn_keras.metrics.novelty import contrast
-from bcn_keras.metrics.scores import Scored, summarize
+from bcn_keras.metrics.scores import summarize
 from bcn_keras.runs.judge import Judge, Prediction
 from bcn_keras.runs.record import METRICS, MODEL, RunRecord
 from bcn_keras.runs.trust import Trust
@@ -105,7 +105,7 @@ class Run:
             first, views = group[0], list(itertools.islice(outputs, len(group)))
             answer = judge.answer(name_of(first), views, top_k)
             yield (
-                dataclasses.replace(answer, box=first.box) if isinstance(first, Listed) else answer
+                dataclasses.replace(answer, box=first.box) if isinstance(first, Record) else answer
             )
         next(outputs, None)  # Ends its progress bar, and lets it give its warnings.
 
@@ -115,12 +115,9 @@ class Run:
             return np.empty((0, _with_vector(self.model).output["vector"].shape[1]), np.float32)
         return np.stack([each["vector"] for each in self._all(pictures, "Embedding", "float32")])
 
-    def score(
-        self, split: str, pictures: Index, outputs: Iterable[Outputs] | None = None
-    ) -> Scored:
-        """The answers for checked, labelled pictures, from their `outputs` if those are at hand."""
-        outputs = outputs or self._all(list(pictures.files), "Scoring")
-        return self.judge.score(split, pictures, map(self.judge.evidence, outputs))
+    def outputs_of(self, pictures: Dataset) -> Iterator[Outputs]:
+        """Those of checked pictures."""
+        return self._all(list(pictures.files), "Scoring")
 
     def outputs(
         self, pictures: Sequence[Picture], doing: str | None = None, precision: str | None = None

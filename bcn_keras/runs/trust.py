@@ -7,26 +7,29 @@ from typing import Self, TypeVar
 
 import numpy as np
 
+from bcn_keras.data.twins import Twins
 from bcn_keras.errors import UserError, first_line
 from bcn_keras.files import atomic
 from bcn_keras.metrics.novelty import Novelty
 from bcn_keras.metrics.trade_off import TradeOff
 from bcn_keras.runs.record import RunRecord
 
-NOVELTY, TRADE_OFF = "novelty.npz", "trade_off.npz"
+NOVELTY, TRADE_OFF, TWINS = "novelty.npz", "trade_off.npz", "twins.npz"
 
-Arrays = TypeVar("Arrays", Novelty, TradeOff)
+Arrays = TypeVar("Arrays", Novelty, TradeOff, Twins)
 
 
 @dataclasses.dataclass(frozen=True)
 class Trust:
-    """A run of format 1 has neither, and one that held no picture out has no `trade_off`."""
+    """An older run may lack any, and one that held no picture out has no `trade_off`."""
 
     novelty: Novelty | None = None
     trade_off: TradeOff | None = None
+    twins: Twins | None = None
 
     def write(self, folder: Path) -> None:
-        for name, arrays in {NOVELTY: self.novelty, TRADE_OFF: self.trade_off}.items():
+        parts = {NOVELTY: self.novelty, TRADE_OFF: self.trade_off, TWINS: self.twins}
+        for name, arrays in parts.items():
             if arrays:
                 with atomic(folder / name, durable=True) as draft:
                     np.savez(draft, allow_pickle=False, **arrays._asdict())
@@ -36,6 +39,7 @@ class Trust:
         return cls(
             _read(folder / NOVELTY, Novelty) if record.knows_novel else None,
             _read(folder / TRADE_OFF, TradeOff) if (folder / TRADE_OFF).exists() else None,
+            _read(folder / TWINS, Twins) if (folder / TWINS).exists() else None,
         )
 
 

@@ -3,7 +3,6 @@
 from bcn_keras.runs.run import Run
 
 FILE = "model.json"
-MARK = r'{\s*"class_names"'  # For `files.require_replaceable`.
 
 
 def describe(run: Run) -> dict[str, object]:

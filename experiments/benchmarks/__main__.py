@@ -11,7 +11,7 @@ from bcn_keras.cli import command
 from bcn_keras.console import log
 from bcn_keras.errors import UserError
 from bcn_keras.options import Options, option
-from experiments.benchmarks import answering, duplicates, end_to_end, scale, speed, trust
+from experiments.benchmarks import answering, duplicates, end_to_end, recipes, scale, speed, trust
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class BenchmarkSettings(Options):
     peer_python: str = option(".peers/bin/python", "The Python that has requirements-peers.txt.")
     output: str = option("runs/benchmarks", "Keeps each measurement, so that the command resumes.")
     only: Literal[
-        "all", "accuracy", "trust", "speed", "answering", "layers", "scale", "duplicates"
+        "all", "accuracy", "trust", "speed", "answering", "layers", "scale", "duplicates", "recipes"
     ] = option("all", "Which table to make.")
     repeats: int = option(3, "How often each side of a speed table runs.", 1)
 
@@ -40,6 +40,7 @@ def _main(given: dict[str, Any]) -> None:
         "speed": lambda: speed.against_peers(data, output, settings.peer_python, settings.repeats),
         "answering": lambda: answering.compare(data, output, settings.repeats),
         "accuracy": lambda: end_to_end.compare(data, output, settings.peer_python),
+        "recipes": lambda: recipes.compare(data, output),
         "trust": lambda: trust.compare(data, output),
     }
     for name, make in tables.items():

@@ -10,10 +10,10 @@ import tensorflow as tf
 from bcn_keras.backbones import describe
 from bcn_keras.backbones.joining import members
 from bcn_keras.data.checking import check_pictures
-from bcn_keras.data.holdout import assign_folds, find_units
-from bcn_keras.data.index import Index
+from bcn_keras.data.dataset import Dataset
 from bcn_keras.data.settings import DataSettings
-from bcn_keras.data.sources import read_index
+from bcn_keras.data.sources import read_dataset
+from bcn_keras.data.splits import Splits
 from bcn_keras.features.names import class_vectors
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.finetune.settings import ObjectiveSettings
@@ -41,25 +41,28 @@ class Answers(NamedTuple):
 class Cached:
     """`parts` are each backbone's unit vectors, and `names` the classes', if it reads them."""
 
-    index: Index
+    dataset: Dataset
     parts: dict[str, np.ndarray]
     shares: dict[str, float]
     names: np.ndarray | None
 
     @classmethod
     def of(cls, run: Run, manifest: Path, first_alone: bool = False) -> Self:
-        index, flags = check_pictures(read_index(DataSettings(str(manifest)))), run.record.flags
+        dataset, flags = (
+            check_pictures(read_dataset(DataSettings(str(manifest)))).usable(),
+            run.record.flags,
+        )
         backbones, parts = members(run.model.get_layer("backbone"))[: 1 if first_alone else 2], {}
         for name, (backbone, _) in zip(("vector", "second_vector"), backbones, strict=False):
             strategy, precision = tf.distribute.get_strategy(), run.record.precision
             vectors = FeatureStore(
                 backbone, run.pictures, strategy, True, precision=precision
-            ).vectors(index)
+            ).vectors(dataset)
             parts[name] = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
         second = flags["second_share"] * (len(parts) > 1)
         spec = describe(flags["second_backbone" if second else "backbone"])
-        names = class_vectors(spec, index.class_names) if spec.embed_texts else None
-        return cls(index, parts, dict(zip(parts, (1 - second, second), strict=False)), names)
+        names = class_vectors(spec, dataset.class_names) if spec.embed_texts else None
+        return cls(dataset, parts, dict(zip(parts, (1 - second, second), strict=False)), names)
 
     @property
     def vectors(self) -> np.ndarray:
@@ -67,9 +70,9 @@ class Cached:
 
     def answers(self, train: np.ndarray, asked: np.ndarray, seed: int = 0) -> Answers:
         """For the `asked` rows, from ridge regression on the classes of the `train` rows."""
-        classes, labels = np.unique(self.index.labels[train], return_inverse=True)
-        units = find_units(self.index.take(train), self.parts["vector"][train], FOLDS)
-        folds, counts = assign_folds(labels, units, FOLDS, seed), np.bincount(labels)
+        classes, labels = np.unique(self.dataset.labels[train], return_inverse=True)
+        splits = Splits.of(self.dataset.take(train), self.parts["vector"][train], FOLDS)
+        folds, counts = splits.folds(FOLDS, seed), np.bincount(labels)
         design = Design.fit(self._reader(train), len(train), 0, seed)
         tokens = [*self.parts.values()][-1]
         names = None if self.names is None else Names(tokens[train], self.names[classes])

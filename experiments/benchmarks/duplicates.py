@@ -23,19 +23,19 @@ def _measure(count: int) -> tuple[float, float]:
     """On made-up vectors in classes. Each twin lies at a fifth of a class's usual distance."""
     with loading_tensorflow():
         from bcn_keras.audit.likeness import near_duplicates
+        from bcn_keras.data.dataset import Dataset, Record
         from bcn_keras.data.directions import centred_directions
-        from bcn_keras.data.index import Index, Record
 
     rng, labels = np.random.default_rng(0), np.arange(count) // PER_CLASS
     vectors = rng.standard_normal((count, WIDTH), np.float32)
     vectors += rng.standard_normal((count // PER_CLASS, WIDTH), np.float32)[labels]
     firsts, twins = rng.permutation(count)[: 2 * PAIRS].reshape(2, -1)
     vectors[twins] = vectors[firsts] + 0.28 * rng.standard_normal((PAIRS, WIDTH), np.float32)
-    index = Index.from_records(Record(f"{i:07d}", str(y)) for i, y in enumerate(labels))
-    index.digests[:] = index.paths
+    dataset = Dataset.from_records(Record(f"{i:07d}", str(y)) for i, y in enumerate(labels))
+    dataset.digests[:] = dataset.paths
 
     start = time.perf_counter()
-    findings = near_duplicates(index, centred_directions(vectors))
+    findings = near_duplicates(dataset, centred_directions(vectors))
     found = {frozenset((int(each.path), int(each.other))) for each in findings}
     planted = set(map(frozenset, zip(firsts.tolist(), twins.tolist(), strict=True)))
     return time.perf_counter() - start, len(found & planted) / PAIRS

@@ -10,7 +10,7 @@ import numpy as np
 
 from bcn_keras.console import table
 from bcn_keras.data.settings import DataSettings
-from bcn_keras.data.sources import read_index
+from bcn_keras.data.sources import read_dataset
 from bcn_keras.files import remove
 from experiments.benchmarks.measurements import KEEP_HEAP, measure
 
@@ -28,11 +28,11 @@ PEERS = (("dinov2_small", "probe"), ("siglip2_base", "names"), ("siglip2_base", 
 def write_manifest(data: Path, name: str, output: Path) -> Path:
     """One list for all contenders, so that they see the very same cut."""
     source, ratio = DATA_SETS[name]
-    index = read_index(DataSettings(data=str(data / source), imbalance_ratio=ratio))
+    dataset = read_dataset(DataSettings(data=str(data / source), imbalance_ratio=ratio))
     manifest = output / f"{name}.csv"
     with manifest.open("w", newline="") as file:
-        names = np.array(index.class_names)[index.labels]
-        rows = zip(index.paths, names, index.splits, strict=True)
+        names = np.array(dataset.class_names)[dataset.labels]
+        rows = zip(dataset.paths, names, dataset.splits, strict=True)
         csv.writer(file).writerows([("path", "label", "split"), *rows])
     return manifest
 

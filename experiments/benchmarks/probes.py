@@ -18,7 +18,7 @@ with loading_tensorflow():
     from bcn_keras.backbones import build_backbone, describe
     from bcn_keras.data.checking import check_pictures
     from bcn_keras.data.settings import DataSettings
-    from bcn_keras.data.sources import read_index
+    from bcn_keras.data.sources import read_dataset
     from bcn_keras.features.names import class_vectors
     from bcn_keras.features.store import FeatureStore
     from bcn_keras.runs.run import Run
@@ -27,8 +27,8 @@ with loading_tensorflow():
 def probes(folder: str) -> dict[str, float]:
     """Balanced test accuracy. Leave-one-out on the training pictures chooses each penalty."""
     run, figures = Run.open(folder), {}
-    index = check_pictures(read_index(DataSettings.from_values(run.record.flags)))
-    train, test = index.split("train"), index.split("test")
+    dataset = check_pictures(read_dataset(DataSettings.from_values(run.record.flags))).usable()
+    train, test = dataset.split("train"), dataset.split("test")
     for name in ("dinov2_small", "siglip2_base"):
         spec, pictures = describe(name), run.pictures.updated(image_size=SIZE)
         store = FeatureStore(
@@ -46,7 +46,7 @@ def probes(folder: str) -> dict[str, float]:
         )
         figures[f"{name} probe"] = balanced_accuracy_score(test.labels, answers)
         if spec.embed_texts:
-            answers = (unseen @ class_vectors(spec, index.class_names).T).argmax(axis=1)
+            answers = (unseen @ class_vectors(spec, dataset.class_names).T).argmax(axis=1)
             figures[f"{name} names"] = balanced_accuracy_score(test.labels, answers)
     return figures | {"train": len(train), "test": len(test)}
 

@@ -17,9 +17,9 @@ with loading_tensorflow():
 
     import bcn_keras
     from bcn_keras.audit import worth
-    from bcn_keras.data.index import rows_by_class
+    from bcn_keras.data.dataset import rows_by_class
     from bcn_keras.data.settings import DataSettings
-    from bcn_keras.data.sources import read_index
+    from bcn_keras.data.sources import read_dataset
     from bcn_keras.metrics.ranking import rank
     from bcn_keras.pipeline.reviewing import CHOICES
     from bcn_keras.runs.judge import Evidence, pooled
@@ -32,7 +32,7 @@ BLANKS = [*((grey,) * 3 for grey in (0, 12, 64, 128, 200, 255)), (110, 160, 230)
 def strangers(folder: str, *manifests: str) -> dict[str, float]:
     """The run's own answers for the other sets' pictures, and for flat frames with sensor noise."""
     run, rng = bcn_keras.open_run(folder), np.random.default_rng(0)
-    tests = (read_index(DataSettings(manifest)).split("test") for manifest in manifests)
+    tests = (read_dataset(DataSettings(manifest)).split("test") for manifest in manifests)
     others = [path for test in tests for path in rng.permutation(test.paths)[:STRANGERS]]
     blanks = [
         rng.normal(colour, noise, (480, 640, 3)).clip(0, 255).astype(np.uint8)
@@ -51,8 +51,8 @@ def withheld(folder: str) -> dict[str, float]:
     """Each fifth of the classes is withheld in turn. Then bursts, with all of them."""
     run = bcn_keras.open_run(folder)
     cached, figures = Cached.of(run, Path(run.record.flags["data"])), defaultdict(list)
-    labels, vectors = cached.index.labels, normalize(cached.vectors)
-    train, test = (np.flatnonzero(cached.index.splits == split) for split in ("train", "test"))
+    labels, vectors = cached.dataset.labels, normalize(cached.vectors)
+    train, test = (np.flatnonzero(cached.dataset.splits == split) for split in ("train", "test"))
     fifths = np.random.default_rng(0).permutation(len(run.class_names))[labels] % 5
     for fifth in range(5):
         seen, is_new = train[fifths[train] != fifth], fifths[test] == fifth
@@ -87,13 +87,13 @@ def picks(folder: str, manifest: str, per_round: str, rounds: str) -> dict[str, 
     """Balanced test accuracy after each round of labels. Random picks get twice as many."""
     run, figures, step = bcn_keras.open_run(folder), defaultdict(list), int(per_round)
     cached = Cached.of(run, Path(manifest), first_alone=True)  # The pool is large.
-    index, own = cached.index, {*read_index(DataSettings(run.record.flags["data"])).paths}
-    test, is_train = np.flatnonzero(index.splits == "test"), index.splits == "train"
-    is_own = np.array([path in own for path in index.paths])
+    dataset, own = cached.dataset, {*read_dataset(DataSettings(run.record.flags["data"])).paths}
+    test, is_train = np.flatnonzero(dataset.splits == "test"), dataset.splits == "train"
+    is_own = np.array([path in own for path in dataset.paths])
     start, unused = np.flatnonzero(is_train & is_own), np.flatnonzero(is_train & ~is_own)
 
     def accuracy(logits: np.ndarray) -> float:
-        return balanced_accuracy_score(index.labels[test], logits[: len(test)].argmax(axis=1))
+        return balanced_accuracy_score(dataset.labels[test], logits[: len(test)].argmax(axis=1))
 
     for seed in range(SEEDS):
         train, pool = start, np.random.default_rng(seed).permutation(unused)
@@ -107,7 +107,7 @@ def picks(folder: str, manifest: str, per_round: str, rounds: str) -> dict[str, 
                 x[len(test) :] for x in (answers.directions, answers.logits, answers.novel)
             )
             candidates = worth.Pool(directions, *rank([logits], 1, CHOICES), novel)
-            counts, radius = np.bincount(index.labels[train]), run.record.near_duplicate_radius
+            counts, radius = np.bincount(dataset.labels[train]), run.record.near_duplicate_radius
             order, _ = worth.in_order(candidates, counts, step, radius)
             train, pool = np.append(train, pool[order]), np.delete(pool, order)
     return {key: float(np.mean(values)) for key, values in figures.items()}

@@ -15,9 +15,9 @@ import tensorflow as tf
 from bcn_keras.cli import flags
 from bcn_keras.console import log
 from bcn_keras.data.checking import check_pictures
-from bcn_keras.data.index import Index
+from bcn_keras.data.dataset import Dataset
 from bcn_keras.data.settings import DataSettings
-from bcn_keras.data.sources import read_index
+from bcn_keras.data.sources import read_dataset
 from bcn_keras.data.sources.text import read_text
 from bcn_keras.distribute.strategy import make_strategy
 from bcn_keras.distribute.workers import Workers
@@ -28,7 +28,7 @@ from bcn_keras.options import whole_numbers
 from bcn_keras.pipeline.building import Stores
 from bcn_keras.pipeline.fitting import fit
 from bcn_keras.pipeline.racing import race
-from bcn_keras.pipeline.training import conclude, new_record, situation_of
+from bcn_keras.pipeline.training import conclude, for_fitting, new_record, situation_of
 from bcn_keras.recipe.plan import Plan
 from bcn_keras.recipe.settings import Job, TrainSettings
 from experiments.comparison.report import write_report
@@ -40,7 +40,7 @@ def compare(variants_file: str, output: str, seeds: str, shared: dict[str, Any])
     strategy = make_strategy(TrainSettings.from_values(shared).hardware)
     variants = {name: own | shared for name, own in read_variants(Path(variants_file)).items()}
     for given in variants.values():  # A bad variant is refused before the first one trains.
-        _plan(given, _index(DataSettings.from_values(given)), strategy)
+        _plan(given, _table(DataSettings.from_values(given)), strategy)
 
     results: dict[str, list[dict[str, Any]]] = {name: [] for name in variants}
     for name, given in variants.items():
@@ -72,31 +72,34 @@ def read_variants(path: Path) -> dict[str, dict[str, Any]]:
 def _result(
     given: dict[str, Any], folder: Path, strategy: tf.distribute.Strategy
 ) -> dict[str, Any]:
-    index = _index(DataSettings.from_values(given))
-    job = repr((sorted(given.items()), index.fingerprint()))
+    dataset = _table(DataSettings.from_values(given))
+    job = repr((sorted(given.items()), dataset.fingerprint()))
     path = folder / f"{hashlib.sha256(job.encode()).hexdigest()[:16]}.json"
     if not path.exists():
-        write_json(path, {"flags": given, **_train(given, index, strategy)})
+        write_json(path, {"flags": given, **_train(given, dataset, strategy)})
     return json.loads(path.read_text())
 
 
-def _plan(given: dict[str, Any], index: Index, strategy: tf.distribute.Strategy) -> Plan:
-    return Plan.make(given, situation_of(Job.from_values(given), index, Workers(strategy)))
+def _plan(given: dict[str, Any], dataset: Dataset, strategy: tf.distribute.Strategy) -> Plan:
+    return Plan.make(given, situation_of(Job.from_values(given), dataset, Workers(strategy)))
 
 
-def _train(given: dict[str, Any], index: Index, strategy: tf.distribute.Strategy) -> dict[str, Any]:
-    plan = _plan(given, index, strategy)
+def _train(
+    given: dict[str, Any], table: Dataset, strategy: tf.distribute.Strategy
+) -> dict[str, Any]:
+    dataset = for_fitting(table)
+    plan = _plan(given, dataset, strategy)
     is_changed = any(stage.trains_backbone for stage in plan.stages) or not plan.is_pretrained
     stores = Stores(strategy) if is_changed else _untrained(strategy)
-    plan, _ = race(plan, stores, index.split("train"))
+    plan, _ = race(plan, stores, dataset.split("train"))
     store = stores.open(plan)
     keras.utils.set_random_seed(plan.seed)
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as scratch:
-        fitted = fit(plan, index, store, Journal(Path(scratch), Workers(strategy)))
+        fitted = fit(plan, dataset, store, Journal(Path(scratch), Workers(strategy)))
     seconds = time.perf_counter() - start
-    by_size = (-index.counts()).argsort(kind="stable")
-    return conclude(fitted, new_record(plan, index))[1].metrics | {
+    by_size = (-dataset.counts()).argsort(kind="stable")
+    return conclude(fitted, new_record(plan, table), table)[-1].metrics | {
         "per_class": None,
         "seconds": seconds,
         "head_bytes": fitted.classifier.head_bytes(),
@@ -105,8 +108,8 @@ def _train(given: dict[str, Any], index: Index, strategy: tf.distribute.Strategy
 
 
 @functools.cache
-def _index(settings: DataSettings) -> Index:
-    return check_pictures(read_index(settings), settings.strict_pictures)
+def _table(settings: DataSettings) -> Dataset:
+    return check_pictures(read_dataset(settings), settings.strict_pictures)
 
 
 @functools.cache

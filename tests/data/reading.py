@@ -4,7 +4,7 @@ import json
 import os
 
 from bcn_keras.data.settings import DataSettings
-from bcn_keras.data.sources import read_index
+from bcn_keras.data.sources import read_dataset
 from tests.helpers import touch
 
 # The right reading of most tests' data, as each picture's name, class and split.
@@ -28,7 +28,7 @@ def put(path, contents):
 
 
 def read(data, **flags):
-    return read_index(DataSettings(data=str(data), **flags))
+    return read_dataset(DataSettings(data=str(data), **flags))
 
 
 def found(data, **flags):

@@ -3,8 +3,8 @@ import pytest
 from PIL import Image
 
 from bcn_keras.data.checking import sort_out
+from bcn_keras.data.dataset import Record
 from bcn_keras.data.in_memory import read_pixels
-from bcn_keras.data.index import Listed
 from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.data.settings import DataSettings, ImagesSettings
 from bcn_keras.data.sources.images import list_images
@@ -61,13 +61,13 @@ def test_training_and_answering_see_the_same_part_of_the_upright_picture(tmp_pat
         "x,5000 0 9 9",
     ]
     text = "path,label,box\n" + "\n".join(f"a.jpg,{row}" for row in rows)
-    index, unusable = sort_out(read(put(tmp_path / "x.csv", text)))
-    assert list(unusable.values()) == ["its box lies outside its 4400 × 2200 pixels"]
-    assert (len({*index.digests}), len({*index.groups})) == (4, 1)
-    assert index.groups[0] >= 0
+    checked = sort_out(read(put(tmp_path / "x.csv", text)))
+    assert {*checked.problems} == {"", "its box lies outside its 4400 × 2200 pixels"}
+    index = checked.usable()
+    assert (len({*index.keys}), len({*index.digests})) == (4, 1)
     for row, label in enumerate(index.labels):
         trained, asked = (
-            read_pixels(x, PictureSettings(16)) for x in (index.files[row], index.listed(row))
+            read_pixels(x, PictureSettings(16)) for x in (index.files[row], index.record(row))
         )
         np.testing.assert_array_equal(trained, asked)
         np.testing.assert_allclose(
@@ -95,10 +95,10 @@ def test_megadetector_gives_every_picture_a_row(tmp_path):
         "images": images,
     }
     assert detections(tmp_path, document) == [
-        Listed(f"{tmp_path}/site/a.jpg", (0, 0, 0.4, 1)),
-        Listed(f"{tmp_path}/site/a.jpg", (0, 0, 1, 1), problem="a person was detected"),
-        Listed(f"{tmp_path}/b.jpg", problem="nothing was detected"),
-        Listed(f"{tmp_path}/c.jpg", problem="the detector failed: Failure image access"),
+        Record(f"{tmp_path}/site/a.jpg", box=(0, 0, 0.4, 1)),
+        Record(f"{tmp_path}/site/a.jpg", box=(0, 0, 1, 1), problem="a person was detected"),
+        Record(f"{tmp_path}/b.jpg", problem="nothing was detected"),
+        Record(f"{tmp_path}/c.jpg", problem="the detector failed: Failure image access"),
     ]
     assert len(detections(tmp_path, document, min_confidence=0.1)) == 5
 

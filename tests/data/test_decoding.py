@@ -1,6 +1,7 @@
 import io
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,8 +10,8 @@ from PIL import Image, ImageOps
 
 from bcn_keras.data import checking
 from bcn_keras.data.conversion import to_plain_png
+from bcn_keras.data.dataset import Dataset, Record
 from bcn_keras.data.decoding import decode
-from bcn_keras.data.index import Index, Record
 from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.data.sources.folders import find_pictures
 from bcn_keras.data.transforms import prepare
@@ -114,12 +115,23 @@ def test_bad_pictures_are_named_and_skipped(tmp_path, caplog):
     for name, contents in {**bad, "really_a_png.jpg": png}.items():
         (tmp_path / name).write_bytes(contents)
     names = [*bad, "gone.jpg", "good.jpg", "really_a_png.jpg"]
-    index = Index.from_records(Record(str(tmp_path / name), "x") for name in names)
+    index = Dataset.from_records(Record(str(tmp_path / name), "x") for name in names)
 
-    assert [p.split("/")[-1] for p in checking.check_pictures(index).paths] == names[-2:]
+    assert [p.split("/")[-1] for p in checking.check_pictures(index).usable().paths] == names[-2:]
     assert all(name in caplog.text for name in ["5 of 7", "exceeds limit", *names[:-2]])
     with pytest.raises(UserError, match="5 of 7"):
         checking.check_pictures(index, strict=True)
+
+
+@pytest.mark.parametrize("damaged", ["*.png", "*.sqlite"])
+def test_what_is_damaged_in_the_cache_is_made_again(tmp_path, empty_cache, damaged):
+    path = str(draw(tmp_path / "a.tiff"))
+    [first] = check_files([path])
+    copy = Path(first.file).read_bytes()
+    [file] = empty_cache.glob(f"pictures/{damaged}")
+    file.write_bytes(bytes(200) + file.read_bytes()[200:])
+    assert list(check_files([path])) == [first]
+    assert Path(first.file).read_bytes() == copy
 
 
 def test_a_file_is_checked_again_only_when_it_changes(tmp_path, monkeypatch):

@@ -1,14 +1,14 @@
 import pytest
 
 from bcn_keras.data.settings import DataSettings
-from bcn_keras.data.sources import read_index
+from bcn_keras.data.sources import read_dataset
 from bcn_keras.errors import UserError
 from tests.data.reading import PETS, PETS_WITH_VAL, found, read, write
 from tests.helpers import touch
 
 
 def listing(folder):
-    index = read_index(DataSettings(data=str(folder)))
+    index = read_dataset(DataSettings(data=str(folder)))
     return sorted(zip((index.class_names[i] for i in index.labels), index.splits, strict=True))
 
 
@@ -39,7 +39,7 @@ def test_a_class_missing_from_a_split_shifts_no_label(tmp_path):
     touch(
         tmp_path, "train/a/1.jpg", "train/a/2.jpg", "train/c/1.jpg", "test/b/1.jpg", "val/c/1.jpg"
     )
-    index = read_index(DataSettings(data=str(tmp_path)))
+    index = read_dataset(DataSettings(data=str(tmp_path)))
     assert index.class_names == ("a", "b", "c")
     assert index.split("val").labels.tolist() == [2]
     assert index.counts().tolist() == [2, 0, 1]
@@ -72,10 +72,10 @@ def test_no_data(tmp_path, name, problem):
 
 
 def test_grocery(real_data):
-    index = read_index(DataSettings(data=str(real_data / "grocery")))
+    index = read_dataset(DataSettings(data=str(real_data / "grocery")))
     assert len(index.class_names) == 81
     assert [len(index.split(name)) for name in ("train", "val", "test")] == [2640, 296, 2485]
-    cut = read_index(DataSettings(data=str(real_data / "grocery/long_tail.csv")))
+    cut = read_dataset(DataSettings(data=str(real_data / "grocery/long_tail.csv")))
     assert cut.class_names == index.class_names
     assert (cut.counts().sum(), cut.counts().max(), cut.counts().min()) == (1760, 70, 4)
 
@@ -170,5 +170,11 @@ def test_the_reading_is_reported(tmp_path, caplog):
 
 def test_a_flag_that_the_layout_does_not_read_is_named(tmp_path, caplog):
     touch(tmp_path, "cat/1.jpg", "dog/2.jpg")
-    read_index(DataSettings(str(tmp_path), label_column="kind", fold=2, class_depth=1))
+    read_dataset(DataSettings(str(tmp_path), label_column="kind", fold=2, class_depth=1))
     assert caplog.messages == ["No effect on data in this layout: --label_column, --fold."]
+
+
+@pytest.mark.parametrize("wrapper", ["", "pets/"])
+def test_class_folders_beside_a_test_folder_are_for_training(tmp_path, wrapper):
+    names = ["cat/1.jpg", "dog/2.jpg", "test/cat/3.jpg"]
+    assert found(write(tmp_path, [wrapper + name for name in names])) == PETS

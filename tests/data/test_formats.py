@@ -28,7 +28,7 @@ def coco(*labels):
 def test_coco_camera_traps(folder):
     file = put(folder / "traps.json", coco((1, 0), (1, 0), (2, "1"), (3, 0)))
     assert found(file) == found(folder) == PETS
-    assert read(file).groups.tolist() == [1, 1, 0]
+    assert read(file).groups.tolist() == ["train", "train", "test"]
 
 
 def test_coco_pictures_with_several_labels_or_none_are_named(folder, caplog):

@@ -65,3 +65,17 @@ def test_refusals(folder, images, message):
     (folder / "x.csv").write_text("one,two\n1,2\n")
     with pytest.raises(UserError, match=message):
         list_images(ImagesSettings(images))
+
+
+@pytest.mark.parametrize("start", ["", "/media/card/"])
+def test_another_cameras_picture_of_the_same_name_is_not_taken(folder, start):
+    touch(folder, "north/IMG_1.JPG")
+    (folder / "list.txt").write_text(f"{start}north/IMG_1.JPG\n{start}south/IMG_1.JPG\n")
+    north, south = paths(ImagesSettings("list.txt", image_root="north"))
+    assert north == f"{folder}/north/IMG_1.JPG"
+    assert south.endswith("south/IMG_1.JPG")
+
+
+def test_a_name_that_is_lost_beside_its_list_is_not_sought_elsewhere(folder):
+    (folder / "list.txt").write_text("d.jpg\nc.png\n")
+    assert paths(ImagesSettings(f"{folder}/list.txt")) == [f"{folder}/d.jpg", f"{folder}/c.png"]

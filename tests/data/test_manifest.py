@@ -1,7 +1,7 @@
 import pytest
 
 from bcn_keras.data.settings import DataSettings
-from bcn_keras.data.sources import read_index
+from bcn_keras.data.sources import read_dataset
 from bcn_keras.errors import UserError
 from tests.helpers import touch
 
@@ -11,7 +11,7 @@ EXPECTED = [("p/a.jpg", "007", "train"), ("p/b c.jpg", "NA", "test")]
 
 def read(folder, text, **flags):
     (folder / "list.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return read_index(DataSettings(data=str(folder / "list.csv"), **flags))
+    return read_dataset(DataSettings(data=str(folder / "list.csv"), **flags))
 
 
 def rows(folder, text, **flags):
@@ -72,7 +72,7 @@ def test_accents_match_however_they_are_stored(tmp_path):
 
 def test_groups(tmp_path):
     index = read(tmp_path, "path,label,group\na.jpg,x,g\nb.jpg,y,\nc.jpg,y,g\n")
-    assert index.groups.tolist() == [0, -1, 0]
+    assert index.groups.tolist() == ["g", "", "g"]
 
 
 @pytest.mark.parametrize(
@@ -102,4 +102,22 @@ def test_what_is_wrong_is_named(tmp_path, text, message):
 
 def test_a_pasted_no_break_space_makes_no_second_class(tmp_path):
     (tmp_path / "a.csv").write_text("path,label\na.jpg,house wren\nb.jpg,house\u00a0wren\n")
-    assert read_index(DataSettings(str(tmp_path / "a.csv"))).class_names == ("house wren",)
+    assert read_dataset(DataSettings(str(tmp_path / "a.csv"))).class_names == ("house wren",)
+
+
+@pytest.mark.parametrize("start", ["", "./", "photos/", "/mnt/test/"])
+def test_without_a_column_the_folders_give_the_splits(tmp_path, start):
+    text = f"path,label\n{start}train/a.jpg,x\n{start}Test/b.jpg,x\n{start}valid/c.jpg,x\n"
+    assert read(tmp_path, text).splits.tolist() == ["test", "train", "val"]
+
+
+@pytest.mark.parametrize(
+    "lines", ["test/a.jpg,x\ntest/b.jpg,y", "train/a.jpg,train\ntest/b.jpg,test\nbus/c.jpg,bus"]
+)
+def test_folders_that_divide_nothing_or_are_classes_are_no_splits(tmp_path, lines):
+    assert {*read(tmp_path, f"path,label\n{lines}", label_column="label").splits} == {"train"}
+
+
+def test_further_columns_are_kept(tmp_path):
+    dataset = read(tmp_path, "path,label,Taken,note\na.jpg,x,2024-05-01,\n")
+    assert dataset.record(0).columns == (("Taken", "2024-05-01"),)

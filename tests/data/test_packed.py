@@ -1,6 +1,7 @@
 import shutil
 import tarfile
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -64,3 +65,11 @@ def test_half_a_download(tmp_path):
     archive.write_bytes(archive.read_bytes()[:100])
     with pytest.raises(UserError, match="Download it again"):
         read(archive)
+
+
+def test_what_has_changed_in_the_cache_is_unpacked_again(tmp_path, empty_cache):
+    archive = zipped(tmp_path, PATHS)
+    first, second, _ = map(Path, read(archive).paths)
+    first.write_text("54321")
+    second.unlink()
+    assert [Path(path).read_text() for path in read(archive).paths] == ["12345"] * 3

@@ -6,8 +6,8 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bcn_keras.data.dataset import Dataset, Record
 from bcn_keras.data.feeds import Feed, training_batches
-from bcn_keras.data.index import Index, Record
 from bcn_keras.data.long_tail import cut_long_tail
 from bcn_keras.data.sampling import Sampler
 
@@ -59,7 +59,9 @@ def test_a_row_that_vanishes_does_not_end_training(tmp_path):
 
 def test_the_long_tailed_cut():
     splits = ["train"] * 100 + ["test"] * 5
-    index = Index.from_records(Record(f"{c}{i}", c, s) for c in "abc" for i, s in enumerate(splits))
+    index = Dataset.from_records(
+        Record(f"{c}{i}", c, s) for c in "abc" for i, s in enumerate(splits)
+    )
     cut = cut_long_tail(index, ratio=25, seed=0)
     assert sorted(cut.counts()) == [4, 20, 100]
     assert len(cut.split("test")) == 15

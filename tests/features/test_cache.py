@@ -11,7 +11,7 @@ import bcn_keras
 from bcn_keras.data.checking import check_pictures
 from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.data.settings import DataSettings
-from bcn_keras.data.sources import read_index
+from bcn_keras.data.sources import read_dataset
 from bcn_keras.errors import UserError
 from bcn_keras.features.cache import FeatureCache
 from bcn_keras.features.store import FeatureStore
@@ -21,7 +21,7 @@ from tests.helpers import draw, draw_classes, python, touch
 def test_it_computes_what_is_new_or_damaged_and_nothing_else(
     photos, tiny_resnet, empty_cache, monkeypatch
 ):
-    index = check_pictures(read_index(DataSettings(str(photos)))).split("train")
+    index = check_pictures(read_dataset(DataSettings(str(photos)))).split("train")
     compute, computed = FeatureCache._compute, []
     monkeypatch.setattr(
         FeatureCache,
@@ -66,7 +66,9 @@ def store_of(backbone):
 
 
 def test_a_picture_that_changes_after_its_check_stores_nothing(tiny_resnet, tmp_path, empty_cache):
-    index = check_pictures(read_index(DataSettings(str(draw_classes(tmp_path / "a", {"red": 3})))))
+    index = check_pictures(
+        read_dataset(DataSettings(str(draw_classes(tmp_path / "a", {"red": 3}))))
+    )
     draw(tmp_path / "a/red/1.jpg", seed=9)
     with pytest.raises(UserError, match=r"changed while.*red/1\.jpg"):
         store_of(tiny_resnet).vectors(index)
@@ -79,7 +81,7 @@ def test_the_features_unused_the_longest_make_room(photos, tiny_resnet, empty_ca
         (folder / "a").write_bytes(bytes(10**6))
         os.utime(folder, (time.time() - days * 86400,) * 2)
     monkeypatch.setenv("BCN_KERAS_CACHE_GB", "0.0025")
-    store_of(tiny_resnet).vectors(check_pictures(read_index(DataSettings(str(photos)))))
+    store_of(tiny_resnet).vectors(check_pictures(read_dataset(DataSettings(str(photos)))))
     assert {path.parent.name for path in empty_cache.glob("features/*/a")} == {"old", "in_use"}
 
 

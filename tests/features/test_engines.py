@@ -49,6 +49,16 @@ def test_blocks_match_keras_and_int8_rounds_each_token_on_its_own(options):
 
 
 @pytest.mark.usefixtures("_any_size")
+def test_weights_that_still_load_but_are_damaged_are_made_again(empty_cache):
+    model, tokens = transformer(), 128 + 50 * normal(1, 5, 64)
+    [expected] = engines.converted("", lambda: model, False)(tokens)
+    [file] = empty_cache.glob("engines/*/weights")
+    file.write_bytes(bytes(40_000) + file.read_bytes()[40_000:])
+    [outputs] = engines.converted("", lambda: model, False)(tokens)
+    np.testing.assert_array_equal(outputs["tokens"], expected["tokens"])
+
+
+@pytest.mark.usefixtures("_any_size")
 def test_a_run_answers_alike_and_then_without_tensorflow(train, finished_run, photos, tmp_path):
     run = bcn_keras.open_run(train(tmp_path / "run"))
     assert list(tmp_path.glob("cache/engines/*/model.onnx"))

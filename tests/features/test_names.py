@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 from bcn_keras.backbones import describe
@@ -24,3 +26,12 @@ def test_a_description_takes_the_place_of_a_name(tiny_siglip):
         describe(tiny_siglip), ["x17", "Red"], ["a photo of a red.", ""]
     )
     assert described == pytest.approx(named, abs=1e-6)
+
+
+def test_a_damaged_vector_is_made_again(tiny_siglip, empty_cache):
+    spec = describe(tiny_siglip)
+    spec = dataclasses.replace(spec, weights=dataclasses.replace(spec.weights, revision="1"))
+    expected = class_vectors(spec, ["red"])
+    [file] = empty_cache.glob("names/*")
+    file.write_bytes(bytes(8) + file.read_bytes()[8:])
+    assert class_vectors(spec, ["red"]) == pytest.approx(expected)

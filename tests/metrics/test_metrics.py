@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as reference
 
-from bcn_keras.data.index import Index, Record
+from bcn_keras.data.dataset import Dataset, Record
 from bcn_keras.metrics.calibration import HeldOut, fit_temperature
 from bcn_keras.metrics.ranking import rank
 from bcn_keras.metrics.scores import Scored, Vocabulary, expected_calibration_error
@@ -19,7 +19,7 @@ def held_out(logits, labels):
 
 
 def scored(labels, logits, counts, unsure_below=0.5):
-    index = Index.from_records(Record(f"{row:06d}", str(y)) for row, y in enumerate(labels))
+    index = Dataset.from_records(Record(f"{row:06d}", str(y)) for row, y in enumerate(labels))
     vocabulary = Vocabulary(list(map(str, range(len(counts)))), np.array(counts), [10, 100])
     return Scored("test", index, rank(np.array_split(logits, 3), 2.0, 5), vocabulary, unsure_below)
 
@@ -89,7 +89,7 @@ def test_a_few_right_answers_give_no_certainty():
 
 
 def test_users_text_stays_text_in_a_spreadsheet(tmp_path):
-    index = Index.from_records([Record("@a.jpg", "=1+1"), Record("b.jpg", 'say "x", y')])
+    index = Dataset.from_records([Record("@a.jpg", "=1+1"), Record("b.jpg", 'say "x", y')])
     vocabulary = Vocabulary(index.class_names, np.ones(2), [10, 100])
     answers = Scored("test", index, rank([np.eye(2)], 1.0, 1), vocabulary, unsure_below=0.9)
     write_predictions(tmp_path / "predictions.csv", answers)

@@ -15,7 +15,7 @@ def test_on_the_runs_own_data_it_repeats_the_runs_figures(finished_run, tmp_path
     metrics, stored = run_evaluate(finished_run, tmp_path), read_json(finished_run / "metrics.json")
     assert metrics == stored | {"ece": pytest.approx(stored["ece"], abs=1e-4)}
     assert run_evaluate(finished_run, tmp_path, split="train")["num_images"] == 38
-    assert "trained on these pictures" in caplog.text
+    assert "has trained on these pictures" in caplog.text
 
 
 def test_new_data_is_matched_by_name_and_unknown_classes_are_reported(

@@ -9,7 +9,7 @@ from PIL import Image
 import bcn_keras
 from bcn_keras.data import in_memory
 from bcn_keras.data.settings import DataSettings
-from bcn_keras.data.sources import read_index
+from bcn_keras.data.sources import read_dataset
 from bcn_keras.errors import UserError
 from bcn_keras.runs.judge import Evidence
 from tests.helpers import COLOURS, draw, read_csv
@@ -85,7 +85,7 @@ def test_its_output_reads_again_from_any_folder(
     monkeypatch.chdir(tmp_path)
     again = predict(finished_run, f"here/{output}", tmp_path / "again.csv")
     assert [row["score"] for row in again] == [row["score"] for row in rows]
-    index = read_index(DataSettings(f"here/{output}"))
+    index = read_dataset(DataSettings(f"here/{output}"))
     assert (len(index), index.class_names) == (35, ("blue", "green", "red"))
 
 

@@ -45,16 +45,18 @@ def test_the_winning_framing_is_stored_and_served(train, wide_photos, tmp_path):
         np.testing.assert_allclose(served["scores"][0], answer.scores, atol=1e-4)
 
 
-@pytest.mark.parametrize("is_there", [True, False])
-def test_backbones_race_and_one_that_is_missing_is_named(
-    photos, tiny_dinov2, tiny_siglip, tmp_path, monkeypatch, caplog, is_there
+def test_backbones_race_and_one_that_is_missing_stops_the_job(
+    photos, tiny_dinov2, tiny_siglip, tmp_path, monkeypatch
 ):
     (tmp_path / "config.json").write_text((Path(tiny_siglip) / "config.json").read_text())
     monkeypatch.setattr(automatic, "BACKBONES", {"CPU": tiny_dinov2})
-    monkeypatch.setattr(race, "NAMING_BACKBONE", tiny_siglip if is_there else str(tmp_path))
-    run = bcn_keras.fit(photos, tmp_path / "run", image_size=32, framing="crop", head="token")
-    assert len(run.record.race) == (3 if is_there else 1)
-    assert ("went on without one backbone" in caplog.text) != is_there
+    monkeypatch.setattr(race, "NAMING_BACKBONE", str(tmp_path))
+    small = {"image_size": 32, "framing": "crop", "head": "token"}
+    with pytest.raises(bcn_keras.UserError, match=r"Run it again .* --recipe=quick"):
+        bcn_keras.fit(photos, tmp_path / "run", **small)
+    monkeypatch.setattr(race, "NAMING_BACKBONE", tiny_siglip)
+    run = bcn_keras.fit(photos, tmp_path / "run", **small)
+    assert len(run.record.race) == 3
     assert run.record.flags["second_backbone"] is None  # Either alone tells colours apart.
     assert run.metrics["top1"] > 0.9
 

@@ -8,7 +8,7 @@ import bcn_keras
 from bcn_keras.errors import UserError
 from bcn_keras.pipeline import training
 from bcn_keras.reports import results
-from bcn_keras.runs import own_data
+from bcn_keras.runs.migrate import own_pictures
 from tests.helpers import draw, draw_classes, normal, read_json
 
 
@@ -78,7 +78,7 @@ def test_adding_keeps_every_class_and_choice_however_often(finished_run, tmp_pat
     )
     shutil.rmtree(tmp_path / "second")
     (tmp_path / "c.csv").unlink()
-    assert own_data.read(run).counts().tolist() == run.record.class_counts == [24, 4, 10, 4]
+    assert own_pictures(run).counts().tolist() == run.record.class_counts == [24, 4, 10, 4]
 
     for flags, message in [({}, "something to add"), ({"init_from": run.folder}, "Give one")]:
         with pytest.raises(UserError, match=message):

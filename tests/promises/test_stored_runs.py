@@ -18,7 +18,7 @@ import bcn_keras
 from bcn_keras.cli import flags
 from bcn_keras.pipeline import training
 from bcn_keras.recipe.settings import TrainSettings
-from bcn_keras.runs import own_data
+from bcn_keras.runs.migrate import own_pictures
 from tests.helpers import draw, normal, python, read_csv, read_json
 
 STORED = Path(__file__).absolute().with_name("format_1")
@@ -101,7 +101,7 @@ def test_a_run_of_format_2_gives_all_its_answers(answers):
         ):
             given = answer.label, answer.score, answer.unsure, answer.novel, answer.parent
             assert list(given) == pytest.approx(stored, abs=1e-3)
-    assert own_data.read(run).counts().tolist() == run.record.class_counts
+    assert own_pictures(run).counts().tolist() == run.record.class_counts
 
 
 def test_a_job_that_began_on_whole_pictures_is_still_that_job(answers, caplog):

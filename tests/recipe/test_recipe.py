@@ -10,7 +10,7 @@ from PIL import Image
 
 import bcn_keras
 from bcn_keras.cli import flags
-from bcn_keras.data.index import Index, Record
+from bcn_keras.data.dataset import Dataset, Record
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.pipeline import probing, training
@@ -25,7 +25,7 @@ from tests.helpers import TRAIN_COUNTS, draw, draw_classes, read_json, top_score
 
 
 def plan_of(on_gpu=False, picture="", **given):
-    index = Index.from_records(Record(str(picture), label) for label in "aaaab")
+    index = Dataset.from_records(Record(str(picture), label) for label in "aaaab")
     return Plan.make(given, Situation(on_gpu=on_gpu).with_data(index))
 
 

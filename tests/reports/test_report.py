@@ -5,7 +5,7 @@ from itertools import permutations
 
 import numpy as np
 
-from bcn_keras.data.index import Index, Record
+from bcn_keras.data.dataset import Dataset, Record
 from bcn_keras.metrics.ranking import Ranking
 from bcn_keras.metrics.scores import Scored, Vocabulary
 from bcn_keras.models.classifier import Classifier
@@ -68,7 +68,7 @@ def test_the_page_works_and_users_text_stays_text(browser, train, tmp_path):
 
 def test_at_inaturalists_size_it_stays_small(browser, finished_run, photos, tmp_path):
     rng, names = np.random.default_rng(0), [f"Genus species {i:04d}" for i in range(8142)]
-    index = Index.from_records(Record(f"{photos}/test/red/0.jpg", name) for name in 3 * names)
+    index = Dataset.from_records(Record(f"{photos}/test/red/0.jpg", name) for name in 3 * names)
     classes = np.where(rng.random(len(index)) < 0.6, index.labels, rng.permutation(index.labels))
     ranking = Ranking(classes[:, None], rng.random((len(index), 1)))
     counts, tiny = rng.integers(2, 1000, 8142), Run.open(finished_run)
@@ -91,7 +91,7 @@ def test_at_inaturalists_size_it_stays_small(browser, finished_run, photos, tmp_
 
 def test_the_advice_comes_from_the_runs_own_figures():
     labels, answers = "aaaabbbbcccc", "aaaabbaacccb"
-    index = Index.from_records(Record(f"{row:02d}", name) for row, name in enumerate(labels))
+    index = Dataset.from_records(Record(f"{row:02d}", name) for row, name in enumerate(labels))
     ranking = Ranking(np.array([["abc".index(name)] for name in answers]), np.ones((12, 1)))
     scored = Scored(
         "test", index, ranking, Vocabulary("abc", np.array([50, 20, 3]), [10, 100]), 0.5
@@ -110,7 +110,7 @@ def test_the_advice_comes_from_the_runs_own_figures():
 
 def test_the_matrix_puts_look_alikes_side_by_side():
     labels, answers = "aabbccddee", "adbecceaeb"
-    index = Index.from_records(Record(f"{row:02d}", name) for row, name in enumerate(labels))
+    index = Dataset.from_records(Record(f"{row:02d}", name) for row, name in enumerate(labels))
     ranking = Ranking(np.array([["abcde".index(name)] for name in answers]), np.ones((10, 1)))
     shown = confusion.matrix(Scored("test", index, ranking, Vocabulary("abcde", np.ones(5), []), 0))
     order = "".join(shown["names"])

@@ -9,7 +9,7 @@ from PIL import Image
 from selenium.webdriver import ActionChains, Keys
 
 import bcn_keras
-from bcn_keras.data.index import Index, Listed
+from bcn_keras.data.dataset import Dataset, Record
 from bcn_keras.reports.review import Card, render
 from tests.browsing import fits, select, texts, until
 from tests.helpers import COLOURS, draw, draw_classes, read_csv
@@ -92,9 +92,9 @@ def test_two_thousand_pictures_are_drawn_one_at_a_time_with_names_as_text(
     browser, photos, tmp_path
 ):
     file, choices = str(photos / "test/red/0.jpg"), [(MARKUP, "1%"), ("__proto__", "1%")]
-    cards = [Card(Listed(file, (0, 0, 9, 2 + i)), MARKUP, choices) for i in range(2000)]
+    cards = [Card(Record(file, box=(0, 0, 9, 2 + i)), MARKUP, choices) for i in range(2000)]
     page = tmp_path / "review.html"
-    page.write_text(render(MARKUP, [MARKUP, "__proto__"], cards, Index.from_records([])))
+    page.write_text(render(MARKUP, [MARKUP, "__proto__"], cards, Dataset.from_records([])))
     visit(browser, page)
     browser.execute_script(
         "for (let i = 0; i < 1999; i++) dispatchEvent(new KeyboardEvent('keydown', {key: '1'}))"
@@ -112,7 +112,7 @@ def test_the_stored_work_is_not_read_before_the_first_frame(browser, tmp_path):
     Storage.prototype.getItem = () => (reads.push(frames), null);
     </script>"""
     page = tmp_path / "review.html"
-    page.write_text(render("", [], [], Index.from_records([])).replace("<body>", f"<body>{spy}"))
+    page.write_text(render("", [], [], Dataset.from_records([])).replace("<body>", f"<body>{spy}"))
     visit(browser, page)
     assert browser.execute_script("return reads") == [1]
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from bcn_keras.data.index import Record
+from bcn_keras.data.dataset import Record
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources.archive import Archive, read_pairs
 

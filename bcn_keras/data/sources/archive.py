@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from bcn_keras.data.index import Record
+from bcn_keras.data.dataset import Record
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources.layout import Reading, Request
 from bcn_keras.data.sources.text import read_text

@@ -4,7 +4,7 @@ import io
 from pathlib import Path
 from typing import Any
 
-from bcn_keras.data.index import Record
+from bcn_keras.data.dataset import Record
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources.archive import Archive
 

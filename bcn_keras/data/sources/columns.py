@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from bcn_keras.console import log, some
-from bcn_keras.data.index import SPLIT_NAMES
+from bcn_keras.data.dataset import SPLIT_NAMES
 from bcn_keras.data.sources.layout import NoLabelsError
 from bcn_keras.data.sources.names import split_of
 from bcn_keras.data.sources.paths import Locator, is_url
@@ -121,7 +121,9 @@ def _by_rarer_name(table: Table, role: str, columns: list[int]) -> list[int]:
 
 def _leads_to_pictures(table: Table, column: int, locator: Locator) -> bool:
     cells = filter(None, table.column(column, SAMPLE))
-    return any((is_picture_name(c) and not is_url(c)) or locator.fit(c).files for c in cells)
+    return any(
+        (is_picture_name(c) and not is_url(c)) or locator.may_name_a_picture(c) for c in cells
+    )
 
 
 def _path_column(table: Table, locator: Locator) -> int:
@@ -131,7 +133,7 @@ def _path_column(table: Table, locator: Locator) -> int:
     rows = len(table.rows[:SAMPLE])
     for fits in (
         lambda cell: is_picture_name(cell) and not is_url(cell),
-        lambda cell: bool(locator.fit(cell).files),
+        locator.may_name_a_picture,
         is_url,
     ):
         columns = [i for i, cells in samples.items() if 2 * sum(map(fits, cells)) > rows]

@@ -1,88 +1,71 @@
-"""`--corrections`: what a person decided in the review, laid over the data."""
+"""`--corrections`: files of what a person decided in the review."""
 
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from bcn_keras.console import log, some
-from bcn_keras.data.boxes import Box
-from bcn_keras.data.index import Index, Record
+from bcn_keras.data.dataset import Record
+from bcn_keras.data.identity import followed, identified
 from bcn_keras.data.sources.box_columns import find_box_columns
-from bcn_keras.data.sources.names import speller
 from bcn_keras.data.sources.paths import Locator, paths_in, picture_folder
 from bcn_keras.data.sources.table import find_table, named_columns
 from bcn_keras.errors import UserError
 from bcn_keras.spreadsheets import as_read
 
 COLUMNS: dict[str, str | None] = {"path": None, "label": None}
-DISCARDED = ""  # In place of a label.
-
-Key = tuple[str, Box]
 
 
 def files_in(flag: str) -> list[Path]:
     return [Path(path).absolute() for path in paths_in(flag)]
 
 
-def corrected(index: Index, flag: str, image_root: str | None) -> Index:
-    """A picture that the data lacks joins the training split. A later file overrules an earlier."""
-    spelt = speller(index.class_names)
-    decided = {
-        key: label
-        for file in files_in(flag)
-        for key, label in _read(file, image_root, spelt).items()
-    }
-    names, records, matched = {os.path.basename(path) for path, _ in decided}, [], {}
-    for record in index.records():
-        # Following links is slow, so it is done only where that could lead to a match.
-        is_near = os.path.basename(record.path) in names or os.path.islink(record.path)
-        if is_near and (key := (os.path.realpath(record.path), record.box)) in decided:
-            matched[key] = record
-            if decided[key] != record.label:
-                record = record._replace(label=decided[key], description="", lineage=())
-        if record.label != DISCARDED:
-            records.append(record)
-    relabelled = sum(decided[key] not in (old.label, DISCARDED) for key, old in matched.items())
-    discarded, new = len(index) - len(records), decided.keys() - matched.keys()
-    added = [Record(path, decided[path, box], box=box) for path, box in new if decided[path, box]]
-    after = Index.from_records(records + added)
-    log.info(
-        "The corrections add %d pictures, relabel %d and take out %d.\n%s",
-        *(len(added), relabelled, discarded, after.describe()),
-    )
-    if held := sum(old.split != "train" for old in matched.values()):
-        log.warning("%d corrected pictures are in val or test, and are not trained on.", held)
-    if gained := sorted({*after.class_names} - {*index.class_names}):
-        log.info("New classes: %s.", some(gained, 20))
-    if lost := sorted({*index.class_names} - {*after.class_names}):
-        log.warning("The corrections leave no picture of %s.", some(lost, 20))
-    return after
+def read_corrections(
+    files: Sequence[Path], image_root: str | None, spelt: Callable[[str], str]
+) -> list[Record]:
+    """One identified record for each picture, with no label for a discard. A later file wins."""
+    return list({x.key: x for file in files for x in _read(file, image_root, spelt)}.values())
 
 
-def _read(file: Path, image_root: str | None, spelt: Callable[[str], str]) -> dict[Key, str]:
+def _read(file: Path, image_root: str | None, spelt: Callable[[str], str]) -> list[Record]:
     if not file.is_file():
         raise UserError(f"--corrections={file} is not a file. Give the CSV that review.html saves.")
-    locator = Locator(picture_folder(image_root, file.parent))
-    rows = list(_rows(file, locator))
-    paths = locator.locate(file, [path for _, path, _, _ in rows], [None] * len(rows))
-    decided: dict[Key, tuple[int, str]] = {}
-    for (line, _, box, written), path in zip(rows, paths, strict=True):
-        label = written and spelt(as_read(written))
-        first, earlier = decided.setdefault((os.path.realpath(path), box), (line, label))
-        if earlier != label:
-            raise UserError(f"{file}: lines {first} and {line} disagree about {path}. Keep one.")
-    return {key: label for key, (_, label) in decided.items()}
+    folder = picture_folder(image_root, file.parent)
+    # A few rows prove no rule, and a label on a namesake would last.
+    locator = Locator(folder, may_shorten=bool(image_root))
+    lines = dict(_rows(file, locator))
+    unproven = [each.path for each in lines.values() if not each.digest]
+    found = dict(zip(unproven, locator.locate(file, unproven, [None] * len(unproven)), strict=True))
+    records = [
+        each._replace(
+            path=found.get(each.path) or os.path.join(folder, each.path.replace("\\", "/")),
+            label=each.label and spelt(each.label),
+        )
+        for each in lines.values()
+    ]
+    records = identified(followed(records, [folder, Path.cwd()]))
+    decided: dict[str, tuple[int, Record]] = {}
+    for line, record in zip(lines, records, strict=True):
+        first, earlier = decided.setdefault(record.key, (line, record))
+        if earlier.label != record.label:
+            raise UserError(
+                f"{file}: lines {first} and {line} disagree about {record.path}, or a copy of it. "
+                "Keep one."
+            )
+    return [record for _, record in decided.values()]
 
 
-def _rows(file: Path, locator: Locator) -> Iterator[tuple[int, str, Box, str]]:
+def _rows(file: Path, locator: Locator) -> Iterator[tuple[int, Record]]:
     table = find_table(file, COLUMNS, locator)
-    roles = named_columns(table.header, COLUMNS | {"action": "action"})
+    roles = named_columns(table.header, COLUMNS | {"action": "action", "digest": "digest"})
     if not COLUMNS.keys() <= roles.keys():
         raise UserError(f"{file} needs a header with the columns path and label.")
     boxes = find_box_columns(table)
-    actions = table.column(roles["action"]) if "action" in roles else [""] * len(table.rows)
-    columns = table.column(roles["path"]), table.column(roles["label"]), actions
-    for row, path, label, action in zip(table.rows, *columns, strict=True):
+    columns = (
+        table.column(roles[name]) if name in roles else [""] * len(table.rows)
+        for name in ("path", "label", "action", "digest")
+    )
+    for row, path, label, action, digest in zip(table.rows, *columns, strict=True):
         where, is_discarded = f"{file}, line {row[0]}", action.lower() == "discard"
         if action.lower() not in ("", "keep", "discard"):
             raise UserError(f"{where}: the action is {action!r}. It must be keep or discard.")
@@ -93,4 +76,10 @@ def _rows(file: Path, locator: Locator) -> Iterator[tuple[int, str, Box, str]]:
                 f"{where}: the {'label' if path else 'path'} is empty. Fill it in, remove the "
                 "line, or write discard in a column named action."
             )
-        yield row[0], as_read(path), boxes.box(row), DISCARDED if is_discarded else label
+        if not re.fullmatch("([0-9a-f]{32})?", digest.lower()):
+            raise UserError(
+                f"{where}: the digest {digest!r} is not as the review saved it. Empty it."
+            )
+        label = "" if is_discarded else as_read(label)
+        record = Record(as_read(path), label, box=boxes.box(row), digest=digest.lower())
+        yield row[0], record._replace(labelled_by="review")

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from bcn_keras.console import log, some
+from bcn_keras.console import caveat, log, some
 from bcn_keras.data.boxes import Box
-from bcn_keras.data.index import Record, class_name
+from bcn_keras.data.dataset import Record, class_name
 from bcn_keras.data.lineages import Lineage
 from bcn_keras.data.sources.layout import NoLabelsError, Request
 from bcn_keras.data.sources.names import split_of, split_on_the_way
+from bcn_keras.data.sources.paths import shared_start
 from bcn_keras.errors import UserError
 
 
@@ -25,6 +26,7 @@ class Entry(NamedTuple):
     description: str = ""
     lineage: Lineage = ()
     box: Box = ()
+    columns: tuple[tuple[str, str], ...] = ()
 
 
 def to_records(request: Request, entries: Sequence[Entry]) -> list[Record]:
@@ -36,8 +38,11 @@ def to_records(request: Request, entries: Sequence[Entry]) -> list[Record]:
     entries = _singly_labelled(request, entries)
     splits = [_split(request, entry) for entry in entries]
     paths = request.locator.locate(request.path, [entry.path for entry in entries], splits)
+    if request.found_in or not any(splits):
+        by_folder = _splits_of_folders(request, entries, paths)
+        splits = [named or other for named, other in zip(splits, by_folder, strict=True)]
     seen: dict[tuple[str, Box], tuple[str, Record]] = {}
-    for entry, path, named_split in zip(entries, paths, splits, strict=True):
+    for entry, path, split in zip(entries, paths, splits, strict=True):
         if not entry.labels[0].strip() or "\0" in entry.labels[0]:
             raise UserError(f"{request.path}, {entry.place}: the label is empty or not text.")
         if "\n" in entry.path or "\n" in entry.labels[0]:
@@ -45,8 +50,7 @@ def to_records(request: Request, entries: Sequence[Entry]) -> list[Record]:
                 f"{request.path}, {entry.place}: a path or label spans several lines. Remove the "
                 "line break, or look for an unclosed quote."
             )
-        split = named_split or _split_by_folder(request, path)
-        record = Record(path, class_name(entry.labels[0]), split, *entry[4:])
+        record = Record(path, class_name(entry.labels[0]), split or "train", *entry[4:])
         first_place, first = seen.setdefault((path, entry.box), (entry.place, record))
         if first[:3] != record[:3]:
             conflict = (
@@ -80,7 +84,7 @@ def _singly_labelled(request: Request, entries: Sequence[Entry]) -> list[Entry]:
     unlabelled = [entry.path for entry in entries if not entry.labels]
     for reason, paths in (("several labels", several), ("no label", unlabelled)):
         if paths:
-            log.warning("Left out, since %s gives them %s: %s.", request.path, reason, some(paths))
+            caveat(f"Left out, since {request.path} gives them {reason}: {some(paths)}.")
     return single
 
 
@@ -95,8 +99,20 @@ def _split(request: Request, entry: Entry) -> str | None:
     )
 
 
-def _split_by_folder(request: Request, path: str) -> str:
-    """Folders count only if the user gave a folder: a list that is given itself says everything."""
-    if request.found_in and Path(path).is_relative_to(request.found_in):
-        return split_on_the_way(Path(path).relative_to(request.found_in).parts[:-1]) or "train"
-    return "train"
+def _splits_of_folders(
+    request: Request, entries: Sequence[Entry], paths: Sequence[str]
+) -> list[str | None]:
+    """Where a list names no split, folders such as train/ and test/ that divide its pictures do."""
+    folders = [Path(path).parts[:-1] for path in paths]
+    depth = len(shared_start(folders))
+    if request.found_in:
+        depth = min(depth, len(request.found_in.parts))
+    splits = [
+        split_on_the_way([name for name in own[depth:] if class_name(name) != entry.labels[0]])
+        for entry, own in zip(entries, folders, strict=True)
+    ]
+    if not request.found_in and len({split or "train" for split in splits}) < 2:
+        return [None] * len(splits)
+    if not request.found_in:
+        log.info("%s has no column of splits, so its pictures' folders give them.", request.path)
+    return splits

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from bcn_keras.console import log, some
-from bcn_keras.data.index import SPLIT_NAMES, Record, class_name
+from bcn_keras.console import caveat, log, some
+from bcn_keras.data.dataset import SPLIT_NAMES, Record, class_name
 from bcn_keras.data.sources import ranks
 from bcn_keras.data.sources.layout import Reading, Request
 from bcn_keras.data.sources.names import is_container, is_storage, splits_among
@@ -37,7 +37,7 @@ def read(request: Request) -> Reading | None:
     outside = [Path(*at, path.name) for at in pictures if at not in places for path in pictures[at]]
     if outside:
         where = "a class folder of train/, val/ or test/" if has_splits else "a class folder"
-        log.warning("Left out, since they are not in %s: %s.", where, some(outside))
+        caveat(f"Left out, since they are not in {where}: {some(outside)}.")
     if request.settings.class_depth is None:
         _name_the_other_reading(whole, places, names)
     records = [
@@ -72,7 +72,9 @@ def _split_level(every: Collection[Folders]) -> tuple[int, dict[str, str]]:
         names = [at[depth] for at in every if len(at) > depth]
         splits = splits_among(set(names))
         # A folder named "train" with no class folders inside is a class: one of vehicles, say.
-        if depth == 0 and any(len(set(at)) > 1 and at[0].lower() in SPLIT_NAMES for at in every):
+        is_top = len({at[:depth] for at in every if at}) == 1  # But for any wrappers.
+        rests = (at[depth:] for at in every)
+        if is_top and any(len(set(at)) > 1 and at[0].lower() in SPLIT_NAMES for at in rests):
             return depth, splits
         inside = [at for at in every if len(at) > max(depth, 1) and at[depth] in splits]
         if len(set(splits.values())) > 1 and 2 * len(inside) >= len(names):
@@ -94,6 +96,9 @@ def _places(every: Collection[Folders]) -> dict[Folders, Place]:
         below = at[depth + (1 if at[depth] in not_doubled else 2) :]
         if folders := (*(at[i] for i in outer), *below):
             places[at] = Place(splits[at[depth]], folders)
+    if "train" not in splits.values():  # So the class folders beside test/ are for training.
+        beside = (at for at in every if len(at) > depth and at[depth] not in splits)
+        places |= {at: Place("train", at[depth:]) for at in beside if not outer}
     return places
 
 

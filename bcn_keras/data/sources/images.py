@@ -1,11 +1,10 @@
 """`--images`: pictures without labels."""
 
-import dataclasses
 import glob
 import os
 from pathlib import Path
 
-from bcn_keras.data.index import Listed
+from bcn_keras.data.dataset import Record
 from bcn_keras.data.settings import ImagesSettings
 from bcn_keras.data.sources import megadetector
 from bcn_keras.data.sources.box_columns import find_box_columns
@@ -20,7 +19,7 @@ TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".list", ".lst")
 LIST_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".jsonl", ".json")
 
 
-def list_images(settings: ImagesSettings, group_column: str | None = None) -> list[Listed]:
+def list_images(settings: ImagesSettings, group_column: str | None = None) -> list[Record]:
     """In the order given. A name that holds a comma or a star is taken as it is."""
     if not settings.images:
         raise UserError(
@@ -48,27 +47,27 @@ def _matches(pattern: str) -> list[str]:
     return sorted(glob.glob(pattern, recursive=True)) or [pattern]
 
 
-def _pictures_in(path: Path, settings: ImagesSettings, group_column: str | None) -> list[Listed]:
+def _pictures_in(path: Path, settings: ImagesSettings, group_column: str | None) -> list[Record]:
     if os.path.isdir(path):
         files = list(find_files(path))
         name_passed_over(files, path)
-        return [Listed(str(file)) for file in files if is_picture_name(file.name)]
+        return [Record(str(file)) for file in files if is_picture_name(file.name)]
     if os.path.isfile(path) and path.suffix.lower() in LIST_SUFFIXES:
         locator = Locator(picture_folder(settings.image_root, path.parent))
         listed = _listed(path, settings, group_column, locator)
         found = locator.locate(path, [each.path for each in listed], [None] * len(listed))
-        return [dataclasses.replace(x, path=file) for x, file in zip(listed, found, strict=True)]
-    return [Listed(str(path))]
+        return [x._replace(path=file) for x, file in zip(listed, found, strict=True)]
+    return [Record(str(path))]
 
 
 def _listed(
     path: Path, settings: ImagesSettings, group_column: str | None, locator: Locator
-) -> list[Listed]:
+) -> list[Record]:
     """The pictures of a file that has one on each line, a column of them, or detections."""
     if path.suffix.lower() in TEXT_SUFFIXES:
         lines = [line.strip() for line in read_text(path).splitlines() if line.strip()]
         if all(map(is_picture_name, lines)):
-            return list(map(Listed, lines))
+            return list(map(Record, lines))
     if path.suffix.lower() == ".json" and (
         found := megadetector.read(path, settings.min_confidence)
     ):
@@ -81,7 +80,7 @@ def _listed(
     )
     groups = table.column(roles["group"]) if "group" in roles else [""] * len(table.rows)
     return [
-        Listed(cell, boxes.box(row), group)
+        Record(cell, box=boxes.box(row), group=group)
         for cell, group, row in zip(table.column(roles["path"]), groups, table.rows, strict=True)
         if cell and header_key(cell) not in COLUMN_NAMES["path"].split()
     ]

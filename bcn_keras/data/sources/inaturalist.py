@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from bcn_keras.console import log
-from bcn_keras.data.index import Record
+from bcn_keras.console import caveat
+from bcn_keras.data.dataset import Record
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources import ranks
 from bcn_keras.data.sources.archive import Archive, read_pairs, told_apart
@@ -22,7 +22,7 @@ def _category_ids(root: Path, part: str) -> dict[str, int]:
     if listed.exists():
         return {path: int(category) for path, category in read_pairs(listed).items()}
     if not (root / f"{part}2018.json").exists():
-        log.warning("%s has no %s2018.json, so that split is empty.", root, part)
+        caveat(f"{root} has no {part}2018.json, so that split is empty.")
         return {}
     contents = _read_json(root / f"{part}2018.json")
     paths = {image["id"]: image["file_name"] for image in contents["images"]}

@@ -1,16 +1,14 @@
 """A folder whose labels are in files beside the pictures, as Roboflow, Hugging Face and Kaggle
 give them."""
 
-import contextlib
 import dataclasses
-import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bcn_keras.console import log, some
+from bcn_keras.console import caveat, in_silence, log, some
 from bcn_keras.data.sources import folders
 from bcn_keras.data.sources.layout import NoLabelsError, Reading, Request
 from bcn_keras.data.sources.names import is_storage, split_of, splits_among
@@ -51,7 +49,7 @@ def _cut_across(
 ) -> bool:
     """Whether the folders are only places, such as camera sites, with several classes in each."""
     try:
-        with _in_silence():
+        with in_silence():
             trial = dataclasses.replace(request, on_conflict=lambda *_: None)
             reading = _read_files(trial, files, read_file, is_last_hope=False)
     except UserError:
@@ -65,16 +63,6 @@ def _cut_across(
         if sum(commonest.values()) > AGREEMENT * pairs.total():
             return False
     return True
-
-
-@contextlib.contextmanager
-def _in_silence() -> Iterator[None]:
-    nothing = logging.Filter("nothing")
-    log.addFilter(nothing)
-    try:
-        yield
-    finally:
-        log.removeFilter(nothing)
 
 
 def _read_files(
@@ -98,14 +86,13 @@ def _read_files(
     if refusals and not readings and is_last_hope:
         raise refusals[0]
     for refusal in refusals:
-        log.warning("Not read: %s", refusal)
+        caveat(f"Not read: {refusal}")
     return _joined(request, readings, splits) if readings else None
 
 
 def _candidates(files: Sequence[Path]) -> list[Path]:
-    lists = [
-        f for f in files if f.name.lower().endswith(SUFFIXES) and not NOT_LABELS.search(f.name)
-    ]
+    named = (file for file in files if file.name.lower().endswith(SUFFIXES))
+    lists = [file for file in named if file.is_file() and not NOT_LABELS.search(file.name)]
     kinds = Counter((file.parent, file.suffix) for file in lists)
     per_folder = [file for file in lists if file.name.lower() in PER_FOLDER]
     return per_folder or [f for f in lists if kinds[f.parent, f.suffix] <= MAX_IN_A_FOLDER]

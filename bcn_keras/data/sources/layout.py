@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bcn_keras.data.index import Record
+from bcn_keras.data.dataset import Record
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources.paths import Locator, picture_folder
 from bcn_keras.data.sources.text import read_text

@@ -6,14 +6,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from bcn_keras.console import log, some
-from bcn_keras.data.index import Record
+from bcn_keras.console import caveat, some
 from bcn_keras.data.sources import ranks
 from bcn_keras.data.sources.box_columns import BoxColumns, find_box_columns
 from bcn_keras.data.sources.columns import Columns, find_columns, is_marked
 from bcn_keras.data.sources.entries import Entry, to_records
 from bcn_keras.data.sources.layout import TABLE_FLAGS, NoLabelsError, Reading, Request
-from bcn_keras.data.sources.names import split_of
 from bcn_keras.data.sources.table import COLUMN_NAMES, Table, find_table, header_key
 from bcn_keras.data.sources.walk import is_picture_name
 from bcn_keras.errors import UserError
@@ -37,7 +35,6 @@ def read(request: Request) -> Reading:
     records = to_records(request, entries)
     records = records if parents else ranks.with_folders(records)
     _warn_of_joined_labels(request.path, {record.label for record in records})
-    _warn_of_unread_splits(request, entries, records)
     layout = _in_words(table, columns, boxes, parents)
     return Reading(layout, records, TABLE_FLAGS, columns.label_is_guessed)
 
@@ -60,6 +57,8 @@ def _entries(
     # Label Studio, whose column this is, also lists the pictures that nobody has labelled.
     may_lack_labels = bool(columns.one_hot) or "leadtime" in table.keys
     marks, remarks = [*columns.one_hot, *columns.split_flags], []
+    read = {*columns.roles.values(), *marks, *boxes.columns, *parents}
+    further = [(i, heading) for i, heading in enumerate(table.header) if heading and i not in read]
     for line, listed in table.rows:
         cells = listed + [""] * (width - len(listed))
         entry = _entry(line, cells, table, columns)
@@ -84,6 +83,10 @@ def _entries(
         if boxes.columns or parents:
             lineage = ranks.lineage_of([cells[i] for i in parents])
             entry = entry._replace(lineage=lineage, box=boxes.box((line, cells)))
+        if further:
+            entry = entry._replace(
+                columns=tuple((name, cells[i]) for i, name in further if cells[i])
+            )
         if len(entry.labels) < 2:
             yield entry
         elif request.on_conflict:  # It takes the further labels as rows of their own.
@@ -94,7 +97,7 @@ def _entries(
                 "classifier takes one. Keep one label, or remove the line."
             )
     if remarks:
-        log.warning("%s names no picture on %s. Left out.", table.file, some(remarks))
+        caveat(f"{table.file} names no picture on {some(remarks)}. Left out.")
 
 
 def _entry(line: int, cells: list[str], table: Table, columns: Columns) -> Entry:
@@ -132,7 +135,7 @@ def _is_header(entry: Entry) -> bool:
 def _is_remark(request: Request, cell: str) -> bool:
     """A total or a comment among rows that name files."""
     is_path = is_picture_name(cell) or re.search(r"[/\\]\S*$|\.[a-zA-Z]\w{1,3}$", cell)
-    return bool(cell) and not is_path and not request.locator.fit(cell).files
+    return bool(cell) and not is_path and not request.locator.may_name_a_picture(cell)
 
 
 def _warn_of_joined_labels(path: Path, labels: set[str]) -> None:
@@ -143,20 +146,7 @@ def _warn_of_joined_labels(path: Path, labels: set[str]) -> None:
     # Where every label has a separator, they are a taxonomy's paths.
     joined = sorted(filter(is_joined, labels))
     if 0 < len(joined) < len(labels):
-        log.warning(
-            "Some rows of %s seem to have several labels: %s. A picture has one class, so each "
-            "such mixture becomes a class of its own.",
-            *(path, some(joined)),
-        )
-
-
-def _warn_of_unread_splits(request: Request, entries: list[Entry], records: list[Record]) -> None:
-    if request.found_in or any(entry.split for entry in entries):
-        return
-    folders = {entry.path.replace("\\", "/").lstrip("./").partition("/")[0] for entry in entries}
-    if len(set(filter(None, map(split_of, folders - {r.label for r in records})))) > 1:
-        log.warning(
-            "%s has no column of splits, so all its pictures are for training, though they lie "
-            "in %s. Add a column named split to keep some for testing.",
-            *(request.path, some(sorted(filter(split_of, folders)))),
+        caveat(
+            f"Some rows of {path} seem to have several labels: {some(joined)}. A picture has one "
+            "class, so each such mixture becomes a class of its own."
         )

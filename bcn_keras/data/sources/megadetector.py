@@ -7,7 +7,7 @@ from typing import Any
 
 from bcn_keras.console import log
 from bcn_keras.data.boxes import box_of
-from bcn_keras.data.index import Listed
+from bcn_keras.data.dataset import Record
 from bcn_keras.data.sources.layout import read_json
 from bcn_keras.errors import UserError, first_line
 
@@ -16,7 +16,7 @@ CATEGORIES = {"1": "animal", "2": "person", "3": "vehicle"}
 NOT_ANIMALS = ("person", "vehicle")
 
 
-def read(path: Path, min_confidence: float | None) -> list[Listed] | None:
+def read(path: Path, min_confidence: float | None) -> list[Record] | None:
     """A row for each box, and one for each picture that has none. `None` for other JSON."""
     document = read_json(path)
     whole = document if isinstance(document, dict) else {"images": document}
@@ -46,14 +46,14 @@ def _is_result(image: object) -> bool:
     return isinstance(image, dict) and bool({"detections", "failure"} & image.keys())
 
 
-def _rows(image: dict[str, Any], names: dict[str, str], min_confidence: float) -> Iterator[Listed]:
+def _rows(image: dict[str, Any], names: dict[str, str], min_confidence: float) -> Iterator[Record]:
     file, group = image["file"].strip(), "" if image.get("seq_id") is None else str(image["seq_id"])
     if failure := image.get("failure"):
-        yield Listed(file, (), group, f"the detector failed: {failure}")
+        yield Record(file, group=group, problem=f"the detector failed: {failure}")
         return
     kept = [each for each in image["detections"] or () if _confidence(each) >= min_confidence]
     if not kept:
-        yield Listed(file, (), group, "nothing was detected")
+        yield Record(file, group=group, problem="nothing was detected")
     for each in kept:
         kind = str(names.get(str(each["category"]), each["category"])).lower()
         problem = f"a {kind} was detected" if kind in NOT_ANIMALS else ""
@@ -62,7 +62,7 @@ def _rows(image: dict[str, Any], names: dict[str, str], min_confidence: float) -
             box = box_of(each["bbox"], "corner and size" if "conf" in each else "corners")
         except ValueError as error:
             box, problem = (), f"its box is {each['bbox']}, but {error}"
-        yield Listed(file, box, group, problem)
+        yield Record(file, box=box, group=group, problem=problem)
 
 
 def _confidence(detection: dict[str, Any]) -> float:

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
-from bcn_keras.data.index import SPLIT_NAMES, class_name
+from bcn_keras.data.dataset import SPLIT_NAMES, class_name
 from bcn_keras.errors import UserError
 
 SPLIT_WORDS = {

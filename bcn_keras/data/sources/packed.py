@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from bcn_keras.console import log, progress, some
+from bcn_keras.console import caveat, progress, some
 from bcn_keras.data.known_good import stamp
 from bcn_keras.errors import UserError, first_line
-from bcn_keras.files import atomic, cache_folder
+from bcn_keras.files import cache_folder, cached_folder
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 MAX_BYTES = 20 * 1024**3
@@ -37,20 +37,18 @@ def is_packed(path: Path) -> bool:
 
 def unpack(path: Path) -> Path:
     """The folder with its plain files. All names and sizes are checked before any is written."""
-    folder = cache_folder("unpacked") / stamp(str(path)).hex()
-    if folder.is_dir():
-        return folder
+
+    def fill(folder: Path) -> None:
+        with _members(path) as members:
+            _write(_checked(path, members, folder.parent), folder)
+
     try:
-        with _members(path) as members, atomic(folder) as draft:
-            _write(_checked(path, members, folder.parent), draft)
+        return cached_folder(cache_folder("unpacked") / stamp(str(path)).hex(), fill)
     except (*DAMAGED, OSError) as error:
-        if folder.is_dir():  # Another process was quicker.
-            return folder
         raise UserError(
             f"{path} cannot be unpacked: {first_line(error)}. Download it again, or unpack it "
             "yourself and give the folder as --data."
         ) from None
-    return folder
 
 
 @contextlib.contextmanager
@@ -102,12 +100,11 @@ def _checked(path: Path, members: Iterator[Member], cache: Path) -> list[Member]
             "BCN_KERAS_CACHE to a folder on another disk."
         )
     if links := [member.name for member in checked if not member.open]:
-        log.warning("Left out of %s, since they are links or devices: %s.", path, some(links))
+        caveat(f"Left out of {path}, since they are links or devices: {some(links)}.")
     return checked
 
 
 def _write(members: list[Member], folder: Path) -> None:
-    folder.mkdir()
     for member in progress("Unpacking", len(members), "files", iterable=members):
         if member.open:
             target = folder.joinpath(*PureWindowsPath(member.name).parts)

@@ -1,14 +1,19 @@
-"""From a picture as a list names it to its file."""
+"""From a picture as a list names it to its file.
+
+Cameras reuse their names, so a like name proves nothing. Paths that lead nowhere are mended only by
+one rule for the whole list: they all lose the same start, and what is left ends one file's path.
+"""
 
 import copy
+import itertools
 import os
 import re
 import unicodedata
 import urllib.parse
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from bcn_keras.console import log, some
 from bcn_keras.data.sources.names import split_on_the_way
@@ -16,14 +21,6 @@ from bcn_keras.data.sources.walk import find_files, is_picture_name
 from bcn_keras.errors import UserError
 
 Parts = tuple[str, ...]
-AS_WRITTEN = 1000  # Scores above any match of a path's last parts.
-
-
-class Fit(NamedTuple):
-    """The files that fit a written path best, and how many of its last parts they share."""
-
-    score: int = 0
-    files: Sequence[str] = ()
 
 
 def paths_in(flag: str) -> list[str]:
@@ -46,6 +43,11 @@ def is_url(written: str) -> bool:
     return bool(re.match(r"(https?|s3|gs|ftp|azure-blob)://", written, re.IGNORECASE))
 
 
+def shared_start(paths: Iterable[Parts]) -> Parts:
+    levels = zip(*set(paths), strict=False)
+    return tuple(names[0] for names in itertools.takewhile(lambda x: len(set(x)) == 1, levels))
+
+
 def _parts(path: str) -> Parts:
     """As Windows and macOS compare them: without regard to case or to how accents are stored."""
     folded = unicodedata.normalize("NFKC", path).casefold().replace("\\", "/")
@@ -57,48 +59,41 @@ def _as_number(stem: str) -> str:
     return "\0" + stem.lstrip("0") if stem.isdecimal() else stem
 
 
-def _spellings(written: str) -> Iterator[str]:
-    yield written
-    if written.isdecimal():
-        yield _as_number(written)
-    if is_url(written) or written.startswith(("file:", "/data/")):
-        # Label Studio puts a local file in the query, and eight digits before an upload's name.
-        path = urllib.parse.unquote(written.split("?d=")[-1].split("?")[0])
-        yield path
-        yield re.sub(r"/[0-9a-f]{8}-([^/]+)$", r"/\1", path)
+def _plain(written: str) -> Parts:
+    """Without what a URL adds to a path."""
+    if not (is_url(written) or written.startswith(("file:", "/data/"))):
+        return _parts(written)
+    # Label Studio puts a local file in the query, and eight digits before an upload's name.
+    path = urllib.parse.unquote(written.split("?d=")[-1].split("?")[0])
+    return _parts(re.sub(r"^.*/upload/(?:\d+/)?[0-9a-f]{8}-(?=[^/]+$)", "", path))
 
 
 class _Tree:
     """Some pictures by every ending of their paths, with and without the suffix."""
 
-    def __init__(self, root: str, files: Iterable[Path]) -> None:
-        self.endings: dict[Parts, list[str]] = defaultdict(list)
-        self.folders: set[str] = set()
-        self.depth = len(_parts(root))
-        for file in filter(is_picture_name, map(str, files)):
-            *folders, name = _parts(file)[self.depth :]
+    def __init__(self, files: Iterable[Path]) -> None:
+        self._endings: dict[Parts, list[str]] = defaultdict(list)
+        for file in filter(is_picture_name, map(os.path.abspath, files)):
+            *folders, name = _parts(file)
             stem = name.rpartition(".")[0]
-            self.folders.update(folders)
             for start in range(len(folders) + 1):
                 for last in {name, stem, _as_number(stem)}:
-                    self.endings[*folders[start:], last].append(file)
+                    self._endings[*folders[start:], last].append(file)
 
-    def fit(self, parts: Parts) -> Fit:
-        for length in range(len(parts), 0, -1):
-            files = self.endings.get(parts[-length:], [])
-            if files and length < len(parts) and parts[-length - 1] in self.folders:
-                # cat/1.jpg is lost, and dog/1.jpg is another picture.
-                files = [file for file in files if len(_parts(file)) == self.depth + length]
-            if files:
-                return Fit(length, files)
-        return Fit()
+    def ending_in(self, parts: Parts) -> list[str]:
+        as_number = (*parts[:-1], *map(_as_number, parts[-1:]))
+        return self._endings.get(parts) or self._endings.get(as_number, [])
 
 
 class Locator:
-    """Takes a path as it is written if it leads to a file, and else searches under `root`."""
+    """Takes a path as it is written if it leads to a file, and else searches under `root`.
 
-    def __init__(self, root: Path) -> None:
+    Without `may_shorten`, a file must end in all of the written path.
+    """
+
+    def __init__(self, root: Path, may_shorten: bool = True) -> None:
         self.root = self.start = str(root)
+        self.may_shorten = may_shorten
         self._trees: dict[tuple[str, bool], _Tree] = {}
 
     def starting_in(self, folder: Path) -> Self:
@@ -107,54 +102,93 @@ class Locator:
         other.start = str(folder)
         return other
 
-    def fit(self, written: str) -> Fit:
-        literal = self._literal(written)
-        if os.path.isfile(literal):
-            return Fit(AS_WRITTEN, [literal])
-        # macOS stores accents apart from their letters.
-        for path in {unicodedata.normalize(form, literal) for form in ("NFC", "NFD")} - {literal}:
-            if os.path.isfile(path):
-                return Fit(AS_WRITTEN, [path])
-        folder, name = os.path.split(literal)
-        if os.path.isdir(folder or "."):
-            if files := self._tree(folder, deep=False).fit(_parts(name)).files:
-                return Fit(AS_WRITTEN - 1, files)
-            if folder != os.path.normpath(self.start) and len(_parts(written)) > 1:
-                return Fit()  # Its folder is here, so the picture is lost and not elsewhere.
-        tree = self._tree(self.root, deep=True)
-        return next((f for s in _spellings(written) if (f := tree.fit(_parts(s))).files), Fit())
+    def may_name_a_picture(self, cell: str) -> bool:
+        """To tell a column of paths from the others. It does not say which picture."""
+        return bool(self._as_written(cell) or self._tree(self.root).ending_in(_plain(cell)[-1:]))
 
     def locate(
         self, source: Path, written: Sequence[str], splits: Sequence[str | None]
     ) -> list[str]:
         """A file for each path of `source`. One that nothing fits stays, to be named as missing."""
-        fits = [self.fit(path) for path in written]
-        best: dict[str, int] = defaultdict(int)
-        for score, files in fits:
-            if len(files) == 1:
-                best[files[0]] = max(best[files[0]], score)
-        located = []
-        for path, split, fit in zip(written, splits, fits, strict=True):
-            # A file that another row names more exactly is that row's.
-            free = [file for file in fit.files if best.get(file, 0) <= fit.score]
-            located.append(self._only_one(source, path, split, free))
-        if written and not best and not any(fit.files for fit in fits):
+        fits = {path: self._as_written(path) for path in written}
+        mended = self._mended(source, fits)
+        if written and not (mended or any(fits.values())):
             self._say_none_found(source, written[0])
-        return located
-
-    def _only_one(self, source: Path, written: str, split: str | None, files: list[str]) -> str:
-        if len(files) < 2:
-            return files[0] if files else self._literal(written)
-        inside = {Path(os.path.relpath(file, self.root)): file for file in files}
-        own = [
-            f for path, f in inside.items() if split and split_on_the_way(path.parts[:-1]) == split
+        return [
+            self._only_one(source, path, fits[path] or self._in_split(mended.get(path, []), split))
+            for path, split in zip(written, splits, strict=True)
         ]
-        if len(own) != 1:
-            raise UserError(
-                f"{source} lists {written}, and {len(files)} files fit: {some(list(inside))}. "
-                "Write more of its path, or give the folder that it is in as --image_root."
+
+    def _as_written(self, written: str) -> list[str]:
+        literal = self._literal(written)
+        # macOS stores accents apart from their letters.
+        for path in (literal, *(unicodedata.normalize(form, literal) for form in ("NFC", "NFD"))):
+            if os.path.isfile(path):
+                return [path]
+        folder, name = os.path.split(literal)
+        if not os.path.isdir(folder or "."):
+            return []
+        files = self._tree(folder, deep=False).ending_in(_parts(name))
+        return [os.path.join(folder, os.path.basename(file)) for file in files]
+
+    def _mended(self, source: Path, fits: dict[str, list[str]]) -> dict[str, list[str]]:
+        """The files of the paths that lead nowhere, under the rule that cuts least off them."""
+        # Where a path's folder is here, or serves other paths, its picture is lost and not moved.
+        served = {_plain(path)[:-1] for path, files in fits.items() if files}
+        lost = {
+            path: parts
+            for path, files in fits.items()
+            if not files and (parts := _plain(path))[:-1] not in served
+            if len(parts) < 2 or not os.path.isdir(os.path.dirname(self._literal(path)))
+        }
+        shared = shared_start(parts[:-1] for parts in lost.values())
+        may_cut = self.may_shorten and len(lost) == len(fits)
+        taken = {os.path.abspath(file) for files in fits.values() for file in files}
+        for cut in range(1 + len(shared) * may_cut if lost else 0):
+            tree = self._tree(self.root)
+            found = {
+                path: files
+                for path, parts in lost.items()
+                if (files := [file for file in tree.ending_in(parts[cut:]) if file not in taken])
+            }
+            if found and not cut:
+                return found
+            if found and self._is_proven(found, [lost[path][cut:] for path in found], len(lost)):
+                log.info(
+                    "%s: paths in %s are read as under %s.",
+                    source,
+                    "/".join(shared[:cut]),
+                    self.root,
+                )
+                return found
+        return {}
+
+    def _is_proven(self, found: dict[str, list[str]], rests: list[Parts], total: int) -> bool:
+        """A cut must suit most paths. One bare name suits too many, unless it lies in `root`."""
+        if len(found) == 1 and len(rests[0]) == 1:
+            [[file, *_]] = found.values()
+            return total == 1 and os.path.dirname(file) == os.path.abspath(self.root)
+        return 2 * len(found) >= total
+
+    def _in_split(self, files: list[str], split: str | None) -> list[str]:
+        """Those in the split's own folder, or else in none, or else in that for training."""
+        by_split = defaultdict(list)
+        for file in files:
+            by_split[split_on_the_way(Path(os.path.relpath(file, self.root)).parts[:-1])].append(
+                file
             )
-        return own[0]
+        # Val and test are often cut from the training folder, but never the other way.
+        allowed = filter(None, map(by_split.get, (split, None, "train")))
+        return next(allowed, []) if split else files
+
+    def _only_one(self, source: Path, written: str, files: list[str]) -> str:
+        if len(files) > 1:
+            names = some([os.path.relpath(file, self.root) for file in files])
+            raise UserError(
+                f"{source} lists {written}, and {len(files)} files fit: {names}. Write more of "
+                "its path, or give the folder that it is in as --image_root."
+            )
+        return files[0] if files else self._literal(written)
 
     def _say_none_found(self, source: Path, example: str) -> None:
         if is_url(example):
@@ -172,8 +206,8 @@ class Locator:
     def _literal(self, written: str) -> str:
         return os.path.normpath(os.path.join(self.start, written.replace("\\", "/")))
 
-    def _tree(self, folder: str, deep: bool) -> _Tree:
+    def _tree(self, folder: str, deep: bool = True) -> _Tree:
         if (folder, deep) not in self._trees:
             files = find_files(Path(folder), skip_locked=True) if deep else Path(folder).glob("*")
-            self._trees[folder, deep] = _Tree(folder, files)
+            self._trees[folder, deep] = _Tree(files)
         return self._trees[folder, deep]

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from bcn_keras.console import log
-from bcn_keras.data.index import Record
+from bcn_keras.console import caveat
+from bcn_keras.data.dataset import Record
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources.archive import Archive, read_pairs
 
@@ -25,7 +25,7 @@ def _records(root: Path, settings: DataSettings) -> list[Record]:
     records = []
     for split, (listing, folders) in PARTS.items():
         if not (root / listing).exists():
-            log.warning("%s has no %s, so that split is empty.", root, listing)
+            caveat(f"{root} has no {listing}, so that split is empty.")
             continue
         folder = next((pictures / f for f in folders if (pictures / f).is_dir()), pictures)
         records += [

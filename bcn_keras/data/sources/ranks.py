@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bcn_keras.data.index import Record, class_name
+from bcn_keras.data.dataset import Record, class_name
 from bcn_keras.data.lineages import Lineage
 from bcn_keras.data.sources.names import is_storage, split_of
 from bcn_keras.data.sources.table import Table, header_key

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from bcn_keras.data.index import SPLIT_NAMES
+from bcn_keras.data.dataset import SPLIT_NAMES
 from bcn_keras.data.sources.layout import NoLabelsError, parse_json, read_json
 from bcn_keras.data.sources.text import MAX_BYTES, read_text
 from bcn_keras.data.sources.walk import PICTURE_SUFFIXES, is_picture_name

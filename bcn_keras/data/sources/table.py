@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from bcn_keras.data.index import class_name
+from bcn_keras.data.dataset import class_name
 from bcn_keras.data.sources.layout import NoLabelsError
 from bcn_keras.data.sources.paths import Locator, is_url
 from bcn_keras.data.sources.rows import Row, Rows, ways_to_read
@@ -133,4 +133,4 @@ def _top(rows: Rows, faults: list[UserError]) -> Iterator[list[str]]:
 
 
 def _names_a_picture(cell: str, locator: Locator) -> bool:
-    return is_picture_name(cell) or is_url(cell) or bool(cell and locator.fit(cell).files)
+    return is_picture_name(cell) or is_url(cell) or bool(cell and locator.may_name_a_picture(cell))

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from bcn_keras.console import progress
-from bcn_keras.data.index import SPLIT_NAMES, Record
+from bcn_keras.data.dataset import SPLIT_NAMES, Record
 from bcn_keras.errors import UserError, first_line
-from bcn_keras.files import atomic, cache_folder
+from bcn_keras.files import cache_folder, cached_folder
+
+PREFIX = "tfds:"
 
 
 def read_tfds(name: str) -> list[Record]:
@@ -41,23 +43,24 @@ def read_tfds(name: str) -> list[Record]:
 
     version = f"{builder.data_dir} {builder.info.splits}"
     folder = cache_folder("tfds") / hashlib.sha256(version.encode()).hexdigest()[:16]
-    if not folder.exists():
-        with atomic(folder) as draft:
-            _copy_pictures(builder, keys[0], keys[1], tfds.decode.SkipDecoding(), draft)
+    undecoded = tfds.decode.SkipDecoding()
+    cached_folder(folder, lambda draft: _copy_pictures(builder, keys[0], keys[1], undecoded, draft))
     names = features[keys[1]].names
     rows = json.loads((folder / "index.json").read_text())
     if not rows:
         raise UserError(f"--data=tfds:{name} has no labelled train, validation or test split.")
     reported = "test" if any(split == "test" for *_, split in rows) else "val"
     return [
-        Record(str(folder / path), names[label], "test" if split == reported else split)
+        Record(
+            *(str(folder / path), names[label], "test" if split == reported else split),
+            archive=(PREFIX + name, path),
+        )
         for path, label, split in rows
     ]
 
 
 def _copy_pictures(builder: Any, image: str, label: str, undecoded: Any, folder: Path) -> None:
     rows = []
-    folder.mkdir()
     for part, info in builder.info.splits.items():
         if part not in SPLIT_NAMES:
             continue

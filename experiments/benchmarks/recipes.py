@@ -1,0 +1,129 @@
+"""Whether each flagfile learns: a short run on real photos, with the file's own rates."""
+
+import json
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from bcn_keras.console import table
+from bcn_keras.data.settings import DataSettings
+from bcn_keras.data.sources import read_dataset
+from bcn_keras.errors import UserError
+from bcn_keras.files import remove
+from bcn_keras.spreadsheets import writing_rows
+from experiments.benchmarks.measurements import measure
+
+EXPERIMENTS = Path(__file__).parents[1]
+
+
+class ShortRun(NamedTuple):
+    """`classes` is how many of the set's classes it keeps, spread evenly, and 0 for all."""
+
+    source: str
+    flags: str
+    classes: int = 0
+
+
+TUNED = ShortRun("birds", "--image_size=112 --epochs=4 --cache_features")
+BRIEF = ShortRun("birds", "--image_size=112 --epochs=1 --cache_features", classes=8)
+FROZEN = ShortRun("birds", "--image_size=112 --epochs=0 --cache_features --augmentation=none")
+LAND = "satellite/long_tail.csv"
+SCRATCH = ShortRun(LAND, "--image_size=32 --epochs=8 --batch_size=32")
+REBALANCED = SCRATCH._replace(flags=f"{SCRATCH.flags} --rebalance_epochs=3 --cache_features")
+MODERN = ShortRun(
+    LAND,
+    "--image_size=42 --head_epochs=3 --epochs=1 --batch_size=32 --precision=float32 "
+    "--cache_features",
+    classes=4,
+)
+SHORT_RUNS = {
+    "cub": TUNED,
+    "variants/cub_ce": TUNED,
+    "variants/cub_lrbp": FROZEN,
+    "variants/cub_bilinear": FROZEN,
+    "inat": SCRATCH,
+    "variants/cub_fc": ShortRun(
+        "birds", "--head_epochs=3 --epochs=0 --cache_features --augmentation=none", classes=5
+    ),
+    "dtd": ShortRun(LAND, "--image_size=64 --epochs=1 --cache_features"),
+    "variants/cub_pc": BRIEF,
+    "variants/cub_gaspp": BRIEF,
+    "variants/cub_isqrt_cov": BRIEF,
+    "inat_modern": MODERN,
+    "aircraft_modern": MODERN,
+    "variants/cub_fisher": FROZEN,
+    "variants/cub_maclaurin": FROZEN,
+    "variants/cub_tensor_sketch": FROZEN,
+    "aircraft": BRIEF,
+    "cars": BRIEF._replace(source="cars/all.csv"),
+    "variants/inat_ce": SCRATCH,
+    "variants/inat_pc": SCRATCH,
+    "variants/inat_cb_focal": SCRATCH,
+    "variants/inat_ldam": SCRATCH,
+    "variants/inat_identity": SCRATCH,
+    "variants/inat_crt": REBALANCED,
+    "variants/inat_lws": REBALANCED,
+    "variants/inat_resnet152": SCRATCH,
+    "variants/cub_resnext50": BRIEF._replace(
+        flags=f"{BRIEF.flags} --weights=hf://timm/resnext50_32x4d.a1h_in1k"
+    ),
+    "variants/cub_resnext101": BRIEF,
+}
+
+
+def compare(data: Path, output: Path) -> str:
+    """A run that fails says why in its row, and is tried again the next time."""
+    rows = [("Flagfile", "Data", "Flags", "Balanced accuracy", "Chance")]
+    for name, run in SHORT_RUNS.items():
+        about = f"{run.source}, {run.classes} classes" if run.classes else run.source
+        try:
+            figures = _figures(name, run, data, output / "recipes")
+            cells = f"{100 * figures['accuracy']:.1f}", f"{100 / figures['classes']:.1f}"
+        except UserError as error:
+            cells = str(error).splitlines()[-1], ""
+        rows.append((f"`{name}`", about, f"`{run.flags}`", *cells))
+    return table(rows)
+
+
+def _figures(name: str, run: ShortRun, data: Path, folder: Path) -> dict[str, float]:
+    workdir = folder / Path(name).name
+    flags = [f"--flagfile={EXPERIMENTS / name}.flags", *run.flags.split()]
+    flags.append(f"--data={_pictures(run, data, folder)}")
+    figures = measure(
+        workdir.with_suffix(".json"), [sys.executable, "-m", __name__, workdir, *flags]
+    )
+    remove(workdir)  # The models and their checkpoints would take 15 GB.
+    return figures
+
+
+def _pictures(run: ShortRun, data: Path, folder: Path) -> Path:
+    if not run.classes:
+        return data / run.source
+    file = folder / f"{Path(run.source).parts[0]}_{run.classes}.csv"
+    if not file.exists():
+        dataset = read_dataset(DataSettings(data=str(data / run.source)))
+        kept = dataset.class_names[:: len(dataset.class_names) // run.classes][: run.classes]
+        with writing_rows(file, ["path", "label", "split"]) as write:
+            for row in dataset.records():
+                if row.label in kept:
+                    write([row.path, row.label, row.split])
+    return file
+
+
+def _train(workdir: str, *arguments: str) -> None:
+    import bcn_keras
+    from bcn_keras.cli import flags
+    from bcn_keras.recipe.settings import TrainSettings
+
+    try:
+        run = bcn_keras.fit(**flags.parse(TrainSettings, [*arguments, f"--workdir={workdir}"]))
+    except UserError as error:
+        sys.exit(str(error))
+    assert run
+    losses = [epoch["loss"] for epoch in run.record.history]
+    figures = {"accuracy": run.metrics["balanced_accuracy"], "classes": len(run.class_names)}
+    print(json.dumps(figures | {"losses": losses}))
+
+
+if __name__ == "__main__":
+    _train(*sys.argv[1:])
