@@ -83,9 +83,11 @@ py_library(
         "experiments/**/*.txt",
         "tests/promises/**",
     ]) + [
+        "CHANGELOG.md",
         "LICENSE",
         "README.md",
         "pyproject.toml",
+        "requirements.txt",
     ],
     deps = [
         ":library",
@@ -93,6 +95,7 @@ py_library(
         "@pypi//flit_core",
         "@pypi//httpx",
         "@pypi//hypothesis",
+        "@pypi//packaging",
         "@pypi//pytest",
         "@pypi//selenium",
         "@pypi//tensorflow_serving_api",

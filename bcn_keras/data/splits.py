@@ -90,6 +90,9 @@ class Splits:
         left, held = counts.copy(), np.zeros(len(labels), bool)
         # Rounded at random, so that small classes are held out in their share too.
         wanted = np.floor(fraction * counts + rng.random(len(counts)))
+        # Of a class that is partly seen, half the new pictures are left to learn from.
+        unseen = np.bincount(labels[free], minlength=len(counts))
+        wanted = np.where(unseen == counts, wanted, np.minimum(wanted, unseen // 2))
         members = rows_by_class(self.units)
         for rows in (members[i] for i in rng.permutation(len(members))):
             classes, sizes = np.unique(labels[rows], return_counts=True)

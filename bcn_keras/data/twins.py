@@ -1,7 +1,7 @@
 """Near-duplicates of a model's training pictures, among those that are to measure it.
 
-A backbone can take two empty seas or two specks for the same. So a twin must also have its light
-and dark in the same places.
+Neither sign is enough alone. A backbone can take two empty seas for the same, and a picture that
+was saved smaller for another. Thumbnails miss a burst's next frame, and all agree on a fixed rig.
 """
 
 from typing import NamedTuple, Self
@@ -9,72 +9,82 @@ from typing import NamedTuple, Self
 import numpy as np
 from PIL import Image
 
-from bcn_keras.data.dataset import Dataset, Record
+from bcn_keras.console import progress
+from bcn_keras.data.dataset import Dataset
 from bcn_keras.data.directions import PAIRS_AT_ONCE, gaps_from, near_duplicate_radius, unit_vectors
-from bcn_keras.data.identity import identified
 from bcn_keras.data.in_memory import decoded
 from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.data.pixels import UnreadableError
 from bcn_keras.hardware import in_parallel
 
-WIDTH = 128
-SIDE = 16
-# A pair is twins within this many radii, if its thumbnails have at least this correlation.
-LIKENESSES = ((1.0, 0.7), (2.0, 0.99))
+WIDTH, SIDE = 128, 16  # Of a sketch, and of a thumbnail.
+ALIKE = 0.7  # A correlation of thumbnails that unrelated photos rarely reach.
+SAME = 0.99  # That of a picture that was resized or compressed.
+# The same picture is also far nearer than others are: within this share of the fifth's distance.
+APART, RIVAL = 0.25, 5
 
 
 def sketched(vectors: np.ndarray) -> np.ndarray:
-    """Folds vectors to `WIDTH` numbers, which keeps their distances nearly as they were."""
+    """Folds a backbone's vectors to `WIDTH` numbers, which nearly keeps their distances."""
     padded = np.pad(vectors, [(0, 0), (0, -vectors.shape[1] % WIDTH)])
     return padded.reshape(len(vectors), -1, WIDTH).sum(axis=1)
 
 
 class Twins(NamedTuple):
-    """Each training picture's key, and its sketch's direction from their `centre`."""
+    """Each training picture's key, grey thumbnail, and its sketch's direction from `centre`."""
 
     keys: np.ndarray
+    thumbnails: np.ndarray
     directions: np.ndarray
     centre: np.ndarray
     radius: float
 
     @classmethod
-    def of(cls, train: Dataset, sketches: np.ndarray) -> Self:
+    def of(cls, train: Dataset, sketches: np.ndarray, earlier: "Twins | None" = None) -> Self:
+        """Those of an `earlier` run save decoding its pictures again."""
+        keys = train.keys.astype(bytes)
+        drawn = dict(zip(earlier.keys, earlier.thumbnails, strict=True)) if earlier else {}
+        is_new = np.array([key not in drawn for key in keys], bool)
+        drawn.update(zip(keys[is_new], _thumbnails(train.take(is_new)), strict=True))
         directions = unit_vectors(sketches - (centre := sketches.mean(axis=0)))
         radius = near_duplicate_radius(directions, train.labels)
-        return cls(train.keys.astype(bytes), directions.astype(np.float16), centre, radius)
+        thumbnails = np.stack([drawn[key] for key in keys])
+        return cls(keys, thumbnails, directions.astype(np.float16), centre, radius)
 
-    def among(self, pictures: Dataset, sketches: np.ndarray, known: Dataset) -> np.ndarray:
-        """A mask of the `pictures` that have a twin. `known` says where the training ones are."""
-        directions, own = unit_vectors(sketches - self.centre), self.directions.astype(np.float32)
-        blocks = np.array_split(directions, 1 + len(directions) * len(own) // PAIRS_AT_ONCE)
-        nearest = np.concatenate([(block @ own.T).argmax(axis=1) for block in blocks])
-        gaps = gaps_from(np.sum(directions * own[nearest], axis=1))
-        rows = np.flatnonzero(gaps <= LIKENESSES[-1][0] * self.radius)
-
-        places = dict(zip(known.keys, range(len(known)), strict=True))
-        others = identified(
-            [known.record(places[key.decode()]) for key in self.keys[nearest[rows]]]
-        )
-        pairs = zip(map(pictures.record, rows.tolist()), others, strict=True)
-        correlations = np.fromiter(in_parallel(lambda pair: _correlation(*pair), pairs), float)
-        # Where the training picture is gone, the backbone's word has to do.
-        correlations = np.nan_to_num(correlations, nan=LIKENESSES[0][1])
-        is_twin = np.zeros(len(pictures), bool)
-        for radii, least in LIKENESSES:
-            is_twin[rows] |= (gaps[rows] <= radii * self.radius) & (correlations >= least)
-        return is_twin
+    def among(self, pictures: Dataset, sketches: np.ndarray) -> np.ndarray:
+        """A mask of the checked `pictures` that have a twin, mirrored or not."""
+        known_directions, known = self.directions.astype(np.float32), _patterns(self.thumbnails)
+        directions, thumbnails = unit_vectors(sketches - self.centre), _thumbnails(pictures)
+        plain, mirrored = _patterns(thumbnails), _patterns(thumbnails[..., ::-1])
+        every, masks = np.arange(len(pictures)), []
+        for rows in np.array_split(every, 1 + len(every) * len(known) // PAIRS_AT_ONCE):
+            correlations = np.maximum(plain[rows] @ known.T, mirrored[rows] @ known.T)
+            is_near = directions[rows] @ known_directions.T >= 1 - self.radius**2 / 2
+            masks.append((is_near & (correlations >= ALIKE)).any(axis=1) | _is_same(correlations))
+        return np.concatenate(masks)
 
 
-def _correlation(one: Record, other: Record) -> float:
-    """Of their grey thumbnails, or of one with the other's mirror image. NaN if one is lost."""
-    try:
-        first, second = _thumbnail(one), _thumbnail(other)
-    except UnreadableError:
-        return np.nan
-    return float(max(np.sum(first * second), np.sum(first * second[:, ::-1])))
+def _is_same(correlations: np.ndarray) -> np.ndarray:
+    place = -min(RIVAL, correlations.shape[1])
+    best, rival = correlations.max(axis=1), np.partition(correlations, place, axis=1)[:, place]
+    return (best >= SAME) & (gaps_from(best) < APART * gaps_from(rival))
 
 
-def _thumbnail(picture: Record) -> np.ndarray:
-    shown = decoded(picture, PictureSettings(SIDE)).picture
-    grey = np.asarray(shown.convert("F").resize((SIDE, SIDE), Image.Resampling.BOX))
-    return unit_vectors((grey - grey.mean()).reshape(1, -1)).reshape(SIDE, SIDE)
+def _patterns(thumbnails: np.ndarray) -> np.ndarray:
+    """Unit vectors, whose products are correlations."""
+    flat = thumbnails.reshape(len(thumbnails), -1).astype(np.float32)
+    return unit_vectors(flat - flat.mean(axis=1, keepdims=True))
+
+
+def _thumbnails(pictures: Dataset) -> np.ndarray:
+    def thumbnail(file: str) -> np.ndarray:
+        try:
+            # At four times the size, or a JPEG's blocks would shift it by a part of a pixel.
+            shown = decoded(file, PictureSettings(4 * SIDE)).picture
+        except UnreadableError:  # It has gone since it was checked.
+            return np.zeros((SIDE, SIDE))
+        grey = np.asarray(shown.convert("F").resize((SIDE, SIDE), Image.Resampling.BOX))
+        return np.rint(255 * (grey - grey.min()) / max(np.ptp(grey), 1))
+
+    drawn = progress("Comparing", len(pictures), iterable=in_parallel(thumbnail, pictures.files))
+    return np.array(list(drawn), np.uint8).reshape(-1, SIDE, SIDE)

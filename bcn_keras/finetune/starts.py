@@ -1,6 +1,7 @@
 """A head as it stands before any gradient step: fitted to features, or an old run's."""
 
 import functools
+import re
 from typing import Any
 
 import keras
@@ -17,6 +18,7 @@ from bcn_keras.models.classifier import Classifier
 from bcn_keras.runs.run import Run
 
 ADAPTED_ON = 512  # Pictures for a projection or a mixture.
+SHORTCUT = re.compile("_0_bn|downsample")  # As KerasHub and timm name its BatchNorm.
 CLASS_AXES = {"kernel": 1, "factors": 0, "bias": 0}
 
 
@@ -56,6 +58,16 @@ def _zero_linear_layers(classifier: Classifier) -> None:
     for layer in classifier.scorer.layers:
         if isinstance(layer, keras.layers.Dense):
             layer.kernel.assign(np.zeros(layer.kernel.shape))
+
+
+def silence_residual_branches(classifier: Classifier) -> None:
+    """Starts a random ResNet's blocks as identities, or its features blow up at once."""
+    layers = classifier.backbone.get_layer("trunk").layers
+    added = {id(x) for add in layers if isinstance(add, keras.layers.Add) for x in add.input}
+    for layer in layers:
+        is_last = isinstance(layer, keras.layers.BatchNormalization) and id(layer.output) in added
+        if is_last and not SHORTCUT.search(layer.name):
+            layer.gamma.assign(np.zeros(layer.gamma.shape))
 
 
 def carry_over(old: Run, new: Classifier, class_names: tuple[str, ...]) -> bool:

@@ -73,7 +73,8 @@ def _known(
         sketches.append(sketched(batch))
         start += len(batch)
     in_order = np.concatenate(vectors)[np.searchsorted(np.flatnonzero(is_kept), rows)]
-    twins = Twins.of(train, np.concatenate(sketches))
+    origin = fitted.plan.situation.origin
+    twins = Twins.of(train, np.concatenate(sketches), origin.judge.trust.twins if origin else None)
     return novelty.Pictures(in_order, train.labels[rows], folds), twins
 
 
@@ -84,7 +85,7 @@ def _held_out(
     # With no test split, val is what gets reported, so the folds are used where there are any.
     is_free = len(val) and (folds is None or "test" in fitted.dataset.splits)
     is_enough = folds is None or len(val) >= min(len(folds.labels), ENOUGH_TO_CALIBRATE)
-    if is_free and is_enough and (on_val := _on_val(fitted, val, train, twins)):
+    if is_free and is_enough and (on_val := _on_val(fitted, val, twins)):
         return "val", *on_val
     if folds is None:
         return None
@@ -93,12 +94,10 @@ def _held_out(
     return "folds", folds, novelty.Pictures(vectors, train.labels[rows], fitted.start.folds[rows])
 
 
-def _on_val(
-    fitted: Fitted, val: Dataset, train: Dataset, twins: Twins
-) -> tuple[HeldOut, novelty.Pictures] | None:
+def _on_val(fitted: Fitted, val: Dataset, twins: Twins) -> tuple[HeldOut, novelty.Pictures] | None:
     outputs = list(fitted.outputs(val))
     logits, vectors = (np.stack([each[name] for each in outputs]) for name in ("logits", "vector"))
-    if not (is_new := ~twins.among(val, sketched(vectors), train)).any():
+    if not (is_new := ~twins.among(val, sketched(vectors))).any():
         return None
     labels = val.labels[is_new]
     weights = picture_weights(labels, fitted.plan.is_balanced)

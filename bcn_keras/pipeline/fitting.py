@@ -13,7 +13,7 @@ from bcn_keras.features.inference import each_row
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.finetune.journal import Journal
 from bcn_keras.finetune.stages import run_stages
-from bcn_keras.finetune.starts import carry_over, start_from_data
+from bcn_keras.finetune.starts import carry_over, silence_residual_branches, start_from_data
 from bcn_keras.metrics.selection import is_clearly_better
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.ops.class_weights import log_prior
@@ -117,6 +117,8 @@ def _with_adapters(fitted: Fitted, journal: Journal) -> Fitted | None:
 
 def _unsolved(plan: Plan, store: FeatureStore, train: Dataset) -> Probed:
     classifier, origin = build_classifier(plan, store), plan.situation.origin
+    if not plan.is_pretrained and any(stage.trains == "everything" for stage in plan.stages):
+        silence_residual_branches(classifier)
     if not (origin and carry_over(origin, classifier, train.class_names)):
         start_from_data(classifier, plan.backbone, store, train, plan.objective.loss, plan.seed)
     return Probed(classifier, plan)

@@ -40,7 +40,7 @@ def score(
     if len(fresh := usable.take(~is_seen)):
         scored = run.judge.score(split, fresh, map(evidence, outputs_of(fresh)))
         if split != "train" and (twins := run.judge.trust.twins):
-            is_twin = twins.among(fresh, np.stack(sketches), own)
+            is_twin = twins.among(fresh, np.stack(sketches))
             scored, is_seen[~is_seen] = scored.take(~is_twin), is_twin
     if split == "train":
         caveat("The model has trained on these pictures, so the figures flatter it.")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bcn_keras.console import caveat, in_silence
+from bcn_keras.console import caveat, in_silence, log
 from bcn_keras.data.boxes import box_text
 from bcn_keras.data.dataset import Dataset, Record, digest_of
 from bcn_keras.data.identity import identified
@@ -92,6 +92,8 @@ def _from_list(run: Run, hints: Sequence[str | None]) -> list[Record]:
     flags = [record.flags["corrections"] for record in ancestry if record.flags.get("corrections")]
     decisions: dict[str, Record] = {}
     for file in (file for flag in reversed(flags) for file in files_in(flag)):
+        if not file.is_file():
+            log.warning("%s is gone, so what it discarded may come back as new.", file)
         with contextlib.suppress(UserError), in_silence():
             decisions |= {each.key: each for each in read_corrections([file], None, str)}
     may_be_corrected = flags or ancestry[-1].flags.get("add_to")

@@ -76,7 +76,7 @@ def _result(
     job = repr((sorted(given.items()), dataset.fingerprint()))
     path = folder / f"{hashlib.sha256(job.encode()).hexdigest()[:16]}.json"
     if not path.exists():
-        write_json(path, {"flags": given, **_train(given, dataset, strategy)})
+        write_json(path, {"flags": given, **train_variant(given, strategy)})
     return json.loads(path.read_text())
 
 
@@ -84,9 +84,11 @@ def _plan(given: dict[str, Any], dataset: Dataset, strategy: tf.distribute.Strat
     return Plan.make(given, situation_of(Job.from_values(given), dataset, Workers(strategy)))
 
 
-def _train(
-    given: dict[str, Any], table: Dataset, strategy: tf.distribute.Strategy
+def train_variant(
+    given: dict[str, Any], strategy: tf.distribute.Strategy | None = None
 ) -> dict[str, Any]:
+    strategy = strategy or tf.distribute.get_strategy()
+    table = _table(DataSettings.from_values(given))
     dataset = for_fitting(table)
     plan = _plan(given, dataset, strategy)
     is_changed = any(stage.trains_backbone for stage in plan.stages) or not plan.is_pretrained

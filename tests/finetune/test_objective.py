@@ -37,6 +37,12 @@ def test_regularisers_add_to_the_loss(flags, term):
     assert total(**flags) == pytest.approx(ENTROPY.mean() + term, rel=1e-5)
 
 
+@pytest.mark.parametrize("regularizer", ["bcn", "pc"])
+def test_a_normalised_loss_weighs_its_two_terms_to_one(regularizer):
+    flags = {"regularizer": regularizer, f"{regularizer}_strength": 7}
+    assert total(normalize_loss=True, **flags) == pytest.approx(total(**flags) / 8, rel=1e-5)
+
+
 def test_label_smoothing():
     expected = 0.8 * ENTROPY.mean() - 0.2 * np.log(P).mean()
     assert total(label_smoothing=0.2) == pytest.approx(expected, rel=1e-5)

@@ -72,3 +72,13 @@ def test_the_posters_sizes():
     assert shapes == {"projection": (512, 100), "factors": (200, 100, 8), "bias": (200,)}
     assert round(4 * layer.count_params() / 2**20, 1) == 0.8
     assert 4 * 200 * BilinearPooling().compute_output_shape((1, 28, 28, 512))[1] / 2**20 == 200
+
+
+def test_a_whitened_projection_spreads_the_energy_evenly():
+    maps = normal(40, 3, 3, 6) * np.float32([9, 5, 3, 2, 1, 1])
+    layer = LowRankBilinear(2, reduced_dim=4)
+    layer.adapt(maps, whiten=True)
+    local = maps.reshape(-1, 6)
+    reduced = local @ to_numpy(layer.projection)
+    expected = np.square(local).sum() / 4 * np.eye(4)
+    np.testing.assert_allclose(reduced.T @ reduced, expected, atol=1e-3 * expected.max())

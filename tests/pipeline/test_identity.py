@@ -169,7 +169,8 @@ class World:
             self.photograph(self.pool)
 
     def pick(self, choices):
-        return sorted(choices)[self.rng.integers(len(choices))]
+        choices = sorted(choices)
+        return choices[self.rng.integers(len(choices))]
 
     def name(self, folder):
         """Cameras reuse their names, so each new file has that of some other picture."""

@@ -3,8 +3,12 @@
 The first holds drawn photos, a tiny random transformer, a finished run, a run that was stopped in
 its full stage, a model of every public layer, and the answers that each gave when it was written.
 The second holds a run on those photos with parents, a box and corrections, and its answers.
+The third holds one with a discard and a changed label, and its answers.
 """
 
+import hashlib
+import json
+import os
 import runpy
 import shutil
 from pathlib import Path
@@ -13,12 +17,15 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from PIL import Image
 
 import bcn_keras
 from bcn_keras.cli import flags
+from bcn_keras.data.dataset import Dataset, Record
+from bcn_keras.data.identity import identified
 from bcn_keras.pipeline import training
 from bcn_keras.recipe.settings import TrainSettings
-from bcn_keras.runs.migrate import own_pictures
+from bcn_keras.runs.migrate import comparable, own_pictures
 from tests.helpers import draw, normal, python, read_csv, read_json
 
 STORED = Path(__file__).absolute().with_name("format_1")
@@ -102,6 +109,46 @@ def test_a_run_of_format_2_gives_all_its_answers(answers):
             given = answer.label, answer.score, answer.unsure, answer.novel, answer.parent
             assert list(given) == pytest.approx(stored, abs=1e-3)
     assert own_pictures(run).counts().tolist() == run.record.class_counts
+
+
+def test_a_run_of_format_1_knows_its_pictures_by_its_fingerprint(answers):
+    run = bcn_keras.open_run("finished")
+    shutil.move("photos", "elsewhere")
+    metrics = run.evaluate("elsewhere", split="all")
+    assert (metrics["num_images"], metrics["caveats"][1:]) == (run.metrics["num_images"], [])
+    assert metrics["left_out"]["seen_in_training"] == sum(run.record.class_counts)
+
+
+def test_a_run_of_format_2_keeps_its_labels_when_its_pictures_come_again(answers):
+    shutil.copytree(STORED.with_name("format_2") / "finished", "second")
+    stored = map(json.loads, Path("second/pictures.jsonl").read_text().splitlines())
+    expected = {(x["path"].removeprefix("/project/"), x["label"], x["split"]) for x in stored}
+    shutil.copy("photos/train/blue/1.png", draw(Path("red/new.png")).with_name("blue.png"))
+    run = bcn_keras.fit("red", "third", add_to="second")
+    now = {(os.path.relpath(x.path), x.label, x.split) for x in own_pictures(run).records()}
+    assert now == expected | {("red/new.png", "red", "train")}
+    assert run.record.format_version == 3
+
+
+def test_an_old_job_is_the_same_job_though_its_boxes_had_other_digests(answers):
+    picture, box = Path("photos/train/blue/0.png"), (0.0, 0.0, 2.0, 2.0)
+    table = Dataset.from_records(identified([Record(str(picture), "a", box=box)]))
+    old = hashlib.sha256(picture.read_bytes() + b"0 0 2 2").hexdigest()[:32]
+    columns = np.int32(0).tobytes() + np.array("train", "U5").tobytes() + np.int32(-1).tobytes()
+    expected = hashlib.sha256(f"('a',){old}".encode() + columns).hexdigest()
+    stored = bcn_keras.open_run("finished").record
+    assert comparable(stored, stored, table).data_fingerprint == expected != table.fingerprint()
+
+
+def test_a_run_of_format_3_keeps_its_decisions_and_knows_its_twins(answers):
+    run = bcn_keras.open_run(shutil.copytree(STORED.with_name("format_3") / "finished", "third"))
+    assert_answers("third", read_json(STORED.with_name("format_3") / "answers.json"))
+    with Image.open("photos/train/red/0.png") as picture:
+        picture.save("photos/test/red/again.bmp")
+    assert run.evaluate("photos")["left_out"]["seen_in_training"] == 1
+    table = own_pictures(bcn_keras.fit("photos/train", "fourth", add_to="third")).records()
+    decided = {os.path.relpath(x.path): x.label for x in table if x.labelled_by == "review"}
+    assert decided == {"photos/train/blue/0.png": "", "photos/train/blue/1.png": "green"}
 
 
 def test_a_job_that_began_on_whole_pictures_is_still_that_job(answers, caplog):
