@@ -24,7 +24,8 @@ def extended(old: Sequence[Record], new: Sequence[Record]) -> list[Record]:
             if listed.split != own.split:
                 moved.append(listed.path)
             elif own.labelled_by == "data":
-                own = listed._replace(seen_by=own.seen_by, group=listed.group or own.group)
+                kept = {name: getattr(own, name) for name in ("path", "archive", "seen_by")}
+                own = listed._replace(**kept, group=listed.group or own.group)
             elif listed.label != own.label:
                 overruled.append(listed.path)
         records.append(own)
@@ -43,8 +44,8 @@ def extended(old: Sequence[Record], new: Sequence[Record]) -> list[Record]:
     known = {each.key for each in old}
     # One that could never be read has no digest, and is known by its path.
     listed_again = {each._replace(digest="").key for each in new}
-    kept = [each for each in records if each.digest or each.key not in listed_again]
-    return kept + [each for each in new if not each.digest or each.key not in known]
+    records = [each for each in records if each.digest or each.key not in listed_again]
+    return records + [each for each in new if not each.digest or each.key not in known]
 
 
 def corrected(old: Sequence[Record], decisions: Sequence[Record]) -> list[Record]:

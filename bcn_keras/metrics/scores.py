@@ -18,7 +18,7 @@ Z_95 = 1.959964
 GROUPS = ("rare", "common", "frequent")
 LEFT_OUT = {
     "unreadable": "cannot be read",
-    "seen_in_training": "the model has trained on, or on their like",
+    "seen_in_training": "are training pictures, or too close to some",
 }
 
 

@@ -34,6 +34,7 @@ class Calibrated(NamedTuple):
 
     record: RunRecord
     trust: Trust
+    twins: Twins
     novel: np.ndarray
 
 
@@ -59,8 +60,8 @@ def calibrate(fitted: Fitted, record: RunRecord) -> Calibrated:
         detector, novel, trade_off = novelty.fit_untested(known), np.zeros(0, bool), None
     radius = near_duplicate_radius(detector.centred(known.vectors), known.labels)
     record = dataclasses.replace(record, knows_novel=True, near_duplicate_radius=radius)
-    trust = Trust(detector.sparing(_contrasts(fitted, train)), trade_off, twins)
-    return Calibrated(record, trust, novel)
+    trust = Trust(detector.sparing(_contrasts(fitted, train)), trade_off)
+    return Calibrated(record, trust, twins, novel)
 
 
 def _known(
@@ -74,7 +75,7 @@ def _known(
         start += len(batch)
     in_order = np.concatenate(vectors)[np.searchsorted(np.flatnonzero(is_kept), rows)]
     origin = fitted.plan.situation.origin
-    twins = Twins.of(train, np.concatenate(sketches), origin.judge.trust.twins if origin else None)
+    twins = Twins.of(train, np.concatenate(sketches), origin.twins if origin else None)
     return novelty.Pictures(in_order, train.labels[rows], folds), twins
 
 

@@ -87,7 +87,7 @@ def compress(run: Run, settings: CompressSettings) -> None:
         run.record, request=flags, flags=flags, class_norms=norms, finished=False
     )
     with folder.claim(output, record):
-        compressed = Run(classifier.as_model(), record, trust=run.judge.trust)
+        compressed = Run(classifier.as_model(), record, trust=run.judge.trust, twins=run.twins)
         results.write_results(output, compressed, scores[1])
         write_json(output / "compression.json", [point._asdict() for point in points])
         if len(variants) > 1:

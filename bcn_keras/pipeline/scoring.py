@@ -39,8 +39,8 @@ def score(
     scored = None
     if len(fresh := usable.take(~is_seen)):
         scored = run.judge.score(split, fresh, map(evidence, outputs_of(fresh)))
-        if split != "train" and (twins := run.judge.trust.twins):
-            is_twin = twins.among(fresh, np.stack(sketches))
+        if split != "train" and run.twins:
+            is_twin = run.twins.among(fresh, np.stack(sketches))
             scored, is_seen[~is_seen] = scored.take(~is_twin), is_twin
     if split == "train":
         caveat("The model has trained on these pictures, so the figures flatter it.")

@@ -162,8 +162,11 @@ def conclude(fitted: Fitted, record: RunRecord, table: Dataset) -> tuple[Run, Da
         class_lineages=list(map(list, table.lineages)) if any(table.lineages) else [],
         **fitted.start.lessons,
     )
-    record, trust, novel = calibrate(fitted, record)
-    run, table = Run(fitted.classifier.as_model(), record, trust=trust), _after(fitted, table)
+    record, trust, twins, novel = calibrate(fitted, record)
+    run, table = (
+        Run(fitted.classifier.as_model(), record, trust=trust, twins=twins),
+        _after(fitted, table),
+    )
     return run, table, _score(run, fitted, table, novel)
 
 

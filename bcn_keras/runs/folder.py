@@ -17,6 +17,7 @@ from bcn_keras.options import as_flags
 from bcn_keras.runs import pictures
 from bcn_keras.runs.record import FORMAT_VERSION, MODEL, RECORD, RunRecord
 from bcn_keras.runs.run import Run
+from bcn_keras.runs.trust import TWINS, write_arrays
 
 FLAGS = "run.flags"
 CHECKPOINTS = "checkpoints"
@@ -115,6 +116,7 @@ def finish(folder: Path, run: Run, table: Dataset, idle: Collection[str]) -> Non
     with atomic(folder / MODEL, durable=True) as draft:
         run.model.save(draft)
     run.judge.trust.write(folder)
+    write_arrays(folder / TWINS, run.twins)
     pictures.write(folder, table)
     flags = {name: value for name, value in run.record.flags.items() if name not in idle}
     write_text(folder / FLAGS, "\n".join(as_flags(flags)) + "\n")

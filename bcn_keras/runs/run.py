@@ -19,6 +19,7 @@ from bcn_keras.data.in_memory import Images, Picture, decoded, each_picture, nam
 from bcn_keras.data.known_good import stamp
 from bcn_keras.data.picture_settings import PictureSettings
 from bcn_keras.data.pixels import UnreadableError, framed
+from bcn_keras.data.twins import Twins
 from bcn_keras.errors import UserError, first_line
 from bcn_keras.features import engines
 from bcn_keras.features.engines import Engine, Outputs
@@ -27,7 +28,7 @@ from bcn_keras.metrics.novelty import contrast
 from bcn_keras.metrics.scores import summarize
 from bcn_keras.runs.judge import Judge, Prediction
 from bcn_keras.runs.record import METRICS, MODEL, RunRecord
-from bcn_keras.runs.trust import Trust
+from bcn_keras.runs.trust import TWINS, Trust, read_arrays
 from bcn_keras.runtime import load_tensorflow
 
 if TYPE_CHECKING:
@@ -46,13 +47,14 @@ class Run:
         record: RunRecord,
         folder: Path = Path(),
         trust: Trust | None = None,
+        twins: Twins | None = None,
     ) -> None:
         self.record = record
         self.judge = Judge(record, trust or Trust())
         self.folder = folder
         self._engines: dict[str, Engine] = {}
         if model is not None:
-            self.model = model
+            self.model, self.twins = model, twins
 
     @classmethod
     def open(cls, run_folder: str | os.PathLike[str], flag: str = "workdir") -> Self:
@@ -68,6 +70,11 @@ class Run:
     def model(self) -> "keras.Model":
         """From pixels to logits. It is loaded on first use, and TensorFlow with it."""
         return _load(self.folder / MODEL)
+
+    @functools.cached_property
+    def twins(self) -> Twins | None:
+        """A run before format 3 has none. They are large, and only scoring needs them."""
+        return read_arrays(self.folder / TWINS, Twins) if (self.folder / TWINS).exists() else None
 
     @property
     def class_names(self) -> list[str]:

@@ -21,29 +21,30 @@ Arrays = TypeVar("Arrays", Novelty, TradeOff, Twins)
 
 @dataclasses.dataclass(frozen=True)
 class Trust:
-    """An older run may lack any, and one that held no picture out has no `trade_off`."""
+    """A run of format 1 has neither, and one that held no picture out has no `trade_off`."""
 
     novelty: Novelty | None = None
     trade_off: TradeOff | None = None
-    twins: Twins | None = None
 
     def write(self, folder: Path) -> None:
-        parts = {NOVELTY: self.novelty, TRADE_OFF: self.trade_off, TWINS: self.twins}
-        for name, arrays in parts.items():
-            if arrays:
-                with atomic(folder / name, durable=True) as draft:
-                    np.savez(draft, allow_pickle=False, **arrays._asdict())
+        write_arrays(folder / NOVELTY, self.novelty)
+        write_arrays(folder / TRADE_OFF, self.trade_off)
 
     @classmethod
     def read(cls, folder: Path, record: RunRecord) -> Self:
         return cls(
-            _read(folder / NOVELTY, Novelty) if record.knows_novel else None,
-            _read(folder / TRADE_OFF, TradeOff) if (folder / TRADE_OFF).exists() else None,
-            _read(folder / TWINS, Twins) if (folder / TWINS).exists() else None,
+            read_arrays(folder / NOVELTY, Novelty) if record.knows_novel else None,
+            read_arrays(folder / TRADE_OFF, TradeOff) if (folder / TRADE_OFF).exists() else None,
         )
 
 
-def _read(file: Path, kind: type[Arrays]) -> Arrays:
+def write_arrays(file: Path, arrays: Arrays | None) -> None:
+    if arrays:
+        with atomic(file, durable=True) as draft:
+            np.savez(draft, allow_pickle=False, **arrays._asdict())
+
+
+def read_arrays(file: Path, kind: type[Arrays]) -> Arrays:
     try:
         with np.load(file) as arrays:
             return kind(*(arrays[name] for name in kind._fields))

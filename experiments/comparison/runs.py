@@ -98,12 +98,13 @@ def train_variant(
     keras.utils.set_random_seed(plan.seed)
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as scratch:
-        fitted = fit(plan, dataset, store, Journal(Path(scratch), Workers(strategy)))
+        fitted = fit(plan, dataset, store, journal := Journal(Path(scratch), Workers(strategy)))
     seconds = time.perf_counter() - start
     by_size = (-dataset.counts()).argsort(kind="stable")
     return conclude(fitted, new_record(plan, table), table)[-1].metrics | {
         "per_class": None,
         "seconds": seconds,
+        "losses": [epoch["loss"] for epoch in journal.history],
         "head_bytes": fitted.classifier.head_bytes(),
         "class_norms": fitted.classifier.class_norms()[by_size].tolist(),
     }

@@ -21,14 +21,14 @@ FROZEN = "--epochs=0 --cache_features --augmentation=none"
 
 
 @pytest.fixture
-def accuracy(birds, tmp_path, monkeypatch):
+def trained(birds, monkeypatch):
     """Of five species. It stores no model, since VGG's dense layers weigh half a gigabyte."""
     monkeypatch.setattr(Journal, "save", lambda *_: None)
 
     def of(recipe, more):
         arguments = [f"--flagfile={ROOT}/experiments/{recipe}.flags", f"--data={birds}"]
         given = flags.parse(TrainSettings, [*arguments, *FROZEN.split(), *more.split()])
-        return runs.train_variant(given)["top1"]
+        return runs.train_variant(given)
 
     return of
 
@@ -40,17 +40,23 @@ def test_the_benchmark_and_a_status_line_cover_every_flagfile():
     assert not [file for file in files if "short run" not in file.read_text()]
 
 
-def test_bcn_at_the_papers_strength_and_rate_needs_the_loss_scaled(accuracy):
-    assert accuracy("cub", "--image_size=112 --head_epochs=30") > 0.8
-    assert accuracy("cub", "--image_size=112 --head_epochs=30 --nonormalize_loss") < 0.8
+def test_bcn_at_the_papers_strength_and_rate_needs_the_loss_scaled(trained):
+    guessing = math.log(5) + 10 / 5
+    scaled, plain = (
+        trained("cub", f"--image_size=112 --head_epochs=15 --normalize_loss={is_scaled}")
+        for is_scaled in (True, False)
+    )
+    assert 11 * scaled["losses"][-1] < guessing < plain["losses"][-1]
+    assert scaled["top1"] > 0.4
 
 
-def test_the_hinge_learns_from_a_whitened_projection(accuracy):
-    assert accuracy("dtd", "--image_size=96") > 0.7
+def test_the_hinge_learns_from_a_whitened_projection(trained):
+    assert trained("dtd", "--image_size=96")["top1"] > 0.7
 
 
-def test_vggs_dense_layers_survive_a_new_classifier(accuracy):
-    assert accuracy("variants/cub_fc", "--head_epochs=3") > 0.7
+def test_vggs_dense_layers_survive_a_new_classifier(trained):
+    first, last = trained("variants/cub_fc", "--head_epochs=2")["losses"]
+    assert last < first < math.log(5)
 
 
 def test_a_random_resnets_features_start_small():

@@ -1,5 +1,6 @@
 """From the rows of any file of labels to records: a label and split for each picture or box."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -104,11 +105,14 @@ def _splits_of_folders(
 ) -> list[str | None]:
     """Where a list names no split, folders such as train/ and test/ that divide its pictures do."""
     folders = [Path(path).parts[:-1] for path in paths]
-    depth = len(shared_start(folders))
-    if request.found_in:
-        depth = min(depth, len(request.found_in.parts))
+    present = [own for own, path in zip(folders, paths, strict=True) if os.path.exists(path)]
+    top = shared_start(present or folders)
+    if request.found_in and Path(*top).is_relative_to(request.found_in):
+        top = request.found_in.parts
     splits = [
-        split_on_the_way([name for name in own[depth:] if class_name(name) != entry.labels[0]])
+        split_on_the_way([name for name in own[len(top) :] if class_name(name) != entry.labels[0]])
+        if own[: len(top)] == top
+        else None
         for entry, own in zip(entries, folders, strict=True)
     ]
     if not request.found_in and len({split or "train" for split in splits}) < 2:
