@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from bcn_keras.console import log, progress
 from bcn_keras.data.dataset import Record, digest_of
@@ -41,35 +42,36 @@ def _digest_or_problem(path: str) -> tuple[str, str]:
         return "", str(error)
 
 
-def followed(records: Sequence[Record], folders: Iterable[Path]) -> list[Record]:
-    """With the new paths of pictures whose whole folder has moved into one of `folders`.
+class Move(NamedTuple):
+    """A folder's contents lie in another now."""
 
-    A digest proves the move. Where the records have none, every lost picture must be there.
-    """
+    before: Path
+    now: Path
+
+    def applied(self, record: Record) -> Record:
+        path = Path(record.path)
+        if path.is_relative_to(self.before) and not os.path.exists(path):
+            there = self.now / path.relative_to(self.before)
+            return record._replace(path=str(there)) if os.path.isfile(there) else record
+        return record
+
+
+def likely_moves(records: Sequence[Record], folders: Iterable[Path]) -> dict[Move, Record]:
+    """Moves into one of `folders`, each with a lost picture for which it leads to some file."""
     lost = [each for each in records if not os.path.exists(each.path)]
-    probes = lost[:: max(len(lost) // PROBES, 1)]
-    for folder in folders:
-        for probe in probes:
-            for before in reversed(Path(probe.path).parents):
-                if _proves_move(probe, before, folder, lost):
-                    log.info("The pictures of %s are now in %s.", before, folder)
-                    moved = {each.path: _moved(each.path, before, folder) for each in lost}
-                    return [x._replace(path=moved.get(x.path) or x.path) for x in records]
+    moves = (
+        (Move(before, folder), probe)
+        for folder in folders
+        for probe in lost[:: max(len(lost) // PROBES, 1)]
+        for before in reversed(Path(probe.path).parents)
+    )
+    return {move: found for move, probe in moves if (found := move.applied(probe)) != probe}
+
+
+def followed(records: Sequence[Record], folders: Iterable[Path]) -> list[Record]:
+    """With the new paths of pictures whose folder has moved, where a digest proves that."""
+    for move, found in likely_moves([each for each in records if each.digest], folders).items():
+        if _digest_or_problem(found.path)[0] == found.digest:
+            log.info("The pictures of %s are now in %s.", *move)
+            return [move.applied(each) if each.digest else each for each in records]
     return list(records)
-
-
-def _proves_move(probe: Record, before: Path, now: Path, lost: Sequence[Record]) -> bool:
-    if not (path := _moved(probe.path, before, now)):
-        return False
-    if probe.digest:
-        return _digest_or_problem(path)[0] == probe.digest
-    return not any(x.digest for x in lost) and all(_moved(x.path, before, now) for x in lost)
-
-
-def _moved(path: str, before: Path, now: Path) -> str | None:
-    if (
-        Path(path).is_relative_to(before)
-        and (file := now / Path(path).relative_to(before)).is_file()
-    ):
-        return str(file)
-    return None

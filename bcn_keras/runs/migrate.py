@@ -15,14 +15,14 @@ import numpy as np
 from bcn_keras.console import caveat, in_silence, log
 from bcn_keras.data.boxes import box_text
 from bcn_keras.data.dataset import Dataset, Record, digest_of
-from bcn_keras.data.identity import identified
+from bcn_keras.data.identity import Move, followed, identified, likely_moves
 from bcn_keras.data.pixels import read_file
 from bcn_keras.data.settings import DataSettings
-from bcn_keras.data.sources import read_dataset
+from bcn_keras.data.sources import read_dataset, unpacked
 from bcn_keras.data.sources.corrections import files_in, read_corrections
 from bcn_keras.errors import UserError
 from bcn_keras.runs import pictures
-from bcn_keras.runs.record import PICTURES, PREDICTIONS, RunRecord
+from bcn_keras.runs.record import PICTURES, PREDICTIONS, RECORD, RunRecord
 from bcn_keras.runs.run import Run
 from bcn_keras.runtime import load_tensorflow
 from bcn_keras.spreadsheets import TEXT
@@ -33,7 +33,8 @@ STORES_PICTURES = 3  # The first format that does.
 def own_pictures(run: Run, *hints: str | None) -> Dataset:
     """A run's table. `hints` are the user's flags that may say where its pictures are now."""
     if run.record.format_version >= STORES_PICTURES:
-        return Dataset.from_records(pictures.read(run.folder, hints))
+        records = unpacked(pictures.read(run.folder))
+        return Dataset.from_records(followed(records, _places(run, hints)))
     is_listed = (run.folder / PICTURES).exists()
     records = _from_list(run, hints) if is_listed else _from_data(run, hints)
     is_tuned = any(map(_tunes, _ancestry(run.record)))
@@ -87,43 +88,65 @@ def _from_data(run: Run, hints: Sequence[str | None]) -> list[Record]:
 
 
 def _from_list(run: Run, hints: Sequence[str | None]) -> list[Record]:
-    """The files of corrections, where they are still there, give back the discards."""
+    """Its files of corrections, where they are still there, give back the discards."""
     ancestry = list(_ancestry(run.record))
     flags = [record.flags["corrections"] for record in ancestry if record.flags.get("corrections")]
-    decisions: dict[str, Record] = {}
-    for file in (file for flag in reversed(flags) for file in files_in(flag)):
-        if not file.is_file():
-            log.warning("%s is gone, so what it discarded may come back as new.", file)
-        with contextlib.suppress(UserError), in_silence():
-            decisions |= {each.key: each for each in read_corrections([file], None, str)}
-    may_be_corrected = flags or ancestry[-1].flags.get("add_to")
-    records = [
-        each._replace(
-            group=each.group and f"#{int(each.group):09d}",  # Numbers, which new data may reuse.
-            labelled_by="review"
-            if each.key in decisions
-            else "old run"
-            if may_be_corrected
-            else "data",
-        )
-        for each in identified(pictures.read(run.folder, hints))
+    decisions = [each for flag in reversed(flags) for each in _decisions(flag)]
+    listed = [  # Its groups are numbers, which new data may use for others.
+        each._replace(group=each.group and f"#{int(each.group):09d}")
+        for each in pictures.read(run.folder)
     ]
-    known = {each.key for each in records}
-    return records + [
-        x for x in decisions.values() if x.digest and not x.label and x.key not in known
-    ]
+    for move in likely_moves(listed, _places(run, hints)):
+        if _is_its_data(run, listed, move):
+            listed, decisions = list(map(move.applied, listed)), list(map(move.applied, decisions))
+            break
+
+    decided = {each.key: each for each in identified(decisions) if each.digest}
+    records = identified(listed)
+    if flags or ancestry[-1].flags.get("add_to"):
+        records = [
+            x._replace(labelled_by="review" if x.key in decided else "old run") for x in records
+        ]
+    discarded = {key for key, each in decided.items() if not each.label} - {x.key for x in records}
+    return records + [decided[key] for key in discarded]
+
+
+def _decisions(flag: str) -> list[Record]:
+    decisions = []
+    for file in files_in(flag):
+        try:
+            with in_silence():
+                decisions += read_corrections([file], None, str)
+        except UserError:
+            log.warning("%s cannot be read, so what it discarded may come back as new.", file)
+    return decisions
+
+
+def _is_its_data(run: Run, listed: list[Record], move: Move) -> bool:
+    table = Dataset.from_records(listed)  # In the old paths' order, as the fingerprint was.
+    found = identified(list(map(move.applied, table.records())))
+    paths, digests = np.array([(each.path, each.digest) for each in found], object).T
+    table = dataclasses.replace(table, paths=paths, digests=digests)
+    return all(digests) and _old_fingerprint(table) == run.record.data_fingerprint
+
+
+def _places(run: Run, hints: Sequence[str | None]) -> list[Path]:
+    """Where its pictures may have moved to."""
+    named = [Path(hint).expanduser().absolute() for hint in hints if hint]
+    return [*(x if x.is_dir() else x.parent for x in named), *run.folder.parents, Path.cwd()]
 
 
 def _ancestry(record: RunRecord) -> Iterator[RunRecord]:
     """The run and those that it started from, as far as their folders are there."""
+    yield record
     visited = set()
-    with contextlib.suppress(UserError):
-        yield record
-        while (
-            old := record.flags.get("add_to") or record.flags.get("init_from")
-        ) and old not in visited:
-            visited.add(old)
-            yield (record := RunRecord.read(Path(old)))
+    while (old := _origin(record)) and old not in visited and Path(old, RECORD).is_file():
+        visited.add(old)
+        yield (record := RunRecord.read(Path(old)))
+
+
+def _origin(record: RunRecord) -> str | None:
+    return record.flags.get("add_to") or record.flags.get("init_from")
 
 
 def _tunes(record: RunRecord) -> bool:
@@ -132,9 +155,7 @@ def _tunes(record: RunRecord) -> bool:
 
 def _held_out(run: Run) -> set[str]:
     """The training pictures that it set aside, where those are what it was scored on."""
-    if run.metrics["split"] != "val" or any(
-        run.record.flags.get(x) for x in ("add_to", "init_from")
-    ):
+    if run.metrics["split"] != "val" or _origin(run.record):
         return set()
     file = run.folder / PREDICTIONS
     with file.open(newline="", encoding=TEXT["encoding"], errors=TEXT["errors"]) as rows:

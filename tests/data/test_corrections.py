@@ -66,7 +66,8 @@ def test_refusals(apply, text, message):
         apply(text)
 
 
-def test_a_dead_path_lands_on_no_namesake(apply, caplog):
+def test_a_dead_path_lands_on_no_namesake(apply, tmp_path, caplog):
+    put(tmp_path / "1.jpg", "1")
     after = apply("path,label\ngone/1.jpg,Wren\nnew/5.jpg,Wren")
     assert (after["1"], after["5"]) == (("007", "train"), ("Wren", "train"))
     assert "1 of the corrections name no picture that is there" in caplog.text

@@ -130,6 +130,18 @@ def test_a_run_of_format_2_keeps_its_labels_when_its_pictures_come_again(answers
     assert run.record.format_version == 3
 
 
+def test_a_run_of_format_2_gets_its_discards_back_but_takes_no_namesakes(answers):
+    run = shutil.copytree(STORED.with_name("format_2") / "finished", Path("second"))
+    record, file = read_json(run / "run.json"), Path("c.csv").absolute()
+    record["flags"]["corrections"] = str(file)
+    (run / "run.json").write_text(json.dumps(record))
+    file.write_text("path,label,action\n/project/photos/train/blue/3.png,,discard\n")
+    table = own_pictures(bcn_keras.open_run(run))
+    assert table.paths[table.labels < 0].tolist() == [os.path.abspath("photos/train/blue/3.png")]
+    draw(Path("photos/train/red/0.png"))
+    assert not len(own_pictures(bcn_keras.open_run(run)).usable())
+
+
 def test_an_old_job_is_the_same_job_though_its_boxes_had_other_digests(answers):
     picture, box = Path("photos/train/blue/0.png"), (0.0, 0.0, 2.0, 2.0)
     table = Dataset.from_records(identified([Record(str(picture), "a", box=box)]))
