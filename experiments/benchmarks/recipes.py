@@ -31,8 +31,8 @@ LAND = "satellite/long_tail.csv"
 SCRATCH = ShortRun(LAND, "--image_size=32 --epochs=8 --batch_size=32")
 REBALANCED = SCRATCH._replace(flags=f"{SCRATCH.flags} --rebalance_epochs=3 --cache_features")
 MODERN = ShortRun(
-    LAND,
-    "--image_size=42 --head_epochs=3 --epochs=1 --batch_size=32 --precision=float32 "
+    "birds",
+    "--image_size=56 --head_epochs=20 --epochs=1 --batch_size=32 --precision=float32 "
     "--cache_features",
     classes=4,
 )

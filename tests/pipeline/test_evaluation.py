@@ -23,8 +23,8 @@ def test_new_data_is_matched_by_name_and_unknown_classes_are_reported(
 ):
     caplog.set_level("INFO", "bcn_keras")
     data = draw_classes(tmp_path / "data", {"red": 3}, seed=5)
-    draw(data / "scarlet/0.jpg", COLOURS["red"])
-    draw(data / "red/blue.jpg", COLOURS["blue"])
+    draw(data / "scarlet/0.jpg", COLOURS["red"], 70)
+    draw(data / "red/blue.jpg", COLOURS["blue"], 70)
     draw(data / "amber/0.jpg", (250, 190, 0))
     metrics = run_evaluate(finished_run, tmp_path / "out", data=str(data))
     assert (metrics["split"], metrics["num_images"], metrics["top1"]) == ("all", 4, 0.75)

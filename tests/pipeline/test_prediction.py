@@ -11,6 +11,7 @@ from bcn_keras.data import in_memory
 from bcn_keras.data.settings import DataSettings
 from bcn_keras.data.sources import read_dataset
 from bcn_keras.errors import UserError
+from bcn_keras.outputs import LEDGER
 from bcn_keras.runs.judge import Evidence
 from tests.helpers import COLOURS, draw, read_csv
 
@@ -55,7 +56,7 @@ def test_a_stopped_job_leaves_no_output_and_goes_on(finished_run, photos, tmp_pa
     partial.write_bytes(partial.read_bytes()[:-9])
     rows = predict(finished_run, photos / "test", tmp_path / "out.csv")
     assert [read.count(row["path"]) for row in rows[:16]] == [1] * 15 + [2]
-    assert [path.name for path in tmp_path.iterdir()] == ["out.csv"]
+    assert {path.name for path in tmp_path.iterdir()} == {"out.csv", LEDGER}
     for row, stored in zip(rows, read_csv(finished_run / "predictions.csv"), strict=True):
         assert (row["path"], row["label"]) == (stored["path"], stored["label"])
         assert float(row["score"]) == pytest.approx(float(stored["score"]), abs=1e-4)

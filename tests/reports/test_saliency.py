@@ -113,7 +113,7 @@ def test_explain_writes_each_map_inside_its_folder(train, tmp_path, caplog):
 
     explain, images = bcn_keras.open_run(run).explain, f"{tmp_path}/in/*/..*,{tmp_path}/in/c.jpg"
     explain(images, output=tmp_path / "out", method="all")
-    written = sorted((tmp_path / "out").iterdir())
+    written = sorted((tmp_path / "out").glob("[!.]*"))
     assert [path.name for path in written[::4]] == [f"000{i}-_x_-activation.png" for i in (1, 2)]
     assert [Image.open(path).width for path in written] == [770] * 8
     assert "c.jpg (empty file)" in caplog.text

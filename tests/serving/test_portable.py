@@ -76,7 +76,7 @@ def test_int8_is_small_is_tried_and_serves_the_manuals_client(
     run = bcn_keras.open_run(finished_run)
     folder = run.export(tmp_path / "model", format=name, int8=True)
     file = folder / exporting.FORMATS[name].file
-    assert set(folder.iterdir()) == {file, folder / "model.json"}
+    assert set(folder.glob("[!.]*")) == {file, folder / "model.json"}
     assert read_json(folder / "model.json")["class_names"] == run.class_names
     assert file.stat().st_size < 0.5 * 4 * run.model.count_params()
     assert "On 35 pictures it agrees with the Keras model on 100.0%" in caplog.text
@@ -126,7 +126,8 @@ def test_one_that_loses_accuracy_is_kept_only_by_force(finished_run, tmp_path, m
 
 def test_int8_needs_pictures_and_no_other_file_is_replaced(finished_run, photos, tmp_path):
     run = bcn_keras.open_run(shutil.copytree(finished_run, tmp_path / "run"))
-    (run.folder / "predictions.csv").unlink()
+    table = run.folder / "pictures.jsonl"
+    table.write_text(table.read_text().replace(".jpg", ".gone"))
     with pytest.raises(bcn_keras.UserError, match="--data"):
         run.export(format="onnx", int8=True)
     folder = run.export(format="onnx", int8=True, data=photos)
@@ -134,7 +135,7 @@ def test_int8_needs_pictures_and_no_other_file_is_replaced(finished_run, photos,
     with pytest.raises(bcn_keras.UserError, match="another model's export"):
         run.export(folder, format="litert")
     (folder / "model.json").write_text("{}")
-    with pytest.raises(bcn_keras.UserError, match=r"something else. Give another --export_dir"):
+    with pytest.raises(bcn_keras.UserError, match=r"something else.* another --export_dir"):
         run.export(folder, format="onnx")
 
 
