@@ -63,11 +63,11 @@ SHORT_RUNS = {
     "variants/inat_identity": SCRATCH,
     "variants/inat_crt": REBALANCED,
     "variants/inat_lws": REBALANCED,
-    "variants/inat_resnet152": SCRATCH,
     "variants/cub_resnext50": BRIEF._replace(
         flags=f"{BRIEF.flags} --weights=hf://timm/resnext50_32x4d.a1h_in1k"
     ),
     "variants/cub_resnext101": BRIEF,
+    "variants/inat_resnet152": SCRATCH,
 }
 
 
