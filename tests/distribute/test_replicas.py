@@ -65,7 +65,7 @@ def test_the_inaturalist_recipe_steps_on_a_miniature(tmp_path):
         for category, (colour, count) in enumerate(zip(COLOURS.values(), counts, strict=True)):
             for _ in range(count):
                 name = f"train_val2018/Aves/{category}/{part}{len(images)}.jpg"
-                draw(root / name, colour, len(images))
+                draw(root / name, colour, len(images) + 100 * (part == "val"))
                 annotations.append({"image_id": len(images), "category_id": category})
                 images.append({"id": len(images), "file_name": name})
         (root / f"{part}2018.json").write_text(
