@@ -27,6 +27,7 @@ class ShortRun(NamedTuple):
 TUNED = ShortRun("birds", "--image_size=112 --epochs=4 --cache_features")
 BRIEF = ShortRun("birds", "--image_size=112 --epochs=1 --cache_features", classes=8)
 FROZEN = ShortRun("birds", "--image_size=112 --epochs=0 --cache_features --augmentation=none")
+GROUPED = FROZEN._replace(classes=8)  # On a CPU, a step through ResNeXt takes over half a minute.
 LAND = "satellite/long_tail.csv"
 SCRATCH = ShortRun(LAND, "--image_size=32 --epochs=8 --batch_size=32")
 REBALANCED = SCRATCH._replace(flags=f"{SCRATCH.flags} --rebalance_epochs=3 --cache_features")
@@ -63,10 +64,10 @@ SHORT_RUNS = {
     "variants/inat_identity": SCRATCH,
     "variants/inat_crt": REBALANCED,
     "variants/inat_lws": REBALANCED,
-    "variants/cub_resnext50": BRIEF._replace(
-        flags=f"{BRIEF.flags} --weights=hf://timm/resnext50_32x4d.a1h_in1k"
+    "variants/cub_resnext50": GROUPED._replace(
+        flags=f"{GROUPED.flags} --weights=hf://timm/resnext50_32x4d.a1h_in1k"
     ),
-    "variants/cub_resnext101": BRIEF,
+    "variants/cub_resnext101": GROUPED,
     "variants/inat_resnet152": SCRATCH,
 }
 
