@@ -1,17 +1,17 @@
 load("@rules_python//python:defs.bzl", "py_binary", "py_library", "py_test")
 
-COMMANDS = [
-    "cache",
-    "check_data",
-    "compress",
-    "evaluate",
-    "explain",
-    "export",
-    "predict",
-    "review",
-    "serve",
-    "train",
-]
+COMMANDS = {
+    "cache": "cache/__main__.py",
+    "check_data": "check_data.py",
+    "compress": "compress.py",
+    "evaluate": "evaluate.py",
+    "explain": "explain.py",
+    "export": "export/__main__.py",
+    "predict": "predict.py",
+    "review": "review.py",
+    "serve": "serve.py",
+    "train": "train.py",
+}
 
 py_library(
     name = "library",
@@ -29,6 +29,7 @@ py_library(
         "@pypi//imagecodecs",
         "@pypi//importlib_resources",
         "@pypi//jinja2",
+        "@pypi//joblib",
         "@pypi//keras",
         "@pypi//keras_cv",
         "@pypi//keras_hub",
@@ -37,8 +38,8 @@ py_library(
         "@pypi//onnx",
         "@pypi//onnxruntime",
         "@pypi//openpyxl",
+        "@pypi//pi_heif",
         "@pypi//pillow",
-        "@pypi//pillow_heif",
         "@pypi//python_multipart",
         "@pypi//safetensors",
         "@pypi//scikit_image",
@@ -59,12 +60,12 @@ py_library(
 [
     py_binary(
         name = command,
-        srcs = ["bcn_keras/%s.py" % command],
+        srcs = ["bcn_keras/" + file],
         legacy_create_init = False,
-        main = "bcn_keras/%s.py" % command,
+        main = "bcn_keras/" + file,
         deps = [":library"],
     )
-    for command in COMMANDS
+    for command, file in COMMANDS.items()
 ]
 
 py_library(
@@ -74,7 +75,7 @@ py_library(
         "tests/browsing.py",
         "tests/checkpoints.py",
         "tests/conftest.py",
-        "tests/data/reading.py",
+        "tests/dataset/reading.py",
         "tests/helpers.py",
     ],
     data = glob([

@@ -5,6 +5,8 @@ A mistake raises `UserError`. Nothing is printed but warnings, which go through 
 """
 
 import contextlib
+import functools
+import html
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,14 +15,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bcn_keras.audit.findings import Finding
+from bcn_keras.audit.options import CheckOptions, ReviewOptions
 from bcn_keras.console import showing_progress
-from bcn_keras.data.in_memory import Images
+from bcn_keras.dataset.unlabelled import Images, each_picture
 from bcn_keras.errors import as_user_errors
-from bcn_keras.pipeline import prediction, settings
-from bcn_keras.recipe.settings import TrainSettings
-from bcn_keras.runs import run as stored
-from bcn_keras.runs.judge import Prediction
-from bcn_keras.runtime import load_tensorflow
+from bcn_keras.export.options import ExportOptions
+from bcn_keras.inference import prediction
+from bcn_keras.inference.decision import Prediction
+from bcn_keras.inference.options import PredictOptions, ServeOptions
+from bcn_keras.inference.run import StoredRun
+from bcn_keras.reports.options import EvaluateOptions, ExplainOptions
+from bcn_keras.reports.scores import summarize
+from bcn_keras.runtime import Deferred, load_tensorflow
+from bcn_keras.training.options import BatchOptions, CompressOptions, TrainOptions
 
 if TYPE_CHECKING:
     import keras
@@ -38,7 +45,7 @@ def _job(progress: bool, tensorflow: bool = True) -> Iterator[None]:
         yield
 
 
-class Run(stored.Run):
+class Run(StoredRun):
     """A trained classifier, from `fit` or `open_run`.
 
     Attributes:
@@ -49,6 +56,13 @@ class Run(stored.Run):
         >>> run = bcn_keras.open_run("runs/photos")
         >>> run.metrics["balanced_accuracy"], run.predict("wren.jpg")[0].label
     """
+
+    def __repr__(self) -> str:
+        return f"{self.folder}: {len(self.class_names):,} classes.\n{summarize(self.metrics)}"
+
+    def _repr_html_(self) -> str:
+        title, *lines = map(html.escape, repr(self).splitlines())
+        return f"<p><b>{title}</b><br>{'<br>'.join(lines)}</p>"
 
     def predict(
         self,
@@ -61,20 +75,24 @@ class Run(stored.Run):
         """An answer for each picture, in order. One that cannot be read gets an `error`.
 
         Args:
-            images: A path, folder, pattern, list file, PIL picture or array, or many of them. An
-                array is (height, width), (height, width, channels) or a batch of the latter,
-                from 0 to 255. One of floats may run from 0 to 1 instead.
+            images: A path, folder, pattern, list file, file's bytes, PIL picture or array, or many
+                of them. An array is (height, width), (height, width, channels) or a batch of the
+                latter, from 0 to 255. One of floats may run from 0 to 1 instead. If the run has
+                a `value_range`, that holds for any array but one of bytes.
             top_k: How many labels and scores each picture gets.
             progress: Whether to show a progress bar.
             target_precision: That wanted of sure answers and of parents. By default the run's.
         """
         with _job(progress, tensorflow=False):
-            return list(self.answers(images, top_k, target_precision))
+            pictures = each_picture(images, bool(self.pictures.levels))
+            return list(self.answers([[each] for each in pictures], top_k, target_precision))
 
     def embed(self, images: Images, *, progress: bool = True) -> np.ndarray:
         """The backbone's vector of each of the `images`, (pictures, width)."""
         with _job(progress, tensorflow=False):
-            return self.vectors(images)
+            if not (pictures := list(each_picture(images, bool(self.pictures.levels)))):
+                return np.empty((0, self.answering_model().output["vector"].shape[1]), np.float32)
+            return np.stack([each["vector"] for each in self.all_outputs(pictures, "Embedding")])
 
     def write_predictions(
         self,
@@ -85,7 +103,7 @@ class Run(stored.Run):
         **flags: Any,
     ) -> None:
         """The `predict` command: a CSV file that is written as the answers come."""
-        asked = settings.PredictSettings.from_keywords(flags | {"images": images, "output": output})
+        asked = PredictOptions.from_keywords(flags | {"images": images, "output": output})
         with _job(progress, tensorflow=False):
             prediction.predict(self, asked)
 
@@ -98,58 +116,58 @@ class Run(stored.Run):
         **flags: Any,
     ) -> Path:
         """Writes a page for labelling the pictures that are most worth it, and gives its path."""
-        asked = settings.ReviewSettings.from_keywords(flags | {"images": images, "output": output})
+        asked = ReviewOptions.from_keywords(flags | {"images": images, "output": output})
         with _job(progress, tensorflow=False):
-            from bcn_keras.pipeline import reviewing
+            from bcn_keras.audit.review import review
 
-            return reviewing.review(self, asked)
+            return review(self, asked)
 
     def evaluate(
         self, data: PathLike | None = None, *, progress: bool = True, **flags: Any
     ) -> dict[str, Any]:
         """Scores labelled pictures, writes a report to `output`, and gives the figures."""
-        asked = settings.EvaluateSettings.from_keywords(flags | {"data": data})
+        asked = EvaluateOptions.from_keywords(flags | {"data": data})
         with _job(progress):
-            from bcn_keras.pipeline import evaluation
+            from bcn_keras.reports.evaluation import evaluate
 
-            return evaluation.evaluate(self, asked)
+            return evaluate(self, asked)
 
     def explain(self, images: PathLike = "", *, progress: bool = True, **flags: Any) -> list[Path]:
         """Draws where the model finds each picture's answer, and gives the PNG files' paths."""
-        asked = settings.ExplainSettings.from_keywords(flags | {"images": images})
+        asked = ExplainOptions.from_keywords(flags | {"images": images})
         with _job(progress):
-            from bcn_keras.pipeline import explanation
+            from bcn_keras.reports.explanation import explain
 
-            return explanation.explain(self, asked)
+            return explain(self, asked)
 
     def compress(self, output: PathLike = "", *, progress: bool = True, **flags: Any) -> "Run":
         """Turns a full bilinear head into a low-rank one, and gives the new run in `output`."""
-        asked = settings.CompressSettings.from_keywords(
-            flags | {"output": output, "workdir": self.folder}
-        )
+        asked = CompressOptions.from_keywords(flags | {"output": output, "workdir": self.folder})
         with _job(progress):
-            from bcn_keras.pipeline import compression
+            from bcn_keras.training.compression import compress
 
-            compression.compress(self, asked)
+            compress(self, asked)
             return Run.open(output)
 
     def export(
         self, export_dir: PathLike | None = None, *, progress: bool = True, **flags: Any
     ) -> Path:
         """Writes a SavedModel, or the `format` asked for, checks it, and gives its folder."""
-        asked = settings.ExportSettings.from_keywords(flags | {"export_dir": export_dir})
+        asked = ExportOptions.from_keywords(flags | {"export_dir": export_dir})
         with _job(progress):
-            from bcn_keras.pipeline import exporting
+            from bcn_keras.export.job import export_run
 
-            return exporting.export(self, asked)
+            return export_run(self, asked)
 
     def serve(self, **flags: Any) -> None:
         """Answers requests over HTTP until it is stopped."""
-        asked = settings.ServeSettings.from_keywords(flags)
+        asked = ServeOptions.from_keywords(flags)
         with _job(progress=False, tensorflow=False):
-            from bcn_keras.pipeline import serving
+            from bcn_keras.inference.server.app import serve
 
-            serving.serve(self, asked)
+            # Heat maps need gradients, so the first one loads TensorFlow.
+            explanation = Deferred("bcn_keras.reports.explanation")
+            serve(self, asked, lambda picture: explanation.heat_map(self, picture))
 
 
 def fit(
@@ -169,11 +187,11 @@ def fit(
     Example:
         >>> run = bcn_keras.fit("photos", "runs/photos", seed=1)
     """
-    given = TrainSettings.given(flags | {"data": data, "workdir": workdir})
+    given = TrainOptions.given(flags | {"data": data, "workdir": workdir})
     with _job(progress):
-        from bcn_keras.pipeline import training
+        from bcn_keras.training.job import train
 
-        return Run.open(workdir) if training.train(given) else None
+        return Run.open(workdir) if train(given) else None
 
 
 def open_run(workdir: PathLike) -> Run:
@@ -196,11 +214,12 @@ def check(
     Example:
         >>> [finding.path for finding in bcn_keras.check("photos") if finding.kind == "damaged"]
     """
-    asked = settings.AuditSettings.from_keywords(flags | {"data": data, "output": output or ""})
+    asked = CheckOptions.from_keywords(flags | {"data": data, "output": output or ""})
     with _job(progress):
-        from bcn_keras.pipeline import checking
+        from bcn_keras.audit.checking import check_data
+        from bcn_keras.training.job import vectors_to_check
 
-        return checking.check_data(asked)
+        return check_data(asked, functools.partial(vectors_to_check, asked))
 
 
 def load_backbone(
@@ -220,7 +239,7 @@ def load_backbone(
         >>> token = bcn_keras.load_backbone("dinov2_small")(keras.Input((224, 224, 3)))["token"]
     """
     load_tensorflow()
-    from bcn_keras import backbones
+    from bcn_keras.models import backbones
 
     spec = backbones.describe(os.fspath(name), os.fspath(weights or ""))
     return backbones.build_backbone(spec, image_size or spec.sizes[0])
@@ -252,11 +271,11 @@ def load_dataset(
         >>> model.fit(bcn_keras.load_dataset("photos"), epochs=5)
     """
     named = {"data": data, "split": split, "image_size": image_size, "batch_size": batch_size}
-    asked = settings.DatasetSettings.from_keywords(flags | named)
+    asked = BatchOptions.from_keywords(flags | named)
     with _job(progress):
-        from bcn_keras.pipeline import datasets
+        from bcn_keras.training.tf_dataset import load_batches
 
-        return datasets.load(asked)
+        return load_batches(asked)
 
 
 def load_model(run_folder: PathLike) -> "keras.Model":

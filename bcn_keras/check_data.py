@@ -6,9 +6,9 @@ python -m bcn_keras.check_data --data=photos --output=checks
 from typing import Any
 
 import bcn_keras
+from bcn_keras.audit.options import CheckOptions
 from bcn_keras.cli import command
-from bcn_keras.pipeline.settings import AuditSettings
 
 if __name__ == "__main__":
-    usual: dict[str, Any] = {"output": AuditSettings.output}  # From Python, nothing is written.
-    command.run(lambda given: bcn_keras.check(**usual | given), AuditSettings, __doc__)
+    usual: dict[str, Any] = {"output": CheckOptions.output}  # From Python, nothing is written.
+    command.run(lambda given: bcn_keras.check(**usual | given), CheckOptions, __doc__)

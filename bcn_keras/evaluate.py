@@ -4,7 +4,7 @@ python -m bcn_keras.evaluate --workdir=runs/photos --data=more_photos --output=e
 """
 
 from bcn_keras.cli import command
-from bcn_keras.pipeline.settings import EvaluateSettings
+from bcn_keras.reports.options import EvaluateOptions
 
 if __name__ == "__main__":
-    command.run(command.on_run("evaluate"), EvaluateSettings, __doc__)
+    command.run(command.on_run("evaluate"), EvaluateOptions, __doc__)

@@ -4,7 +4,7 @@ python -m bcn_keras.explain --workdir=runs/photos --images=wren.jpg --output=map
 """
 
 from bcn_keras.cli import command
-from bcn_keras.pipeline.settings import ExplainSettings
+from bcn_keras.reports.options import ExplainOptions
 
 if __name__ == "__main__":
-    command.run(command.on_run("explain"), ExplainSettings, __doc__)
+    command.run(command.on_run("explain"), ExplainOptions, __doc__)

@@ -1,4 +1,4 @@
-"""Where the cache lives, writing that a kill cannot leave half done, and noticing damage."""
+"""Writing that a kill cannot leave half done."""
 
 import contextlib
 import errno
@@ -7,21 +7,10 @@ import json
 import os
 import shutil
 import uuid
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-CHECKSUM = 4  # Bytes.
-SEAL = ".checksums"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-def cache_folder(name: str = "") -> Path:
-    """A folder of results that can be made again. `BCN_KERAS_CACHE` moves it."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bcn_keras"
-    folder = Path(os.environ.get("BCN_KERAS_CACHE") or default).absolute() / name
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
 
 
 @contextlib.contextmanager
@@ -53,57 +42,9 @@ def remove(path: Path) -> None:
     path.unlink(missing_ok=True)
 
 
-def with_checksum(contents: bytes) -> bytes:
-    return contents + zlib.crc32(contents).to_bytes(CHECKSUM)
-
-
-def read_checked(path: Path) -> bytes | None:
-    """What was written `with_checksum`. `None` if the file is missing or damaged."""
-    try:
-        stored = path.read_bytes()
-    except FileNotFoundError:
-        return None
-    contents = stored[:-CHECKSUM]
-    return contents if contents and stored == with_checksum(contents) else None
-
-
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def cached_folder(folder: Path, fill: Callable[[Path], None]) -> Path:
-    """`folder` as `fill` made it, now or earlier. One that has changed since is made again."""
-    if folder.exists():
-        if is_intact(folder):
-            return folder
-        remove(folder)
-    try:
-        with atomic(folder) as draft:
-            draft.mkdir()
-            fill(draft)
-            (draft / SEAL).write_bytes(_checksums(draft))
-    except OSError:
-        if not folder.exists():  # Otherwise another job has just made it.
-            raise
-    return folder
-
-
-def is_intact(folder: Path) -> bool:
-    """Whether a `cached_folder` is there, and as it was made."""
-    return (folder / SEAL).is_file() and (folder / SEAL).read_bytes() == _checksums(folder)
-
-
-def _checksums(folder: Path) -> bytes:
-    lines = []
-    for path in sorted(folder.rglob("[!.]*")):
-        if path.is_file():
-            checksum = 0
-            with path.open("rb") as file:
-                while block := file.read(2**20):
-                    checksum = zlib.crc32(block, checksum)
-            lines.append(f"{checksum:08x} {path.relative_to(folder)}\n")
-    return os.fsencode("".join(lines))
 
 
 def size_of(path: Path) -> int:

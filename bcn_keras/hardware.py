@@ -9,13 +9,16 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+import joblib
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+@functools.cache
 def cores() -> int:
-    """Those that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this process may use, under its affinity and its container's quota."""
+    return joblib.cpu_count()
 
 
 @functools.cache

@@ -3,14 +3,17 @@
 import contextlib
 import functools
 import gc
+import importlib
 import logging
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
+from typing import Any
 
 from bcn_keras.console import log
 from bcn_keras.errors import UserError
-from bcn_keras.hardware import nvidia_gpus
+from bcn_keras.hardware import cores, nvidia_gpus
 
 ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
@@ -24,7 +27,8 @@ ENVIRONMENT = {
 
 
 def set_environment() -> None:
-    for name, value in ENVIRONMENT.items():
+    # TensorFlow would start a thread for each of the host's cores, whatever a container's quota.
+    for name, value in (ENVIRONMENT | {"TF_NUM_INTRAOP_THREADS": str(cores())}).items():
         os.environ.setdefault(name, value)
 
 
@@ -35,12 +39,12 @@ def load_tensorflow() -> None:
         import keras
         import tensorflow as tf
 
-        has_gpu = tf.config.list_physical_devices("GPU")
+        sees_gpu = tf.config.list_physical_devices("GPU")
     if keras.backend.backend() != "tensorflow":
         raise UserError(
             "Only the layers and losses run on any back end. Set KERAS_BACKEND=tensorflow."
         )
-    if not has_gpu and (present := nvidia_gpus()):
+    if not sees_gpu and (present := nvidia_gpus()):
         log.warning(
             "This machine has a GPU (%s), but TensorFlow cannot use it, so the CPU does the work. "
             "Install its CUDA libraries: pip install 'tensorflow[and-cuda]==%s'.",
@@ -72,3 +76,23 @@ def silenced() -> Iterator[None]:
             yield
         finally:
             os.dup2(terminal.fileno(), 2)
+
+
+class Deferred:
+    """A module that is imported, with TensorFlow, on first use. So `--help` need not wait."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("__"):
+            raise AttributeError(attribute)
+        load_tensorflow()
+        return getattr(importlib.import_module(self._name), attribute)
+
+
+def has_gpu() -> bool:
+    """Whether TensorFlow has one to work on. It is not loaded just to find that there is none."""
+    if not (sys.modules.get("tensorflow") or nvidia_gpus()):
+        return False
+    return bool(Deferred("tensorflow").config.list_logical_devices("GPU"))

@@ -34,14 +34,6 @@ def _private_cache(tmp_path_factory):
     os.environ["BCN_KERAS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _commands_without_scikit_learn(tmp_path_factory):
-    """Users need not have it, and Keras spends seconds on importing it into each process."""
-    folder = tmp_path_factory.mktemp("hidden")
-    (folder / "sklearn.py").write_text("raise ImportError")
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(folder), os.getenv("PYTHONPATH", "")])
-
-
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("BCN_KERAS_CACHE", str(tmp_path / "cache"))
@@ -135,14 +127,15 @@ def train(photos, tiny_resnet):
     """Trains a tiny model in this process, and gives the run's folder."""
 
     import bcn_keras
-    from bcn_keras.reports import results
+
+    pass
 
     def run(workdir, report=False, **flags):
         usual = {"data": str(photos), "backbone": tiny_resnet, "image_size": 32, "batch_size": 8}
         usual["recipe"] = "quick"
         with pytest.MonkeyPatch.context() as patch:
             if not report:  # It takes longer to draw than the model to train.
-                patch.setattr(results, "render", lambda *_: "")
+                patch.setattr("bcn_keras.reports.report.render", lambda *_: "")
             bcn_keras.fit(**usual | {"workdir": workdir} | flags)
         return workdir
 

@@ -37,7 +37,7 @@ def test_every_link_leads_somewhere_and_every_command_has_valid_flags(page):
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
     for _, module, *arguments in commands(page):
         if settings := COMMANDS.get(module.removeprefix("bcn_keras.")):
-            settings.from_values(flags.parse(settings, arguments, ROOT))
+            settings.of(flags.parse(settings, arguments, ROOT))
 
 
 def test_the_flag_reference_is_current():

@@ -7,7 +7,7 @@ import pytest
 import bcn_keras
 from bcn_keras import outputs
 from bcn_keras.errors import UserError
-from bcn_keras.reports import results
+from bcn_keras.reports import report
 from tests.helpers import draw, read_csv
 
 COMMANDS = {
@@ -22,7 +22,7 @@ COMMANDS = {
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_an_output_is_replaced_until_the_user_edits_it(finished_run, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(results, "render", lambda *_: "")
+    monkeypatch.setattr(report, "render", lambda *_: "")
     draw(tmp_path / "new/red/0.jpg", seed=77)
     arguments = bcn_keras.open_run(finished_run), tmp_path / "new", tmp_path / "out"
     for _ in range(2):
@@ -36,8 +36,8 @@ def test_an_output_is_replaced_until_the_user_edits_it(finished_run, tmp_path, m
 
 def test_a_file_that_is_saved_while_predict_runs_is_kept(finished_run, photos, tmp_path):
     run, output = bcn_keras.open_run(finished_run), tmp_path / "out.csv"
-    answers = run.joint_answers
-    run.joint_answers = lambda *given: (output.write_text("mine"), answers(*given))[1]
+    answers = run.answers
+    run.answers = lambda *given: (output.write_text("mine"), answers(*given))[1]
     with pytest.raises(UserError, match="holds something else"):
         run.write_predictions(photos / "test/red", output)
     assert output.read_text() == "mine"
@@ -45,14 +45,14 @@ def test_a_file_that_is_saved_while_predict_runs_is_kept(finished_run, photos, t
 
 def test_a_second_predict_on_one_output_is_refused_at_once(finished_run, photos, tmp_path):
     run, output = bcn_keras.open_run(finished_run), tmp_path / "out.csv"
-    answers = run.joint_answers
+    answers = run.answers
 
     def with_a_rival(*given):
         with pytest.raises(UserError, match="Another job is writing"):
             bcn_keras.open_run(finished_run).write_predictions(photos / "test/red", output)
         return answers(*given)
 
-    run.joint_answers = with_a_rival
+    run.answers = with_a_rival
     run.write_predictions(photos / "test/red", output)
     assert len(read_csv(output)) == 11
     assert {path.name for path in tmp_path.iterdir()} == {"out.csv", outputs.LEDGER}

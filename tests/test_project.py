@@ -1,7 +1,9 @@
 """The install, the README's script, and the package's layering."""
 
 import ast
+import graphlib
 import importlib.metadata
+import io
 import re
 import shutil
 
@@ -9,13 +11,13 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
+from bcn_keras.hardware import cores
 from tests.helpers import ROOT, python
 
 # Each package may import only those after it.
 LAYERING = [
-    *("cli", "api", "pipeline", "audit", "recipe", "probe", "finetune", "reports", "serving"),
-    *("runs", "features", "metrics", "distribute", "models", "backbones", "data"),
-    *("layers", "losses", "ops"),
+    *("cli", "api", "training", "audit", "reports", "export", "inference", "features", "models"),
+    *("dataset", "images", "cache", "layers", "losses", "ops"),
 ]
 TWO_CPUS = """
 import tensorflow as tf
@@ -71,9 +73,41 @@ def test_imports_point_down(package):
     if package in LAYERING[-3:]:
         above.append("tensorflow")
     for path in (ROOT / "bcn_keras" / package).rglob("*.py"):
+        if path.name == "__main__.py":  # A command, which stands above all.
+            continue
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 assert not any(
                     (prefix + name.name).startswith(tuple(above)) for name in node.names
                 ), path
+
+
+def test_no_two_modules_import_each_other_by_any_way():
+    """Imports inside functions count too."""
+    files = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in ROOT.glob("bcn_keras/**/*.py")
+    }
+    del files["bcn_keras"]
+
+    def imported(path):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                inner = (f"{node.module}.{each.name}" for each in node.names)
+                yield from (name if name in files else node.module for name in inner)
+
+    graph = {name: {*imported(path)} & files.keys() for name, path in files.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(files)
+
+
+def test_a_containers_quota_limits_the_cores(monkeypatch):
+    real = open
+    monkeypatch.setattr("os.path.exists", lambda path: path == "/sys/fs/cgroup/cpu.max")
+    monkeypatch.setattr(
+        "builtins.open",
+        lambda path, *more: (
+            io.StringIO("100000 100000") if "cpu.max" in str(path) else real(path, *more)
+        ),
+    )
+    assert cores.__wrapped__() == 1

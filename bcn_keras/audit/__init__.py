@@ -1,1 +1,1 @@
-"""What is wrong with a set of pictures, before any model is trained on it."""
+"""What is wrong with a set of pictures, and which ones to label next."""

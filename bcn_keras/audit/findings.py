@@ -1,5 +1,6 @@
-"""A finding, and those that need no look at what the pictures show."""
+"""A finding, and those that need no backbone."""
 
+import dataclasses
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,10 +8,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from bcn_keras.data.dataset import Dataset
+from bcn_keras.console import progress
+from bcn_keras.dataset.pictures import glance_at
+from bcn_keras.dataset.table import Dataset
+from bcn_keras.images.framing import PictureSpec, framed
 
 # Each kind as the summary words it, the gravest first.
-KINDS = {
+FINDINGS = {
     "damaged": "Files that cannot be read",
     "flat": "Pictures of one flat colour",
     "listed_twice": "Pictures listed under two labels or splits",
@@ -25,6 +29,9 @@ KINDS = {
     "likely_wrong_label": "Labels that are likely wrong",
     "outlier": "Pictures unlike all others of their class",
 }
+
+THUMBNAIL = PictureSpec(64, "stretch")
+FLAT = 3  # Of 255: the most that any channel of the thumbnail may vary.
 
 
 class Finding(NamedTuple):
@@ -72,3 +79,15 @@ def similar_names(dataset: Dataset) -> Iterator[Finding]:
 def untrained_classes(dataset: Dataset) -> Iterator[Finding]:
     for label in np.flatnonzero(dataset.counts() == 0):
         yield Finding("not_in_training", label=dataset.class_names[label])
+
+
+def flat_pictures(dataset: Dataset) -> Iterator[Finding]:
+    """Those that show nothing: a lens cap, a failed export, or a wrong range of values."""
+    spec = dataclasses.replace(THUMBNAIL, value_range=dataset.value_range())
+    seen = glance_at(dataset.records(), spec, lambda picture: framed(picture, spec))
+    for row, pixels in enumerate(
+        progress("Looking for flat pictures", len(dataset), iterable=seen)
+    ):
+        if pixels is not None and np.ptp(pixels, axis=(0, 1)).max() <= FLAT:
+            colour = ", ".join(f"{value:.0f}" for value in pixels.mean(axis=(0, 1)))
+            yield Finding.at("flat", dataset, row, detail=f"red, green and blue are {colour}")

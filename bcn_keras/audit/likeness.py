@@ -8,12 +8,11 @@ import numpy as np
 import scipy.special
 
 from bcn_keras.audit.findings import Finding
-from bcn_keras.data.dataset import Dataset
-from bcn_keras.data.directions import near_duplicate_radius
-from bcn_keras.data.splits import NO_FOLD, Splits
-from bcn_keras.metrics.calibration import HeldOut, fit_temperature, picture_weights
-from bcn_keras.probe import solvers
-from bcn_keras.probe.examples import FOLDS
+from bcn_keras.dataset.directions import near_duplicate_radius
+from bcn_keras.dataset.splits import FOLDS, NO_FOLD, Splits
+from bcn_keras.dataset.table import Dataset, picture_weights
+from bcn_keras.inference.calibration import HeldOut, fit_temperature
+from bcn_keras.models import solvers
 
 VALUES_AT_ONCE = 2**24
 NEIGHBOURS, LINKS, BUILD_WIDTH, SEARCH_WIDTH = 20, 32, 56, 32

@@ -6,8 +6,8 @@ import numpy as np
 import scipy.stats
 
 from bcn_keras.audit.findings import Finding
-from bcn_keras.data.dataset import Dataset, rows_by_class
-from bcn_keras.data.directions import gaps_from, unit_vectors
+from bcn_keras.dataset.directions import gaps_from, unit_vectors
+from bcn_keras.dataset.table import Dataset, rows_by_class
 
 FEWEST = 3  # Of two pictures, either may be the odd one.
 MAX_COMPARED = 2000

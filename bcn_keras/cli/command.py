@@ -15,17 +15,17 @@ from bcn_keras.options import Options
 
 
 def run(
-    main: Callable[[dict[str, Any]], object], settings: type[Options], summary: str | None
+    main: Callable[[dict[str, Any]], object], options: type[Options], summary: str | None
 ) -> None:
     """Calls `main` with the flags that were given. A user's mistake ends in one line."""
     if {"--help", "-h", "--helpshort", "--helpfull"} & set(sys.argv[1:]):
-        print(flags.help_text(settings, summary or ""))
+        print(flags.help_text(options, summary or ""))
         return
     # `bazel run` starts a program in its own tree, and says here where the user stood.
     os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
     try:
-        given = flags.parse(settings, sys.argv[1:])
-        settings.from_values(given)  # Refuses a bad value before the slow imports.
+        given = flags.parse(options, sys.argv[1:])
+        options.of(given)  # Refuses a bad value before the slow imports.
         _log_to_terminal()
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stops as cleanly as Ctrl-C.
         os.environ["KERAS_BACKEND"] = "tensorflow"

@@ -1,30 +1,30 @@
-"""absl flags made from a settings dataclass."""
+"""A command line and `--help`, from a command's `Options`."""
 
-import dataclasses
 import difflib
 import re
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from absl import flags
 
-from bcn_keras.data.sources.text import read_text
+from bcn_keras.dataset.lists.text import read_text
 from bcn_keras.errors import UserError
-from bcn_keras.options import Options, choices, value_type
+from bcn_keras.options import Flag, Options
 
 DEFINERS = {bool: flags.DEFINE_bool, int: flags.DEFINE_integer, float: flags.DEFINE_float}
 
 
 def parse(
-    settings: type[Options], arguments: Sequence[str], folder: Path = Path()
+    options: type[Options], arguments: Sequence[str], folder: Path = Path()
 ) -> dict[str, Any]:
     """The values that the arguments and their flagfiles set. Where one is set twice, the last."""
     values = flags.FlagValues()
-    for field in settings.flags():
-        define = DEFINERS.get(value_type(field), flags.DEFINE_string)
-        define(field.name, field.default, field.metadata["help"], flag_values=values)
+    for flag in options.flags().values():
+        define = DEFINERS.get(flag.kind, flags.DEFINE_string)
+        define(flag.name, flag.default, flag.help, flag_values=values)
     try:
         stray = values(["", *_expanded(arguments, folder, ())])[1:]
     except flags.UnrecognizedFlagError as error:
@@ -35,7 +35,7 @@ def parse(
         raise UserError(f"{str(error).removeprefix('flag ')}.") from None
     if stray:
         raise UserError(f"{stray[0]!r} is not a flag. Flags look like --name=value.")
-    return {name: values[name].value for name in values if values[name].present}
+    return options.given({name: values[name].value for name in values if values[name].present})
 
 
 def _expanded(arguments: Sequence[str], folder: Path, within: tuple[Path, ...]) -> Iterator[str]:
@@ -54,33 +54,31 @@ def _expanded(arguments: Sequence[str], folder: Path, within: tuple[Path, ...]) 
         lines = [line.strip() for line in read_text(path).splitlines()]
         lines = [line for line in lines if line and not line.startswith(("#", "//"))]
         # As people type them: "--name value" and "--name = value" too.
-        settings = [re.sub(r"^(-[\w-]+)(\s*=\s*|\s+)", r"\1=", line) for line in lines]
-        yield from _expanded(settings, path.parent, (*within, path.resolve()))
+        joined = [re.sub(r"^(-[\w-]+)(\s*=\s*|\s+)", r"\1=", line) for line in lines]
+        yield from _expanded(joined, path.parent, (*within, path.resolve()))
 
 
-def groups(settings: type[Options]) -> dict[str, list[dataclasses.Field]]:
-    """The flags under the titles of their dataclasses."""
-    found = {str(settings.__doc__): [f for f in dataclasses.fields(settings) if f.metadata]}
-    for group in settings.groups().values():
-        found |= groups(group)
-    return found
+def by_title(options: type[Options]) -> dict[str, list[Flag]]:
+    groups = defaultdict(list)
+    for flag in options.flags().values():
+        groups[flag.title].append(flag)
+    return groups
 
 
-def describe(field: dataclasses.Field) -> str:
-    names = f" One of: {', '.join(choices(field))}." if choices(field) else ""
-    default = str(field.default).lower() if field.default not in (None, "") else ""
-    return field.metadata["help"] + names + (f" Default: {default}." if default else "")
+def describe_flag(flag: Flag) -> str:
+    names = f" One of: {', '.join(flag.choices)}." if flag.choices else ""
+    default = str(flag.default).lower() if flag.default not in (None, "") else ""
+    return flag.help + names + (f" Default: {default}." if default else "")
 
 
-def help_text(settings: type[Options], summary: str) -> str:
+def help_text(options: type[Options], summary: str) -> str:
     lines = [summary.strip(), "", "--flagfile=FILE reads flags from a file, one on each line."]
-    by_name = {field.name: field for field in settings.flags()}
-    first = {"What most people need": [by_name[name] for name in settings.MOST_USED]}
-    for title, fields in ((first if settings.MOST_USED else {}) | groups(settings)).items():
+    first = {"What most people need": [options.flags()[name] for name in options.MOST_USED]}
+    for title, group in ((first if options.MOST_USED else {}) | by_title(options)).items():
         lines += ["", f"{title}:"]
-        for field in fields:
-            name, indent = f"  --{field.name:<21} ", " " * 26
+        for flag in group:
+            name, indent = f"  --{flag.name:<21} ", " " * 26
             lines += textwrap.wrap(
-                describe(field), 100, initial_indent=name, subsequent_indent=indent
+                describe_flag(flag), 100, initial_indent=name, subsequent_indent=indent
             )
     return "\n".join(lines)

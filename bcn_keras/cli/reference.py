@@ -2,32 +2,26 @@
 
 import importlib
 
+from bcn_keras.audit.options import CheckOptions, ReviewOptions
+from bcn_keras.cache.entries import CacheOptions
 from bcn_keras.cli import flags
+from bcn_keras.export.options import ExportOptions
+from bcn_keras.inference.options import PredictOptions, ServeOptions
 from bcn_keras.options import Options
-from bcn_keras.pipeline.settings import (
-    AuditSettings,
-    CacheSettings,
-    CompressSettings,
-    EvaluateSettings,
-    ExplainSettings,
-    ExportSettings,
-    PredictSettings,
-    ReviewSettings,
-    ServeSettings,
-)
-from bcn_keras.recipe.settings import TrainSettings
+from bcn_keras.reports.options import EvaluateOptions, ExplainOptions
+from bcn_keras.training.options import CompressOptions, TrainOptions
 
 COMMANDS: dict[str, type[Options]] = {
-    "check_data": AuditSettings,
-    "train": TrainSettings,
-    "evaluate": EvaluateSettings,
-    "predict": PredictSettings,
-    "review": ReviewSettings,
-    "explain": ExplainSettings,
-    "compress": CompressSettings,
-    "export": ExportSettings,
-    "serve": ServeSettings,
-    "cache": CacheSettings,
+    "check_data": CheckOptions,
+    "train": TrainOptions,
+    "evaluate": EvaluateOptions,
+    "predict": PredictOptions,
+    "review": ReviewOptions,
+    "explain": ExplainOptions,
+    "compress": CompressOptions,
+    "export": ExportOptions,
+    "serve": ServeOptions,
+    "cache": CacheOptions,
 }
 PREFACE = """# Flags
 
@@ -43,13 +37,13 @@ def summary(command: str) -> list[str]:
 
 def reference() -> str:
     parts, first_use = [PREFACE], dict[str, str]()
-    for command, settings in COMMANDS.items():
+    for command, options in COMMANDS.items():
         parts += [f"## {command}", *summary(command)]
-        for title, fields in flags.groups(settings).items():
+        for title, group in flags.by_title(options).items():
             if (owner := first_use.setdefault(title, command)) != command:
                 parts.append(f"**{title}:** as for [{owner}](#{owner}).")
                 continue
-            rows = (f"| `--{field.name}` | {flags.describe(field)} |" for field in fields)
+            rows = (f"| `--{flag.name}` | {flags.describe_flag(flag)} |" for flag in group)
             parts.append("\n".join([f"| {title} | |", "|---|---|", *rows]))
     return "\n\n".join(parts)
 

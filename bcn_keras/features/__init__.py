@@ -1,1 +1,1 @@
-"""A frozen backbone's pass over pictures, and its cache."""
+"""A frozen model's pass over pictures, and the store of what it gives."""

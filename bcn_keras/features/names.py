@@ -1,14 +1,14 @@
 """What a text tower makes of the classes' names."""
 
-import hashlib
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
-from bcn_keras.backbones.spec import BackboneSpec
-from bcn_keras.files import atomic, cache_folder, printable, read_checked, with_checksum
+from bcn_keras.cache.entries import cache_entry, read_checked, write_checked
+from bcn_keras.dataset.table import digest_of
+from bcn_keras.files import printable
+from bcn_keras.models.backbones.spec import BackboneSpec
 
 LEADING_NUMBER = re.compile(r"^\d+[._)]\s*(?=[^\W\d])")  # As in 003.Ivory_Gull, and not 7-Up.
 WORD_BREAK = re.compile(r"[\s_-]+|(?<=[a-z]{2})(?=[A-Z][a-z])")
@@ -31,7 +31,9 @@ def class_vectors(
     assert spec.embed_texts
     described = zip(names, descriptions or [""] * len(names), strict=True)
     texts = [printable(description or caption(name)) for name, description in described]
-    paths = {text: _place(spec, text) for text in texts}
+    # A file for each text, so that an added class costs only its own.
+    entry = cache_entry("names", spec.weights, spec.config)
+    paths = {text: entry / digest_of(text.encode()) for text in texts}
     # Weights without a revision may have changed since.
     stored = {text: read_checked(path) for text, path in paths.items() if spec.weights.revision}
     vectors = {text: np.frombuffer(each, np.float32) for text, each in stored.items() if each}
@@ -40,12 +42,5 @@ def class_vectors(
             embedded = spec.embed_texts(spec, new)
         for text, vector in zip(new, embedded, strict=True):
             vectors[text] = (vector / np.linalg.norm(vector)).astype(np.float32)
-            with atomic(paths[text]) as draft:
-                draft.write_bytes(with_checksum(vectors[text].tobytes()))
+            write_checked(paths[text], vectors[text].tobytes())
     return np.stack([vectors[text] for text in texts])
-
-
-def _place(spec: BackboneSpec, text: str) -> Path:
-    """One file for each text, so that an added class costs only its own."""
-    key = hashlib.sha256(repr((spec.weights, spec.config, text)).encode()).hexdigest()[:16]
-    return cache_folder("names") / f"{key}.vector"

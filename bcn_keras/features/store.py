@@ -1,67 +1,48 @@
-"""What a frozen backbone makes of pictures: read from the cache, or computed on the way."""
+"""What a frozen backbone makes of pictures: read from the cache, or computed on the way.
 
+In the cache each feature of each picture is a file of float32, named by the picture's key, in an
+entry that is named by the weights, the framing and the precision. So a backbone sees a picture once
+in all runs, and a kill loses one batch at most. Workers share the computing, and each keeps all.
+"""
+
+import dataclasses
 import functools
+import hashlib
+import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from bcn_keras.backbones.joining import members
+from bcn_keras.batches import Arrays
+from bcn_keras.cache.entries import (
+    CHECKSUM,
+    cache_entry,
+    make_room,
+    read_checked,
+    room,
+    write_checked,
+)
 from bcn_keras.console import log
-from bcn_keras.data.dataset import Dataset
-from bcn_keras.data.feeds import Feed, View, array_feed, file_keys, picture_feed
-from bcn_keras.data.picture_settings import PictureSettings
-from bcn_keras.distribute.workers import Workers
-from bcn_keras.features.cache import FeatureCache, place_of
-from bcn_keras.features.housekeeping import room
-from bcn_keras.features.inference import Inference, joined
-from bcn_keras.models.acceleration import for_inference
-from bcn_keras.models.classifier import chain
+from bcn_keras.dataset.pictures import contrasts
+from bcn_keras.dataset.table import Dataset
+from bcn_keras.errors import first_line
+from bcn_keras.features.engine import answering_precision, open_engine
+from bcn_keras.features.stream import Stream, VanishedError
+from bcn_keras.hardware import in_parallel
+from bcn_keras.images.framing import Augmentation, PictureSpec, View
+from bcn_keras.models.backbones import members
+from bcn_keras.models.classifier import Classifier, vector_name
+from bcn_keras.models.graphs import for_inference
+from bcn_keras.workers import Workers
 
-MAX_BYTES_IN_MEMORY = 2**29
-
-
-@dataclass(frozen=True)
-class Stream:
-    """A feed, and the frozen models that its rows pass through."""
-
-    feed: Feed
-    strategy: tf.distribute.Strategy
-    frozen: tuple[keras.Model, ...] = ()
-
-    def then(self, *models: keras.Model) -> "Stream":
-        return Stream(self.feed, self.strategy, self.frozen + models)
-
-    def batches(
-        self, description: str | None = "Scoring", rows: np.ndarray | None = None
-    ) -> Iterator[Any]:
-        """The outputs of every row, or of `rows`, without augmentation."""
-        return self._inference(self.feed if rows is None else self.feed.take(rows), description)
-
-    def as_model(self) -> keras.Model | None:
-        return chain(*self.frozen) if self.frozen else None
-
-    @functools.cached_property
-    def _inference(self) -> Inference:
-        return Inference(self.as_model(), self.strategy)
-
-    def computed_once(self) -> "Stream":
-        """Holds the frozen models' outputs in memory if they fit. It ends any augmentation."""
-        values = sum(np.prod(output.shape[1:]) for output in self.frozen[-1].outputs)
-        if 4 * values * len(self.feed) > MAX_BYTES_IN_MEMORY:
-            return self
-        return Stream(array_feed(joined(self.batches("Pooling"))), self.strategy)
+VERSION = 2  # Rises when the same pictures and weights would give other features.
+DISK_BLOCK = 4096
+WRITTEN_BEHIND = 128  # Pictures that may wait for the disk before the pass does.
 
 
-def vector_name(backbone: keras.Model) -> str:
-    """The feature to compare whole pictures by."""
-    return "token" if "token" in backbone.output else "mean"
-
-
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class FeatureStore:
     """The named features of any pictures, for as long as the backbone's weights do not change.
 
@@ -72,61 +53,138 @@ class FeatureStore:
     """
 
     backbone: keras.Model
-    pictures: PictureSettings
-    strategy: tf.distribute.Strategy
-    use_cache: bool
+    pictures: PictureSpec
+    workers: Workers = dataclasses.field(default_factory=Workers)
+    use_cache: bool = True
     view: View = "plain"
     also: tuple[str, ...] = ()
     precision: str = "float32"
 
     def has_room(self, dataset: Dataset, names: Collection[str]) -> bool:
-        if not self.use_cache:
-            return True
-        return not Workers(self.strategy).anywhere(self.bytes_needed(dataset, names) > room())
-
-    def bytes_needed(self, dataset: Dataset, names: Collection[str]) -> int:
-        return sum(
-            cache.bytes_needed(dataset, own.values()) for cache, own in self._by_cache(names)
+        return not (
+            self.use_cache and self.workers.anywhere(self.bytes_needed(dataset, names) > room())
         )
 
-    def read(self, dataset: Dataset, names: Collection[str]) -> Stream:
+    def bytes_needed(self, dataset: Dataset, names: Collection[str]) -> int:
+        return sum(x.bytes_needed(dataset, own.values()) for x, own in self._by_entry(names))
+
+    def read(
+        self, dataset: Dataset, names: Collection[str], augmentation: Augmentation = "none"
+    ) -> Stream:
+        """Rows with at least these features. Cached ones are never augmented."""
         if self.use_cache:
             for kept in ([*names, *self.also], names):
                 if self.has_room(dataset, kept):
-                    for cache, own in self._by_cache(kept):
-                        cache.fill(dataset, own.values())
-                    return Stream(self._cached(dataset, names), self.strategy)
+                    for entry, own in self._by_entry(kept):
+                        entry.fill(dataset, own.values())
+                    return self._cached(dataset, names)
             log.warning("The features would not fit on the cache's disk, so they are not kept.")
-        with self.strategy.scope():
-            folded = for_inference(self.backbone, self.precision)
-        feed = picture_feed(dataset.files, self.pictures, self.view)
-        return Stream(feed, self.strategy, (folded,))
+        with self.workers.strategy.scope():
+            return self.pixels(dataset, augmentation).then(
+                for_inference(self.backbone, self.precision)
+            )
 
-    def pooled(self, dataset: Dataset, pooling: keras.Model) -> Stream:
-        return self.read(dataset, pooling.input).then(pooling)
+    def pixels(self, dataset: Dataset, augmentation: Augmentation = "none") -> Stream:
+        return Stream.of_pictures(dataset, self.pictures, self.workers, self.view, augmentation)
+
+    def through(self, dataset: Dataset, *head: keras.Model) -> Stream:
+        """The outputs of models that follow the backbone."""
+        return self.read(dataset, head[0].input).then(*head)
 
     def vectors(self, dataset: Dataset, name: str | None = None) -> np.ndarray:
         """One vector for each picture: the named one, or that to compare pictures by."""
         name = name or vector_name(self.backbone)
-        return np.concatenate([batch[name] for batch in self.read(dataset, [name]).batches(None)])
+        return np.stack([row[name] for row in self.read(dataset, [name]).outputs()])
+
+    def answers(self, dataset: Dataset, classifier: Classifier) -> Iterator[Arrays]:
+        """Each picture's `logits`, `vector` and `contrast`, as a stored run will give them."""
+        store = dataclasses.replace(self, precision=answering_precision(self.precision))
+        rows = store.through(dataset, classifier.answering_head()).outputs("Scoring")
+        pairs = zip(rows, contrasts(dataset, self.pictures), strict=True)
+        return (row | {"contrast": contrast} for row, contrast in pairs)
 
     @functools.cached_property
-    def _caches(self) -> list[tuple[FeatureCache, dict[str, str]]]:
+    def _entries(self) -> list[tuple["_Entry", dict[str, str]]]:
         """One for each of two joined backbones, so that neither runs twice on a picture."""
-        workers = Workers(self.strategy)
-        return [
-            (FeatureCache(member, self.pictures, self.view, self.precision, workers), names)
-            for member, names in members(self.backbone)
-        ]
+        return [(_Entry(self, member), names) for member, names in members(self.backbone)]
 
-    def _by_cache(self, names: Collection[str]) -> list[tuple[FeatureCache, dict[str, str]]]:
-        wanted = [(c, {k: own[k] for k in own if k in names}) for c, own in self._caches]
-        return [(cache, own) for cache, own in wanted if own]
+    def _by_entry(self, names: Collection[str]) -> list[tuple["_Entry", dict[str, str]]]:
+        wanted = [(x, {k: own[k] for k in own if k in names}) for x, own in self._entries]
+        return [(entry, own) for entry, own in wanted if own]
 
-    def _cached(self, dataset: Dataset, names: Collection[str]) -> Feed:
-        caches = self._by_cache(names)
+    def _cached(self, dataset: Dataset, names: Collection[str]) -> Stream:
+        entries, keys = self._by_entry(names), dataset.keys
 
-        def load(place: tf.Tensor, _: tf.Tensor | None) -> dict[str, tf.Tensor]:
-            return {name: cache.load(place, own[name]) for cache, own in caches for name in own}
+        def load(row: int, _: object) -> Arrays:
+            return {name: x.load(keys[row], own[name]) for x, own in entries for name in own}
 
-        return Feed(file_keys(map(place_of, dataset.file_digests())), load)
+        return Stream(len(dataset), load, self.workers)
+
+
+class _Entry:
+    """One backbone's features in the cache, for its weights as they are now."""
+
+    def __init__(self, store: FeatureStore, backbone: keras.Model) -> None:
+        self.store, self.backbone = store, backbone
+        self.shapes = {name: tuple(output.shape[1:]) for name, output in backbone.output.items()}
+        normalize, weights = backbone.get_layer("normalize"), hashlib.sha256()
+        for weight in backbone.weights:
+            weights.update(weight.numpy().tobytes())
+        graph = (
+            store.pictures.image_size,
+            sorted(self.shapes.items()),
+            str(normalize.scale),
+            str(normalize.offset),
+        )
+        self.model = (*graph, weights.hexdigest())
+        seen = store.pictures, store.view, store.precision
+        self.folder = cache_entry("features", VERSION, self.model, *seen)
+        self._verified: set[str] = set()
+
+    def bytes_needed(self, dataset: Dataset, names: Collection[str]) -> int:
+        names = self._stored_with(names)
+        blocks = sum(math.ceil((self._bytes(name) + CHECKSUM) / DISK_BLOCK) for name in names)
+        return len(self._missing(dataset, names)) * blocks * DISK_BLOCK
+
+    def fill(self, dataset: Dataset, names: Collection[str]) -> None:
+        names, store = self._stored_with(names), self.store
+        if not len(missing := self._missing(dataset, names)):
+            return
+        make_room(self.bytes_needed(missing, names))
+
+        def write(picture: tuple[Arrays, str]) -> None:
+            features, key = picture
+            for name in names:
+                write_checked(Path(self._path(key, name)), features[name].tobytes())
+
+        engine = open_engine(self.model, lambda: self.backbone, store.precision, store.workers)
+        rows = store.pixels(missing).outputs("Features", engine=engine)
+        list(in_parallel(write, zip(rows, missing.keys, strict=True), WRITTEN_BEHIND))
+
+    def load(self, key: str, name: str) -> np.ndarray:
+        """Once `fill` has put it on disk."""
+        try:
+            return np.fromfile(self._path(key, name), np.float32)[:-1].reshape(self.shapes[name])
+        except (OSError, ValueError) as error:
+            raise VanishedError(self._path(key, name), first_line(error)) from None
+
+    def _stored_with(self, names: Collection[str]) -> list[str]:
+        """The vectors are small, so they are always kept."""
+        return [name for name, shape in self.shapes.items() if name in names or len(shape) == 1]
+
+    def _bytes(self, name: str) -> int:
+        return 4 * math.prod(self.shapes[name])
+
+    def _path(self, key: str, name: str) -> str:
+        return f"{self.folder}/{key[:2]}/{key}.{name}"
+
+    def _is_whole(self, key: str, name: str) -> bool:
+        path = self._path(key, name)
+        if path not in self._verified and len(read_checked(Path(path)) or b"") == self._bytes(name):
+            self._verified.add(path)
+        return path in self._verified
+
+    def _missing(self, dataset: Dataset, names: Collection[str]) -> Dataset:
+        keys, rows = np.unique(dataset.keys, return_index=True)
+        lacking = np.array([not all(self._is_whole(key, x) for x in names) for key in keys], bool)
+        return dataset.take(np.sort(rows[self.store.workers.anywhere(lacking)]))

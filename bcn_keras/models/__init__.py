@@ -1,1 +1,1 @@
-"""Heads, and the classifier that a backbone and a head make together."""
+"""Backbones, heads, the classifier that they make together, and faster graphs for it."""

@@ -1,17 +1,17 @@
 """The assembled model: backbone → pooling → scorer."""
 
-from dataclasses import dataclass
+import dataclasses
+from pathlib import Path
 from typing import Self
 
 import keras
 import numpy as np
 
 from bcn_keras import layers
-from bcn_keras.backbones.joining import SECOND_TOKEN
-from bcn_keras.errors import UserError
+from bcn_keras.errors import UserError, first_line
 from bcn_keras.layers.class_affine import ClassAffine
-from bcn_keras.models.heads import HEADS, Features, require_features
-from bcn_keras.models.settings import ModelSettings
+from bcn_keras.models.backbones import SECOND_TOKEN
+from bcn_keras.models.heads import Features, HeadSpec, LowRank
 from bcn_keras.ops import Tensor
 from bcn_keras.ops.low_rank import classifier_norms
 
@@ -21,7 +21,7 @@ LINEAR = {"vector": "linear", "second_vector": "second_linear"}
 SCORERS = LINEAR | {"local": "low_rank", "earlier_local": "earlier_low_rank"}
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Classifier:
     """Three Functional models, kept apart so that a stage can start from the output of any.
 
@@ -39,13 +39,14 @@ class Classifier:
     def build(
         cls,
         backbone: keras.Model,
-        settings: ModelSettings,
+        head: HeadSpec,
         num_classes: int,
         cosine: bool = False,
         penalty: float = 0.0,
     ) -> Self:
-        pooling = _build_pooling(backbone.output, settings)
-        scorer = _build_scorer(pooling.output, settings, num_classes, cosine, penalty)
+        """With new weights in the head. `cosine` and `penalty` are what the loss asks of it."""
+        pooling = _build_pooling(backbone.output, head)
+        scorer = _build_scorer(pooling.output, head, num_classes, cosine, penalty)
         return cls(backbone, pooling, scorer)
 
     @classmethod
@@ -55,6 +56,18 @@ class Classifier:
     def as_model(self) -> keras.Model:
         """One model from pixels to logits."""
         return chain(self.backbone, self.pooling, self.scorer, name="classifier")
+
+    def answering_head(self) -> keras.Model:
+        """From the backbone's features to the `logits`, and the `vector` to compare pictures by."""
+        vector = vector_model(self.backbone)
+        features = inputs_like(self.pooling.input | vector.input)
+        descriptors = self.pooling({name: features[name] for name in self.pooling.input})
+        compared = vector({name: features[name] for name in vector.input})
+        return keras.Model(features, {"logits": self.scorer(descriptors), "vector": compared})
+
+    def answering_model(self) -> keras.Model:
+        """The same from `pixels`."""
+        return chain(self.backbone, self.answering_head())
 
     def layer(self, name: str) -> keras.Layer | None:
         return next((x for x in self.pooling.layers + self.scorer.layers if x.name == name), None)
@@ -99,6 +112,22 @@ class Classifier:
         return np.sqrt(squared) * np.abs(affine.scale.numpy())
 
 
+def vector_name(backbone: keras.Model) -> str:
+    """The first backbone's feature to compare whole pictures by."""
+    return "token" if "token" in backbone.output else "mean"
+
+
+def vector_model(backbone: keras.Model) -> keras.Model:
+    """From the features of one backbone, or of two, to one vector for each picture."""
+    names = [vector_name(backbone), *{SECOND_TOKEN} & backbone.output.keys()]
+    features = inputs_like({name: backbone.output[name] for name in names})
+    if len(names) == 1:
+        return keras.Model(features, keras.layers.Identity()(features[names[0]]))
+    # Each of length one, so that neither outweighs the other.
+    units = [keras.layers.UnitNormalization()(features[name]) for name in names]
+    return keras.Model(features, keras.layers.Concatenate()(units))
+
+
 def chain(*parts: keras.Model, name: str | None = None) -> keras.Model:
     """Joins models end to end. Each takes those of the outputs before it that it names."""
     if len(parts) == 1:
@@ -127,40 +156,47 @@ class _Watched(dict[str, Tensor]):
         return super().__getitem__(name)
 
 
-def _build_pooling(outputs: Features, settings: ModelSettings) -> keras.Model:
-    require_features(outputs, settings)
+def _build_pooling(outputs: Features, head: HeadSpec) -> keras.Model:
     inputs = inputs_like(outputs)
     features = _Watched(inputs)
-    if settings.gaspp:
-        name = settings.map_name
-        gated = features[name] = layers.GatedASPP(settings.gaspp_filters, name="gate")(
-            features[name]
-        )
+    if head.gate:
+        name = head.map_name
+        gate = layers.GatedASPP(head.gate.gaspp_filters, name="gate")
+        gated = features[name] = gate(features[name])
         features["mean"] = keras.layers.GlobalAveragePooling2D(name="gated_mean")(gated)
-    descriptors = HEADS[settings.head](features, settings)
+    descriptors = head.pool(features)
     if SECOND_TOKEN in outputs:
         unit = layers.RootNormalization(root=False, name="second_unit_vector")
         descriptors["second_vector"] = unit(features[SECOND_TOKEN])
-    used = features.used - {"mean"} if settings.gaspp else features.used
+    used = features.used - {"mean"} if head.gate else features.used
     return keras.Model({name: inputs[name] for name in sorted(used)}, descriptors, name="pooling")
 
 
 def _build_scorer(
-    descriptors: Features, settings: ModelSettings, num_classes: int, cosine: bool, penalty: float
+    descriptors: Features, head: HeadSpec, num_classes: int, cosine: bool, penalty: float
 ) -> keras.Model:
     inputs, terms = inputs_like(descriptors), []
     for name in (name for name in LINEAR if name in inputs):
         if (size := inputs[name].shape[-1] * num_classes) > MAX_CLASSIFIER_WEIGHTS:
             raise UserError(
-                f"--head={settings.head} would need {4 * size / 1e9:.1f} GB of weights for "
-                f"{num_classes} classes on {settings.backbone}. Use --head=lrbp."
+                f"This --head would need {4 * size / 1e9:.1f} GB of weights for {num_classes} "
+                "classes on this backbone. Use --head=lrbp."
             )
         linear = layers.CosineClassifier if cosine else keras.layers.Dense
         terms.append(linear(num_classes, name=LINEAR[name])(inputs[name]))
     for name in sorted(inputs.keys() - LINEAR.keys()):
+        assert isinstance(head, LowRank)
         low_rank = layers.LowRankBilinear(
-            num_classes, settings.rank, settings.reduced_dim, penalty=penalty, name=SCORERS[name]
+            num_classes, head.rank, head.reduced_dim, penalty=penalty, name=SCORERS[name]
         )
         terms.append(low_rank(inputs[name]))
     logits = keras.layers.Add(name="sum")(terms) if len(terms) > 1 else terms[0]
     return keras.Model(inputs, ClassAffine(trainable=False, name="affine")(logits), name="scorer")
+
+
+def load_model(file: Path) -> keras.Model:
+    """It runs no code from the file."""
+    try:
+        return keras.saving.load_model(file, compile=False, safe_mode=True)
+    except Exception as error:  # Zip, JSON and HDF5 each fail in ways of their own.
+        raise UserError(f"{file} cannot be loaded: {first_line(error)}.") from None

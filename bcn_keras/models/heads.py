@@ -1,86 +1,226 @@
-"""Each head's pooling: from a backbone's features to what the scorer classifies.
+"""The heads: how a backbone's features become logits.
 
-A pooling gives a `vector`, which a dense layer scores, or sets of local features, each of which
-a `LowRankBilinear` layer scores, or both.
+A head's `pool` gives a `vector`, which a dense layer scores, or sets of local features, each of
+which a `LowRankBilinear` layer scores, or both. A new head is a class here, listed in `HEADS`.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from typing import ClassVar, Literal
 
-import keras
-
-from bcn_keras import layers
 from bcn_keras.errors import UserError
-from bcn_keras.models.settings import HeadName, ModelSettings
 from bcn_keras.ops import Tensor
+from bcn_keras.options import Options, option, part
+from bcn_keras.runtime import Deferred
+
+keras, layers = Deferred("keras"), Deferred("bcn_keras.layers")
 
 Features = dict[str, Tensor]
-Pooling = Callable[[Features, ModelSettings], Features]
+Shares = dict[str, float]  # The weight of each of a pooling's outputs, where a head is solved.
+
+# For each --map_stage: a low-rank head's local features, and the backbone's map behind each.
+MAPS = {"last": {"local": "map"}, "earlier": {"earlier_local": "earlier_map"}}
+MAPS["both"] = MAPS["last"] | MAPS["earlier"]
+# A vector of length one moves its logits by little more than the rate in a step, so at a
+# backbone's rate its head would stay at chance.
+UNIT_LENGTH_RATES = {"sgd": 3.0, "adamw": 0.1}
 
 
-def require_features(features: Collection[str], settings: ModelSettings) -> None:
-    if settings.head == "token" and "token" not in features:
-        raise UserError(
-            f"--head=token needs a transformer's class token, and {settings.backbone} has none. "
-            "Use --head=average, or --backbone=dinov2_small."
-        )
-    if not set(settings.maps.values()) <= set(features):
-        raise UserError(f"{settings.backbone} gives no earlier map. Use --map_stage=last.")
+class Gate(Options):
+    SWITCH = "gaspp"
+
+    gaspp: bool = option(False, "Put gated ASPP between the backbone and the head.")
+    gaspp_filters: int = option(256, "The width of each of its branches.", 1)
 
 
-def _scaled(vector: Tensor, settings: ModelSettings) -> Tensor:
-    if settings.unit_features:
-        return layers.RootNormalization(root=False, name="unit_vector")(vector)
-    return keras.layers.Identity(name="vector")(vector)
+class HeadSpec(Options):
+    """What all heads share. `WORDS` follow "a head on", in messages."""
+
+    TITLE = "Head"
+    WORDS: ClassVar[str] = "a pooling of its local features"
+
+    map_stage: Literal["last", "earlier", "both"] = option(
+        "last",
+        "Which of the backbone's maps a head pools. The earlier one describes colour and texture. "
+        "lrbp and fused can pool both, and the others then take the last.",
+    )
+    gate: Gate | None = part(Gate)
+
+    def pool(self, features: Features) -> Features:
+        """From the backbone's named features to what the scorer classifies."""
+        raise NotImplementedError
+
+    def shares(self) -> Shares:
+        """Empty, unless the head is linear in a fixed expansion, so that a probe can solve it."""
+        return {}
+
+    def rates(self) -> dict[str, float]:
+        """For each optimiser, the rate that it needs on a frozen backbone, if not the usual one."""
+        return {}
+
+    def maps(self) -> tuple[str, ...]:
+        """The backbone's maps that it reads."""
+        return (self.map_name,)
+
+    def check(self, features: Collection[str], backbone: str) -> None:
+        """Raises `UserError` unless it can work on the named `features`."""
+        if not {*self.maps()} <= {*features}:
+            raise UserError(f"{backbone} gives no earlier map. Use --map_stage=last.")
+
+    @property
+    def map_name(self) -> str:
+        """For the gate, and for the heads that pool one map."""
+        return "earlier_map" if self.map_stage == "earlier" else "map"
+
+    def unread(self) -> dict[str, str]:
+        return {} if self.maps() else {"map_stage": "a head that pools a map"}
 
 
-def _average(features: Features, settings: ModelSettings) -> Features:
-    return {"vector": _scaled(features["mean"], settings)}
+class Solvable(HeadSpec):
+    unit_features: bool = option(
+        False, "Scale the features of average, token, lrbp and fused to one length, with no root."
+    )
+
+    def _vector(self, features: Features, token: bool) -> Features:
+        vector = features["token" if token else "mean"]
+        if token and self.gate:  # The gate works on the map, which would otherwise go unused.
+            vector = keras.layers.Concatenate(name="token_and_mean")([vector, features["mean"]])
+        if self.unit_features:
+            return {"vector": layers.RootNormalization(root=False, name="unit_vector")(vector)}
+        return {"vector": keras.layers.Identity(name="vector")(vector)}
 
 
-def _token(features: Features, settings: ModelSettings) -> Features:
-    vector = features["token"]
-    if settings.gaspp:  # The gate works on the map, which would otherwise go unused.
-        vector = keras.layers.Concatenate(name="token_and_mean")([vector, features["mean"]])
-    return {"vector": _scaled(vector, settings)}
+class Average(Solvable):
+    WORDS = "each picture's mean feature"
+
+    def pool(self, features: Features) -> Features:
+        return self._vector(features, token=False)
+
+    def shares(self) -> Shares:
+        return {"vector": 1.0}
+
+    def maps(self) -> tuple[str, ...]:
+        return (self.map_name,) if self.gate else ()
 
 
-def _lrbp(features: Features, settings: ModelSettings) -> Features:
-    def normalized(name: str) -> Tensor:
-        root, prefix = not settings.unit_features, name.removesuffix("map")
-        return layers.RootNormalization(root=root, name=f"{prefix}normalize")(features[name])
+class Token(Average):
+    WORDS = "its summary of each picture"
 
-    return {local: normalized(name) for local, name in settings.maps.items()}
+    def pool(self, features: Features) -> Features:
+        return self._vector(features, token=True)
 
-
-def _fused(features: Features, settings: ModelSettings) -> Features:
-    first_order = _token if "token" in features else _average
-    return first_order(features, settings) | _lrbp(features, settings)
-
-
-def _bilinear(features: Features, settings: ModelSettings) -> Features:
-    maps, root_after = features[settings.map_name], settings.bilinear_root == "after"
-    if not root_after:
-        maps = layers.RootNormalization(name="normalize")(maps)
-    return {"vector": layers.BilinearPooling(normalize=root_after, name="pool")(maps)}
+    def check(self, features: Collection[str], backbone: str) -> None:
+        super().check(features, backbone)
+        if "token" not in features:
+            raise UserError(
+                f"--head=token needs a transformer's class token, and {backbone} has none. "
+                "Use --head=average, or --backbone=dinov2_small."
+            )
 
 
-def _pooled_by(layer: Callable[..., keras.Layer], size_flag: str | None = None) -> Pooling:
-    def pooling(features: Features, settings: ModelSettings) -> Features:
-        size = [getattr(settings, size_flag)] if size_flag else []
-        return {"vector": layer(*size, name="pool")(features[settings.map_name])}
+class LowRank(Solvable):
+    WORDS = "which local details occur together"
 
-    return pooling
+    rank: int = option(8, "r of the lrbp and fused heads, an even number.", 2)
+    reduced_dim: int = option(100, "m of the lrbp and fused heads.", 1)
+
+    def __post_init__(self) -> None:
+        if self.rank % 2:
+            raise UserError(f"--rank={self.rank} must be even: half of it counts against a class.")
+
+    def pool(self, features: Features) -> Features:
+        def normalized(name: str) -> Tensor:
+            root, prefix = not self.unit_features, name.removesuffix("map")
+            return layers.RootNormalization(root=root, name=f"{prefix}normalize")(features[name])
+
+        return {local: normalized(name) for local, name in MAPS[self.map_stage].items()}
+
+    def shares(self) -> Shares:
+        return dict.fromkeys(MAPS[self.map_stage], 1 / len(self.maps()))
+
+    def maps(self) -> tuple[str, ...]:
+        return (*MAPS[self.map_stage].values(),)
 
 
-HEADS: dict[HeadName, Pooling] = {
-    "average": _average,
-    "token": _token,
-    "lrbp": _lrbp,
-    "fused": _fused,
-    "bilinear": _bilinear,
-    "maclaurin": _pooled_by(layers.RandomMaclaurin, "sketch_dim"),
-    "tensor_sketch": _pooled_by(layers.TensorSketch, "sketch_dim"),
-    "isqrt_cov": _pooled_by(layers.ISqrtCovariance, "covariance_dim"),
-    "fisher": _pooled_by(layers.FisherVector),
-    "fc": _pooled_by(layers.FullyConnectedPooling),
+class Fused(LowRank):
+    WORDS = "its summary of each picture, and which local details occur together"
+
+    token_share: float = option(
+        0.5, "The weight of the token or mean in a fused head, against second-order pooling.", 0, 1
+    )
+
+    def pool(self, features: Features) -> Features:
+        return self._vector(features, "token" in features) | super().pool(features)
+
+    def shares(self) -> Shares:
+        rest = {name: share * (1 - self.token_share) for name, share in super().shares().items()}
+        return {"vector": self.token_share} | rest
+
+
+class Bilinear(HeadSpec):
+    bilinear_root: Literal["after", "before"] = option(
+        "after", "Whether the bilinear head takes its root after pooling, or before, to compress."
+    )
+
+    def pool(self, features: Features) -> Features:
+        maps, root_after = features[self.map_name], self.bilinear_root == "after"
+        if not root_after:
+            maps = layers.RootNormalization(name="normalize")(maps)
+        return {"vector": layers.BilinearPooling(normalize=root_after, name="pool")(maps)}
+
+    def rates(self) -> dict[str, float]:
+        return UNIT_LENGTH_RATES if self.bilinear_root == "after" else {}
+
+
+class Maclaurin(HeadSpec):
+    sketch_dim: int = option(8192, "d of the maclaurin and tensor_sketch heads.", 2, 2**20)
+
+    def pool(self, features: Features) -> Features:
+        layer = layers.RandomMaclaurin(self.sketch_dim, name="pool")
+        return {"vector": layer(features[self.map_name])}
+
+    def rates(self) -> dict[str, float]:
+        return UNIT_LENGTH_RATES
+
+
+class Sketch(Maclaurin):
+    def pool(self, features: Features) -> Features:
+        layer = layers.TensorSketch(self.sketch_dim, name="pool")
+        return {"vector": layer(features[self.map_name])}
+
+
+class Covariance(HeadSpec):
+    covariance_dim: int = option(256, "The channels that the isqrt_cov head reduces to.", 1)
+
+    def pool(self, features: Features) -> Features:
+        layer = layers.ISqrtCovariance(self.covariance_dim, name="pool")
+        return {"vector": layer(features[self.map_name])}
+
+
+class Fisher(HeadSpec):
+    def pool(self, features: Features) -> Features:
+        return {"vector": layers.FisherVector(name="pool")(features[self.map_name])}
+
+    def rates(self) -> dict[str, float]:
+        return UNIT_LENGTH_RATES
+
+
+class FullyConnected(HeadSpec):
+    def pool(self, features: Features) -> Features:
+        return {"vector": layers.FullyConnectedPooling(name="pool")(features[self.map_name])}
+
+    def rates(self) -> dict[str, float]:
+        return {"adamw": 1e-4}  # Its wide layers blow up at more.
+
+
+HEADS: dict[str, type[HeadSpec]] = {
+    "average": Average,
+    "token": Token,
+    "lrbp": LowRank,
+    "fused": Fused,
+    "bilinear": Bilinear,
+    "maclaurin": Maclaurin,
+    "tensor_sketch": Sketch,
+    "isqrt_cov": Covariance,
+    "fisher": Fisher,
+    "fc": FullyConnected,
 }

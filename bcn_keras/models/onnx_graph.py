@@ -5,6 +5,7 @@ It sees kernels as inputs, and transformer blocks as marks. Both are filled in a
 """
 
 import logging
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -16,8 +17,7 @@ from onnx import helper
 
 from bcn_keras.layers.transformer_block import TransformerBlock
 from bcn_keras.models import onnx_blocks
-from bcn_keras.models.acceleration import rewritten
-from bcn_keras.models.portable import SENSITIVE, for_converters, sensitive_kernels
+from bcn_keras.models.graphs import SENSITIVE, for_converters, rewritten, sensitive_kernels
 from bcn_keras.ops import Shape, Tensor
 
 CONVERTED_OPSET, OPSET, IR_VERSION = 18, 20, 9  # tf2onnx ends at 18, and Gelu begins at 20.
@@ -107,3 +107,8 @@ class _Mark(keras.Layer):
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
+
+
+def save_onnx(model: keras.Model, path: Path, int8: bool) -> None:
+    """With its weights in a file beside `path`, so that their size has no limit."""
+    onnx.save(to_onnx(model, int8), path, save_as_external_data=True, location="weights")

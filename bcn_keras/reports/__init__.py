@@ -1,1 +1,1 @@
-"""What a person looks at: the report, heat maps and plots."""
+"""What a person looks at: a model's figures, its report, heat maps and plots."""

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from bcn_keras.console import some
-from bcn_keras.metrics.scores import LEFT_OUT, Scored
-from bcn_keras.runs.record import RunRecord
+from bcn_keras.inference.record import RunRecord
+from bcn_keras.reports.scores import LEFT_OUT, Scored
 
 CLASSES, PAIRS, LABELS = 5, 3, 3
 FEW_PICTURES = 5  # To judge one class by.
@@ -53,8 +53,8 @@ def _more_pictures(record: RunRecord, metrics: dict[str, Any]) -> str:
 
 
 def _pairs(scored: Scored) -> str:
-    wrong, names = (scored.labels >= 0) & ~scored.right, scored.vocabulary.names
-    both = np.sort([scored.labels[wrong], scored.ranking.classes[wrong, 0]], axis=0)
+    wrong, names = (scored.labels >= 0) & ~scored.right, scored.record.class_names
+    both = np.sort([scored.labels[wrong], scored.answers.classes[wrong, 0]], axis=0)
     if not (pairs := Counter(zip(*both.tolist(), strict=True)).most_common(PAIRS)):
         return "No two classes were mixed up."
     listed = "; ".join(f"{names[one]} and {names[other]} ({n:,})" for (one, other), n in pairs)

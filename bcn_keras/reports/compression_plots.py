@@ -23,7 +23,9 @@ class Point(NamedTuple):
     psnr: float | None = None
 
 
-def draw(path: Path, classifiers: np.ndarray, full: Point, points: Sequence[Point]) -> None:
+def draw_compression(
+    path: Path, classifiers: np.ndarray, full: Point, points: Sequence[Point]
+) -> None:
     figure = Figure(figsize=(10, 7), layout="constrained")
     spectrum, accuracy, fidelity, size = figure.subplots(2, 2).flat
 

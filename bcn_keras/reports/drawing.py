@@ -1,15 +1,22 @@
-"""What the plots and the heat maps share."""
+"""What pages, plots and heat maps share. Jinja escapes all text, and a page holds its pictures."""
 
+import base64
+import dataclasses
 import io
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
+import jinja2
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
+from bcn_keras.console import progress
+from bcn_keras.dataset.pictures import Picture, glance_at
 from bcn_keras.files import atomic, printable
+from bcn_keras.images.framing import PictureSpec
 
 
 def literal(text: str) -> str:
@@ -42,3 +49,30 @@ def heated(pixels: np.ndarray, heat: np.ndarray) -> Image.Image:
 
 def masked(pixels: np.ndarray, kept: np.ndarray) -> Image.Image:
     return picture(pixels * (0.15 + 0.85 * kept[..., None]))
+
+
+def templates(package: str = "bcn_keras.reports") -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader(package, ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+
+
+def data_url(kind: str, contents: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(contents).decode()}"
+
+
+def jpeg_url(picture: Image.Image, side: int) -> str:
+    picture.thumbnail((side, side))
+    picture.save(file := io.BytesIO(), "JPEG", quality=75)
+    return data_url("jpeg", file.getvalue())
+
+
+def thumbnails(pictures: Sequence[Picture], spec: PictureSpec, side: int) -> list[str | None]:
+    """URLs of the whole pictures or boxes. `None` for one that cannot be read."""
+    urls = glance_at(
+        pictures, dataclasses.replace(spec, image_size=side), lambda x: jpeg_url(x, side)
+    )
+    return list(progress("Drawing", len(pictures), iterable=urls))

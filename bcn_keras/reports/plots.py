@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
-from bcn_keras.metrics.scores import calibration_bins
-from bcn_keras.metrics.trade_off import precision_curve
+from bcn_keras.inference.calibration import precision_curve
+from bcn_keras.reports.scores import calibration_bins
 
 BLUE, ORANGE, GREY = "#2563a8", "#d9730d", "#8a8f98"
 BANDS = 8
@@ -43,17 +43,18 @@ def reliability(scores: np.ndarray, right: np.ndarray, unsure_below: float) -> F
     return figure
 
 
-def precision_by_coverage(scores: np.ndarray, right: np.ndarray, unsure_below: float) -> Figure:
+def precision_by_coverage(scores: np.ndarray, right: np.ndarray, metrics: dict[str, Any]) -> Figure:
     figure, axes = _plot("Pictures answered, the surest first", "Answers that are right")
-    lowest, coverage, precision = precision_curve(scores, right, np.ones(len(scores)))
-    shown = np.unique(np.linspace(0, len(scores) - 1, MAX_VECTOR_DOTS).astype(int))
+    lowest, precision = precision_curve(scores, right)
+    coverage = 1 - np.searchsorted(np.sort(scores), lowest) / len(scores)
+    shown = np.unique(np.linspace(0, len(lowest) - 1, MAX_VECTOR_DOTS).astype(int))
     axes.plot(coverage[shown], precision[shown], color=BLUE)
-    if sure := np.count_nonzero(lowest >= unsure_below):
-        axes.plot(coverage[sure - 1], precision[sure - 1], "o", color=ORANGE, label="unsure begins")
+    if sure := metrics["sure_coverage"]:
+        axes.plot(sure, metrics["sure_precision"], "o", color=ORANGE, label="the sure answers")
         axes.legend(frameon=False, loc="lower left")
     _percent(axes.xaxis)
     _percent(axes.yaxis)
-    floor = min(precision[-1] - 0.05, 0.85)
+    floor = min(precision[0] - 0.05, 0.85)
     axes.set_ylim(floor, 1 + (1 - floor) / 20)
     return figure
 

@@ -10,11 +10,11 @@ import scipy.ndimage
 import skimage.segmentation
 import tensorflow as tf
 
-from bcn_keras.backbones.joining import members
-from bcn_keras.layers import FisherVector
+from bcn_keras.layers.fisher_vector import FisherVector
 from bcn_keras.layers.transformer_block import TransformerBlock
-from bcn_keras.models.acceleration import accompanied, for_inference, for_lone_pictures, rewritten
+from bcn_keras.models.backbones import members
 from bcn_keras.models.classifier import Classifier, chain
+from bcn_keras.models.graphs import accompanied, for_inference, for_lone_pictures, rewritten
 from bcn_keras.ops import Shape, Tensor
 
 SUPERPIXELS = (6, 18, 54)  # From coarse to fine.
@@ -24,7 +24,7 @@ BATCH = 16
 
 
 class Saliency:
-    """Its methods take one picture as the model sees it, and the number of a class."""
+    """Its methods take one picture as the model sees it, in float32, and the number of a class."""
 
     def __init__(self, model: keras.Model) -> None:
         self.model = model

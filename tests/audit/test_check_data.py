@@ -6,7 +6,6 @@ from PIL import Image
 
 import bcn_keras
 from bcn_keras.errors import UserError
-from bcn_keras.features.cache import FeatureCache
 from experiments.draw_beetles import draw_beetle
 from tests.helpers import draw, draw_classes, read_csv
 
@@ -85,7 +84,7 @@ def test_train_finds_all_its_features_where_the_check_left_them(
     monkeypatch.chdir(tmp_path)
     bcn_keras.check(photos, backbone=tiny_dinov2, image_size=32)
     assert list(tmp_path.iterdir()) == [empty_cache]
-    monkeypatch.delattr(FeatureCache, "_compute")
+    monkeypatch.delattr("bcn_keras.features.store.open_engine")
     assert (train(tmp_path / "run", backbone=tiny_dinov2, recipe="auto") / "model.keras").exists()
 
 

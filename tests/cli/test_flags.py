@@ -6,13 +6,13 @@ from bcn_keras.cli import flags
 from bcn_keras.cli.reference import COMMANDS
 from bcn_keras.errors import UserError
 from bcn_keras.options import as_flags
-from bcn_keras.recipe.settings import TrainSettings
+from bcn_keras.training.options import TrainOptions
 from tests.helpers import python
 
 
 def parse(*arguments):
-    given = flags.parse(TrainSettings, arguments)
-    TrainSettings.from_values(given)
+    given = flags.parse(TrainOptions, arguments)
+    TrainOptions.of(given)
     return given
 
 
@@ -28,9 +28,10 @@ def test_flagfiles_include_others_relative_to_themselves(tmp_path):
 
 
 def test_every_setting_survives_being_written_as_a_flag():
-    settings = TrainSettings().updated(weights="none", weight_decay=5e-6, bcn_learnable=False)
-    assert TrainSettings.from_values(parse(*as_flags(settings.values()))) == settings
-    assert len(settings.values()) == len(TrainSettings.flags())  # No two groups share a name.
+    options = TrainOptions.of(
+        {"weights": "none", "regularizer": "bcn", "bcn_learnable": False, "head": "fused"}
+    )
+    assert TrainOptions.of(parse(*as_flags(options.values()))) == options
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,7 @@ def test_every_setting_survives_being_written_as_a_flag():
         ("--epochs=many", "--epochs=many"),
         ("--epochs=-1", "0 or more"),
         ("--learning_rate=nan", "out of range"),
-        ("--rank=3", "even"),
+        ("--head=lrbp --rank=3", "even"),
         ("--group_thresholds=10", "two counts"),
         ("--flagfile=nowhere", "does not exist"),
         ("photos", "not a flag"),
@@ -49,7 +50,7 @@ def test_every_setting_survives_being_written_as_a_flag():
 )
 def test_bad_flags(argument, message):
     with pytest.raises(UserError, match=message):
-        parse(argument)
+        parse(*argument.split())
 
 
 @pytest.mark.parametrize("argument", ["--head=lrpb", "--data=nowhere"])
@@ -64,6 +65,6 @@ def test_a_mistake_ends_in_one_line_and_a_failing_status(tmp_path, argument):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_shows_its_own_flags_without_loading_tensorflow(command):
     result = python("-X", "importtime", "-m", f"bcn_keras.{command}", "--help")
-    own = {field.name for field in COMMANDS[command].flags()}
+    own = COMMANDS[command].flags().keys()
     assert set(re.findall(r"^  --(\w+)", result.stdout, re.MULTILINE)) == own
     assert "tensorflow" not in result.stderr

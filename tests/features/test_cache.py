@@ -5,37 +5,34 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import bcn_keras
-from bcn_keras.data.checking import check_pictures
-from bcn_keras.data.picture_settings import PictureSettings
-from bcn_keras.data.settings import DataSettings
-from bcn_keras.data.sources import read_dataset
+from bcn_keras.dataset.identity import check_pictures
+from bcn_keras.dataset.options import DataOptions
+from bcn_keras.dataset.reading import read_dataset
 from bcn_keras.errors import UserError
-from bcn_keras.features.cache import FeatureCache
 from bcn_keras.features.store import FeatureStore
+from bcn_keras.features.stream import Stream
+from bcn_keras.images.framing import PictureSpec
 from tests.helpers import draw, draw_classes, python, touch
 
 
 def test_it_computes_what_is_new_or_damaged_and_nothing_else(
     photos, tiny_resnet, empty_cache, monkeypatch
 ):
-    index = check_pictures(read_dataset(DataSettings(str(photos)))).split("train")
-    compute, computed = FeatureCache._compute, []
-    monkeypatch.setattr(
-        FeatureCache,
-        "_compute",
-        lambda cache, rows, *rest: (computed.append(len(rows)), compute(cache, rows, *rest)),
-    )
+    index = check_pictures(read_dataset(DataOptions(str(photos)))).split("train")
+    outputs, computed = Stream.outputs, []
+
+    def counted(stream, doing=None, rows=None, engine=None):
+        computed.extend([stream.count] * bool(engine))
+        return outputs(stream, doing, rows, engine)
+
+    monkeypatch.setattr(Stream, "outputs", counted)
 
     def maps(rows=slice(None), change=lambda model: None, use_cache=True, size=32, **pictures):
         change(backbone := bcn_keras.load_backbone(tiny_resnet, size))
-        pictures, strategy = PictureSettings(size, **pictures), tf.distribute.get_strategy()
-        stream = FeatureStore(backbone, pictures, strategy, use_cache).read(
-            index.take(rows), ["map"]
-        )
-        return np.concatenate([batch["map"] for batch in stream.batches()])
+        store = FeatureStore(backbone, PictureSpec(size, **pictures), use_cache=use_cache)
+        return np.stack([row["map"] for row in store.read(index.take(rows), ["map"]).outputs()])
 
     maps(rows=slice(10))
     expected = maps(use_cache=False)
@@ -57,32 +54,25 @@ def test_it_computes_what_is_new_or_damaged_and_nothing_else(
 
 
 def store_of(backbone):
-    return FeatureStore(
-        bcn_keras.load_backbone(backbone, 32),
-        PictureSettings(32),
-        tf.distribute.get_strategy(),
-        True,
-    )
+    return FeatureStore(bcn_keras.load_backbone(backbone, 32), PictureSpec(32))
 
 
 def test_a_picture_that_changes_after_its_check_stores_nothing(tiny_resnet, tmp_path, empty_cache):
-    index = check_pictures(
-        read_dataset(DataSettings(str(draw_classes(tmp_path / "a", {"red": 3}))))
-    )
+    index = check_pictures(read_dataset(DataOptions(str(draw_classes(tmp_path / "a", {"red": 3})))))
     draw(tmp_path / "a/red/1.jpg", seed=9)
-    with pytest.raises(UserError, match=r"changed while.*red/1\.jpg"):
+    with pytest.raises(UserError, match=r"red/1\.jpg has changed while"):
         store_of(tiny_resnet).vectors(index)
-    assert sorted(path.stem for path in empty_cache.rglob("*.mean")) == sorted(index.digests[::2])
+    assert not list(empty_cache.rglob(f"{index.digests[1]}.*"))
 
 
-def test_the_features_unused_the_longest_make_room(photos, tiny_resnet, empty_cache, monkeypatch):
-    for name, days in {"oldest": 3, "old": 2, "in_use": 0}.items():
-        (folder := empty_cache / "features" / name).mkdir(parents=True)
+def test_the_entries_unused_the_longest_make_room(photos, tiny_resnet, empty_cache, monkeypatch):
+    for name, days in {"engines/oldest": 3, "features/old": 2, "features/in_use": 0}.items():
+        (folder := empty_cache / name).mkdir(parents=True)
         (folder / "a").write_bytes(bytes(10**6))
         os.utime(folder, (time.time() - days * 86400,) * 2)
     monkeypatch.setenv("BCN_KERAS_CACHE_GB", "0.0025")
-    store_of(tiny_resnet).vectors(check_pictures(read_dataset(DataSettings(str(photos)))))
-    assert {path.parent.name for path in empty_cache.glob("features/*/a")} == {"old", "in_use"}
+    store_of(tiny_resnet).vectors(check_pictures(read_dataset(DataOptions(str(photos)))))
+    assert {path.parent.name for path in empty_cache.glob("*/*/a")} == {"old", "in_use"}
 
 
 def test_the_command_shows_and_clears_only_its_own(empty_cache):

@@ -1,14 +1,15 @@
 """The engines of the frozen pass, and what they do when memory runs out."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import bcn_keras
-from bcn_keras.data.feeds import array_feed
-from bcn_keras.features import engines
-from bcn_keras.features.inference import Inference, KerasEngine, joined
+from bcn_keras.features import engine as engines
+from bcn_keras.features.keras_engine import KerasEngine
 from bcn_keras.layers.transformer_block import TransformerBlock
 from bcn_keras.models import onnx_graph
 from tests.helpers import normal, python, top_scores
@@ -16,7 +17,7 @@ from tests.helpers import normal, python, top_scores
 NO_TENSORFLOW = """
 import sys, bcn_keras
 sys.modules["tensorflow"] = sys.modules["keras"] = None
-from bcn_keras.features import engines
+from bcn_keras.features import engine as engines
 engines.WORTH_CONVERTING = 0
 print(bcn_keras.open_run(sys.argv[1]).predict(sys.argv[2])[0].score)
 """
@@ -42,7 +43,7 @@ def transformer(depth=2, **options):
 def test_blocks_match_keras_and_int8_rounds_each_token_on_its_own(options):
     model, tokens = transformer(**options), 128 + 50 * normal(3, 5, 64)
     expected = model(tokens)["tokens"].numpy()
-    exact, rounded = (engines.converted("", lambda: model, int8) for int8 in (False, True))
+    exact, rounded = (engines._converted("", lambda: model, int8) for int8 in (False, True))
     np.testing.assert_allclose([x["tokens"] for x in exact(tokens)], expected, atol=2e-5)
     error = np.linalg.norm([x["tokens"] for x in rounded(tokens)] - expected)
     assert 1e-4 < error / np.linalg.norm(expected) < 0.02
@@ -51,10 +52,10 @@ def test_blocks_match_keras_and_int8_rounds_each_token_on_its_own(options):
 @pytest.mark.usefixtures("_any_size")
 def test_weights_that_still_load_but_are_damaged_are_made_again(empty_cache):
     model, tokens = transformer(), 128 + 50 * normal(1, 5, 64)
-    [expected] = engines.converted("", lambda: model, False)(tokens)
+    [expected] = engines._converted("", lambda: model, False)(tokens)
     [file] = empty_cache.glob("engines/*/weights")
     file.write_bytes(bytes(40_000) + file.read_bytes()[40_000:])
-    [outputs] = engines.converted("", lambda: model, False)(tokens)
+    [outputs] = engines._converted("", lambda: model, False)(tokens)
     np.testing.assert_array_equal(outputs["tokens"], expected["tokens"])
 
 
@@ -64,29 +65,28 @@ def test_a_run_answers_alike_and_then_without_tensorflow(train, finished_run, ph
     assert list(tmp_path.glob("cache/engines/*/model.onnx"))
     np.testing.assert_allclose(top_scores(run.folder), top_scores(finished_run), atol=1e-4)
     answers = run.predict(photos / "test")
-    assert isinstance(run.engine("float32"), engines.OnnxEngine)
+    assert isinstance(run.engine, engines.OnnxEngine)
     np.testing.assert_allclose([a.score for a in answers], top_scores(run.folder), atol=1e-4)
     printed = python("-c", NO_TENSORFLOW, run.folder, answers[0].path)
     assert float(printed.stdout) == pytest.approx(answers[0].score)
 
 
 @pytest.mark.usefixtures("_any_size")
-def test_the_cache_mends_itself_and_keeps_the_last_used(empty_cache, monkeypatch):
-    monkeypatch.setattr(engines, "KEPT", 2)
+def test_a_model_is_converted_once_and_again_when_its_graph_is_cut(empty_cache):
     model, made = transformer(1), []
-    for name in "aabacab":
-        assert engines.converted(name, lambda name=name: made.append(name) or model, False)
-    assert "".join(made) == "abcb"
+    for name in "aab":
+        assert engines.open_engine(name, lambda name=name: made.append(name) or model)
+    assert "".join(made) == "ab"
     for graph in empty_cache.glob("engines/*/model.onnx"):
         graph.write_bytes(graph.read_bytes()[:99])
-    assert engines.converted("b", lambda: model, False)
+    assert isinstance(engines.open_engine("b", lambda: model), engines.OnnxEngine)
 
 
 @pytest.mark.usefixtures("_any_size")
 def test_a_conversion_that_changes_the_answers_is_not_used(monkeypatch, empty_cache):
     other = onnx_graph.to_onnx(transformer(1))
     monkeypatch.setattr(onnx_graph, "to_onnx", lambda *_: other)
-    assert engines.converted("", transformer, False) is None
+    assert engines._converted("", functools.cache(transformer), False) is None
     assert not list(empty_cache.glob("engines/*"))
 
 
@@ -113,8 +113,6 @@ def test_the_batch_is_halved_until_it_fits_and_no_row_is_lost():
     expected = model(tokens)["tokens"]
     rows = with_room_for(5, KerasEngine(model))(tokens)
     np.testing.assert_allclose([row["tokens"] for row in rows], expected, atol=1e-5)
-    batches = with_room_for(5, Inference(None))(array_feed({"x": tokens}))
-    np.testing.assert_array_equal(joined(batches)["x"], tokens)
     with pytest.raises(bcn_keras.UserError, match="--image_size"):
         list(with_room_for(0, KerasEngine(model))(tokens))
 

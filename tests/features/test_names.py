@@ -2,8 +2,8 @@ import dataclasses
 
 import pytest
 
-from bcn_keras.backbones import describe
 from bcn_keras.features.names import caption, class_vectors
+from bcn_keras.models.backbones import describe
 
 
 @pytest.mark.parametrize(
@@ -32,6 +32,6 @@ def test_a_damaged_vector_is_made_again(tiny_siglip, empty_cache):
     spec = describe(tiny_siglip)
     spec = dataclasses.replace(spec, weights=dataclasses.replace(spec.weights, revision="1"))
     expected = class_vectors(spec, ["red"])
-    [file] = empty_cache.glob("names/*")
+    [file] = empty_cache.glob("names/*/*")
     file.write_bytes(bytes(8) + file.read_bytes()[8:])
     assert class_vectors(spec, ["red"]) == pytest.approx(expected)

@@ -14,8 +14,7 @@ import tensorflow as tf
 import bcn_keras
 from bcn_keras import layers, losses
 from bcn_keras.cli.reference import COMMANDS
-from bcn_keras.options import choices, value_type
-from bcn_keras.runs.judge import Prediction
+from bcn_keras.inference.decision import Prediction
 
 
 def signature(name, function):
@@ -39,9 +38,9 @@ def python_surface():
 
 def flag_surface():
     for command, settings in COMMANDS.items():
-        for field in settings.flags():
-            kind = "|".join(choices(field)) or value_type(field).__name__
-            yield f"{command} --{field.name}: {kind} = {field.default!r}"
+        for name, flag in sorted(settings.flags().items()):
+            kind = "|".join(flag.choices) or flag.kind.__name__
+            yield f"{command} --{name}: {kind} = {flag.default!r}"
 
 
 def serving_surface(version):

@@ -21,11 +21,11 @@ from PIL import Image
 
 import bcn_keras
 from bcn_keras.cli import flags
-from bcn_keras.data.dataset import Dataset, Record
-from bcn_keras.data.identity import identified
-from bcn_keras.pipeline import training
-from bcn_keras.recipe.settings import TrainSettings
-from bcn_keras.runs.migrate import comparable, own_pictures
+from bcn_keras.dataset.identity import identified
+from bcn_keras.dataset.table import Dataset, Record
+from bcn_keras.inference.migrate import comparable
+from bcn_keras.training import job
+from bcn_keras.training.options import TrainOptions
 from tests.helpers import draw, normal, python, read_csv, read_json
 
 STORED = Path(__file__).absolute().with_name("format_1")
@@ -56,9 +56,7 @@ def test_a_finished_run_predicts_and_evaluates_as_it_did(answers):
 
 def test_a_stopped_run_resumes_to_the_same_answers(answers, caplog):
     with caplog.at_level("INFO", "bcn_keras"):
-        training.train(
-            flags.parse(TrainSettings, ["--flagfile=stopped.flags", "--workdir=stopped"])
-        )
+        job.train(flags.parse(TrainOptions, ["--flagfile=stopped.flags", "--workdir=stopped"]))
     assert "Going on from the checkpoint at step 3" in caplog.text
     assert_answers("stopped", answers["stopped"])
 
@@ -72,7 +70,7 @@ def test_a_users_model_of_every_layer_opens(answers):
 
 
 def test_a_released_flagfile_trains_the_model_that_it_named(answers):
-    given = flags.parse(TrainSettings, ["--flagfile=finished/run.flags"])
+    given = flags.parse(TrainOptions, ["--flagfile=finished/run.flags"])
     bcn_keras.fit(**given | {"data": "photos", "backbone": "backbone", "workdir": "again"})
     assert_answers("again", answers["finished"])
 
@@ -92,7 +90,7 @@ def test_a_finished_run_leaves_novel_empty_and_joins_the_loop(answers, caplog):
     assert {(row["novel"], row["unsure"]) for row in read_csv(Path("out.csv"))} == {("", "true")}
     assert "kept no held-out answers" in caplog.text
     served = tf.saved_model.load(run.export()).signatures["serving_default"]
-    assert served.structured_outputs.keys() == {"labels", "scores", "unsure", "valid"}
+    assert served.structured_outputs.keys() == {"labels", "scores", "unsure", "valid", "note"}
     assert run.review(draw(Path("new/gold/0.png"), (230, 200, 0))).exists()
     shutil.copytree("new", "photos/train", dirs_exist_ok=True)
     more = bcn_keras.fit("photos", "more", add_to="finished")
@@ -108,7 +106,7 @@ def test_a_run_of_format_2_gives_all_its_answers(answers):
         ):
             given = answer.label, answer.score, answer.unsure, answer.novel, answer.parent
             assert list(given) == pytest.approx(stored, abs=1e-3)
-    assert own_pictures(run).counts().tolist() == run.record.class_counts
+    assert run.dataset().counts().tolist() == run.record.class_counts
 
 
 def test_a_run_of_format_1_knows_its_pictures_by_its_fingerprint(answers):
@@ -125,7 +123,7 @@ def test_a_run_of_format_2_keeps_its_labels_when_its_pictures_come_again(answers
     expected = {(x["path"].removeprefix("/project/"), x["label"], x["split"]) for x in stored}
     shutil.copy("photos/train/blue/1.png", draw(Path("red/new.png")).with_name("blue.png"))
     run = bcn_keras.fit("red", "third", add_to="second")
-    now = {(os.path.relpath(x.path), x.label, x.split) for x in own_pictures(run).records()}
+    now = {(os.path.relpath(x.path), x.label, x.split) for x in run.dataset().records()}
     assert now == expected | {("red/new.png", "red", "train")}
     assert run.record.format_version == 3
 
@@ -136,10 +134,10 @@ def test_a_run_of_format_2_gets_its_discards_back_but_takes_no_namesakes(answers
     record["flags"]["corrections"] = str(file)
     (run / "run.json").write_text(json.dumps(record))
     file.write_text("path,label,action\n/project/photos/train/blue/3.png,,discard\n")
-    table = own_pictures(bcn_keras.open_run(run))
+    table = bcn_keras.open_run(run).dataset()
     assert table.paths[table.labels < 0].tolist() == [os.path.abspath("photos/train/blue/3.png")]
     draw(Path("photos/train/red/0.png"))
-    assert not len(own_pictures(bcn_keras.open_run(run)).usable())
+    assert not len(bcn_keras.open_run(run).dataset().usable())
 
 
 def test_an_old_job_is_the_same_job_though_its_boxes_had_other_digests(answers):
@@ -158,15 +156,18 @@ def test_a_run_of_format_3_keeps_its_decisions_and_knows_its_twins(answers):
     with Image.open("photos/train/red/0.png") as picture:
         picture.save("photos/test/red/again.bmp")
     assert run.evaluate("photos")["left_out"]["seen_in_training"] == 1
-    table = own_pictures(bcn_keras.fit("photos/train", "fourth", add_to="third")).records()
+    table = bcn_keras.fit("photos/train", "fourth", add_to="third").dataset().records()
     decided = {os.path.relpath(x.path): x.label for x in table if x.labelled_by == "review"}
     assert decided == {"photos/train/blue/0.png": "", "photos/train/blue/1.png": "green"}
 
 
-def test_a_job_that_began_on_whole_pictures_is_still_that_job(answers, caplog):
+def test_a_job_that_began_on_whole_pictures_is_that_job_without_its_boxes(answers, caplog):
     rows = (f"{x},{x.parent.name},{x.parts[1]},0 0 2 2" for x in Path("photos").glob("*/*/*.png"))
     Path("boxes.csv").write_text("\n".join(["path,label,split,box", *rows]))
-    given = flags.parse(TrainSettings, ["--flagfile=finished/run.flags", "--workdir=finished"])
+    given = flags.parse(TrainOptions, ["--flagfile=finished/run.flags", "--workdir=finished"])
+    given |= {"data": "boxes.csv", "backbone": "backbone"}
+    with pytest.raises(bcn_keras.UserError, match="pictures, labels or splits have changed"):
+        job.train(given)
     with caplog.at_level("INFO", "bcn_keras"):
-        training.train(given | {"data": "boxes.csv", "backbone": "backbone"})
+        job.train(given | {"boxes": False})
     assert "already finished" in caplog.text

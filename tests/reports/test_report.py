@@ -5,19 +5,30 @@ from itertools import permutations
 
 import numpy as np
 
-from bcn_keras.data.dataset import Dataset, Record
-from bcn_keras.metrics.ranking import Ranking
-from bcn_keras.metrics.scores import Scored, Vocabulary
+import bcn_keras
+from bcn_keras.dataset.table import Dataset, Record
+from bcn_keras.images.framing import PictureSpec
+from bcn_keras.inference.decision import Answers
+from bcn_keras.inference.record import RunRecord
+from bcn_keras.inference.run import StoredRun
 from bcn_keras.models.classifier import Classifier
-from bcn_keras.models.settings import ModelSettings
-from bcn_keras.reports import advice, confusion
-from bcn_keras.reports.page import render
-from bcn_keras.runs.record import RunRecord
-from bcn_keras.runs.run import Run
+from bcn_keras.models.heads import Average
+from bcn_keras.reports import advice
+from bcn_keras.reports.mistakes import confusion_matrix
+from bcn_keras.reports.report import render
+from bcn_keras.reports.scores import Scored
 from tests.browsing import select, texts
 from tests.helpers import COLOURS, draw, read_json
 
 NAMES = ["</script><script>document.title=1</script>", "=1+1", "$x$ Ému " + "w" * 80]
+
+
+def scored_as(pictures, classes, scores, counts, **fields):
+    flags = {"group_thresholds": "10,100"} | fields.pop("flags", {})
+    record = RunRecord({}, flags, "", list(pictures.class_names), list(counts), **fields)
+    no = np.zeros(len(pictures), bool)
+    answers = Answers(np.array(classes)[:, None], scores[:, None], scores < 0.5, no, no, no)
+    return Scored("test", pictures, answers, record, record.decision(None, None))
 
 
 def column(browser, number):
@@ -70,14 +81,13 @@ def test_at_inaturalists_size_it_stays_small(browser, finished_run, photos, tmp_
     rng, names = np.random.default_rng(0), [f"Genus species {i:04d}" for i in range(8142)]
     index = Dataset.from_records(Record(f"{photos}/test/red/0.jpg", name) for name in 3 * names)
     classes = np.where(rng.random(len(index)) < 0.6, index.labels, rng.permutation(index.labels))
-    ranking = Ranking(classes[:, None], rng.random((len(index), 1)))
-    counts, tiny = rng.integers(2, 1000, 8142), Run.open(finished_run)
+    counts, tiny = rng.integers(2, 1000, 8142).tolist(), bcn_keras.open_run(finished_run)
     backbone = Classifier.from_model(tiny.model).backbone
-    model = Classifier.build(backbone, ModelSettings(), 8142).as_model()
-    record = RunRecord({}, tiny.record.flags, "", names, counts.tolist(), class_norms=[1.0] * 8142)
-
-    scored = Scored("test", index, ranking, Vocabulary(names, counts, [10, 100]), 0.5)
-    (page := tmp_path / "report.html").write_text(render(Run(model, record), scored))
+    model = Classifier.build(backbone, Average(), 8142).as_model()
+    fields = {"flags": tiny.record.flags, "class_norms": [1.0] * 8142}
+    scored = scored_as(index, classes, rng.random(len(index)), counts, **fields)
+    run = StoredRun(tmp_path, scored.record, scored.decision, model)
+    (page := tmp_path / "report.html").write_text(render(run, scored))
     assert page.stat().st_size < 3_000_000
     browser.get(page.as_uri())
     assert len(texts(browser, "#matrix .truth")) == 300
@@ -92,10 +102,7 @@ def test_at_inaturalists_size_it_stays_small(browser, finished_run, photos, tmp_
 def test_the_advice_comes_from_the_runs_own_figures():
     labels, answers = "aaaabbbbcccc", "aaaabbaacccb"
     index = Dataset.from_records(Record(f"{row:02d}", name) for row, name in enumerate(labels))
-    ranking = Ranking(np.array([["abc".index(name)] for name in answers]), np.ones((12, 1)))
-    scored = Scored(
-        "test", index, ranking, Vocabulary("abc", np.array([50, 20, 3]), [10, 100]), 0.5
-    )
+    scored = scored_as(index, list(map("abc".index, answers)), np.ones(12), [50, 20, 3])
     doubt = {"path": "in/7.jpg", "label": "a", "answer": "b"}
     lessons = {"labels_checked": 73, "doubted_labels": [doubt], "errors_after_doubling": 0.6}
     more, pairs, doubts, headline = advice.sentences(
@@ -111,8 +118,8 @@ def test_the_advice_comes_from_the_runs_own_figures():
 def test_the_matrix_puts_look_alikes_side_by_side():
     labels, answers = "aabbccddee", "adbecceaeb"
     index = Dataset.from_records(Record(f"{row:02d}", name) for row, name in enumerate(labels))
-    ranking = Ranking(np.array([["abcde".index(name)] for name in answers]), np.ones((10, 1)))
-    shown = confusion.matrix(Scored("test", index, ranking, Vocabulary("abcde", np.ones(5), []), 0))
+    scored = scored_as(index, list(map("abcde".index, answers)), np.ones(10), [1] * 5)
+    shown = confusion_matrix(scored, PictureSpec())
     order = "".join(shown["names"])
     assert ({*order[:2]}, {*order[2:4]}) in permutations([{*"ad"}, {*"be"}])
     counted = {order[row] + order[column]: count for row, column, count, _ in shown["cells"]}

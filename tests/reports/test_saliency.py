@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 import bcn_keras
-from bcn_keras import backbones
-from bcn_keras.backbones.spec import BackboneSpec, Rescaling
 from bcn_keras.errors import UserError
+from bcn_keras.models import backbones
+from bcn_keras.models.backbones.spec import BackboneSpec, Rescaling
 from bcn_keras.reports.saliency import Saliency
 from tests.helpers import COLOURS, draw
 

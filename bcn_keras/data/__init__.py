@@ -1,1 +1,0 @@
-"""From a source of pictures to one dataset, and from the dataset to batches."""

@@ -1,0 +1,85 @@
+"""`--corrections`: files of what a person decided in the review."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from bcn_keras.dataset.identity import followed, identified
+from bcn_keras.dataset.lists.box_columns import find_box_columns
+from bcn_keras.dataset.lists.paths import Locator, paths_in, picture_folder
+from bcn_keras.dataset.lists.table import find_table, named_columns
+from bcn_keras.dataset.table import Record
+from bcn_keras.errors import UserError
+from bcn_keras.spreadsheets import as_read
+
+COLUMNS: dict[str, str | None] = {"path": None, "label": None}
+
+
+def files_in(flag: str) -> list[Path]:
+    return [Path(path).absolute() for path in paths_in(flag)]
+
+
+def read_corrections(
+    files: Sequence[Path], image_root: str | None, spelt: Callable[[str], str]
+) -> list[Record]:
+    """One identified record for each picture, with no label for a discard. A later file wins."""
+    return list({x.key: x for file in files for x in _read(file, image_root, spelt)}.values())
+
+
+def _read(file: Path, image_root: str | None, spelt: Callable[[str], str]) -> list[Record]:
+    if not file.is_file():
+        raise UserError(f"--corrections={file} is not a file. Give the CSV that review.html saves.")
+    folder = picture_folder(image_root, file.parent)
+    # A few rows prove no rule, and a label on a namesake would last.
+    locator = Locator(folder, may_shorten=bool(image_root))
+    lines = dict(_rows(file, locator))
+    unproven = [each.path for each in lines.values() if not each.digest]
+    found = dict(zip(unproven, locator.locate(file, unproven, [None] * len(unproven)), strict=True))
+    records = [
+        each._replace(
+            path=found.get(each.path) or os.path.join(folder, each.path.replace("\\", "/")),
+            label=each.label and spelt(each.label),
+        )
+        for each in lines.values()
+    ]
+    records = identified(followed(records, [folder, Path.cwd()]))
+    decided: dict[str, tuple[int, Record]] = {}
+    for line, record in zip(lines, records, strict=True):
+        first, earlier = decided.setdefault(record.key, (line, record))
+        if earlier.label != record.label:
+            raise UserError(
+                f"{file}: lines {first} and {line} disagree about {record.path}, or a copy of it. "
+                "Keep one."
+            )
+    return [record for _, record in decided.values()]
+
+
+def _rows(file: Path, locator: Locator) -> Iterator[tuple[int, Record]]:
+    table = find_table(file, COLUMNS, locator)
+    roles = named_columns(table.header, COLUMNS | {"action": "action", "digest": "digest"})
+    if not COLUMNS.keys() <= roles.keys():
+        raise UserError(f"{file} needs a header with the columns path and label.")
+    boxes = find_box_columns(table)
+    columns = (
+        table.column(roles[name]) if name in roles else [""] * len(table.rows)
+        for name in ("path", "label", "action", "digest")
+    )
+    for row, path, label, action, digest in zip(table.rows, *columns, strict=True):
+        where, is_discarded = f"{file}, line {row[0]}", action.lower() == "discard"
+        if action.lower() not in ("", "keep", "discard"):
+            raise UserError(f"{where}: the action is {action!r}. It must be keep or discard.")
+        if "\n" in path + label:
+            raise UserError(f"{where}: a path or label spans several lines. Remove the line break.")
+        if not (path and (label or is_discarded)):
+            raise UserError(
+                f"{where}: the {'label' if path else 'path'} is empty. Fill it in, remove the "
+                "line, or write discard in a column named action."
+            )
+        if not re.fullmatch("([0-9a-f]{32})?", digest.lower()):
+            raise UserError(
+                f"{where}: the digest {digest!r} is not as the review saved it. Empty it."
+            )
+        label = "" if is_discarded else as_read(label)
+        record = Record(as_read(path), label, box=boxes.box(row), digest=digest.lower())
+        yield row[0], record._replace(labelled_by="review")

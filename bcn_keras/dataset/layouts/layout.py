@@ -1,0 +1,68 @@
+"""What every layout's reader takes and gives."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bcn_keras.dataset.lists.paths import Locator, picture_folder
+from bcn_keras.dataset.lists.text import read_json
+from bcn_keras.dataset.options import DataOptions
+from bcn_keras.dataset.table import Record
+from bcn_keras.dataset.walk import find_files
+
+OnConflict = Callable[[Record, str], None]
+
+TABLE_FLAGS = (
+    *("path_column", "label_column", "split_column", "group_column"),
+    *("parent_columns", "image_root"),
+)
+LAYOUT_FLAGS = (*TABLE_FLAGS, "class_depth", "fold")
+
+
+class Reading(NamedTuple):
+    """The pictures, and the layout in words that can follow "as".
+
+    `flags` are those of `LAYOUT_FLAGS` that this layout reads.
+    """
+
+    layout: str
+    records: list[Record]
+    flags: tuple[str, ...] = ()
+    labels_are_guessed: bool = False
+
+
+@dataclass
+class Location:
+    """A file or folder to read. What several layouts look at is loaded once.
+
+    Attributes:
+        path: The file or folder.
+        options: The user's flags.
+        on_conflict: Takes the rows that give a picture a second label or split.
+        locator: Finds the pictures that a file lists.
+        split: Of the rows that name none, where the file's own name or place gives one.
+        found_in: The folder that the user gave, if the file was found in it.
+    """
+
+    path: Path
+    options: DataOptions
+    on_conflict: OnConflict | None
+    locator: Locator
+    split: str | None = None
+    found_in: Path | None = None
+
+    @classmethod
+    def of(cls, path: Path, options: DataOptions, on_conflict: OnConflict | None) -> "Location":
+        folder = picture_folder(options.image_root, path if path.is_dir() else path.parent)
+        return cls(path, options, on_conflict, Locator(folder))
+
+    @functools.cached_property
+    def files(self) -> list[Path]:
+        return list(find_files(self.path))
+
+    @functools.cached_property
+    def document(self) -> Any:
+        """The contents of a JSON file, and `None` for any other."""
+        return read_json(self.path) if self.path.suffix.lower() == ".json" else None

@@ -1,0 +1,1 @@
+"""Users' files that list pictures: their text, rows, columns and paths."""

@@ -1,0 +1,110 @@
+"""What the name of a folder, a file or a split says."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection
+
+from bcn_keras.dataset.table import SPLIT_NAMES, class_name
+from bcn_keras.errors import UserError
+
+SPLIT_WORDS = {
+    **SPLIT_NAMES,
+    "trn": "train",
+    **dict.fromkeys(("eval", "evaluation", "validate"), "val"),
+    **dict.fromkeys(("tst", "holdout"), "test"),
+}
+CONTAINERS = "images?|imgs?|pictures?|pics?|photos?|jpe?gs?|pngs?|jpegimages|files|frames|dcim|data"
+# Beside a split's word these say nothing: training_set, TestData, train_mini.
+FILLERS = f"{CONTAINERS}|set|dataset|split|dir|folder|labels?|list|mini|public|private"
+SERIES = (
+    "day|week|visit|session|batch|part|run|trip|shoot|take|roll|site|cam|camera|seq|sequence|"
+    "burst|video|clip|folder|set|shard|chunk|plate|slide|patient|subject|specimen|individual"
+)
+STORAGE = re.compile(
+    rf"({CONTAINERS})([ _-]?\d+)?|(.*[ _-])?({SERIES})[ _-]?\d+"
+    r"|(19|20)\d\d([_.-]?)[01]\d\6[0-3]\d([ _t-].*)?"  # A date.
+    r"|\d{3}(canon|nikon|apple|media|msdcf|olymp|gopro|_pana|_fuji|recnx|ek113)",  # A camera's own.
+    re.IGNORECASE,
+)
+
+
+def is_container(name: str) -> bool:
+    return bool(re.fullmatch(CONTAINERS, name, re.IGNORECASE))
+
+
+def is_storage(name: str) -> bool:
+    """Whether a folder says where or when pictures were stored, and not what they show."""
+    return bool(STORAGE.fullmatch(name))
+
+
+@functools.lru_cache(4096)
+def _split_and_rest(name: str) -> tuple[str | None, tuple[str, ...]]:
+    """For seg_train, "train" and ("seg",)."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    words = [
+        re.sub(rf"^(?:{FILLERS})?({'|'.join(SPLIT_WORDS)})(?:{FILLERS})?$", r"\1", word)
+        for word in re.findall(r"[^\W\d_]+", spaced)
+    ]
+    splits = {SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS}
+    if splits == {"train", "val"}:
+        splits = {"train"}
+    if splits == {"test"} and "public" in spaced:  # Beside a private one, it is for validation.
+        splits = {"val"}
+    rest = tuple(w for w in words if w not in SPLIT_WORDS and not re.fullmatch(FILLERS, w))
+    return (splits.pop() if len(splits) == 1 else None), rest
+
+
+def split_of(name: str) -> str | None:
+    """The split that a name can mean by itself: train, val, test or none."""
+    split, rest = _split_and_rest(name)
+    return None if rest else split
+
+
+def splits_among(names: Collection[str]) -> dict[str, str]:
+    """Those of some neighbours that name splits.
+
+    seg_train does beside seg_test, and freight_train does not beside test_tube. Beside a plain
+    train, train_2 may be a copy, and is none.
+    """
+    plain = {name: SPLIT_NAMES[name.lower()] for name in names if name.lower() in SPLIT_NAMES}
+    parsed = [
+        (name, split, rest) for name in names for split, rest in [_split_and_rest(name)] if split
+    ]
+    return plain | {
+        name: split
+        for name, split, rest in parsed
+        if split not in plain.values()
+        and (not rest or any(rest == same and split != other for _, other, same in parsed))
+    }
+
+
+def look_like_splits(names: Collection[str]) -> bool:
+    """Whether at least half of these would-be classes are splits, of more than one kind."""
+    splits = splits_among(names)
+    return len(set(splits.values())) > 1 and 2 * len(splits) >= len(names)
+
+
+def split_on_the_way(folders: Collection[str]) -> str | None:
+    """The split that the outermost of a path's folders names."""
+    return next(filter(None, map(split_of, folders)), None)
+
+
+def speller(known: Collection[str]) -> Callable[[str], str]:
+    """Gives a label as the known classes spell it, whatever its case, spaces and leading zeros."""
+
+    def folded(name: str) -> str:
+        return re.sub(r"^0+(?=\d+$)", "", " ".join(name.casefold().split()))
+
+    exact, spellings = {*known}, defaultdict(list)
+    for name in known:
+        spellings[folded(name)].append(name)
+
+    def spelt(written: str) -> str:
+        name = class_name(written)
+        fits = [name] if name in exact else spellings.setdefault(folded(name), [name])
+        if len(fits) > 1:
+            raise UserError(f"The label {name!r} could mean {' or '.join(fits)}. Spell it as one.")
+        return fits[0]
+
+    return spelt

@@ -1,0 +1,142 @@
+"""From `--data` to a `Dataset`: the choice among the layouts' readers."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from bcn_keras.console import log, some
+from bcn_keras.dataset.layouts import (
+    coco,
+    folders,
+    label_files,
+    label_studio,
+    manifest,
+    packed,
+    tfds,
+)
+from bcn_keras.dataset.layouts.benchmarks import BENCHMARKS, Benchmark
+from bcn_keras.dataset.layouts.layout import LAYOUT_FLAGS, Location, OnConflict, Reading
+from bcn_keras.dataset.names import look_like_splits
+from bcn_keras.dataset.options import DataOptions
+from bcn_keras.dataset.table import Dataset, Record, rows_by_class
+from bcn_keras.errors import UserError
+from bcn_keras.files import printable
+
+# The first reader that gives a reading wins. Each gives `None` for what is not its layout.
+LAYOUTS: dict[str, tuple[Callable[[Location], Reading | None], ...]] = {
+    "file": (coco.read, label_studio.read, manifest.read),
+    "folder": (
+        *(benchmark.read for benchmark in BENCHMARKS),
+        lambda location: label_files.read(location, _read),
+        folders.read,
+    ),
+}
+CLASSES_SHOWN = 8
+
+
+class NotDownloadedError(UserError):
+    """A benchmark is missing from the place where its recipe looks."""
+
+    def __init__(self, benchmark: Benchmark, path: Path) -> None:
+        super().__init__(
+            f"{benchmark.name} is not in {path}. Download {benchmark.download}, and unpack them "
+            "there. If you have it elsewhere, give --data=FOLDER."
+        )
+        self.benchmark = benchmark
+
+
+def read_dataset(options: DataOptions, on_conflict: OnConflict | None = None) -> Dataset:
+    """Lists the pictures of `options.data`, without opening any, and says how it read them."""
+    reading = _read_data(options, on_conflict)
+    dataset, layout = Dataset.from_records(reading.records), reading.layout
+    if look_like_splits(dataset.class_names) and not (options.label_column or options.class_depth):
+        raise UserError(
+            f"--data={options.data}, read as {layout}, has the classes "
+            f"{some(dataset.class_names)}, which look like splits. Put a folder for each class "
+            "inside them, or give a CSV file of paths and labels. If they are the classes, say so "
+            "with --class_depth for folders or --label_column for a file."
+        )
+    if options.imbalance_ratio > 1 and dataset.counts().any():
+        dataset = cut_long_tail(dataset, options.imbalance_ratio, options.imbalance_seed)
+        layout += ", cut to a long tail"
+    log.info("%s", printable(f"Read {options.data} as {layout}.\n{_summary(dataset)}"))
+    given = [name for name in LAYOUT_FLAGS if getattr(options, name) != getattr(DataOptions, name)]
+    if idle := [f"--{name}" for name in given if name not in reading.flags]:
+        log.warning("No effect on data in this layout: %s.", ", ".join(idle))
+    return dataset
+
+
+def _summary(dataset: Dataset) -> str:
+    counts = dataset.counts() if dataset.counts().any() else np.bincount(dataset.labels)
+    classes = [f"{name} ({n:,})" for name, n in zip(dataset.class_names, counts, strict=True)]
+    return f"{dataset.describe()}\nClasses: {some(classes, CLASSES_SHOWN)}."
+
+
+def _read_data(options: DataOptions, on_conflict: OnConflict | None) -> Reading:
+    if not options.data:
+        raise UserError("--data is missing. Give it a folder of class folders, or a CSV file.")
+    if options.data.startswith(tfds.PREFIX):
+        records = tfds.read_tfds(options.data.removeprefix(tfds.PREFIX))
+        return Reading("a set of TensorFlow Datasets", records)
+    path = Path(options.data).expanduser().absolute()
+    if not packed.is_packed(path):
+        return _read(Location.of(path, options, on_conflict))
+    folder = packed.unpack(path)
+    reading = _read(Location.of(folder, options, on_conflict))
+    records = [
+        each._replace(archive=(str(path), os.path.relpath(each.path, folder)))
+        if Path(each.path).is_relative_to(folder)
+        else each
+        for each in reading.records
+    ]
+    return reading._replace(records=records)
+
+
+def unpacked(records: Sequence[Record]) -> list[Record]:
+    """With the pictures of archives in the cache again, for as long as the archives are there."""
+    folders = {}
+    for source in {each.archive[0] for each in records if each.archive}:
+        if source.startswith(tfds.PREFIX):
+            folders[source] = Path(tfds.read_tfds(source.removeprefix(tfds.PREFIX))[0].path).parent
+        elif os.path.isfile(source):
+            folders[source] = packed.unpack(Path(source))
+    return [
+        each._replace(path=str(folders[each.archive[0]] / each.archive[1]))
+        if each.archive and each.archive[0] in folders
+        else each
+        for each in records
+    ]
+
+
+def _read(location: Location) -> Reading:
+    path = location.path
+    for read in LAYOUTS["file"] if path.is_file() else LAYOUTS["folder"] if path.is_dir() else ():
+        if (reading := read(location)) and reading.records:
+            return reading
+    for benchmark in BENCHMARKS:
+        if path.parts[-2:] == ("data", benchmark.folder):
+            raise NotDownloadedError(benchmark, path)
+    problem = "holds no class folders with pictures" if path.is_dir() else "does not exist"
+    raise UserError(
+        f"--data={location.options.data} {problem}. Give a folder with one subfolder of pictures "
+        "for each class, or a CSV file."
+    )
+
+
+def cut_long_tail(dataset: Dataset, ratio: float, seed: int) -> Dataset:
+    """Thins the training split, and leaves the other splits whole.
+
+    Classes are ranked by size, ties at random. Rank i of C keeps at most
+    N_max · ratio^(-i / (C - 1)) pictures, and at least one.
+    """
+    rng = np.random.default_rng(seed)
+    train = np.flatnonzero(dataset.splits == "train")
+    classes = rows_by_class(dataset.labels[train])
+    ranked = sorted((classes[i] for i in rng.permutation(len(classes))), key=len, reverse=True)
+    limits = len(ranked[0]) * ratio ** -np.linspace(0, 1, len(ranked))
+    kept = dataset.splits != "train"
+    for rows, limit in zip(ranked, limits, strict=True):
+        kept[train[rng.permutation(rows)[: max(1, round(limit))]]] = True
+    return dataset.take(kept)

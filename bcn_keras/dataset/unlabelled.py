@@ -1,0 +1,133 @@
+"""`--images`, and what a Python caller gives in its place: pictures without labels."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from PIL import Image
+
+from bcn_keras.dataset.layouts import megadetector
+from bcn_keras.dataset.lists.box_columns import find_box_columns
+from bcn_keras.dataset.lists.columns import find_columns
+from bcn_keras.dataset.lists.paths import Locator, paths_in, picture_folder
+from bcn_keras.dataset.lists.table import COLUMN_NAMES, find_table, header_key
+from bcn_keras.dataset.lists.text import read_text
+from bcn_keras.dataset.options import ImagesOptions
+from bcn_keras.dataset.pictures import Picture
+from bcn_keras.dataset.table import Record
+from bcn_keras.dataset.walk import find_files, is_picture_name, name_passed_over
+from bcn_keras.errors import UserError
+
+Images: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Iterable[Any]
+
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".list", ".lst")
+LIST_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".jsonl", ".json")
+
+
+def each_picture(images: Images, is_deep: bool = False) -> Iterator[Picture]:
+    """One by one. A path that names no file stays, and gets its error later.
+
+    `is_deep` says that the run has a `value_range`, by which arrays are then read.
+    """
+    if isinstance(images, str | os.PathLike):
+        path = os.fspath(images)
+        is_list = os.path.isfile(path) and path.lower().endswith(LIST_SUFFIXES)
+        is_many = os.path.isdir(os.path.expanduser(path)) or is_list or "*" in path
+        yield from list_images(ImagesOptions(path)) if is_many else [path]
+    elif isinstance(images, Record | Image.Image | bytes):
+        yield images
+    elif hasattr(images, "shape") and (array := np.asarray(images)).dtype.kind in "uif":
+        yield from (_checked(x, is_deep) for x in (array if array.ndim == 4 else [array]))
+    elif isinstance(images, Iterable):
+        each: Any
+        for each in images:
+            yield from each_picture(each, is_deep)
+    else:
+        raise UserError(
+            f"A picture must be a path, bytes, a PIL picture or an array, "
+            f"not {type(images).__name__}."
+        )
+
+
+def _checked(array: np.ndarray, is_deep: bool) -> np.ndarray:
+    """As bytes, unless it holds a deep picture's samples."""
+    if not (array.size and (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4)))):
+        raise UserError(f"A picture's shape must be (height, width, channels), not {array.shape}.")
+    array = np.atleast_3d(array)
+    if is_deep or array.dtype == np.uint8 or (array.dtype == np.uint16 and array.max() > 255):
+        return array
+    if array.dtype.kind == "f" and array.max() <= 1:
+        array = 255 * array
+    if not (array.min() >= 0 and array.max() < 255.5):
+        raise UserError("A picture's values must run from 0 to 255. Do not normalise them.")
+    return np.rint(array).astype(np.uint8)
+
+
+def list_images(options: ImagesOptions, group_column: str | None = None) -> list[Record]:
+    """In the order given. A name that holds a comma or a star is taken as it is."""
+    if not options.images:
+        raise UserError(
+            "--images is missing. Give it pictures, a folder, or a file that lists them."
+        )
+    named = named_in(options)
+    pictures = [
+        picture for each in named for picture in _pictures_in(Path(each), options, group_column)
+    ]
+    if not pictures:
+        raise UserError(f"--images={options.images} holds no pictures.")
+    if len(named) == 1 and not os.path.exists(named[0]):
+        raise UserError(f"--images={options.images} does not exist.")
+    return pictures
+
+
+def named_in(options: ImagesOptions) -> list[str]:
+    """The files and folders that the flag itself names."""
+    return [match for path in paths_in(options.images) for match in _matches(path)]
+
+
+def _matches(pattern: str) -> list[str]:
+    if os.path.exists(pattern):
+        return [pattern]
+    return sorted(glob.glob(pattern, recursive=True)) or [pattern]
+
+
+def _pictures_in(path: Path, options: ImagesOptions, group_column: str | None) -> list[Record]:
+    if os.path.isdir(path):
+        files = list(find_files(path))
+        name_passed_over(files, path)
+        return [Record(str(file)) for file in files if is_picture_name(file.name)]
+    if os.path.isfile(path) and path.suffix.lower() in LIST_SUFFIXES:
+        locator = Locator(picture_folder(options.image_root, path.parent))
+        listed = _listed(path, options, group_column, locator)
+        found = locator.locate(path, [each.path for each in listed], [None] * len(listed))
+        return [x._replace(path=file) for x, file in zip(listed, found, strict=True)]
+    return [Record(str(path))]
+
+
+def _listed(
+    path: Path, options: ImagesOptions, group_column: str | None, locator: Locator
+) -> list[Record]:
+    """The pictures of a file that has one on each line, a column of them, or detections."""
+    if path.suffix.lower() in TEXT_SUFFIXES:
+        lines = [line.strip() for line in read_text(path).splitlines() if line.strip()]
+        if all(map(is_picture_name, lines)):
+            return list(map(Record, lines))
+    if path.suffix.lower() == ".json" and (
+        found := megadetector.read(path, options.min_confidence)
+    ):
+        return found
+    named = {"path": options.path_column, "group": group_column}
+    table = find_table(path, named, locator)
+    roles, boxes = (
+        find_columns(table, named, locator).roles,
+        find_box_columns(table, options.boxes),
+    )
+    groups = table.column(roles["group"]) if "group" in roles else [""] * len(table.rows)
+    return [
+        Record(cell, box=boxes.box(row), group=group)
+        for cell, group, row in zip(table.column(roles["path"]), groups, table.rows, strict=True)
+        if cell and header_key(cell) not in COLUMN_NAMES["path"].split()
+    ]

@@ -1,1 +1,0 @@
-"""Strategies, and the workers of a job that spans machines."""

@@ -1,0 +1,28 @@
+"""The flags of `export`."""
+
+from typing import Literal
+
+from bcn_keras.errors import UserError
+from bcn_keras.inference.options import RunOptions
+from bcn_keras.options import option
+
+
+class ExportOptions(RunOptions):
+    TITLE = "Export"
+
+    format: Literal["saved_model", "onnx", "litert"] = option(
+        "saved_model", "For TF Serving, for ONNX Runtime, or for phones and small boards."
+    )
+    export_dir: str | None = option(
+        None,
+        "The folder to write. Each SavedModel becomes the next numbered folder in it. Default: "
+        "export/, export_onnx/ or export_litert/ in the run.",
+    )
+    int8: bool = option(False, "Round the weights of onnx or litert to a third of the size.")
+    data: str | None = option(None, "Labelled pictures to try it on. Default: the run's held-out.")
+    force: bool = option(False, "Keep an export that loses over half a point of accuracy.")
+    top_k: int = option(5, "How many labels and scores a SavedModel gives each picture.", 1)
+
+    def __post_init__(self) -> None:
+        if self.int8 and self.format == "saved_model":
+            raise UserError("--int8 needs --format=onnx or --format=litert.")

@@ -1,0 +1,92 @@
+"""ONNX and LiteRT files: framed pixels in, calibrated scores out, with no need of TensorFlow."""
+
+import contextlib
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import keras
+import numpy as np
+import onnxruntime
+import tensorflow as tf
+
+from bcn_keras.errors import UserError
+from bcn_keras.export.verdicts import deciding_model
+from bcn_keras.hardware import cores
+from bcn_keras.inference.run import StoredRun
+from bcn_keras.models.graphs import for_converters, sensitive_kernels
+from bcn_keras.models.onnx_graph import to_onnx
+from bcn_keras.runtime import silenced
+
+MAX_BYTES = 2**31 - 2**24  # Both formats end at 2 GB.
+
+
+class PortableFormat(NamedTuple):
+    """Its `file`, its writer and reader, and the `module` that those need, from a `package`."""
+
+    file: str
+    write: Callable[[StoredRun, Path, bool], None]
+    open: Callable[[Path], Callable[[np.ndarray], np.ndarray]]
+    module: str
+    package: str
+
+
+def write_onnx(run: StoredRun, path: Path, int8: bool) -> None:
+
+    model = to_onnx(_small_enough(run, int8), int8, small=int8)
+    model.graph.output.sort(key=lambda output: output.name == "novel")  # Clients may go by place.
+    path.write_bytes(model.SerializeToString())
+
+
+def open_onnx(path: Path) -> Callable[[np.ndarray], np.ndarray]:
+    """From a batch of pixels to its scores."""
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = cores(), 4
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return lambda pixels: session.run(["scores"], {"pixels": pixels})[0]
+
+
+def write_litert(run: StoredRun, path: Path, int8: bool) -> None:
+    model, module = for_converters(_small_enough(run, int8)), tf.Module()
+    exact = sensitive_kernels(model) if int8 else []
+
+    @tf.function(autograph=False)
+    def forward(pixels: tf.Tensor) -> dict[str, tf.Tensor]:
+        # The converter rounds every constant kernel. One that seems to depend on the input stays.
+        zero = tf.minimum(tf.cast(pixels[0, 0, 0, 0], tf.float32), 0.0)
+        with keras.StatelessScope([(kernel, kernel + zero) for kernel in exact]):
+            return model(pixels, training=False)
+
+    traced = forward.get_concrete_function(tf.TensorSpec(model.input.shape, tf.uint8, "pixels"))
+    module.weights = list(traced.variables)
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([traced], module)
+    # Weights in int8, and each row of a product's input rounded as it comes, on its own scale.
+    converter.optimizations = [tf.lite.Optimize.DEFAULT] if int8 else []
+    with silenced(), contextlib.redirect_stdout(io.StringIO()):
+        path.write_bytes(converter.convert())
+
+
+def open_litert(path: Path) -> Callable[[np.ndarray], np.ndarray]:
+    """From a batch of pixels to its scores."""
+    from ai_edge_litert.interpreter import Interpreter
+
+    with silenced():
+        interpreter = Interpreter(model_content=path.read_bytes(), num_threads=cores())
+        interpreter.allocate_tensors()
+    return lambda pixels: interpreter.get_signature_runner()(pixels=pixels)["scores"]
+
+
+def _small_enough(run: StoredRun, int8: bool) -> keras.Model:
+    if run.model.count_params() * (1 if int8 else 4) > MAX_BYTES:
+        raise UserError("This format ends at 2 GB. Give --int8, or --format=saved_model.")
+    return deciding_model(run, "uint8")
+
+
+FORMATS = {
+    "onnx": PortableFormat("model.onnx", write_onnx, open_onnx, "onnxruntime", "onnxruntime"),
+    "litert": PortableFormat(
+        "model.tflite", write_litert, open_litert, "ai_edge_litert", "ai-edge-litert"
+    ),
+}

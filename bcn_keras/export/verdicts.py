@@ -1,0 +1,39 @@
+"""What every export holds: a run's model with its `Decision`, and `model.json` beside it."""
+
+import keras
+from keras import ops
+
+from bcn_keras.images.framing import contrast
+from bcn_keras.inference.decision import Decision
+from bcn_keras.inference.run import StoredRun
+from bcn_keras.ops import Tensor
+
+DESCRIPTION = "model.json"
+
+
+def deciding_model(run: StoredRun, dtype: str) -> keras.Model:
+    """From framed `pixels` to `Decision.verdicts`."""
+    pixels = keras.Input(run.model.input.shape[1:], dtype=dtype, name="pixels")
+    floats = ops.cast(pixels, "float32")
+    outputs = (
+        run.answering_model()(floats) if run.decision.novelty else {"logits": run.model(floats)}
+    )
+    return keras.Model(pixels, _Verdicts(run.decision)(outputs | {"pixels": floats}))
+
+
+def description(run: StoredRun) -> dict[str, object]:
+    """All that an export's client needs to know."""
+    stored = ("class_names", "temperature", "unsure_below")
+    described = {name: getattr(run.record, name) for name in stored} | run.pictures.values()
+    return described | {"value_range": run.pictures.levels}
+
+
+class _Verdicts(keras.Layer):
+    def __init__(self, decision: Decision) -> None:
+        super().__init__()
+        self.decision = decision
+        self.built = True
+
+    def call(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        outputs = outputs | {"contrast": contrast(outputs["pixels"], ops)}
+        return self.decision.verdicts(self.decision.evidence(outputs, ops), ops)

@@ -1,0 +1,111 @@
+"""What runs a frozen model. This module needs no TensorFlow until a model does.
+
+On a CPU that is ONNX Runtime, which is faster and loads at once. The Keras model is the truth: its
+converted copy lies in the cache, and is checked against it when made.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bcn_keras.batches import Arrays
+from bcn_keras.cache.entries import cache_entry, cached_folder, is_intact, make_room
+from bcn_keras.console import log
+from bcn_keras.errors import first_line
+from bcn_keras.hardware import in_parallel
+from bcn_keras.runtime import Deferred, has_gpu, set_environment
+
+if TYPE_CHECKING:
+    import keras
+
+    from bcn_keras.workers import Workers
+
+# From single pictures' inputs to each one's outputs, in order.
+Engine = Callable[[Iterable[Any]], Iterator[Any]]
+
+keras_engine = Deferred("bcn_keras.features.keras_engine")
+
+
+VERSION = 1  # Rises when the same model would give another graph.
+GRAPH = "model.onnx"
+WORTH_CONVERTING = 10**6  # Weights.
+TOLERANCE = 1e-3  # Of an output's size.
+
+
+def answering_precision(trained_in: str) -> str:
+    """Answers are in float32, as the exports' are, unless the user has asked for int8."""
+    return "int8" if trained_in == "int8" else "float32"
+
+
+def open_engine(
+    identity: object,
+    model: Callable[[], "keras.Model"],
+    precision: str = "float32",
+    workers: "Workers | None" = None,
+) -> Engine:
+    """The fastest engine here for a model from `pixels` to a dict.
+
+    Args:
+        identity: Names the model's graph and weights in the cache.
+        model: Loads it, which a converted copy makes needless.
+        precision: What a transformer's blocks compute in.
+        workers: The devices of a job.
+    """
+    model = functools.cache(model)
+    # ONNX Runtime is installed for one CPU, and has no bfloat16 there.
+    is_plain = not (workers and len(workers.own_replicas) > 1) and precision != "bfloat16"
+    if is_plain and not has_gpu() and (engine := _converted(identity, model, precision == "int8")):
+        return engine
+    return keras_engine.KerasEngine.folded(model(), precision, workers)
+
+
+class OnnxEngine:
+    """Each core takes a picture of its own, so no core waits for another."""
+
+    def __init__(self, graph: Path) -> None:
+        set_environment()
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        self._names = [output.name for output in self._session.get_outputs()]
+
+    def __call__(self, pictures: Iterable[np.ndarray]) -> Iterator[Arrays]:
+        return in_parallel(self._answer, pictures)
+
+    def _answer(self, pixels: np.ndarray) -> Arrays:
+        batches = self._session.run(None, {"pixels": pixels[None].astype(np.float32)})
+        return {name: batch[0] for name, batch in zip(self._names, batches, strict=True)}
+
+
+def _converted(identity: object, model: Callable[[], "keras.Model"], int8: bool) -> Engine | None:
+    """`None` where TensorFlow is better, or the only way."""
+    with contextlib.suppress(Exception):  # One that is missing or damaged is made again.
+        if is_intact(folder := cache_entry("engines", VERSION, identity, int8)):
+            return OnnxEngine(folder / GRAPH)
+    if (weights := model().count_params()) < WORTH_CONVERTING and not int8:
+        return None
+    try:
+        make_room(4 * weights)
+        folder = cache_entry("engines", VERSION, identity, int8)
+        return OnnxEngine(cached_folder(folder, lambda x: _convert(model(), x, int8)) / GRAPH)
+    except Exception as error:  # The cache may be read-only, and a backbone hold any operator.
+        log.info("TensorFlow runs this model, since it was not converted: %s.", first_line(error))
+        return None
+
+
+def _convert(model: "keras.Model", folder: Path, int8: bool) -> None:
+    Deferred("bcn_keras.models.onnx_graph").save_onnx(model, folder / GRAPH, int8)
+    pixels = np.random.default_rng(0).uniform(0, 255, model.input.shape[1:]).astype(np.float32)
+    [outputs] = OnnxEngine(folder / GRAPH)([pixels])
+    if int8:  # Training checks it, on real pictures.
+        return
+    # Twice, since oneDNN can take 100 times as long over a lone picture.
+    for name, (expected, _) in model(np.stack([pixels] * 2), training=False).items():
+        if np.linalg.norm(outputs[name] - expected) > TOLERANCE * np.linalg.norm(expected):
+            raise ValueError(f"its {name} differs")

@@ -1,0 +1,72 @@
+"""The `Engine` on TensorFlow, for one device or all of a machine's."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bcn_keras.batches import each_row, stacked
+from bcn_keras.console import log
+from bcn_keras.errors import UserError
+from bcn_keras.models.graphs import for_inference
+from bcn_keras.runtime import has_gpu
+from bcn_keras.workers import Workers
+
+# On a CPU a larger batch only falls out of the processor's cache.
+CPU_BATCH, GPU_BATCH = 16, 64
+
+
+class KerasEngine:
+    """It traces `model` once. When the device's memory is full, it halves its batch and goes on."""
+
+    def __init__(self, model: keras.Model, workers: Workers | None = None) -> None:
+        self.model, self.workers = model, workers or Workers()
+        self.per_replica = GPU_BATCH if has_gpu() else CPU_BATCH
+        self._replicas = len(self.workers.own_replicas)
+        signature = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape), model.input)
+        self._forward = tf.function(self._graph, [signature], autograph=False)
+
+    @classmethod
+    def folded(cls, model: keras.Model, precision: str, workers: Workers | None) -> Self:
+        with (workers := workers or Workers()).strategy.scope():
+            return cls(for_inference(model, precision), workers)
+
+    def __call__(self, rows: Iterable[Any]) -> Iterator[Any]:
+        rows = iter(rows)
+        while taken := list(itertools.islice(rows, self.per_replica * self._replicas)):
+            # Each replica gets as many, and two or more: see `accompanied`.
+            size = max(math.ceil(len(taken) / self._replicas), min(self.per_replica, 2))
+            batch = stacked(taken + taken[-1:] * (size * self._replicas - len(taken)))
+            if isinstance(batch, dict):
+                batch = {name: batch[name] for name in self.model.input}
+            try:
+                results = self._forward(tf.nest.map_structure(np.float32, batch))
+            except tf.errors.ResourceExhaustedError:
+                self.per_replica = _halved(size)
+                rows = itertools.chain(taken, rows)
+            else:
+                yield from each_row(
+                    tf.nest.map_structure(lambda x: x.numpy()[: len(taken)], results)
+                )
+
+    def _graph(self, batch: Any) -> Any:
+        strategy = self.workers.strategy
+        results = strategy.run(
+            lambda x: self.model(x, training=False), (self.workers.spread(batch),)
+        )
+        parts = strategy.experimental_local_results(results)
+        return tf.nest.map_structure(lambda *each: tf.concat(each, axis=0), *parts)
+
+
+def _halved(batch_size: int) -> int:
+    if batch_size == 1:
+        raise UserError(
+            "The device's memory is too small for one picture. Close other programs that use it, "
+            "or train with a lower --image_size or a smaller --backbone."
+        ) from None
+    log.info("The device's memory is full, so it now takes %d at a time.", batch_size // 2)
+    return batch_size // 2

@@ -1,1 +1,0 @@
-"""Gradient stages: what each trains, its step, and the loop over steps."""

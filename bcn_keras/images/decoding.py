@@ -1,0 +1,139 @@
+"""From a path, a file's bytes, a PIL picture or an array to the picture that a viewer shows."""
+
+import io
+import logging
+import os
+import stat
+import warnings
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import imagecodecs
+import numpy as np
+import pi_heif
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from bcn_keras.errors import first_line
+from bcn_keras.images.boxes import Box, cut_out
+from bcn_keras.images.depth import Decoded, ValueRange, to_8_bits
+from bcn_keras.images.profiles import to_srgb
+from bcn_keras.images.tiff import MAX_PIXELS, read_tiff
+
+Source: TypeAlias = str | bytes | Image.Image | np.ndarray
+
+MAX_FILE_BYTES = 2**30
+JPEG_START, JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+# Bytes that a JPEG decoder takes for pixels if it still lacks some, whichever restart it awaits.
+JPEG_NOISE = b"".join(bytes([*range(7, 255, 5), 0xFF, 0xD0 + n % 8]) for n in range(9))
+CUT_BY_PILLOW = "Pillow keeps only the top 8 bits of a deep colour picture, so give its path"
+
+pi_heif.register_heif_opener()
+# Pillow refuses at twice this setting, and below that only warns.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+logging.getLogger("imagecodecs").setLevel(logging.ERROR)
+
+
+class UnreadableError(Exception):
+    """Says in a few words what is wrong with a picture."""
+
+
+def read_file(path: str) -> bytes:
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):  # To read a pipe would wait for ever.
+            raise UnreadableError("not a regular file")
+        if status.st_size > MAX_FILE_BYTES:
+            raise UnreadableError("over the limit of 1 GB")
+        contents = Path(path).read_bytes()
+    except (OSError, ValueError) as error:
+        raise UnreadableError(getattr(error, "strerror", "not a path").lower()) from None
+    if not contents:
+        raise UnreadableError("empty file")
+    return contents
+
+
+def decode(
+    source: Source, value_range: ValueRange | None = None, box: Box = (), min_side: int = 0
+) -> Decoded:
+    """The first frame as upright 8-bit sRGB, with any transparency laid on a plain ground.
+
+    Args:
+        source: The picture. An array is (height, width, channels).
+        value_range: That of the data set's deep pictures.
+        box: The part to keep.
+        min_side: If set, a JPEG may be decoded at a smaller scale that keeps this many pixels a
+            side. That is faster but moves a model's scores, so no answer is made from it.
+
+    Raises:
+        UnreadableError: With what is wrong.
+    """
+    source = read_file(source) if isinstance(source, str) else source
+    try:
+        picture, extent, note = _eight_bit(source, value_range, 0 if box else min_side)
+        ground = "black" if picture.format == "GIF" else "white"  # As the SavedModel must.
+        picture = to_srgb(ImageOps.exif_transpose(picture))
+        if picture.mode == "RGBA":
+            picture = Image.alpha_composite(Image.new("RGBA", picture.size, ground), picture)
+            picture = picture.convert("RGB")
+        return Decoded(cut_out(picture, box) if box else picture, extent, note)
+    except UnidentifiedImageError:
+        raise UnreadableError("not a picture") from None
+    except Exception as error:  # Each of Pillow's decoders fails in a way of its own.
+        raise UnreadableError(first_line(error)) from None
+
+
+def _eight_bit(
+    source: bytes | Image.Image | np.ndarray, value_range: ValueRange | None, min_side: int
+) -> Decoded:
+    if isinstance(source, np.ndarray):
+        return _from_samples(source, value_range, {})
+    if isinstance(source, Image.Image):
+        is_cut = value_range and source.format in ("PNG", "TIFF") and source.mode in ("RGB", "RGBA")
+        return Decoded(source, note=CUT_BY_PILLOW) if is_cut else _from_pillow(source, value_range)
+    if source.startswith(JPEG_START):
+        return Decoded(_read_jpeg(source, min_side))
+    if tiff := read_tiff(source, value_range):
+        return tiff
+    opened = Image.open(io.BytesIO(source))
+    opened.load()
+    if opened.format == "PNG" and source[24] == 16:  # Pillow keeps only the top byte of colour.
+        return _from_samples(
+            np.atleast_3d(imagecodecs.png_decode(source)), value_range, opened.info
+        )
+    return _from_pillow(opened, value_range)
+
+
+def _from_pillow(picture: Image.Image, value_range: ValueRange | None) -> Decoded:
+    if picture.mode.startswith(("I", "F")):  # Pillow would clip deep grey, and not scale it.
+        return _from_samples(np.asarray(picture)[..., None], value_range, picture.info)
+    return Decoded(picture)
+
+
+def _from_samples(samples: np.ndarray, value_range: ValueRange | None, info: Any) -> Decoded:
+    alpha = samples[..., -1] if samples.shape[-1] in (2, 4) else None
+    colour = samples if alpha is None else samples[..., :-1]
+    decoded = to_8_bits(colour, value_range, alpha, 255 if samples.dtype == np.uint8 else None)
+    decoded.picture.info = {key: info[key] for key in {"exif", "icc_profile"} & {*info}}
+    return decoded
+
+
+def _read_jpeg(contents: bytes, min_side: int) -> Image.Image:
+    """One that lacks only its end marker is whole: what follows it changes no pixel."""
+    try:
+        return _decode_jpeg(contents, min_side)
+    except OSError:
+        body = contents.removesuffix(JPEG_END[:1])
+        endings = (JPEG_END, JPEG_NOISE + JPEG_END)
+        picture, other = (_decode_jpeg(body + end, 0) for end in endings)
+        if picture.tobytes() != other.tobytes():
+            raise
+        return picture
+
+
+def _decode_jpeg(contents: bytes, min_side: int) -> Image.Image:
+    picture = Image.open(io.BytesIO(contents))
+    if min_side:
+        picture.draft(None, (min_side, min_side))
+    picture.load()
+    return picture

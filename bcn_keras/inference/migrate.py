@@ -1,0 +1,197 @@
+"""The door for stored runs: any format in, the newest out. A run's folder is never changed.
+
+No other module knows of an older format. Formats 1 and 2 knew a picture by its path. They stored a
+table only after `--add_to` or `--corrections`, and then without digests, discards or who gave each
+label.
+"""
+
+import contextlib
+import csv
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bcn_keras.console import caveat, in_silence, log
+from bcn_keras.dataset.corrections import files_in, read_corrections
+from bcn_keras.dataset.identity import Move, followed, identified, likely_moves, sort_out
+from bcn_keras.dataset.options import DataOptions
+from bcn_keras.dataset.reading import read_dataset, unpacked
+from bcn_keras.dataset.table import Dataset, Record, digest_of
+from bcn_keras.errors import UserError, first_line
+from bcn_keras.images.boxes import box_text
+from bcn_keras.images.decoding import read_file
+from bcn_keras.inference.record import (
+    FORMAT_VERSION,
+    METRICS,
+    PICTURES,
+    PREDICTIONS,
+    RECORD,
+    RunRecord,
+    read_pictures,
+)
+from bcn_keras.spreadsheets import TEXT
+
+STORES_PICTURES = 3  # The first format that does.
+# What a run did before it had these flags, and figures.
+EARLIER_FLAGS = {
+    **dict.fromkeys(("second_backbone", "add_to", "corrections")),
+    **{"framing": "crop", "boxes": False, "adapter_rank": 0},
+}
+EARLIER_METRICS = {
+    **dict.fromkeys(("parent_precision", "unknown_novel")),
+    **{"left_out": {}, "unscored_classes": 0, "unknown_classes": {}},
+}
+
+
+def read_record(folder: Path, flag: str = "workdir") -> RunRecord:
+    """`flag` is the one that named the folder."""
+    if not (folder / RECORD).is_file():
+        raise UserError(f"{folder} is not a run folder: it has no {RECORD}. Check --{flag}.")
+    try:
+        stored = json.loads((folder / RECORD).read_text(encoding="utf-8"))
+        if (version := int(stored["format_version"])) <= FORMAT_VERSION:
+            stored |= {name: EARLIER_FLAGS | stored[name] for name in ("request", "flags")}
+            for doubt in stored.get("doubted_labels", ()):
+                doubt.setdefault("digest", doubt["path"])
+            known = {field.name for field in dataclasses.fields(RunRecord)}
+            return RunRecord(**{name: stored[name] for name in known & stored.keys()})
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{folder / RECORD} is damaged: {first_line(error)}.") from None
+    raise UserError(
+        f"{folder} has run-folder format {version}, and this bcn_keras reads up to "
+        f"{FORMAT_VERSION}. Upgrade to a newer bcn_keras."
+    )
+
+
+def read_metrics(folder: Path) -> dict[str, Any]:
+    metrics = json.loads((folder / METRICS).read_text(encoding="utf-8"))
+    return metrics | {name: value for name, value in EARLIER_METRICS.items() if name not in metrics}
+
+
+def read_dataset_of(folder: Path, hints: Sequence[str | None] = ()) -> Dataset:
+    """A run's table. `hints` are the user's flags that may say where its pictures are now."""
+    record = read_record(folder)
+    if record.format_version >= STORES_PICTURES:
+        records = unpacked(read_pictures(folder))
+        return Dataset.from_records(followed(records, _places(folder, hints)))
+    records = (_from_list if (folder / PICTURES).exists() else _from_data)(folder, record, hints)
+    is_tuned = any(x.flags["epochs"] or x.flags["adapter_rank"] for x in _ancestry(record))
+    held_out = _held_out(folder, record)
+    return Dataset.from_records(
+        each._replace(seen_by="backbone" if is_tuned else "head")
+        if each.split == "train" and each.label and each.path not in held_out
+        else each
+        for each in records
+    )
+
+
+def comparable(record: RunRecord, stored: RunRecord | None, table: Dataset) -> RunRecord:
+    """A new job's record, with its fingerprint as the `stored` job would have computed it."""
+    if stored is None or stored.format_version >= STORES_PICTURES:
+        return record
+    return dataclasses.replace(record, data_fingerprint=_old_fingerprint(table))
+
+
+def _old_fingerprint(table: Dataset) -> str:
+    """A box's digest was that of its file's contents and its numbers together."""
+    digests = table.digests.copy()
+    for row in np.flatnonzero(table.is_usable & table.boxes.astype(bool)):
+        digests[row] = digest_of(read_file(table.paths[row]) + box_text(table.boxes[row]).encode())
+    boxes = np.fromiter([()] * len(table), object, len(table))
+    return dataclasses.replace(table, digests=digests, boxes=boxes).fingerprint()
+
+
+def _from_data(folder: Path, record: RunRecord, hints: Sequence[str | None]) -> list[Record]:
+    """Its `--data` read again, or the same pictures elsewhere. The fingerprint proves which."""
+    options, as_it_is = DataOptions.of(record.flags), []
+    # Folders named test/ in a table's paths were trained on, unless a column said otherwise.
+    is_tested = read_metrics(folder)["split"] == "test"
+    for data in dict.fromkeys([options.data, *filter(None, hints)]):
+        with contextlib.suppress(UserError), in_silence():
+            table = sort_out(read_dataset(dataclasses.replace(options, data=data)))
+            undivided = dataclasses.replace(table, splits=np.full_like(table.splits, "train"))
+            for reading in (table, undivided):
+                if _old_fingerprint(reading) == record.data_fingerprint:
+                    return reading.records()
+            if data == options.data:
+                as_it_is = (table if is_tested else undivided).records()
+    caveat(
+        f"The run in {folder} keeps no list of its pictures, and its --data={options.data} "
+        f"{'has changed' if as_it_is else 'is gone'}. So some that it trained on may pass for new."
+    )
+    return as_it_is
+
+
+def _from_list(folder: Path, record: RunRecord, hints: Sequence[str | None]) -> list[Record]:
+    """Its files of corrections, where they are still there, give back the discards."""
+    ancestry = list(_ancestry(record))
+    flags = [each.flags["corrections"] for each in ancestry if each.flags["corrections"]]
+    decisions = [each for flag in reversed(flags) for each in _decisions(flag)]
+    listed = [  # Its groups are numbers, which new data may use for others.
+        each._replace(group=each.group and f"#{int(each.group):09d}")
+        for each in read_pictures(folder)
+    ]
+    for move in likely_moves(listed, _places(folder, hints)):
+        if _is_its_data(record, listed, move):
+            listed, decisions = list(map(move.applied, listed)), list(map(move.applied, decisions))
+            break
+
+    decided = {each.key: each for each in identified(decisions) if each.digest}
+    records = identified(listed)
+    if flags or ancestry[-1].flags["add_to"]:
+        records = [
+            x._replace(labelled_by="review" if x.key in decided else "old run") for x in records
+        ]
+    discarded = {key for key, each in decided.items() if not each.label} - {x.key for x in records}
+    return records + [decided[key] for key in discarded]
+
+
+def _decisions(flag: str) -> list[Record]:
+    decisions = []
+    for file in files_in(flag):
+        try:
+            with in_silence():
+                decisions += read_corrections([file], None, str)
+        except UserError:
+            log.warning("%s cannot be read, so what it discarded may come back as new.", file)
+    return decisions
+
+
+def _is_its_data(record: RunRecord, listed: list[Record], move: Move) -> bool:
+    table = Dataset.from_records(listed)  # In the old paths' order, as the fingerprint was.
+    found = identified(list(map(move.applied, table.records())))
+    paths, digests = np.array([(each.path, each.digest) for each in found], object).T
+    table = dataclasses.replace(table, paths=paths, digests=digests)
+    return all(digests) and _old_fingerprint(table) == record.data_fingerprint
+
+
+def _places(folder: Path, hints: Sequence[str | None]) -> list[Path]:
+    """Where its pictures may have moved to."""
+    named = [Path(hint).expanduser().absolute() for hint in hints if hint]
+    return [*(x if x.is_dir() else x.parent for x in named), *folder.parents, Path.cwd()]
+
+
+def _ancestry(record: RunRecord) -> Iterator[RunRecord]:
+    """The run and those that it started from, as far as their folders are there."""
+    yield record
+    visited = set()
+    while (old := _origin(record)) and old not in visited and Path(old, RECORD).is_file():
+        visited.add(old)
+        yield (record := read_record(Path(old)))
+
+
+def _origin(record: RunRecord) -> str | None:
+    return record.flags["add_to"] or record.flags["init_from"]
+
+
+def _held_out(folder: Path, record: RunRecord) -> set[str]:
+    """The training pictures that it set aside, where those are what it was scored on."""
+    if read_metrics(folder)["split"] != "val" or _origin(record):
+        return set()
+    file = folder / PREDICTIONS
+    with file.open(newline="", encoding=TEXT["encoding"], errors=TEXT["errors"]) as rows:
+        return {row["path"] for row in csv.DictReader(rows)}

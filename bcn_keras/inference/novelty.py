@@ -1,0 +1,179 @@
+"""Whether a picture is unlike all the classes.
+
+Its novelty is its Mahalanobis distance from the nearest class, less a multiple of its largest
+logit. The distance finds things of another kind, and the logit finds look-alikes. A blank frame
+is known by its pixels, since a backbone hardly tells it from a faint speck on white.
+"""
+
+import functools
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import scipy.linalg
+
+from bcn_keras.dataset.table import rows_by_class
+from bcn_keras.inference.calibration import HeldOut
+
+KEPT = 0.95  # Of the held-out pictures of known classes, at least.
+CAUGHT = 0.99  # While this share of the held-out classes is caught, more are kept.
+LOGIT_WEIGHTS = (0.0, 0.5, 1.0)  # Against the distance, each in its standard deviations.
+DIRECTIONS, SHRINKAGE = 32, 5.0
+REACH = 1.1  # Of the furthest held-out picture's squared distance.
+BLANK = 16.0  # The most `contrast` that a blank frame has, of 255.
+FURTHEST = 4.0  # The squared distance of opposite unit vectors.
+ROUNDING, TINY = 1e-5, 1e-12
+
+Array = Any  # NumPy's, or a tensor where `xp` is `keras.ops`.
+
+
+class LabelledVectors(NamedTuple):
+    """A held-out one is compared with the training pictures of the other `folds`."""
+
+    vectors: np.ndarray
+    labels: np.ndarray
+    folds: np.ndarray
+
+
+class _Stored(NamedTuple):
+    """What a run keeps of a `Novelty`.
+
+    Attributes:
+        centre: Of the training pictures' unit vectors, (width,).
+        directions: Those in which a class's pictures vary most, (width, k).
+        damping: The share of each direction that is taken off, (k,).
+        means: Each class's, after that, (width, classes).
+        scales: Of each class's squared distance. The mean of few pictures is further from the rest.
+        reach: The squared distance past which no logit helps.
+        blank_below: The contrast under which a picture is blank.
+    """
+
+    centre: np.ndarray
+    directions: np.ndarray
+    damping: np.ndarray
+    means: np.ndarray
+    scales: np.ndarray
+    logit_weight: float = 0.0
+    threshold: float = np.inf
+    reach: float = np.inf
+    blank_below: float = BLANK
+
+
+class Novelty(_Stored):
+    """Its size depends on the classes alone, and not on how many pictures they have."""
+
+    @classmethod
+    def around(cls, vectors: np.ndarray, labels: np.ndarray) -> Self:
+        """The classes that occur, with no threshold yet."""
+
+        centre = _unit(vectors).mean(axis=0)
+        vectors, classes = _unit(_unit(vectors) - centre), rows_by_class(labels)
+        means = np.stack([vectors[rows].mean(axis=0) for rows in classes])
+        residuals = vectors - means[np.unique(labels, return_inverse=True)[1]]
+        scatter, width = residuals.T @ residuals, vectors.shape[1]
+        largest = max(width - DIRECTIONS, 0), width - 1
+        variances, directions = scipy.linalg.eigh(scatter, subset_by_index=largest)
+        floor = SHRINKAGE * np.trace(scatter) / width + TINY
+        damping = 1 - (1 + variances.clip(0) / floor) ** -0.5
+        means -= (means @ directions * damping) @ directions.T
+        scales = 1 / (1 + 0.5 / np.array([len(rows) for rows in classes]))
+        arrays = (centre, directions, damping, means.T, scales)
+        return cls(*(np.ascontiguousarray(each, np.float32) for each in arrays))  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def _squared_lengths(self) -> np.ndarray:
+        """Of the means. With many classes they cost more than the rest of a picture's test."""
+        return np.square(self.means).sum(axis=0)
+
+    def centred(self, vectors: Array, xp: ModuleType = np) -> Array:
+        return _unit(_unit(vectors, xp) - self.centre, xp)
+
+    def distances(self, vectors: Array, xp: ModuleType = np) -> Array:
+        """Squared, from each picture to each class."""
+        x = self.centred(vectors, xp)
+        x = x - xp.matmul(xp.matmul(x, self.directions) * self.damping, self.directions.T)
+        lengths = xp.sum(x * x, axis=1, keepdims=True) + self._squared_lengths
+        return (lengths - 2 * xp.matmul(x, self.means)) * self.scales
+
+    def flags(
+        self, vectors: Array, logits: Array, contrasts: Array, xp: ModuleType = np
+    ) -> tuple[Array, Array]:
+        """Which pictures are novel, and which of those are foreign: blank, or out of reach."""
+        nearest = xp.min(self.distances(vectors, xp), axis=1)
+        foreign = (nearest > float(self.reach)) | self.is_blank(contrasts)
+        return foreign | (self.scores(nearest, logits, xp) > float(self.threshold)), foreign
+
+    def is_blank(self, contrasts: Array) -> Array:
+        return contrasts < float(self.blank_below)
+
+    def scores(self, nearest: Array, logits: Array, xp: ModuleType = np) -> Array:
+        return nearest - float(self.logit_weight) * xp.max(logits, axis=1)
+
+    def sparing(self, contrasts: Iterable[float]) -> Self:
+        """Takes no picture for blank that is as faint as these, which have a class."""
+        return self._replace(blank_below=min([BLANK, *(each / 2 for each in contrasts)]))
+
+
+def _unit(vectors: Array, xp: ModuleType = np) -> Array:
+    return vectors / xp.sqrt(xp.sum(vectors * vectors, axis=1, keepdims=True) + TINY)
+
+
+def fit(
+    train: LabelledVectors, tested: LabelledVectors, held_out: HeldOut
+) -> tuple[Novelty, np.ndarray]:
+    """Also gives which of the `tested` it marks. `held_out` has their logits.
+
+    Each is judged twice: as it is, and with its class held out, when it should be novel.
+    """
+    whole, weights = Novelty.around(train.vectors, train.labels), held_out.weights
+    distances = _distances(whole, train, tested)
+    rivals = held_out.logits.copy()
+    rivals[np.arange(len(rivals)), held_out.labels] = rivals.min(axis=1)
+    logits = np.stack([held_out.logits.max(axis=1), rivals.max(axis=1)])
+
+    unit = distances[0].std() / logits[0].std() if np.ptp(logits[0]) else 0.0
+    weight = unit * max(LOGIT_WEIGHTS, key=lambda w: _auroc(distances - w * unit * logits, weights))
+    known, unseen = distances - weight * logits
+    # One more picture than these could lie beyond them all.
+    lowest = _quantile(known, min(KEPT * (1 + 1 / len(known)), 1), weights)
+    threshold = float(np.clip(_quantile(unseen, 1 - CAUGHT, weights), lowest, known.max()))
+    reach = _reach(distances)
+    return whole._replace(
+        logit_weight=float(weight), threshold=threshold + ROUNDING, reach=reach
+    ), known > threshold
+
+
+def fit_untested(train: LabelledVectors) -> Novelty:
+    """The model has seen every picture, so only what lies well beyond them all is novel."""
+    whole = Novelty.around(train.vectors, train.labels)
+    reach = _reach(_distances(whole, train, train))
+    return whole._replace(threshold=reach, reach=reach)
+
+
+def _distances(whole: Novelty, train: LabelledVectors, tested: LabelledVectors) -> np.ndarray:
+    """(2, pictures): to the nearest class, and to the nearest but a picture's own."""
+    distances = np.empty((2, len(tested.labels)))
+    for fold in np.unique(tested.folds):
+        seen, rows = train.folds != fold, tested.folds == fold
+        others = whole if seen.all() else Novelty.around(train.vectors[seen], train.labels[seen])
+        each = others.distances(tested.vectors[rows])
+        is_own = np.unique(train.labels[seen]) == tested.labels[rows, None]
+        distances[:, rows] = each.min(axis=1), np.where(is_own, FURTHEST, each).min(axis=1)
+    return distances
+
+
+def _reach(distances: np.ndarray) -> float:
+    return REACH * float(distances[0].max()) + ROUNDING
+
+
+def _quantile(values: np.ndarray, share: float, weights: np.ndarray) -> float:
+    return float(np.quantile(values, share, weights=weights, method="inverted_cdf"))
+
+
+def _auroc(scores: np.ndarray, weights: np.ndarray) -> float:
+    """The chance that a picture of the second row outscores one of the first."""
+    from sklearn.metrics import roc_auc_score  # It takes a second, and answering does not need it.
+
+    is_second = np.repeat([False, True], scores.shape[1])
+    return roc_auc_score(is_second, scores.ravel(), sample_weight=np.tile(weights, 2))

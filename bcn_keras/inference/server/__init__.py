@@ -1,0 +1,1 @@
+"""`serve`: a run's answers over HTTP, as TF Serving gives them."""

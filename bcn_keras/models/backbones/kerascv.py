@@ -1,0 +1,119 @@
+"""KerasCV's backbones, as plain graphs: a stored model opens without keras-cv."""
+
+import dataclasses
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import keras
+
+from bcn_keras.errors import UserError, first_line
+from bcn_keras.models.backbones import hub
+from bcn_keras.models.backbones.spec import BackboneSpec, Rescaling
+from bcn_keras.models.backbones.weights import Weights
+from bcn_keras.options import unknown_name
+
+PREFIX = "keras_cv:"
+RESNET_BLOCKS = {
+    18: [2, 2, 2, 2],
+    34: [3, 4, 6, 3],
+    50: [3, 4, 6, 3],
+    101: [3, 4, 23, 3],
+    152: [3, 8, 36, 3],
+}
+DENSENET_BLOCKS = {121: [6, 12, 24, 16], 169: [6, 12, 32, 32], 201: [6, 12, 48, 32]}
+
+
+def _resnet(depth: int) -> dict[str, Any]:
+    return {
+        "stackwise_filters": [64, 128, 256, 512],
+        "stackwise_blocks": RESNET_BLOCKS[depth],
+        "stackwise_strides": [1, 2, 2, 2],
+        "block_type": "basic_block" if depth < 50 else "block",
+    }
+
+
+# Built directly, because KerasCV's presets contact Kaggle even for random weights.
+ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
+    **{f"resnet{depth}": ("ResNetBackbone", _resnet(depth)) for depth in RESNET_BLOCKS},
+    **{f"resnet{depth}_v2": ("ResNetV2Backbone", _resnet(depth)) for depth in RESNET_BLOCKS},
+    **{
+        f"densenet{depth}": ("DenseNetBackbone", {"stackwise_num_repeats": blocks})
+        for depth, blocks in DENSENET_BLOCKS.items()
+    },
+    "vgg16": ("VGG16Backbone", {"include_top": False}),
+}
+
+
+def describe(name: str, given: Weights | None, is_random: bool) -> BackboneSpec:
+    presets = _presets(_import_models())
+    if name not in ARCHITECTURES and name not in presets and not Path(name).is_dir():
+        known = [PREFIX + name for name in ARCHITECTURES]
+        raise unknown_name("backbone", PREFIX + name, known, ", or a preset of KerasCV")
+    weights = given or Weights(
+        name if is_random else _pretrained_preset(name, presets), None, is_random
+    )
+    spec = BackboneSpec(weights, {"name": name}, lambda *asked: hub.as_trunk(_load(*asked)))
+    is_own = weights.is_random or weights.is_keras_file
+    rescales = name in ARCHITECTURES and (is_own or not given)
+    if not rescales:  # A preset says so only once it is built.
+        with weights.loading():
+            preset = name if is_own else weights.source
+            rescales = _from_preset(preset, presets, load_weights=False).include_rescaling
+    return dataclasses.replace(spec, rescaling=Rescaling(1.0 if rescales else 1 / 255))
+
+
+def _load(spec: BackboneSpec, side: int) -> keras.Model:
+    models, name, weights = _import_models(), spec.config["name"], spec.weights
+    presets, shape = _presets(models), (side, side, 3)
+    if not (weights.is_random or weights.is_keras_file):
+        model = _from_preset(weights.source, presets, load_weights=True, input_shape=shape)
+    elif name in ARCHITECTURES:
+        class_name, arguments = ARCHITECTURES[name]
+        model = getattr(models, class_name)(include_rescaling=True, input_shape=shape, **arguments)
+    else:
+        model = _from_preset(name, presets, load_weights=False, input_shape=shape)
+    if weights.is_keras_file:
+        model.load_weights(weights.source)
+    return model
+
+
+def _import_models() -> ModuleType:
+    try:
+        import keras_cv
+    except ImportError as error:
+        raise UserError(
+            f"KerasCV does not import ({first_line(error)}). It needs "
+            "`pip install keras-cv==0.9.0 importlib_resources`."
+        ) from None
+    return keras_cv.models
+
+
+def _presets(models: ModuleType) -> dict[str, Any]:
+    """The class that loads each preset."""
+    classes = [getattr(models, name) for name in dir(models) if name.endswith("Backbone")]
+    families = [family for family in classes if models.Backbone in family.__bases__]
+    return {preset: family for family in families for preset in family.presets}
+
+
+def _pretrained_preset(name: str, presets: dict[str, Any]) -> str:
+    for preset in (name, f"{name}_imagenet"):
+        if Path(preset).is_dir() or (
+            preset in presets and preset in presets[preset].presets_with_weights
+        ):
+            return preset
+    raise UserError(
+        f"KerasCV publishes no weights for {name}. Give your own with --weights=PATH (a "
+        ".weights.h5 file or a preset folder), or train from random ones with --weights=none."
+    )
+
+
+def _from_preset(
+    preset: str, presets: dict[str, Any], load_weights: bool, **overrides: Any
+) -> keras.Model:
+    if preset in presets:
+        return presets[preset].from_preset(preset, load_weights=load_weights, **overrides)
+    # A folder or a handle does not say which class to ask, and this reads it from the config.
+    from keras_cv.src.utils.preset_utils import load_from_preset
+
+    return load_from_preset(preset, load_weights=load_weights, config_overrides=overrides)

@@ -1,0 +1,85 @@
+"""The built-in names of `--backbone`."""
+
+from typing import NamedTuple
+
+from bcn_keras.models.backbones.spec import IMAGENET, Config, Rescaling
+from bcn_keras.models.backbones.weights import HUB, Weights
+
+# The commits that the figures in the docs were measured on, or that were current then.
+REVISIONS = {
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
+    "facebook/dinov2-large": "47b73eefe95e8d44ec3623f8890bd894b6ea2d6c",
+    "google/siglip2-base-patch16-224": "75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2",
+    "google/siglip2-large-patch16-256": "787800c8990e6f058423089178e718139608408c",
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/resnet34.a1_in1k": "0e8757122c4c09b15fb9300c0fd09b3fe89e28bf",
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+    "timm/vgg16.tv_in1k": "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f",
+}
+MEGABYTES = {
+    "facebook/dinov2-small": 88,
+    "facebook/dinov2-base": 346,
+    "google/siglip2-base-patch16-224": 1501,
+    "timm/resnet18.a1_in1k": 47,
+    "timm/resnet50.a1_in1k": 102,
+}
+
+
+class Preset(NamedTuple):
+    """Its usual weights, and enough of their config to plan and build without the network."""
+
+    repository: str
+    config: Config
+    rescaling: Rescaling = IMAGENET
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(
+            HUB + self.repository,
+            REVISIONS.get(self.repository),
+            megabytes=MEGABYTES.get(self.repository),
+        )
+
+
+def _timm(architecture: str, tag: str) -> Preset:
+    return Preset(f"timm/{architecture}.{tag}", {"architecture": architecture})
+
+
+def _sizes(width: int, depth: int) -> Config:
+    return {"hidden_size": width, "num_hidden_layers": depth, "num_attention_heads": width // 64}
+
+
+def _dinov2(size: str, width: int, depth: int) -> Preset:
+    config = {
+        "model_type": "dinov2",
+        "mlp_ratio": 4,
+        "use_swiglu_ffn": size == "giant",
+        "patch_size": 14,
+        "image_size": 518,
+        "layerscale_value": 1.0,
+        "hidden_dropout_prob": 0.0,
+        "drop_path_rate": 0.0,
+    }
+    return Preset(f"facebook/dinov2-{size}", config | _sizes(width, depth))
+
+
+def _siglip2(size: str, width: int, depth: int, side: int) -> Preset:
+    tower = _sizes(width, depth) | {"intermediate_size": 4 * width}
+    vision = tower | {"image_size": side}
+    config = {"model_type": "siglip", "vision_config": vision, "text_config": tower}
+    return Preset(f"google/siglip2-{size}-patch16-{side}", config, Rescaling(1 / 127.5, -1.0))
+
+
+PRESETS = {
+    **{f"resnet{depth}": _timm(f"resnet{depth}", "a1_in1k") for depth in (18, 34, 50, 101, 152)},
+    **{f"vgg{depth}": _timm(f"vgg{depth}", "tv_in1k") for depth in (16, 19)},
+    "resnext50": _timm("resnext50_32x4d", "tv_in1k"),
+    "resnext101": _timm("resnext101_32x8d", "tv_in1k"),
+    "dinov2_small": _dinov2("small", 384, 12),
+    "dinov2_base": _dinov2("base", 768, 12),
+    "dinov2_large": _dinov2("large", 1024, 24),
+    "dinov2_giant": _dinov2("giant", 1536, 40),
+    "siglip2_base": _siglip2("base", 768, 12, 224),
+    "siglip2_large": _siglip2("large", 1024, 24, 256),
+}

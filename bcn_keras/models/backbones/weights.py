@@ -1,0 +1,150 @@
+"""A checkpoint's files, in a folder or behind a handle, and why they cannot be had."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import numpy as np
+import safetensors
+from huggingface_hub import errors as hub_errors
+
+from bcn_keras.errors import UserError, first_line
+from bcn_keras.files import NO_ROOM
+
+HUB = "hf://"
+TENSORS = "model.safetensors"
+OFFLINE = (
+    "You can download them on any machine and give --weights=PATH: the model's folder, or its "
+    ".safetensors or .weights.h5 file. --weights=none trains from random weights."
+)
+WITHOUT = (
+    "The model may be far less accurate without them, so the job has stopped. Run it again once "
+    "they can be downloaded, or give a copy's folder as --second_backbone. To do without, give "
+    "--recipe=quick."
+)
+
+
+class UnavailableError(UserError):
+    """Weights that cannot be had."""
+
+    def __init__(self, problem: str, mend: str = OFFLINE) -> None:
+        super().__init__(f"{problem} {mend}")
+        self.problem = problem
+
+    def in_the_race(self) -> "UnavailableError":
+        """For weights that the recipe chose to try, and the user never named."""
+        return UnavailableError(self.problem, WITHOUT)
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """`source` is a folder, a handle or one file. With `is_random` only its config is read."""
+
+    source: str
+    revision: str | None = None
+    is_random: bool = False
+    megabytes: int | None = None
+
+    @property
+    def is_remote(self) -> bool:
+        return not Path(self.source).expanduser().exists()
+
+    def megabytes_to_download(self) -> int | None:
+        """0 where they are on this machine, and `None` where their size is not known."""
+        repository = self.source.removeprefix(HUB)
+        if self.is_random or not self.is_remote:
+            return 0
+        if not self.source.startswith(HUB):
+            return None
+        if huggingface_hub.try_to_load_from_cache(repository, TENSORS, revision=self.revision):
+            return 0
+        return self.megabytes
+
+    @property
+    def is_keras_file(self) -> bool:
+        return self.source.endswith((".h5", ".keras"))
+
+    def find(self, name: str) -> Path | None:
+        """The file of that name, downloaded if need be."""
+        path = Path(self.source).expanduser()
+        if path.is_file():
+            return path if path.suffix == Path(name).suffix else None
+        if path.is_dir():
+            return path / name if (path / name).is_file() else None
+        try:
+            if self.source.startswith(HUB):
+                repository = self.source.removeprefix(HUB)
+                return Path(
+                    huggingface_hub.hf_hub_download(repository, name, revision=self.revision)
+                )
+            # KerasHub has no public way to ask a preset for one file.
+            from keras_hub.src.utils.preset_utils import BUILTIN_PRESETS, get_file
+
+            if "://" in self.source or self.source in BUILTIN_PRESETS:
+                return Path(get_file(self.source, name))
+        except (FileNotFoundError, hub_errors.EntryNotFoundError) as error:
+            # Without a network the hub says "not found" too, of a file that may well exist.
+            if isinstance(error, hub_errors.LocalEntryNotFoundError) and _status(error) != 404:
+                raise
+            return None
+        raise FileNotFoundError("no such file or folder")
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        path = self.find(name)
+        return json.loads(path.read_text(encoding="utf-8")) if path else {}
+
+    def require(self, name: str) -> Path:
+        if path := self.find(name):
+            return path
+        raise ValueError(f"there is no {name}")
+
+    def tensors(self) -> Any:
+        """The open safetensors file."""
+        return safetensors.safe_open(self.require(TENSORS), "np")
+
+    def read_tensors(self, prefix: str = "") -> dict[str, np.ndarray]:
+        """Those whose names start with `prefix`, less that, with kernels in Keras's layout."""
+        with self.tensors() as file:
+            names = [name for name in list(file.keys()) if name.startswith(prefix)]
+            tensors = {name.removeprefix(prefix): file.get_tensor(name) for name in names}
+        return {name: t.transpose(2, 3, 1, 0) if t.ndim == 4 else t for name, t in tensors.items()}
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Turns any failure into a message that says which kind it is."""
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:  # Hubs, networks and file formats each fail in their own ways.
+            problem = f"The weights could not be loaded from {self.source}: {_reason(error)}."
+            raise UnavailableError(problem) from None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _status(error: BaseException) -> int | None:
+    responses = (getattr(cause, "response", None) for cause in _causes(error))
+    return next((response.status_code for response in responses if response is not None), None)
+
+
+def _reason(error: Exception) -> str:
+    causes = list(_causes(error))
+    if any(getattr(cause, "errno", None) in NO_ROOM for cause in causes):
+        return "the disk is full. Free some room, or set HF_HOME to a folder on another disk"
+    if any(isinstance(cause, hub_errors.GatedRepoError) for cause in causes):
+        return "the model is gated. Accept its terms on its page, and run `hf auth login`"
+    if _status(error) in (401, 403, 404):
+        return "there is no such model, or it is private. Check the spelling"
+    offline = (hub_errors.LocalEntryNotFoundError, ConnectionError, TimeoutError)
+    if any(isinstance(cause, offline) for cause in causes):
+        return "the hub cannot be reached. Check the network"
+    return first_line(error)

@@ -1,0 +1,202 @@
+"""Other graphs for the same model: faster ones, and portable ones. None is stored in a run."""
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import ops
+
+from bcn_keras.layers.tensor_sketch import TensorSketch
+from bcn_keras.layers.transformer_block import TransformerBlock
+from bcn_keras.ops import Shape, Tensor
+from bcn_keras.ops.normalization import root_l2_normalize
+from bcn_keras.ops.pooling import flatten_locations
+from bcn_keras.runtime import has_gpu
+
+CPU_INFO = Path("/proc/cpuinfo")
+
+# Of a transformer. Rounding these would triple SigLIP 2's error, so they stay in float32.
+SENSITIVE = ("embedding", "block_0")
+
+
+def has_bfloat16() -> bool:
+    """Whether the work runs on a CPU that Linux says can multiply in it. Others emulate it."""
+    if has_gpu() or os.getenv("TF_ENABLE_ONEDNN_OPTS") != "1":
+        return False
+    return CPU_INFO.exists() and "avx512_bf16" in CPU_INFO.read_text()
+
+
+def for_inference(model: keras.Model, precision: str = "float32") -> keras.Model:
+    """With the weights as they are now, and each BatchNorm folded into the convolution before it.
+
+    A transformer's blocks compute in `precision` if that is bfloat16. Only ONNX has int8.
+    """
+    convolutions: dict[int, tuple[Tensor, keras.Layer, Tensor]] = {}
+
+    def call(layer: keras.Layer, x: Any, **kwargs: Any) -> Any:
+        if isinstance(layer, TransformerBlock) and precision == "bfloat16":
+            return _copied(layer, precision)(x)
+        if _is_channel_norm(layer) and id(x) in convolutions:
+            _, convolution, source = convolutions[id(x)]
+            return _FoldedConvolution(convolution, layer)(source)
+        output = layer(x, **kwargs)
+        if type(layer) is keras.layers.Conv2D and layer.activation is keras.activations.linear:
+            convolutions[id(output)] = (output, layer, x)  # Holding `output` keeps its id taken.
+        return output
+
+    return rewritten(model, call)
+
+
+def for_training(model: keras.Model) -> keras.Model:
+    """Runs each trainable BatchNorm as TensorFlow's one fused op, on the same weights."""
+
+    def call(layer: keras.Layer, x: Any, **kwargs: Any) -> Any:
+        if _is_channel_norm(layer) and layer.trainable and len(x.shape) == 4:
+            return _FusedBatchNorm(layer)(x)
+        return layer(x, **kwargs)
+
+    return rewritten(model, call)
+
+
+def for_converters(model: keras.Model) -> keras.Model:
+    """From operators that ONNX and LiteRT have."""
+
+    def call(layer: keras.Layer, x: Tensor, **kwargs: object) -> Tensor:
+        return _GatheredSketch(layer)(x) if isinstance(layer, TensorSketch) else layer(x, **kwargs)
+
+    return rewritten(for_inference(model), call)
+
+
+def sensitive_kernels(model: keras.Model) -> list[keras.Variable]:
+    nested = (sensitive_kernels(x) for x in model.layers if isinstance(x, keras.Function))
+    own = (x.weights for x in model.layers if x.name in SENSITIVE)
+    return [weight for each in (*own, *nested) for weight in each if weight.name == "kernel"]
+
+
+def accompanied(batch: np.ndarray) -> np.ndarray:
+    """Two pictures or more. Without AVX-512, oneDNN convolves a lone one 100 times as slowly."""
+    return np.concatenate([batch, batch]) if len(batch) == 1 else batch
+
+
+def for_lone_pictures(model: keras.Model) -> keras.Model:
+    """Does what `accompanied` does, around each convolution, for a graph traced on one picture."""
+
+    def call(layer: keras.Layer, x: Any, **kwargs: Any) -> Any:
+        is_convolution = isinstance(layer, keras.layers.Conv2D | _FoldedConvolution)
+        return _Accompanied(layer)(x) if is_convolution else layer(x, **kwargs)
+
+    return rewritten(model, call)
+
+
+def rewritten(model: keras.Model, call: Callable[..., Any]) -> keras.Model:
+    """`model` with `call(layer, x)` in place of each `layer(x)`, in nested models too."""
+    # Cached, so that a model that is called twice keeps one set of weights.
+    descend = functools.cache(lambda inner: rewritten(inner, call))
+
+    def call_or_descend(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(layer, keras.Function):
+            return descend(layer)(*args, **kwargs)
+        return call(layer, *args, **kwargs) if len(args) == 1 else layer(*args, **kwargs)
+
+    return keras.models.clone_model(
+        model, clone_function=lambda layer: layer, call_function=call_or_descend
+    )
+
+
+def _copied(block: TransformerBlock, precision: str) -> TransformerBlock:
+    copy = TransformerBlock.from_config(block.get_config() | {"dtype": precision})
+    copy.build((None, None, block.query.units))
+    copy.set_weights(block.get_weights())
+    return copy
+
+
+def _is_channel_norm(layer: keras.Layer) -> bool:
+    is_norm = type(layer) is keras.layers.BatchNormalization
+    return is_norm and layer.axis in (-1, 3) and layer.scale and layer.center
+
+
+class _FoldedConvolution(keras.Layer):
+    def __init__(self, convolution: keras.Layer, norm: keras.Layer) -> None:
+        super().__init__(trainable=False, name=f"folded_{convolution.name}")
+        gamma, beta, mean, variance = norm.get_weights()
+        gain = gamma / np.sqrt(variance + norm.epsilon)
+        bias = convolution.bias.numpy() if convolution.use_bias else 0
+        self.kernel = self._fixed("kernel", convolution.kernel.numpy() * gain)
+        self.bias = self._fixed("bias", (bias - mean) * gain + beta)
+        self.geometry = {
+            "strides": list(convolution.strides),
+            "padding": convolution.padding.upper(),
+            "dilations": list(convolution.dilation_rate),
+        }
+        # The bound method, not the layer, whose weights would be tracked as this one's.
+        self.compute_output_shape = convolution.compute_output_shape
+
+    def _fixed(self, name: str, value: np.ndarray) -> keras.Variable:
+        return self.add_weight(value.shape, lambda *_, **__: value, trainable=False, name=name)
+
+    def call(self, x: Tensor) -> Tensor:
+        # Not Keras's convolution: for groups that needs XLA, which TF Serving lacks.
+        return tf.nn.bias_add(tf.nn.conv2d(x, self.kernel, **self.geometry), self.bias)
+
+
+class _Accompanied(keras.Layer):
+    def __init__(self, convolution: keras.Layer) -> None:
+        super().__init__()
+        self.convolution = convolution
+        self.compute_output_shape = convolution.compute_output_shape
+        self.built = True
+
+    def call(self, x: Tensor) -> Tensor:
+        return (
+            self.convolution(tf.concat([x, x], 0))[:1] if x.shape[0] == 1 else self.convolution(x)
+        )
+
+
+class _FusedBatchNorm(keras.Layer):
+    def __init__(self, norm: keras.Layer) -> None:
+        super().__init__(dtype=norm.dtype_policy)
+        self.norm = norm
+        self.built = True
+
+    def call(self, x: Tensor, training: bool | None = None) -> Tensor:
+        norm = self.norm
+        if not training:
+            return norm(x, training=False)
+        normalized, *statistics = tf.compat.v1.nn.fused_batch_norm(
+            x, norm.gamma, norm.beta, epsilon=norm.epsilon
+        )
+        for moving, seen in zip((norm.moving_mean, norm.moving_variance), statistics, strict=True):
+            moving.assign(norm.momentum * moving + (1 - norm.momentum) * seen)
+        return normalized
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
+
+
+class _GatheredSketch(keras.Layer):
+    """Needs no Fourier transform: each bucket adds up the products of two channels that it gets."""
+
+    def __init__(self, sketch: TensorSketch) -> None:
+        super().__init__(name=f"gathered_{sketch.name}")
+        self.normalize, self.signs = sketch.normalize, sketch.signs.numpy()
+        buckets = np.add.outer(*sketch.hashes.numpy().astype(int)).ravel() % sketch.output_dim
+        sizes = np.bincount(buckets, minlength=sketch.output_dim)
+        # A shorter row is filled up with the place of a zero that follows the products.
+        self.members = np.full((len(sizes), sizes.max()), len(buckets), np.int32)
+        self.members[np.arange(sizes.max()) < sizes[:, None]] = np.argsort(buckets)
+        self.built = True
+
+    def call(self, maps: Tensor) -> Tensor:
+        local = flatten_locations(maps)
+        products = ops.matmul(ops.swapaxes(local * self.signs[0], 1, 2), local * self.signs[1])
+        padded = ops.pad(ops.reshape(products, (-1, local.shape[-1] ** 2)), [(0, 0), (0, 1)])
+        sketch = ops.sum(ops.take(padded, self.members, axis=1), axis=-1)
+        return root_l2_normalize(sketch) if self.normalize else sketch
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (input_shape[0], len(self.members))

@@ -1,1 +1,0 @@
-"""The jobs, each a short list of steps from the packages below."""

@@ -1,1 +1,0 @@
-"""Flags and a summary of the data in, one `Plan` out."""

@@ -1,0 +1,124 @@
+"""Scoring a run on labelled pictures, less those that would flatter it, and the `evaluate` job."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bcn_keras.batches import Arrays, in_batches
+from bcn_keras.console import caveat, caveats, collecting_caveats, log, some
+from bcn_keras.dataset.identity import check_pictures
+from bcn_keras.dataset.reading import read_dataset
+from bcn_keras.dataset.splits import AS_SEEN, Splits
+from bcn_keras.dataset.table import Dataset
+from bcn_keras.dataset.twins import sketched
+from bcn_keras.errors import UserError
+from bcn_keras.inference.decision import Answers
+from bcn_keras.inference.record import METRICS, RECORD, RunRecord
+from bcn_keras.inference.run import StoredRun
+from bcn_keras.outputs import claimed, replacing, require_replaceable
+from bcn_keras.reports.options import EvaluateOptions
+from bcn_keras.reports.report import REPORT, RESULTS, write_results
+from bcn_keras.reports.scores import TOP_K, Scored, summarize
+
+AT_ONCE = 256  # Pictures, so that pictures × classes are never held whole.
+
+
+@collecting_caveats()
+def evaluate(run: StoredRun, options: EvaluateOptions) -> dict[str, Any]:
+    output, data = (
+        Path(options.output or run.folder / "evaluation").expanduser(),
+        options.dataset.data,
+    )
+    if output.is_file() or (output / RECORD).exists():
+        raise UserError(f"--output={output} is a file or a run folder. Give a new folder.")
+    files = [output / name for name in RESULTS]
+    require_replaceable(files, [data])
+    own = run.dataset(data, options.dataset.image_root)
+    split, pictures = chosen_split(read_dataset(options.dataset) if data else own, options.split)
+    pictures = check_pictures(pictures, options.dataset.strict_pictures)
+    _report_unknown(pictures.usable(), run.record)
+
+    scored = score(run, split, pictures, own, lambda x: run.all_outputs(x.records(), "Scoring"))
+    if not scored:
+        raise UserError(
+            f"No picture is left to score: the model has trained on each, or on {AS_SEEN}. Give "
+            f"other pictures as --data. The run's own figures are in {run.folder / REPORT}."
+        )
+    with claimed(output / METRICS), replacing(*files):
+        write_results(output, run, scored)
+    log.info("%s\nWrote %s.", summarize(scored.metrics), output / REPORT)
+    return scored.metrics
+
+
+def chosen_split(dataset: Dataset, split: str) -> tuple[str, Dataset]:
+    """The name and the labelled pictures of `--split`."""
+    if not len(dataset := dataset.take(dataset.labels >= 0)):
+        raise UserError("The run's own pictures are gone. Give them, or others, as --data.")
+    if split == "auto":
+        split = dataset.reported_split().replace("train", "all")
+    if split == "all":
+        return split, dataset
+    if split not in dataset.splits:
+        found = ", ".join(np.unique(dataset.splits))
+        raise UserError(f"--split={split} is not in the data, which has: {found}. Try --split=all.")
+    return split, dataset.split(split)
+
+
+def score(
+    run: StoredRun,
+    split: str,
+    pictures: Dataset,
+    own: Dataset,
+    outputs_of: Callable[[Dataset], Iterable[Arrays]],
+) -> Scored | None:
+    """`None` if no picture is left. Only the split `train` keeps what the model has learnt from.
+
+    Args:
+        run: The model.
+        split: What the figures call the pictures.
+        pictures: Checked ones, with those that cannot be read.
+        own: The run's table.
+        outputs_of: Gives each picture's `logits`, `vector` and `contrast`.
+    """
+    usable, parts, sketches = pictures.usable(), [], []
+    is_seen = Splits.used_by(own, usable, split == "test") & (split != "train")
+    if len(fresh := usable.take(~is_seen)):
+        for batch in in_batches(outputs_of(fresh), AT_ONCE):
+            parts.append(run.decision.answers(run.decision.evidence(batch), TOP_K))
+            sketches.append(sketched(batch["vector"]))
+    is_twin = np.zeros(len(fresh), bool)
+    if parts and split != "train" and run.twins:
+        is_seen[~is_seen] = is_twin = run.twins.among(fresh, np.concatenate(sketches))
+    if split == "train":
+        caveat("The model has trained on these pictures, so the figures flatter it.")
+    if is_seen.any():
+        kind = "" if split == "all" else f" {split}"
+        caveat(
+            f"{is_seen.sum():,} of the {len(usable):,}{kind} pictures count in no figure, since "
+            f"the model has trained on them or on {AS_SEEN}: "
+            f"{some(usable.paths[is_seen].tolist())}."
+        )
+    kept = fresh.take(~is_twin)
+    if np.all(kept.relabelled(run.class_names).labels < 0):
+        return None
+    unreadable = int(np.sum(pictures.labels >= 0)) - len(usable)
+    left_out = {"unreadable": unreadable, "seen_in_training": int(is_seen.sum())}
+    answers = Answers.joined(parts).take(~is_twin)
+    return Scored(split, kept, answers, run.record, run.decision, left_out, caveats())
+
+
+def _report_unknown(pictures: Dataset, record: RunRecord) -> None:
+    is_unknown = pictures.relabelled(record.class_names).labels < 0
+    names = [pictures.class_names[i] for i in np.unique(pictures.labels[is_unknown])]
+    if is_unknown.all():
+        raise UserError(
+            f"The model knows none of the data's classes ({some(names)}). Its own are "
+            f"{some(record.class_names)}. For pictures without such labels, use bcn_keras.predict."
+        )
+    if names:
+        log.warning(
+            "%d pictures count in no accuracy, since the model does not know their classes: %s.",
+            *(is_unknown.sum(), some(names, 20)),
+        )

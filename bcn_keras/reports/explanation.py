@@ -1,0 +1,101 @@
+"""The `explain` command's job: a PNG for each picture and method."""
+
+import contextlib
+import functools
+import io
+import re
+from pathlib import Path
+
+import numpy as np
+import scipy.special
+from matplotlib.figure import Figure
+
+from bcn_keras.console import log, progress, some
+from bcn_keras.dataset.pictures import Picture, open_picture, read_pixels, warn_of_notes
+from bcn_keras.dataset.table import class_name
+from bcn_keras.dataset.unlabelled import list_images
+from bcn_keras.errors import UserError
+from bcn_keras.images.decoding import UnreadableError
+from bcn_keras.images.framing import framed
+from bcn_keras.inference.run import StoredRun
+from bcn_keras.outputs import replacing, require_replaceable
+from bcn_keras.reports import drawing
+from bcn_keras.reports.options import ExplainOptions
+from bcn_keras.reports.saliency import Saliency
+
+TITLES = {
+    "gradcam": "Grad-CAM",
+    "gradient": "Gradient on the pixels",
+    "activation": "Mean activation",
+    "superpixel": "Superpixels that the answer needs",
+}
+
+
+def explain(run: StoredRun, options: ExplainOptions) -> list[Path]:
+    pictures, output = list_images(options.pictures), Path(options.output).expanduser()
+    names = run.record.class_names
+    if options.label is not None and class_name(options.label) not in names:
+        raise UserError(f"--label={options.label} is not among the classes: {some(names, 10)}.")
+    methods = list(TITLES) if options.method == "all" else [options.method]
+    files = {
+        (number, method): output / _file_name(number, each.path, method)
+        for number, each in enumerate(pictures, 1)
+        for method in methods
+    }
+    require_replaceable(files.values())
+    saliency, written, notes = Saliency(run.model), list[Path](), []
+    output.mkdir(parents=True, exist_ok=True)
+
+    for number, each in progress("Explaining", len(pictures), iterable=enumerate(pictures, 1)):
+        try:
+            decoded = open_picture(each, run.pictures)
+        except UnreadableError as error:
+            log.warning("Skipping %s (%s).", each.path, error)
+            continue
+        notes.append((each.path, decoded.note))
+        pixels = framed(decoded.picture, run.pictures).astype(np.float32)
+        scores = scipy.special.softmax(saliency.logits(pixels[None])[0] / run.record.temperature)
+        label = names.index(class_name(options.label)) if options.label else scores.argmax()
+        for method in methods:
+            heat = getattr(saliency, method)(pixels, label)
+            figure = _figure(pixels, heat, method, f"{names[label]}: {scores[label]:.0%}")
+            written.append(files[number, method])
+            with replacing(written[-1]):
+                drawing.save(figure, written[-1])
+    warn_of_notes(notes)
+    if not written:
+        raise UserError(f"No picture of --images={options.pictures.images} can be read.")
+    log.info("Wrote %d PNG file(s) to %s.", len(written), output)
+    return written
+
+
+def heat_map(run: StoredRun, picture: Picture) -> bytes:
+    """Grad-CAM of the picture's answer as a JPEG, or nothing if it cannot be read."""
+    saliency, file = _saliency(run), io.BytesIO()
+    with contextlib.suppress(UnreadableError):
+        pixels = read_pixels(picture, run.pictures).astype(np.float32)
+        heat = saliency.gradcam(pixels, int(saliency.logits(pixels[None]).argmax()))
+        drawing.heated(pixels, heat).save(file, "JPEG", quality=90)
+    return file.getvalue()
+
+
+@functools.lru_cache(1)
+def _saliency(run: StoredRun) -> Saliency:
+    return Saliency(run.model)
+
+
+def _file_name(number: int, path: str, method: str) -> str:
+    """The number keeps namesakes apart, and nothing in a name can lead to another folder."""
+    stem = re.sub(r"\W+", "_", Path(path).stem)[:50]
+    return f"{number:04d}-{stem}-{method}.png"
+
+
+def _figure(pixels: np.ndarray, heat: np.ndarray, method: str, answer: str) -> Figure:
+    figure = Figure(figsize=(7, 3.9), layout="constrained")
+    shown = drawing.masked(pixels, heat) if method == "superpixel" else drawing.heated(pixels, heat)
+    panels = ((answer, drawing.picture(pixels)), (TITLES[method], shown))
+    for axes, (title, picture) in zip(figure.subplots(1, 2), panels, strict=True):
+        axes.imshow(picture)
+        axes.set_title(drawing.literal(title), wrap=True)
+        axes.set_axis_off()
+    return figure

@@ -1,0 +1,32 @@
+"""The flags of `evaluate` and `explain`."""
+
+from typing import Literal
+
+from bcn_keras.dataset.options import DataOptions, ImagesOptions
+from bcn_keras.inference.options import RunOptions
+from bcn_keras.options import option, part
+
+
+class EvaluateOptions(RunOptions):
+    TITLE = "Evaluation. Without --data it reads the run's own"
+
+    split: Literal["auto", "test", "val", "train", "all"] = option(
+        "auto", "auto is test where there is one, then val, then every picture."
+    )
+    output: str | None = option(None, "The folder to write. Default: evaluation/ in the run.")
+
+    dataset: DataOptions = part(DataOptions)
+
+
+class ExplainOptions(RunOptions):
+    TITLE = "Explanation"
+
+    method: Literal["gradcam", "gradient", "activation", "superpixel", "all"] = option(
+        "gradcam",
+        "Grad-CAM, the score's gradient on the pixels, the mean of the feature map, or the "
+        "superpixels that the answer needs (the slowest by far).",
+    )
+    label: str | None = option(None, "The class to explain. Default: each picture's predicted one.")
+    output: str = option("explanations", "The folder for the PNG files.")
+
+    pictures: ImagesOptions = part(ImagesOptions)

@@ -1,1 +1,0 @@
-"""The run folder: its format, its checkpoints, and answering from it."""

@@ -1,1 +1,0 @@
-"""Exports for TF Serving, ONNX Runtime and LiteRT, and a server of its own."""

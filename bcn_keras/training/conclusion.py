@@ -1,0 +1,165 @@
+"""From a fitted classifier to a run: its calibration, its test of novelty, and its figures."""
+
+import dataclasses
+import functools
+from pathlib import Path
+
+import numpy as np
+
+from bcn_keras.batches import stacked
+from bcn_keras.console import caveat, caveats, log
+from bcn_keras.dataset.directions import near_duplicate_radius
+from bcn_keras.dataset.pictures import contrasts
+from bcn_keras.dataset.splits import FOLDS
+from bcn_keras.dataset.table import Dataset, picture_weights, rows_by_class
+from bcn_keras.dataset.twins import Twins, sketched
+from bcn_keras.inference import novelty
+from bcn_keras.inference.calibration import (
+    HeldOut,
+    Thresholds,
+    TradeOff,
+    fit_temperature,
+    require_finite,
+)
+from bcn_keras.inference.decision import Evidence
+from bcn_keras.inference.hierarchy import Hierarchy
+from bcn_keras.inference.novelty import LabelledVectors
+from bcn_keras.inference.record import RunRecord
+from bcn_keras.inference.run import StoredRun
+from bcn_keras.models.classifier import vector_model
+from bcn_keras.reports.evaluation import score
+from bcn_keras.reports.scores import TOP_K, Scored
+from bcn_keras.training.fitting import val_sample
+from bcn_keras.training.folder import with_absolute_paths
+from bcn_keras.training.probe import Fitted
+
+# A val split of this size is truer than the folds, since it tests the final model.
+ENOUGH_TO_CALIBRATE = 200
+FOR_MEANS, FOR_CONTRAST = 30_000, 300  # Training pictures.
+FEWEST_PER_CLASS = 2
+
+
+def conclude(
+    fitted: Fitted, record: RunRecord, table: Dataset, folder: Path, origin: StoredRun | None
+) -> tuple[StoredRun, Dataset, Scored]:
+    """The calibrated run, its table, and its answers for the most independent pictures."""
+    classifier, recipe, store, dataset, folds, findings = fitted
+    train, precision = dataset.split("train"), recipe.target_precision
+    rows = _each_class(train.labels, FOR_MEANS, recipe.seed)
+    vectors, sketches = _vectors(fitted, train, rows)
+    known = LabelledVectors(
+        vectors, train.labels[rows], folds.numbers[rows] if folds else np.arange(len(rows)) % FOLDS
+    )
+    twins = Twins.of(train, sketches, origin.twins if origin else None)
+    if found := _held_out(fitted, train, twins):
+        calibrated_on, held_out, tested = found
+        temperature = fit_temperature(held_out)
+        trade_off = TradeOff.of(held_out, temperature, Hierarchy(train.lineages))
+        thresholds, (detector, is_novel) = (
+            trade_off.thresholds(precision),
+            novelty.fit(known, tested, held_out),
+        )
+    else:
+        caveat(
+            "The scores are not calibrated: the model has learnt from all but the test pictures."
+        )
+        calibrated_on, temperature, trade_off, is_novel = None, 1.0, None, np.zeros(0, bool)
+        thresholds, detector = Thresholds(0.5, precision, precision), novelty.fit_untested(known)
+    sample = train.take(_each_class(train.labels, FOR_CONTRAST, recipe.seed))
+    detector = detector.sparing(contrasts(sample, recipe.pictures))
+    record = dataclasses.replace(
+        record,
+        flags=record.request | with_absolute_paths(recipe.values()),
+        class_norms=np.round(classifier.class_norms(), 6).tolist(),
+        class_lineages=list(map(list, table.lineages)) if any(table.lineages) else [],
+        precision=store.precision,
+        temperature=temperature,
+        calibrated_on=calibrated_on,
+        knows_novel=True,
+        near_duplicate_radius=near_duplicate_radius(detector.centred(vectors), known.labels),
+        **thresholds._asdict(),
+        **findings,
+    )
+    run = StoredRun(
+        folder, record, record.decision(detector, trade_off), classifier.as_model(), twins
+    )
+
+    trained = {*train.keys}
+    is_deeper = np.array([key in trained for key in table.keys], bool) & (
+        table.seen_by != "backbone"
+    )
+    seen_by = np.where(is_deeper, "backbone" if recipe.tunes_backbone else "head", table.seen_by)
+    table = dataclasses.replace(table, seen_by=seen_by)
+    return run, table, _scored(run, fitted, table, is_novel)
+
+
+def _each_class(labels: np.ndarray, limit: int, seed: int) -> np.ndarray:
+    """Rows of every class, and no more than `limit` unless the classes are very many."""
+    classes, rng = rows_by_class(labels), np.random.default_rng(seed)
+    cap = max(limit // len(classes), FEWEST_PER_CLASS)
+    return np.sort(np.concatenate([rng.permutation(rows)[:cap] for rows in classes]))
+
+
+def _vectors(fitted: Fitted, part: Dataset, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The vectors of `rows`, and sketches of all, in one pass that keeps no more than those."""
+    stream = fitted.store.through(part, vector_model(fitted.classifier.backbone))
+    kept, sketches = dict.fromkeys(rows.tolist()), []
+    for row, vector in enumerate(stream.outputs("Learning what is novel")):
+        sketches.append(sketched(vector[None])[0])
+        if row in kept:
+            kept[row] = vector.copy()
+    return np.array(list(kept.values())), np.stack(sketches)
+
+
+def _held_out(
+    fitted: Fitted, train: Dataset, twins: Twins
+) -> tuple[str, HeldOut, LabelledVectors] | None:
+    """What to calibrate on: `val` or `folds`, with those pictures' logits and vectors."""
+    val, folds = val_sample(fitted), fitted.folds
+    # With no test split, val is what gets reported, so the folds are used where there are any.
+    is_free = len(val) and (folds is None or "test" in fitted.dataset.splits)
+    is_enough = folds is None or len(val) >= min(len(folds.held_out.labels), ENOUGH_TO_CALIBRATE)
+    if is_free and is_enough:
+        outputs = stacked(list(fitted.store.answers(val, fitted.classifier)))
+        if (is_new := ~twins.among(val, sketched(outputs["vector"]))).any():
+            labels, logits = val.labels[is_new], require_finite(outputs["logits"][is_new])
+            # In a fold of their own, so that each is compared with all the training pictures.
+            tested = LabelledVectors(outputs["vector"][is_new], labels, np.full(len(labels), FOLDS))
+            return (
+                "val",
+                HeldOut(logits, labels, picture_weights(labels, fitted.recipe.is_balanced)),
+                tested,
+            )
+    if folds is None:
+        return None
+    rows = np.asarray(folds.held_out.rows)
+    vectors, _ = _vectors(fitted, train.take(rows), np.arange(len(rows)))
+    return (
+        "folds",
+        folds.held_out,
+        LabelledVectors(vectors, train.labels[rows], folds.numbers[rows]),
+    )
+
+
+def _scored(run: StoredRun, fitted: Fitted, table: Dataset, novel_in_folds: np.ndarray) -> Scored:
+    """On the test split; failing that val, then the folds, then the training pictures."""
+    train, outputs_of = (
+        fitted.dataset.split("train"),
+        functools.partial(fitted.store.answers, classifier=fitted.classifier),
+    )
+    parts = [("test", table.split("test")), ("val", table.split("val"))]
+    parts += [("val", fitted.dataset.split("val"))] * bool(fitted.recipe.val_fraction)
+    for split, part in parts:
+        if scored := score(run, split, part, table, outputs_of):
+            return scored
+    if fitted.folds and (detector := run.decision.novelty):
+        _, held_out, estimate = fitted.folds
+        logits = estimate().logits * run.record.temperature if estimate else held_out.logits
+        tested = train.take(np.asarray(held_out.rows))
+        is_blank = detector.is_blank(np.fromiter(contrasts(tested, run.pictures), float))
+        answers = run.decision.answers(Evidence(logits, novel_in_folds | is_blank, is_blank), TOP_K)
+        return Scored("folds", tested, answers, run.record, run.decision, caveats=caveats())
+    log.warning("No picture could be held out: the figures are those of the training pictures.")
+    scored = score(run, "train", train, table, outputs_of)
+    assert scored
+    return scored

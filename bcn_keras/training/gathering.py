@@ -1,0 +1,119 @@
+"""A job's table: its `--data`, joined to the pictures of `--add_to`, under its `--corrections`."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+
+from bcn_keras.console import log, some
+from bcn_keras.dataset import revisions
+from bcn_keras.dataset.corrections import files_in, read_corrections
+from bcn_keras.dataset.identity import identified
+from bcn_keras.dataset.layouts import label_files
+from bcn_keras.dataset.lineages import grafted
+from bcn_keras.dataset.names import is_container, speller
+from bcn_keras.dataset.options import DataOptions
+from bcn_keras.dataset.reading import read_dataset
+from bcn_keras.dataset.table import Dataset, Record
+from bcn_keras.dataset.walk import find_files, is_picture_name
+from bcn_keras.errors import UserError
+from bcn_keras.inference.run import StoredRun
+from bcn_keras.training.options import TrainOptions
+
+
+def gather(job: TrainOptions, origin: StoredRun | None) -> Dataset:
+    """It opens no picture unless it has to match some with an old run's, or with corrections."""
+    if origin and job.add_to:
+        dataset = _corrected(_with_old(origin, job), job)
+        _require_old_classes(origin, dataset, job)
+        added = sorted({*dataset.class_names} - {*origin.class_names})
+        log.info("Together: %s New classes: %s.", dataset.describe(), some(added, 20) or "none")
+        return dataset
+    dataset = read_dataset(job.dataset)
+    if job.init_from or job.corrections:
+        dataset = _corrected(identified(dataset.records()), job)
+    if origin:
+        _warn_of_dropped_classes(origin, dataset)
+        dataset = _knowing(dataset, origin.dataset(job.dataset.data))
+    return dataset
+
+
+def _corrected(records: list[Record], job: TrainOptions) -> Dataset:
+    if not job.corrections:
+        return Dataset.from_records(records)
+    classes = {each.label for each in records} - {""}
+    files, image_root = files_in(job.corrections), job.dataset.image_root
+    after = Dataset.from_records(
+        revisions.corrected(records, read_corrections(files, image_root, speller(classes)))
+    )
+    if not job.add_to:
+        gained = sorted({*after.class_names} - classes)
+        log.info("%s New classes: %s.", after.describe(), some(gained, 20) or "none")
+    if lost := sorted(classes - {*after.class_names}):
+        log.warning("The corrections leave no picture of %s.", some(lost, 20))
+    return after
+
+
+def _warn_of_dropped_classes(origin: StoredRun, dataset: Dataset) -> None:
+    if dropped := sorted({*origin.class_names} - {*dataset.class_names}):
+        log.warning(
+            "The new model will not know %d of the old run's classes, which --data lacks: %s. To "
+            "keep them, give --add_to in place of --init_from.",
+            *(len(dropped), some(dropped)),
+        )
+
+
+def _knowing(dataset: Dataset, old: Dataset) -> Dataset:
+    """With what the old weights have learnt from. Pictures that `dataset` lacks get no label."""
+    seen = {each.key: each for each in old.take(old.seen_by != "").records()}
+    own = [
+        x._replace(seen_by=seen[x.key].seen_by) if x.key in seen else x for x in dataset.records()
+    ]
+    others = seen.keys() - {*dataset.keys}
+    return Dataset.from_records(
+        own + [seen[key]._replace(label="", labelled_by="data") for key in others]
+    )
+
+
+def _with_old(run: StoredRun, job: TrainOptions) -> list[Record]:
+    if not (job.dataset.data or job.corrections):
+        raise UserError(
+            "--add_to needs something to add: new pictures as --data, or --corrections."
+        )
+    old = run.dataset(job.dataset.data, job.dataset.image_root)
+    new = _fitted_to(_new_records(job.dataset), old, run) if job.dataset.data else []
+    return revisions.extended(identified(old.records()), identified(new))
+
+
+def _require_old_classes(origin: StoredRun, dataset: Dataset, job: TrainOptions) -> None:
+    """A class may go by the user's decision, but not because its files have."""
+    found = {dataset.class_names[i] for i in np.flatnonzero(dataset.counts())}
+    is_lost = (dataset.labels >= 0) & (dataset.splits == "train") & (dataset.problems != "")
+    listed = {dataset.class_names[i] for i in dataset.labels[is_lost]}
+    if not dataset.seen_by.astype(bool).any():  # An old run, whose data is gone.
+        listed = {*itertools.compress(origin.class_names, origin.record.class_counts)}
+    if lost := sorted(listed.intersection(origin.class_names) - found):
+        raise UserError(
+            f"--add_to={job.add_to} needs that run's own pictures, and finds none of {some(lost)}. "
+            "Put them back, or give a --data that has them too."
+        )
+
+
+def _new_records(options: DataOptions) -> list[Record]:
+    """A folder of pictures with no folders or labels in it is one class, named after it."""
+    folder = Path(options.data).expanduser().absolute()
+    files = list(find_files(folder)) if folder.is_dir() and not is_container(folder.name) else []
+    is_plain = all(
+        x.parent == folder and x.suffix.lower() not in label_files.SUFFIXES for x in files
+    )
+    if is_plain and (pictures := [file for file in files if is_picture_name(file.name)]):
+        log.info("Read %s as %d pictures of the class %s.", folder, len(pictures), folder.name)
+        return [Record(str(file), folder.name) for file in pictures]
+    return read_dataset(options).records()
+
+
+def _fitted_to(new: list[Record], old: Dataset, run: StoredRun) -> list[Record]:
+    """With the old spellings and parents."""
+    spelt = speller(run.class_names)
+    lineages = {each: grafted(each, old.lineages) for each in {record.lineage for record in new}}
+    return [r._replace(label=spelt(r.label), lineage=lineages[r.lineage]) for r in new]

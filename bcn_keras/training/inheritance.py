@@ -1,0 +1,70 @@
+"""What `--init_from` and `--add_to` take over from the old run, whatever the recipe."""
+
+import dataclasses
+from typing import Any
+
+import keras
+
+from bcn_keras.errors import UserError
+from bcn_keras.images.framing import PictureSpec
+from bcn_keras.inference.run import StoredRun
+from bcn_keras.layers.transformer_block import TransformerBlock
+from bcn_keras.models.backbones import describe, members
+from bcn_keras.models.backbones.presets import PRESETS
+from bcn_keras.models.backbones.spec import TRANSFORMER, BackboneSpec
+from bcn_keras.models.backbones.weights import Weights
+from bcn_keras.models.heads import HEADS
+
+# They are part of the old backbone's graph.
+FIXED = ("backbone", "second_backbone", "mirror", "image_size")
+WISHES = ("goal", "target_precision", "group_thresholds", "seed")
+
+
+def with_inherited_flags(given: dict[str, Any], origin: StoredRun) -> dict[str, Any]:
+    """The old run's model flags, wherever the user set no other."""
+    flag = "--add_to" if given.get("add_to") else "--init_from"
+    if given.get("weights"):
+        raise UserError(f"{flag} and --weights both name the starting weights. Give one.")
+    old = origin.record.flags
+    for name in FIXED:
+        if given.get(name, old[name]) != old[name]:
+            raise UserError(f"{flag} needs the old run's --{name}={old[name]}. Leave it out.")
+    of_heads = {name for head in HEADS.values() for name in head.flags()} - {"token_share"}
+    inherited = {*FIXED, "head", *of_heads, *PictureSpec.flags()}
+    flags = {name: value for name, value in old.items() if name in inherited and value is not None}
+    if given.get("add_to"):
+        flags |= {name: old[name] for name in WISHES}
+        flags |= (
+            {} if given.keys() & {"recipe", "start", "loss", "regularizer"} else _winner(origin)
+        )
+    return flags | given
+
+
+def _winner(origin: StoredRun) -> dict[str, Any]:
+    """The head that the old search chose, so that none is needed. A new `--recipe` has one."""
+    record = origin.record
+    if not record.search:
+        return {}
+    unsaid = {"names_weight": 0.0, "fit_mirrored": record.flags["fit_mirrored"]}
+    return unsaid | record.search[0]["flags"] | {"feature_precision": record.precision}
+
+
+def stored_backbones(origin: StoredRun) -> tuple[BackboneSpec, ...]:
+    """From the stored graphs, since the checkpoints that they began as may be gone."""
+    names = (origin.record.flags[flag] for flag in ("backbone", "second_backbone"))
+    graphs = members(origin.model.get_layer("backbone"))
+    pairs = zip(graphs, names, strict=False)
+    return tuple(_stored_spec(graph, name, origin) for (graph, _), name in pairs)
+
+
+def _stored_spec(graph: keras.Model, name: str | None, origin: StoredRun) -> BackboneSpec:
+    if name in PRESETS and not origin.record.flags["weights"]:  # With its text tower, if any.
+        return describe(name)
+    trunk, is_transformer = graph.get_layer("trunk"), "token" in graph.output
+    spec = BackboneSpec(
+        Weights(str(origin.folder)), {}, lambda *_: trunk, **TRANSFORMER if is_transformer else {}
+    )
+    depth = sum(isinstance(layer, TransformerBlock) for layer in trunk.layers)
+    blocks = (graph.output["map"].shape[-1], depth) if depth else None
+    patch = graph.input.shape[1] // graph.output["map"].shape[1] if depth else 1
+    return dataclasses.replace(spec, outputs=(*graph.output,), blocks=blocks, patch_size=patch)

@@ -1,0 +1,221 @@
+"""The `train` command's job: check, plan, fit, score once, and store."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from bcn_keras.audit.options import CheckOptions
+from bcn_keras.console import caveat, collecting_caveats, log, some
+from bcn_keras.dataset.identity import check_pictures
+from bcn_keras.dataset.reading import NotDownloadedError
+from bcn_keras.dataset.splits import Splits
+from bcn_keras.dataset.table import Dataset, Record, digest_of
+from bcn_keras.errors import UserError, first_line
+from bcn_keras.files import NO_ROOM
+from bcn_keras.inference.migrate import comparable, read_metrics
+from bcn_keras.inference.record import RunRecord
+from bcn_keras.inference.run import StoredRun
+from bcn_keras.models.graphs import has_bfloat16
+from bcn_keras.options import Flags
+from bcn_keras.reports.report import REPORT, write_results
+from bcn_keras.reports.scores import summarize
+from bcn_keras.runtime import has_gpu
+from bcn_keras.training import folder
+from bcn_keras.training.automatic import Request
+from bcn_keras.training.building import Backbones
+from bcn_keras.training.conclusion import conclude
+from bcn_keras.training.fitting import fit_classifier
+from bcn_keras.training.gathering import gather
+from bcn_keras.training.inheritance import with_inherited_flags
+from bcn_keras.training.journal import Journal
+from bcn_keras.training.messages import tell_idle_flags, tell_plan, tell_sizes
+from bcn_keras.training.options import TrainOptions
+from bcn_keras.training.race import ROUNDS, Race, entrants
+from bcn_keras.workers import Workers, make_strategy
+
+RESUME = "The same command goes on from the last checkpoint, and only the work since is lost."
+LOST_WORKER = (
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+    tf.errors.UnavailableError,
+)
+
+
+def train(given: Flags) -> bool:
+    """Runs the job of the `given` flags, or goes on with it. Gives whether its run is here."""
+    job = TrainOptions.of(given)
+    if not (job.workdir or job.dry_run):
+        raise UserError("--workdir is missing. Give a new folder for the run.")
+    workers = Workers(make_strategy(job.devices.strategy, job.devices.cpu_replicas))
+    workdir = Path(job.workdir).expanduser()
+    with _explained(workers), collecting_caveats(), contextlib.ExitStack() as held:
+        request = request_of(given, workers)
+        table = _gathered(job, request.origin)
+        # Before the pictures are checked, so that bad flags are refused at once.
+        request = request.with_data(_trainable(table.usable(), job))
+        recipe = request.recipe()
+        tell_idle_flags(request.idle(recipe), given)
+        contests = [name for name in ROUNDS if entrants(request, recipe, name, {})]
+        if job.dry_run:
+            tell_plan(request, recipe, contests)
+            tell_sizes(recipe, request.origin, len(table.class_names))
+            log.info("Dry run: no weights were downloaded, and nothing was trained or written.")
+            return False
+
+        table = check_pictures(table, job.dataset.strict_pictures)
+        if recipe.probe:  # It solves the head afresh, which forgets what the old one had learnt.
+            table = dataclasses.replace(
+                table, seen_by=np.where(table.seen_by == "head", "", table.seen_by)
+            )
+        dataset = _trainable(for_fitting(table), job)
+        request = request.with_data(dataset)
+        if absent := [dataset.class_names[i] for i in np.flatnonzero(request.counts == 0)]:
+            caveat(f"These classes have no training picture, and cannot be learnt: {some(absent)}.")
+        record = new_record(request, table)
+        _require_one_job(workers, record)
+
+        def is_finished() -> bool:
+            same_way = comparable(record, folder.work_in(workdir), table)
+            return held.enter_context(folder.claim(workdir, same_way)).finished
+
+        if workers.on_chief(is_finished):
+            log.info("The run in %s is already finished.", workdir)
+        else:
+            tell_plan(request, request.recipe(), contests)
+            _run(request, table, dataset, Journal(workdir, workers), record)
+        log.info("%s", workers.on_chief(lambda: summarize(read_metrics(workdir))))
+    return workers.is_chief
+
+
+def request_of(given: Flags, workers: Workers) -> Request:
+    """All but the facts of the data."""
+
+    def begun() -> Flags:
+        """A finished job is compared with what would be chosen now, on whatever devices."""
+        stored = (
+            folder.work_in(Path(given["workdir"]).expanduser()) if given.get("workdir") else None
+        )
+        flags = stored.request if stored else {}
+        return {"batch_size": flags["batch_size"]} if stored and stored.finished else flags
+
+    flag = "add_to" if given.get("add_to") else "init_from"
+    origin = StoredRun.open(given[flag], flag) if given.get(flag) else None
+    if origin:
+        with workers.strategy.scope():
+            origin.model  # noqa: B018  (its weights must be made on every replica)
+    return Request(
+        with_inherited_flags(given, origin) if origin else given,
+        on_gpu=has_gpu(),
+        has_bfloat16=workers.is_alone and has_bfloat16(),  # Other machines may lack it.
+        replicas=workers.strategy.num_replicas_in_sync,
+        origin=origin,
+        begun=workers.on_chief(begun),
+    )
+
+
+def for_fitting(table: Dataset) -> Dataset:
+    """The usable pictures, less any val or test one whose unit is trained on."""
+    return table.take(table.is_usable & ~Splits.of(table).leaked())
+
+
+def new_record(request: Request, table: Dataset) -> RunRecord:
+    flags = folder.with_absolute_paths(request.flags())
+    del flags["workdir"], flags["dry_run"]
+    decisions = digest_of(repr(sorted(table.keys[table.labelled_by == "review"])).encode())
+    classes = list(table.class_names), request.counts.tolist()
+    return RunRecord(flags, flags, table.fingerprint(), *classes, decisions)
+
+
+def vectors_to_check(options: CheckOptions, dataset: Dataset) -> np.ndarray:
+    """For `check_data`. The pass caches all that `train` will read, which saves it one."""
+    named = {
+        name: getattr(options, name) for name in ("recipe", "backbone", "weights", "image_size")
+    }
+    request, backbones = (
+        request_of(TrainOptions.given(named), Workers()).with_data(dataset),
+        Backbones(),
+    )
+    if np.count_nonzero(request.counts) < 2:
+        return backbones.open(request.recipe()).vectors(dataset)
+    return backbones.open(Race(request, backbones, dataset.split("train")).run()).vectors(dataset)
+
+
+def _run(
+    request: Request, table: Dataset, dataset: Dataset, journal: Journal, record: RunRecord
+) -> None:
+    began = time.monotonic()
+    fitted = fit_classifier(request, dataset, journal)
+    record = dataclasses.replace(record, history=journal.history)
+    run, table, scored = conclude(fitted, record, table, journal.folder, request.origin)
+    if journal.workers.is_chief:
+        write_results(run.folder, run, scored)
+        journal.plot("final", 0, scored.metrics)
+        folder.finish(run, table, fitted.recipe)
+        log.info(
+            "Finished after %.0f s. The report is %s.",
+            time.monotonic() - began,
+            run.folder / REPORT,
+        )
+
+
+def _gathered(job: TrainOptions, origin: StoredRun | None) -> Dataset:
+    try:
+        return gather(job, origin)
+    except NotDownloadedError as missing:
+        if not job.dry_run:
+            raise
+        log.warning("%s This dry run makes up one picture for each of its classes.", missing)
+        return Dataset.from_records(
+            Record("", str(i)) for i in range(missing.benchmark.num_classes)
+        )
+
+
+def _trainable(dataset: Dataset, job: TrainOptions) -> Dataset:
+    trained = [dataset.class_names[i] for i in np.flatnonzero(dataset.counts())]
+    if len(trained) < 2:
+        found = f"only one class, {trained[0]}," if trained else "no pictures"
+        raise UserError(
+            f"--data={job.dataset.data} has {found} to train on. It needs two classes or more."
+        )
+    return dataset
+
+
+def _require_one_job(workers: Workers, own: RunRecord) -> None:
+    if workers.is_alone:
+        return
+    chiefs = RunRecord(**workers.on_chief(lambda: dataclasses.asdict(own)))
+    differences = folder.differences(chiefs, own)
+    if workers.anywhere(bool(differences)):
+        details = f" Against the chief, {'; '.join(differences)}." if differences else ""
+        raise UserError(f"Every worker needs the same flags and pictures.{details}")
+
+
+@contextlib.contextmanager
+def _explained(workers: Workers) -> Iterator[None]:
+    """Gives plain messages for what goes wrong under a running job."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        raise UserError(
+            f"There is no room on the disk for {error.filename or 'the run'}. Free some. {RESUME}"
+        ) from None
+    except tf.errors.ResourceExhaustedError:
+        raise UserError(
+            "The device's memory is full. Double --accumulation_steps, and the job goes on where "
+            "it was. Or, in a new --workdir, lower --batch_size or --image_size, or give "
+            "--precision=mixed_float16."
+        ) from None
+    except LOST_WORKER as error:
+        if workers.is_alone:
+            raise
+        raise UserError(
+            f"Another worker has stopped ({first_line(error)}). Start them all again. {RESUME}"
+        ) from None

@@ -1,0 +1,83 @@
+"""The loop over a stage's steps. Unlike `fit`, it can go on from the middle of an epoch."""
+
+import contextlib
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from bcn_keras.console import log, progress
+from bcn_keras.errors import UserError
+from bcn_keras.training.journal import Journal
+from bcn_keras.training.step import Stage, make_step
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def run_stage(stage: Stage, journal: Journal, validate: Callable[[], dict[str, float]]) -> None:
+    """Trains the stage, or what the journal's checkpoint leaves of it."""
+    done = journal.enter(stage.spec.NUMBER, stage.state)
+    if done == stage.steps:
+        return
+    step, batches = make_step(stage), stage.batches(done)
+    per_epoch, saved_at = stage.sampler.steps_per_epoch, time.monotonic()
+    bar = progress(stage.spec.NAME.capitalize(), stage.steps, "steps", initial=done, delay=0)
+
+    with bar, _deferred_stop() as stop:
+        while done < stage.steps:
+            loss, accuracy, votes = step(batches, tf.constant(float(stop.is_set()))).numpy()
+            done += 1
+            if not math.isfinite(loss):
+                raise _diverged(stage, done)
+            journal.record_step(loss, accuracy)
+            bar.set_postfix(epoch=math.ceil(done / per_epoch), loss=loss, refresh=False)
+            bar.update()
+
+            if done % per_epoch == 0:
+                figures = {"learning_rate": float(stage.optimizer.learning_rate), **validate()}
+                journal.record_epoch(stage.spec.NAME, done // per_epoch, figures)
+            # Workers must stop at one step, so they go by the votes, which come a step later.
+            stopping = votes > 0 or (stop.is_set() and journal.workers.is_alone)
+            is_due = time.monotonic() - saved_at >= 60 * stage.spec.checkpoint_minutes
+            if stopping or is_due or done == stage.steps:
+                if not all(np.isfinite(variable.numpy()).all() for variable in stage.trained):
+                    raise _diverged(stage, done)
+                journal.save(stage.spec.NUMBER, done, stage.state)
+                saved_at = time.monotonic()
+            if stopping:
+                bar.close()
+                log.info("Saved at step %d of the %s stage.", done, stage.spec.NAME)
+                journal.workers.wait()
+                raise KeyboardInterrupt
+    if stop.is_set():
+        raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def _deferred_stop() -> Iterator[threading.Event]:
+    """Ctrl-C and SIGTERM only set the event, so that the step can end. A second Ctrl-C acts."""
+    stop = threading.Event()
+
+    def handle(number: int, _: object) -> None:
+        if stop.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        stop.set()
+
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handle) for number in STOP_SIGNALS if is_main}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _diverged(stage: Stage, step: int) -> UserError:
+    return UserError(
+        f"The loss turned NaN or infinite at step {step} of the {stage.spec.NAME} stage. Lower "
+        "--learning_rate (or --head_learning_rate), or add --warmup_epochs."
+    )

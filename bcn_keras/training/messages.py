@@ -1,0 +1,153 @@
+"""What `train` tells someone who has photos: what it will do, how long it takes, and what it chose.
+
+The flags and figures of all that was tried are in the report.
+"""
+
+import functools
+import timeit
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import tensorflow as tf
+
+from bcn_keras.cache.entries import cache_folder
+from bcn_keras.console import log
+from bcn_keras.dataset.table import Dataset
+from bcn_keras.features.store import FeatureStore
+from bcn_keras.inference.run import StoredRun
+from bcn_keras.models.backbones.spec import BackboneSpec
+from bcn_keras.runtime import has_gpu
+from bcn_keras.training.automatic import Request
+from bcn_keras.training.building import Backbones, build_classifier
+from bcn_keras.training.recipe import Recipe
+from bcn_keras.training.search import Trial
+from bcn_keras.training.stages import TauNorm
+from bcn_keras.workers import device_names
+
+SHARE_OF_PEAK = 0.6  # What a transformer reaches of the speed of one large product.
+SHORTER_NUMBERS = 0.6  # The time that it then takes in half precision or int8.
+FRAMINGS = {"crop": "cut to its centre", "stretch": "stretched square", "pad": "padded square"}
+
+
+def tell_plan(request: Request, recipe: Recipe, contests: Sequence[str]) -> None:
+    """`contests` are the rounds of the race."""
+    steps = [f"{stage.WORDS} for {stage.num_epochs} epochs" for stage in recipe.stages]
+    if recipe.candidates:
+        verb = "choose and fit" if len(recipe.candidates) > 1 else "fit"
+        steps.insert(0, f"{verb} a head, which tells the classes apart by what the backbone sees")
+    if isinstance(recipe.rebalance, TauNorm):
+        steps.append("even out the classes' weights")
+    start = (
+        f"choose the {' and the '.join(contests)} on a sample"
+        if contests
+        else f"use {_seeing(recipe)}"
+    )
+    replicas = f", as {request.replicas} replicas" if request.replicas > 1 else ""
+    log.info("Plan: %s.\nDevice: %s%s.", ", then ".join([start, *steps]), device_names(), replicas)
+    if recipe.pictures.levels:
+        log.info(
+            "Above 8 bits, %g is black and %g is white. --value_range changes that.",
+            *recipe.pictures.levels,
+        )
+
+
+def tell_idle_flags(idle: dict[str, str], given: Iterable[str]) -> None:
+    by_need = defaultdict(list)
+    for name in filter(idle.get, given):
+        by_need[idle[name]].append(f"--{name}")
+    for need, names in by_need.items():
+        log.warning("No effect without %s: %s.", need, ", ".join(names))
+
+
+def tell_race(recipe: Recipe, entrants: Sequence[Recipe], pictures: int) -> None:
+    """What will be downloaded, and how long a race on so many `pictures` may take."""
+    for weights in dict.fromkeys(x.weights for each in (recipe, *entrants) for x in each.backbones):
+        if (size := weights.megabytes_to_download()) != 0:
+            log.info("To download: %s%s.", weights.source, f" ({size:,} MB)" if size else "")
+    passes = {
+        (spec.weights, each.pictures, each.features.mirror): _operations(spec, each)
+        for each in entrants
+        for spec in each.backbones
+    }
+    if operations := sum(passes.values()) * pictures:
+        log.info("Choosing should take %s, less what is cached.", _duration(operations))
+
+
+def tell_work(recipe: Recipe, dataset: Dataset, store: FeatureStore, has_raced: bool) -> None:
+    """What has won, how much its features will weigh, and how long they and any tuning may take."""
+    if has_raced:
+        log.info("Chosen: %s.", _seeing(recipe))
+    if store.use_cache and (size := store.bytes_needed(dataset, ["mean", *store.also])) > 1e8:
+        log.info(
+            "Its features will take up to %.1f GB in %s.", size / 1e9, cache_folder("features")
+        )
+    if not (operations := sum(_operations(spec, recipe) for spec in recipe.backbones)):
+        return
+    log.info(
+        "A pass over all pictures should take %s, less what is cached.",
+        _duration(operations * len(dataset)),
+    )
+    if stage := recipe.adapters or recipe.full_stage:
+        passes = stage.num_epochs * (2.2 if recipe.adapters else 3)
+        passes *= (
+            _cost(stage.precision)
+            / _cost(store.precision)
+            / store.workers.strategy.num_replicas_in_sync
+        )
+        log.info(
+            "The %s stage should take %s.",
+            stage.NAME,
+            _duration(passes * operations * dataset.counts().sum()),
+        )
+
+
+def tell_head(best: Trial, tried: int) -> None:
+    names = ", helped by the classes' names" * bool(best.mix.names_weight)
+    among = f"Of {tried} heads, the one that is chosen" if tried > 1 else "The head"
+    log.info("%s works on %s%s.", among, best.candidate.head.WORDS, names)
+
+
+def tell_sizes(recipe: Recipe, origin: StoredRun | None, num_classes: int) -> None:
+    """Builds every head that the job may end with, on a backbone that needs no download."""
+    store = Backbones(origin=origin, download=False).open(recipe)
+    log.info(
+        "The backbone has %s weights and gives a %s map.",
+        f"{store.backbone.count_params():,}",
+        " × ".join(map(str, store.backbone.output[recipe.head.map_name].shape[1:])),
+    )
+    # The last candidate of each head is its largest.
+    for head, largest in {each.values()["head"]: each for each in recipe.variants()}.items():
+        size = build_classifier(largest, store, num_classes).head_bytes() / 2**20
+        log.info("With --head=%s the head weighs %.1f MB.", head, size)
+
+
+def _seeing(recipe: Recipe) -> str:
+    features, pictures = recipe.features, recipe.pictures
+    names = " and ".join(filter(None, (features.backbone, features.second_backbone)))
+    mirror = ", with its mirror image" * features.mirror
+    framing = FRAMINGS[pictures.framing]
+    return f"{names} on each picture {framing}, at {pictures.image_size} pixels{mirror}"
+
+
+def _operations(spec: BackboneSpec, recipe: Recipe) -> float:
+    """In float32, or what takes as long."""
+    cost = (1 + recipe.features.mirror) * _cost(recipe.features.feature_precision)
+    return cost * (spec.operations(recipe.pictures.image_size) or 0)
+
+
+def _cost(precision: str) -> float:
+    return 1 if precision == "float32" else SHORTER_NUMBERS
+
+
+def _duration(operations: float) -> str:
+    minutes = operations / (SHARE_OF_PEAK * _operations_per_second()) / 60
+    if minutes < 1.5:
+        return "a minute or less"
+    return f"about {minutes:.0f} minutes" if minutes < 120 else f"about {minutes / 60:.0f} hours"
+
+
+@functools.cache
+def _operations_per_second() -> float:
+    side = 4096 if has_gpu() else 1024
+    x = tf.ones((side, side))
+    return 2 * side**3 / min(timeit.repeat(lambda: (x @ x)[0, 0].numpy(), number=1, repeat=4))

@@ -1,0 +1,85 @@
+"""The flags of `train`, `compress` and `load_dataset`."""
+
+from typing import Literal
+
+from bcn_keras.dataset.options import DataOptions
+from bcn_keras.errors import UserError
+from bcn_keras.images.framing import AUGMENTATION_HELP, Augmentation, PictureSpec
+from bcn_keras.options import Options, option, part, whole_numbers
+from bcn_keras.training.recipe import Recipe
+
+
+class DeviceOptions(Options):
+    TITLE = "Hardware"
+
+    strategy: Literal["auto", "single", "mirrored", "multi_worker"] = option(
+        "auto",
+        "auto is mirrored where there are several GPUs or CPU replicas. multi_worker spans the "
+        "machines that TF_CONFIG names.",
+    )
+    cpu_replicas: int = option(1, "Splits the CPU into this many logical devices.", 1, 64)
+
+
+class TrainOptions(Options):
+    """`asked` is the recipe as the flags alone give it, before anything is chosen."""
+
+    TITLE = "Job"
+    MOST_USED = (
+        *("data", "workdir", "recipe", "backbone", "image_size"),
+        *("epochs", "target_precision", "add_to", "corrections", "seed", "dry_run"),
+    )
+
+    workdir: str = option("", "The run folder to write.")
+    init_from: str | None = option(
+        None, "A finished run whose weights to start from. Only the classes of --data are kept."
+    )
+    add_to: str | None = option(
+        None, "A finished run whose pictures, classes and choices to keep, and add --data to."
+    )
+    corrections: str | None = option(
+        None, "The CSV file that review.html saves, or several with commas between."
+    )
+    dry_run: bool = option(False, "Check the flags, build the model, print the plan, and stop.")
+    dataset: DataOptions = part(DataOptions)
+    asked: Recipe = part(Recipe)
+    devices: DeviceOptions = part(DeviceOptions)
+
+    def __post_init__(self) -> None:
+        if self.init_from and self.add_to:
+            raise UserError("--init_from and --add_to both name the run to start from. Give one.")
+
+
+class CompressOptions(Options):
+    TITLE = "Compression"
+
+    workdir: str = option("", "A run trained with --head=bilinear --bilinear_root=before.")
+    output: str = option("", "The new run folder.")
+    data: str | None = option(None, "The pictures to score before and after. Default: the run's.")
+    rank: str = option("8", "r, an even number. A list draws the plots, and its first is stored.")
+    reduced_dim: str = option("100", "m. A list draws the plots, and its first is stored.")
+
+    def __post_init__(self) -> None:
+        if not (self.workdir and self.output):
+            raise UserError("Give --workdir, a full bilinear run, and --output, a new folder.")
+        if min(*self.ranks, *self.reduced_dims) < 1 or any(rank % 2 for rank in self.ranks):
+            raise UserError("--rank must be even and positive, and --reduced_dim positive.")
+
+    @property
+    def ranks(self) -> list[int]:
+        return whole_numbers("rank", self.rank)
+
+    @property
+    def reduced_dims(self) -> list[int]:
+        return whole_numbers("reduced_dim", self.reduced_dim)
+
+
+class BatchOptions(Options):
+    """The keywords of `load_dataset`."""
+
+    split: Literal["train", "val", "test"] = option("train", "The part to read.")
+    batch_size: int = option(32, "Pictures in a batch.", 1)
+    seed: int = option(0, "Decides the order and the augmentation.", 0)
+
+    dataset: DataOptions = part(DataOptions)
+    pictures: PictureSpec = part(PictureSpec)
+    augmentation: Augmentation = option("crop", AUGMENTATION_HELP)

@@ -1,0 +1,195 @@
+"""The probe: a head that is solved on frozen features, and chosen by cross-validation.
+
+The heads with `shares` are linear in a fixed expansion of the features. The winner's second-order
+part is then co-decomposed into `LowRankBilinear`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bcn_keras.audit.likeness import doubted_labels
+from bcn_keras.batches import in_batches
+from bcn_keras.console import caveat, log
+from bcn_keras.dataset.splits import FOLDS, Splits
+from bcn_keras.dataset.table import Dataset
+from bcn_keras.features.names import class_vectors
+from bcn_keras.features.store import FeatureStore
+from bcn_keras.inference.calibration import HeldOut
+from bcn_keras.models.backbones import SECOND_TOKEN
+from bcn_keras.models.backbones.weights import UnavailableError
+from bcn_keras.models.classifier import Classifier
+from bcn_keras.models.heads import HeadSpec, LowRank
+from bcn_keras.models.solvers import Linear
+from bcn_keras.training import search
+from bcn_keras.training.building import build_classifier
+from bcn_keras.training.design import Design, Reader
+from bcn_keras.training.journal import Journal
+from bcn_keras.training.messages import tell_head
+from bcn_keras.training.recipe import Recipe
+from bcn_keras.training.search import Examples, Mix, Names, Trial, choose
+from bcn_keras.workers import Workers
+
+UNTESTED_LOGIT_SCALE = 10.0  # For ridge scores, where no picture can be held out to fit one.
+READ_AT_ONCE = 16
+
+
+class Folds(NamedTuple):
+    """What cross-validation says of a head.
+
+    Attributes:
+        numbers: Each training picture's fold.
+        held_out: The winner's predictions on the folds.
+        estimate: Gives calibrated ones that owe nothing to the choice of the winner.
+    """
+
+    numbers: np.ndarray
+    held_out: HeldOut
+    estimate: Callable[[], HeldOut] | None
+
+
+class Fitted(NamedTuple):
+    """A classifier, and how it came about.
+
+    Attributes:
+        recipe: With what has been chosen.
+        store: Its backbone's features.
+        dataset: Any hold-out stands in it as the val split.
+        folds: `None` if there were none, or later steps have outdated them.
+        findings: What the race and the folds showed, as fields of the run's record.
+    """
+
+    classifier: Classifier
+    recipe: Recipe
+    store: FeatureStore
+    dataset: Dataset
+    folds: Folds | None = None
+    findings: Mapping[str, Any] = MappingProxyType({})
+
+
+def solve_head(recipe: Recipe, store: FeatureStore, dataset: Dataset, journal: Journal) -> Fitted:
+    """Cross-validates the recipe's candidates, and solves the best on all training pictures."""
+    train = dataset.split("train")
+    recipe, classes = _within_cache(recipe, store, train), len(train.class_names)
+    examples = load_examples(recipe, store, train, find_folds(recipe, store, train))
+    examples = dataclasses.replace(examples, savepoints=journal.savepoints)
+    trials = search.cross_validate(recipe, examples)
+    best = _winner(trials, recipe, examples, store.workers) if trials else None
+
+    @functools.cache
+    def fits(head: HeadSpec) -> bool:
+        other = dataclasses.replace(recipe, head=head)
+        return journal.fits(build_classifier(other, store, classes).as_model())
+
+    if best and recipe.stages and journal.has_begun and not fits(best.candidate.head):
+        trials = [each for each in trials if fits(each.candidate.head)] or trials
+        best = _winner(trials, recipe, examples, store.workers)
+
+    candidate = best.candidate if best else recipe.candidates[0]
+    # With nothing to test on, the names get the middle one of their weights.
+    untested = float(np.median(candidate.names_weights)) if examples.names else 0.0
+    mix = best.mix if best else Mix(UNTESTED_LOGIT_SCALE, untested, recipe.prior_correction)
+    probe = dataclasses.replace(candidate.probe, names_weight=mix.names_weight)
+    solved = recipe.solved_by(candidate._replace(probe=probe))
+    solved = dataclasses.replace(solved, prior_correction=mix.correction)
+    classifier, store = (
+        build_classifier(solved, store, classes),
+        dataclasses.replace(store, also=()),
+    )
+    # Through the winner's pooling, which may read and cache far less than the search did.
+    design = examples.design.over(_reader(store, train, classifier))
+    others = [dataclasses.replace(store, view="mirrored")] * probe.fit_mirrored
+    views = [design.over(_reader(other, train, classifier)) for other in others]
+    fit = search.solve(candidate, dataclasses.replace(examples, design=design), views)
+    design.install(classifier, candidate.shares, Linear(*(mix.logit_scale * x for x in fit)))
+    if examples.names and mix.names_weight:
+        classifier.add_cosines(mix.names_weight * examples.names.classes)
+    if not best:
+        return Fitted(classifier, solved, store, dataset)
+
+    tell_head(best, len(trials))
+    rivals = sorted((t for t in trials if t.candidate != candidate), key=lambda t: t.brier_score)
+    first_trial = next(trial for trial in trials if trial.candidate == candidate)
+    findings = {
+        "search": [each.summary() for each in (best, *rivals)],
+        "labels_checked": len(best.held_out.labels),
+        "doubted_labels": doubted_labels(train, best.held_out),
+        "errors_after_doubling": search.errors_after_doubling(first_trial, recipe, examples),
+    }
+    estimate = functools.partial(search.estimate, best, recipe, examples)
+    folds = Folds(examples.folds, best.held_out, estimate if examples.is_whole else None)
+    return Fitted(classifier, solved, store, dataset, folds, findings)
+
+
+def find_folds(recipe: Recipe, store: FeatureStore, train: Dataset) -> np.ndarray:
+    return Splits.of(train, store.vectors(train), FOLDS).folds(FOLDS, recipe.seed)
+
+
+def load_examples(
+    recipe: Recipe, store: FeatureStore, train: Dataset, folds: np.ndarray
+) -> Examples:
+    """With all that any of the recipe's candidates reads."""
+    widest = recipe.solved_by(max(recipe.candidates, key=lambda each: len(each.shares)))
+    read = _reader(store, train, build_classifier(widest, store, num_classes=2))
+    reduced_dim = widest.head.reduced_dim if isinstance(widest.head, LowRank) else 0
+    design, names = (
+        Design.fit(read, len(train), reduced_dim, recipe.seed),
+        _names(recipe, store, train),
+    )
+    return Examples.load(design, train.labels, folds, train.counts(), names, recipe.seed)
+
+
+def _names(recipe: Recipe, store: FeatureStore, train: Dataset) -> Names | None:
+    weights = {w for each in recipe.candidates for w in each.names_weights}
+    if not any(weights):
+        return None
+    try:
+        classes = class_vectors(recipe.backbones[-1], train.class_names, train.descriptions)
+    except UnavailableError as error:
+        if 0 not in weights:
+            raise
+        if {"backbone", "second_backbone"} <= recipe.auto:
+            raise error.in_the_race() from None
+        caveat(f"The class names are not used. {error.problem}")
+        return None
+    tokens = store.vectors(train, SECOND_TOKEN if len(recipe.backbones) > 1 else "token")
+    return Names(tokens / np.linalg.norm(tokens, axis=1, keepdims=True), classes)
+
+
+def _winner(trials: list[Trial], recipe: Recipe, examples: Examples, workers: Workers) -> Trial:
+    def chosen(among: list[Trial]) -> Trial:
+        """By the chief, since rounding on other processors must not lead to another choice."""
+        place, mix = workers.on_chief(lambda: (i := choose(among), among[i].mix))
+        return among[place]._replace(mix=Mix(*mix))
+
+    best = chosen(trials)
+    if examples.is_whole:
+        return best
+    # A sample holds few of a large set's classes, so its finalists meet again on all of them.
+    simple = [each for each in trials if not each.candidate.head.maps()]
+    is_open = simple and best.candidate.head.maps()
+    finalists = [best, chosen(simple)] if is_open else [best]
+    return chosen([search.confirm(each.candidate, recipe, examples) for each in finalists])
+
+
+def _within_cache(recipe: Recipe, store: FeatureStore, pictures: Dataset) -> Recipe:
+    """Without the candidates whose feature maps the cache's disk has no room for."""
+    every = list(store.backbone.output)
+    vectors = [name for name in every if not name.endswith("map")]
+    fitting = (names for names in (every, [*vectors, "map"]) if store.has_room(pictures, names))
+    smaller = recipe.reading(next(fitting, vectors))
+    if len(smaller.candidates) < len(recipe.candidates):
+        log.warning(
+            "The cache has no room for all the feature maps, so fewer heads are tried. Set "
+            "BCN_KERAS_CACHE to a folder on a larger disk, or raise BCN_KERAS_CACHE_GB."
+        )
+    return smaller
+
+
+def _reader(store: FeatureStore, pictures: Dataset, classifier: Classifier) -> Reader:
+    stream = store.through(pictures, classifier.pooling)
+    return lambda rows: in_batches(stream.outputs(None, rows), READ_AT_ONCE)

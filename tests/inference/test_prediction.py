@@ -1,0 +1,188 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import bcn_keras
+from bcn_keras.dataset.options import DataOptions
+from bcn_keras.dataset.reading import read_dataset
+from bcn_keras.errors import UserError
+from bcn_keras.images import decoding
+from bcn_keras.inference.decision import Evidence
+from bcn_keras.inference.novelty import Novelty
+from bcn_keras.outputs import LEDGER
+from tests.helpers import COLOURS, draw, read_csv
+
+
+def predict(run, images, output, **flags):
+    bcn_keras.open_run(run).write_predictions(images, output, **flags)
+    return read_csv(output)
+
+
+def test_bad_pictures_get_a_row_and_the_rest_an_answer(finished_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    draw(tmp_path / "=1+1/a.TIFF", COLOURS["red"])
+    whole = draw(tmp_path / "=1+1/b.jpg", COLOURS["blue"]).read_bytes()
+    (tmp_path / "=1+1/c.jpg").write_bytes(whole[:-300])
+    (tmp_path / "=1+1/d.png").touch()
+    (tmp_path / "=1+1/e.png").write_bytes(whole)
+
+    rows = predict(finished_run, "=1+1", tmp_path / "out/labels.csv", top_k=2)
+    assert list(rows[0]) == [
+        *("path", "label", "score", "label_2", "score_2"),
+        *("unsure", "error", "novel", "parent", "parent_score"),
+    ]
+    assert rows[0]["path"] == str(tmp_path / "=1+1/a.TIFF")
+    assert [row["label"] for row in rows] == ["red", "blue", "", "", "blue"]
+    assert [row["error"][:10] for row in rows] == ["", "", "image file", "empty file", ""]
+
+
+def test_a_stopped_job_leaves_no_output_and_goes_on(finished_run, photos, tmp_path, monkeypatch):
+    read_file, read = decoding.read_file, []
+
+    def spy(path):
+        read.append(path)
+        if path.endswith("green/2.jpg") and read.count(path) == 1:  # The 17th picture.
+            raise KeyboardInterrupt
+        return read_file(path)
+
+    monkeypatch.setattr("bcn_keras.dataset.pictures.read_file", spy)
+    with pytest.raises(KeyboardInterrupt):
+        predict(finished_run, photos / "test", tmp_path / "out.csv")
+    [partial] = tmp_path.iterdir()
+    assert partial.suffix == ".partial"
+    partial.write_bytes(partial.read_bytes()[:-9])
+    rows = predict(finished_run, photos / "test", tmp_path / "out.csv")
+    assert [read.count(row["path"]) for row in rows[:16]] == [1] * 15 + [2]
+    assert {path.name for path in tmp_path.iterdir()} == {"out.csv", LEDGER}
+    for row, stored in zip(rows, read_csv(finished_run / "predictions.csv"), strict=True):
+        assert (row["path"], row["label"]) == (stored["path"], stored["label"])
+        assert float(row["score"]) == pytest.approx(float(stored["score"]), abs=1e-4)
+
+
+def test_it_replaces_its_own_output_but_no_input_or_other_file(finished_run, photos, tmp_path):
+    picture, mine, own = photos / "test/red/0.jpg", tmp_path / "mine.csv", tmp_path / "own.csv"
+    mine.write_text(text := f"path,label,score\n{picture},red,1\n")
+    rows = predict(finished_run, mine, own)
+    for images, output, reason in [
+        (picture, mine, "something else"),
+        (mine, mine, "own input"),
+        (own, own, "own input"),
+    ]:
+        with pytest.raises(UserError, match=reason):
+            predict(finished_run, images, output)
+    assert (mine.read_text(), read_csv(own)) == (text, rows)
+    assert len(predict(finished_run, picture, own, top_k=1)[0]) == 8
+
+
+@pytest.mark.parametrize("output", ["out.csv", "elsewhere/out.csv"])
+def test_its_output_reads_again_from_any_folder(
+    finished_run, photos, tmp_path, monkeypatch, output
+):
+    monkeypatch.chdir(shutil.copytree(photos, tmp_path / "here"))
+    rows = predict(finished_run, "test", Path(output))
+    monkeypatch.chdir(tmp_path)
+    again = predict(finished_run, f"here/{output}", tmp_path / "again.csv")
+    assert [row["score"] for row in again] == [row["score"] for row in rows]
+    index = read_dataset(DataOptions(f"here/{output}"))
+    assert (len(index), index.class_names) == (35, ("blue", "green", "red"))
+
+
+def test_every_real_format_is_answered(finished_run, real_data, tmp_path):
+    folder = shutil.copytree(real_data / "formats", tmp_path / "formats")
+    rows = predict(finished_run, folder, tmp_path / "out.csv")
+    assert len(rows) > 20
+    assert [row["path"] for row in rows if row["error"]] == []
+    assert bcn_keras.predict_files(finished_run, []) == []
+
+
+def test_what_is_unlike_every_class_is_novel_and_unsure(finished_run, photos):
+    run = bcn_keras.open_run(finished_run)
+    frames = [Image.new("RGB", (40, 40), colour) for colour in ("black", "white", "yellow")]
+    assert {(each.novel, each.unsure) for each in run.predict(frames)} == {(True, True)}
+    known = [each.novel for each in run.predict(photos / "test")]
+    assert sum(known) <= 0.2 * len(known)
+    assert run.metrics["novel"] == pytest.approx(sum(known) / len(known))
+
+
+def test_a_run_that_has_lost_a_file_says_so(finished_run, tmp_path):
+    (shutil.copytree(finished_run, tmp_path / "run") / "novelty.npz").write_bytes(b"PK")
+    with pytest.raises(UserError, match=r"novelty.npz cannot be loaded"):
+        bcn_keras.open_run(tmp_path / "run")
+
+
+def test_a_burst_gets_one_answer_whatever_its_bad_frames(finished_run, tmp_path):
+    for burst, colours in {"a": ("red", "blue", "red", "red"), "b": ("green", "green")}.items():
+        for number, colour in enumerate(colours):
+            draw(tmp_path / f"in/{burst}/{number}.jpg", COLOURS[colour], number)
+    Image.new("RGB", (40, 40)).save(tmp_path / "in/b/black.jpg")
+    (tmp_path / "in/b/broken.jpg").touch()
+    rows = predict(finished_run, tmp_path / "in", tmp_path / "out.csv", per_group=True)
+    assert [(Path(r["group"]).name, r["pictures"], r["label"], r["novel"]) for r in rows] == [
+        ("a", "4", "red", "false"),
+        ("b", "4", "green", "false"),
+    ]
+    (tmp_path / "in/list.csv").write_text(
+        "path;Burst\na/1.jpg;x\nb/0.jpg;\na/1.jpg;x\nb/black.jpg;y"
+    )
+    rows = predict(finished_run, tmp_path / "in/list.csv", tmp_path / "out.csv", per_group=True)
+    assert [(r["pictures"], r["novel"]) for r in rows] == [
+        ("2", "false"),
+        ("1", "false"),
+        ("1", "true"),
+    ]
+    assert [r["label"] for r in rows[:2]] == ["blue", "green"]
+
+
+def test_each_of_a_detectors_boxes_gets_a_row_that_reads_again(finished_run, tmp_path):
+    scene = Image.new("RGB", (200, 100))
+    for left, colour in ((0, "red"), (100, "blue")):
+        scene.paste(Image.open(draw(tmp_path / "part.jpg", COLOURS[colour])), (left, 50))
+    scene.save(tmp_path / "scene.png")
+    boxes = [{"category": "1", "conf": 0.9, "bbox": [x, 0.5, 0.24, 0.4]} for x in (0, 0.5)]
+    images = [{"file": "scene.png", "detections": boxes}, {"file": "part.jpg", "detections": []}]
+    (tmp_path / "md.json").write_text(json.dumps({"images": images}))
+    rows = predict(finished_run, tmp_path / "md.json", tmp_path / "out.csv")
+    assert [(row["label"], row["box"], row["error"]) for row in rows] == [
+        ("red", "0 0.5 0.24 0.4", ""),
+        ("blue", "0.5 0.5 0.24 0.4", ""),
+        ("", "", "nothing was detected"),
+    ]
+    again = bcn_keras.predict_files(finished_run, tmp_path / "out.csv")
+    assert [(each.label, each.box) for each in again[1:]] == [
+        ("blue", (0.5, 0.5, 0.24, 0.4)),
+        ("blue", ()),
+    ]
+
+
+def test_twins_get_their_parent_and_the_precision_changes_without_training(train, tmp_path):
+    kinds = {"warm/one": "red", "warm/other": "red", "cold/blue": "blue", "cold/green": "green"}
+    for seed, (folder, colour) in enumerate(kinds.items()):
+        for number in range(24):
+            file = f"data/{'train' if number < 18 else 'test'}/{folder}/{number}.jpg"
+            draw(tmp_path / file, COLOURS[colour], 100 * seed + number)
+    run = bcn_keras.open_run(train(tmp_path / "run", data=str(tmp_path / "data")))
+    twins = [each for each in run.predict(tmp_path / "data/test/warm") if not each.novel]
+    assert sum(each.unsure for each in twins) > 6
+    for each in twins:
+        assert (each.parent, each.parent_score) == ("warm", pytest.approx(sum(each.scores[:2])))
+    assert run.metrics["parent_precision"] == 1
+    warm = np.array([0, 0, 9, 9]) * run.record.temperature
+    evidence = Evidence(np.stack([warm, warm / 9, warm]), np.ones(3, bool), np.arange(3) == 2)
+    assert run.decision.answers(evidence, 1).parent_levels.tolist() == [0, -1, -1]
+    rows = predict(run.folder, tmp_path / "data/test", tmp_path / "out.csv", target_precision=0.5)
+    assert [row["unsure"] for row in rows] == [row["novel"] for row in rows]
+    assert run.decision.at_precision(0.95).thresholds == run.decision.thresholds
+
+
+def test_a_blank_frame_is_unsure_in_the_runs_own_figures_too(train, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(Novelty, "scores", lambda _, nearest, *__: 0 * nearest - 1e9)
+    monkeypatch.setattr("bcn_keras.inference.novelty.REACH", 1e9)  # So only its pixels can tell.
+    data = shutil.copytree(photos, tmp_path / "data")
+    Image.new("RGB", (48, 40), COLOURS["red"]).save(blank := data / "test/red/blank.png")
+    rows = read_csv(train(tmp_path / "run", data=data, head="average") / "predictions.csv")
+    assert [row["path"] for row in rows if row["novel"] == "true"] == [str(blank)]
+    assert {row["unsure"] for row in rows if row["novel"] == "true"} == {"true"}
