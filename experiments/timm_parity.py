@@ -46,9 +46,9 @@ def save(folder: Path) -> None:
 
 
 def check(folder: Path) -> None:
-    from bcn_keras.backbones import build_backbone, describe, hub
     from bcn_keras.layers import FullyConnectedPooling
-    from bcn_keras.models.acceleration import for_inference
+    from bcn_keras.models.backbones import build_backbone, describe, hub
+    from bcn_keras.models.graphs import for_inference
 
     worst = 0.0
     for name in TIMM_NAMES:

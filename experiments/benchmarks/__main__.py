@@ -3,7 +3,6 @@
 python -m experiments.benchmarks --data=FOLDER --peer_python=.peers/bin/python
 """
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,9 +13,8 @@ from bcn_keras.options import Options, option
 from experiments.benchmarks import answering, duplicates, end_to_end, recipes, scale, speed, trust
 
 
-@dataclass(frozen=True)
-class BenchmarkSettings(Options):
-    """Benchmarks"""
+class BenchmarkOptions(Options):
+    TITLE = "Benchmarks"
 
     data: str = option("", "A folder that holds the data sets. See docs/benchmarks.md.")
     peer_python: str = option(".peers/bin/python", "The Python that has requirements-peers.txt.")
@@ -28,25 +26,25 @@ class BenchmarkSettings(Options):
 
 
 def _main(given: dict[str, Any]) -> None:
-    settings = BenchmarkSettings(**given)
-    data, output = Path(settings.data), Path(settings.output).absolute()
-    if settings.only not in ("layers", "scale", "duplicates") and not (data / "grocery").is_dir():
-        raise UserError(f"--data={settings.data} must be the folder of the data sets.")
+    options = BenchmarkOptions.of(given)
+    data, output = Path(options.data), Path(options.output).absolute()
+    if options.only not in ("layers", "scale", "duplicates") and not (data / "grocery").is_dir():
+        raise UserError(f"--data={options.data} must be the folder of the data sets.")
     output.mkdir(parents=True, exist_ok=True)
     tables = {
-        "layers": lambda: speed.layers(output, settings.repeats),
+        "layers": lambda: speed.layers(output, options.repeats),
         "scale": lambda: scale.compare(output),
         "duplicates": duplicates.compare,
-        "speed": lambda: speed.against_peers(data, output, settings.peer_python, settings.repeats),
-        "answering": lambda: answering.compare(data, output, settings.repeats),
-        "accuracy": lambda: end_to_end.compare(data, output, settings.peer_python),
+        "speed": lambda: speed.against_peers(data, output, options.peer_python, options.repeats),
+        "answering": lambda: answering.compare(data, output, options.repeats),
+        "accuracy": lambda: end_to_end.compare(data, output, options.peer_python),
         "recipes": lambda: recipes.compare(data, output),
         "trust": lambda: trust.compare(data, output),
     }
     for name, make in tables.items():
-        if settings.only in ("all", name):
+        if options.only in ("all", name):
             log.info("%s\n", make())
 
 
 if __name__ == "__main__":
-    command.run(_main, BenchmarkSettings, __doc__)
+    command.run(_main, BenchmarkOptions, __doc__)

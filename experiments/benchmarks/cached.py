@@ -1,39 +1,34 @@
 """The product's probe on a run's cached vectors, for measurements that train hundreds of times."""
 
 import dataclasses
-from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
-import tensorflow as tf
 
-from bcn_keras.backbones import describe
-from bcn_keras.backbones.joining import members
-from bcn_keras.data.checking import check_pictures
-from bcn_keras.data.dataset import Dataset
-from bcn_keras.data.settings import DataSettings
-from bcn_keras.data.sources import read_dataset
-from bcn_keras.data.splits import Splits
+from bcn_keras.dataset.directions import unit_vectors
+from bcn_keras.dataset.identity import check_pictures
+from bcn_keras.dataset.options import DataOptions
+from bcn_keras.dataset.reading import read_dataset
+from bcn_keras.dataset.splits import FOLDS, Splits
+from bcn_keras.dataset.table import Dataset
 from bcn_keras.features.names import class_vectors
 from bcn_keras.features.store import FeatureStore
-from bcn_keras.finetune.settings import ObjectiveSettings
-from bcn_keras.metrics import novelty
-from bcn_keras.metrics.calibration import fit_temperature
-from bcn_keras.probe import search
-from bcn_keras.probe.candidates import Candidate
-from bcn_keras.probe.design import Design, Reader, weighted
-from bcn_keras.probe.examples import FOLDS, Examples, Names
-from bcn_keras.probe.trials import choose
-from bcn_keras.recipe import grid
-from bcn_keras.runs.run import Run
+from bcn_keras.inference import novelty
+from bcn_keras.inference.calibration import fit_temperature
+from bcn_keras.inference.decision import Evidence
+from bcn_keras.inference.run import StoredRun
+from bcn_keras.models.backbones import members
+from bcn_keras.training import search
+from bcn_keras.training.automatic import Request
+from bcn_keras.training.design import Design, Reader, weighted
+from bcn_keras.training.recipe import Recipe
 
 
 class Answers(NamedTuple):
-    """The logits are calibrated."""
+    """The logits of the `evidence` are calibrated."""
 
-    logits: np.ndarray
+    evidence: Evidence
     novelty: np.ndarray
-    novel: np.ndarray
     directions: np.ndarray
 
 
@@ -42,27 +37,26 @@ class Cached:
     """`parts` are each backbone's unit vectors, and `names` the classes', if it reads them."""
 
     dataset: Dataset
+    recipe: Recipe
     parts: dict[str, np.ndarray]
-    shares: dict[str, float]
     names: np.ndarray | None
 
     @classmethod
-    def of(cls, run: Run, manifest: Path, first_alone: bool = False) -> Self:
-        dataset, flags = (
-            check_pictures(read_dataset(DataSettings(str(manifest)))).usable(),
-            run.record.flags,
-        )
-        backbones, parts = members(run.model.get_layer("backbone"))[: 1 if first_alone else 2], {}
-        for name, (backbone, _) in zip(("vector", "second_vector"), backbones, strict=False):
-            strategy, precision = tf.distribute.get_strategy(), run.record.precision
-            vectors = FeatureStore(
-                backbone, run.pictures, strategy, True, precision=precision
-            ).vectors(dataset)
-            parts[name] = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
-        second = flags["second_share"] * (len(parts) > 1)
-        spec = describe(flags["second_backbone" if second else "backbone"])
-        names = class_vectors(spec, dataset.class_names) if spec.embed_texts else None
-        return cls(dataset, parts, dict(zip(parts, (1 - second, second), strict=False)), names)
+    def of(cls, run: StoredRun, manifest: str, first_alone: bool = False) -> Self:
+        """With the search that `--head=token --start=ridge` makes on the run's backbones."""
+        # Read afresh: in the run's own table the pictures are seen, and none may be held out.
+        dataset = check_pictures(read_dataset(DataOptions(manifest))).usable()
+        kept = ["backbone", "image_size", *["second_backbone", "second_share"] * (not first_alone)]
+        given = {name: run.record.flags[name] for name in kept}
+        given |= {"recipe": "quick", "head": "token", "start": "ridge"}
+        recipe, parts = Request(given, dataset.counts()).recipe(), {}
+        backbones = members(run.model.get_layer("backbone"))
+        for name, (backbone, _) in zip(recipe.candidates[0].shares, backbones, strict=False):
+            store = FeatureStore(backbone, run.pictures, precision=run.record.precision)
+            parts[name] = unit_vectors(store.vectors(dataset))
+        reader = recipe.backbones[-1]
+        names = class_vectors(reader, dataset.class_names) if recipe.reads_names else None
+        return cls(dataset, recipe, parts, names)
 
     @property
     def vectors(self) -> np.ndarray:
@@ -75,31 +69,23 @@ class Cached:
         folds, counts = splits.folds(FOLDS, seed), np.bincount(labels)
         design = Design.fit(self._reader(train), len(train), 0, seed)
         tokens = [*self.parts.values()][-1]
-        names = None if self.names is None else Names(tokens[train], self.names[classes])
-        examples = Examples.load(design, labels, folds, counts, names, seed)
-        weights = grid.NAMES_WEIGHTS if names else (0.0,)
-        candidates = tuple(
-            Candidate({}, self.shares, "ridge", fit["l2"], ObjectiveSettings(), weights)
-            for fit in grid.RIDGE
-        )
-        spec = search.SearchSpec(candidates, grid.PRIOR_CORRECTIONS["balanced"])
-        trials = search.cross_validate(spec, examples)
-        candidate, mix, held_out, _ = trials[choose(trials, True)]
+        names = None if self.names is None else search.Names(tokens[train], self.names[classes])
+        examples = search.Examples.load(design, labels, folds, counts, names, seed)
+        trials = search.cross_validate(self.recipe, examples)
+        candidate, mix, held_out, _ = trials[search.choose(trials)]
 
-        columns = design.over(self._reader(asked)).load(np.arange(len(asked)), self.shares)
-        scores = search.solve(candidate, examples)(weighted(columns, self.shares))
+        columns = design.over(self._reader(asked)).load(np.arange(len(asked)), candidate.shares)
+        scores = search.solve(candidate, examples)(weighted(columns, candidate.shares))
         logits = mix.logits(scores, tokens[asked] @ names.classes.T if names else 0.0, counts)
-        known = novelty.Pictures(self.vectors[train], labels, folds)
-        detector, _ = novelty.fit(
-            known, novelty.Pictures(*(x[held_out.rows] for x in known)), held_out
-        )
+        known = novelty.LabelledVectors(self.vectors[train], labels, folds)
+        tested = novelty.LabelledVectors(*(each[held_out.rows] for each in known))
+        detector, _ = novelty.fit(known, tested, held_out)
         vectors = self.vectors[asked]
-        novel = detector.scores(detector.distances(vectors).min(axis=1), logits)
-        calibrated, directions = (
-            logits / fit_temperature(held_out),
+        return Answers(
+            Evidence(logits / fit_temperature(held_out), *detector.flags(vectors, logits, np.inf)),
+            detector.scores(detector.distances(vectors).min(axis=1), logits),
             detector.centred(vectors),
         )
-        return Answers(calibrated, novel, detector.flags(vectors, logits, np.inf)[0], directions)
 
     def _reader(self, own: np.ndarray) -> Reader:
         return lambda rows: [{name: part[own[rows]] for name, part in self.parts.items()}]

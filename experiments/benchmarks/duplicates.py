@@ -4,8 +4,10 @@ import time
 
 import numpy as np
 
+from bcn_keras.audit.likeness import near_duplicates
 from bcn_keras.console import table
-from bcn_keras.runtime import loading_tensorflow
+from bcn_keras.dataset.directions import centred_directions
+from bcn_keras.dataset.table import Dataset, Record
 
 ROWS = (20_000, 60_000, 200_000)
 WIDTH, PER_CLASS, PAIRS = 384, 50, 1000
@@ -21,11 +23,6 @@ def compare() -> str:
 
 def _measure(count: int) -> tuple[float, float]:
     """On made-up vectors in classes. Each twin lies at a fifth of a class's usual distance."""
-    with loading_tensorflow():
-        from bcn_keras.audit.likeness import near_duplicates
-        from bcn_keras.data.dataset import Dataset, Record
-        from bcn_keras.data.directions import centred_directions
-
     rng, labels = np.random.default_rng(0), np.arange(count) // PER_CLASS
     vectors = rng.standard_normal((count, WIDTH), np.float32)
     vectors += rng.standard_normal((count // PER_CLASS, WIDTH), np.float32)[labels]

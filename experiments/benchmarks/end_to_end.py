@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from bcn_keras.console import table
-from bcn_keras.data.settings import DataSettings
-from bcn_keras.data.sources import read_dataset
+from bcn_keras.dataset.options import DataOptions
+from bcn_keras.dataset.reading import read_dataset
 from bcn_keras.files import remove
 from experiments.benchmarks.measurements import KEEP_HEAP, measure
 
@@ -28,7 +28,7 @@ PEERS = (("dinov2_small", "probe"), ("siglip2_base", "names"), ("siglip2_base", 
 def write_manifest(data: Path, name: str, output: Path) -> Path:
     """One list for all contenders, so that they see the very same cut."""
     source, ratio = DATA_SETS[name]
-    dataset = read_dataset(DataSettings(data=str(data / source), imbalance_ratio=ratio))
+    dataset = read_dataset(DataOptions(data=str(data / source), imbalance_ratio=ratio))
     manifest = output / f"{name}.csv"
     with manifest.open("w", newline="") as file:
         names = np.array(dataset.class_names)[dataset.labels]

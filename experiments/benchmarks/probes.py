@@ -5,39 +5,31 @@ python -m experiments.benchmarks.probes probes RUN
 They get the data, framing and precision of that run, and its features where the cache has them.
 """
 
+import dataclasses
+
 from bcn_keras.runtime import loading_tensorflow
 from experiments.benchmarks.timing import SIZE, serve
 
 with loading_tensorflow():
     import numpy as np
-    import tensorflow as tf
     from sklearn.linear_model import RidgeClassifierCV
     from sklearn.metrics import balanced_accuracy_score
     from sklearn.preprocessing import normalize
 
-    from bcn_keras.backbones import build_backbone, describe
-    from bcn_keras.data.checking import check_pictures
-    from bcn_keras.data.settings import DataSettings
-    from bcn_keras.data.sources import read_dataset
     from bcn_keras.features.names import class_vectors
     from bcn_keras.features.store import FeatureStore
-    from bcn_keras.runs.run import Run
+    from bcn_keras.inference.run import StoredRun
+    from bcn_keras.models.backbones import build_backbone, describe
 
 
 def probes(folder: str) -> dict[str, float]:
     """Balanced test accuracy. Leave-one-out on the training pictures chooses each penalty."""
-    run, figures = Run.open(folder), {}
-    dataset = check_pictures(read_dataset(DataSettings.from_values(run.record.flags))).usable()
+    run, figures = StoredRun.open(folder), {}
+    dataset, pictures = run.dataset().usable(), dataclasses.replace(run.pictures, image_size=SIZE)
     train, test = dataset.split("train"), dataset.split("test")
     for name in ("dinov2_small", "siglip2_base"):
-        spec, pictures = describe(name), run.pictures.updated(image_size=SIZE)
-        store = FeatureStore(
-            build_backbone(spec, SIZE),
-            pictures,
-            tf.distribute.get_strategy(),
-            True,
-            precision=run.record.precision,
-        )
+        spec = describe(name)
+        store = FeatureStore(build_backbone(spec, SIZE), pictures, precision=run.record.precision)
         seen, unseen = store.vectors(train), store.vectors(test)
         centre = seen.mean(axis=0)
         ridge = RidgeClassifierCV(np.logspace(-2, 2, 9), class_weight="balanced")

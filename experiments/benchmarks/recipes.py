@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bcn_keras.console import table
-from bcn_keras.data.settings import DataSettings
-from bcn_keras.data.sources import read_dataset
+from bcn_keras.dataset.options import DataOptions
+from bcn_keras.dataset.reading import read_dataset
 from bcn_keras.errors import UserError
 from bcn_keras.files import remove
 from bcn_keras.spreadsheets import writing_rows
@@ -102,7 +102,7 @@ def _pictures(run: ShortRun, data: Path, folder: Path) -> Path:
         return data / run.source
     file = folder / f"{Path(run.source).parts[0]}_{run.classes}.csv"
     if not file.exists():
-        dataset = read_dataset(DataSettings(data=str(data / run.source)))
+        dataset = read_dataset(DataOptions(data=str(data / run.source)))
         kept = dataset.class_names[:: len(dataset.class_names) // run.classes][: run.classes]
         with writing_rows(file, ["path", "label", "split"]) as write:
             for row in dataset.records():
@@ -114,10 +114,10 @@ def _pictures(run: ShortRun, data: Path, folder: Path) -> Path:
 def _train(workdir: str, *arguments: str) -> None:
     import bcn_keras
     from bcn_keras.cli import flags
-    from bcn_keras.recipe.settings import TrainSettings
+    from bcn_keras.training.options import TrainOptions
 
     try:
-        run = bcn_keras.fit(**flags.parse(TrainSettings, [*arguments, f"--workdir={workdir}"]))
+        run = bcn_keras.fit(**flags.parse(TrainOptions, [*arguments, f"--workdir={workdir}"]))
     except UserError as error:
         sys.exit(str(error))
     assert run

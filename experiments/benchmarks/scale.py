@@ -9,16 +9,18 @@ from unittest import mock
 import numpy as np
 from PIL import Image
 
+from bcn_keras.cache.stamps import FileFacts, stamp
 from bcn_keras.cli import flags
 from bcn_keras.console import table
-from bcn_keras.data.known_good import KnownGood, stamp
-from bcn_keras.files import cache_folder
-from bcn_keras.recipe.settings import TrainSettings
+from bcn_keras.dataset import pictures
+from bcn_keras.dataset.identity import Inspection
 from bcn_keras.runtime import loading_tensorflow
+from bcn_keras.training.options import TrainOptions
 from experiments.benchmarks.measurements import measure
 from experiments.benchmarks.timing import BATCH, serve
 
 ROWS, CLASSES = 437_513, 8_142
+ADDED_AT_ONCE = 100_000
 RECIPE = Path(__file__).parents[1] / "inat.flags"
 
 
@@ -72,22 +74,27 @@ def prepare(folder: str, count: str) -> dict[str, float]:
 
     # The pictures are known to be good, and checking them all would take hours.
     paths = (f"{root}/{i}/{n:032d}.jpg" for i, size in enumerate(sizes) for n in range(size))
-    with contextlib.closing(KnownGood(cache_folder("pictures"))) as known:
-        known.add((each, each.hex(), "") for each in sorted(map(stamp, paths)))
+    stamps = sorted(map(stamp, paths))
+    with contextlib.closing(FileFacts()) as facts:
+        for start in range(0, len(stamps), ADDED_AT_ONCE):
+            chunk = stamps[start : start + ADDED_AT_ONCE]
+            facts.add({each: Inspection(each.hex(), is_decoded=True) for each in chunk})
     return {"rows": int(sizes.sum())}
 
 
 def first_step(folder: str, _: str) -> None:
     with loading_tensorflow():
-        from bcn_keras.finetune import journal
-        from bcn_keras.pipeline.training import train
+        from bcn_keras.training.job import train
+        from bcn_keras.training.journal import Journal
 
     def stop(*_: object) -> None:
         print("{}", flush=True)
         os._exit(0)
 
-    given = flags.parse(TrainSettings, [f"--flagfile={RECIPE}", f"--batch_size={BATCH}"])
-    with mock.patch.object(journal.Journal, "record_step", stop):
+    given = flags.parse(TrainOptions, [f"--flagfile={RECIPE}", f"--batch_size={BATCH}"])
+    # The digests are made up, so that the few files count as different pictures.
+    any_digest = mock.patch.object(pictures, "digest_of", return_value=mock.ANY)
+    with any_digest, mock.patch.object(Journal, "record_step", stop):
         train(given | {"data": f"{folder}/index.csv", "workdir": f"{folder}/run"})
 
 

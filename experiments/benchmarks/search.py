@@ -13,13 +13,12 @@ from experiments.benchmarks.timing import serve
 with loading_tensorflow():
     import numpy as np
 
-    from bcn_keras.finetune.settings import ObjectiveSettings
-    from bcn_keras.probe import savepoints
-    from bcn_keras.probe.candidates import Candidate
-    from bcn_keras.probe.design import Design, Parts
-    from bcn_keras.probe.examples import FOLDS, Examples
-    from bcn_keras.probe.search import SearchSpec, confirm, cross_validate, solve
-    from bcn_keras.probe.trials import choose
+    from bcn_keras.dataset.splits import FOLDS
+    from bcn_keras.models import solvers
+    from bcn_keras.models.heads import Token
+    from bcn_keras.training.design import Design, Parts
+    from bcn_keras.training.recipe import Candidate, Recipe, Ridge
+    from bcn_keras.training.search import Examples, choose, confirm, cross_validate, solve
 
 WIDTH = 384
 
@@ -30,7 +29,7 @@ def search(output: str, passes: str) -> dict[str, int]:
     labels, figures = np.repeat(np.arange(CLASSES), counts), {"rows": 0}
     vectors = rng.standard_normal((ROWS, WIDTH), np.float32)
     vectors += 0.3 * rng.standard_normal((CLASSES, WIDTH), np.float32)[labels]
-    savepoints.SECONDS_BETWEEN = 1  # These fits take seconds, where real ones take hours.
+    solvers.SECONDS_BETWEEN = 1  # These fits take seconds, where real ones take hours.
 
     def read(rows: np.ndarray) -> Iterator[Parts]:
         figures["rows"] += len(rows)
@@ -42,9 +41,9 @@ def search(output: str, passes: str) -> dict[str, int]:
     design, folds = Design.fit(read, ROWS, 0, 0), np.arange(ROWS) % FOLDS
     examples = Examples.load(design, labels, folds, counts, None, 0)
     examples = dataclasses.replace(examples, savepoints=Path(output, "fits"))
-    ridges = (Candidate({}, {"vector": 1.0}, "ridge", l2, ObjectiveSettings()) for l2 in (0.1, 2.5))
-    trials = cross_validate(spec := SearchSpec(tuple(ridges)), examples)
-    finalist = confirm(trials[choose(trials, True)].candidate, spec, examples)
+    ridges = (Candidate(Token(), Ridge(l2), Token().shares(), (0.0,), {}) for l2 in (0.1, 2.5))
+    trials = cross_validate(recipe := Recipe(candidates=tuple(ridges)), examples)
+    finalist = confirm(trials[choose(trials)].candidate, recipe, examples)
     figures["classes"] = finalist.held_out.logits.shape[1]
     solve(finalist.candidate, examples)
     return figures

@@ -5,24 +5,23 @@ python -m experiments.benchmarks.trust_workloads withheld RUN
 
 import itertools
 from collections import defaultdict
-from pathlib import Path
 
 from bcn_keras.runtime import loading_tensorflow
 from experiments.benchmarks.timing import serve
 
 with loading_tensorflow():
     import numpy as np
+    from scipy.special import softmax
     from sklearn.metrics import balanced_accuracy_score, roc_auc_score
     from sklearn.preprocessing import normalize
 
     import bcn_keras
-    from bcn_keras.audit import worth
-    from bcn_keras.data.dataset import rows_by_class
-    from bcn_keras.data.settings import DataSettings
-    from bcn_keras.data.sources import read_dataset
-    from bcn_keras.metrics.ranking import rank
-    from bcn_keras.pipeline.reviewing import CHOICES
-    from bcn_keras.runs.judge import Evidence, pooled
+    from bcn_keras.audit.ordering import Pool, review_order
+    from bcn_keras.audit.review import CHOICES
+    from bcn_keras.dataset.options import DataOptions
+    from bcn_keras.dataset.reading import read_dataset
+    from bcn_keras.dataset.table import rows_by_class
+    from bcn_keras.inference.decision import Evidence
     from experiments.benchmarks.cached import Cached
 
 STRANGERS, BURST, SEEDS = 70, 3, 3
@@ -32,7 +31,7 @@ BLANKS = [*((grey,) * 3 for grey in (0, 12, 64, 128, 200, 255)), (110, 160, 230)
 def strangers(folder: str, *manifests: str) -> dict[str, float]:
     """The run's own answers for the other sets' pictures, and for flat frames with sensor noise."""
     run, rng = bcn_keras.open_run(folder), np.random.default_rng(0)
-    tests = (read_dataset(DataSettings(manifest)).split("test") for manifest in manifests)
+    tests = (read_dataset(DataOptions(manifest)).split("test") for manifest in manifests)
     others = [path for test in tests for path in rng.permutation(test.paths)[:STRANGERS]]
     blanks = [
         rng.normal(colour, noise, (480, 640, 3)).clip(0, 255).astype(np.uint8)
@@ -50,34 +49,33 @@ def strangers(folder: str, *manifests: str) -> dict[str, float]:
 def withheld(folder: str) -> dict[str, float]:
     """Each fifth of the classes is withheld in turn. Then bursts, with all of them."""
     run = bcn_keras.open_run(folder)
-    cached, figures = Cached.of(run, Path(run.record.flags["data"])), defaultdict(list)
+    cached, figures = Cached.of(run, run.record.flags["data"]), defaultdict(list)
     labels, vectors = cached.dataset.labels, normalize(cached.vectors)
     train, test = (np.flatnonzero(cached.dataset.splits == split) for split in ("train", "test"))
     fifths = np.random.default_rng(0).permutation(len(run.class_names))[labels] % 5
     for fifth in range(5):
         seen, is_new = train[fifths[train] != fifth], fifths[test] == fifth
-        answers = cached.answers(seen, test)
+        (logits, novel, _), novelty, _ = cached.answers(seen, test)
         for name, scores in {
-            "novel": answers.novelty,
-            "top score": -rank([answers.logits.astype(float)], 1, 1).scores[:, 0],
+            "novel": novelty,
+            "top score": -softmax(logits.astype(float), axis=1).max(axis=1),
             "nearest neighbour": -(vectors[test] @ vectors[seen].T).max(axis=1),
         }.items():
             figures[f"AUROC, {name}"].append(roc_auc_score(is_new, scores))
             caught = scores[is_new] > np.quantile(scores[~is_new], 0.95)
             figures[f"Caught with 95% kept, {name}"].append(caught.mean())
-        figures["Own threshold: caught"].append(answers.novel[is_new].mean())
-        figures["Own threshold: kept"].append(1 - answers.novel[~is_new].mean())
+        figures["Own threshold: caught"].append(novel[is_new].mean())
+        figures["Own threshold: kept"].append(1 - novel[~is_new].mean())
 
-    answers = cached.answers(train, test)
-    evidence = list(map(Evidence, answers.logits, answers.novel))
+    evidence = cached.answers(train, test).evidence
     bursts = np.concatenate(
         [
             rows[: len(rows) // BURST * BURST].reshape(-1, BURST)
             for rows in rows_by_class(labels[test])
         ]
     )
-    joint = [pooled([evidence[row] for row in burst]).logits.argmax() for burst in bursts]
-    truths, singles = labels[test][bursts], answers.logits.argmax(axis=1)[bursts]
+    joint = [Evidence(*(x[burst] for x in evidence)).pooled().logits.argmax() for burst in bursts]
+    truths, singles = labels[test][bursts], evidence.logits.argmax(axis=1)[bursts]
     figures["Single pictures"].append(balanced_accuracy_score(truths.ravel(), singles.ravel()))
     figures[f"Groups of {BURST}"].append(balanced_accuracy_score(truths[:, 0], joint))
     return {key: float(np.mean(values)) for key, values in sorted(figures.items())}
@@ -86,8 +84,8 @@ def withheld(folder: str) -> dict[str, float]:
 def picks(folder: str, manifest: str, per_round: str, rounds: str) -> dict[str, float]:
     """Balanced test accuracy after each round of labels. Random picks get twice as many."""
     run, figures, step = bcn_keras.open_run(folder), defaultdict(list), int(per_round)
-    cached = Cached.of(run, Path(manifest), first_alone=True)  # The pool is large.
-    dataset, own = cached.dataset, {*read_dataset(DataSettings(run.record.flags["data"])).paths}
+    cached = Cached.of(run, manifest, first_alone=True)  # The pool is large.
+    dataset, own = cached.dataset, {*run.dataset().paths}
     test, is_train = np.flatnonzero(dataset.splits == "test"), dataset.splits == "train"
     is_own = np.array([path in own for path in dataset.paths])
     start, unused = np.flatnonzero(is_train & is_own), np.flatnonzero(is_train & ~is_own)
@@ -99,16 +97,17 @@ def picks(folder: str, manifest: str, per_round: str, rounds: str) -> dict[str, 
         train, pool = start, np.random.default_rng(seed).permutation(unused)
         for count in range(step, 2 * step * int(rounds) + 1, step):
             answers = cached.answers(np.append(start, pool[:count]), test, seed)
-            figures[f"{count} random"].append(accuracy(answers.logits))
+            figures[f"{count} random"].append(accuracy(answers.evidence.logits))
         for turn in range(int(rounds) + 1):
             answers = cached.answers(train, np.append(test, pool), seed)
-            figures[f"{turn * step} picked"].append(accuracy(answers.logits))
-            directions, logits, novel = (
-                x[len(test) :] for x in (answers.directions, answers.logits, answers.novel)
+            figures[f"{turn * step} picked"].append(accuracy(answers.evidence.logits))
+            directions, logits, novel, _ = (
+                x[len(test) :] for x in (answers.directions, *answers.evidence)
             )
-            candidates = worth.Pool(directions, *rank([logits], 1, CHOICES), novel)
+            best = np.argsort(-logits, axis=1, kind="stable")[:, :CHOICES]
+            scores = np.take_along_axis(softmax(logits, axis=1), best, axis=1)
             counts, radius = np.bincount(dataset.labels[train]), run.record.near_duplicate_radius
-            order, _ = worth.in_order(candidates, counts, step, radius)
+            order, _ = review_order(Pool(directions, best, scores, novel), counts, step, radius)
             train, pool = np.append(train, pool[order]), np.delete(pool, order)
     return {key: float(np.mean(values)) for key, values in figures.items()}
 
