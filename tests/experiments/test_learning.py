@@ -8,29 +8,54 @@ import pytest
 
 import bcn_keras
 from bcn_keras.cli import flags
-from bcn_keras.finetune.journal import Journal
-from bcn_keras.finetune.starts import silence_residual_branches
+from bcn_keras.dataset.identity import check_pictures
+from bcn_keras.dataset.options import DataOptions
+from bcn_keras.dataset.reading import read_dataset
+from bcn_keras.features import engine
 from bcn_keras.models.classifier import Classifier
-from bcn_keras.models.settings import ModelSettings
-from bcn_keras.recipe.settings import TrainSettings
+from bcn_keras.models.heads import Average
+from bcn_keras.training import building
+from bcn_keras.training.automatic import Request
+from bcn_keras.training.fitting import fit_classifier
+from bcn_keras.training.journal import Journal
+from bcn_keras.training.options import TrainOptions
+from bcn_keras.training.starts import silence_residual_branches
+from bcn_keras.workers import Workers
 from experiments.benchmarks.recipes import SHORT_RUNS
-from experiments.comparison import runs
 from tests.helpers import ROOT, normal
 
 FROZEN = "--epochs=0 --cache_features --augmentation=none"
 
 
 @pytest.fixture
-def trained(birds, monkeypatch):
-    """Of five species. It stores no model, since VGG's dense layers weigh half a gigabyte."""
-    monkeypatch.setattr(Journal, "save", lambda *_: None)
+def trained(birds, tmp_path, monkeypatch):
+    """Gives a classifier of five species, and each epoch's loss."""
+    monkeypatch.setattr(Journal, "save", lambda *_: None)  # VGG weighs half a gigabyte.
+    monkeypatch.setattr(engine, "WORTH_CONVERTING", math.inf)  # Not for so few pictures.
+    built, build = [], building.build_backbone
+
+    def build_once(*arguments):
+        """The backbone stays frozen, so a test's runs can share it."""
+        built[:] = built or [build(*arguments)]
+        return built[0]
+
+    monkeypatch.setattr(building, "build_backbone", build_once)
 
     def of(recipe, more):
         arguments = [f"--flagfile={ROOT}/experiments/{recipe}.flags", f"--data={birds}"]
-        given = flags.parse(TrainSettings, [*arguments, *FROZEN.split(), *more.split()])
-        return runs.train_variant(given)
+        given = flags.parse(TrainOptions, [*arguments, *FROZEN.split(), *more.split()])
+        dataset = check_pictures(read_dataset(DataOptions.of(given)))
+        journal = Journal(tmp_path, Workers())
+        fitted = fit_classifier(Request(given).with_data(dataset), dataset, journal)
+        return fitted, [epoch["loss"] for epoch in journal.history]
 
     return of
+
+
+def accuracy(fitted):
+    test = fitted.dataset.split("test")
+    answers = [each["logits"].argmax() for each in fitted.store.answers(test, fitted.classifier)]
+    return np.mean(answers == test.labels)
 
 
 def test_the_benchmark_and_a_status_line_cover_every_flagfile():
@@ -42,27 +67,27 @@ def test_the_benchmark_and_a_status_line_cover_every_flagfile():
 
 def test_bcn_at_the_papers_strength_and_rate_needs_the_loss_scaled(trained):
     guessing = math.log(5) + 10 / 5
-    scaled, plain = (
+    (fitted, scaled), (_, plain) = (
         trained("cub", f"--image_size=112 --head_epochs=15 --normalize_loss={is_scaled}")
         for is_scaled in (True, False)
     )
-    assert 11 * scaled["losses"][-1] < guessing < plain["losses"][-1]
-    assert scaled["top1"] > 0.4
+    assert 11 * scaled[-1] < guessing < plain[-1]
+    assert accuracy(fitted) > 0.4
 
 
 def test_the_hinge_learns_from_a_whitened_projection(trained):
-    assert trained("dtd", "--image_size=96")["top1"] > 0.7
+    fitted, _ = trained("dtd", "--image_size=96")
+    assert accuracy(fitted) > 0.7
 
 
 def test_vggs_dense_layers_survive_a_new_classifier(trained):
-    first, last = trained("variants/cub_fc", "--head_epochs=2")["losses"]
+    # The cut leaves two steps an epoch.
+    _, (first, last) = trained("variants/cub_fc", "--head_epochs=2 --imbalance_ratio=100")
     assert last < first < math.log(5)
 
 
 def test_a_random_resnets_features_start_small():
-    classifier = Classifier.build(
-        bcn_keras.load_backbone("resnet50", 32, "none"), ModelSettings(head="average"), 2
-    )
+    classifier = Classifier.build(bcn_keras.load_backbone("resnet50", 32, "none"), Average(), 2)
 
     def energy():
         features = classifier.backbone(128 + 50 * normal(8, 32, 32, 3), training=True)["mean"]

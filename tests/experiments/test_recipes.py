@@ -1,9 +1,12 @@
+import dataclasses
+
+import keras
 import pytest
 
 from bcn_keras.cli import flags
 from bcn_keras.errors import UserError
-from bcn_keras.pipeline import building, training
-from bcn_keras.recipe.settings import TrainSettings
+from bcn_keras.training import building, job
+from bcn_keras.training.options import TrainOptions
 from experiments.comparison.runs import compare, read_variants
 from tests.helpers import ROOT, read_json
 
@@ -13,6 +16,8 @@ built, build_backbone = {}, building.build_backbone
 
 def build_once(spec, *options):
     """Many recipes share a backbone, and building it is most of a dry run."""
+    if spec.blocks:  # A transformer's blocks are all alike.
+        spec = dataclasses.replace(spec, config=spec.config | {"num_hidden_layers": 1})
     if (key := (spec.weights, *options)) not in built:
         built[key] = build_backbone(spec, *options)
     return built[key]
@@ -26,8 +31,9 @@ def test_every_recipe_describes_itself_and_passes_a_dry_run(recipe, tmp_path, mo
 
     monkeypatch.setattr(building, "build_backbone", build_once)
     monkeypatch.chdir(tmp_path)
-    with caplog.at_level("INFO", "bcn_keras"):
-        training.train(flags.parse(TrainSettings, [f"--flagfile={recipe}", "--dry_run"]))
+    # In this scope no weight gets a value. A dry run needs only their shapes.
+    with caplog.at_level("INFO", "bcn_keras"), keras.StatelessScope(initialize_variables=False):
+        job.train(flags.parse(TrainOptions, [f"--flagfile={recipe}", "--dry_run"]))
     assert "the head weighs" in caplog.text
     assert "No effect" not in caplog.text or recipe.parent.name == "variants"
     assert not list(tmp_path.iterdir())
@@ -36,15 +42,13 @@ def test_every_recipe_describes_itself_and_passes_a_dry_run(recipe, tmp_path, mo
 def test_without_its_data_the_missions_command_says_what_to_download(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=r"data/inat2018\. Download train_val2018\.tar\.gz"):
-        training.train(flags.parse(TrainSettings, [f"--flagfile={ROOT}/experiments/inat.flags"]))
+        job.train(flags.parse(TrainOptions, [f"--flagfile={ROOT}/experiments/inat.flags"]))
 
 
 @pytest.mark.parametrize("name", ["bcn", "gaspp", "heads", "end_to_end"])
 def test_the_lists_of_claims_parse(name):
     variants = read_variants(ROOT / f"experiments/claims/{name}.txt")
-    assert (
-        len({TrainSettings.from_values(given) for given in variants.values()}) == len(variants) > 1
-    )
+    assert len({TrainOptions.of(given) for given in variants.values()}) == len(variants) > 1
 
 
 def test_compare(photos, tiny_resnet, tmp_path):
