@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from bcn_keras.dataset.identity import followed, identified
-from bcn_keras.dataset.lists.box_columns import find_box_columns
+from bcn_keras.dataset.lists.columns import find_box_columns
 from bcn_keras.dataset.lists.paths import Locator, paths_in, picture_folder
-from bcn_keras.dataset.lists.table import find_table, named_columns
+from bcn_keras.dataset.lists.tabular import find_table, named_columns
 from bcn_keras.dataset.table import Record
 from bcn_keras.errors import UserError
 from bcn_keras.spreadsheets import as_read
@@ -35,7 +35,7 @@ def _read(file: Path, image_root: str | None, spelt: Callable[[str], str]) -> li
     locator = Locator(folder, may_shorten=bool(image_root))
     lines = dict(_rows(file, locator))
     unproven = [each.path for each in lines.values() if not each.digest]
-    found = dict(zip(unproven, locator.locate(file, unproven, [None] * len(unproven)), strict=True))
+    found = dict(zip(unproven, locator.locate(file, unproven), strict=True))
     records = [
         each._replace(
             path=found.get(each.path) or os.path.join(folder, each.path.replace("\\", "/")),
@@ -61,10 +61,7 @@ def _rows(file: Path, locator: Locator) -> Iterator[tuple[int, Record]]:
     if not COLUMNS.keys() <= roles.keys():
         raise UserError(f"{file} needs a header with the columns path and label.")
     boxes = find_box_columns(table)
-    columns = (
-        table.column(roles[name]) if name in roles else [""] * len(table.rows)
-        for name in ("path", "label", "action", "digest")
-    )
+    columns = (table.column(roles.get(name)) for name in ("path", "label", "action", "digest"))
     for row, path, label, action, digest in zip(table.rows, *columns, strict=True):
         where, is_discarded = f"{file}, line {row[0]}", action.lower() == "discard"
         if action.lower() not in ("", "keep", "discard"):

@@ -18,6 +18,7 @@ from bcn_keras.dataset.layouts import (
 )
 from bcn_keras.dataset.layouts.benchmarks import BENCHMARKS, Benchmark
 from bcn_keras.dataset.layouts.layout import LAYOUT_FLAGS, Location, OnConflict, Reading
+from bcn_keras.dataset.lists.paths import Locator, picture_folder
 from bcn_keras.dataset.names import look_like_splits
 from bcn_keras.dataset.options import DataOptions
 from bcn_keras.dataset.table import Dataset, Record, rows_by_class
@@ -27,11 +28,7 @@ from bcn_keras.files import printable
 # The first reader that gives a reading wins. Each gives `None` for what is not its layout.
 LAYOUTS: dict[str, tuple[Callable[[Location], Reading | None], ...]] = {
     "file": (coco.read, label_studio.read, manifest.read),
-    "folder": (
-        *(benchmark.read for benchmark in BENCHMARKS),
-        lambda location: label_files.read(location, _read),
-        folders.read,
-    ),
+    "folder": (*(benchmark.read for benchmark in BENCHMARKS), label_files.read, folders.read),
 }
 CLASSES_SHOWN = 8
 
@@ -81,13 +78,14 @@ def _read_data(options: DataOptions, on_conflict: OnConflict | None) -> Reading:
         records = tfds.read_tfds(options.data.removeprefix(tfds.PREFIX))
         return Reading("a set of TensorFlow Datasets", records)
     path = Path(options.data).expanduser().absolute()
-    if not packed.is_packed(path):
-        return _read(Location.of(path, options, on_conflict))
-    folder = packed.unpack(path)
-    reading = _read(Location.of(folder, options, on_conflict))
+    source = packed.unpack(path) if packed.is_packed(path) else path
+    root = picture_folder(options.image_root, source if source.is_dir() else source.parent)
+    reading = _read(Location(source, options, on_conflict, Locator(root), read_any=_read))
+    if source == path:
+        return reading
     records = [
-        each._replace(archive=(str(path), os.path.relpath(each.path, folder)))
-        if Path(each.path).is_relative_to(folder)
+        each._replace(archive=(str(path), os.path.relpath(each.path, source)))
+        if Path(each.path).is_relative_to(source)
         else each
         for each in reading.records
     ]
@@ -95,7 +93,7 @@ def _read_data(options: DataOptions, on_conflict: OnConflict | None) -> Reading:
 
 
 def unpacked(records: Sequence[Record]) -> list[Record]:
-    """With the pictures of archives in the cache again, for as long as the archives are there."""
+    """The records with their paths in the cache, once any archive that remains is unpacked."""
     folders = {}
     for source in {each.archive[0] for each in records if each.archive}:
         if source.startswith(tfds.PREFIX):

@@ -9,12 +9,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from PIL import Image
 
-from bcn_keras.dataset.layouts import megadetector
-from bcn_keras.dataset.lists.box_columns import find_box_columns
-from bcn_keras.dataset.lists.columns import find_columns
+from bcn_keras.dataset.lists import megadetector
+from bcn_keras.dataset.lists.columns import find_box_columns, find_columns
 from bcn_keras.dataset.lists.paths import Locator, paths_in, picture_folder
-from bcn_keras.dataset.lists.table import COLUMN_NAMES, find_table, header_key
-from bcn_keras.dataset.lists.text import read_text
+from bcn_keras.dataset.lists.tabular import find_table, is_heading
+from bcn_keras.dataset.lists.text import read_lines
 from bcn_keras.dataset.options import ImagesOptions
 from bcn_keras.dataset.pictures import Picture
 from bcn_keras.dataset.table import Record
@@ -28,7 +27,7 @@ LIST_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".jsonl", ".json")
 
 
 def each_picture(images: Images, is_deep: bool = False) -> Iterator[Picture]:
-    """One by one. A path that names no file stays, and gets its error later.
+    """The pictures in `images`. A path that names no file stays, and gets its error later.
 
     `is_deep` says that the run has a `value_range`, by which arrays are then read.
     """
@@ -53,7 +52,7 @@ def each_picture(images: Images, is_deep: bool = False) -> Iterator[Picture]:
 
 
 def _checked(array: np.ndarray, is_deep: bool) -> np.ndarray:
-    """As bytes, unless it holds a deep picture's samples."""
+    """The array as (height, width, channels) of bytes, or of a deep picture's own samples."""
     if not (array.size and (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4)))):
         raise UserError(f"A picture's shape must be (height, width, channels), not {array.shape}.")
     array = np.atleast_3d(array)
@@ -67,7 +66,7 @@ def _checked(array: np.ndarray, is_deep: bool) -> np.ndarray:
 
 
 def list_images(options: ImagesOptions, group_column: str | None = None) -> list[Record]:
-    """In the order given. A name that holds a comma or a star is taken as it is."""
+    """The pictures of `--images`, in order. A real name with a comma or star is taken as it is."""
     if not options.images:
         raise UserError(
             "--images is missing. Give it pictures, a folder, or a file that lists them."
@@ -102,7 +101,7 @@ def _pictures_in(path: Path, options: ImagesOptions, group_column: str | None) -
     if os.path.isfile(path) and path.suffix.lower() in LIST_SUFFIXES:
         locator = Locator(picture_folder(options.image_root, path.parent))
         listed = _listed(path, options, group_column, locator)
-        found = locator.locate(path, [each.path for each in listed], [None] * len(listed))
+        found = locator.locate(path, [each.path for each in listed])
         return [x._replace(path=file) for x, file in zip(listed, found, strict=True)]
     return [Record(str(path))]
 
@@ -112,7 +111,7 @@ def _listed(
 ) -> list[Record]:
     """The pictures of a file that has one on each line, a column of them, or detections."""
     if path.suffix.lower() in TEXT_SUFFIXES:
-        lines = [line.strip() for line in read_text(path).splitlines() if line.strip()]
+        lines = read_lines(path)
         if all(map(is_picture_name, lines)):
             return list(map(Record, lines))
     if path.suffix.lower() == ".json" and (
@@ -121,13 +120,11 @@ def _listed(
         return found
     named = {"path": options.path_column, "group": group_column}
     table = find_table(path, named, locator)
-    roles, boxes = (
-        find_columns(table, named, locator).roles,
-        find_box_columns(table, options.boxes),
-    )
-    groups = table.column(roles["group"]) if "group" in roles else [""] * len(table.rows)
+    roles = find_columns(table, named, locator).roles
+    boxes = find_box_columns(table, options.boxes)
+    groups = table.column(roles.get("group"))
     return [
         Record(cell, box=boxes.box(row), group=group)
         for cell, group, row in zip(table.column(roles["path"]), groups, table.rows, strict=True)
-        if cell and header_key(cell) not in COLUMN_NAMES["path"].split()
+        if cell and not is_heading(cell, "path")
     ]

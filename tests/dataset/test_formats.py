@@ -69,6 +69,13 @@ def test_label_studio(folder, link):
         assert found(put(folder / name, contents)) == TRAINED, name
 
 
+def test_an_incomplete_label_studio_task_is_refused(folder):
+    chosen = {"result": [{"value": {"taxonomy": [[]]}}]}
+    export = put(folder / "full.json", [{"data": {"image": "1.jpg"}, "annotations": [chosen]}])
+    with pytest.raises(UserError, match="Label Studio, but a task is incomplete"):
+        read(export)
+
+
 def test_a_workbook(folder):
     book = openpyxl.Workbook()
     book.active.append(["Notes on the survey"])

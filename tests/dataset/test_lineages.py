@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from bcn_keras.dataset.layouts import ranks
 from bcn_keras.dataset.lineages import grafted
-from bcn_keras.dataset.lists import ranks
 from bcn_keras.errors import UserError
 from tests.dataset.reading import put, read, write
 

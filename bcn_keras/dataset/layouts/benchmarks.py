@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from bcn_keras.console import caveat
+from bcn_keras.dataset.layouts import ranks
 from bcn_keras.dataset.layouts.layout import Location, Reading
-from bcn_keras.dataset.lists import ranks
-from bcn_keras.dataset.lists.text import read_json, read_text
+from bcn_keras.dataset.lists.text import parsing_as, read_json, read_lines, read_text
 from bcn_keras.dataset.options import DataOptions
 from bcn_keras.dataset.table import Record
 from bcn_keras.dataset.walk import find_pictures
-from bcn_keras.errors import UserError, first_line
 
 Key = TypeVar("Key")
 
@@ -68,21 +67,9 @@ class Benchmark:
     def read(self, location: Location) -> Reading | None:
         if not (root := self.find(location.path)):
             return None
-        try:
+        fault = "its lists are damaged or do not agree"
+        with parsing_as(self.name, root, f"It needs {self.download}.", fault):
             return Reading(self.name, self.records(root, location.options), self.flags)
-        except UserError:
-            raise
-        except FileNotFoundError as error:
-            problem = f"{error.filename} is missing"
-        except (KeyError, IndexError, TypeError, ValueError) as error:
-            problem = f"its lists are damaged or do not agree ({first_line(error)})"
-        raise UserError(
-            f"{root} looks like {self.name}, but {problem}. It needs {self.download}."
-        ) from None
-
-
-def read_lines(path: Path) -> list[str]:
-    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
 
 
 def read_pairs(path: Path) -> dict[str, str]:
@@ -222,8 +209,8 @@ BENCHMARKS = (
         name="Stanford Cars",
         folder="cars",
         num_classes=196,
-        download=f"cars_train.tgz, cars_test.tgz, car_devkit.tgz and {CARS_TEST_LABELS} from a mirror of "
-        "Stanford Cars (its own site is gone)",
+        download=f"cars_train.tgz, cars_test.tgz, car_devkit.tgz and {CARS_TEST_LABELS} from a "
+        "mirror of Stanford Cars (its own site is gone)",
         markers=("devkit/cars_meta.mat",),
         records=_cars,
     ),

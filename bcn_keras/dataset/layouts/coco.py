@@ -3,11 +3,16 @@
 from collections import defaultdict
 from typing import Any
 
+from bcn_keras.dataset.layouts import ranks
 from bcn_keras.dataset.layouts.entries import Entry, to_records
 from bcn_keras.dataset.layouts.layout import Location, Reading
-from bcn_keras.dataset.lists import ranks
-from bcn_keras.dataset.lists.text import NoLabelsError
-from bcn_keras.errors import UserError, first_line
+from bcn_keras.dataset.lists.text import NoLabelsError, parsing_as
+from bcn_keras.dataset.table import Record
+
+MEND = (
+    "It needs images with an id and a file_name, categories with an id and a name, and "
+    "annotations that join those ids."
+)
 
 
 def read(location: Location) -> Reading | None:
@@ -17,14 +22,8 @@ def read(location: Location) -> Reading | None:
         return None
     if not document.get("annotations"):
         raise NoLabelsError(f"{location.path} looks like COCO, but has no annotations.")
-    try:
+    with parsing_as("COCO", location.path, MEND):
         entries = _entries(document)
-    except (KeyError, TypeError, AttributeError) as error:
-        problem = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-        raise UserError(
-            f"{location.path} looks like COCO, but {problem}. It needs images with an id and a "
-            "file_name, categories with an id and a name, and annotations that join those ids."
-        ) from None
     return Reading("COCO annotations", to_records(location, entries), ("image_root",))
 
 
@@ -36,14 +35,14 @@ def _entries(document: dict[str, Any]) -> list[Entry]:
     for row in document["annotations"]:
         name = names[str(row["category_id"])]
         labels[str(row["image_id"])].add("" if name is None else str(name))
-    return [
-        Entry(
-            place=f"image {image['id']}",
-            path=image["file_name"].strip(),
-            labels=sorted(labels[str(image["id"])]),
+    entries = []
+    for image in document["images"]:
+        own = sorted(labels[str(image["id"])])
+        record = Record(
+            image["file_name"].strip(),
             split=str(image.get("split") or ""),
             group="" if image.get("seq_id") is None else str(image["seq_id"]),
-            lineage=lineages.get(min(labels[str(image["id"])], default=""), ()),
+            lineage=lineages.get(min(own, default=""), ()),
         )
-        for image in document["images"]
-    ]
+        entries.append(Entry(f"image {image['id']}", own, record))
+    return entries

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from bcn_keras.console import caveat, log, some
 from bcn_keras.dataset.layouts.layout import Location
-from bcn_keras.dataset.lineages import Lineage
 from bcn_keras.dataset.lists.paths import shared_start
 from bcn_keras.dataset.lists.text import NoLabelsError
 from bcn_keras.dataset.names import split_of, split_on_the_way
@@ -18,50 +17,47 @@ from bcn_keras.images.boxes import Box
 
 
 class Entry(NamedTuple):
-    """A picture as a file lists it, at a `place` such as "line 3"."""
+    """A picture at a `place` in a file, such as "line 3", with all the labels that it has there.
+
+    The path and split of its `record` are as the file writes them, and the split may be empty.
+    """
 
     place: str
-    path: str
     labels: Sequence[str]
-    split: str = ""
-    group: str = ""
-    description: str = ""
-    lineage: Lineage = ()
-    box: Box = ()
-    columns: tuple[tuple[str, str], ...] = ()
+    record: Record
 
 
 def to_records(location: Location, entries: Sequence[Entry]) -> list[Record]:
-    """Pictures without a label, or with several, are named and left out.
+    """A record for each picture or box, with the path of its file and the name of its split.
 
-    One that is listed under two labels or splits is refused, unless `on_conflict` takes its later
-    rows.
+    Pictures without a label, or with several, are named and left out. One that is listed under
+    two labels or splits is refused, unless `on_conflict` takes its later rows.
     """
     entries = _singly_labelled(location, entries)
     splits = [_split(location, entry) for entry in entries]
-    paths = location.locator.locate(location.path, [entry.path for entry in entries], splits)
+    paths = location.locator.locate(location.path, [e.record.path for e in entries], splits)
     if location.found_in or not any(splits):
         by_folder = _splits_of_folders(location, entries, paths)
         splits = [named or other for named, other in zip(splits, by_folder, strict=True)]
     seen: dict[tuple[str, Box], tuple[str, Record]] = {}
-    for entry, path, split in zip(entries, paths, splits, strict=True):
-        if not entry.labels[0].strip() or "\0" in entry.labels[0]:
-            raise UserError(f"{location.path}, {entry.place}: the label is empty or not text.")
-        if "\n" in entry.path or "\n" in entry.labels[0]:
+    for (place, [label], listed), path, split in zip(entries, paths, splits, strict=True):
+        if not label.strip() or "\0" in label:
+            raise UserError(f"{location.path}, {place}: the label is empty or not text.")
+        if "\n" in listed.path or "\n" in label:
             raise UserError(
-                f"{location.path}, {entry.place}: a path or label spans several lines. Remove the "
-                "line break, or look for an unclosed quote."
+                f"{location.path}, {place}: a path or label spans several lines. Remove the line "
+                "break, or look for an unclosed quote."
             )
-        record = Record(path, class_name(entry.labels[0]), split or "train", *entry[4:])
-        first_place, first = seen.setdefault((path, entry.box), (entry.place, record))
-        if first[:3] != record[:3]:
+        record = listed._replace(path=path, label=class_name(label), split=split or "train")
+        first_place, first = seen.setdefault((path, record.box), (place, record))
+        if (first.label, first.split) != (record.label, record.split):
             conflict = (
                 f"as {first.label} ({first.split}) on {first_place}, and as {record.label} "
-                f"({record.split}) on {entry.place}"
+                f"({record.split}) on {place}"
             )
             if location.on_conflict is None:
                 raise UserError(
-                    f"{location.path} lists {entry.path} twice: {conflict}. A picture cannot have "
+                    f"{location.path} lists {listed.path} twice: {conflict}. A picture cannot have "
                     "several labels or splits: keep one. bcn_keras.check_data lists all such "
                     "pictures."
                 )
@@ -77,13 +73,13 @@ def _singly_labelled(location: Location, entries: Sequence[Entry]) -> list[Entry
     if not any(entry.labels for entry in entries):
         raise NoLabelsError(f"{location.path} gives no picture a label.")
     single = [entry for entry in entries if len(entry.labels) == 1]
-    several = [f"{e.path} ({' and '.join(e.labels)})" for e in entries if len(e.labels) > 1]
+    several = [f"{r.path} ({' and '.join(labels)})" for _, labels, r in entries if len(labels) > 1]
     if not single:
         raise UserError(
             f"{location.path} gives its pictures several labels, and a classifier takes one: "
             f"{some(several, 2)}."
         )
-    unlabelled = [entry.path for entry in entries if not entry.labels]
+    unlabelled = [entry.record.path for entry in entries if not entry.labels]
     for reason, paths in (("several labels", several), ("no label", unlabelled)):
         if paths:
             caveat(f"Left out, since {location.path} gives them {reason}: {some(paths)}.")
@@ -91,13 +87,12 @@ def _singly_labelled(location: Location, entries: Sequence[Entry]) -> list[Entry
 
 
 def _split(location: Location, entry: Entry) -> str | None:
-    if not entry.split:
+    if not (written := entry.record.split):
         return location.split
-    if split := split_of(entry.split):
+    if split := split_of(written):
         return split
     raise UserError(
-        f"{location.path}, {entry.place}: the split is {entry.split!r}. It must be train, val or "
-        "test."
+        f"{location.path}, {entry.place}: the split is {written!r}. It must be train, val or test."
     )
 
 
@@ -116,8 +111,9 @@ def _splits_of_folders(
         else None
         for entry, own in zip(entries, folders, strict=True)
     ]
-    if not location.found_in and len({split or "train" for split in splits}) < 2:
+    if location.found_in:
+        return splits
+    if len({split or "train" for split in splits}) < 2:
         return [None] * len(splits)
-    if not location.found_in:
-        log.info("%s has no column of splits, so its pictures' folders give them.", location.path)
+    log.info("%s has no column of splits, so its pictures' folders give them.", location.path)
     return splits

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bcn_keras.console import caveat, log, some
+from bcn_keras.dataset.layouts import ranks
 from bcn_keras.dataset.layouts.layout import Location, Reading
-from bcn_keras.dataset.lists import ranks
 from bcn_keras.dataset.names import is_container, is_storage, splits_among
 from bcn_keras.dataset.table import SPLIT_NAMES, Record, class_name
 from bcn_keras.dataset.walk import is_picture_name, name_passed_over

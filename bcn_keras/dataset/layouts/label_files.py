@@ -5,7 +5,7 @@ import dataclasses
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from bcn_keras.console import caveat, in_silence, log, some
@@ -22,10 +22,8 @@ NOT_LABELS = re.compile(r"submission|readme|licen[cs]e|^~\$", re.IGNORECASE)
 MAX_IN_A_FOLDER = 20  # More of one kind are notes on single pictures.
 AGREEMENT = 0.75  # The share of pictures whose folder and label go together, in class folders.
 
-ReadFile = Callable[[Location], Reading]
 
-
-def read(location: Location, read_file: ReadFile) -> Reading | None:
+def read(location: Location) -> Reading | None:
     """Class folders come first, unless they cannot be the classes or a flag asks for a file."""
     files, options = _candidates(location.files), location.options
     if not files or options.class_depth:
@@ -38,21 +36,19 @@ def read(location: Location, read_file: ReadFile) -> Reading | None:
         files = [file for file in files if file.suffix.lower() != ".txt"]
         if not files:
             return None
-        if not _cut_across(by_folder, location, files, read_file):
+        if not _cut_across(by_folder, location, files):
             log.info("The folders give the labels. To use a file's, give --data=%s.", files[0])
             return None
         log.info("The labels cut across the folders. --class_depth=1 makes classes of the folders.")
-    return _read_files(location, files, read_file, is_last_hope=not named and len(classes) < 2)
+    return _read_files(location, files, must_read=not named and len(classes) < 2)
 
 
-def _cut_across(
-    by_folder: dict[str, str], location: Location, files: Sequence[Path], read_file: ReadFile
-) -> bool:
+def _cut_across(by_folder: dict[str, str], location: Location, files: Sequence[Path]) -> bool:
     """Whether the folders are only places, such as camera sites, with several classes in each."""
     try:
         with in_silence():
             trial = dataclasses.replace(location, on_conflict=lambda *_: None)
-            reading = _read_files(trial, files, read_file, is_last_hope=False)
+            reading = _read_files(trial, files, must_read=False)
     except UserError:
         return False
     if not reading or reading.labels_are_guessed:
@@ -66,15 +62,14 @@ def _cut_across(
     return True
 
 
-def _read_files(
-    location: Location, files: Sequence[Path], read_file: ReadFile, is_last_hope: bool
-) -> Reading | None:
+def _read_files(location: Location, files: Sequence[Path], must_read: bool) -> Reading | None:
+    """The files that hold labels, joined. If none does, `must_read` raises the first refusal."""
     splits = _splits(location.path, files)
     readings, refusals = {}, list[UserError]()
     for file in files:
         may_be_notes = file.suffix.lower() in (".txt", ".json")
         try:
-            reading = read_file(_location_of(file, splits[file], location))
+            reading = location.read_any(_location_of(file, splits[file], location))
         except NoLabelsError as error:
             refusals += [error] * (not may_be_notes)
         except UserError as error:
@@ -84,7 +79,7 @@ def _read_files(
         else:
             if any(os.path.exists(record.path) for record in reading.records):
                 readings[file] = reading
-    if refusals and not readings and is_last_hope:
+    if refusals and not readings and must_read:
         raise refusals[0]
     for refusal in refusals:
         caveat(f"Not read: {refusal}")

@@ -4,8 +4,11 @@ from typing import Any
 
 from bcn_keras.dataset.layouts.entries import Entry, to_records
 from bcn_keras.dataset.layouts.layout import TABLE_FLAGS, Location, Reading
+from bcn_keras.dataset.lists.text import parsing_as
+from bcn_keras.dataset.table import Record
 from bcn_keras.dataset.walk import is_picture_name
-from bcn_keras.errors import UserError, first_line
+
+LAYOUT = "an export of Label Studio"
 
 
 def read(location: Location) -> Reading | None:
@@ -13,14 +16,10 @@ def read(location: Location) -> Reading | None:
     first = tasks[0] if isinstance(tasks, list) and tasks else None
     if not (isinstance(first, dict) and isinstance(first.get("data"), dict)):
         return None
-    try:
+    mend = "Export it again, and name its picture with --path_column."
+    with parsing_as(LAYOUT, location.path, mend, fault="a task is incomplete"):
         entries = [_entry(task, number, location) for number, task in enumerate(tasks, start=1)]
-    except (KeyError, TypeError, AttributeError) as error:
-        raise UserError(
-            f"{location.path} looks like an export of Label Studio, but a task is incomplete "
-            f"({first_line(error)}). Export it again, and name its picture with --path_column."
-        ) from None
-    return Reading("an export of Label Studio", to_records(location, entries), TABLE_FLAGS)
+    return Reading(LAYOUT, to_records(location, entries), TABLE_FLAGS)
 
 
 def _entry(task: dict[str, Any], number: int, location: Location) -> Entry:
@@ -35,13 +34,12 @@ def _entry(task: dict[str, Any], number: int, location: Location) -> Entry:
         if options.label_column in (None, result.get("from_name"))
         for label in _choices(result.get("value", {}))
     }
-    return Entry(
-        place=f"task {task.get('id', number)}",
-        path=data[key].strip(),
-        labels=sorted(labels),
+    record = Record(
+        data[key].strip(),
         split=str(data.get(options.split_column or "split") or ""),
         group=str(data.get(options.group_column or "group") or ""),
     )
+    return Entry(f"task {task.get('id', number)}", sorted(labels), record)
 
 
 def _choices(value: dict[str, Any]) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bcn_keras.dataset.lists.paths import Locator, picture_folder
+from bcn_keras.dataset.lists.paths import Locator
 from bcn_keras.dataset.lists.text import read_json
 from bcn_keras.dataset.options import DataOptions
 from bcn_keras.dataset.table import Record
@@ -42,6 +42,7 @@ class Location:
         options: The user's flags.
         on_conflict: Takes the rows that give a picture a second label or split.
         locator: Finds the pictures that a file lists.
+        read_any: Reads another location, such as a file in this folder, whatever its layout.
         split: Of the rows that name none, where the file's own name or place gives one.
         found_in: The folder that the user gave, if the file was found in it.
     """
@@ -50,13 +51,9 @@ class Location:
     options: DataOptions
     on_conflict: OnConflict | None
     locator: Locator
+    read_any: Callable[["Location"], Reading]
     split: str | None = None
     found_in: Path | None = None
-
-    @classmethod
-    def of(cls, path: Path, options: DataOptions, on_conflict: OnConflict | None) -> "Location":
-        folder = picture_folder(options.image_root, path if path.is_dir() else path.parent)
-        return cls(path, options, on_conflict, Locator(folder))
 
     @functools.cached_property
     def files(self) -> list[Path]:

@@ -3,23 +3,29 @@
 import ast
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bcn_keras.console import caveat, some
+from bcn_keras.dataset.layouts import ranks
 from bcn_keras.dataset.layouts.entries import Entry, to_records
 from bcn_keras.dataset.layouts.layout import TABLE_FLAGS, Location, Reading
-from bcn_keras.dataset.lists import ranks
-from bcn_keras.dataset.lists.box_columns import BoxColumns, find_box_columns
-from bcn_keras.dataset.lists.columns import Columns, find_columns, is_marked
-from bcn_keras.dataset.lists.table import COLUMN_NAMES, Table, find_table, header_key
+from bcn_keras.dataset.lists.columns import (
+    BoxColumns,
+    Columns,
+    find_box_columns,
+    find_columns,
+    is_marked,
+)
+from bcn_keras.dataset.lists.tabular import COLUMN_NAMES, Table, find_table, is_heading
 from bcn_keras.dataset.lists.text import NoLabelsError
+from bcn_keras.dataset.table import Record
 from bcn_keras.dataset.walk import is_picture_name
 from bcn_keras.errors import UserError
 
 
 def read(location: Location) -> Reading:
-    """Rows without a split are for training."""
+    """Any file as a table, or a `NoLabelsError`. Rows without a split are for training."""
     named = {role: getattr(location.options, f"{role}_column", None) for role in COLUMN_NAMES}
     table = find_table(location.path, named, location.locator)
     if not table.rows:
@@ -45,7 +51,9 @@ def _in_words(table: Table, columns: Columns, boxes: BoxColumns, parents: list[i
     roles += [f"splits in {table.name(i)!r}" for i in columns.split_flags]
     roles += ["a column for each class"] * bool(columns.one_hot)
     roles += [f"parents in {table.name(i)!r}" for i in parents]
-    roles += [boxes.in_words()] * bool(boxes.columns)
+    if boxes.columns:
+        names = ", ".join(repr(table.name(i)) for i in boxes.columns)
+        roles += [f"boxes ({boxes.form}) in {names}"]
     return f"a table with {', '.join(roles)}"
 
 
@@ -62,14 +70,14 @@ def _entries(
     further = [(i, heading) for i, heading in enumerate(table.header) if heading and i not in read]
     for line, listed in table.rows:
         cells = listed + [""] * (width - len(listed))
-        entry = _entry(line, cells, table, columns)
+        place, labels, record = _entry(line, cells, table, columns)
         unclear = [i for i in marks if is_marked(cells[i]) is None]
-        if not (entry.path or entry.labels) or _is_header(entry):
+        if not (record.path or labels) or _is_header(record.path, labels):
             continue
-        if (has_suffixes or unclear) and _is_remark(location, entry.path):
-            remarks.append(f"line {line} ({entry.path[:40]})")
+        if (has_suffixes or unclear) and _is_remark(location, record.path):
+            remarks.append(f"{place} ({record.path[:40]})")
             continue
-        where = f"{table.file}, line {line}"
+        where = f"{table.file}, {place}"
         if unclear:
             name, cell = table.name(unclear[0]), cells[unclear[0]]
             raise UserError(f"{where}: {name} is {cell!r}. It must be 0 or 1.")
@@ -78,23 +86,22 @@ def _entries(
                 f"{where} has more cells than the first. Put quotes around a path or label that "
                 "holds the separator. A picture cannot have several labels."
             )
-        if not entry.path or not (entry.labels or may_lack_labels):
-            role = "label" if entry.path else "path"
+        if not record.path or not (labels or may_lack_labels):
+            role = "label" if record.path else "path"
             raise UserError(f"{where}: the {role} is empty. Fill it in, or remove the line.")
-        if boxes.columns or parents:
-            lineage = ranks.lineage_of([cells[i] for i in parents])
-            entry = entry._replace(lineage=lineage, box=boxes.box((line, cells)))
-        if further:
-            entry = entry._replace(
-                columns=tuple((name, cells[i]) for i, name in further if cells[i])
+        if parents or boxes.columns or further:  # The check saves seconds on a long list.
+            record = record._replace(
+                lineage=ranks.lineage_of([cells[i] for i in parents]),
+                box=boxes.box((line, cells)),
+                columns=tuple((name, cells[i]) for i, name in further if cells[i]),
             )
-        if len(entry.labels) < 2:
-            yield entry
+        if len(labels) < 2:
+            yield Entry(place, labels, record)
         elif location.on_conflict:  # It takes the further labels as rows of their own.
-            yield from (entry._replace(labels=[label]) for label in entry.labels)
+            yield from (Entry(place, [label], record) for label in labels)
         else:
             raise UserError(
-                f"{where}: {entry.path} has several labels ({some(entry.labels)}), and a "
+                f"{where}: {record.path} has several labels ({some(labels)}), and a "
                 "classifier takes one. Keep one label, or remove the line."
             )
     if remarks:
@@ -102,7 +109,7 @@ def _entries(
 
 
 def _entry(line: int, cells: list[str], table: Table, columns: Columns) -> Entry:
-    values = {role: cells[i] for role, i in columns.roles.items()}
+    values = {"split": ""} | {role: cells[i] for role, i in columns.roles.items()}
     labels = _labels(values.pop("label", ""))
     labels += [table.header[i] for i in columns.one_hot if is_marked(cells[i])]
     if columns.split_flags:
@@ -111,11 +118,11 @@ def _entry(line: int, cells: list[str], table: Table, columns: Columns) -> Entry
         if len(marked) > 1:
             raise UserError(f"{table.file}, line {line} is marked as {some(marked)}. Keep one.")
         values["split"] = marked[0] if marked else unmarked
-    return Entry(f"line {line}", labels=labels, **values)  # type: ignore[arg-type]
+    return Entry(f"line {line}", labels, Record(**values))  # type: ignore[arg-type]
 
 
 def _labels(cell: str) -> list[str]:
-    """A cell may hold a list, as JSON, pandas and Label Studio write them."""
+    """The labels in a cell, which may hold a list as JSON, pandas or Label Studio writes one."""
     if cell.startswith(("[", "{")):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = ast.literal_eval(cell)
@@ -125,12 +132,10 @@ def _labels(cell: str) -> list[str]:
     return [cell] if cell else []
 
 
-def _is_header(entry: Entry) -> bool:
-    """The header again, in another spelling, where two lists were joined."""
-    return not is_picture_name(entry.path) and all(
-        header_key(cell) in COLUMN_NAMES[role].split()
-        for role, cell in (("path", entry.path), ("label", "".join(entry.labels)))
-    )
+def _is_header(path: str, labels: Sequence[str]) -> bool:
+    """Whether a row is the header again, in another spelling, where two lists were joined."""
+    label = "".join(labels)
+    return not is_picture_name(path) and is_heading(path, "path") and is_heading(label, "label")
 
 
 def _is_remark(location: Location, cell: str) -> bool:

@@ -1,12 +1,13 @@
 """Which column of a table is which: by its name if that tells, and else by what it holds."""
 
-import dataclasses
 import functools
 import re
+from typing import NamedTuple
 
 from bcn_keras.console import log, some
 from bcn_keras.dataset.lists.paths import Locator, is_url
-from bcn_keras.dataset.lists.table import (
+from bcn_keras.dataset.lists.rows import Row
+from bcn_keras.dataset.lists.tabular import (
     COLUMN_NAMES,
     RARER_NAMES,
     Named,
@@ -19,16 +20,24 @@ from bcn_keras.dataset.names import split_of
 from bcn_keras.dataset.table import SPLIT_NAMES
 from bcn_keras.dataset.walk import is_picture_name
 from bcn_keras.errors import UserError
+from bcn_keras.images.boxes import Box, box_of, parse_box
 
 SAMPLE = 100  # Rows that are searched for on the disk to find the column of pictures.
 MARKS = {
     **dict.fromkeys(("true", "yes", "y", "x", "wahr", "vrai"), True),
     **dict.fromkeys(("false", "no", "n", "", "falsch", "faux"), False),
 }
+BOX_NAMES = ("box", "bbox", "boundingbox")
+# Corners first: beside them, a width and a height are the whole picture's.
+BOX_FORMS = {
+    "corners": ("xmin ymin xmax ymax", "x1 y1 x2 y2", "left top right bottom"),
+    "centre and size": ("xcenter ycenter w h", "xcentre ycentre w h", "cx cy w h"),
+    "corner and size": ("x y w h", "left top w h", "xmin ymin w h"),
+}
+SHORT_NAMES = {"width": "w", "height": "h"}
 
 
-@dataclasses.dataclass(frozen=True)
-class Columns:
+class Columns(NamedTuple):
     """Positions in a row.
 
     Attributes:
@@ -44,6 +53,25 @@ class Columns:
     label_is_guessed: bool = False
 
 
+class BoxColumns(NamedTuple):
+    """With no `columns`, every row has the whole picture."""
+
+    table: Table
+    columns: tuple[int, ...] = ()
+    form: str = "corner and size"
+
+    def box(self, row: Row) -> Box:
+        line, cells = row
+        own = [cells[i] if i < len(cells) else "" for i in self.columns]
+        try:
+            return parse_box(own[0]) if len(own) == 1 else box_of(own, self.form)
+        except ValueError as error:
+            raise UserError(
+                f"{self.table.file}, line {line}: the box is {' '.join(own)!r}, but {error}. Mend "
+                "it, or give --boxes=false for the whole pictures."
+            ) from None
+
+
 @functools.lru_cache(64)
 def is_marked(cell: str) -> bool | None:
     """A cell's yes or no, in words or as 1 or 0 in any notation. `None` for anything else."""
@@ -54,6 +82,7 @@ def is_marked(cell: str) -> bool | None:
 
 
 def find_columns(table: Table, named: Named, locator: Locator) -> Columns:
+    """The columns of the `named` roles. Labels and splits are sought only if "label" is one."""
     roles = named_columns(table.header, named)
     _check_header(table, roles, named)
     if "path" not in roles:
@@ -161,7 +190,7 @@ def _split_column(table: Table, free: list[int]) -> dict[str, int]:
 
 
 def _holds_splits(cells: list[str]) -> bool:
-    """A few other values do not hide such a column: they are refused, each with its line."""
+    """Whether most cells name splits. The others are refused later, each with its line."""
     values = set(cells) - {""}
     if len(values) > 20:
         return False
@@ -176,7 +205,7 @@ def _flagged_split(name: str) -> str | None:
 
 
 def _is_yes_or_no(cells: list[str]) -> bool:
-    """A few other values do not hide such a column: they are refused, each with its line."""
+    """Whether nearly all cells say yes or no. The others are refused later, by their lines."""
     others = sum(is_marked(cell) is None for cell in cells)
     return others <= max(2, len(cells) // 50) and 3 * others <= len(cells)
 
@@ -233,3 +262,21 @@ def _could_be_labels(cells: list[str]) -> bool:
     """Labels repeat, which captions, ids and measurements hardly do."""
     filled = list(filter(None, cells))
     return 2 * len(filled) > len(cells) and 1 < len(set(filled)) <= max(0.8 * len(filled), 2)
+
+
+def find_box_columns(table: Table, wanted: bool = True) -> BoxColumns:
+    keys = table.keys if wanted else []
+    # bbox_width outranks a plain width, which may be the picture's.
+    bare = {key: i for i, key in enumerate(keys)}
+    bare |= {m[1]: i for i, key in enumerate(keys) if (m := re.fullmatch("b?box(.+)", key))}
+    places = {SHORT_NAMES.get(key, key): i for key, i in bare.items()}
+    for form, spellings in BOX_FORMS.items():
+        for names in map(str.split, spellings):
+            if {*names} <= places.keys():
+                return BoxColumns(table, tuple(places[name] for name in names), form)
+    # A column named "box" may as well number the boxes that specimens are kept in.
+    single = (i for i, key in enumerate(keys) if key in BOX_NAMES)
+    listing = (
+        i for i in single if any(re.search(r"\d[\s,;]+\d.*[\s,;]", c) for c in table.column(i))
+    )
+    return BoxColumns(table, tuple(listing)[:1])

@@ -24,7 +24,7 @@ Parts = tuple[str, ...]
 
 
 def paths_in(flag: str) -> list[str]:
-    """With commas between. A name that holds a comma is taken as it is."""
+    """The paths in a comma-separated flag. An existing name with a comma is one path."""
     is_one = os.path.exists(os.path.expanduser(flag))
     parts = [flag] if is_one else [part.strip() for part in flag.split(",")]
     return [os.path.expanduser(part) for part in parts if part]
@@ -60,7 +60,7 @@ def _as_number(stem: str) -> str:
 
 
 def _plain(written: str) -> Parts:
-    """Without what a URL adds to a path."""
+    """The names in a path, without what a URL adds to it."""
     if not (is_url(written) or written.startswith(("file:", "/data/"))):
         return _parts(written)
     # Label Studio puts a local file in the query, and eight digits before an upload's name.
@@ -107,7 +107,7 @@ class Locator:
         return bool(self._as_written(cell) or self._tree(self.root).ending_in(_plain(cell)[-1:]))
 
     def locate(
-        self, source: Path, written: Sequence[str], splits: Sequence[str | None]
+        self, source: Path, written: Sequence[str], splits: Sequence[str | None] = ()
     ) -> list[str]:
         """A file for each path of `source`. One that nothing fits stays, to be named as missing."""
         fits = {path: self._as_written(path) for path in written}
@@ -116,7 +116,7 @@ class Locator:
             self._say_none_found(source, written[0])
         return [
             self._only_one(source, path, fits[path] or self._in_split(mended.get(path, []), split))
-            for path, split in zip(written, splits, strict=True)
+            for path, split in itertools.zip_longest(written, splits)
         ]
 
     def _as_written(self, written: str) -> list[str]:
@@ -154,12 +154,8 @@ class Locator:
             if found and not cut:
                 return found
             if found and self._is_proven(found, [lost[path][cut:] for path in found], len(lost)):
-                log.info(
-                    "%s: paths in %s are read as under %s.",
-                    source,
-                    "/".join(shared[:cut]),
-                    self.root,
-                )
+                start = "/".join(shared[:cut])
+                log.info("%s: paths in %s are read as under %s.", source, start, self.root)
                 return found
         return {}
 
@@ -174,9 +170,8 @@ class Locator:
         """Those in the split's own folder, or else in none, or else in that for training."""
         by_split = defaultdict(list)
         for file in files:
-            by_split[split_on_the_way(Path(os.path.relpath(file, self.root)).parts[:-1])].append(
-                file
-            )
+            folders = Path(os.path.relpath(file, self.root)).parts[:-1]
+            by_split[split_on_the_way(folders)].append(file)
         # Val and test are often cut from the training folder, but never the other way.
         allowed = filter(None, map(by_split.get, (split, None, "train")))
         return next(allowed, []) if split else files

@@ -1,14 +1,16 @@
 """Users' text files."""
 
+import contextlib
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import charset_normalizer
 
 from bcn_keras.console import log
-from bcn_keras.errors import UserError
+from bcn_keras.errors import UserError, first_line
 
 MAX_BYTES = 2 * 1024**3
 ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
@@ -39,15 +41,37 @@ def read_text(path: Path) -> str:
     return str(match).replace("\r\n", "\n").replace("\r", "\n")
 
 
+def read_lines(path: Path) -> list[str]:
+    """The lines that are not blank, stripped."""
+    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
+
+
 def read_json(path: Path) -> Any:
     return parse_json(read_text(path), path)
 
 
-def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+def parse_json(text: str, path: Path, start_line: int = 1) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
+        line = start_line + error.lineno - 1
         raise UserError(f"{path}, line {line} is not valid JSON: {error.msg}. Mend it.") from None
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to be a list of pictures.") from None
+
+
+@contextlib.contextmanager
+def parsing_as(layout: str, path: Path, mend: str, fault: str = "") -> Iterator[None]:
+    """Turns a missing or mistyped field into a `UserError`, which names the `fault` if given."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (FileNotFoundError, LookupError, TypeError, ValueError, AttributeError) as error:
+        if isinstance(error, FileNotFoundError):
+            problem = f"{error.filename} is missing"
+        elif fault:
+            problem = f"{fault} ({first_line(error)})"
+        else:
+            problem = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+        raise UserError(f"{path} looks like {layout}, but {problem}. {mend}") from None

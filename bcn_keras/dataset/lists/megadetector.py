@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from bcn_keras.console import log
-from bcn_keras.dataset.lists.text import read_json
+from bcn_keras.dataset.lists.text import parsing_as, read_json
 from bcn_keras.dataset.table import Record
-from bcn_keras.errors import UserError, first_line
 from bcn_keras.images.boxes import box_of
 
 MIN_CONFIDENCE = 0.2
@@ -23,18 +22,13 @@ def read(path: Path, min_confidence: float | None) -> list[Record] | None:
     images = whole.get("images")
     if not (isinstance(images, list) and any(map(_is_result, images))):
         return None
-    try:
+    mend = "Each of its images needs a file, and detections with a category, a conf and a bbox."
+    with parsing_as("MegaDetector's output", path, mend):
         detector = (whole.get("info") or {}).get("detector_metadata") or {}
         if min_confidence is None:
             min_confidence = _share(detector.get("typical_detection_threshold", MIN_CONFIDENCE))
         names = whole.get("detection_categories") or CATEGORIES
         rows = [row for image in images for row in _rows(image, names, min_confidence)]
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        problem = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-        raise UserError(
-            f"{path} looks like MegaDetector's output, but {problem}. Each of its images needs a "
-            "file, and detections with a category, a conf and a bbox."
-        ) from None
     log.info(
         "Read %s as MegaDetector's output: %d animals in %d pictures, at --min_confidence=%g.",
         *(path, sum(not row.problem for row in rows), len(images), min_confidence),

@@ -54,12 +54,18 @@ class Table:
     def name(self, column: int) -> str:
         return "".join(self.header[column : column + 1]) or f"column {column + 1}"
 
-    def column(self, column: int, limit: int | None = None) -> list[str]:
-        return [cells[column] if column < len(cells) else "" for _, cells in self.rows[:limit]]
+    def column(self, column: int | None, limit: int | None = None) -> list[str]:
+        """Its cells, which are empty where a row is short or the column is `None`."""
+        rows = self.rows[:limit]
+        return [row[column] if column is not None and column < len(row) else "" for _, row in rows]
 
 
 def header_key(cell: str) -> str:
     return re.sub(r"[\s_.#-]", "", class_name(cell).casefold())
+
+
+def is_heading(cell: str, role: str) -> bool:
+    return header_key(cell) in COLUMN_NAMES[role].split()
 
 
 def named_columns(cells: list[str], named: Named) -> dict[str, int]:
@@ -74,6 +80,7 @@ def named_columns(cells: list[str], named: Named) -> dict[str, int]:
 
 
 def find_table(path: Path, named: Named, locator: Locator) -> Table:
+    """The first way to read the file that shows the `named` columns, or else names pictures."""
     ways, faults = ways_to_read(path), list[UserError]()
     top_of = functools.cache(lambda rows: list(_top(rows, faults)))
     needed = [role for role in ("path", "label") if role in named]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bcn_keras.dataset.lineages import Lineage
-from bcn_keras.dataset.lists.table import Table, header_key
+from bcn_keras.dataset.lists.tabular import Table, header_key
 from bcn_keras.dataset.names import is_storage, split_of
 from bcn_keras.dataset.table import Record, class_name
 from bcn_keras.errors import UserError
@@ -28,13 +28,13 @@ def lineage_of(names: Sequence[object]) -> Lineage:
 
 
 def of_category(category: Mapping[str, Any]) -> Lineage:
-    """From one of COCO's or iNaturalist's categories, whose supercategory may be any rank."""
+    """The lineage of a COCO or iNaturalist category, whose supercategory may be any rank."""
     ranks = [category.get(rank) for rank in RANKS if rank != "supercategory"]
     return lineage_of(ranks) or lineage_of([category.get("supercategory")])
 
 
 def of_folders(folders: Sequence[str]) -> Lineage:
-    """From those on the way to a class's own, which comes last."""
+    """The lineage that the folders above a class's own give. Its own comes last."""
     if named := INATURALIST_2021.fullmatch(folders[-1]):
         return lineage_of(named[1].split("_"))
     return lineage_of([name for name in folders[:-1] if not (is_storage(name) or split_of(name))])
@@ -66,7 +66,7 @@ def _go_with_classes(claims: Collection[tuple[str, object]]) -> bool:
 def find_rank_columns(
     table: Table, named: str | None, taken: Collection[int], label: int | None
 ) -> list[int]:
-    """The broadest first."""
+    """The columns of a class's ancestors, broadest first: those `named`, or the usual ranks."""
     if named:
         wanted = {header_key(name): name for name in named.split(",")}
         if missing := [name for key, name in wanted.items() if key not in table.keys]:
