@@ -40,6 +40,9 @@ class DataOptions(Options):
     )
     boxes: bool = option(True, BOXES_HELP)
 
+    def unread(self) -> dict[str, str]:
+        return {} if self.imbalance_ratio > 1 else {"imbalance_seed": "--imbalance_ratio"}
+
 
 class ImagesOptions(Options):
     TITLE = "Pictures to answer for"

@@ -58,8 +58,14 @@ def glance_at(
 
 def contrasts(pictures: Dataset, spec: PictureSpec) -> Iterator[float]:
     """Each picture's `contrast`. One that has gone since it was checked is not taken for blank."""
-    found = glance_at(pictures.records(), spec, lambda x: contrast(framed(x, spec)[None])[0])
-    return (np.inf if each is None else float(each) for each in found)
+
+    def of(picture: Record) -> float:
+        try:
+            return float(contrast(read_pixels(picture, spec)[None])[0])
+        except UnreadableError:
+            return np.inf
+
+    return in_parallel(of, pictures.records())
 
 
 def sample_sizes(dataset: Dataset) -> tuple[tuple[int, int], ...]:

@@ -3,6 +3,7 @@
 It gives the same pixels, or a note that says why it cannot.
 """
 
+import functools
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -15,6 +16,7 @@ from bcn_keras.images.tiff import MAX_PIXELS
 
 UNREADABLE = "it is damaged, too large, or none of JPEG, PNG, GIF, WebP and true-colour BMP"
 PROFILE_IGNORED = "its colour profile is not applied, so convert it to sRGB first"
+XMP_IGNORED = "an orientation that only its XMP gives is not applied"
 SRGB_RED = b"XYZ \0\0\0\0\0\0\x6f"  # The start of sRGB's red primary, however a profile is named.
 FRACTION_BITS = 22  # Of Pillow's weights.
 
@@ -53,10 +55,13 @@ def decode_in_graph(
         picture, note = tf.switch_case(tf.argmax(tf.stack(kinds), output_type=tf.int32), decoders)
     is_opaque = tf.reduce_all(picture[..., 3:] == 255)
     opaque = tf.cond(is_opaque, lambda: picture[..., :3], lambda: _on_white(picture))
-    upright = tf.ensure_shape(
-        headers.turn_upright(opaque, headers.orientation(contents)), (None, None, 3)
+    orientation, start = (
+        headers.orientation(contents),
+        tf.strings.substr(contents, 0, headers.JPEG_HEADER_SIZE),
     )
-    return upright, tf.where(_has_other_profile(contents), PROFILE_IGNORED, note)
+    note = tf.where((orientation == 1) & _is_turned_by_xmp(start), XMP_IGNORED, note)
+    upright = tf.ensure_shape(headers.turn_upright(opaque, orientation), (None, None, 3))
+    return upright, tf.where(_has_other_profile(start), PROFILE_IGNORED, note)
 
 
 def frame_in_graph(pictures: tf.Tensor, spec: PictureSpec) -> tf.Tensor:
@@ -130,18 +135,14 @@ def _on_white(picture: tf.Tensor) -> tf.Tensor:
     return 255 - tf.cast(tf.truncatediv(ink * alpha + 127, 255), tf.uint8)
 
 
-def _has_other_profile(contents: tf.Tensor) -> tf.Tensor:
+def _has_other_profile(start: tf.Tensor) -> tf.Tensor:
     """Than sRGB. A PNG's is compressed, so only its name can tell."""
-    start = tf.strings.substr(contents, 0, headers.JPEG_HEADER_SIZE)
-    marker, srgb = tf.unstack(
-        tf.where(
-            headers.starts_with(contents, b"\x89PNG"),
-            [b"iCCP", b"iCCPsRGB"],
-            tf.where(
-                headers.starts_with(contents, b"RIFF"),
-                [b"ICCP", SRGB_RED],
-                [b"ICC_PROFILE\0", SRGB_RED],
-            ),
-        )
-    )
-    return headers.contains(start, marker) & ~headers.contains(start, srgb)
+    has = functools.partial(headers.contains, start)
+    is_plain = has(b"ICC_PROFILE\0") | (headers.starts_with(start, b"RIFF") & has(b"ICCP"))
+    is_packed = headers.starts_with(start, b"\x89PNG") & has(b"iCCP")
+    return (is_plain & ~has(SRGB_RED)) | (is_packed & ~has(b"iCCPsRGB"))
+
+
+def _is_turned_by_xmp(start: tf.Tensor) -> tf.Tensor:
+    has = functools.partial(headers.contains, start)
+    return has(b"tiff:Orientation") & ~has(b':Orientation="1') & ~has(b":Orientation>1")

@@ -33,7 +33,6 @@ class PortableFormat(NamedTuple):
 
 
 def write_onnx(run: StoredRun, path: Path, int8: bool) -> None:
-
     model = to_onnx(_small_enough(run, int8), int8, small=int8)
     model.graph.output.sort(key=lambda output: output.name == "novel")  # Clients may go by place.
     path.write_bytes(model.SerializeToString())

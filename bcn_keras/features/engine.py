@@ -30,6 +30,7 @@ Engine = Callable[[Iterable[Any]], Iterator[Any]]
 keras_engine = Deferred("bcn_keras.features.keras_engine")
 
 
+DECODED_AHEAD = 64  # Pictures that wait for an engine: a GPU's batch.
 VERSION = 1  # Rises when the same model would give another graph.
 GRAPH = "model.onnx"
 WORTH_CONVERTING = 10**6  # Weights.

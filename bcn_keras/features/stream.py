@@ -12,7 +12,7 @@ from bcn_keras.console import log, progress
 from bcn_keras.dataset.pictures import open_picture, read_pixels
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.errors import UserError
-from bcn_keras.features.engine import Engine
+from bcn_keras.features.engine import DECODED_AHEAD, Engine
 from bcn_keras.features.keras_engine import KerasEngine
 from bcn_keras.hardware import Item, in_parallel
 from bcn_keras.images.decoding import UnreadableError
@@ -24,7 +24,6 @@ Seed = tuple[int, int]
 
 MAX_BYTES_IN_MEMORY = 2**29
 MAX_LOST = 100  # Pictures.
-DECODED_AHEAD = 64  # A GPU's batch.
 
 
 @dataclasses.dataclass(frozen=True)

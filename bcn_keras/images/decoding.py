@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import stat
+import threading
 import warnings
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,7 +12,7 @@ from typing import Any, TypeAlias
 import imagecodecs
 import numpy as np
 import pi_heif
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from bcn_keras.errors import first_line
 from bcn_keras.images.boxes import Box, cut_out
@@ -25,7 +26,8 @@ MAX_FILE_BYTES = 2**30
 JPEG_START, JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 # Bytes that a JPEG decoder takes for pixels if it still lacks some, whichever restart it awaits.
 JPEG_NOISE = b"".join(bytes([*range(7, 255, 5), 0xFF, 0xD0 + n % 8]) for n in range(9))
-CUT_BY_PILLOW = "Pillow keeps only the top 8 bits of a deep colour picture, so give its path"
+CUT_BY_PILLOW = "Pillow may have cut or misread a picture of more than 8 bits, so give its path"
+_REWINDING = threading.Lock()  # A caller may give one PIL picture many times.
 
 pi_heif.register_heif_opener()
 # Pillow refuses at twice this setting, and below that only warns.
@@ -89,8 +91,16 @@ def _eight_bit(
     if isinstance(source, np.ndarray):
         return _from_samples(source, value_range, {})
     if isinstance(source, Image.Image):
-        is_cut = value_range and source.format in ("PNG", "TIFF") and source.mode in ("RGB", "RGBA")
-        return Decoded(source, note=CUT_BY_PILLOW) if is_cut else _from_pillow(source, value_range)
+        if source.format not in ("PNG", "TIFF"):
+            return _from_pillow(source, value_range)
+        if not (getattr(source, "tile", None) and source.tell() == 0):
+            decoded = _from_pillow(source, value_range)
+            return (
+                decoded._replace(note=CUT_BY_PILLOW)
+                if _may_be_cut(source, value_range)
+                else decoded
+            )
+        source = _unread_file(source)
     if source.startswith(JPEG_START):
         return Decoded(_read_jpeg(source, min_side))
     if tiff := read_tiff(source, value_range):
@@ -102,6 +112,20 @@ def _eight_bit(
             np.atleast_3d(imagecodecs.png_decode(source)), value_range, opened.info
         )
     return _from_pillow(opened, value_range)
+
+
+def _unread_file(picture: Any) -> bytes:
+    """Pillow has only opened it, so nobody has changed it, and its file has all the bits."""
+    with _REWINDING:
+        picture.fp.seek(0)
+        return picture.fp.read()
+
+
+def _may_be_cut(picture: Any, value_range: ValueRange | None) -> bool:
+    """A PNG that Pillow has loaded no longer shows its depth."""
+    if picture.format == "TIFF":
+        return max(picture.tag_v2.get(ExifTags.Base.BitsPerSample, (1,))) > 8
+    return bool(value_range) and picture.mode in ("RGB", "RGBA")
 
 
 def _from_pillow(picture: Image.Image, value_range: ValueRange | None) -> Decoded:

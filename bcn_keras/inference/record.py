@@ -53,6 +53,7 @@ class RunRecord:
     class_names: list[str]
     class_counts: list[int]
     decisions_fingerprint: str | None = None
+    given: list[str] = field(default_factory=list)
     finished: bool = False
     temperature: float = 1.0
     unsure_below: float = 0.5

@@ -17,7 +17,7 @@ from bcn_keras.dataset.pictures import Picture, name_of, open_picture, warn_of_n
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.dataset.twins import Twins
 from bcn_keras.errors import UserError
-from bcn_keras.features.engine import Engine, answering_precision, open_engine
+from bcn_keras.features.engine import DECODED_AHEAD, Engine, answering_precision, open_engine
 from bcn_keras.hardware import in_parallel
 from bcn_keras.images.decoding import UnreadableError
 from bcn_keras.images.framing import PictureSpec, contrast, framed
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     import keras
 
 classifiers = Deferred("bcn_keras.models.classifier")
-DECODED_AHEAD = 64  # A GPU's batch.
 
 
 class StoredRun:

@@ -63,7 +63,7 @@ class HeadSpec(Options):
 
     def check(self, features: Collection[str], backbone: str) -> None:
         """Raises `UserError` unless it can work on the named `features`."""
-        if not {*self.maps()} <= {*features}:
+        if not {*MAPS[self.map_stage].values()} <= {*features}:
             raise UserError(f"{backbone} gives no earlier map. Use --map_stage=last.")
 
     @property

@@ -115,7 +115,7 @@ class Request:
             is_met, need = self.has_bfloat16, "one machine whose CPU has bfloat16"
         if not (is_met and recipe.probe and any(each.blocks for each in recipe.backbones)):
             unmet["feature_precision"] = f"a probe on a transformer, {need}"
-        return unmet
+        return {k: need for k, need in unmet.items() if self.given.get(k) not in (0, "float32")}
 
     @functools.cached_property
     def describe(self) -> Callable[[FeatureSpec], tuple[BackboneSpec, ...]]:
@@ -255,7 +255,7 @@ class _Draft:
             and {"epochs", "head_epochs", "start"} <= self.auto
         ):
             self.fill(adapter_rank=ADAPTER_RANK)
-        if races and self.request.counts.sum() >= WORTH_BFLOAT16:
+        if races and "start" in self.auto and self.request.counts.sum() >= WORTH_BFLOAT16:
             self.fill(feature_precision="bfloat16")
 
     def _choose_steps(self, **rates: float) -> None:

@@ -45,7 +45,7 @@ def fit_classifier(request: Request, dataset: Dataset, journal: Journal) -> Fitt
     backbones.built.clear()  # The losers' weights.
     tell_work(recipe, dataset, store, bool(race.results))
     while not (fitted := _fit(recipe, store, dataset, journal, request.origin)):
-        without = dataclasses.replace(request, given=request.given | {"adapter_rank": 0})
+        without = dataclasses.replace(request, given=request.given | {"adapter_rank": 0}, begun={})
         recipe = without.recipe(race.won)
     return fitted._replace(findings={**fitted.findings, "race": race.results})
 

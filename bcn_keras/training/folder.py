@@ -103,7 +103,9 @@ def differences(old: RunRecord, new: RunRecord) -> list[str]:
     data = [_data_difference(old, new)] if old.data_fingerprint != new.data_fingerprint else []
     if not data and old.decisions_fingerprint not in (None, new.decisions_fingerprint):
         data = ["the corrections have changed"]
-    return data + (changes(old.flags) and changes(old.request))
+    idle = Recipe.flags().keys() - Recipe.of(old.flags).values().keys() - {*new.given}
+    taken = {name: value for name, value in old.flags.items() if name not in idle}
+    return data + (changes(taken) and changes(old.request))
 
 
 def _placeless(name: str, value: Any) -> Any:

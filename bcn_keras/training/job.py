@@ -60,7 +60,7 @@ def train(given: Flags) -> bool:
         # Before the pictures are checked, so that bad flags are refused at once.
         request = request.with_data(_trainable(table.usable(), job))
         recipe = request.recipe()
-        tell_idle_flags(request.idle(recipe), given)
+        tell_idle_flags(request.idle(recipe) | job.dataset.unread(), given)
         contests = [name for name in ROUNDS if entrants(request, recipe, name, {})]
         if job.dry_run:
             tell_plan(request, recipe, contests)
@@ -98,11 +98,11 @@ def request_of(given: Flags, workers: Workers) -> Request:
 
     def begun() -> Flags:
         """A finished job is compared with what would be chosen now, on whatever devices."""
-        stored = (
-            folder.work_in(Path(given["workdir"]).expanduser()) if given.get("workdir") else None
-        )
-        flags = stored.request if stored else {}
-        return {"batch_size": flags["batch_size"]} if stored and stored.finished else flags
+        workdir = given.get("workdir")
+        if not (stored := workdir and folder.work_in(Path(workdir).expanduser())):
+            return {}
+        names = {"batch_size"} if stored.finished else stored.request.keys()
+        return {name: stored.request[name] for name in names - {*stored.given}}
 
     flag = "add_to" if given.get("add_to") else "init_from"
     origin = StoredRun.open(given[flag], flag) if given.get(flag) else None
@@ -127,9 +127,10 @@ def for_fitting(table: Dataset) -> Dataset:
 def new_record(request: Request, table: Dataset) -> RunRecord:
     flags = folder.with_absolute_paths(request.flags())
     del flags["workdir"], flags["dry_run"]
+    given = sorted(request.given.keys() & flags.keys())
     decisions = digest_of(repr(sorted(table.keys[table.labelled_by == "review"])).encode())
     classes = list(table.class_names), request.counts.tolist()
-    return RunRecord(flags, flags, table.fingerprint(), *classes, decisions)
+    return RunRecord(flags, flags, table.fingerprint(), *classes, decisions, given)
 
 
 def vectors_to_check(options: CheckOptions, dataset: Dataset) -> np.ndarray:

@@ -90,7 +90,8 @@ class Journal:
         if self._stage != stage:
             return 0
         if self._resumed and not _assign(state, self._resumed.optimizer):
-            state[0].assign(self._step)  # The optimiser starts afresh, at the same rate.
+            log.warning("Only the model's weights in the checkpoint fit. The rest starts afresh.")
+            state[0].assign(self._step)  # So the rate goes on from where it was.
         self.workers.share(state)
         self.track(self._model, self._objective)  # Again: a stage may reset some.
         self._resumed = None

@@ -17,12 +17,14 @@ class StageSpec(Options):
         NAME: In messages and in the history.
         NUMBER: Its place among the stages, by which its checkpoints are named.
         WORDS: What it does, for a message.
+        EPOCHS: The flag that says how long it is.
     """
 
     TITLE = "Gradient stages"
     NAME: ClassVar[str]
     NUMBER: ClassVar[int]
     WORDS: ClassVar[str]
+    EPOCHS: ClassVar[str]
     # Options only in the stages that declare them again.
     sampler, objective = "class_balanced", Objective()
     mixup, precision, layer_decay, average_decay = 0.0, "float32", 1.0, 0.0
@@ -44,7 +46,7 @@ class StageSpec(Options):
 
     @property
     def num_epochs(self) -> int:
-        raise NotImplementedError
+        return getattr(self, self.EPOCHS)
 
     @property
     def peak_rate(self) -> float:
@@ -109,13 +111,10 @@ class FrozenStage(StageSpec):
 
 
 class HeadStage(FrozenStage, MainStage):
-    SWITCH, NAME, NUMBER, WORDS = "head_epochs", "head", 0, "train the head"
+    NAME, NUMBER, WORDS = "head", 0, "train the head"
+    SWITCH = EPOCHS = "head_epochs"
 
     head_epochs: int = option(0, "Epochs with a frozen backbone.", 0)
-
-    @property
-    def num_epochs(self) -> int:
-        return self.head_epochs
 
 
 class BackboneStage(MainStage):
@@ -133,7 +132,8 @@ class BackboneStage(MainStage):
 
 
 class AdapterStage(BackboneStage):
-    SWITCH, NAME, WORDS = "adapter_rank", "adapters", "train small adapters inside the backbone"
+    NAME, WORDS = "adapters", "train small adapters inside the backbone"
+    SWITCH, EPOCHS = "adapter_rank", "adapter_epochs"
 
     adapter_rank: int = option(
         0,
@@ -143,13 +143,10 @@ class AdapterStage(BackboneStage):
     )
     adapter_epochs: int = option(8, "The epochs of those adapters.", 1)
 
-    @property
-    def num_epochs(self) -> int:
-        return self.adapter_epochs
-
 
 class FullStage(BackboneStage):
-    SWITCH, NAME, WORDS = "epochs", "full", "train everything"
+    NAME, WORDS = "full", "train everything"
+    SWITCH = EPOCHS = "epochs"
 
     epochs: int = option(30, "Epochs that train everything.", 0)
     layer_decay: float = option(
@@ -169,21 +166,14 @@ class FullStage(BackboneStage):
     )
     freeze_batch_norm: bool = option(False, "Keep the backbone's BatchNorm layers as they are.")
 
-    @property
-    def num_epochs(self) -> int:
-        return self.epochs
-
 
 class RetrainingStage(FrozenStage):
     """cRT (Kang et al. 2020)."""
 
     NAME, NUMBER, WORDS = "rebalance", 2, "retrain the classifier on balanced batches"
+    EPOCHS = "rebalance_epochs"
 
     rebalance_epochs: int = option(10, "The epochs of crt and lws.", 1)
-
-    @property
-    def num_epochs(self) -> int:
-        return self.rebalance_epochs
 
 
 class ScalingStage(RetrainingStage):

@@ -3,15 +3,17 @@
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 from selenium.webdriver import ActionChains, Keys
 
 import bcn_keras
+from bcn_keras.audit import review
 from bcn_keras.audit.review import Card
 from bcn_keras.dataset.table import Dataset, Record
-from bcn_keras.reports.report import render
+from bcn_keras.images.framing import PictureSpec
 from tests.browsing import fits, select, texts, until
 from tests.helpers import COLOURS, draw, draw_classes, read_csv
 
@@ -89,13 +91,20 @@ def test_the_loop(browser, train, tmp_path):
     assert before == {file: file.read_bytes() for file in before}
 
 
+def page_of(title, classes, cards):
+    run = SimpleNamespace(
+        folder=SimpleNamespace(name=title), class_names=classes, pictures=PictureSpec()
+    )
+    return review._page(run, cards, Dataset.from_records([]))
+
+
 def test_two_thousand_pictures_are_drawn_one_at_a_time_with_names_as_text(
     browser, photos, tmp_path
 ):
     file, choices = str(photos / "test/red/0.jpg"), [(MARKUP, "1%"), ("__proto__", "1%")]
     cards = [Card(Record(file, box=(0, 0, 9, 2 + i)), MARKUP, choices) for i in range(2000)]
     page = tmp_path / "review.html"
-    page.write_text(render(MARKUP, [MARKUP, "__proto__"], cards, Dataset.from_records([])))
+    page.write_text(page_of(MARKUP, [MARKUP, "__proto__"], cards))
     visit(browser, page)
     browser.execute_script(
         "for (let i = 0; i < 1999; i++) dispatchEvent(new KeyboardEvent('keydown', {key: '1'}))"
@@ -113,7 +122,7 @@ def test_the_stored_work_is_not_read_before_the_first_frame(browser, tmp_path):
     Storage.prototype.getItem = () => (reads.push(frames), null);
     </script>"""
     page = tmp_path / "review.html"
-    page.write_text(render("", [], [], Dataset.from_records([])).replace("<body>", f"<body>{spy}"))
+    page.write_text(page_of("", [], []).replace("<body>", f"<body>{spy}"))
     visit(browser, page)
     assert browser.execute_script("return reads") == [1]
 

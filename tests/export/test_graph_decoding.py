@@ -95,3 +95,8 @@ def test_every_real_file_is_refused_or_noted_or_right(real_data):
                 )
                 right += 1
     assert right > 40
+
+
+@pytest.mark.parametrize(("turn", "note"), [(1, ""), (6, decoding.XMP_IGNORED)])
+def test_it_says_that_it_has_not_turned_by_xmp(turn, note):
+    assert in_graph(encoded(NOISE, "JPEG", xmp=b'<x tiff:Orientation="%d"/>' % turn))[1] == note

@@ -199,3 +199,19 @@ def test_only_a_glance_decodes_a_large_jpeg_at_a_smaller_scale():
         300,
         1200,
     ]
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        tiff(deep(RGB, 12)),
+        tiff(deep(GREY, 16), photometric="miniswhite"),
+        imagecodecs.png_encode(deep(RGB, 12)),
+    ],
+    ids=["colour TIFF", "inverted TIFF", "colour PNG"],
+)
+def test_a_deep_pil_picture_is_its_file_or_says_that_it_may_not_be(contents):
+    picture = Image.open(io.BytesIO(contents))
+    assert decode(picture, (0, 4095)) == decode(contents, (0, 4095))
+    picture.load()
+    assert "give its path" in decode(picture, (0, 4095)).note

@@ -9,6 +9,7 @@ import safetensors.numpy
 from bcn_keras.errors import UserError
 from bcn_keras.models.backbones import build_backbone, describe, hub
 from bcn_keras.models.backbones.resnext import TIMM_NAMES
+from bcn_keras.models.backbones.transformer import resampled
 from bcn_keras.models.graphs import for_inference, for_training
 from tests.helpers import normal, python
 
@@ -42,6 +43,10 @@ def test_pretrained_features_are_kerashubs(name, handle, size, shape):
     x = (pixels(size) - MEAN) / STD
     features = for_inference(build(name, size))(pixels(size))
     if "token" in features:
+        # KerasHub resizes the positions with TensorFlow's kernel. `test_families.py` tests ours.
+        own, patches = np.split(reference.embeddings.position_embeddings.numpy()[0], [1])
+        positions = np.concatenate([own, resampled(patches, 16)])
+        reference.embeddings.interpolated_position_embeddings.assign(positions[None])
         tokens = reference({"images": x}).numpy()
         np.testing.assert_allclose(features["token"], tokens[:, 0], atol=2e-4)
         expected = tokens[:, 1:].reshape(2, *shape)

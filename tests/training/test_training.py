@@ -10,9 +10,11 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import bcn_keras
+from bcn_keras.cli.flags import parse
 from bcn_keras.errors import UserError
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.training.journal import Journal
+from bcn_keras.training.options import TrainOptions
 from tests.helpers import TRAIN_COUNTS, draw_classes, read_csv, read_json, touch
 
 FROZEN = {
@@ -220,3 +222,27 @@ def test_a_newer_or_damaged_run_is_refused(finished_run, tmp_path):
     (run / "run.json").write_text(json.dumps({"format_version": 4}))
     with pytest.raises(UserError, match="Upgrade"):
         bcn_keras.load_model(run)
+
+
+def test_a_stopped_job_keeps_what_was_chosen_but_not_a_flag_that_is_dropped(
+    train, tmp_path, monkeypatch
+):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    flags = {"head_epochs": 1, "loss": "hinge", "head": "average"}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr("bcn_keras.training.job.conclude", stop)
+        train(tmp_path, **flags)
+    with pytest.raises(UserError, match="--loss was hinge and is now logit_adjusted"):
+        train(tmp_path, **flags | {"loss": None})
+    monkeypatch.setattr("bcn_keras.training.automatic.VAL_FRACTION", 0.5)  # As a later release may.
+    assert read_json(train(tmp_path, **flags) / "run.json")["flags"]["val_fraction"] == 0.1
+
+
+def test_run_flags_names_its_own_folders_job_and_no_idle_flag(train, tmp_path, caplog):
+    run = train(tmp_path, epochs=1, head="average", l2=0.1)
+    caplog.set_level("INFO", "bcn_keras")
+    bcn_keras.fit(**parse(TrainOptions, [f"--flagfile={run}/run.flags"]), workdir=run)
+    assert "already finished" in caplog.text
+    assert "No effect" not in caplog.text
