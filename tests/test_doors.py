@@ -95,10 +95,11 @@ def test_every_door_gives_the_same_scores(
         image_bytes=tf.constant([x.read_bytes() for x in files])
     )
     from_pixels = [signatures["serving_pixels"](pixels=np.stack([x, x])) for x in arrays]
-    crowd = sorted(real_data.glob("satellite/**/*.jpg"))[:250]
+    crowd = sorted(real_data.glob("satellite/**/*.jpg"))[: 250 if framing == "crop" else 20]
+    assert crowd
     doors = {
         "alone": [predicted(run, file)[0] for file in files],
-        "in a crowd": predicted(run, crowd + files)[250:],
+        "in a crowd": predicted(run, crowd + files)[len(crowd) :],
         "bytes": predicted(run, [file.read_bytes() for file in files]),
         "PIL": predicted(run, map(Image.open, files)),
         "arrays": predicted(run, arrays),

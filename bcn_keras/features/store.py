@@ -7,8 +7,8 @@ in all runs, and a kill loses one batch at most. Workers share the computing, an
 
 import dataclasses
 import functools
-import hashlib
 import math
+import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -127,16 +127,11 @@ class _Entry:
     def __init__(self, store: FeatureStore, backbone: keras.Model) -> None:
         self.store, self.backbone = store, backbone
         self.shapes = {name: tuple(output.shape[1:]) for name, output in backbone.output.items()}
-        normalize, weights = backbone.get_layer("normalize"), hashlib.sha256()
-        for weight in backbone.weights:
-            weights.update(weight.numpy().tobytes())
-        graph = (
-            store.pictures.image_size,
-            sorted(self.shapes.items()),
-            str(normalize.scale),
-            str(normalize.offset),
-        )
-        self.model = (*graph, weights.hexdigest())
+        normalize = backbone.get_layer("normalize")
+        graph = sorted(self.shapes.items()), str(normalize.scale), str(normalize.offset)
+        # A checksum of each of hundreds of weights names them as well as a slow hash of all.
+        weights = [zlib.crc32(np.ascontiguousarray(each.numpy())) for each in backbone.weights]
+        self.model = store.pictures.image_size, graph, weights
         seen = store.pictures, store.view, store.precision
         self.folder = cache_entry("features", VERSION, self.model, *seen)
         self._verified: set[str] = set()

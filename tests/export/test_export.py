@@ -26,14 +26,13 @@ with tf.Session(graph=tf.Graph()) as session:
     answers = session.run(outputs, {signature.inputs["image_bytes"].name: pictures})
 print(json.dumps({name: value.tolist() for name, value in answers.items()}, default=bytes.decode))
 """
+SOLVED = {"reduced_dim": 16, "map_stage": "both", "token_share": 0.5, "l2": 0.1}
 
 
 @pytest.mark.parametrize(("backbone", "size"), [("resnet18", 64), ("dinov2_small", 28)])
 def test_the_export_answers_as_the_run_does(train, tmp_path, backbone, size):
-    run = train(tmp_path / "run", backbone=backbone, image_size=size, head="fused", reduced_dim=16)
-    python(
-        "-m", "bcn_keras.export", f"--workdir={run}", f"--export_dir={tmp_path}/out", "--top_k=2"
-    )
+    run = train(tmp_path / "run", backbone=backbone, image_size=size, head="fused", **SOLVED)
+    bcn_keras.open_run(run).export(tmp_path / "out", top_k=2)
     rows = read_csv(run / "predictions.csv")
     answers = json.loads(
         python("-c", CLIENT, tmp_path / "out/1", *(r["path"] for r in rows)).stdout

@@ -73,7 +73,7 @@ def patches(tmp_path_factory):
 
 @pytest.mark.parametrize("flags", MODELS, ids=lambda flags: "-".join(map(str, flags.values())))
 def test_the_maps_find_the_patch_and_change_with_the_class(
-    train, patches, tmp_path, monkeypatch, flags
+    train, patches, narrow_fc, tmp_path, monkeypatch, flags
 ):
     monkeypatch.setitem(backbones.FAMILIES, "detector", describe_detector)
     (tmp_path / "config.json").write_text('{"model_type": "detector"}')

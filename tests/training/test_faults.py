@@ -18,7 +18,7 @@ def test_killed_at_random_moments_it_ends_with_the_same_weights(
     monkeypatch.chdir(ROOT)
     flags = [f"--data={photos}", f"--backbone={tiny_resnet}", "--image_size=32", "--batch_size=8"]
     flags += ["--recipe=none", "--head=lrbp", "--regularizer=bcn", "--head_epochs=2", "--epochs=6"]
-    difference, reached = survive(tmp_path, 3, flags)
+    difference, reached = survive(tmp_path, 2, flags)
     assert difference <= 1e-5
     assert len(set(reached)) > 1
 

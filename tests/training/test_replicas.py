@@ -24,8 +24,9 @@ def on_two_replicas(run, workdir, *more):
     return workdir
 
 
-@pytest.mark.parametrize("more", ["--xla=false", "--xla --accumulation_steps=4"])
-def test_one_replica_and_two_make_the_same_updates(one_replica_run, photos, tmp_path, more):
+def test_one_replica_and_two_make_the_same_updates(one_replica_run, photos, tmp_path):
+    """`test_workers.py` shows the same without XLA, and in one pass."""
+    more = "--xla --accumulation_steps=4"
     one, two = one_replica_run, on_two_replicas(one_replica_run, tmp_path, *more.split())
     assert_same_state(one, two, atol=1e-4, rtol=1e-3)
     losses = [[e["loss"] for e in read_json(run / "run.json")["history"]] for run in (one, two)]

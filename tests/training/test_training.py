@@ -60,7 +60,7 @@ def classifier_of(run):
     ids=lambda flags: "-".join(map(str, flags.values())),
 )
 def test_every_head_loss_and_sampler_learns(train, narrow_fc, tmp_path, flags):
-    run = train(tmp_path, report=True, **FROZEN | SMALL | flags)
+    run = train(tmp_path, **FROZEN | SMALL | flags)
     assert read_json(run / "metrics.json")["balanced_accuracy"] > 0.85
 
 
