@@ -12,6 +12,7 @@ import numbers
 import os
 import types
 import typing
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
@@ -148,18 +149,20 @@ class Options:
         """Those of its flags that play no part under the others' values, with what each needs."""
         return {}
 
-    def needs(self) -> Iterator[tuple[str, str]]:
-        """Pairs of a flag that some part has not taken, and what would make it take that flag."""
-        yield from self.unread().items()
+    def needs(self) -> dict[str, str]:
+        """Each flag that some part has not taken, and what the nearest such part would need."""
+        switches = defaultdict(list)
+        nearer: dict[str, str] = {}
         for name, field in _fields(type(self)):
             value, optional = getattr(self, field.name), field.metadata.get("part")
-            if optional and value is None:
-                yield from ((flag, f"--{optional.SWITCH}") for flag in optional.flags())
+            absent = {f"--{optional.SWITCH}": optional} if optional and value is None else {}
             for key, kind in field.metadata.get("kinds", {}).items():
-                if kind and kind is not type(value):
-                    yield from ((flag, f"--{name}={key}") for flag in kind.flags())
-            if isinstance(value, Options):
-                yield from value.needs()
+                absent |= {f"--{name}={key}": kind} if kind and kind is not type(value) else {}
+            for switch, kind in absent.items():
+                for flag in kind.flags():
+                    switches[flag].append(switch)
+            nearer |= value.needs() if isinstance(value, Options) else {}
+        return {flag: " or ".join(each) for flag, each in switches.items()} | self.unread() | nearer
 
 
 def _fields(kind: Any) -> Iterator[tuple[str, dataclasses.Field]]:

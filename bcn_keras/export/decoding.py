@@ -55,10 +55,8 @@ def decode_in_graph(
         picture, note = tf.switch_case(tf.argmax(tf.stack(kinds), output_type=tf.int32), decoders)
     is_opaque = tf.reduce_all(picture[..., 3:] == 255)
     opaque = tf.cond(is_opaque, lambda: picture[..., :3], lambda: _on_white(picture))
-    orientation, start = (
-        headers.orientation(contents),
-        tf.strings.substr(contents, 0, headers.JPEG_HEADER_SIZE),
-    )
+    orientation = headers.orientation(contents)
+    start = tf.strings.substr(contents, 0, headers.JPEG_HEADER_SIZE)
     note = tf.where((orientation == 1) & _is_turned_by_xmp(start), XMP_IGNORED, note)
     upright = tf.ensure_shape(headers.turn_upright(opaque, orientation), (None, None, 3))
     return upright, tf.where(_has_other_profile(start), PROFILE_IGNORED, note)

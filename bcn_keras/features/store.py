@@ -130,7 +130,7 @@ class _Entry:
         normalize = backbone.get_layer("normalize")
         graph = sorted(self.shapes.items()), str(normalize.scale), str(normalize.offset)
         # A checksum of each of hundreds of weights names them as well as a slow hash of all.
-        weights = [zlib.crc32(np.ascontiguousarray(each.numpy())) for each in backbone.weights]
+        weights = [zlib.crc32(each.numpy().tobytes()) for each in backbone.weights]
         self.model = store.pictures.image_size, graph, weights
         seen = store.pictures, store.view, store.precision
         self.folder = cache_entry("features", VERSION, self.model, *seen)

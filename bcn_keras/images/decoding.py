@@ -91,16 +91,10 @@ def _eight_bit(
     if isinstance(source, np.ndarray):
         return _from_samples(source, value_range, {})
     if isinstance(source, Image.Image):
-        if source.format not in ("PNG", "TIFF"):
-            return _from_pillow(source, value_range)
-        if not (getattr(source, "tile", None) and source.tell() == 0):
-            decoded = _from_pillow(source, value_range)
-            return (
-                decoded._replace(note=CUT_BY_PILLOW)
-                if _may_be_cut(source, value_range)
-                else decoded
-            )
-        source = _unread_file(source)
+        if contents := _unread_file(source):
+            return _eight_bit(contents, value_range, min_side)
+        decoded = _from_pillow(source, value_range)
+        return decoded._replace(note=CUT_BY_PILLOW) if _may_be_cut(source, value_range) else decoded
     if source.startswith(JPEG_START):
         return Decoded(_read_jpeg(source, min_side))
     if tiff := read_tiff(source, value_range):
@@ -108,14 +102,15 @@ def _eight_bit(
     opened = Image.open(io.BytesIO(source))
     opened.load()
     if opened.format == "PNG" and source[24] == 16:  # Pillow keeps only the top byte of colour.
-        return _from_samples(
-            np.atleast_3d(imagecodecs.png_decode(source)), value_range, opened.info
-        )
+        samples = np.atleast_3d(imagecodecs.png_decode(source))
+        return _from_samples(samples, value_range, opened.info)
     return _from_pillow(opened, value_range)
 
 
-def _unread_file(picture: Any) -> bytes:
-    """Pillow has only opened it, so nobody has changed it, and its file has all the bits."""
+def _unread_file(picture: Any) -> bytes | None:
+    """That of a PNG or TIFF that is open and untouched, of which Pillow may drop some bits."""
+    if picture.format not in ("PNG", "TIFF") or not picture.tile or picture.tell():
+        return None
     with _REWINDING:
         picture.fp.seek(0)
         return picture.fp.read()
@@ -125,7 +120,7 @@ def _may_be_cut(picture: Any, value_range: ValueRange | None) -> bool:
     """A PNG that Pillow has loaded no longer shows its depth."""
     if picture.format == "TIFF":
         return max(picture.tag_v2.get(ExifTags.Base.BitsPerSample, (1,))) > 8
-    return bool(value_range) and picture.mode in ("RGB", "RGBA")
+    return bool(value_range) and picture.format == "PNG" and picture.mode in ("RGB", "RGBA")
 
 
 def _from_pillow(picture: Image.Image, value_range: ValueRange | None) -> Decoded:

@@ -137,7 +137,7 @@ def summarize(metrics: dict[str, Any]) -> str:
         f"Balanced accuracy {metrics['balanced_accuracy']:.1%} (95% interval {low:.1%} to "
         f"{high:.1%}) on {metrics['num_images']:,} pictures ({metrics['split']}).\n"
         f"{_left_out(metrics)}{_unscored(metrics)}"
-        f"Its first answer is right for {metrics['top1']:.1%} of them. It finds "
+        f"Its first answer is right for {metrics['top1']:.1%} of the pictures. It finds "
         f"{', '.join(f'{metrics[name]:.1%} in the {name} classes' for name in groups)}.\n"
         f"It is sure of {metrics['sure_coverage']:.1%} of the pictures"
         f"{'' if precision is None else f', and right on {precision:.1%} of those'}."

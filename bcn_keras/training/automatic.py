@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -98,12 +97,10 @@ class Request:
 
     def idle(self, recipe: Recipe) -> dict[str, str]:
         """Each flag that nothing in `recipe` has taken, and what it would need."""
-        variants, needs = recipe.variants(), defaultdict[str, dict[str, None]](dict)
+        variants = recipe.variants()
         taken = {name for each in variants for name in each.values()}
-        for name, need in variants[0].needs():
-            if name not in taken:
-                needs[name][need] = None
-        return {name: " or ".join(each) for name, each in needs.items()} | self._unmet(recipe)
+        untaken = {name: need for name, need in variants[0].needs().items() if name not in taken}
+        return untaken | self._unmet(recipe)
 
     def _unmet(self, recipe: Recipe) -> dict[str, str]:
         """The flags that this data or this machine leaves without effect."""

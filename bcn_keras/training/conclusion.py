@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from bcn_keras.inference.calibration import (
     fit_temperature,
     require_finite,
 )
-from bcn_keras.inference.decision import Evidence
+from bcn_keras.inference.decision import Decision, Evidence
 from bcn_keras.inference.hierarchy import Hierarchy
 from bcn_keras.inference.novelty import LabelledVectors
 from bcn_keras.inference.record import RunRecord
@@ -32,6 +33,7 @@ from bcn_keras.reports.scores import TOP_K, Scored
 from bcn_keras.training.fitting import val_sample
 from bcn_keras.training.folder import with_absolute_paths
 from bcn_keras.training.probe import Fitted
+from bcn_keras.training.recipe import Recipe
 
 # A val split of this size is truer than the folds, since it tests the final model.
 ENOUGH_TO_CALIBRATE = 200
@@ -39,58 +41,74 @@ FOR_MEANS, FOR_CONTRAST = 30_000, 300  # Training pictures.
 FEWEST_PER_CLASS = 2
 
 
+class _Unseen(NamedTuple):
+    """The pictures to calibrate on: which they are, `val` or `folds`, their logits and vectors."""
+
+    source: str
+    held_out: HeldOut
+    vectors: LabelledVectors
+
+
 def conclude(
     fitted: Fitted, record: RunRecord, table: Dataset, folder: Path, origin: StoredRun | None
 ) -> tuple[StoredRun, Dataset, Scored]:
     """The calibrated run, its table, and its answers for the most independent pictures."""
     classifier, recipe, store, dataset, folds, findings = fitted
-    train, precision = dataset.split("train"), recipe.target_precision
+    train = dataset.split("train")
     rows = _each_class(train.labels, FOR_MEANS, recipe.seed)
     vectors, sketches = _vectors(fitted, train, rows)
-    known = LabelledVectors(
-        vectors, train.labels[rows], folds.numbers[rows] if folds else np.arange(len(rows)) % FOLDS
-    )
+    numbers = folds.numbers[rows] if folds else np.arange(len(rows)) % FOLDS
+    known = LabelledVectors(vectors, train.labels[rows], numbers)
     twins = Twins.of(train, sketches, origin.twins if origin else None)
-    if found := _held_out(fitted, train, twins):
-        calibrated_on, held_out, tested = found
-        temperature = fit_temperature(held_out)
-        trade_off = TradeOff.of(held_out, temperature, Hierarchy(train.lineages))
-        thresholds, (detector, is_novel) = (
-            trade_off.thresholds(precision),
-            novelty.fit(known, tested, held_out),
-        )
-    else:
-        caveat(
-            "The scores are not calibrated: the model has learnt from all but the test pictures."
-        )
-        calibrated_on, temperature, trade_off, is_novel = None, 1.0, None, np.zeros(0, bool)
-        thresholds, detector = Thresholds(0.5, precision, precision), novelty.fit_untested(known)
-    sample = train.take(_each_class(train.labels, FOR_CONTRAST, recipe.seed))
-    detector = detector.sparing(contrasts(sample, recipe.pictures))
+    unseen = _held_out(fitted, train, twins)
+    decision, is_novel = _decision(recipe, train, known, unseen)
+    assert decision.novelty
+    directions = decision.novelty.centred(vectors)
     record = dataclasses.replace(
         record,
         flags=record.request | with_absolute_paths(recipe.values()),
         class_norms=np.round(classifier.class_norms(), 6).tolist(),
         class_lineages=list(map(list, table.lineages)) if any(table.lineages) else [],
         precision=store.precision,
-        temperature=temperature,
-        calibrated_on=calibrated_on,
+        temperature=decision.temperature,
+        calibrated_on=unseen.source if unseen else None,
         knows_novel=True,
-        near_duplicate_radius=near_duplicate_radius(detector.centred(vectors), known.labels),
-        **thresholds._asdict(),
+        near_duplicate_radius=near_duplicate_radius(directions, known.labels),
+        **decision.thresholds._asdict(),
         **findings,
     )
-    run = StoredRun(
-        folder, record, record.decision(detector, trade_off), classifier.as_model(), twins
-    )
-
-    trained = {*train.keys}
-    is_deeper = np.array([key in trained for key in table.keys], bool) & (
-        table.seen_by != "backbone"
-    )
-    seen_by = np.where(is_deeper, "backbone" if recipe.tunes_backbone else "head", table.seen_by)
-    table = dataclasses.replace(table, seen_by=seen_by)
+    run = StoredRun(folder, record, decision, classifier.as_model(), twins)
+    table = _marked_as_seen(table, train, "backbone" if recipe.tunes_backbone else "head")
     return run, table, _scored(run, fitted, table, is_novel)
+
+
+def _decision(
+    recipe: Recipe, train: Dataset, known: LabelledVectors, unseen: _Unseen | None
+) -> tuple[Decision, np.ndarray]:
+    """Also gives which of the `unseen` pictures are novel."""
+    precision, hierarchy = recipe.target_precision, Hierarchy(train.lineages)
+    if unseen:
+        temperature = fit_temperature(unseen.held_out)
+        trade_off = TradeOff.of(unseen.held_out, temperature, hierarchy)
+        thresholds = trade_off.thresholds(precision)
+        detector, is_novel = novelty.fit(known, unseen.vectors, unseen.held_out)
+    else:
+        caveat(
+            "The scores are not calibrated: the model has learnt from all but the test pictures."
+        )
+        temperature, trade_off, thresholds = 1.0, None, Thresholds(0.5, precision, precision)
+        detector, is_novel = novelty.fit_untested(known), np.zeros(0, bool)
+    sample = train.take(_each_class(train.labels, FOR_CONTRAST, recipe.seed))
+    detector = detector.sparing(contrasts(sample, recipe.pictures))
+    names = train.class_names
+    return Decision(names, temperature, thresholds, hierarchy, detector, trade_off), is_novel
+
+
+def _marked_as_seen(table: Dataset, train: Dataset, part: str) -> Dataset:
+    trained = {*train.keys}
+    is_trained = np.array([key in trained for key in table.keys], bool)
+    is_deeper = is_trained & (table.seen_by != "backbone")
+    return dataclasses.replace(table, seen_by=np.where(is_deeper, part, table.seen_by))
 
 
 def _each_class(labels: np.ndarray, limit: int, seed: int) -> np.ndarray:
@@ -111,10 +129,7 @@ def _vectors(fitted: Fitted, part: Dataset, rows: np.ndarray) -> tuple[np.ndarra
     return np.array(list(kept.values())), np.stack(sketches)
 
 
-def _held_out(
-    fitted: Fitted, train: Dataset, twins: Twins
-) -> tuple[str, HeldOut, LabelledVectors] | None:
-    """What to calibrate on: `val` or `folds`, with those pictures' logits and vectors."""
+def _held_out(fitted: Fitted, train: Dataset, twins: Twins) -> _Unseen | None:
     val, folds = val_sample(fitted), fitted.folds
     # With no test split, val is what gets reported, so the folds are used where there are any.
     is_free = len(val) and (folds is None or "test" in fitted.dataset.splits)
@@ -125,28 +140,20 @@ def _held_out(
             labels, logits = val.labels[is_new], require_finite(outputs["logits"][is_new])
             # In a fold of their own, so that each is compared with all the training pictures.
             tested = LabelledVectors(outputs["vector"][is_new], labels, np.full(len(labels), FOLDS))
-            return (
-                "val",
-                HeldOut(logits, labels, picture_weights(labels, fitted.recipe.is_balanced)),
-                tested,
-            )
+            weights = picture_weights(labels, fitted.recipe.is_balanced)
+            return _Unseen("val", HeldOut(logits, labels, weights), tested)
     if folds is None:
         return None
     rows = np.asarray(folds.held_out.rows)
     vectors, _ = _vectors(fitted, train.take(rows), np.arange(len(rows)))
-    return (
-        "folds",
-        folds.held_out,
-        LabelledVectors(vectors, train.labels[rows], folds.numbers[rows]),
-    )
+    tested = LabelledVectors(vectors, train.labels[rows], folds.numbers[rows])
+    return _Unseen("folds", folds.held_out, tested)
 
 
 def _scored(run: StoredRun, fitted: Fitted, table: Dataset, novel_in_folds: np.ndarray) -> Scored:
     """On the test split; failing that val, then the folds, then the training pictures."""
-    train, outputs_of = (
-        fitted.dataset.split("train"),
-        functools.partial(fitted.store.answers, classifier=fitted.classifier),
-    )
+    train = fitted.dataset.split("train")
+    outputs_of = functools.partial(fitted.store.answers, classifier=fitted.classifier)
     parts = [("test", table.split("test")), ("val", table.split("val"))]
     parts += [("val", fitted.dataset.split("val"))] * bool(fitted.recipe.val_fraction)
     for split, part in parts:

@@ -37,11 +37,8 @@ def tell_plan(request: Request, recipe: Recipe, contests: Sequence[str]) -> None
         steps.insert(0, f"{verb} a head, which tells the classes apart by what the backbone sees")
     if isinstance(recipe.rebalance, TauNorm):
         steps.append("even out the classes' weights")
-    start = (
-        f"choose the {' and the '.join(contests)} on a sample"
-        if contests
-        else f"use {_seeing(recipe)}"
-    )
+    raced = " and the ".join(contests)
+    start = f"choose the {raced} on a sample" if contests else f"use {_seeing(recipe)}"
     replicas = f", as {request.replicas} replicas" if request.replicas > 1 else ""
     log.info("Plan: %s.\nDevice: %s%s.", ", then ".join([start, *steps]), device_names(), replicas)
     if recipe.pictures.levels:
@@ -89,16 +86,9 @@ def tell_work(recipe: Recipe, dataset: Dataset, store: FeatureStore, has_raced: 
     )
     if stage := recipe.adapters or recipe.full_stage:
         passes = stage.num_epochs * (2.2 if recipe.adapters else 3)
-        passes *= (
-            _cost(stage.precision)
-            / _cost(store.precision)
-            / store.workers.strategy.num_replicas_in_sync
-        )
-        log.info(
-            "The %s stage should take %s.",
-            stage.NAME,
-            _duration(passes * operations * dataset.counts().sum()),
-        )
+        share = dataset.counts().sum() / store.workers.strategy.num_replicas_in_sync
+        operations *= passes * share * _cost(stage.precision) / _cost(store.precision)
+        log.info("The %s stage should take %s.", stage.NAME, _duration(operations))
 
 
 def tell_head(best: Trial, tried: int) -> None:

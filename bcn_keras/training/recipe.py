@@ -257,7 +257,7 @@ class Recipe(Options):
             "names_weight": ("the unit token of a backbone that reads text", self.reads_names),
             "token_share": ("--start=ridge or --start=lbfgs", self.probe),
             "hinge_penalty": ("--head=lrbp or --head=fused", isinstance(self.head, LowRank)),
-            "augmentation": ("--cache_features=false", is_augmented),
+            "augmentation": ("--epochs, or --head_epochs and --cache_features=false", is_augmented),
         }
         return {flag: need for flag, (need, is_met) in needs.items() if not is_met}
 

@@ -40,13 +40,10 @@ class BatchLoss(keras.Layer):
         targets, objective = as_targets(labels, logits), self.objective
         weights = ops.sum(targets * self.class_weights.astype("float32"), axis=-1)
         weights = ops.where(reweight, weights / ops.mean(weights), 1.0)
-        loss = ops.mean(
-            weights * self.per_picture(smoothed(targets, objective.label_smoothing), logits)
-        )
-        if isinstance(objective.regularizer, PairConfusion):
-            loss += objective.regularizer.strength * pairwise_confusion(
-                targets, ops.softmax(logits)
-            )
+        each = self.per_picture(smoothed(targets, objective.label_smoothing), logits)
+        loss, regularizer = ops.mean(weights * each), objective.regularizer
+        if isinstance(regularizer, PairConfusion):
+            loss += regularizer.strength * pairwise_confusion(targets, ops.softmax(logits))
         if self.bcn:
             self.bcn(logits, training=True)  # Its term joins `self.losses`.
         return objective.scale * loss
@@ -80,6 +77,13 @@ class Stage:
         scale = self.loss_scale.variables if self.loss_scale else []
         return [*self.optimizer.variables, *scale, *self.own_variables]
 
+    @property
+    def uses_xla(self) -> bool:
+        """By default on one GPU alone. It slows a step on a CPU."""
+        asked = self.spec.xla if isinstance(self.spec, BackboneStage) else False
+        is_alone = self.stream.workers.strategy.num_replicas_in_sync == 1
+        return has_gpu() and is_alone if asked is None else asked
+
     def batches(self, first_step: int) -> Iterator[tuple[Any, np.ndarray]]:
         """This worker's inputs and labels for each pass, without end.
 
@@ -95,10 +99,9 @@ class Stage:
             for slot in own
         )
         loaded = self.stream.surviving(drawn, ahead=2 * len(own))
+        per_pass = len(own) // self.spec.accumulation_steps
         while True:
-            inputs, rows = zip(
-                *itertools.islice(loaded, len(own) // self.spec.accumulation_steps), strict=True
-            )
+            inputs, rows = zip(*itertools.islice(loaded, per_pass), strict=True)
             yield stacked(inputs), sampler.labels[list(rows)]
 
 
@@ -114,37 +117,29 @@ def make_step(stage: Stage) -> Callable[[Iterator[Any], tf.Tensor], tf.Tensor]:
 
     It takes this worker's vote to stop, 0 or 1, and gives the loss, the accuracy and all the votes.
     """
-    strategy = stage.stream.workers.strategy
+    workers, passes = stage.stream.workers, stage.spec.accumulation_steps
     plain = functools.partial(_pass, stage, stage.stream.as_model())
 
     def compiled(*batch: Any) -> Pass:
         # A function for each replica, since XLA binds it to the variables of one device.
         return tf.function(plain, autograph=False, jit_compile=True)(*batch)
 
-    # XLA slows a step on a CPU.
-    xla = stage.spec.xla if isinstance(stage.spec, BackboneStage) else False
-    xla = has_gpu() and strategy.num_replicas_in_sync == 1 if xla is None else xla
-
     def one_pass(batch: tuple[Any, np.ndarray]) -> Pass:
-        return strategy.run(
-            compiled if xla else plain, tuple(map(stage.stream.workers.spread, batch))
-        )
+        shares = tuple(map(workers.spread, batch))
+        return workers.strategy.run(compiled if stage.uses_xla else plain, shares)
 
-    def add(*passes: Pass) -> Pass:
-        return strategy.run(functools.partial(tf.nest.map_structure, tf.add), passes)
+    def add(*both: Pass) -> Pass:
+        return workers.strategy.run(functools.partial(tf.nest.map_structure, tf.add), both)
 
     traced = functools.partial(tf.function, autograph=False)
     update = functools.partial(_update, stage)
-    if stage.spec.accumulation_steps == 1:
+    if passes == 1:
         whole = traced(lambda batch, vote: update(one_pass(batch), vote))
         return lambda batches, vote: whole(next(batches), vote)
     # A call for each pass, or TensorFlow would run them side by side and save no memory.
     one_pass, add, update = traced(one_pass), traced(add), traced(update)
     return lambda batches, vote: update(
-        functools.reduce(
-            add, (one_pass(next(batches)) for _ in range(stage.spec.accumulation_steps))
-        ),
-        vote,
+        functools.reduce(add, map(one_pass, itertools.islice(batches, passes))), vote
     )
 
 
@@ -155,11 +150,7 @@ def _pass(stage: Stage, frozen: keras.Model | None, inputs: Any, labels: tf.Tens
     if isinstance(inputs, dict):
         inputs = {name: inputs[name] for name in stage.model.input}
     step = tf.cast(stage.optimizer.iterations, tf.int32)
-    reweight = (
-        step >= round(stage.steps * stage.loss.objective.reweight_after)
-        if stage.is_last
-        else tf.constant(False)
-    )
+    reweight = (step >= round(stage.steps * stage.loss.objective.reweight_after)) & stage.is_last
     # Every term is a mean over this pass, and the optimiser sums over the replicas.
     share = 1 / (stage.stream.workers.strategy.num_replicas_in_sync * stage.spec.accumulation_steps)
     inputs, targets = _mixed(stage, step, inputs, labels) if stage.spec.mixup else (inputs, labels)

@@ -143,6 +143,20 @@ def test_every_flag_is_taken_or_says_what_it_needs(given):
     assert taken | request.idle(request.recipe()).keys() == Recipe.flags().keys()
 
 
+@pytest.mark.parametrize(
+    ("flag", "need"),
+    [
+        ("bcn_tau", "--regularizer=bcn"),
+        ("sketch_dim", "--head=maclaurin or --head=tensor_sketch"),
+        ("mixup", "--adapter_rank or --epochs"),
+        ("momentum", "--optimizer=sgd"),
+    ],
+)
+def test_an_idle_flag_is_told_the_nearest_thing_that_it_lacks(flag, need):
+    request = request_of(head_epochs=1)
+    assert request.idle(request.recipe())[flag] == need
+
+
 def test_a_dry_run_names_idle_flags_and_the_heads_that_would_be_tried(photos, caplog):
     with caplog.at_level("INFO", "bcn_keras"):
         assert bcn_keras.fit(photos, dry_run=True, backbone="dinov2_small", learning_rate=1) is None
