@@ -35,7 +35,8 @@ def in_parallel(
     work: Callable[[Item], Result], items: Iterable[Item], ahead: int = 0
 ) -> Iterator[Result]:
     """Like `map`, with a thread for each core. It starts a few items early, or `ahead` of them."""
-    pool, started = ThreadPoolExecutor(cores()), collections.deque[Future[Result]]()
+    pool = ThreadPoolExecutor(cores())
+    started = collections.deque[Future[Result]]()
     ahead = max(ahead, 2 * cores())
     try:
         for item in items:

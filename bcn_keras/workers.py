@@ -93,7 +93,8 @@ class Workers:
         if self.is_alone:
             return iter(compute(rows))
         own = len(self.own_replicas)
-        count, turn = self.strategy.num_replicas_in_sync // own, self.own_replicas[0] // own
+        count = self.strategy.num_replicas_in_sync // own
+        turn = self.own_replicas[0] // own
 
         def gathered(part: np.ndarray) -> np.ndarray:
             whole = np.zeros((len(part), count, *part.shape[1:]), part.dtype)

@@ -52,7 +52,8 @@ def check_data(options: CheckOptions, vectors_of: Callable[[Dataset], np.ndarray
         found.append(Finding("listed_twice", *record[:3], detail=detail))
 
     listed = sort_out(read_dataset(options.dataset, on_conflict))
-    dataset, unusable = listed.usable(), np.flatnonzero(~listed.is_usable).tolist()
+    dataset = listed.usable()
+    unusable = np.flatnonzero(~listed.is_usable).tolist()
     found += (Finding.at("damaged", listed, row, detail=listed.problems[row]) for row in unusable)
     found += (
         *copies(dataset),

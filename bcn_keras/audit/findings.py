@@ -85,9 +85,8 @@ def flat_pictures(dataset: Dataset) -> Iterator[Finding]:
     """Those that show nothing: a lens cap, a failed export, or a wrong range of values."""
     spec = dataclasses.replace(THUMBNAIL, value_range=dataset.value_range())
     seen = glance_at(dataset.records(), spec, lambda picture: framed(picture, spec))
-    for row, pixels in enumerate(
-        progress("Looking for flat pictures", len(dataset), iterable=seen)
-    ):
+    bar = progress("Looking for flat pictures", len(dataset), iterable=seen)
+    for row, pixels in enumerate(bar):
         if pixels is not None and np.ptp(pixels, axis=(0, 1)).max() <= FLAT:
             colour = ", ".join(f"{value:.0f}" for value in pixels.mean(axis=(0, 1)))
             yield Finding.at("flat", dataset, row, detail=f"red, green and blue are {colour}")

@@ -38,7 +38,8 @@ def review_order(
     ranked = np.argsort(-_worth(pool, counts, 0), kind="stable")
     # A later shortlist is reached only where nearly all of the one before were near-duplicates.
     for rows in np.split(ranked, range(SHORTLIST * limit, len(ranked), SHORTLIST * limit)):
-        part, left = Pool(*(each[rows] for each in pool)), np.ones(len(rows), bool)
+        part = Pool(*(each[rows] for each in pool))
+        left = np.ones(len(rows), bool)
         gaps = _gaps(part.directions, pool.directions[picked])
         while len(picked) < limit:
             twins += int(np.sum(left & (gaps <= radius)))

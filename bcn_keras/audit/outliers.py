@@ -22,7 +22,8 @@ def outliers(dataset: Dataset, vectors: np.ndarray) -> Iterator[Finding]:
     being part of a burst.
     """
     originals = dataset.originals()
-    dataset, vectors = dataset.take(originals), unit_vectors(vectors[originals])
+    dataset = dataset.take(originals)
+    vectors = unit_vectors(vectors[originals])
     if not (classes := [rows for rows in rows_by_class(dataset.labels) if len(rows) >= FEWEST]):
         return
     gaps, nearest, pairs = zip(*(_nearest(vectors[rows]) for rows in classes), strict=True)

@@ -138,9 +138,8 @@ def _card(picture: Record, answer: Prediction, is_rare: bool) -> Card:
         "The model is sure": True,
     }
     notes = (f"{score:.0%}" for score in answer.scores)
-    return Card(
-        picture, next(filter(reasons.get, reasons)), list(zip(answer.labels, notes, strict=True))
-    )
+    choices = list(zip(answer.labels, notes, strict=True))
+    return Card(picture, next(filter(reasons.get, reasons)), choices)
 
 
 def _page(run: StoredRun, cards: Sequence[Card], train: Dataset) -> str:

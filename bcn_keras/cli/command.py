@@ -44,7 +44,8 @@ def on_run(method: str) -> Callable[[dict[str, Any]], object]:
 
 
 def _log_to_terminal() -> None:
-    results, warnings = logging.StreamHandler(sys.stdout), logging.StreamHandler(sys.stderr)
+    results = logging.StreamHandler(sys.stdout)
+    warnings = logging.StreamHandler(sys.stderr)
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     results.addFilter(lambda record: record.levelno < logging.WARNING)
     warnings.setLevel(logging.WARNING)

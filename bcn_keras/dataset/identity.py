@@ -44,11 +44,9 @@ def identified(records: Sequence[Record]) -> list[Record]:
 
 def sort_out(dataset: Dataset) -> Dataset:
     """Decodes each labelled picture once, and fills in the `digests`, `problems` and `extents`."""
-    digests, problems, extents = (
-        dataset.digests.copy(),
-        dataset.problems.copy(),
-        dataset.extents.copy(),
-    )
+    digests = dataset.digests.copy()
+    problems = dataset.problems.copy()
+    extents = dataset.extents.copy()
     rows = np.flatnonzero(dataset.labels >= 0)
     files = list(zip(dataset.paths[rows], dataset.boxes[rows], digests[rows], strict=True))
     for found, row in zip(_inspected(files, decodes=True), rows, strict=True):
@@ -61,9 +59,8 @@ def check_pictures(dataset: Dataset, strict: bool = False) -> Dataset:
     """Like `sort_out`, and names the labelled pictures that cannot be used."""
     checked = sort_out(dataset)
     labelled = checked.take(checked.labels >= 0)
-    if problems := [
-        f"{x.path} ({x.problem})" for x in labelled.take(~labelled.is_usable).records()
-    ]:
+    problems = [f"{x.path} ({x.problem})" for x in labelled.take(~labelled.is_usable).records()]
+    if problems:
         count = f"{len(problems):,} of {len(labelled):,} pictures"
         if strict or len(problems) == len(labelled):
             raise UserError(f"{count} cannot be read. Mend or remove them: {some(problems)}.")

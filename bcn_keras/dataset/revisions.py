@@ -66,9 +66,8 @@ def corrected(old: Sequence[Record], decisions: Sequence[Record]) -> list[Record
         sum(bool(each.label) for each in changed),
         sum(not each.label for each in changed),
     )
-    if held := [
-        decided[own.key].path for own in old if own.split != "train" and own.key in decided
-    ]:
+    held = [decided[own.key].path for own in old if own.split != "train" and own.key in decided]
+    if held:
         caveat(
             f"{len(held):,} corrected pictures are val or test pictures, or copies of them, and "
             f"are not trained on: {some(held)}."

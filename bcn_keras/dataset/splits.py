@@ -93,7 +93,9 @@ class Splits:
 
     def hold_out(self, fraction: float, seed: int) -> np.ndarray:
         """A mask of about `fraction` of each class. It never takes a class's last picture."""
-        labels, free, rng = self.pictures.labels, self._free(), np.random.default_rng(seed)
+        labels = self.pictures.labels
+        free = self._free()
+        rng = np.random.default_rng(seed)
         counts = np.bincount(labels)
         left, held = counts.copy(), np.zeros(len(labels), bool)
         # Rounded at random, so that small classes are held out in their share too.

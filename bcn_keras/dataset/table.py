@@ -149,7 +149,8 @@ class Dataset:
     @property
     def keys(self) -> np.ndarray:
         """Each record's `key`."""
-        keys, boxed = np.where(self.digests == "", self.paths, self.digests), self.boxes.nonzero()
+        keys = np.where(self.digests == "", self.paths, self.digests)
+        boxed = self.boxes.nonzero()
         keys[boxed] += np.array(list(map(box_text, self.boxes[boxed])), object)
         return keys
 
@@ -218,7 +219,8 @@ class Dataset:
 
     def fingerprint(self) -> str:
         """Changes with any usable picture's contents, label, split or group, but not its place."""
-        usable, groups = self.usable(), sorted({*self.groups[self.labels >= 0]} - {""})
+        usable = self.usable()
+        groups = sorted({*self.groups[self.labels >= 0]} - {""})
         digest = hashlib.sha256(os.fsencode(repr(self.class_names) + "".join(usable.keys)))
         for column in (usable.labels, usable.splits, _positions(usable.groups.tolist(), groups)):
             digest.update(column.tobytes())

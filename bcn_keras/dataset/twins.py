@@ -56,9 +56,12 @@ class Twins(NamedTuple):
 
     def among(self, pictures: Dataset, sketches: np.ndarray) -> np.ndarray:
         """A mask of the checked `pictures` that have a twin, mirrored or not."""
-        known_directions, known = self.directions.astype(np.float32), _patterns(self.thumbnails)
-        directions, thumbnails = unit_vectors(sketches - self.centre), _thumbnails(pictures)
-        plain, mirrored = _patterns(thumbnails), _patterns(thumbnails[..., ::-1])
+        known_directions = self.directions.astype(np.float32)
+        known = _patterns(self.thumbnails)
+        directions = unit_vectors(sketches - self.centre)
+        thumbnails = _thumbnails(pictures)
+        plain = _patterns(thumbnails)
+        mirrored = _patterns(thumbnails[..., ::-1])
         every, masks = np.arange(len(pictures)), []
         for rows in np.array_split(every, 1 + len(every) * len(known) // PAIRS_AT_ONCE):
             correlations = np.maximum(plain[rows] @ known.T, mirrored[rows] @ known.T)
@@ -69,7 +72,8 @@ class Twins(NamedTuple):
 
 def _is_same(correlations: np.ndarray) -> np.ndarray:
     place = -min(RIVAL, correlations.shape[1])
-    best, rival = correlations.max(axis=1), np.partition(correlations, place, axis=1)[:, place]
+    best = correlations.max(axis=1)
+    rival = np.partition(correlations, place, axis=1)[:, place]
     return (best >= SAME) & (gaps_from(best) < APART * gaps_from(rival))
 
 
@@ -86,5 +90,6 @@ def _thumbnails(pictures: Dataset) -> np.ndarray:
 
     # At four times the size, or a JPEG's blocks would shift it by a part of a pixel.
     found = glance_at(pictures.records(), PictureSpec(4 * SIDE), thumbnail)
-    blank, drawn = np.zeros((SIDE, SIDE)), progress("Comparing", len(pictures), iterable=found)
+    blank = np.zeros((SIDE, SIDE))
+    drawn = progress("Comparing", len(pictures), iterable=found)
     return np.array([blank if x is None else x for x in drawn], np.uint8).reshape(-1, SIDE, SIDE)

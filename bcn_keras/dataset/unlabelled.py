@@ -114,9 +114,8 @@ def _listed(
         lines = read_lines(path)
         if all(map(is_picture_name, lines)):
             return list(map(Record, lines))
-    if path.suffix.lower() == ".json" and (
-        found := megadetector.read(path, options.min_confidence)
-    ):
+    is_json = path.suffix.lower() == ".json"
+    if is_json and (found := megadetector.read(path, options.min_confidence)):
         return found
     named = {"path": options.path_column, "group": group_column}
     table = find_table(path, named, locator)

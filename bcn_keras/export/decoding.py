@@ -72,7 +72,8 @@ def frame_in_graph(pictures: tf.Tensor, spec: PictureSpec) -> tf.Tensor:
     if spec.framing != "pad":
         return tf.ensure_shape(_resized(kept, tf.constant([size, size])), (None, size, size, 3))
     extent = tf.maximum(tf.cast(tf.round(size * extent / tf.reduce_max(extent)), tf.int32), 1)
-    inner, (top, left) = _resized(kept, extent), tf.unstack((size - extent) // 2)
+    inner = _resized(kept, extent)
+    (top, left) = tf.unstack((size - extent) // 2)
     edge = tf.concat([inner[:, 0], inner[:, -1], inner[:, :, 0], inner[:, :, -1]], axis=1)
     colour = tf.sort(edge, axis=1)[:, tf.shape(edge)[1] // 2, None, None]
     return tf.image.pad_to_bounding_box(inner - colour, top, left, size, size) + colour
@@ -82,9 +83,8 @@ def _resized(pictures: tf.Tensor, extent: tf.Tensor) -> tf.Tensor:
     """Pillow's bilinear resizing, byte for byte: even its rounding moves a model's scores."""
     columns = _resampled(tf.transpose(pictures, (2, 1, 0, 3)), extent[1])
     rows = _resampled(tf.transpose(columns, (1, 0, 2, 3)), extent[0])
-    return tf.ensure_shape(
-        tf.cast(tf.transpose(rows, (2, 0, 1, 3)), tf.float32), (None, None, None, 3)
-    )
+    resized = tf.cast(tf.transpose(rows, (2, 0, 1, 3)), tf.float32)
+    return tf.ensure_shape(resized, (None, None, None, 3))
 
 
 def _resampled(lines: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
@@ -120,10 +120,8 @@ def _deep_png(contents: tf.Tensor, value_range: ValueRange | None) -> tuple[tf.T
     own = tf.reduce_min(tf.where(levels >= tf.reduce_max(samples[..., :3]), levels, levels[-1]))
     black, white = value_range or (0.0, own)
     opaque = tf.where(tf.reduce_max(samples[..., 3]) == white, white, levels[-1])
-    colour, alpha = (
-        (samples[..., :3] - black) * 255 / (white - black),
-        samples[..., 3:] * 255 / opaque,
-    )
+    colour = (samples[..., :3] - black) * 255 / (white - black)
+    alpha = samples[..., 3:] * 255 / opaque
     picture = tf.cast(tf.round(tf.clip_by_value(tf.concat([colour, alpha], -1), 0, 255)), tf.uint8)
     return picture, tf.where((own < levels[-1]) & (not value_range), GUESSED_RANGE, "")
 

@@ -60,7 +60,8 @@ def turn_upright(picture: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
 
 def _tiff_block(contents: tf.Tensor) -> tf.Tensor:
     """What follows the container's EXIF marker, or nothing."""
-    is_png, is_webp = starts_with(contents, b"\x89PNG"), starts_with(contents, b"RIFF")
+    is_png = starts_with(contents, b"\x89PNG")
+    is_webp = starts_with(contents, b"RIFF")
     marker = tf.where(is_png, b"eXIf", tf.where(is_webp, b"EXIF", b"Exif\0\0"))
     searched = tf.strings.substr(contents, 0, tf.where(is_png | is_webp, -1, JPEG_HEADER_SIZE))
     block = tf.strings.reduce_join(_split_once(searched, marker)[1:])

@@ -57,7 +57,9 @@ def _export_portable(run: StoredRun, folder: Path, options: ExportOptions) -> No
     file, write, opened, module, package = FORMATS[options.format]
     if not importlib.util.find_spec(module):
         raise UserError(f"--format={options.format} needs: pip install {package}")
-    described, target, beside = description(run), folder / file, folder / DESCRIPTION
+    described = description(run)
+    target = folder / file
+    beside = folder / DESCRIPTION
     _require_room(target, described)
     with claimed(target, FLAG), replacing(target, beside, flag=FLAG), atomic(target) as draft:
         try:
@@ -103,14 +105,16 @@ def _try_out(
     def pixels_once_answered() -> Iterator[np.ndarray]:
         for example in progress("Trying the export", len(examples), iterable=examples):
             with contextlib.suppress(UnreadableError):
-                picture, start = open_picture(example, run.pictures).picture, time.perf_counter()
+                picture = open_picture(example, run.pictures).picture
+                start = time.perf_counter()
                 answers.append(answer(picture))
                 seconds.append(time.perf_counter() - start)
                 labels.append(run.class_names.index(example.label))
                 yield framed(picture, run.pictures)
 
     engine = KerasEngine(for_inference(run.model))
-    expected, megabytes = list(map(np.argmax, engine(pixels_once_answered()))), size_of(draft) / 1e6
+    expected = list(map(np.argmax, engine(pixels_once_answered())))
+    megabytes = size_of(draft) / 1e6
     if not labels:
         problem = "None of the run's pictures is here to try the export on. Give some as --data."
         if options.int8 and not options.force:

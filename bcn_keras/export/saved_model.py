@@ -45,7 +45,8 @@ def write_saved_model(run: StoredRun, folder: Path, top_k: int) -> None:
 
 def open_saved_model(run: StoredRun, folder: Path) -> Callable[[Image.Image], int]:
     """From a picture to its class's number."""
-    loaded, names = tf.saved_model.load(str(folder)), list(map(printable, run.class_names))
+    loaded = tf.saved_model.load(str(folder))
+    names = list(map(printable, run.class_names))
 
     def answer(picture: Image.Image) -> int:
         outputs = loaded.signatures["serving_pixels"](pixels=accompanied(np.asarray(picture)[None]))
@@ -55,21 +56,19 @@ def open_saved_model(run: StoredRun, folder: Path) -> Callable[[Image.Image], in
 
 
 def _signatures(run: StoredRun, top_k: int) -> dict[str, tf.types.experimental.ConcreteFunction]:
-    model, names = (
-        for_inference(deciding_model(run, "float32")),
-        list(map(printable, run.class_names)),
-    )
+    model = for_inference(deciding_model(run, "float32"))
+    names = list(map(printable, run.class_names))
     inputs = [
         tf.TensorSpec(run.model.input.shape),
-        *(tf.TensorSpec([None], x) for x in (tf.bool, tf.string)),
+        tf.TensorSpec([None], tf.bool),
+        tf.TensorSpec([None], tf.string),
     ]
 
     @tf.function(input_signature=inputs, autograph=False)  # One graph for both signatures.
     def answer(pixels: tf.Tensor, valid: tf.Tensor, notes: tf.Tensor) -> Arrays:
         # Not every layer takes an empty batch, so that gets one black picture, and loses it again.
-        padded = tf.pad(
-            pixels, [[0, tf.cast(tf.size(valid) == 0, tf.int32)], [0, 0], [0, 0], [0, 0]]
-        )
+        spare = tf.cast(tf.size(valid) == 0, tf.int32)
+        padded = tf.pad(pixels, [[0, spare], [0, 0], [0, 0], [0, 0]])
         whole = model(tf.ensure_shape(padded, pixels.shape), training=False)
         outputs = {name: rows[: tf.size(valid)] for name, rows in whole.items()}
         scores, classes = tf.math.top_k(outputs["scores"], min(top_k, len(names)))
@@ -87,10 +86,8 @@ def _signatures(run: StoredRun, top_k: int) -> dict[str, tf.types.experimental.C
 
     @tf.function(autograph=False)
     def from_pixels(pixels: tf.Tensor) -> Arrays:
-        count = tf.shape(pixels)[:1]
-        return answer(
-            frame_in_graph(pixels, run.pictures), tf.fill(count, True), tf.fill(count, "")
-        )
+        framed, count = frame_in_graph(pixels, run.pictures), tf.shape(pixels)[:1]
+        return answer(framed, tf.fill(count, True), tf.fill(count, ""))
 
     return {
         "serving_default": from_bytes.get_concrete_function(BYTES),
@@ -116,10 +113,8 @@ def _decoded(image_bytes: tf.Tensor, spec: PictureSpec) -> tuple[tf.Tensor, tf.T
     options = tf.data.Options()  # Tuning a pipeline takes longer than one request's decoding.
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
-    batch = (
-        pictures.map(load).ignore_errors().concatenate(spare).batch(tf.cast(count + 1, tf.int64))
-    )
-    rows, pixels, notes = batch.with_options(options).get_single_element()
+    decoded = pictures.map(load).ignore_errors().concatenate(spare).with_options(options)
+    rows, pixels, notes = decoded.batch(tf.cast(count + 1, tf.int64)).get_single_element()
     places = tf.scatter_nd(rows[:, None], tf.range(tf.size(rows)) + 1, [count + 1])[:-1] - 1
     valid, places = places >= 0, places % tf.size(rows)  # The others take the spare.
     return tf.gather(pixels, places), valid, tf.where(valid, tf.gather(notes, places), UNREADABLE)

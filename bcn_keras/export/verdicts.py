@@ -15,9 +15,8 @@ def deciding_model(run: StoredRun, dtype: str) -> keras.Model:
     """From framed `pixels` to `Decision.verdicts`."""
     pixels = keras.Input(run.model.input.shape[1:], dtype=dtype, name="pixels")
     floats = ops.cast(pixels, "float32")
-    outputs = (
-        run.answering_model()(floats) if run.decision.novelty else {"logits": run.model(floats)}
-    )
+    has_novelty = run.decision.novelty is not None
+    outputs = run.answering_model()(floats) if has_novelty else {"logits": run.model(floats)}
     return keras.Model(pixels, _Verdicts(run.decision)(outputs | {"pixels": floats}))
 
 

@@ -49,9 +49,8 @@ class KerasEngine:
                 self.per_replica = _halved(size)
                 rows = itertools.chain(taken, rows)
             else:
-                yield from each_row(
-                    tf.nest.map_structure(lambda x: x.numpy()[: len(taken)], results)
-                )
+                arrays = tf.nest.map_structure(lambda x: x.numpy(), results)
+                yield from itertools.islice(each_row(arrays), len(taken))
 
     def _graph(self, batch: Any) -> Any:
         strategy = self.workers.strategy

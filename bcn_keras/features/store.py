@@ -61,9 +61,9 @@ class FeatureStore:
     precision: str = "float32"
 
     def has_room(self, dataset: Dataset, names: Collection[str]) -> bool:
-        return not (
-            self.use_cache and self.workers.anywhere(self.bytes_needed(dataset, names) > room())
-        )
+        if not self.use_cache:
+            return True
+        return not self.workers.anywhere(self.bytes_needed(dataset, names) > room())
 
     def bytes_needed(self, dataset: Dataset, names: Collection[str]) -> int:
         return sum(x.bytes_needed(dataset, own.values()) for x, own in self._by_entry(names))
@@ -80,9 +80,8 @@ class FeatureStore:
                     return self._cached(dataset, names)
             log.warning("The features would not fit on the cache's disk, so they are not kept.")
         with self.workers.strategy.scope():
-            return self.pixels(dataset, augmentation).then(
-                for_inference(self.backbone, self.precision)
-            )
+            backbone = for_inference(self.backbone, self.precision)
+        return self.pixels(dataset, augmentation).then(backbone)
 
     def pixels(self, dataset: Dataset, augmentation: Augmentation = "none") -> Stream:
         return Stream.of_pictures(dataset, self.pictures, self.workers, self.view, augmentation)

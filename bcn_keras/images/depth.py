@@ -52,7 +52,8 @@ def range_for(extents: Collection[Extent]) -> ValueRange:
     """The range of the fewest bits that hold all the samples, or else of the samples themselves."""
     if all(each.is_fraction for each in extents):
         return 0, 1
-    low, high = min(each.low for each in extents), max(each.high for each in extents)
+    low = min(each.low for each in extents)
+    high = max(each.high for each in extents)
     if low >= 0 and high <= WHITE_LEVELS[-1] and all(x.is_whole or x.is_fraction for x in extents):
         return 0, next(level for level in WHITE_LEVELS if level >= high)
     return low, high if high > low else low + 1

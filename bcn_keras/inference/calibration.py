@@ -104,7 +104,8 @@ class TradeOff(NamedTuple):
     def _parents_reach(self, precision: float, least: float) -> bool:
         reaching = self.scores[:, 1:] >= least
         lowest = reaching & (reaching.cumsum(axis=1) == 1)
-        given, right = lowest.any(axis=1), (lowest & self.right[:, 1:]).any(axis=1)
+        given = lowest.any(axis=1)
+        right = (lowest & self.right[:, 1:]).any(axis=1)
         # A score below the precision needs evidence: it must hold with one more mistake.
         if not given.any():
             return least >= precision

@@ -124,21 +124,17 @@ class Decision:
         logits = outputs["logits"]
         if not self.novelty:
             return Evidence(logits, *[xp.zeros_like(logits[:, 0], dtype="bool")] * 2)
-        return Evidence(
-            logits, *self.novelty.flags(outputs["vector"], logits, outputs["contrast"], xp)
-        )
+        novel, foreign = self.novelty.flags(outputs["vector"], logits, outputs["contrast"], xp)
+        return Evidence(logits, novel, foreign)
 
     def verdicts(self, evidence: Evidence, xp: ModuleType = np) -> Arrays:
         """Every class's `scores`, `unsure` and, where the run can tell, `novel`."""
         logits = evidence.logits / self.temperature
         odds = xp.exp(logits - xp.max(logits, axis=1, keepdims=True))
         scores = odds / xp.sum(odds, axis=1, keepdims=True)
-        unsure = xp.logical_or(
-            xp.max(scores, axis=1) < self.thresholds.unsure_below, evidence.novel
-        )
-        return {"scores": scores, "unsure": unsure} | (
-            {"novel": evidence.novel} if self.novelty else {}
-        )
+        is_low = xp.max(scores, axis=1) < self.thresholds.unsure_below
+        verdicts = {"scores": scores, "unsure": xp.logical_or(is_low, evidence.novel)}
+        return verdicts | {"novel": evidence.novel} if self.novelty else verdicts
 
     def answers(self, evidence: Evidence, top_k: int) -> Answers:
         best = np.argsort(-require_finite(evidence.logits), axis=1, kind="stable")[:, :top_k]
@@ -168,9 +164,8 @@ class Decision:
     ) -> tuple[int, float]:
         """Its level and score. A sure answer's parent is right whenever the answer is."""
         if self.hierarchy.names and not foreign:
-            least = (
-                self.thresholds.novel_parent_from if novel else self.thresholds.parent_from * unsure
-            )
+            thresholds = self.thresholds
+            least = thresholds.novel_parent_from if novel else thresholds.parent_from * unsure
             for level, score in enumerate(self.hierarchy.scores(scores).tolist()):
                 if score and score >= least:
                     return level, score

@@ -137,7 +137,8 @@ def _from_list(folder: Path, record: RunRecord, hints: Sequence[str | None]) -> 
     ]
     for move in likely_moves(listed, _places(folder, hints)):
         if _is_its_data(record, listed, move):
-            listed, decisions = list(map(move.applied, listed)), list(map(move.applied, decisions))
+            listed = list(map(move.applied, listed))
+            decisions = list(map(move.applied, decisions))
             break
 
     decided = {each.key: each for each in identified(decisions) if each.digest}

@@ -139,9 +139,8 @@ def fit(
     lowest = _quantile(known, min(KEPT * (1 + 1 / len(known)), 1), weights)
     threshold = float(np.clip(_quantile(unseen, 1 - CAUGHT, weights), lowest, known.max()))
     reach = _reach(distances)
-    return whole._replace(
-        logit_weight=float(weight), threshold=threshold + ROUNDING, reach=reach
-    ), known > threshold
+    fitted = whole._replace(logit_weight=float(weight), threshold=threshold + ROUNDING, reach=reach)
+    return fitted, known > threshold
 
 
 def fit_untested(train: LabelledVectors) -> Novelty:

@@ -24,11 +24,13 @@ def predict(run: StoredRun, options: PredictOptions) -> None:
     output = Path(options.output).expanduser()
     pictures = list_images(options.pictures, options.group_column)
     require_replaceable([output], named_in(options.pictures))
-    top_k, precision = min(options.top_k, len(run.class_names)), options.target_precision
+    top_k = min(options.top_k, len(run.class_names))
+    precision = options.target_precision
     groups = _groups(pictures) if options.per_group else [[each] for each in pictures]
     has_boxes = any(each.box for each in pictures)
     extras = ["group", "pictures"] if options.per_group else ["box"] * has_boxes
-    header, tally = ["path", *ranked_columns(top_k), *VERDICTS, *extras], Counter[str]()
+    header = ["path", *ranked_columns(top_k), *VERDICTS, *extras]
+    tally = Counter[str]()
     job = hashlib.sha256(repr((run.record, header, precision)).encode())
     for each in pictures:
         job.update(repr(each).encode() + stamp(each.path))
@@ -59,7 +61,8 @@ def predict(run: StoredRun, options: PredictOptions) -> None:
 
 def _groups(pictures: list[Record]) -> list[list[Record]]:
     """Where a list names groups, a picture that has none stands alone."""
-    has_names, groups = any(each.group for each in pictures), defaultdict(list)
+    has_names = any(each.group for each in pictures)
+    groups = defaultdict(list)
     for each in pictures:
         groups[each if has_names and not each.group else _group_of(each)].append(each)
     if len(groups) == 1 and not has_names:

@@ -87,18 +87,14 @@ class Classifier:
     def add_cosines(self, directions: np.ndarray) -> None:
         """Adds to each logit the product of its row with the last backbone's unit token."""
         prefix = "second_" if "second_vector" in self.scorer.input else ""
-        linear, unit = (
-            self.scorer.get_layer(f"{prefix}linear"),
-            self.pooling.get_layer(f"{prefix}unit_vector"),
-        )
+        linear = self.scorer.get_layer(f"{prefix}linear")
+        unit = self.pooling.get_layer(f"{prefix}unit_vector")
         linear.kernel.assign(linear.kernel.numpy() + directions.T / unit.norm)
 
     def head_bytes(self) -> int:
         """The size of what follows the backbone, in float32."""
-        affine = self.scorer.get_layer("affine")
-        return 4 * (
-            self.pooling.count_params() + self.scorer.count_params() - affine.count_params()
-        )
+        weights = self.pooling.count_params() + self.scorer.count_params()
+        return 4 * (weights - self.scorer.get_layer("affine").count_params())
 
     def class_norms(self) -> np.ndarray:
         """The norm of each class's weights, as they act on the logits."""

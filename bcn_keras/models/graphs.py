@@ -152,9 +152,9 @@ class _Accompanied(keras.Layer):
         self.built = True
 
     def call(self, x: Tensor) -> Tensor:
-        return (
-            self.convolution(tf.concat([x, x], 0))[:1] if x.shape[0] == 1 else self.convolution(x)
-        )
+        if x.shape[0] == 1:
+            return self.convolution(tf.concat([x, x], 0))[:1]
+        return self.convolution(x)
 
 
 class _FusedBatchNorm(keras.Layer):

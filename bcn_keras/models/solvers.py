@@ -100,7 +100,8 @@ def ridge(
         cross += (targets[rows].T @ block).T
         savepoint.offer(start == len(labels), rows=start, moment=moment, cross=cross)
 
-    mean, prior = cross.sum(axis=1), np.bincount(labels, shares, num_classes).astype(np.float32)
+    mean = cross.sum(axis=1)
+    prior = np.bincount(labels, shares, num_classes).astype(np.float32)
     moment -= np.outer(mean, mean)
     cross -= np.outer(mean, prior)
     fits = []
@@ -129,10 +130,8 @@ class SoftmaxLoss(NamedTuple):
             p = _exp(scipy.special.log_softmax(logits, axis=1)) if is_adjusted else gradient
             energies = self.confusion * np.square(p)
             energy = energies.sum(axis=1, keepdims=True)
-            value, gradient = (
-                value + energy.sum(dtype=float),
-                gradient + 2 * (energies - p * energy),
-            )
+            value = value + energy.sum(dtype=float)
+            gradient = gradient + 2 * (energies - p * energy)
         gradient[true] -= 1
         return float(value), gradient
 
@@ -181,7 +180,8 @@ def _minimize(
 
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
         weights = weights_at(point)
-        total, gradient = penalty / 2 * float(np.vdot(weights, weights)), penalty * weights
+        total = penalty / 2 * float(np.vdot(weights, weights))
+        gradient = penalty * weights
         for start in range(0, len(design), chunk):
             rows = slice(start, start + chunk)
             value, slopes = loss.with_gradient(design[rows] @ weights, labels[rows])
@@ -192,7 +192,8 @@ def _minimize(
     if (done := int(savepoint.found.get("iterations", 0))) == ITERATIONS:
         return weights_at(point)
     options = {"maxiter": ITERATIONS - done, "maxcor": 5, "ftol": 1e-5}
-    iterations, title = itertools.count(done + 1), "Minimising" if savepoint.path else None
+    iterations = itertools.count(done + 1)
+    title = "Minimising" if savepoint.path else None
     with progress(title, ITERATIONS, "iterations", initial=done) as bar:
 
         def record(point: np.ndarray) -> None:

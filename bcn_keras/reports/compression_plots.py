@@ -32,7 +32,9 @@ def draw_compression(
     values = np.array(
         [np.linalg.eigvalsh((w + w.T) / 2)[::-1] for w in classifiers[:SPECTRUM_CLASSES]]
     )
-    mean, spread, places = values.mean(axis=0), values.std(axis=0), np.arange(values.shape[1])
+    mean = values.mean(axis=0)
+    spread = values.std(axis=0)
+    places = np.arange(values.shape[1])
     spectrum.plot(places, mean)
     spectrum.fill_between(places, mean - spread, mean + spread, alpha=0.3)
     spectrum.set(xlabel="Eigenvalue index", ylabel="Eigenvalue, mean ± SD")

@@ -72,7 +72,6 @@ def jpeg_url(picture: Image.Image, side: int) -> str:
 
 def thumbnails(pictures: Sequence[Picture], spec: PictureSpec, side: int) -> list[str | None]:
     """URLs of the whole pictures or boxes. `None` for one that cannot be read."""
-    urls = glance_at(
-        pictures, dataclasses.replace(spec, image_size=side), lambda x: jpeg_url(x, side)
-    )
+    spec = dataclasses.replace(spec, image_size=side)
+    urls = glance_at(pictures, spec, lambda picture: jpeg_url(picture, side))
     return list(progress("Drawing", len(pictures), iterable=urls))

@@ -27,10 +27,8 @@ AT_ONCE = 256  # Pictures, so that pictures × classes are never held whole.
 
 @collecting_caveats()
 def evaluate(run: StoredRun, options: EvaluateOptions) -> dict[str, Any]:
-    output, data = (
-        Path(options.output or run.folder / "evaluation").expanduser(),
-        options.dataset.data,
-    )
+    output = Path(options.output or run.folder / "evaluation").expanduser()
+    data = options.dataset.data
     if output.is_file() or (output / RECORD).exists():
         raise UserError(f"--output={output} is a file or a run folder. Give a new folder.")
     files = [output / name for name in RESULTS]

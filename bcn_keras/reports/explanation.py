@@ -32,7 +32,8 @@ TITLES = {
 
 
 def explain(run: StoredRun, options: ExplainOptions) -> list[Path]:
-    pictures, output = list_images(options.pictures), Path(options.output).expanduser()
+    pictures = list_images(options.pictures)
+    output = Path(options.output).expanduser()
     names = run.record.class_names
     if options.label is not None and class_name(options.label) not in names:
         raise UserError(f"--label={options.label} is not among the classes: {some(names, 10)}.")

@@ -72,11 +72,10 @@ class Mistakes:
         saliency = Saliency(self.run.model)
         for label, answer in kinds:
             row = self._wrong[self._confusions.index((label, answer))]
-            pixels, file = self._pixels(row), Path(self.scored.pictures.paths[row]).name
-            shown = (
-                drawing.picture(pixels),
-                drawing.heated(pixels, saliency.gradcam(pixels, answer)),
-            )
+            pixels = self._pixels(row)
+            file = Path(self.scored.pictures.paths[row]).name
+            heat = saliency.gradcam(pixels, answer)
+            shown = drawing.picture(pixels), drawing.heated(pixels, heat)
             mistakes.append(Mistake(file, names[label], names[answer], self._scores[row], *shown))
         return mistakes
 
@@ -88,7 +87,8 @@ def confusion_matrix(scored: Scored, spec: PictureSpec) -> dict[str, Any]:
     """`names`, their pictures' `totals`, and the `cells` that hold any, with places in `names`."""
     labels, answers, scores = scored.labels, *(part[:, 0] for part in scored.answers[:2])
     classes = _shown_classes(labels[labels >= 0], answers[labels >= 0])
-    places, cells = {label: place for place, label in enumerate(classes)}, defaultdict(list)
+    places = {label: place for place, label in enumerate(classes)}
+    cells = defaultdict(list)
     for row in np.argsort(-scores, kind="stable").tolist():
         if labels[row] in places and answers[row] in places:
             cells[places[labels[row]], places[answers[row]]].append(row)

@@ -95,9 +95,8 @@ class Saliency:
         self.tapped.clear()
         features = self.backbone(pictures)
         maps = [features[self.map_name]]
-        if (
-            "token" in features and self.map_name != "map"
-        ):  # Only a CNN's last map comes from its earlier.
+        # Only a CNN's last map comes from its earlier one.
+        if "token" in features and self.map_name != "map":
             maps.append(features["map"])
         score = self._score(features, label)
         slopes = iter(tf.gradients(score, maps + self.tapped, unconnected_gradients="zero"))

@@ -114,7 +114,8 @@ def _mean(values: np.ndarray) -> float | None:
 
 def _interval(recalls: np.ndarray, sizes: np.ndarray) -> list[float]:
     """Wilson's 95% interval, at the number of equal pictures that is worth as much (Kish's)."""
-    mean, spread = recalls.mean(), Z_95**2 * np.sum(1 / sizes) / len(sizes) ** 2
+    mean = recalls.mean()
+    spread = Z_95**2 * np.sum(1 / sizes) / len(sizes) ** 2
     reach = np.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
     return ((mean + spread / 2 + np.array([-reach, reach])) / (1 + spread)).clip(0, 1).tolist()
 
@@ -163,7 +164,8 @@ def _parents(metrics: dict[str, Any]) -> str:
 def _unknown(metrics: dict[str, Any]) -> str:
     if not (total := sum(metrics["unknown_classes"].values())):
         return ""
-    sure, novel = round(total * (1 - metrics["unknown_unsure"])), metrics["unknown_novel"]
+    sure = round(total * (1 - metrics["unknown_unsure"]))
+    novel = metrics["unknown_novel"]
     return (
         f"\nOf {total:,} more pictures, of unknown classes, it answered {sure:,} with confidence"
         f"{'' if novel is None else f', and marked {round(total * novel):,} as novel'}."

@@ -123,11 +123,8 @@ class Request:
 
         def described(features: FeatureSpec) -> tuple[BackboneSpec, ...]:
             weights, other = features.weights, features.second_backbone
-            if (
-                self.given.get("dry_run")
-                and features.backbone in PRESETS
-                and "://" in (weights or "")
-            ):
+            is_remote = "://" in (weights or "")
+            if is_remote and self.given.get("dry_run") and features.backbone in PRESETS:
                 weights = RANDOM_WEIGHTS  # So that it needs no network.
             if other and "token" not in once(other).outputs:
                 raise UserError(f"--second_backbone={other} must be a transformer.")
@@ -186,15 +183,15 @@ class _Draft:
         self.fill(batch_size=math.ceil(wanted / parts) * parts)
         if not FeatureSpec.of(self.flags).is_pretrained:
             self.fill(image_size=backbone.sizes[0], warmup_epochs=1.0, epochs=self._epochs(30, 100))
-            return self._choose_steps(learning_rate=1e-3)
+            self._choose_steps(learning_rate=1e-3)
+            return
 
         self.fill(epochs=0)
         solver = self._solver()
         self._choose_views(backbone, races=bool(solver) and self.flags["recipe"] != "quick")
         if solver:
-            reduced_dim = (
-                192 if counts.sum() <= MAX_ROWS else 112
-            )  # Streamed, the cost grows as m⁴.
+            # Streamed, the cost grows as m⁴.
+            reduced_dim = 192 if counts.sum() <= MAX_ROWS else 112
             self.fill(
                 start=solver,
                 head_epochs=0,
@@ -213,7 +210,6 @@ class _Draft:
         if not recipe.ends_with_probe:
             rate = 1e-3 if recipe.adapters else backbone.learning_rate
             self._choose_steps(learning_rate=rate, head_learning_rate=3e-3)
-        return None
 
     def _solver(self) -> str | None:
         """Ridge regression, unless the user names a loss, which it ignores. `None` for no probe."""
@@ -223,15 +219,11 @@ class _Draft:
         is_balancing = self.flags["sampler"] != "instance" or self.flags["rebalance"] != "none"
         if given.get("head_epochs") or given.get("bcn_learnable") or is_balancing:
             return None
-        solver = (
-            "lbfgs" if objective.regularizer or objective.reweights or "loss" in given else "ridge"
-        )
+        names_a_loss = objective.regularizer or objective.reweights or "loss" in given
+        solver = "lbfgs" if names_a_loss else "ridge"
         recipe = self.recipe({"start": solver})
-        return (
-            solver
-            if recipe.probe and not recipe.probe.obstacle(recipe, self.request.counts)
-            else None
-        )
+        is_able = recipe.probe and not recipe.probe.obstacle(recipe, self.request.counts)
+        return solver if is_able else None
 
     def _choose_views(self, backbone: BackboneSpec, races: bool) -> None:
         """A race starts from the cheapest. Otherwise the input is as large as the photos allow."""
@@ -244,13 +236,8 @@ class _Draft:
                 mirror=is_thorough,
             )
         self.fill(image_size=backbone.sizes[0], mirror=False)
-        # Unless the user has planned the training, as a `run.flags` does.
-        if (
-            races
-            and is_thorough
-            and backbone.blocks
-            and {"epochs", "head_epochs", "start"} <= self.auto
-        ):
+        is_open = {"epochs", "head_epochs", "start"} <= self.auto  # A `run.flags` settles them.
+        if races and is_thorough and is_open and backbone.blocks:
             self.fill(adapter_rank=ADAPTER_RANK)
         if races and "start" in self.auto and self.request.counts.sum() >= WORTH_BFLOAT16:
             self.fill(feature_precision="bfloat16")

@@ -44,9 +44,8 @@ class Backbones:
 
     def _backbone(self, spec: BackboneSpec, recipe: Recipe) -> keras.Model:
         if not self.download and spec.weights.is_remote:
-            spec = dataclasses.replace(
-                spec, weights=dataclasses.replace(spec.weights, is_random=True)
-            )
+            random = dataclasses.replace(spec.weights, is_random=True)
+            spec = dataclasses.replace(spec, weights=random)
         shape = recipe.pictures.image_size, recipe.features.mirror
         if (key := (spec.weights, repr(spec.config), *shape)) not in self.built:
             self.built[key] = build_backbone(spec, *shape)

@@ -58,7 +58,8 @@ def compress(run: StoredRun, options: CompressOptions) -> None:
         raise UserError(
             f"{unknown:,} pictures of --data belong to classes that the run does not know."
         )
-    split, pictures = split.replace("all", "train"), check_pictures(pictures)
+    split = split.replace("all", "train")
+    pictures = check_pictures(pictures)
     store = FeatureStore(full.classifier.backbone, run.pictures)
 
     def score_of(variant: Variant) -> Scored:
@@ -76,7 +77,8 @@ def compress(run: StoredRun, options: CompressOptions) -> None:
     points = list(map(_point, (full, *variants), scores))
     log.info("On the %s split:\n%s", split, _table(points))
 
-    classifier, recipe = variants[0].classifier, dataclasses.replace(old, head=variants[0].head)
+    classifier = variants[0].classifier
+    recipe = dataclasses.replace(old, head=variants[0].head)
     flags = run.record.flags | recipe.values()
     norms = classifier.class_norms().tolist()
     record = dataclasses.replace(
@@ -101,9 +103,8 @@ def _compressed(
     halves = factors.reshape(*factors.shape[:2], 2, -1)[..., : rank // 2]
     projection, shared = share_projection(halves.reshape(*factors.shape[:2], rank), dim)
 
-    stage = (
-        full.head.map_stage if full.head.map_stage != "both" else "last"
-    )  # It pooled that alone.
+    # A full bilinear head pools one map, even when it is asked for both.
+    stage = "last" if full.head.map_stage == "both" else full.head.map_stage
     head = LowRank(stage, full.head.gate, rank=rank, reduced_dim=dim)
     old = full.classifier
     new = Classifier.build(old.backbone, head, len(classifiers))

@@ -96,7 +96,9 @@ def _decision(
         caveat(
             "The scores are not calibrated: the model has learnt from all but the test pictures."
         )
-        temperature, trade_off, thresholds = 1.0, None, Thresholds(0.5, precision, precision)
+        temperature = 1.0
+        trade_off = None
+        thresholds = Thresholds(0.5, precision, precision)
         detector, is_novel = novelty.fit_untested(known), np.zeros(0, bool)
     sample = train.take(_each_class(train.labels, FOR_CONTRAST, recipe.seed))
     detector = detector.sparing(contrasts(sample, recipe.pictures))

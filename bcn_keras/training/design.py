@@ -177,6 +177,5 @@ class Loaded:
         )
 
     def _is_wide(self, shares: Shares) -> bool:
-        return sum(self.parts[name].shape[1] for name in shares) > len(
-            next(iter(self.parts.values()))
-        )
+        rows = len(next(iter(self.parts.values())))
+        return sum(self.parts[name].shape[1] for name in shares) > rows

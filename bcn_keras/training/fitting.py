@@ -71,7 +71,8 @@ def _fit(
         fitted = Fitted(start_head(recipe, store, held.split("train"), origin), recipe, store, held)
     if store.precision != "float32" and not _rounding_is_harmless(fitted):
         features = dataclasses.replace(recipe.features, feature_precision="float32")
-        recipe, store = dataclasses.replace(recipe, features=features), _exact(store)
+        recipe = dataclasses.replace(recipe, features=features)
+        store = _exact(store)
         return _fit(recipe, store, dataset, journal, origin)
     fitted = fitted._replace(store=dataclasses.replace(store, also=()))
     is_on_trial = recipe.probe and recipe.adapters and "val" in held.splits
@@ -100,9 +101,8 @@ def _rounding_is_harmless(fitted: Fitted) -> bool:
     """
     train, store = fitted.dataset.split("train"), fitted.store
     sample = train.take(random_rows(len(train), ROUNDING_TESTED_ON, 0))
-    rounded, exact = (
-        _tested(fitted._replace(store=x), sample).logits for x in (store, _exact(store))
-    )
+    rounded = _tested(fitted, sample).logits
+    exact = _tested(fitted._replace(store=_exact(store)), sample).logits
     temperature = fit_temperature(fitted.folds.held_out) if fitted.folds else 1.0
     if np.std(rounded - exact, axis=1).mean() / temperature <= MAX_DEVIATION:
         return True
@@ -118,14 +118,15 @@ def _with_stages(fitted: Fitted, journal: Journal) -> Fitted:
     classifier, recipe, store, dataset, *_ = fitted
     if recipe.ends_with_probe:
         return fitted
-    return fitted._replace(
-        store=run_stages(recipe, classifier, store, dataset, journal), folds=None
-    )
+    store = run_stages(recipe, classifier, store, dataset, journal)
+    return fitted._replace(store=store, folds=None)
 
 
 def _with_adapters(fitted: Fitted, journal: Journal) -> Fitted | None:
     """`None`, with the backbone as it was, unless they clearly beat the probe on the val split."""
-    recipe, val, backbone = fitted.recipe, val_sample(fitted), fitted.classifier.backbone
+    recipe = fitted.recipe
+    val = val_sample(fitted)
+    backbone = fitted.classifier.backbone
     if recipe.adapters and "augmentation" in recipe.auto:
         adapters = dataclasses.replace(recipe.adapters, augmentation=_augmentation(fitted, val))
         fitted = fitted._replace(recipe=dataclasses.replace(recipe, adapters=adapters))
@@ -147,12 +148,8 @@ def _with_adapters(fitted: Fitted, journal: Journal) -> Fitted | None:
 def _augmentation(fitted: Fitted, val: Dataset) -> Augmentation:
     """The strongest that the data allows: plankton has no up or down, a car has, and text more."""
     balanced = fitted._replace(recipe=dataclasses.replace(fitted.recipe, goal="balanced"))
-    plain, mirrored, turned = (
-        _tested(
-            balanced._replace(store=dataclasses.replace(fitted.store, view=view)), val
-        ).accuracy()
-        for view in VIEWS
-    )
+    stores = (dataclasses.replace(fitted.store, view=view) for view in VIEWS)
+    plain, mirrored, turned = (_tested(balanced._replace(store=x), val).accuracy() for x in stores)
     if fitted.store.workers.anywhere(mirrored < KEPT_ACCURACY * plain):
         return "none"
     return "crop" if fitted.store.workers.anywhere(turned < KEPT_ACCURACY * plain) else "turn"

@@ -145,9 +145,8 @@ def with_absolute_paths(flags: Flags) -> Flags:
     """So that they repeat the job from any working directory."""
     flags = dict(flags)
     for name in filter(flags.get, PATH_FLAGS):
-        is_name = flags[name] in (RANDOM_WEIGHTS, *PRESETS) and name.endswith(
-            ("backbone", "weights")
-        )
+        takes_names = name.endswith(("backbone", "weights"))
+        is_name = takes_names and flags[name] in (RANDOM_WEIGHTS, *PRESETS)
         if not is_name and (path := Path(flags[name]).expanduser()).exists():
             flags[name] = str(path.absolute())
     if flags.get("corrections"):

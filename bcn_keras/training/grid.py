@@ -37,12 +37,8 @@ def candidates(
     """`trying` gives the recipe under other flags, wherever the user gave none."""
     if not recipe.probe:
         return ()
-    trials = (
-        [head | fit for head in _heads(recipe) for fit in _fits(recipe, head)]
-        if recipe.auto
-        else [{}]
-    )
-    variants = {(x.head, x.probe): x for x in map(trying, trials)}
+    grid = [head | fit for head in _heads(recipe) for fit in _fits(recipe, head)]
+    variants = {(x.head, x.probe): x for x in map(trying, grid if recipe.auto else [{}])}
     return tuple(
         _candidate(each, each.probe)
         for each in variants.values()

@@ -34,9 +34,8 @@ def with_inherited_flags(given: dict[str, Any], origin: StoredRun) -> dict[str, 
     flags = {name: value for name, value in old.items() if name in inherited and value is not None}
     if given.get("add_to"):
         flags |= {name: old[name] for name in WISHES}
-        flags |= (
-            {} if given.keys() & {"recipe", "start", "loss", "regularizer"} else _winner(origin)
-        )
+        if given.keys().isdisjoint({"recipe", "start", "loss", "regularizer"}):
+            flags |= _winner(origin)
     return flags | given
 
 
@@ -60,7 +59,8 @@ def stored_backbones(origin: StoredRun) -> tuple[BackboneSpec, ...]:
 def _stored_spec(graph: keras.Model, name: str | None, origin: StoredRun) -> BackboneSpec:
     if name in PRESETS and not origin.record.flags["weights"]:  # With its text tower, if any.
         return describe(name)
-    trunk, is_transformer = graph.get_layer("trunk"), "token" in graph.output
+    trunk = graph.get_layer("trunk")
+    is_transformer = "token" in graph.output
     spec = BackboneSpec(
         Weights(str(origin.folder)), {}, lambda *_: trunk, **TRANSFORMER if is_transformer else {}
     )

@@ -70,9 +70,8 @@ def train(given: Flags) -> bool:
 
         table = check_pictures(table, job.dataset.strict_pictures)
         if recipe.probe:  # It solves the head afresh, which forgets what the old one had learnt.
-            table = dataclasses.replace(
-                table, seen_by=np.where(table.seen_by == "head", "", table.seen_by)
-            )
+            seen_by = np.where(table.seen_by == "head", "", table.seen_by)
+            table = dataclasses.replace(table, seen_by=seen_by)
         dataset = _trainable(for_fitting(table), job)
         request = request.with_data(dataset)
         if absent := [dataset.class_names[i] for i in np.flatnonzero(request.counts == 0)]:
@@ -135,13 +134,9 @@ def new_record(request: Request, table: Dataset) -> RunRecord:
 
 def vectors_to_check(options: CheckOptions, dataset: Dataset) -> np.ndarray:
     """For `check_data`. The pass caches all that `train` will read, which saves it one."""
-    named = {
-        name: getattr(options, name) for name in ("recipe", "backbone", "weights", "image_size")
-    }
-    request, backbones = (
-        request_of(TrainOptions.given(named), Workers()).with_data(dataset),
-        Backbones(),
-    )
+    named = {x: getattr(options, x) for x in ("recipe", "backbone", "weights", "image_size")}
+    request = request_of(TrainOptions.given(named), Workers()).with_data(dataset)
+    backbones = Backbones()
     if np.count_nonzero(request.counts) < 2:
         return backbones.open(request.recipe()).vectors(dataset)
     return backbones.open(Race(request, backbones, dataset.split("train")).run()).vectors(dataset)
@@ -158,11 +153,8 @@ def _run(
         write_results(run.folder, run, scored)
         journal.plot("final", 0, scored.metrics)
         folder.finish(run, table, fitted.recipe)
-        log.info(
-            "Finished after %.0f s. The report is %s.",
-            time.monotonic() - began,
-            run.folder / REPORT,
-        )
+        seconds = time.monotonic() - began
+        log.info("Finished after %.0f s. The report is %s.", seconds, run.folder / REPORT)
 
 
 def _gathered(job: TrainOptions, origin: StoredRun | None) -> Dataset:

@@ -189,9 +189,8 @@ class Objective(ClassWeights):
     @property
     def scale(self) -> float:
         """The factor on the whole loss."""
-        return (
-            1 / (1 + self.regularizer.strength) if self.normalize_loss and self.regularizer else 1.0
-        )
+        strength = self.regularizer.strength if self.regularizer else 0.0
+        return 1 / (1 + strength) if self.normalize_loss else 1.0
 
     def unread(self) -> dict[str, str]:
         is_weighted = self.reweights or isinstance(self.loss, ClassWeights)

@@ -74,7 +74,8 @@ class Fitted(NamedTuple):
 def solve_head(recipe: Recipe, store: FeatureStore, dataset: Dataset, journal: Journal) -> Fitted:
     """Cross-validates the recipe's candidates, and solves the best on all training pictures."""
     train = dataset.split("train")
-    recipe, classes = _within_cache(recipe, store, train), len(train.class_names)
+    recipe = _within_cache(recipe, store, train)
+    classes = len(train.class_names)
     examples = load_examples(recipe, store, train, find_folds(recipe, store, train))
     examples = dataclasses.replace(examples, savepoints=journal.savepoints)
     trials = search.cross_validate(recipe, examples)
@@ -96,10 +97,8 @@ def solve_head(recipe: Recipe, store: FeatureStore, dataset: Dataset, journal: J
     probe = dataclasses.replace(candidate.probe, names_weight=mix.names_weight)
     solved = recipe.solved_by(candidate._replace(probe=probe))
     solved = dataclasses.replace(solved, prior_correction=mix.correction)
-    classifier, store = (
-        build_classifier(solved, store, classes),
-        dataclasses.replace(store, also=()),
-    )
+    classifier = build_classifier(solved, store, classes)
+    store = dataclasses.replace(store, also=())
     # Through the winner's pooling, which may read and cache far less than the search did.
     design = examples.design.over(_reader(store, train, classifier))
     others = [dataclasses.replace(store, view="mirrored")] * probe.fit_mirrored
@@ -136,10 +135,8 @@ def load_examples(
     widest = recipe.solved_by(max(recipe.candidates, key=lambda each: len(each.shares)))
     read = _reader(store, train, build_classifier(widest, store, num_classes=2))
     reduced_dim = widest.head.reduced_dim if isinstance(widest.head, LowRank) else 0
-    design, names = (
-        Design.fit(read, len(train), reduced_dim, recipe.seed),
-        _names(recipe, store, train),
-    )
+    design = Design.fit(read, len(train), reduced_dim, recipe.seed)
+    names = _names(recipe, store, train)
     return Examples.load(design, train.labels, folds, train.counts(), names, recipe.seed)
 
 

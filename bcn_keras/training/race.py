@@ -66,16 +66,14 @@ ROUNDS = {"framing": _framings, "backbone": _backbones, "size": _sizes, "mirror 
 
 def entrants(request: Request, recipe: Recipe, contest: str, won: Flags) -> list[Entrant]:
     """Those of a round that go with the user's flags, if there is a choice. `recipe` has `won`."""
-    if not (
-        recipe.recipe in ("auto", "thorough") and recipe.probe and recipe.features.is_pretrained
-    ):
+    races = recipe.recipe in ("auto", "thorough")
+    if not (races and recipe.probe and recipe.features.is_pretrained):
         return []
     found = []
     for place, flags in enumerate(ROUNDS[contest](recipe, request)):
         with contextlib.suppress(UserError):
-            found.append(
-                Entrant(flags, place * (contest != "framing"), request.recipe(won | flags))
-            )
+            cost = 0 if contest == "framing" else place
+            found.append(Entrant(flags, cost, request.recipe(won | flags)))
     return found if len(found) > 1 else []
 
 
@@ -90,33 +88,35 @@ class Race:
 
     def __init__(self, request: Request, backbones: Backbones, train: Dataset) -> None:
         self.request, self.backbones, self.recipe = request, backbones, request.recipe()
-        self.pictures = train.take(
-            class_sample(train.labels, RACED_ON, PER_CLASS, self.recipe.seed)
-        )
+        rows = class_sample(train.labels, RACED_ON, PER_CLASS, self.recipe.seed)
+        self.pictures = train.take(rows)
         self.won: Flags = {}
         self.results: list[Flags] = []
         self._folds: np.ndarray | None = None
 
     def run(self, fits: Callable[[keras.Model], bool] = bool) -> Recipe:
         """The winner. Its backbone must be one that `fits`, if any does."""
+
+        def is_fitting(entrant: Entrant) -> bool:
+            return fits(self.backbones.open(entrant.recipe).backbone)
+
         for contest in ROUNDS:
-            tried = [
-                (x, self._trial(x)) for x in entrants(self.request, self.recipe, contest, self.won)
-            ]
-            if not (ran := [(entrant, trial) for entrant, trial in tried if trial]):
+            field = entrants(self.request, self.recipe, contest, self.won)
+            if not (ran := [(each, trial) for each in field if (trial := self._trial(each))]):
                 continue
-            if not fits(self.backbones.open(ran[(place := self._best(ran))][0].recipe).backbone):
-                ran = [x for x in ran if fits(self.backbones.open(x[0].recipe).backbone)] or ran
+            if not is_fitting(ran[place := self._best(ran)][0]):
+                ran = [(each, trial) for each, trial in ran if is_fitting(each)] or ran
                 place = self._best(ran)
             ran.insert(0, ran.pop(place))
-            self.results += [
-                trial.summary() | {"round": contest, "flags": x.flags} for x, trial in ran
-            ]
-            self.recipe, self.won = ran[0][0].recipe, self.won | ran[0][0].flags
+            for each, trial in ran:
+                self.results.append(trial.summary() | {"round": contest, "flags": each.flags})
+            winner, _ = ran[0]
+            self.recipe, self.won = winner.recipe, self.won | winner.flags
         return self.recipe
 
     def _best(self, ran: list[tuple[Entrant, Trial]]) -> int:
-        errors, costs = [trial.errors for _, trial in ran], [entrant.cost for entrant, _ in ran]
+        errors = [trial.errors for _, trial in ran]
+        costs = [entrant.cost for entrant, _ in ran]
         weights = ran[0][1].held_out.weights
         return self.backbones.workers.on_chief(lambda: simplest_of_the_best(errors, costs, weights))
 
@@ -133,7 +133,6 @@ class Race:
         recipe = entrant.recipe.reading(())
         ridge = tuple(each for each in recipe.candidates if isinstance(each.probe, Ridge))
         recipe = dataclasses.replace(recipe, candidates=ridge or recipe.candidates)
-        trials = search.cross_validate(
-            recipe, load_examples(recipe, store, self.pictures, self._folds)
-        )
+        examples = load_examples(recipe, store, self.pictures, self._folds)
+        trials = search.cross_validate(recipe, examples)
         return min(trials, key=lambda trial: trial.brier_score, default=None)

@@ -108,10 +108,9 @@ class Lbfgs(Probe):
         return super().obstacle(recipe, counts)
 
     def unread(self) -> dict[str, str]:
-        of_steps = (
-            "label_smoothing normalize_loss reweight_after bcn_eta bcn_learnable bcn_squared_anchor"
-        )
-        return dict.fromkeys(of_steps.split(), "--epochs")
+        of_batches = "label_smoothing", "normalize_loss", "reweight_after"
+        of_anchor = "bcn_eta", "bcn_learnable", "bcn_squared_anchor"
+        return dict.fromkeys(of_batches + of_anchor, "--epochs")
 
 
 class Candidate(NamedTuple):

@@ -134,19 +134,18 @@ def cross_validate(recipe: Recipe, examples: Examples, halved: bool = False) -> 
     if not (pairs := fold_pairs(labels, examples.folds[examples.rows], halved)):
         return []
     tested = np.concatenate([test for _, test in pairs])
-    cosines, counts = examples.cosines(examples.rows[tested], classes), examples.counts[classes]
-    trials, alike = [], itertools.groupby(recipe.candidates, lambda c: (c.shares, type(c.probe)))
+    cosines = examples.cosines(examples.rows[tested], classes)
+    counts = examples.counts[classes]
+    trials = []
+    alike = itertools.groupby(recipe.candidates, lambda c: (c.shares, type(c.probe)))
     with progress("Trying heads", len(recipe.candidates), "heads") as bar:
         for (shares, _), same in alike:
             group, design = list(same), examples.loaded.coordinates(shares)
             probes = [each.probe for each in group]
-            by_fold = [
-                [
-                    fit(design[test])
-                    for fit in _fit(probes, [design[train]], labels[train], len(classes))
-                ]
-                for train, test in pairs
-            ]
+            by_fold = []
+            for train, test in pairs:
+                fits = _fit(probes, [design[train]], labels[train], len(classes))
+                by_fold.append([fit(design[test]) for fit in fits])
             for candidate, *parts in zip(group, *by_fold, strict=True):
                 scores = _balanced(np.concatenate(parts), labels, tested)
                 trials.append(_trial(recipe, candidate, scores, cosines, counts))
@@ -190,7 +189,8 @@ def confirm(candidate: Candidate, recipe: Recipe, examples: Examples) -> Trial:
     fit = _fit_streamed(candidate, examples, train, [examples.design])
     fit = examples.design.at_rank(fit, candidate.shares, candidate.rank)
     scores = np.concatenate([fit(b) for b in examples.design.blocks(test, candidate.shares)])
-    held_out, cosines = _balanced(scores, examples.labels, test), examples.cosines(test)
+    held_out = _balanced(scores, examples.labels, test)
+    cosines = examples.cosines(test)
     return _trial(recipe, candidate, held_out, cosines, examples.counts)
 
 
@@ -207,9 +207,8 @@ def estimate(winner: Trial, recipe: Recipe, examples: Examples) -> HeldOut:
         candidate, mix, held_out, _ = trials[choose(trials)]
         fit = examples.design.at_rank(solve(candidate, rest), candidate.shares, candidate.rank)
         scores = fit(weighted(examples.take(test).loaded.parts, candidate.shares))
-        logits.append(
-            mix.logits(scores, examples.cosines(test), examples.counts) / fit_temperature(held_out)
-        )
+        mixed = mix.logits(scores, examples.cosines(test), examples.counts)
+        logits.append(mixed / fit_temperature(held_out))
     return winner.held_out._replace(logits=np.concatenate(logits))
 
 
@@ -234,7 +233,8 @@ def solve(candidate: Candidate, examples: Examples, other_views: Sequence[Design
     if other_views:
         parts = [loaded.parts, *(view.load(rows, shares) for view in other_views)]
         loaded = Loaded.of({name: np.concatenate([p[name] for p in parts]) for name in shares})
-    design, labels = loaded.coordinates(shares), np.tile(examples.labels, len(views))
+    design = loaded.coordinates(shares)
+    labels = np.tile(examples.labels, len(views))
     [fit] = _fit([probe], [design], labels, len(examples.counts))
     return Linear(loaded.design_weights(shares, design, fit.weights), fit.bias)
 

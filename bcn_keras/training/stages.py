@@ -54,11 +54,9 @@ class StageSpec(Options):
 
     def check(self, counts: np.ndarray, replicas: int) -> None:
         """Raises `UserError` unless its batches can be drawn, and divided."""
-        size, parts, classes = (
-            self.batch_size,
-            replicas * self.accumulation_steps,
-            np.count_nonzero(counts),
-        )
+        size = self.batch_size
+        parts = replicas * self.accumulation_steps
+        classes = np.count_nonzero(counts)
         if size % parts:
             raise UserError(
                 f"--batch_size={size} must be a multiple of {parts}: the {replicas} replica(s) "

@@ -18,12 +18,14 @@ from bcn_keras.workers import Workers
 
 
 def load_batches(options: BatchOptions) -> tf.data.Dataset:
-    dataset, is_training = read_dataset(options.dataset), options.split == "train"
+    dataset = read_dataset(options.dataset)
+    is_training = options.split == "train"
     if options.split not in dataset.splits:
         found = ", ".join(np.unique(dataset.splits))
         raise UserError(f"The data has no {options.split} split. It has: {found}.")
     listed = dataset.split(options.split)
-    part, spec = check_pictures(listed, options.dataset.strict_pictures).usable(), options.pictures
+    part = check_pictures(listed, options.dataset.strict_pictures).usable()
+    spec = options.pictures
     if any(part.extents) and not spec.value_range:
         value_range = sort_out(dataset.split("train")).value_range()
         spec = dataclasses.replace(spec, value_range=value_range)
@@ -43,9 +45,8 @@ def load_batches(options: BatchOptions) -> tf.data.Dataset:
     if is_training:
         rows = rows.shuffle(len(part), options.seed)
     seeds = tf.data.Dataset.random(options.seed, rerandomize_each_iteration=True)
-    batches = (
-        tf.data.Dataset.zip(rows, seeds).map(load, cores()).batch(options.batch_size).prefetch(2)
-    )
+    loaded = tf.data.Dataset.zip(rows, seeds).map(load, cores())
+    batches = loaded.batch(options.batch_size).prefetch(2)
     batches.class_names = list(dataset.class_names)
     batches.class_counts = (part if is_training else dataset).counts()
     return batches

@@ -43,21 +43,20 @@ def run_stages(
     recipe: Recipe, classifier: Classifier, store: FeatureStore, dataset: Dataset, journal: Journal
 ) -> FeatureStore:
     """Trains `classifier` in place, and gives the store of its backbone as that then is."""
-    scope, train, val = store.workers.strategy.scope, dataset.split("train"), dataset.split("val")
+    scope = store.workers.strategy.scope
+    train = dataset.split("train")
+    val = dataset.split("val")
     with scope():  # The main stages share one loss, and so its learned Â.
         losses = {x: BatchLoss(x, train.counts()) for x in (recipe.objective, Objective())}
     journal.track(classifier.as_model().variables, losses[recipe.objective].variables)
 
     def run(spec: StageSpec, model: keras.Model, inputs: Callable[[Dataset], Stream]) -> None:
         # Each stage has a seed of its own, or it would repeat the batches of the one before.
-        sampler = Sampler(
-            train.labels, spec.batch_size, spec.sampler, 3 * recipe.seed + spec.NUMBER
-        )
-        stream, per_epoch, tracked = (
-            inputs(train),
-            sampler.steps_per_epoch,
-            set(map(id, journal.weights)),
-        )
+        seed = 3 * recipe.seed + spec.NUMBER
+        sampler = Sampler(train.labels, spec.batch_size, spec.sampler, seed)
+        stream = inputs(train)
+        per_epoch = sampler.steps_per_epoch
+        tracked = set(map(id, journal.weights))
         with scope():
             rates = _layer_rates(classifier, spec.layer_decay)
             optimizer = build_optimizer(spec, spec.num_epochs * per_epoch, per_epoch, rates)
@@ -68,20 +67,18 @@ def run_stages(
                 spec, stream, sampler, model, losses[spec.objective], optimizer, is_last, scale, own
             )
             optimizer.build(stage.trained)
-        run_stage(
-            stage, journal, _validator(inputs(val).then(model), val.labels) if len(val) else dict
-        )
+        validate = _validator(inputs(val).then(model), val.labels) if len(val) else dict
+        run_stage(stage, journal, validate)
         optimizer.take_averages()
         journal.workers.share(model.non_trainable_weights)  # Each has its own BatchNorm averages.
 
     for spec in recipe.stages:
         if not journal.is_past(spec.NUMBER):
+            setup = SETUPS[type(spec)](spec, classifier, store, recipe.seed)
             with contextlib.ExitStack() as held:
                 with scope():  # A setup may make weights of its own.
-                    setup = held.enter_context(
-                        SETUPS[type(spec)](spec, classifier, store, recipe.seed)
-                    )
-                run(spec, *setup)
+                    model, inputs = held.enter_context(setup)
+                run(spec, model, inputs)
         if isinstance(spec, BackboneStage):
             store = dataclasses.replace(store, use_cache=False, precision="float32")
     return store
@@ -92,10 +89,8 @@ def _head(spec: StageSpec, classifier: Classifier, store: FeatureStore, seed: in
     # A pooling that learns nothing, and has no dropout, need not run at every step.
     if classifier.pooling.trainable_weights:
         names = classifier.pooling.input
-        yield (
-            chain(classifier.pooling, classifier.scorer),
-            lambda part: store.read(part, names, spec.augmentation),
-        )
+        head = chain(classifier.pooling, classifier.scorer)
+        yield head, lambda part: store.read(part, names, spec.augmentation)
     else:
         yield classifier.scorer, functools.partial(_pooled, spec, classifier, store)
 
@@ -111,7 +106,8 @@ def _everything(spec: FullStage, classifier: Classifier, store: FeatureStore, se
         kept += [x for x in layers if isinstance(x, keras.layers.BatchNormalization)]
     halved = list(filter(None, [trunk, classifier.layer("gate")]))
     with _not_training(kept), computing_in(spec.precision, halved):
-        blocks, model = blocks_of(classifier.backbone), for_training(classifier.as_model())
+        blocks = blocks_of(classifier.backbone)
+        model = for_training(classifier.as_model())
         if spec.stochastic_depth:
             rates = np.linspace(0, spec.stochastic_depth, len(blocks))
             seeded = enumerate(zip(blocks, rates, strict=True), seed)
@@ -122,15 +118,14 @@ def _everything(spec: FullStage, classifier: Classifier, store: FeatureStore, se
 @contextlib.contextmanager
 def _adapters(spec: AdapterStage, classifier: Classifier, store: FeatureStore, seed: int) -> Setup:
     """LIFT (Shi et al. 2024): adapters and a linear head train, and all else stays."""
-    trunk, used = classifier.backbone.get_layer("trunk"), classifier.layers_below_head()
+    trunk = classifier.backbone.get_layer("trunk")
+    used = classifier.layers_below_head()
     kept = [classifier.backbone, *classifier.low_rank_layers().values()]
     with _not_training(kept), computing_in(spec.precision, [trunk]):
         blocks = [block for block in blocks_of(classifier.backbone) if block in used]
         adapted = [Adapted(x, spec.adapter_rank, seed + 8 * i) for i, x in enumerate(blocks)]
-        yield (
-            wrapped(classifier.as_model(), adapted),
-            lambda part: store.pixels(part, spec.augmentation),
-        )
+        model = wrapped(classifier.as_model(), adapted)
+        yield model, lambda part: store.pixels(part, spec.augmentation)
     for block in adapted:
         block.merge()
 

@@ -41,7 +41,8 @@ def _is_result(image: object) -> bool:
 
 
 def _rows(image: dict[str, Any], names: dict[str, str], min_confidence: float) -> Iterator[Record]:
-    file, group = image["file"].strip(), "" if image.get("seq_id") is None else str(image["seq_id"])
+    file = image["file"].strip()
+    group = "" if image.get("seq_id") is None else str(image["seq_id"])
     if failure := image.get("failure"):
         yield Record(file, group=group, problem=f"the detector failed: {failure}")
         return

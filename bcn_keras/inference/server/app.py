@@ -121,9 +121,10 @@ class Server:
     async def upload(self, request: Request) -> Response:
         names, pictures = await _uploaded(request)
         rows = [
-            protocol.row(answer, self.top_k, self.flags)
-            | {"file": name, "error": answer.error}
-            | {
+            {
+                **protocol.row(answer, self.top_k, self.flags),
+                "file": name,
+                "error": answer.error,
                 "parent": answer.parent and printable(answer.parent),
                 "parent_score": answer.parent_score,
             }

@@ -97,8 +97,8 @@ def row(answer: Prediction, top_k: int, flags: Sequence[str]) -> dict[str, Any]:
         "unsure": answer.unsure,
         "valid": answer.error is None,
         "novel": bool(answer.novel),
+        "note": answer.note or answer.error or "",
     }
-    values["note"] = answer.note or answer.error or ""
     return {
         "labels": list(map(printable, answer.labels or [""] * top_k)),
         "scores": answer.scores or [0.0] * top_k,

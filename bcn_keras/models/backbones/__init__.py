@@ -97,7 +97,8 @@ def require_size(spec: BackboneSpec, side: int) -> None:
 def build_backbone(spec: BackboneSpec, image_size: int, mirror: bool = False) -> keras.Model:
     require_size(spec, image_size)
     with spec.weights.loading():
-        trunk, rescaling = spec.build_trunk(spec, image_size), spec.read_rescaling()
+        trunk = spec.build_trunk(spec, image_size)
+        rescaling = spec.read_rescaling()
     pixels = keras.Input((image_size, image_size, 3), name="pixels")
     normalized = keras.layers.Rescaling(*rescaling, name="normalize")(pixels)
     features = _both_ways(trunk, normalized) if mirror else _named(trunk(normalized))

@@ -50,9 +50,8 @@ def describe(name: str, given: Weights | None, is_random: bool) -> BackboneSpec:
     if name not in ARCHITECTURES and name not in presets and not Path(name).is_dir():
         known = [PREFIX + name for name in ARCHITECTURES]
         raise unknown_name("backbone", PREFIX + name, known, ", or a preset of KerasCV")
-    weights = given or Weights(
-        name if is_random else _pretrained_preset(name, presets), None, is_random
-    )
+    source = name if given or is_random else _pretrained_preset(name, presets)
+    weights = given or Weights(source, is_random=is_random)
     spec = BackboneSpec(weights, {"name": name}, lambda *asked: hub.as_trunk(_load(*asked)))
     is_own = weights.is_random or weights.is_keras_file
     rescales = name in ARCHITECTURES and (is_own or not given)
@@ -98,9 +97,8 @@ def _presets(models: ModuleType) -> dict[str, Any]:
 
 def _pretrained_preset(name: str, presets: dict[str, Any]) -> str:
     for preset in (name, f"{name}_imagenet"):
-        if Path(preset).is_dir() or (
-            preset in presets and preset in presets[preset].presets_with_weights
-        ):
+        is_published = preset in presets and preset in presets[preset].presets_with_weights
+        if is_published or Path(preset).is_dir():
             return preset
     raise UserError(
         f"KerasCV publishes no weights for {name}. Give your own with --weights=PATH (a "

@@ -22,7 +22,9 @@ def describe(weights: Weights, config: Config) -> BackboneSpec:
 
 
 def _build(spec: BackboneSpec, side: int) -> keras.Model:
-    config, kind, pictures = spec.config, spec.config["model_type"], keras.Input((side, side, 3))
+    config = spec.config
+    kind = spec.config["model_type"]
+    pictures = keras.Input((side, side, 3))
     tokens = transformer.embed(pictures, config, len(PREFIX_TOKENS[kind]))
     options = transformer.block_options(config)
     outputs = transformer.encode(tokens, config["num_hidden_layers"], **options)
@@ -35,9 +37,8 @@ def _build(spec: BackboneSpec, side: int) -> keras.Model:
     prefix = np.concatenate([tensors[f"embeddings.{name}"] for name in PREFIX_TOKENS[kind]], 1)
     own, positions = np.split(tensors["embeddings.position_embeddings"][0], [prefix.shape[1]])
     positions = transformer.resampled(positions, (side // spec.patch_size) ** 2)
-    kernel, bias = (
-        tensors[f"embeddings.patch_embeddings.projection.{x}"] for x in ("weight", "bias")
-    )
+    kernel = tensors["embeddings.patch_embeddings.projection.weight"]
+    bias = tensors["embeddings.patch_embeddings.projection.bias"]
     model.get_layer("embedding").set_weights([kernel, positions + bias, prefix + own])
     transformer.fill_blocks(model, tensors, "encoder.layer.", BLOCK)
     model.get_layer("norm").set_weights(transformer.weights_of(tensors, "layernorm"))
