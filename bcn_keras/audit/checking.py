@@ -110,5 +110,6 @@ def _plot(names: list[str], counts: np.ndarray) -> Figure:
     axes.set(xlabel="Classes, largest first", ylabel="Pictures", xlim=edges[[0, -1]])
     if counts.max() > 50 * max(np.median(counts[0]), 1):
         axes.set_yscale("log")
-    axes.legend()
+    if counts.any():
+        axes.legend()
     return figure

@@ -10,6 +10,7 @@ from typing import Any
 import filelock
 
 from bcn_keras.dataset.corrections import files_in
+from bcn_keras.dataset.options import DataOptions
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.errors import UserError
 from bcn_keras.files import atomic, remove, write_text
@@ -103,9 +104,14 @@ def differences(old: RunRecord, new: RunRecord) -> list[str]:
     data = [_data_difference(old, new)] if old.data_fingerprint != new.data_fingerprint else []
     if not data and old.decisions_fingerprint not in (None, new.decisions_fingerprint):
         data = ["the corrections have changed"]
-    idle = Recipe.flags().keys() - Recipe.of(old.flags).values().keys() - {*new.given}
+    idle = _idle(old.flags, Recipe.of(old.flags)) - {*new.given}
     taken = {name: value for name, value in old.flags.items() if name not in idle}
     return data + (changes(taken) and changes(old.request))
+
+
+def _idle(flags: Flags, recipe: Recipe) -> set[str]:
+    """The flags that neither the `recipe` nor the reading of the data has taken."""
+    return (Recipe.flags().keys() - recipe.values().keys()) | DataOptions.of(flags).unread().keys()
 
 
 def _placeless(name: str, value: Any) -> Any:
@@ -128,7 +134,7 @@ def finish(run: StoredRun, table: Dataset, recipe: Recipe) -> None:
 
     `run.flags` leaves out the flags that the `recipe` has not taken.
     """
-    folder, idle = run.folder, Recipe.flags().keys() - recipe.values().keys()
+    folder, idle = run.folder, _idle(run.record.flags, recipe)
     with atomic(folder / MODEL, durable=True) as draft:
         run.model.save(draft)
     write_arrays(folder / NOVELTY, run.decision.novelty)

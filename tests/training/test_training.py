@@ -241,7 +241,8 @@ def test_a_stopped_job_keeps_what_was_chosen_but_not_a_flag_that_is_dropped(
 
 
 def test_run_flags_names_its_own_folders_job_and_no_idle_flag(train, tmp_path, caplog):
-    run = train(tmp_path, epochs=1, head="average", l2=0.1)
+    run = train(tmp_path, epochs=1, head="average", l2=0.1, imbalance_seed=3)
+    caplog.clear()
     caplog.set_level("INFO", "bcn_keras")
     bcn_keras.fit(**parse(TrainOptions, [f"--flagfile={run}/run.flags"]), workdir=run)
     assert "already finished" in caplog.text
