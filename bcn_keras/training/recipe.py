@@ -53,7 +53,7 @@ class FeatureSpec(Options):
     feature_precision: Literal["float32", "bfloat16", "int8"] = option(
         "float32",
         "The arithmetic of a frozen transformer on a CPU. bfloat16 needs a CPU that has it, and "
-        "int8 runs on any. Each is faster, and is kept only if float32 gives the same answers.",
+        "int8 runs on any. Each can be faster, and is kept only if float32 gives the same answers.",
     )
 
     @property
