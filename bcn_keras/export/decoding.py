@@ -73,7 +73,7 @@ def frame_in_graph(pictures: tf.Tensor, spec: PictureSpec) -> tf.Tensor:
         return tf.ensure_shape(_resized(kept, tf.constant([size, size])), (None, size, size, 3))
     extent = tf.maximum(tf.cast(tf.round(size * extent / tf.reduce_max(extent)), tf.int32), 1)
     inner = _resized(kept, extent)
-    (top, left) = tf.unstack((size - extent) // 2)
+    top, left = tf.unstack((size - extent) // 2)
     edge = tf.concat([inner[:, 0], inner[:, -1], inner[:, :, 0], inner[:, :, -1]], axis=1)
     colour = tf.sort(edge, axis=1)[:, tf.shape(edge)[1] // 2, None, None]
     return tf.image.pad_to_bounding_box(inner - colour, top, left, size, size) + colour

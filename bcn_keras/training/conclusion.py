@@ -22,9 +22,9 @@ from bcn_keras.inference.calibration import (
     fit_temperature,
     require_finite,
 )
-from bcn_keras.inference.decision import Decision, Evidence
+from bcn_keras.inference.decision import Evidence
 from bcn_keras.inference.hierarchy import Hierarchy
-from bcn_keras.inference.novelty import LabelledVectors
+from bcn_keras.inference.novelty import LabelledVectors, Novelty
 from bcn_keras.inference.record import RunRecord
 from bcn_keras.inference.run import StoredRun
 from bcn_keras.models.classifier import vector_model
@@ -61,49 +61,52 @@ def conclude(
     known = LabelledVectors(vectors, train.labels[rows], numbers)
     twins = Twins.of(train, sketches, origin.twins if origin else None)
     unseen = _held_out(fitted, train, twins)
-    decision, is_novel = _decision(recipe, train, known, unseen)
-    assert decision.novelty
-    directions = decision.novelty.centred(vectors)
+    temperature, trade_off, thresholds = _calibration(recipe, train, unseen)
+    detector, is_novel = _detector(recipe, train, known, unseen)
     record = dataclasses.replace(
         record,
         flags=record.request | with_absolute_paths(recipe.values()),
         class_norms=np.round(classifier.class_norms(), 6).tolist(),
         class_lineages=list(map(list, table.lineages)) if any(table.lineages) else [],
         precision=store.precision,
-        temperature=decision.temperature,
+        temperature=temperature,
         calibrated_on=unseen.source if unseen else None,
         knows_novel=True,
-        near_duplicate_radius=near_duplicate_radius(directions, known.labels),
-        **decision.thresholds._asdict(),
+        near_duplicate_radius=near_duplicate_radius(detector.centred(vectors), known.labels),
+        **thresholds._asdict(),
         **findings,
     )
+    decision = record.decision(detector, trade_off)
     run = StoredRun(folder, record, decision, classifier.as_model(), twins)
     table = _marked_as_seen(table, train, "backbone" if recipe.tunes_backbone else "head")
     return run, table, _scored(run, fitted, table, is_novel)
 
 
-def _decision(
-    recipe: Recipe, train: Dataset, known: LabelledVectors, unseen: _Unseen | None
-) -> tuple[Decision, np.ndarray]:
-    """Also gives which of the `unseen` pictures are novel."""
-    precision, hierarchy = recipe.target_precision, Hierarchy(train.lineages)
-    if unseen:
-        temperature = fit_temperature(unseen.held_out)
-        trade_off = TradeOff.of(unseen.held_out, temperature, hierarchy)
-        thresholds = trade_off.thresholds(precision)
-        detector, is_novel = novelty.fit(known, unseen.vectors, unseen.held_out)
-    else:
+def _calibration(
+    recipe: Recipe, train: Dataset, unseen: _Unseen | None
+) -> tuple[float, TradeOff | None, Thresholds]:
+    """The temperature, the held-out answers under it, and the thresholds that those give."""
+    precision = recipe.target_precision
+    if not unseen:
         caveat(
             "The scores are not calibrated: the model has learnt from all but the test pictures."
         )
-        temperature = 1.0
-        trade_off = None
-        thresholds = Thresholds(0.5, precision, precision)
+        return 1.0, None, Thresholds(0.5, precision, precision)
+    temperature = fit_temperature(unseen.held_out)
+    trade_off = TradeOff.of(unseen.held_out, temperature, Hierarchy(train.lineages))
+    return temperature, trade_off, trade_off.thresholds(precision)
+
+
+def _detector(
+    recipe: Recipe, train: Dataset, known: LabelledVectors, unseen: _Unseen | None
+) -> tuple[Novelty, np.ndarray]:
+    """The test of novelty, and which of the `unseen` pictures it marks."""
+    if unseen:
+        detector, is_novel = novelty.fit(known, unseen.vectors, unseen.held_out)
+    else:
         detector, is_novel = novelty.fit_untested(known), np.zeros(0, bool)
     sample = train.take(_each_class(train.labels, FOR_CONTRAST, recipe.seed))
-    detector = detector.sparing(contrasts(sample, recipe.pictures))
-    names = train.class_names
-    return Decision(names, temperature, thresholds, hierarchy, detector, trade_off), is_novel
+    return detector.sparing(contrasts(sample, recipe.pictures)), is_novel
 
 
 def _marked_as_seen(table: Dataset, train: Dataset, part: str) -> Dataset:

@@ -37,8 +37,10 @@ def candidates(
     """`trying` gives the recipe under other flags, wherever the user gave none."""
     if not recipe.probe:
         return ()
-    grid = [head | fit for head in _heads(recipe) for fit in _fits(recipe, head)]
-    variants = {(x.head, x.probe): x for x in map(trying, grid if recipe.auto else [{}])}
+    grid: list[Flags] = [{}]
+    if recipe.auto:
+        grid = [head | fit for head in _heads(recipe) for fit in _fits(recipe, head)]
+    variants = {(x.head, x.probe): x for x in map(trying, grid)}
     return tuple(
         _candidate(each, each.probe)
         for each in variants.values()

@@ -50,8 +50,10 @@ def describe(name: str, given: Weights | None, is_random: bool) -> BackboneSpec:
     if name not in ARCHITECTURES and name not in presets and not Path(name).is_dir():
         known = [PREFIX + name for name in ARCHITECTURES]
         raise unknown_name("backbone", PREFIX + name, known, ", or a preset of KerasCV")
-    source = name if given or is_random else _pretrained_preset(name, presets)
-    weights = given or Weights(source, is_random=is_random)
+    if is_random:
+        weights = Weights(name, is_random=True)
+    else:
+        weights = given or Weights(_pretrained_preset(name, presets))
     spec = BackboneSpec(weights, {"name": name}, lambda *asked: hub.as_trunk(_load(*asked)))
     is_own = weights.is_random or weights.is_keras_file
     rescales = name in ARCHITECTURES and (is_own or not given)

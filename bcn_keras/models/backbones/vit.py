@@ -23,7 +23,7 @@ def describe(weights: Weights, config: Config) -> BackboneSpec:
 
 def _build(spec: BackboneSpec, side: int) -> keras.Model:
     config = spec.config
-    kind = spec.config["model_type"]
+    kind = config["model_type"]
     pictures = keras.Input((side, side, 3))
     tokens = transformer.embed(pictures, config, len(PREFIX_TOKENS[kind]))
     options = transformer.block_options(config)
