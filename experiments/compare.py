@@ -3,34 +3,23 @@
 python -m experiments.compare --variants=experiments/claims/bcn.txt --data=DATA --output=FOLDER
 
 In the list, `name: --flag=value ...` is a variant, and a flag alone on a line holds for them all.
-Flags of `train` that are given here come last. Finished runs are kept, so the command resumes.
+A variant's --flagfile comes before those, and its other flags after. Flags of `train` that are
+given here come last. Finished runs are kept, so the command resumes.
 """
 
 from typing import Any
 
 from bcn_keras.cli import command
 from bcn_keras.console import showing_progress
-from bcn_keras.options import Options, option, part
-from bcn_keras.runtime import loading_tensorflow
+from bcn_keras.runtime import Deferred
 from bcn_keras.training.options import TrainOptions
-
-
-class CompareOptions(Options):
-    TITLE = "Comparison"
-
-    variants: str = option("", "The list of variants.")
-    output: str = option("", "The folder for table.md, accuracy.png, norms.png and the results.")
-    seeds: str = option("0,1,2", "The seeds of each variant.")
-    job: TrainOptions = part(TrainOptions)
+from experiments.comparison.options import CompareOptions
 
 
 def _main(given: dict[str, Any]) -> None:
-    with loading_tensorflow():
-        from experiments.comparison.runs import compare
-    options = CompareOptions.of(given)
     shared = {name: value for name, value in given.items() if name in TrainOptions.flags()}
     with showing_progress(True):
-        compare(options.variants, options.output, options.seeds, shared)
+        Deferred("experiments.comparison.variants").compare(CompareOptions.of(given), shared)
 
 
 if __name__ == "__main__":

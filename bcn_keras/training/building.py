@@ -35,12 +35,18 @@ class Backbones:
             else:
                 first, *second = (self._backbone(spec, recipe) for spec in recipe.backbones)
                 backbone = join(first, *second) if second else first
+        keras.utils.set_random_seed(recipe.seed)  # The head's, whether or not a backbone was built.
         # Whichever step makes the first pass, it caches what any of the heads will read too.
         maps = tuple(sorted({name for each in recipe.variants() for name in each.head.maps()}))
         cached, precision = recipe.features.cache_features, recipe.features.feature_precision
         return FeatureStore(
             backbone, recipe.pictures, self.workers, cached, "plain", maps, precision
         )
+
+    def keep_only(self, backbone: keras.Model) -> None:
+        """Lets go of the weights of the others."""
+        for key in [key for key, built in self.built.items() if built is not backbone]:
+            del self.built[key]
 
     def _backbone(self, spec: BackboneSpec, recipe: Recipe) -> keras.Model:
         if not self.download and spec.weights.is_remote:

@@ -34,15 +34,20 @@ ROUNDING_TESTED_ON = 16  # Pictures.
 MAX_DEVIATION = 0.25
 
 
-def fit_classifier(request: Request, dataset: Dataset, journal: Journal) -> Fitted:
-    """The race, the head's start, the gradient stages and the corrections."""
-    backbones = Backbones(journal.workers, request.origin)
+def fit_classifier(
+    request: Request, dataset: Dataset, journal: Journal, backbones: Backbones | None = None
+) -> Fitted:
+    """The race, the head's start, the gradient stages and the corrections.
+
+    Jobs that leave their backbone as it is can share their `backbones`.
+    """
+    backbones = backbones or Backbones(journal.workers, request.origin)
     race = Race(request, backbones, dataset.split("train"))
     if not request.origin:
         rivals = [x.recipe for name in ROUNDS for x in entrants(request, race.recipe, name, {})]
         tell_race(race.recipe, rivals, len(race.pictures))
     store = backbones.open(recipe := race.run(journal.fits))
-    backbones.built.clear()  # The losers' weights.
+    backbones.keep_only(store.backbone)
     tell_work(recipe, dataset, store, bool(race.results))
     while not (fitted := _fit(recipe, store, dataset, journal, request.origin)):
         without = dataclasses.replace(request, given=request.given | {"adapter_rank": 0}, begun={})

@@ -32,7 +32,7 @@ def run_stage(stage: Stage, journal: Journal, validate: Callable[[], dict[str, f
             loss, accuracy, votes = step(batches, tf.constant(float(stop.is_set()))).numpy()
             done += 1
             if not math.isfinite(loss):
-                raise _diverged(stage, done)
+                raise DivergedError(stage, done)
             journal.record_step(loss, accuracy)
             bar.set_postfix(epoch=math.ceil(done / per_epoch), loss=loss, refresh=False)
             bar.update()
@@ -45,7 +45,7 @@ def run_stage(stage: Stage, journal: Journal, validate: Callable[[], dict[str, f
             is_due = time.monotonic() - saved_at >= 60 * stage.spec.checkpoint_minutes
             if stopping or is_due or done == stage.steps:
                 if not all(np.isfinite(variable.numpy()).all() for variable in stage.trained):
-                    raise _diverged(stage, done)
+                    raise DivergedError(stage, done)
                 journal.save(stage.spec.NUMBER, done, stage.state)
                 saved_at = time.monotonic()
             if stopping:
@@ -76,8 +76,9 @@ def _deferred_stop() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
-def _diverged(stage: Stage, step: int) -> UserError:
-    return UserError(
-        f"The loss turned NaN or infinite at step {step} of the {stage.spec.NAME} stage. Lower "
-        "--learning_rate (or --head_learning_rate), or add --warmup_epochs."
-    )
+class DivergedError(UserError):
+    def __init__(self, stage: Stage, step: int) -> None:
+        super().__init__(
+            f"The loss turned NaN or infinite at step {step} of the {stage.spec.NAME} stage. Lower "
+            "--learning_rate (or --head_learning_rate), or add --warmup_epochs."
+        )

@@ -1,16 +1,17 @@
 """A comparison's table and plots: the mean over seeds, and the standard deviation."""
 
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from bcn_keras.console import log, table
 from bcn_keras.files import write_text
+from bcn_keras.options import Flags
 from bcn_keras.reports.drawing import literal
-
-Results = dict[str, list[dict[str, Any]]]
+from experiments.comparison.runs import Result
+from experiments.comparison.schedules import Schedule
 
 COLUMNS = {
     "balanced_accuracy": "Balanced",
@@ -20,63 +21,97 @@ COLUMNS = {
     "rare": "Rare",
 }
 LINES = ("-", "--", ":")
+PANELS_IN_A_ROW = 4
 
 
-def write_report(folder: Path, results: Results) -> None:
-    text = _table(results)
+class Outcome(NamedTuple):
+    """A variant's flags as it was trained, what was tuned among them, and each seed's result."""
+
+    flags: Flags
+    schedules: list[Schedule]
+    results: list[Result]
+
+    def of(self, name: str) -> np.ndarray:
+        return np.array([result[name] for result in self.results])
+
+
+Outcomes = dict[str, Outcome]
+
+
+def write_report(folder: Path, outcomes: Outcomes) -> None:
+    text = _table(outcomes)
     write_text(folder / "table.md", text + "\n")
-    _accuracy_plot(results).savefig(folder / "accuracy.png", dpi=100)
-    _norms_plot(results).savefig(folder / "norms.png", dpi=100)
+    _accuracy_plot(outcomes).savefig(folder / "accuracy.png", dpi=100)
+    _norms_plot(outcomes).savefig(folder / "norms.png", dpi=100)
+    _entropy_plot(outcomes).savefig(folder / "entropy.png", dpi=100)
     log.info("%s\nWrote %s.", text, folder)
 
 
-def _mean_and_spread(runs: list[dict[str, Any]], name: str) -> tuple[float, float]:
-    values = [100 * run[name] for run in runs]
-    return float(np.mean(values)), float(np.std(values, ddof=1)) if values[1:] else 0.0
+def percent(shares: np.ndarray) -> str:
+    """Their mean, and their deviation if there are several."""
+    spread = f" ± {100 * shares.std(ddof=1):.1f}" if len(shares) > 1 else ""
+    return f"{100 * shares.mean():.1f}{spread}"
 
 
-def _cell(runs: list[dict[str, Any]], name: str) -> str:
-    mean, spread = _mean_and_spread(runs, name)
-    return f"{mean:.1f} ± {spread:.1f}" if runs[1:] else f"{mean:.1f}"
+def _table(outcomes: Outcomes) -> str:
+    rows = [{"Variant": variant} | _cells(outcome) for variant, outcome in outcomes.items()]
+    headings = [heading for heading in rows[0] if all(heading in row for row in rows)]
+    return table([headings, *([row[heading] for heading in headings] for row in rows)])
 
 
-def _table(results: Results) -> str:
-    every = [run for runs in results.values() for run in runs]
-    shown = [name for name in COLUMNS if all(run[name] is not None for run in every)]
-    rows = [
-        [
-            variant,
-            *(_cell(runs, name) for name in shown),
-            f"{runs[0]['head_bytes'] / 2**20:.2f}",
-            f"{np.median([run['seconds'] for run in runs]):.0f}",
-        ]
-        for variant, runs in results.items()
-    ]
-    return table([["Variant", *map(COLUMNS.get, shown), "Head (MB)", "Seconds"], *rows])
+def _cells(outcome: Outcome) -> dict[str, str]:
+    scored = [name for name in COLUMNS if None not in outcome.of(name)]
+    cells = {COLUMNS[name]: percent(outcome.of(name)) for name in scored}
+    entropies = outcome.of("class_entropies").mean(axis=0)
+    cells["Entropy"] = f"{entropies.mean():.2f} ± {entropies.std():.2f}"
+    if outcome.schedules:
+        last = outcome.schedules[-1]
+        cells["Rate"] = f"{last.rate:g}"
+        cells["Epochs"] = f"{last.epochs}{'' if last.has_converged else ', still gaining'}"
+    cells["Head (MB)"] = f"{outcome.of('head_bytes')[0] / 2**20:.2f}"
+    return cells | {"Seconds": f"{np.median(outcome.of('seconds')):.0f}"}
 
 
-def _accuracy_plot(results: Results) -> Figure:
-    figure = Figure(figsize=(8, 1.2 + 0.3 * len(results)), layout="constrained")
-    means, spreads = zip(
-        *(_mean_and_spread(r, "balanced_accuracy") for r in results.values()), strict=True
-    )
+def _accuracy_plot(outcomes: Outcomes) -> Figure:
+    figure = Figure(figsize=(8, 1.2 + 0.3 * len(outcomes)), layout="constrained")
+    accuracies = 100 * np.array([each.of("balanced_accuracy") for each in outcomes.values()])
+    spreads = accuracies.std(axis=1, ddof=1) if accuracies.shape[1] > 1 else None
     axes = figure.subplots()
-    axes.errorbar(means, list(map(literal, results)), xerr=spreads, fmt="o", capsize=3)
+    names = list(map(literal, outcomes))
+    axes.errorbar(accuracies.mean(axis=1), names, xerr=spreads, fmt="o", capsize=3)
     axes.set_xlabel("Balanced accuracy (%)")
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
     return figure
 
 
-def _norms_plot(results: Results) -> Figure:
+def _norms_plot(outcomes: Outcomes) -> Figure:
     figure = Figure(figsize=(10, 5), layout="constrained")
     axes = figure.subplots()
-    for number, (variant, runs) in enumerate(results.items()):
-        norms = np.mean([run["class_norms"] for run in runs], axis=0)
+    for number, (variant, outcome) in enumerate(outcomes.items()):
+        norms = outcome.of("class_norms").mean(axis=0)
         # Neighbouring ranks are averaged, since single classes differ more than methods do.
         bands = np.array_split(np.arange(len(norms)), min(len(norms), 10))
         curve = [(band.mean() + 1, norms[band].mean() / norms.mean()) for band in bands]
         axes.plot(*zip(*curve, strict=True), LINES[number // 10 % 3], label=literal(variant))
     axes.set(xlabel="Class rank, largest first", ylabel="Classifier weight norm / its mean")
     figure.legend(loc="outside right upper", fontsize="small")
+    return figure
+
+
+def _entropy_plot(outcomes: Outcomes) -> Figure:
+    """The BCN paper's figure 9a: a point for each class, from its test pictures."""
+    columns = min(len(outcomes), PANELS_IN_A_ROW)
+    rows = -(-len(outcomes) // columns)
+    figure = Figure(figsize=(1 + 2.3 * columns, 0.6 + 2.3 * rows), layout="constrained")
+    panels = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).ravel()
+    for axes, (variant, outcome) in zip(panels, outcomes.items(), strict=False):
+        entropies = outcome.of("class_entropies").mean(axis=0)
+        axes.scatter(entropies, 100 * outcome.of("class_accuracies").mean(axis=0), s=14)
+        axes.set_title(literal(variant), fontsize="medium")
+        axes.grid(alpha=0.3)
+    for unused in panels[len(outcomes) :]:
+        unused.set_visible(False)
+    figure.supxlabel("Mean entropy of the class's answers, not calibrated (nats)", size="medium")
+    figure.supylabel("The class's accuracy (%)", size="medium")
     return figure

@@ -1,99 +1,145 @@
-"""Trains each variant in this one process, and keeps its figures but not its model."""
+"""Trains variants in this one process, and keeps their figures but not their models."""
 
+import dataclasses
 import functools
 import hashlib
 import json
-import shlex
-import tempfile
+import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from bcn_keras.cli import flags
-from bcn_keras.console import log
+import numpy as np
+import scipy.special
+
+from bcn_keras.console import showing_progress
 from bcn_keras.dataset.identity import check_pictures
-from bcn_keras.dataset.lists.text import read_text
 from bcn_keras.dataset.options import DataOptions
 from bcn_keras.dataset.reading import read_dataset
-from bcn_keras.dataset.table import Dataset
-from bcn_keras.errors import UserError
+from bcn_keras.dataset.splits import Splits
+from bcn_keras.dataset.table import Dataset, picture_weights, rows_by_class
 from bcn_keras.files import write_json
-from bcn_keras.options import Flags, whole_numbers
-from bcn_keras.training.conclusion import conclude
+from bcn_keras.inference.calibration import HeldOut
+from bcn_keras.options import Flags
+from bcn_keras.reports.scores import TOP_K, Scored
+from bcn_keras.training.automatic import Request
+from bcn_keras.training.building import Backbones
 from bcn_keras.training.fitting import fit_classifier
 from bcn_keras.training.job import for_fitting, new_record, request_of
 from bcn_keras.training.journal import Journal
-from bcn_keras.training.options import DeviceOptions, TrainOptions
-from bcn_keras.workers import Workers, make_strategy
-from experiments.comparison.report import write_report
+from bcn_keras.training.loop import DivergedError
+from bcn_keras.training.probe import Fitted
+from bcn_keras.workers import Workers
+
+Result = dict[str, Any]
+
+HELD_OUT = 0.2  # Of the training pictures, for each split that the data lacks.
 
 
-def compare(variants_file: str, output: str, seeds: str, shared: Flags) -> None:
-    if not (variants_file and output):
-        raise UserError("Give --variants, a list of variants, and --output, a folder.")
-    devices = DeviceOptions.of(shared)
-    workers = Workers(make_strategy(devices.strategy, devices.cpu_replicas))
-    variants = {name: own | shared for name, own in read_variants(Path(variants_file)).items()}
-    for given in variants.values():  # A bad variant is refused before the first one trains.
-        request_of(given, workers).with_data(_table(DataOptions.of(given))).recipe()
+class Runs:
+    """Every variant and seed sees the same splits. Each result is kept in `folder`."""
 
-    results: dict[str, list[dict[str, Any]]] = {name: [] for name in variants}
-    for name, given in variants.items():
-        for seed in whole_numbers("seeds", seeds):
+    def __init__(
+        self, folder: Path, workers: Workers, validates: bool, per_class: int | None
+    ) -> None:
+        self.folder, self.workers = folder, workers
+        self.divided = functools.cache(lambda data: divided(data, validates, per_class))
+        self._frozen = Backbones(workers)
+
+    def request(self, given: Flags) -> Request:
+        return request_of(given, self.workers).with_data(self._to_fit(given))
+
+    def validation_error(self, given: Flags) -> float:
+        """The calibrated Brier score, all classes alike. It is steadier than the accuracy."""
+
+        def validate() -> Result:
+            val = self.divided(DataOptions.of(given)).split("val")
             try:
-                result = _result(given | {"seed": seed}, Path(output, "results"), workers)
-            except UserError as error:
-                raise UserError(f"{name}, seed {seed}: {error}") from None
-            log.info("%s, seed %d: %.1f%%", name, seed, 100 * result["balanced_accuracy"])
-            results[name].append(result)
-    write_report(Path(output), results)
+                logits = _logits(self._fit(given)[0], val)
+            except DivergedError:
+                return {"error": None}
+            held_out = HeldOut(logits, val.labels, picture_weights(val.labels, balanced=True))
+            if not np.isfinite(logits).all():
+                return {"error": None}
+            return {"error": float(held_out.weights @ held_out.squared_errors())}
+
+        error = self._kept("val", given, validate)["error"]
+        return math.inf if error is None else error
+
+    def tested(self, given: Flags) -> Result:
+        return self._kept("test", given, lambda: self._test(given))
+
+    def _test(self, given: Flags) -> Result:
+        fitted, journal = self._fit(given)
+        test = fitted.dataset.split("test")
+        record = new_record(self.request(given), fitted.dataset)
+        decision = record.decision(None, None)
+        evidence = decision.evidence({"logits": _logits(fitted, test)})
+        scored = Scored("test", test, decision.answers(evidence, TOP_K), record, decision)
+        entropies = scipy.special.entr(decision.verdicts(evidence)["scores"]).sum(axis=1)
+        classes, by_size = rows_by_class(test.labels), (-fitted.dataset.counts()).argsort()
+        return scored.metrics | {
+            "per_class": None,
+            "losses": [epoch["loss"] for epoch in journal.history],
+            "head_bytes": fitted.classifier.head_bytes(),
+            "class_norms": fitted.classifier.class_norms()[by_size].tolist(),
+            "class_entropies": [float(entropies[rows].mean()) for rows in classes],
+            "class_accuracies": [float(scored.right[rows].mean()) for rows in classes],
+        }
+
+    def _fit(self, given: Flags) -> tuple[Fitted, Journal]:
+        request, journal = self.request(given), _Unsaved(self.folder, self.workers)
+        recipe = request.recipe()
+        stays = recipe.features.is_pretrained and not (recipe.tunes_backbone or request.origin)
+        backbones = self._frozen if stays else None
+        return fit_classifier(request, self._to_fit(given), journal, backbones), journal
+
+    def _to_fit(self, given: Flags) -> Dataset:
+        dataset = self.divided(DataOptions.of(given))
+        return dataset.take(dataset.splits != "val")
+
+    def _kept(self, split: str, given: Flags, measure: Callable[[], Result]) -> Result:
+        given = {name: value for name, value in given.items() if name != "workdir"}
+        fingerprint = self.divided(DataOptions.of(given)).fingerprint()
+        job = repr((split, sorted((given | {"data": fingerprint}).items())))
+        path = self.folder / f"{hashlib.sha256(job.encode()).hexdigest()[:16]}.json"
+        if not path.exists():
+            start = time.perf_counter()
+            with showing_progress(False):
+                result = measure()
+            write_json(path, {"flags": given, **result, "seconds": time.perf_counter() - start})
+        return json.loads(path.read_text())
 
 
-def read_variants(path: Path) -> dict[str, Flags]:
-    lines = [line.strip() for line in read_text(path).splitlines()]
-    common = [line for line in lines if line.startswith("-")]
-    variants = {}
-    for line in lines:
-        if line and not line.startswith(("-", "#")):
-            name, colon, own = line.partition(":")
-            if not colon or name in variants:
-                raise UserError(f"{path}: {line!r} must be a new name, a colon, and any flags.")
-            variants[name] = flags.parse(TrainOptions, common + shlex.split(own), path.parent)
-    if not variants:
-        raise UserError(f"{path} lists no variants.")
-    return variants
+class _Unsaved(Journal):
+    """A run is short, and its checkpoint can take longer to write than it does."""
+
+    savepoints = None
+
+    def save(self, *_: Any) -> None:
+        pass
+
+    def plot(self, *_: Any) -> None:
+        pass
 
 
-def _result(given: Flags, folder: Path, workers: Workers) -> dict[str, Any]:
-    job = repr((sorted(given.items()), _table(DataOptions.of(given)).fingerprint()))
-    path = folder / f"{hashlib.sha256(job.encode()).hexdigest()[:16]}.json"
-    if not path.exists():
-        write_json(path, {"flags": given, **train_variant(given, workers)})
-    return json.loads(path.read_text())
+def divided(data: DataOptions, validates: bool, per_class: int | None) -> Dataset:
+    """The pictures with a test split and, if it `validates`, a val split."""
+    dataset = for_fitting(check_pictures(read_dataset(data), data.strict_pictures))
+    splits = dataset.splits.copy()
+    if "test" not in splits:
+        splits[splits == "val"] = "test"
+    for split in ("test", "val") if validates else ("test",):
+        if split not in splits:
+            rows = np.flatnonzero(splits == "train")
+            splits[rows[Splits.of(dataset.take(rows)).hold_out(HELD_OUT, seed=0)]] = split
+    rows, rng = np.flatnonzero(splits == "train"), np.random.default_rng(0)
+    for own in rows_by_class(dataset.labels[rows]) if per_class else ():
+        splits[rng.permutation(rows[own])[per_class:]] = ""
+    return dataclasses.replace(dataset, splits=splits).take(splits != "")
 
 
-def train_variant(given: Flags, workers: Workers) -> dict[str, Any]:
-    """Its `seconds` run from loading the backbone to the last step, without the scoring."""
-    table = _table(DataOptions.of(given))
-    dataset = for_fitting(table)
-    request = request_of(given, workers).with_data(dataset)
-    with tempfile.TemporaryDirectory() as scratch:
-        journal, start = Journal(Path(scratch), workers), time.perf_counter()
-        fitted = fit_classifier(request, dataset, journal)
-        seconds = time.perf_counter() - start
-        *_, scored = conclude(
-            fitted, new_record(request, table), table, journal.folder, request.origin
-        )
-    by_size = (-dataset.counts()).argsort(kind="stable")
-    return scored.metrics | {
-        "per_class": None,
-        "seconds": seconds,
-        "losses": [epoch["loss"] for epoch in journal.history],
-        "head_bytes": fitted.classifier.head_bytes(),
-        "class_norms": fitted.classifier.class_norms()[by_size].tolist(),
-    }
-
-
-@functools.cache
-def _table(options: DataOptions) -> Dataset:
-    return check_pictures(read_dataset(options), options.strict_pictures)
+def _logits(fitted: Fitted, pictures: Dataset) -> np.ndarray:
+    head = fitted.classifier.pooling, fitted.classifier.scorer
+    return np.stack(list(fitted.store.through(pictures, *head).outputs()))

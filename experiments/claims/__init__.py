@@ -1,0 +1,1 @@
+"""The comparisons of docs/claims.md."""
