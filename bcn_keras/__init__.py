@@ -7,6 +7,7 @@ from bcn_keras.errors import UserError
 if TYPE_CHECKING:
     from bcn_keras.api import (
         Run,
+        adopt,
         check,
         fit,
         load_backbone,
@@ -20,6 +21,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Run",
     "UserError",
+    "adopt",
     "check",
     "fit",
     "load_backbone",

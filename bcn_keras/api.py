@@ -26,7 +26,7 @@ from bcn_keras.inference.options import PredictOptions, ServeOptions
 from bcn_keras.inference.run import StoredRun
 from bcn_keras.reports.options import EvaluateOptions, ExplainOptions
 from bcn_keras.reports.scores import summarize
-from bcn_keras.runtime import Deferred, load_tensorflow
+from bcn_keras.runtime import Deferred, in_full_precision, load_tensorflow
 from bcn_keras.training.options import BatchOptions, CompressOptions, TrainOptions
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def _job(progress: bool, tensorflow: bool = True) -> Iterator[None]:
     """Jobs are imported inside, so that answering need not wait for TensorFlow to load."""
     if tensorflow:
         load_tensorflow()
-    with showing_progress(progress), as_user_errors():
+    with showing_progress(progress), as_user_errors(), in_full_precision():
         yield
 
 
@@ -165,9 +165,12 @@ class Run(StoredRun):
         with _job(progress=False, tensorflow=False):
             from bcn_keras.inference.server.app import serve
 
-            # Heat maps need gradients, so the first one loads TensorFlow.
-            explanation = Deferred("bcn_keras.reports.explanation")
-            serve(self, asked, lambda picture: explanation.heat_map(self, picture))
+            serve(self, asked, _heat_map)
+
+
+def _heat_map(folder: Path, pixels: np.ndarray) -> bytes:
+    """The process that calls it loads TensorFlow, and the one that only names it does not."""
+    return Deferred("bcn_keras.reports.explanation").heat_map(folder, pixels)
 
 
 def fit(
@@ -189,9 +192,43 @@ def fit(
     """
     given = TrainOptions.given(flags | {"data": data, "workdir": workdir})
     with _job(progress):
-        from bcn_keras.training.job import train
+        from bcn_keras.training import adoption, job
 
-        return Run.open(workdir) if train(given) else None
+        is_here = adoption.adopt(given) if given.get("model") else job.train(given)
+        return Run.open(workdir) if is_here else None
+
+
+def adopt(
+    model: "keras.Model | PathLike",
+    data: PathLike,
+    workdir: PathLike,
+    *,
+    progress: bool = True,
+    **flags: Any,
+) -> Run:
+    """Makes a whole run of a model that you have trained, and changes none of its weights.
+
+    Args:
+        model: From RGB pixels (0 to 255) to a logit for each class of `data`, in the order of
+            `load_dataset`'s `class_names`. Or its `.keras` file.
+        data: As for `fit`. Its train split is what the model has learnt from. Its val split
+            calibrates the scores, and its test split gives the figures.
+        workdir: The run folder to write.
+        progress: Whether to show a progress bar.
+        **flags: `train`'s flags for data and pictures, as they were given to `load_dataset`, and
+            `goal`, `target_precision` and `group_thresholds`.
+
+    Example:
+        >>> bcn_keras.adopt(model, "photos", "runs/mine").export()
+    """
+    is_file = isinstance(model, str | os.PathLike)
+    named = {"data": data, "workdir": workdir, "model": model if is_file else None}
+    given = TrainOptions.given(flags | named)
+    with _job(progress):
+        from bcn_keras.training import adoption
+
+        adoption.adopt(given, None if is_file else model)
+        return Run.open(workdir)
 
 
 def open_run(workdir: PathLike) -> Run:

@@ -78,6 +78,20 @@ def silenced() -> Iterator[None]:
             os.dup2(terminal.fileno(), 2)
 
 
+@contextlib.contextmanager
+def in_full_precision() -> Iterator[None]:
+    """Layers that are made inside compute in float32, whatever policy the user's script has set."""
+    if not (keras := sys.modules.get("keras")):
+        yield
+        return
+    policy = keras.config.dtype_policy()
+    keras.config.set_dtype_policy("float32")
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(policy)
+
+
 class Deferred:
     """A module that is imported, with TensorFlow, on first use. So `--help` need not wait."""
 

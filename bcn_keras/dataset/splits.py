@@ -118,6 +118,11 @@ class Splits:
         return free & (free.all() or len(np.unique(self.pictures.labels[free])) > 1)
 
 
+def for_fitting(table: Dataset) -> Dataset:
+    """The usable pictures, less any val or test one whose unit is trained on."""
+    return table.take(table.is_usable & ~Splits.of(table).leaked())
+
+
 def _likeness_links(pictures: Dataset, vectors: np.ndarray, clusters: int) -> list[np.ndarray]:
     """Near-duplicates link across groups too. Clusters only stand in where no group is named."""
     labels, loose = pictures.labels, np.flatnonzero(pictures.groups == "")

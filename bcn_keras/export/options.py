@@ -20,7 +20,7 @@ class ExportOptions(RunOptions):
     )
     int8: bool = option(False, "Round the weights of onnx or litert to a third of the size.")
     data: str | None = option(None, "Labelled pictures to try it on. Default: the run's held-out.")
-    force: bool = option(False, "Keep an export that loses over half a point of accuracy.")
+    force: bool = option(False, "Keep an export that fails its check.")
     top_k: int = option(5, "How many labels and scores a SavedModel gives each picture.", 1)
 
     def __post_init__(self) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 import onnxruntime
 import tensorflow as tf
 
+from bcn_keras.batches import Arrays
 from bcn_keras.errors import UserError
 from bcn_keras.export.verdicts import deciding_model
 from bcn_keras.hardware import cores
@@ -27,7 +28,7 @@ class PortableFormat(NamedTuple):
 
     file: str
     write: Callable[[StoredRun, Path, bool], None]
-    open: Callable[[Path], Callable[[np.ndarray], np.ndarray]]
+    open: Callable[[Path], Callable[[np.ndarray], Arrays]]
     module: str
     package: str
 
@@ -38,13 +39,13 @@ def write_onnx(run: StoredRun, path: Path, int8: bool) -> None:
     path.write_bytes(model.SerializeToString())
 
 
-def open_onnx(path: Path) -> Callable[[np.ndarray], np.ndarray]:
-    """From a batch of pixels to its scores."""
-
+def open_onnx(path: Path) -> Callable[[np.ndarray], Arrays]:
+    """From a batch of pixels to its verdicts."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = cores(), 4
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    return lambda pixels: session.run(["scores"], {"pixels": pixels})[0]
+    names = [output.name for output in session.get_outputs()]
+    return lambda pixels: dict(zip(names, session.run(names, {"pixels": pixels}), strict=True))
 
 
 def write_litert(run: StoredRun, path: Path, int8: bool) -> None:
@@ -67,14 +68,14 @@ def write_litert(run: StoredRun, path: Path, int8: bool) -> None:
         path.write_bytes(converter.convert())
 
 
-def open_litert(path: Path) -> Callable[[np.ndarray], np.ndarray]:
-    """From a batch of pixels to its scores."""
+def open_litert(path: Path) -> Callable[[np.ndarray], Arrays]:
+    """From a batch of pixels to its verdicts."""
     from ai_edge_litert.interpreter import Interpreter
 
     with silenced():
         interpreter = Interpreter(model_content=path.read_bytes(), num_threads=cores())
         interpreter.allocate_tensors()
-    return lambda pixels: interpreter.get_signature_runner()(pixels=pixels)["scores"]
+    return lambda pixels: interpreter.get_signature_runner()(pixels=pixels)
 
 
 def _small_enough(run: StoredRun, int8: bool) -> keras.Model:

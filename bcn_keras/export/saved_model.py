@@ -43,14 +43,17 @@ def write_saved_model(run: StoredRun, folder: Path, top_k: int) -> None:
     _write_warmup(folder / "assets.extra", run.pictures.image_size)
 
 
-def open_saved_model(run: StoredRun, folder: Path) -> Callable[[Image.Image], int]:
-    """From a picture to its class's number."""
+def open_saved_model(run: StoredRun, folder: Path) -> Callable[[Image.Image], Arrays]:
+    """From a picture to its verdicts, as a batch. A class that is not ranked has a NaN score."""
     loaded = tf.saved_model.load(str(folder))
-    names = list(map(printable, run.class_names))
+    numbers = {printable(name).encode(): i for i, name in enumerate(run.class_names)}
 
-    def answer(picture: Image.Image) -> int:
+    def answer(picture: Image.Image) -> Arrays:
         outputs = loaded.signatures["serving_pixels"](pixels=accompanied(np.asarray(picture)[None]))
-        return names.index(outputs["labels"][0, 0].numpy().decode())
+        verdicts = {name: column.numpy()[:1] for name, column in outputs.items()}
+        scores = np.full((1, len(run.class_names)), np.nan)
+        scores[0, [numbers[label] for label in verdicts["labels"][0]]] = verdicts["scores"]
+        return verdicts | {"scores": scores}
 
     return answer
 

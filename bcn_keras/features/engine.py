@@ -84,23 +84,37 @@ class OnnxEngine:
         return {name: batch[0] for name, batch in zip(self._names, batches, strict=True)}
 
 
-def _converted(identity: object, model: Callable[[], "keras.Model"], int8: bool) -> Engine | None:
-    """`None` where TensorFlow is better, or the only way."""
-    with contextlib.suppress(Exception):  # One that is missing or damaged is made again.
-        if is_intact(folder := cache_entry("engines", VERSION, identity, int8)):
-            return OnnxEngine(folder / GRAPH)
-    if (weights := model().count_params()) < WORTH_CONVERTING and not int8:
-        return None
+def is_converted(identity: object, int8: bool) -> bool:
+    with contextlib.suppress(OSError):
+        return is_intact(_entry(identity, int8))
+    return False
+
+
+def convert(identity: object, model: "keras.Model", int8: bool) -> Engine | None:
+    """`None` where TensorFlow is the only way."""
     try:
-        make_room(4 * weights)
-        folder = cache_entry("engines", VERSION, identity, int8)
-        return OnnxEngine(cached_folder(folder, lambda x: _convert(model(), x, int8)) / GRAPH)
+        make_room(4 * model.count_params())
+        folder = cached_folder(_entry(identity, int8), lambda x: _write(model, x, int8))
+        return OnnxEngine(folder / GRAPH)
     except Exception as error:  # The cache may be read-only, and a backbone hold any operator.
         log.info("TensorFlow runs this model, since it was not converted: %s.", first_line(error))
         return None
 
 
-def _convert(model: "keras.Model", folder: Path, int8: bool) -> None:
+def _converted(identity: object, model: Callable[[], "keras.Model"], int8: bool) -> Engine | None:
+    """`None` where TensorFlow is better, or the only way."""
+    with contextlib.suppress(Exception):  # One that is missing or damaged is made again.
+        if is_converted(identity, int8):
+            return OnnxEngine(_entry(identity, int8) / GRAPH)
+    is_worth_it = int8 or model().count_params() >= WORTH_CONVERTING
+    return convert(identity, model(), int8) if is_worth_it else None
+
+
+def _entry(identity: object, int8: bool) -> Path:
+    return cache_entry("engines", VERSION, identity, int8)
+
+
+def _write(model: "keras.Model", folder: Path, int8: bool) -> None:
     Deferred("bcn_keras.models.onnx_graph").save_onnx(model, folder / GRAPH, int8)
     pixels = np.random.default_rng(0).uniform(0, 255, model.input.shape[1:]).astype(np.float32)
     [outputs] = OnnxEngine(folder / GRAPH)([pixels])

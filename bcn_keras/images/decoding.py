@@ -74,13 +74,17 @@ def decode(
     try:
         picture, extent, note = _eight_bit(source, value_range, 0 if box else min_side)
         ground = "black" if picture.format == "GIF" else "white"  # As the SavedModel must.
-        picture = to_srgb(ImageOps.exif_transpose(picture))
+        # A step at a time, so that a large photo is never held more than twice.
+        picture = ImageOps.exif_transpose(picture)
+        picture = to_srgb(picture)
         if picture.mode == "RGBA":
             picture = Image.alpha_composite(Image.new("RGBA", picture.size, ground), picture)
             picture = picture.convert("RGB")
         return Decoded(cut_out(picture, box) if box else picture, extent, note)
     except UnidentifiedImageError:
         raise UnreadableError("not a picture") from None
+    except MemoryError:
+        raise UnreadableError("too large for the memory") from None
     except Exception as error:  # Each of Pillow's decoders fails in a way of its own.
         raise UnreadableError(first_line(error)) from None
 

@@ -13,6 +13,8 @@ from bcn_keras.images.decoding import Image
 from bcn_keras.images.depth import ValueRange
 from bcn_keras.options import Options, option
 
+Size = tuple[int, int]  # Width and height.
+Corners = tuple[int, int, int, int]  # Left, top, right and bottom.
 Augmentation = Literal["none", "flip", "crop", "resized_crop", "turn"]
 View = Literal["plain", "mirrored", "turned"]
 VIEWS: dict[View, Callable[[np.ndarray], np.ndarray]] = {
@@ -68,7 +70,12 @@ class PictureSpec(Options):
 
 def framed(picture: Image.Image, spec: PictureSpec) -> np.ndarray:
     """As the model sees the picture outside training."""
-    return _squared(_kept(picture, spec, spec.crop_fraction, np.full(2, 0.5)), spec)
+    return _squared(picture.crop(seen_part(picture.size, spec)), spec)
+
+
+def seen_part(size: Size, spec: PictureSpec) -> Corners:
+    """What `framed` keeps of a picture of that size."""
+    return _kept(size, spec, spec.crop_fraction, np.full(2, 0.5))
 
 
 def augmented(
@@ -76,10 +83,10 @@ def augmented(
 ) -> np.ndarray:
     """A random view of the picture, which `rng` alone decides."""
     if kind == "resized_crop":
-        pixels = _squared(_random_part(picture, rng), spec)
+        pixels = _squared(picture.crop(_random_part(picture.size, rng)), spec)
     elif kind == "crop":
         fraction = spec.crop_fraction if spec.crop_fraction < 1 else CROP_FRACTION
-        pixels = _squared(_kept(picture, spec, fraction, rng.random(2)), spec)
+        pixels = _squared(picture.crop(_kept(picture.size, spec, fraction, rng.random(2))), spec)
     else:
         pixels = np.rot90(framed(picture, spec), int(rng.integers(4)) * (kind == "turn"))
     return np.fliplr(pixels) if kind != "none" and rng.random() < 0.5 else pixels
@@ -117,24 +124,23 @@ def _resized(picture: Image.Image, width: int, height: int) -> np.ndarray:
     return np.asarray(narrow.resize((width, height), Image.Resampling.BILINEAR))
 
 
-def _kept(
-    picture: Image.Image, spec: PictureSpec, fraction: float, place: np.ndarray
-) -> Image.Image:
+def _kept(size: Size, spec: PictureSpec, fraction: float, place: np.ndarray) -> Corners:
     """`fraction` of the largest square, or where nothing is to be cut off, of the picture."""
-    whole = np.full(2, min(picture.size)) if spec.framing == "crop" else np.array(picture.size)
-    return _cropped(picture, np.ceil(whole * fraction), place)
+    whole = np.full(2, min(size)) if spec.framing == "crop" else np.array(size)
+    return _placed(size, np.ceil(whole * fraction), place)
 
 
-def _random_part(picture: Image.Image, rng: np.random.Generator) -> Image.Image:
+def _random_part(size: Size, rng: np.random.Generator) -> Corners:
     """The first drawn area and aspect ratio that fit the picture, or else its largest square."""
-    areas = rng.uniform(*AREAS, ATTEMPTS) * picture.width * picture.height
+    areas = rng.uniform(*AREAS, ATTEMPTS) * size[0] * size[1]
     aspects = ASPECTS[0] * (ASPECTS[1] / ASPECTS[0]) ** rng.random(ATTEMPTS)
     extents = np.sqrt([areas * aspects, areas / aspects]).round().T
-    fitting = extents[np.all((extents >= 1) & (extents <= picture.size), axis=1)]
-    return _cropped(picture, next(iter(fitting), np.full(2, min(picture.size))), rng.random(2))
+    fitting = extents[np.all((extents >= 1) & (extents <= size), axis=1)]
+    return _placed(size, next(iter(fitting), np.full(2, min(size))), rng.random(2))
 
 
-def _cropped(picture: Image.Image, extent: np.ndarray, place: np.ndarray) -> Image.Image:
+def _placed(size: Size, extent: np.ndarray, place: np.ndarray) -> Corners:
     """`place` runs from 0 at the top left to 1 at the bottom right."""
-    corner = np.floor((picture.size - extent + 1) * place)
-    return picture.crop((*corner, *corner + extent))
+    corner = np.floor((size - extent + 1) * place)
+    left, top, right, bottom = map(int, (*corner, *corner + extent))
+    return left, top, right, bottom

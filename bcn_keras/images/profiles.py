@@ -13,14 +13,19 @@ UNSEEN = 2  # Of 255. The many sRGB profiles differ among themselves by this muc
 
 def to_srgb(picture: Image.Image) -> Image.Image:
     """As RGB, or as RGBA if it has any transparency."""
-    plain = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
+    plain = _in_mode(picture, "RGBA" if picture.has_transparency_data else "RGB")
     if not (transform := _transform_for(picture)):
         return plain
     source = picture if picture.mode == transform.input_mode else plain
-    shown = transform.apply(source.convert(transform.input_mode))
+    shown = transform.apply(_in_mode(source, transform.input_mode))
     if plain.mode == "RGBA":
         shown.putalpha(plain.getchannel("A"))
     return shown
+
+
+def _in_mode(picture: Image.Image, mode: str) -> Image.Image:
+    """`convert` would copy one that is in it already."""
+    return picture if picture.mode == mode else picture.convert(mode)
 
 
 def _transform_for(picture: Image.Image) -> ImageCms.ImageCmsTransform | None:

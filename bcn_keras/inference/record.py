@@ -54,6 +54,7 @@ class RunRecord:
     class_counts: list[int]
     decisions_fingerprint: str | None = None
     given: list[str] = field(default_factory=list)
+    model_fingerprint: str | None = None
     finished: bool = False
     temperature: float = 1.0
     unsure_below: float = 0.5
@@ -78,6 +79,10 @@ class RunRecord:
     def group_thresholds(self) -> list[int]:
         """The training counts from which a class is common, and frequent."""
         return sorted(whole_numbers("group_thresholds", self.flags["group_thresholds"]))
+
+    @property
+    def is_adopted(self) -> bool:
+        return self.model_fingerprint is not None
 
     def write(self, folder: Path) -> None:
         write_json(folder / RECORD, dataclasses.asdict(self))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,7 +17,8 @@ from bcn_keras.dataset.pictures import Picture, name_of, open_picture, warn_of_n
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.dataset.twins import Twins
 from bcn_keras.errors import UserError
-from bcn_keras.features.engine import DECODED_AHEAD, Engine, answering_precision, open_engine
+from bcn_keras.features import engine as engines
+from bcn_keras.features.engine import DECODED_AHEAD, Engine
 from bcn_keras.hardware import in_parallel
 from bcn_keras.images.decoding import UnreadableError
 from bcn_keras.images.framing import PictureSpec, contrast, framed
@@ -26,10 +27,13 @@ from bcn_keras.inference.decision import Decision, Prediction
 from bcn_keras.inference.migrate import read_dataset_of, read_metrics, read_record
 from bcn_keras.inference.novelty import Novelty
 from bcn_keras.inference.record import MODEL, NOVELTY, TRADE_OFF, TWINS, RunRecord, read_arrays
-from bcn_keras.runtime import Deferred
+from bcn_keras.runtime import Deferred, has_gpu
 
 if TYPE_CHECKING:
     import keras
+
+# From a picture to the model's input and any note. It raises `UnreadableError`.
+Reader = Callable[[Picture], tuple[np.ndarray, str]]
 
 classifiers = Deferred("bcn_keras.models.classifier")
 
@@ -93,8 +97,23 @@ class StoredRun:
     @functools.cached_property
     def engine(self) -> Engine:
         """One for all its answers, however many pictures are waiting."""
-        precision = answering_precision(self.record.precision)
-        return open_engine(stamp(str(self.folder / MODEL)), self.answering_model, precision)
+        precision = engines.answering_precision(self.record.precision)
+        return engines.open_engine(self._identity, self.answering_model, precision)
+
+    def awaits_conversion(self) -> bool:
+        """Whether `convert` would spare `engine` the loading of TensorFlow."""
+        return not (has_gpu() or engines.is_converted(self._identity, self._is_int8))
+
+    def convert(self) -> None:
+        engines.convert(self._identity, self.answering_model(), self._is_int8)
+
+    @property
+    def _identity(self) -> bytes:
+        return stamp(str(self.folder / MODEL))
+
+    @property
+    def _is_int8(self) -> bool:
+        return engines.answering_precision(self.record.precision) == "int8"
 
     def answers(
         self,
@@ -102,6 +121,7 @@ class StoredRun:
         top_k: int,
         precision: float | None = None,
         doing: str | None = "Predicting",
+        read: Reader | None = None,
     ) -> Iterator[Prediction]:
         """One answer for each group of pictures, with the path and box of its first.
 
@@ -110,34 +130,34 @@ class StoredRun:
             top_k: How many labels and scores each answer has.
             precision: That wanted of sure answers. By default the run's.
             doing: The progress bar's title. Without one, nothing is shown or warned of.
+            read: What decodes the pictures, if not this process.
         """
         if top_k < 1:
             raise UserError(f"`top_k` must be positive. Received: top_k={top_k}")
         decision = self.decision.at_precision(precision)
-        outputs = self.outputs([picture for group in groups for picture in group], doing)
+        outputs = self.outputs([picture for group in groups for picture in group], doing, read)
         for group in groups:
             first, results = group[0], list(itertools.islice(outputs, len(group)))
-            if read := [each for each in results if isinstance(each, dict)]:
-                answer = decision.prediction(name_of(first), read, top_k)
+            if good := [each for each in results if isinstance(each, dict)]:
+                answer = decision.prediction(name_of(first), good, top_k)
             else:
                 answer = Prediction(name_of(first), error=str(results[0]))
-            note = next((each["note"] for each in read if each["note"]), None)
+            note = next((each["note"] for each in good if each["note"]), None)
             yield dataclasses.replace(answer, box=getattr(first, "box", ()), note=note)
         next(outputs, None)  # Ends its progress bar, and lets it give its warnings.
 
     def outputs(
-        self, pictures: Sequence[Picture], doing: str | None = None
+        self, pictures: Sequence[Picture], doing: str | None = None, read: Reader | None = None
     ) -> Iterator[Arrays | UnreadableError]:
         """Each picture's `logits`, `vector`, `contrast` and `note`, or its problem."""
 
-        def read(picture: Picture) -> tuple[np.ndarray, str] | UnreadableError:
+        def attempt(picture: Picture) -> tuple[np.ndarray, str] | UnreadableError:
             try:
-                decoded = open_picture(picture, self.pictures)
+                return (read or self._read)(picture)
             except UnreadableError as error:
                 return UnreadableError(str(error))  # Without the frames, which hold the file.
-            return framed(decoded.picture, self.pictures), decoded.note
 
-        results, inputs = itertools.tee(in_parallel(read, pictures, DECODED_AHEAD))
+        results, inputs = itertools.tee(in_parallel(attempt, pictures, DECODED_AHEAD))
         rows, notes = self.engine(each[0] for each in inputs if isinstance(each, tuple)), []
         bar = progress(doing, len(pictures), iterable=results)
         for each, picture in zip(bar, pictures, strict=True):
@@ -147,6 +167,10 @@ class StoredRun:
             else:
                 yield each
         warn_of_notes(notes)
+
+    def _read(self, picture: Picture) -> tuple[np.ndarray, str]:
+        decoded = open_picture(picture, self.pictures)
+        return framed(decoded.picture, self.pictures), decoded.note
 
     def all_outputs(self, pictures: Sequence[Picture], doing: str) -> Iterator[Arrays]:
         """Like `outputs`, but a picture that cannot be read raises `UserError`."""

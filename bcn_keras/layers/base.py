@@ -29,6 +29,21 @@ class FullPrecisionLayer(Layer):
         return keras.KerasTensor(self.compute_output_shape(inputs.shape), self.compute_dtype)
 
 
+def squashing_activation(tensor: Tensor) -> str | None:
+    """`softmax` or `sigmoid`, if that is what has last changed a tensor of a model's graph."""
+    operation, node, place = getattr(tensor, "_keras_history", None) or (None, 0, 0)
+    if isinstance(operation, keras.Model):
+        outputs = getattr(operation, "outputs", None)
+        return squashing_activation(outputs[place]) if outputs else None
+    activation = getattr(getattr(operation, "activation", None), "__name__", None)
+    if (name := activation or type(operation).__name__.lower()) in ("softmax", "sigmoid"):
+        return name
+    is_idle = isinstance(operation, keras.layers.Activation) and name == "linear"
+    if operation and (is_idle or name in ("identity", "dropout", "cast", "bcnregularizer")):
+        return squashing_activation(operation._inbound_nodes[node].input_tensors[0])
+    return None
+
+
 def batches_for(layer: Layer, maps: Tensor | Iterable[Tensor]) -> Iterator[np.ndarray]:
     """One batch of feature maps, or many, as NumPy arrays. Builds `layer` on the first."""
     for batch in [maps] if hasattr(maps, "shape") else maps:

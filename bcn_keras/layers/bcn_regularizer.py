@@ -1,14 +1,13 @@
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
 from keras import ops
-from numpy.typing import ArrayLike
 
-from bcn_keras.layers.base import FullPrecisionLayer
+from bcn_keras.layers.base import FullPrecisionLayer, squashing_activation
 from bcn_keras.ops import Shape, Tensor
 from bcn_keras.ops.arguments import register, require_choice, require_non_negative
-from bcn_keras.ops.class_weights import adaptive_weights, checked_counts
+from bcn_keras.ops.class_weights import Counts, adaptive_weights, checked_counts
 from bcn_keras.ops.confusion import batch_confusion
 from bcn_keras.ops.normalization import euclidean_norm
 
@@ -23,7 +22,8 @@ class BCNRegularizer(FullPrecisionLayer):
     classes are held back most. The penalty leaves a model under-confident: calibrate its scores.
 
     Args:
-        class_counts: Training pictures per class (see `count_classes`). `None` makes `a` ones.
+        class_counts: Training pictures per class (see `count_classes`): a list, or a dict or
+            `Counter` by the classes' numbers. `None` makes `a` ones.
         strength: λ. The paper takes 10 on balanced sets; 1 or 2 suits a long tail.
         tau: τ, how steeply the `log` weighting grows with the spread of the counts.
         eta: η, how firmly â is tied to `a`.
@@ -39,7 +39,7 @@ class BCNRegularizer(FullPrecisionLayer):
 
     def __init__(
         self,
-        class_counts: ArrayLike | None = None,
+        class_counts: Counts | None = None,
         strength: float = 1.0,
         tau: float = 0.1,
         eta: float = 1.0,
@@ -62,6 +62,13 @@ class BCNRegularizer(FullPrecisionLayer):
         self.norm = norm
         self.squared_anchor = squared_anchor
         self._anchor = adaptive_weights(self.class_counts or [1], tau, weighting)
+        self._was_stored = False
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        layer = super().from_config(config)
+        layer._was_stored = True  # A stored model opens whatever the layer follows.
+        return layer
 
     def build(self, input_shape: Shape) -> None:
         classes = len(self.class_counts) if self.class_counts else input_shape[-1]
@@ -80,6 +87,8 @@ class BCNRegularizer(FullPrecisionLayer):
 
     def call(self, logits: Tensor, training: bool | None = None) -> Tensor:
         if training:
+            if hasattr(logits, "_keras_logits"):  # Keras's mark, in a model that has no graph.
+                raise _misplaced("softmax or sigmoid")
             weights = ops.convert_to_tensor(self.adaptive_weights)
             probabilities = ops.softmax(ops.cast(logits, self.compute_dtype))
             penalty = batch_confusion(probabilities, weights, self.norm)
@@ -92,4 +101,13 @@ class BCNRegularizer(FullPrecisionLayer):
         return logits
 
     def compute_output_spec(self, inputs: Tensor, **_: Any) -> keras.KerasTensor:
+        if (activation := squashing_activation(inputs)) and not self._was_stored:
+            raise _misplaced(activation)
         return keras.KerasTensor(inputs.shape, inputs.dtype)
+
+
+def _misplaced(activation: str) -> ValueError:
+    return ValueError(
+        f"`BCNRegularizer` takes logits, and here it follows a {activation}. Take that activation "
+        "off the layer before it, and give the loss `from_logits=True`."
+    )

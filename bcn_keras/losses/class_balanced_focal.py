@@ -1,12 +1,11 @@
 from typing import Any
 
 from keras import ops
-from numpy.typing import ArrayLike
 
 from bcn_keras.losses.base import LogitLoss
 from bcn_keras.ops import Tensor
 from bcn_keras.ops.arguments import register, require, require_non_negative
-from bcn_keras.ops.class_weights import checked_counts, effective_number_weights
+from bcn_keras.ops.class_weights import Counts, checked_counts, effective_number_weights
 from bcn_keras.ops.classification import focal
 
 
@@ -15,7 +14,7 @@ class ClassBalancedFocal(LogitLoss):
     """CB-Focal: −w_y · (1 − p_y)^γ · log p_y, with w_c ∝ (1 − β) / (1 − β^N_c) (Cui et al. 2019).
 
     Args:
-        class_counts: Training pictures per class.
+        class_counts: Training pictures per class, in a list or by the classes' numbers.
         beta: β. 0 weighs all classes alike; near 1 the weights approach 1 / N_c.
         gamma: γ, how much less a picture counts once it is classified well.
         label_smoothing: The share of each label that is spread over all the classes.
@@ -26,7 +25,7 @@ class ClassBalancedFocal(LogitLoss):
 
     def __init__(
         self,
-        class_counts: ArrayLike,
+        class_counts: Counts,
         beta: float = 0.999,
         gamma: float = 0.5,
         label_smoothing: float = 0.0,

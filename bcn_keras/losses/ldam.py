@@ -1,12 +1,11 @@
 from typing import Any
 
 from keras import ops
-from numpy.typing import ArrayLike
 
 from bcn_keras.losses.base import LogitLoss
 from bcn_keras.ops import Tensor
 from bcn_keras.ops.arguments import register, require_non_negative, require_positive
-from bcn_keras.ops.class_weights import checked_counts, ldam_margins
+from bcn_keras.ops.class_weights import Counts, checked_counts, ldam_margins
 from bcn_keras.ops.classification import margin_cross_entropy
 
 
@@ -17,7 +16,7 @@ class LDAM(LogitLoss):
     The logits must come from a `layers.CosineClassifier` of the same `scale`.
 
     Args:
-        class_counts: Training pictures per class.
+        class_counts: Training pictures per class, in a list or by the classes' numbers.
         max_margin: The margin of the smallest class.
         scale: The classifier's multiple of the cosine.
         label_smoothing: The share of each label that is spread over all the classes.
@@ -28,7 +27,7 @@ class LDAM(LogitLoss):
 
     def __init__(
         self,
-        class_counts: ArrayLike,
+        class_counts: Counts,
         max_margin: float = 0.5,
         scale: float = 30.0,
         label_smoothing: float = 0.0,

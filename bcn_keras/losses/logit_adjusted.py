@@ -1,12 +1,11 @@
 from typing import Any
 
 from keras import ops
-from numpy.typing import ArrayLike
 
 from bcn_keras.losses.base import LogitLoss
 from bcn_keras.ops import Tensor
 from bcn_keras.ops.arguments import register, require_non_negative
-from bcn_keras.ops.class_weights import checked_counts, log_prior
+from bcn_keras.ops.class_weights import Counts, checked_counts, log_prior
 from bcn_keras.ops.classification import cross_entropy
 
 
@@ -15,7 +14,7 @@ class LogitAdjusted(LogitLoss):
     """Cross-entropy of the logits plus τ · log prior, so that the model learns no prior.
 
     Args:
-        class_counts: Training pictures per class.
+        class_counts: Training pictures per class, in a list or by the classes' numbers.
         tau: τ. 1 aims at balanced accuracy, and 0 is plain cross-entropy.
         label_smoothing: The share of each label that is spread over all the classes.
 
@@ -24,7 +23,7 @@ class LogitAdjusted(LogitLoss):
     """
 
     def __init__(
-        self, class_counts: ArrayLike, tau: float = 1.0, label_smoothing: float = 0.0, **kwargs: Any
+        self, class_counts: Counts, tau: float = 1.0, label_smoothing: float = 0.0, **kwargs: Any
     ) -> None:
         super().__init__(label_smoothing, **kwargs)
         require_non_negative(tau=tau)

@@ -1,6 +1,7 @@
 """The assembled model: backbone → pooling → scorer."""
 
 import dataclasses
+import re
 from pathlib import Path
 from typing import Self
 
@@ -97,8 +98,9 @@ class Classifier:
         return 4 * (weights - self.scorer.get_layer("affine").count_params())
 
     def class_norms(self) -> np.ndarray:
-        """The norm of each class's weights, as they act on the logits."""
-        affine = self.scorer.get_layer("affine")
+        """The norm of each class's weights, as they act on the logits. None if it is adopted."""
+        if not (affine := self.layer("affine")):
+            return np.zeros(0)
         squared = np.zeros(affine.scale.shape)
         for linear in filter(None, map(self.layer, LINEAR.values())):
             is_cosine = isinstance(linear, layers.CosineClassifier)
@@ -110,7 +112,7 @@ class Classifier:
 
 def vector_name(backbone: keras.Model) -> str:
     """The first backbone's feature to compare whole pictures by."""
-    return "token" if "token" in backbone.output else "mean"
+    return next(name for name in ("vector", "token", "mean") if name in backbone.output)
 
 
 def vector_model(backbone: keras.Model) -> keras.Model:
@@ -190,9 +192,21 @@ def _build_scorer(
     return keras.Model(inputs, ClassAffine(trainable=False, name="affine")(logits), name="scorer")
 
 
-def load_model(file: Path) -> keras.Model:
-    """It runs no code from the file."""
+def load_model(file: Path, called: str = "") -> keras.Model:
+    """It runs no code from the file. A message calls it by its path, unless it is `called` else."""
     try:
         return keras.saving.load_model(file, compile=False, safe_mode=True)
     except Exception as error:  # Zip, JSON and HDF5 each fail in ways of their own.
-        raise UserError(f"{file} cannot be loaded: {first_line(error)}.") from None
+        raise UserError(f"{called or file} cannot be loaded: {_why_not(error)}.") from None
+
+
+def _why_not(error: Exception) -> str:
+    if unknown := re.findall(r"Could not locate \w+ '([^']+)'", str(error)):
+        return (
+            f"it holds {unknown[-1]}, which is no layer or function of Keras or of bcn_keras. "
+            "Build the model from those, or define that in a script, under "
+            "@keras.saving.register_keras_serializable(), and call bcn_keras there"
+        )
+    if "safe_mode=False" in str(error):
+        return "it holds a Lambda layer, whose code is not run from a file. Use keras.ops instead"
+    return first_line(error)

@@ -1,6 +1,7 @@
 """Per-class constants that the long-tail methods derive from the training counts N_c."""
 
-from collections.abc import Iterable
+import numbers
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import keras
@@ -8,6 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bcn_keras.errors import UserError
+
+Counts = ArrayLike | Mapping[int, float]
 
 # The weights are squared in the loss: past this they drown the cross-entropy in float32.
 MAX_ADAPTIVE_WEIGHT = 1e4
@@ -60,8 +63,10 @@ def _is_one_hot(labels: np.ndarray) -> bool:
     return labels.ndim == 2 and labels.shape[1] > 1 and np.allclose(labels.sum(1), 1)
 
 
-def checked_counts(class_counts: ArrayLike) -> np.ndarray:
+def checked_counts(class_counts: Counts) -> np.ndarray:
     """The counts as a float vector, or an error that says what is wrong with them."""
+    if isinstance(class_counts, Mapping):
+        class_counts = _in_order(class_counts)
     counts = np.asarray(class_counts, np.float64)
     if counts.ndim != 1 or not np.all(np.isfinite(counts) & (counts >= 0)) or not counts.any():
         raise ValueError(
@@ -71,9 +76,16 @@ def checked_counts(class_counts: ArrayLike) -> np.ndarray:
     return counts
 
 
-def adaptive_weights(
-    class_counts: ArrayLike, tau: float = 0.1, weighting: str = "log"
-) -> np.ndarray:
+def _in_order(counts: Mapping[int, float]) -> list[float]:
+    """A class that is left out has no picture, as in a `Counter`."""
+    if odd := [key for key in counts if not isinstance(key, numbers.Real) or key < 0 or key % 1]:
+        raise ValueError(
+            f"The keys of `class_counts` must be the classes' numbers, from 0. Received: {odd[0]!r}"
+        )
+    return [counts.get(number, 0) for number in range(int(max(counts, default=-1)) + 1)]
+
+
+def adaptive_weights(class_counts: Counts, tau: float = 0.1, weighting: str = "log") -> np.ndarray:
     """The diagonal of BCN's adaptive matrix A. All ones when the classes are balanced.
 
     `log` is the paper's eq. 5, (log(N_c + 1) / log(μ + 1)) ^ (σ^τ), where μ and σ are the
@@ -92,19 +104,19 @@ def adaptive_weights(
     return weights
 
 
-def log_prior(class_counts: ArrayLike) -> np.ndarray:
+def log_prior(class_counts: Counts) -> np.ndarray:
     """log(N_c / N). A class without pictures counts as having one."""
     counts = np.maximum(checked_counts(class_counts), 1)
     return np.log(counts / counts.sum())
 
 
-def effective_number_weights(class_counts: ArrayLike, beta: float) -> np.ndarray:
+def effective_number_weights(class_counts: Counts, beta: float) -> np.ndarray:
     """(1 − β) / (1 − β^N_c), scaled to a mean of one (Cui et al. 2019)."""
     weights = (1 - beta) / (1 - beta ** np.maximum(checked_counts(class_counts), 1))
     return weights / weights.mean()
 
 
-def ldam_margins(class_counts: ArrayLike, max_margin: float) -> np.ndarray:
+def ldam_margins(class_counts: Counts, max_margin: float) -> np.ndarray:
     """Margins in proportion to N_c^(-1/4), the largest `max_margin` (Cao et al. 2019)."""
     margins = np.maximum(checked_counts(class_counts), 1) ** -0.25
     return margins * max_margin / margins.max()

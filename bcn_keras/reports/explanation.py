@@ -1,6 +1,5 @@
 """The `explain` command's job: a PNG for each picture and method."""
 
-import contextlib
 import functools
 import io
 import re
@@ -11,7 +10,7 @@ import scipy.special
 from matplotlib.figure import Figure
 
 from bcn_keras.console import log, progress, some
-from bcn_keras.dataset.pictures import Picture, open_picture, read_pixels, warn_of_notes
+from bcn_keras.dataset.pictures import open_picture, warn_of_notes
 from bcn_keras.dataset.table import class_name
 from bcn_keras.dataset.unlabelled import list_images
 from bcn_keras.errors import UserError
@@ -70,19 +69,16 @@ def explain(run: StoredRun, options: ExplainOptions) -> list[Path]:
     return written
 
 
-def heat_map(run: StoredRun, picture: Picture) -> bytes:
-    """Grad-CAM of the picture's answer as a JPEG, or nothing if it cannot be read."""
-    saliency, file = _saliency(run), io.BytesIO()
-    with contextlib.suppress(UnreadableError):
-        pixels = read_pixels(picture, run.pictures).astype(np.float32)
-        heat = saliency.gradcam(pixels, int(saliency.logits(pixels[None]).argmax()))
-        drawing.heated(pixels, heat).save(file, "JPEG", quality=90)
+def heat_map(folder: Path, pixels: np.ndarray) -> bytes:
+    """Grad-CAM of a run's answer for its model's input, as a JPEG."""
+    pixels, file = pixels.astype(np.float32), io.BytesIO()
+    drawing.heated(pixels, _saliency(folder).gradcam(pixels)).save(file, "JPEG", quality=90)
     return file.getvalue()
 
 
-@functools.lru_cache(1)
-def _saliency(run: StoredRun) -> Saliency:
-    return Saliency(run.model)
+@functools.cache
+def _saliency(folder: Path) -> Saliency:
+    return Saliency(StoredRun.open(folder).model)
 
 
 def _file_name(number: int, path: str, method: str) -> str:

@@ -73,7 +73,7 @@ def render(run: StoredRun, scored: Scored) -> str:
         pairs=examples.pairs(),
         mistakes=examples.surest(),
         recall_plot=plots.recall_by_size(counts[present], recalls[present]),
-        norms_plot=plots.norms_by_size(counts, np.array(record.class_norms)),
+        norms_plot=record.class_norms and plots.norms_by_size(counts, np.array(record.class_norms)),
         reliability_plot=plots.reliability(
             scores, scored.right[known], scored.decision.thresholds.unsure_below
         ),

@@ -14,13 +14,19 @@ from bcn_keras.layers.fisher_vector import FisherVector
 from bcn_keras.layers.transformer_block import TransformerBlock
 from bcn_keras.models.backbones import members
 from bcn_keras.models.classifier import Classifier, chain
-from bcn_keras.models.graphs import accompanied, for_inference, for_lone_pictures, rewritten
+from bcn_keras.models.graphs import (
+    accompanied,
+    for_inference,
+    for_lone_pictures,
+    rewritten,
+)
 from bcn_keras.ops import Shape, Tensor
 
 SUPERPIXELS = (6, 18, 54)  # From coarse to fine.
 BLANK = 128.0
 BLUR = 1 / 64  # Of the side. Single pixels' gradients are too noisy to read.
 BATCH = 16
+ANSWER = -1  # In place of a class: whichever the model answers.
 
 
 class Saliency:
@@ -39,7 +45,7 @@ class Saliency:
         parts = np.split(pictures, range(BATCH, len(pictures), BATCH))
         return np.concatenate([self._forward(accompanied(part))[: len(part)] for part in parts])
 
-    def gradcam(self, pixels: np.ndarray, label: int) -> np.ndarray:
+    def gradcam(self, pixels: np.ndarray, label: int = ANSWER) -> np.ndarray:
         """Features times the score's gradient on them, summed over the channels.
 
         Each location keeps its own gradient. Under average pooling all have the same one, which
@@ -78,8 +84,11 @@ class Saliency:
 
     def _score(self, features: dict[str, Tensor], label: Tensor) -> Tensor:
         """Against the mean class, since a shift of all the logits means nothing."""
-        logits = self.head({name: features[name] for name in self.head.input})[0]
-        return logits[label] - tf.reduce_mean(logits)
+        logits = self._logits(features)
+        return logits[_meant(label, logits)] - tf.reduce_mean(logits)
+
+    def _logits(self, features: dict[str, Tensor]) -> Tensor:
+        return self.head({name: features[name] for name in self.head.input})[0]
 
     @functools.cached_property
     def _forward(self) -> tf.types.experimental.PolymorphicFunction:
@@ -113,6 +122,7 @@ class Saliency:
         """What the score loses without each location, which a Fisher vector's gradient hides."""
         maps = self.backbone(pictures)[self.map_name]
         height, width = maps.shape[1:3]
+        label = _meant(label, self._logits({self.map_name: maps}))
 
         def without(place: Tensor) -> Tensor:
             kept = tf.reshape(tf.range(height * width) != place, (height, width, 1))
@@ -121,6 +131,10 @@ class Saliency:
 
         scores = tf.map_fn(without, tf.range(height * width), fn_output_signature=tf.float32)
         return _unmirrored(tf.reshape(tf.reduce_mean(scores) - scores, (height, width)))
+
+
+def _meant(label: Tensor, logits: Tensor) -> Tensor:
+    return tf.where(label == ANSWER, tf.argmax(logits, output_type=tf.int32), label)
 
 
 def _of_tokens(tokens: Tensor, slopes: Tensor) -> Tensor:
@@ -160,8 +174,14 @@ def _with_tap(backbone: keras.Model) -> tuple[keras.Model, list[Tensor]]:
 
 
 def _last_reader(trunk: keras.Model) -> keras.Layer:
-    blocks = [x for x in trunk.layers if any(len(w.shape) > 1 for w in x.weights)]
+    blocks = [x for x in trunk.layers if _reads_tokens(x)]
     return next((x for x in trunk.layers if x.name == "watched"), blocks[-1])
+
+
+def _reads_tokens(layer: keras.Layer) -> bool:
+    """Whether it multiplies a sequence by learned matrices, as a transformer's blocks do."""
+    has_matrix = any(len(weight.shape) > 1 for weight in layer.weights)
+    return has_matrix and len(keras.tree.flatten(layer.input)[0].shape) == 3
 
 
 class _Tap(keras.Layer):

@@ -31,7 +31,6 @@ from bcn_keras.models.classifier import vector_model
 from bcn_keras.reports.evaluation import score
 from bcn_keras.reports.scores import TOP_K, Scored
 from bcn_keras.training.fitting import val_sample
-from bcn_keras.training.folder import with_absolute_paths
 from bcn_keras.training.probe import Fitted
 from bcn_keras.training.recipe import Recipe
 
@@ -65,7 +64,6 @@ def conclude(
     detector, is_novel = _detector(recipe, train, known, unseen)
     record = dataclasses.replace(
         record,
-        flags=record.request | with_absolute_paths(recipe.values()),
         class_norms=np.round(classifier.class_norms(), 6).tolist(),
         class_lineages=list(map(list, table.lineages)) if any(table.lineages) else [],
         precision=store.precision,
@@ -89,7 +87,8 @@ def _calibration(
     precision = recipe.target_precision
     if not unseen:
         caveat(
-            "The scores are not calibrated: the model has learnt from all but the test pictures."
+            "The scores are not calibrated: the model has learnt from all but the test pictures. "
+            "Others in a val split would calibrate them."
         )
         return 1.0, None, Thresholds(0.5, precision, precision)
     temperature = fit_temperature(unseen.held_out)

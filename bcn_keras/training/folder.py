@@ -39,14 +39,14 @@ SAVEPOINTS = "fits"
 LOGS = "tensorboard"
 LOCK = ".lock"
 
-# These may change between two starts of one job. The fingerprint stands in for `data`.
+# These may change between two starts of one job. Fingerprints stand in for `data` and `model`.
 FREE_FLAGS = (
     *("data", "image_root", "corrections", "boxes", "strict_pictures", "checkpoint_minutes"),
-    *("strategy", "cpu_replicas", "accumulation_steps", "xla"),
+    *("strategy", "cpu_replicas", "accumulation_steps", "xla", "model"),
 )
 PATH_FLAGS = (
     *("data", "image_root", "backbone", "second_backbone", "weights"),
-    *("init_from", "add_to"),
+    *("init_from", "add_to", "model"),
 )
 
 
@@ -101,6 +101,8 @@ def differences(old: RunRecord, new: RunRecord) -> list[str]:
             and _placeless(name, now := new.request.get(name, value)) != _placeless(name, value)
         ]
 
+    if old.model_fingerprint != new.model_fingerprint:
+        return ["its model is another"]
     data = [_data_difference(old, new)] if old.data_fingerprint != new.data_fingerprint else []
     if not data and old.decisions_fingerprint not in (None, new.decisions_fingerprint):
         data = ["the corrections have changed"]

@@ -14,10 +14,10 @@ from bcn_keras.models.backbones.presets import PRESETS
 from bcn_keras.models.backbones.spec import TRANSFORMER, BackboneSpec
 from bcn_keras.models.backbones.weights import Weights
 from bcn_keras.models.heads import HEADS
+from bcn_keras.training.recipe import WISHES
 
 # They are part of the old backbone's graph.
 FIXED = ("backbone", "second_backbone", "mirror", "image_size")
-WISHES = ("goal", "target_precision", "group_thresholds", "seed")
 
 
 def with_inherited_flags(given: dict[str, Any], origin: StoredRun) -> dict[str, Any]:

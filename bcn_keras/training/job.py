@@ -13,7 +13,7 @@ from bcn_keras.audit.options import CheckOptions
 from bcn_keras.console import caveat, collecting_caveats, log, some
 from bcn_keras.dataset.identity import check_pictures
 from bcn_keras.dataset.reading import NotDownloadedError
-from bcn_keras.dataset.splits import Splits
+from bcn_keras.dataset.splits import for_fitting
 from bcn_keras.dataset.table import Dataset, Record, digest_of
 from bcn_keras.errors import UserError, first_line
 from bcn_keras.files import NO_ROOM
@@ -36,6 +36,7 @@ from bcn_keras.training.journal import Journal
 from bcn_keras.training.messages import tell_idle_flags, tell_plan, tell_sizes
 from bcn_keras.training.options import TrainOptions
 from bcn_keras.training.race import ROUNDS, Race, entrants
+from bcn_keras.training.rehearsal import is_long, tell_time
 from bcn_keras.workers import Workers, make_strategy
 
 RESUME = "The same command goes on from the last checkpoint, and only the work since is lost."
@@ -65,9 +66,14 @@ def train(given: Flags) -> bool:
         if job.dry_run:
             tell_plan(request, recipe, contests)
             tell_sizes(recipe, request.origin, len(table.class_names))
+            tell_time(recipe, request, table.usable(), workers)
+            if contests:
+                log.info("That is with the smallest backbone. The race may choose a slower one.")
             log.info("Dry run: no weights were downloaded, and nothing was trained or written.")
             return False
 
+        if workers.is_alone and is_long(recipe, request) and not folder.work_in(workdir):
+            tell_time(recipe, request, table.usable(), workers)  # The check alone can take an hour.
         table = check_pictures(table, job.dataset.strict_pictures)
         if recipe.probe:  # It solves the head afresh, which forgets what the old one had learnt.
             seen_by = np.where(table.seen_by == "head", "", table.seen_by)
@@ -105,6 +111,11 @@ def request_of(given: Flags, workers: Workers) -> Request:
 
     flag = "add_to" if given.get("add_to") else "init_from"
     origin = StoredRun.open(given[flag], flag) if given.get(flag) else None
+    if origin and origin.record.is_adopted:
+        raise UserError(
+            f"--{flag}={given[flag]} holds a model that your own script has trained. Go on with it "
+            "there, and adopt it again."
+        )
     if origin:
         with workers.strategy.scope():
             origin.model  # noqa: B018  (its weights must be made on every replica)
@@ -116,11 +127,6 @@ def request_of(given: Flags, workers: Workers) -> Request:
         origin=origin,
         begun=workers.on_chief(begun),
     )
-
-
-def for_fitting(table: Dataset) -> Dataset:
-    """The usable pictures, less any val or test one whose unit is trained on."""
-    return table.take(table.is_usable & ~Splits.of(table).leaked())
 
 
 def new_record(request: Request, table: Dataset) -> RunRecord:
@@ -147,7 +153,8 @@ def _run(
 ) -> None:
     began = time.monotonic()
     fitted = fit_classifier(request, dataset, journal)
-    record = dataclasses.replace(record, history=journal.history)
+    flags = record.request | folder.with_absolute_paths(fitted.recipe.values())
+    record = dataclasses.replace(record, flags=flags, history=journal.history)
     run, table, scored = conclude(fitted, record, table, journal.folder, request.origin)
     if journal.workers.is_chief:
         write_results(run.folder, run, scored)
@@ -162,11 +169,11 @@ def _gathered(job: TrainOptions, origin: StoredRun | None) -> Dataset:
         return gather(job, origin)
     except NotDownloadedError as missing:
         if not job.dry_run:
-            raise
-        log.warning("%s This dry run makes up one picture for each of its classes.", missing)
-        return Dataset.from_records(
-            Record("", str(i)) for i in range(missing.benchmark.num_classes)
-        )
+            raise UserError(f"{missing} --dry_run says how long the job would take.") from None
+        log.warning("%s This dry run makes up its pictures.", missing)
+        classes, pictures = missing.benchmark.num_classes, missing.benchmark.num_pictures
+        one_each = Dataset.from_records(Record("", str(i)) for i in range(classes))
+        return one_each.take(np.arange(pictures) % classes)
 
 
 def _trainable(dataset: Dataset, job: TrainOptions) -> Dataset:

@@ -13,6 +13,7 @@ import tensorflow as tf
 from bcn_keras.console import log, progress
 from bcn_keras.errors import UserError
 from bcn_keras.training.journal import Journal
+from bcn_keras.training.memory import in_more_passes, within_main_memory
 from bcn_keras.training.step import Stage, make_step
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -23,13 +24,13 @@ def run_stage(stage: Stage, journal: Journal, validate: Callable[[], dict[str, f
     done = journal.enter(stage.spec.NUMBER, stage.state)
     if done == stage.steps:
         return
-    step, batches = make_step(stage), stage.batches(done)
+    step = _Stepper(within_main_memory(stage), done)
     per_epoch, saved_at = stage.sampler.steps_per_epoch, time.monotonic()
     bar = progress(stage.spec.NAME.capitalize(), stage.steps, "steps", initial=done, delay=0)
 
     with bar, _deferred_stop() as stop:
         while done < stage.steps:
-            loss, accuracy, votes = step(batches, tf.constant(float(stop.is_set()))).numpy()
+            loss, accuracy, votes = step(done, stop.is_set())
             done += 1
             if not math.isfinite(loss):
                 raise DivergedError(stage, done)
@@ -55,6 +56,27 @@ def run_stage(stage: Stage, journal: Journal, validate: Callable[[], dict[str, f
                 raise KeyboardInterrupt
     if stop.is_set():
         raise KeyboardInterrupt
+
+
+class _Stepper:
+    """Takes a stage's steps. One that fills the device's memory is taken again in more passes."""
+
+    def __init__(self, stage: Stage, done: int) -> None:
+        self.stage, self._step, self._batches = stage, make_step(stage), stage.batches(done)
+
+    def __call__(self, done: int, wants_to_stop: bool) -> np.ndarray:
+        """The loss, the accuracy, and the workers' votes to stop."""
+        iterations = self.stage.optimizer.iterations
+        before = iterations.numpy()
+        while True:
+            try:
+                return self._step(self._batches, tf.constant(float(wants_to_stop))).numpy()
+            except tf.errors.ResourceExhaustedError:
+                if not self.stage.stream.workers.is_alone:  # The others wait inside the step.
+                    raise
+            iterations.assign(before)
+            self.stage = in_more_passes(self.stage)
+            self._step, self._batches = make_step(self.stage), self.stage.batches(done)
 
 
 @contextlib.contextmanager

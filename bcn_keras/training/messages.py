@@ -26,6 +26,7 @@ from bcn_keras.workers import device_names
 
 SHARE_OF_PEAK = 0.6  # What a transformer reaches of the speed of one large product.
 SHORTER_NUMBERS = 0.6  # The time that it then takes in half precision or int8.
+UNITS = {"days": 24 * 3600, "hours": 3600, "minutes": 60}
 FRAMINGS = {"crop": "cut to its centre", "stretch": "stretched square", "pad": "padded square"}
 
 
@@ -111,6 +112,13 @@ def tell_sizes(recipe: Recipe, origin: StoredRun | None, num_classes: int) -> No
         log.info("With --head=%s the head weighs %.1f MB.", head, size)
 
 
+def in_words(seconds: float) -> str:
+    for unit, length in UNITS.items():
+        if seconds >= 2 * length:
+            return f"about {seconds / length:,.0f} {unit}"
+    return "under two minutes"
+
+
 def _seeing(recipe: Recipe) -> str:
     features, pictures = recipe.features, recipe.pictures
     names = " and ".join(filter(None, (features.backbone, features.second_backbone)))
@@ -130,10 +138,7 @@ def _cost(precision: str) -> float:
 
 
 def _duration(operations: float) -> str:
-    minutes = operations / (SHARE_OF_PEAK * _operations_per_second()) / 60
-    if minutes < 1.5:
-        return "a minute or less"
-    return f"about {minutes:.0f} minutes" if minutes < 120 else f"about {minutes / 60:.0f} hours"
+    return in_words(operations / (SHARE_OF_PEAK * _operations_per_second()))
 
 
 @functools.cache

@@ -39,7 +39,13 @@ class TrainOptions(Options):
     corrections: str | None = option(
         None, "The CSV file that review.html saves, or several with commas between."
     )
-    dry_run: bool = option(False, "Check the flags, build the model, print the plan, and stop.")
+    model: str | None = option(
+        None, "A .keras file of your own model from pixels to logits, to adopt without training."
+    )
+    dry_run: bool = option(
+        False,
+        "Check the flags, print the plan, time a few steps to say how long it takes, and stop.",
+    )
     dataset: DataOptions = part(DataOptions)
     asked: Recipe = part(Recipe)
     devices: DeviceOptions = part(DeviceOptions)

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 # Up to this many pictures, all are searched on and fitted through their N × N kernel.
 MAX_ROWS = 4000
+# The flags that say what is wanted of a model, however it is trained.
+WISHES = ("goal", "target_precision", "group_thresholds", "seed")
 
 
 class FeatureSpec(Options):

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import math
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +18,7 @@ from bcn_keras.console import showing_progress
 from bcn_keras.dataset.identity import check_pictures
 from bcn_keras.dataset.options import DataOptions
 from bcn_keras.dataset.reading import read_dataset
-from bcn_keras.dataset.splits import Splits
+from bcn_keras.dataset.splits import Splits, for_fitting
 from bcn_keras.dataset.table import Dataset, picture_weights, rows_by_class
 from bcn_keras.files import write_json
 from bcn_keras.inference.calibration import HeldOut
@@ -26,15 +27,17 @@ from bcn_keras.reports.scores import TOP_K, Scored
 from bcn_keras.training.automatic import Request
 from bcn_keras.training.building import Backbones
 from bcn_keras.training.fitting import fit_classifier
-from bcn_keras.training.job import for_fitting, new_record, request_of
-from bcn_keras.training.journal import Journal
+from bcn_keras.training.job import new_record, request_of
+from bcn_keras.training.journal import Journal, Variables
 from bcn_keras.training.loop import DivergedError
 from bcn_keras.training.probe import Fitted
+from bcn_keras.training.stages import HeadStage
 from bcn_keras.workers import Workers
 
 Result = dict[str, Any]
 
 HELD_OUT = 0.2  # Of the training pictures, for each split that the data lacks.
+BACKBONE_SCHEDULE = ("learning_rate", "epochs", "adapter_epochs")
 
 
 class Runs:
@@ -46,6 +49,7 @@ class Runs:
         self.folder, self.workers = folder, workers
         self.divided = functools.cache(lambda data: divided(data, validates, per_class))
         self._frozen = Backbones(workers)
+        self._heads = tempfile.TemporaryDirectory()
 
     def request(self, given: Flags) -> Request:
         return request_of(given, self.workers).with_data(self._to_fit(given))
@@ -89,8 +93,11 @@ class Runs:
         }
 
     def _fit(self, given: Flags) -> tuple[Fitted, Journal]:
-        request, journal = self.request(given), _Unsaved(self.folder, self.workers)
-        recipe = request.recipe()
+        recipe = (request := self.request(given)).recipe()
+        # Runs that differ only in the backbone's schedule go on from one head stage.
+        shared = self._name({k: x for k, x in given.items() if k not in BACKBONE_SCHEDULE})
+        is_shared = recipe.tunes_backbone and "head_learning_rate" in given
+        journal = _Journal(Path(self._heads.name, shared), self.workers, is_shared)
         stays = recipe.features.is_pretrained and not (recipe.tunes_backbone or request.origin)
         backbones = self._frozen if stays else None
         return fit_classifier(request, self._to_fit(given), journal, backbones), journal
@@ -100,10 +107,7 @@ class Runs:
         return dataset.take(dataset.splits != "val")
 
     def _kept(self, split: str, given: Flags, measure: Callable[[], Result]) -> Result:
-        given = {name: value for name, value in given.items() if name != "workdir"}
-        fingerprint = self.divided(DataOptions.of(given)).fingerprint()
-        job = repr((split, sorted((given | {"data": fingerprint}).items())))
-        path = self.folder / f"{hashlib.sha256(job.encode()).hexdigest()[:16]}.json"
+        path = self.folder / f"{self._name(given, split)}.json"
         if not path.exists():
             start = time.perf_counter()
             with showing_progress(False):
@@ -111,14 +115,25 @@ class Runs:
             write_json(path, {"flags": given, **result, "seconds": time.perf_counter() - start})
         return json.loads(path.read_text())
 
+    def _name(self, given: Flags, split: str = "") -> str:
+        """Of a job, wherever its data lies."""
+        flags = given | {"data": self.divided(DataOptions.of(given)).fingerprint()}
+        job = split, sorted(each for each in flags.items() if each[0] != "workdir")
+        return hashlib.sha256(repr(job).encode()).hexdigest()[:16]
 
-class _Unsaved(Journal):
-    """A run is short, and its checkpoint can take longer to write than it does."""
+
+class _Journal(Journal):
+    """It stores the head stage at most. Many a checkpoint takes longer to write than its run."""
 
     savepoints = None
 
-    def save(self, *_: Any) -> None:
-        pass
+    def __init__(self, folder: Path, workers: Workers, keeps_head: bool) -> None:
+        super().__init__(folder if keeps_head else folder / "nothing", workers)
+        self.keeps_head = keeps_head
+
+    def save(self, stage: int, step: int, state: Variables) -> None:
+        if self.keeps_head and stage == HeadStage.NUMBER:
+            super().save(stage, step, state)
 
     def plot(self, *_: Any) -> None:
         pass

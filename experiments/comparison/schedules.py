@@ -13,7 +13,8 @@ from experiments.comparison.runs import Runs
 
 RATE_FACTOR, MOST_RATE_STEPS = 3, 6
 MOST_DOUBLINGS = 4
-LEAST_GAIN = 0.01  # Of the validation error. Another rate, or twice the epochs, must gain this.
+# The share of the validation error that another rate must gain, and that twice the epochs must.
+RATE_GAIN, EPOCHS_GAIN = 0.01, 0.03
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +55,8 @@ def tuned_schedules(given: Flags, runs: Runs) -> list[Schedule]:
         schedules.append(tuned(start, {"epochs": 0, "adapter_rank": 0}))
     if stage := recipe.adapters or recipe.full_stage:
         start = Schedule("learning_rate", stage.learning_rate, stage.EPOCHS, stage.num_epochs)
-        schedules.append(tuned(start, schedules[0].flags if schedules else {}))
+        head_flags = schedules[0].flags if schedules else {}
+        schedules.append(tuned(start, head_flags | {"seed": recipe.seed}))
     return schedules
 
 
@@ -78,11 +80,11 @@ def converged(schedule: Schedule, error_of: Callable[[Schedule], float]) -> Sche
     """Doubles the epochs for as long as that gains."""
     for _ in range(MOST_DOUBLINGS):
         longer = schedule.scaled(doublings=1)
-        if not _gains(error_of(longer), error_of(schedule)):
+        if not _gains(error_of(longer), error_of(schedule), EPOCHS_GAIN):
             return dataclasses.replace(schedule, has_converged=True)
         schedule = longer
     return schedule
 
 
-def _gains(error: float, before: float) -> bool:
-    return error < (1 - LEAST_GAIN) * before
+def _gains(error: float, before: float, share: float = RATE_GAIN) -> bool:
+    return error < (1 - share) * before

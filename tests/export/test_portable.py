@@ -12,8 +12,10 @@ import scipy.special
 from ai_edge_litert.interpreter import Interpreter
 
 import bcn_keras
+from bcn_keras.batches import stacked
 from bcn_keras.dataset.pictures import read_pixels
 from bcn_keras.export import portable
+from bcn_keras.images.framing import contrast
 from bcn_keras.inference.record import RunRecord
 from bcn_keras.inference.run import StoredRun
 from bcn_keras.models.backbones import describe, join
@@ -111,14 +113,41 @@ def test_one_that_loses_accuracy_is_kept_only_by_force(finished_run, tmp_path, m
     def ruined(_, path, int8):
         path.write_bytes(b"ruined")
 
-    onnx = portable.FORMATS["onnx"]._replace(write=ruined, open=lambda _: lambda x: normal(1, 3))
+    verdicts = {"scores": normal(1, 3), "unsure": [True], "novel": [False]}
+    onnx = portable.FORMATS["onnx"]._replace(write=ruined, open=lambda _: lambda x: verdicts)
     monkeypatch.setitem(portable.FORMATS, "onnx", onnx)
     run = bcn_keras.open_run(finished_run)
-    with pytest.raises(bcn_keras.UserError, match=r"loses \d\d\.\d\d points.*--force"):
+    with pytest.raises(bcn_keras.UserError, match=r"\d\d\.\d\d points less.*--force"):
         run.export(tmp_path, format="onnx", int8=True)
     assert not list(tmp_path.iterdir())
     run.export(tmp_path, format="onnx", int8=True, force=True)
     assert (tmp_path / "model.onnx").read_bytes() == b"ruined"
+
+
+@pytest.mark.parametrize(
+    ("output", "spoil", "message"),
+    [
+        ("scores", np.sqrt, "scores off by"),
+        ("unsure", np.logical_not, "another `unsure`"),
+        ("novel", np.zeros_like, "another `novel`"),
+    ],
+)
+def test_the_right_labels_are_not_enough(
+    finished_run, output, spoil, message, tmp_path, monkeypatch
+):
+    run = bcn_keras.open_run(finished_run)
+
+    def answer(pixels):
+        outputs = stacked(list(run.engine(pixels))) | {"contrast": contrast(pixels)}
+        verdicts = run.decision.verdicts(run.decision.evidence(outputs))
+        return verdicts | {output: spoil(verdicts[output])}
+
+    onnx = portable.FORMATS["onnx"]._replace(
+        write=lambda _, x, __: x.touch(), open=lambda _: answer
+    )
+    monkeypatch.setitem(portable.FORMATS, "onnx", onnx)
+    with pytest.raises(bcn_keras.UserError, match=rf"since it has {message}[^,]*\. Give --force"):
+        run.export(tmp_path, format="onnx")
 
 
 def test_int8_needs_pictures_and_no_other_file_is_replaced(finished_run, photos, tmp_path):

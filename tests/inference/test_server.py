@@ -2,65 +2,71 @@
 
 import asyncio
 import base64
+import gzip
+import io
 import json
-import re
-import shutil
+import os
 import socket
+import sys
 import threading
+import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
 from google.protobuf import json_format
+from PIL import ExifTags, Image
+from starlette.responses import Response
 from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2
 
 import bcn_keras
-from bcn_keras.inference.server import limits
-from bcn_keras.inference.server.batching import Batcher, BusyError
-from tests.browsing import fits, select, texts, until
-from tests.helpers import finish, read_json, start_python
+from bcn_keras.inference.server import limits, pictures
+from bcn_keras.inference.server.admission import Admission
+from bcn_keras.inference.server.batching import Batcher
+from bcn_keras.inference.server.helper import Helper, OverwhelmedError
+from tests.inference.serving import serving
 
 MODEL = "/v1/models/photos"
-NAMES = ["<img src=x onerror=alert(1)>", "green", "red " + "w" * 90]
-HAND_OVER = """
-const files = new DataTransfer(), [kind, bytes] = arguments;
-files.items.add(new File([new Uint8Array(bytes)], "<b>given.jpg"));
-dispatchEvent(kind == "drop" ? new DragEvent(kind, {dataTransfer: files})
-    : new ClipboardEvent(kind, {clipboardData: files}));
-"""
+GZIP = {"Content-Encoding": "gzip"}
 
 
 def b64(contents):
     return {"b64": base64.b64encode(contents).decode()}
 
 
-def test_it_stands_in_for_tf_serving_has_a_page_and_ends_cleanly(
-    finished_run, photos, tmp_path, browser
-):
+def encoded(picture, kind, **options):
+    picture.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def test_it_stands_in_for_tf_serving_and_ends_cleanly(finished_run, photos, tmp_path):
     """One test, since a server takes seconds to start."""
-    folder = shutil.copytree(finished_run, tmp_path / "photos")
-    record = read_json(folder / "run.json") | {"class_names": NAMES}
-    (folder / "run.json").write_text(json.dumps(record))
-    process = start_python("-m", "bcn_keras.serve", f"--workdir={folder}", "--port=0")
-    files, run = sorted(photos.glob("test/*/0.jpg")), bcn_keras.open_run(folder)
-    try:
+    files = sorted(photos.glob("test/*/0.jpg"))
+    with (
+        serving(finished_run, tmp_path / "photos") as (root, process),
+        httpx.Client(base_url=root, trust_env=False, timeout=60) as client,
+    ):
+        run = bcn_keras.open_run(tmp_path / "photos")
         exported = tf.saved_model.load(run.export()).signatures
-        root = re.search(r"http://127\.0\.0\.1:\d+", process.stdout.readline())[0]
-        with httpx.Client(base_url=root, trust_env=False, timeout=60) as client:
-            check_descriptions(client, exported)
-            check_answers(client, exported, files)
-            check_uploads(client, run, files)
-            check_refusals(client, files[0])
-        check_page(browser, root, files)
+        check_descriptions(client, exported)
+        check_refusals(client, files[0])
+        check_strangers(client)
+        check_large_pictures(client)
+        check_views(client)
+        check_answers(client, exported, files)
+        check_uploads(client, run, files)
         with pytest.raises(bcn_keras.UserError, match=r"--port=\d+: address already in use"):
             run.serve(port=client.base_url.port)
-    finally:
-        process.terminate()
-    assert finish(process).stderr == ""
+        server = psutil.Process(process.pid)
+        [helper] = server.children()
+        if sys.platform == "linux":
+            assert not [each for each in server.memory_maps() if "tensorflow" in each.path]
+    assert not helper.is_running()
 
 
 def check_descriptions(client, exported):
@@ -104,7 +110,11 @@ def check_answers(client, exported, files):
     columns = ask(signature_name="serving_pixels", inputs=pixels.tolist())["outputs"]
     assert columns["novel"] == columns["unsure"] == [True, True]
     assert_same(columns, exported["serving_pixels"](pixels=pixels))
-    assert ask(instances=[]) == {"predictions": []}
+    assert ask(inputs=[])["outputs"]["labels"] == []
+
+    many = gzip.compress(json.dumps({"instances": values * 25}).encode())
+    rows = client.post(f"{MODEL}:predict", content=many, headers=GZIP).json()["predictions"]
+    assert [row["valid"] for row in rows] == [True, False] * 50
 
 
 def check_uploads(client, run, files):
@@ -120,17 +130,18 @@ def check_uploads(client, run, files):
 
 
 def check_refusals(client, file):
-    predict, pixels = f"{MODEL}:predict", {"signature_name": "serving_pixels"}
+    predict, too_much = f"{MODEL}:predict", limits.MAX_BODY_MB * 2**20 + 1
+    zipped = gzip.compress(b'{"inputs": []}')
     for status, response in [
         (404, client.get("/v1/models/other")),
         (404, client.post(f"{MODEL}/versions/2:predict", json={"instances": []})),
         (404, client.get("/run.json")),
         (400, client.post(predict, content=b"{")),
-        (400, client.post(predict, json={"instances": [], "inputs": []})),
-        (400, client.post(predict, json={"instances": [{"url": "a.jpg"}]})),
-        (400, client.post(predict, json={"instances": [], "signature_name": "other"})),
-        (400, client.post(predict, json=pixels | {"inputs": [[[[0, 0, 256]]]]})),
-        (400, client.post(predict, json=pixels | {"inputs": [[[[0, 0, 0]], []]]})),
+        (400, client.post(predict, json={"instances": []})),
+        (400, client.post(predict, content=b'{"inputs": []}', headers=GZIP)),
+        (400, client.post(predict, content=zipped[:-4], headers=GZIP)),
+        (400, client.post(predict, content=zipped + b"more", headers=GZIP)),
+        (413, client.post(predict, content=gzip.compress(bytes(too_much), 1), headers=GZIP)),
         (400, client.post("/predict", data={"path": str(file)})),
         (400, client.post("/explain", files={"a": b"text"})),
         (413, client.post(predict, json={"instances": [""] * (limits.MAX_PICTURES + 1)})),
@@ -140,28 +151,56 @@ def check_refusals(client, file):
 
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with pytest.raises(urllib.error.HTTPError, match="413"):  # It reads only once it has sent all.
-        direct.open(f"{client.base_url}{predict}", bytes(limits.MAX_BODY_MB * 2**20 + 1))
+        direct.open(f"{client.base_url}{predict}", bytes(too_much))
     with socket.create_connection((client.base_url.host, client.base_url.port), 4) as connection:
-        connection.sendall(b"POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 999999999\r\n\r\n")
+        connection.sendall(b"POST / HTTP/1.1\r\nHost: [::1]\r\nContent-Length: 999999999\r\n\r\n")
         assert b" 413 " in connection.recv(99)
 
 
-def check_page(browser, root, files):
-    browser.get(root)
-    select(browser, "#files")[0].send_keys(str(files[0]))
-    browser.execute_script(HAND_OVER, "drop", list(files[2].read_bytes()))
-    browser.execute_script(HAND_OVER, "paste", list(b"text"))
-    until(browser, lambda: texts(browser, ".where").count("Where the model looked") == 2)
-    until(browser, lambda: texts(browser, ".verdict")[0] == "No answer: not a picture")
-    assert texts(browser, "li:first-child span") == [NAMES[2], NAMES[0]]
-    assert texts(browser, ".name") == ["<b>given.jpg", "<b>given.jpg", "0.jpg"]
-    assert until(browser, lambda: select(browser, ".heat")[1].get_property("naturalWidth")) == 32
-    assert select(browser, "#camera")[0].get_attribute("capture") == "environment"
-    assert fits(browser, 360)
-    assert fits(browser, 1280)
+def check_strangers(client):
+    root = str(client.base_url).rstrip("/")
+    for status, headers in [
+        (403, {"Host": "photos.example"}),
+        (403, {"Host": "localhost.example", "Origin": "http://localhost.example"}),
+        (403, {"Origin": "http://photos.example"}),
+        (403, {"Origin": "http://127.0.0.1:1"}),
+        (403, {"Origin": "null"}),
+        (200, {"Origin": root}),
+        (200, {"Host": "LOCALHOST:1", "Origin": "http://localhost:1"}),
+        (200, {"Host": "[::1]:8501"}),
+    ]:
+        assert client.get(MODEL, headers=headers).status_code == status, headers
+        sent = client.post(f"{MODEL}:predict", json={"instances": [""]}, headers=headers)
+        assert sent.status_code == status, headers
 
 
-def test_requests_that_wait_share_a_batch_and_a_full_queue_refuses_at_once():
+def check_large_pictures(client):
+    def notes(*contents):
+        rows = client.post("/predict", files=[("a", each) for each in contents]).json()
+        return [(row["valid"], row["note"]) for row in rows["predictions"]]
+
+    wide = Image.new("1", (16_000, 4000))
+    assert notes(encoded(wide, "PNG"), encoded(wide, "JPEG")) == [
+        (False, "over the server's limit of 52 megapixels"),
+        (True, pictures.SHRUNK),
+    ]
+    assert client.post("/view", files={"a": encoded(wide, "PNG")}).status_code == 400
+
+
+def check_views(client):
+    """Stored on its side, with blue at what is shown as the top."""
+    picture, exif = Image.new("RGB", (90, 30), "white"), Image.Exif()
+    picture.paste("blue", (0, 0, 15, 30))
+    exif[ExifTags.Base.Orientation] = 6
+    for kind in ("WEBP", "TIFF"):
+        reply = client.post("/view", files={"a": encoded(picture, kind, exif=exif)})
+        view = Image.open(io.BytesIO(reply.content))
+        assert view.size == (160, 480)
+        above, seen, below = (view.getpixel((80, y)) for y in (20, 240, 400))
+        np.testing.assert_allclose([above, seen, below], [(0, 0, 85), [255] * 3, [85] * 3], atol=9)
+
+
+def test_requests_that_wait_share_a_batch():
     batches, go_on = [], threading.Event()
 
     def work(pictures):
@@ -170,19 +209,53 @@ def test_requests_that_wait_share_a_batch_and_a_full_queue_refuses_at_once():
         return [picture.upper() for picture in pictures] if "!" not in pictures else 1 / 0
 
     async def clients():
-        batcher = Batcher(work, limit=4)
+        batcher = Batcher(work, size=3)
         first = asyncio.ensure_future(batcher(["a"]))
         while not batches:
             await asyncio.sleep(0.001)
-        others = [asyncio.ensure_future(batcher(each)) for each in (["b", "c"], ["d"])]
+        others = [asyncio.ensure_future(batcher(each)) for each in (["b", "c"], ["d", "e"])]
         await asyncio.sleep(0)
-        with pytest.raises(BusyError):
-            await batcher(["e"])
         go_on.set()
         answers = await asyncio.gather(first, *others)
         with pytest.raises(ZeroDivisionError):
             await batcher(["!"])
-        return [*answers, await batcher(list("wxyz"))]
+        return [*answers, await batcher(["z"])]
 
-    assert asyncio.run(clients()) == [["A"], ["B", "C"], ["D"], list("WXYZ")]
-    assert batches[:2] == [["a"], ["b", "c", "d"]]
+    assert asyncio.run(clients()) == [["A"], ["B", "C"], ["D", "E"], ["Z"]]
+    assert batches[:3] == [["a"], ["b", "c", "d"], ["e"]]
+
+
+def test_a_helper_outlives_too_much_memory_a_crash_and_a_stall():
+    with Helper(seconds=30, megabytes=50) as helper:
+        assert helper(len, "ab") == 2
+        with pytest.raises(ZeroDivisionError):
+            helper(divmod, 1, 0)
+        for call in [(os._exit, 1), *[(bytearray, 2**26)] * (sys.platform == "linux")]:
+            with pytest.raises(OverwhelmedError):
+                helper(*call)
+            assert len(helper(bytearray, 2**20)) == 2**20
+        helper.seconds = 0.1
+        with pytest.raises(OverwhelmedError):
+            helper(time.sleep, 30)
+
+
+def test_open_requests_share_one_allowance(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_HELD_MB", 1)
+
+    async def statuses():
+        go_on = asyncio.Event()
+
+        async def app(scope, receive, send):
+            await go_on.wait()
+            await Response()(scope, receive, send)
+
+        transport = httpx.ASGITransport(Admission(app, None))
+        async with httpx.AsyncClient(transport=transport, base_url="http://any.name") as client:
+            first = asyncio.ensure_future(client.post("/", content=bytes(500_000)))
+            await asyncio.sleep(0.05)
+            zipped = {"content": gzip.compress(bytes(500_000)), "headers": GZIP}
+            refused = await client.post("/", **zipped)
+            go_on.set()
+            return [x.status_code for x in (await first, refused, await client.post("/", **zipped))]
+
+    assert asyncio.run(statuses()) == [200, 429, 200]

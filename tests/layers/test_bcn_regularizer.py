@@ -1,3 +1,5 @@
+from collections import Counter
+
 import keras
 import numpy as np
 import pytest
@@ -91,3 +93,39 @@ def test_fit_counts_it_and_evaluate_does_not():
     assert trained - model.evaluate(logits, labels, verbose=0) == pytest.approx(
         literal(logits, A), rel=1e-4
     )
+
+
+def test_counts_can_be_a_dict_or_a_counter():
+    assert BCNRegularizer({1: 9, 0: 5}).class_counts == [5, 9]
+    assert BCNRegularizer(Counter(np.array([2, 0, 2]))).class_counts == [1, 0, 2]
+    with pytest.raises(ValueError, match=r"classes' numbers.*'wren'"):
+        BCNRegularizer(Counter(["wren"]))
+
+
+@pytest.mark.parametrize(
+    "squash",
+    [
+        lambda x: keras.layers.Dense(3, activation="softmax")(x),
+        lambda x: keras.layers.Softmax()(x),
+        lambda x: keras.layers.Dropout(0.1)(keras.layers.Activation("softmax")(x)),
+        lambda x: keras.ops.softmax(x),
+        lambda x: keras.Sequential([keras.Input((3,)), keras.layers.Softmax()])(x),
+    ],
+)
+def test_after_a_softmax_it_is_refused_when_the_model_is_built(squash):
+    probabilities = squash(keras.Input((3,)))
+    with pytest.raises(ValueError, match="follows a softmax"):
+        BCNRegularizer()(probabilities)
+    BCNRegularizer()(keras.layers.Dense(3)(probabilities))
+    BCNRegularizer.from_config(BCNRegularizer().get_config())(probabilities)  # A stored one opens.
+
+
+def test_so_it_is_in_a_sequential_model():
+    with pytest.raises(ValueError, match="follows a softmax"):
+        keras.Sequential([keras.Input((3,)), keras.layers.Softmax(), BCNRegularizer()])
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Only there is it marked.")
+def test_without_a_graph_it_is_refused_at_the_first_step():
+    with pytest.raises(ValueError, match="follows a softmax"):
+        BCNRegularizer()(keras.activations.softmax(normal(2, 3)), training=True)

@@ -37,7 +37,7 @@ class Benchmark:
     Attributes:
         name: What people call it.
         folder: The folder under `data/` where the recipes look for it.
-        num_classes: For a dry run before it is downloaded.
+        num_classes: For a dry run before it is downloaded, as are its training `num_pictures`.
         download: What to fetch, and from where.
         markers: Glob patterns of files, any of which marks its root.
         records: Lists the pictures under that root.
@@ -49,6 +49,7 @@ class Benchmark:
     name: str
     folder: str
     num_classes: int
+    num_pictures: int
     download: str
     markers: tuple[str, ...]
     records: Callable[[Path, DataOptions], list[Record]]
@@ -200,6 +201,7 @@ BENCHMARKS = (
         name="FGVC-Aircraft",
         folder="aircraft",
         num_classes=100,
+        num_pictures=6667,
         download="the files of fgvc-aircraft-2013b.tar.gz from "
         "https://www.robots.ox.ac.uk/~vgg/data/fgvc-aircraft",
         markers=("data/images_variant_*.txt", "images_variant_*.txt"),
@@ -209,6 +211,7 @@ BENCHMARKS = (
         name="Stanford Cars",
         folder="cars",
         num_classes=196,
+        num_pictures=8144,
         download=f"cars_train.tgz, cars_test.tgz, car_devkit.tgz and {CARS_TEST_LABELS} from a "
         "mirror of Stanford Cars (its own site is gone)",
         markers=("devkit/cars_meta.mat",),
@@ -218,6 +221,7 @@ BENCHMARKS = (
         name="CUB-200-2011",
         folder="cub200",
         num_classes=200,
+        num_pictures=5994,
         download="the files of CUB_200_2011.tgz from "
         "https://www.vision.caltech.edu/datasets/cub_200_2011",
         markers=("image_class_labels.txt",),
@@ -227,6 +231,7 @@ BENCHMARKS = (
         name="DTD",
         folder="dtd",
         num_classes=47,
+        num_pictures=1880,
         download="the files of dtd-r1.0.1.tar.gz from https://www.robots.ox.ac.uk/~vgg/data/dtd",
         markers=("labels/train1.txt",),
         records=_dtd,
@@ -236,6 +241,7 @@ BENCHMARKS = (
         name="iNaturalist 2018",
         folder="inat2018",
         num_classes=8142,
+        num_pictures=437_513,
         download="train_val2018.tar.gz (120 GB), train2018.json.tar.gz, val2018.json.tar.gz and "
         "categories.json.tar.gz from https://github.com/visipedia/inat_comp/tree/master/2018",
         markers=("train2018.json", "val2018.json", "iNaturalist18_*.txt"),
@@ -245,6 +251,7 @@ BENCHMARKS = (
         name="Places365",
         folder="places365",
         num_classes=365,
+        num_pictures=1_803_460,
         download="filelist_places365-standard.tar, train_256_places365standard.tar and val_256.tar "
         "from http://places2.csail.mit.edu",
         markers=tuple(listing for listing, _ in PLACES_PARTS.values()),
@@ -255,6 +262,7 @@ BENCHMARKS = (
         name="Tiny ImageNet",
         folder="tiny-imagenet-200",
         num_classes=200,
+        num_pictures=100_000,
         download="the files of tiny-imagenet-200.zip from http://cs231n.stanford.edu",
         markers=("val/val_annotations.txt",),
         records=_tiny_imagenet,

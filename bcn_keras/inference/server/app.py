@@ -1,14 +1,16 @@
 """The `serve` command's job: the routes, and the socket that they listen on."""
 
+import asyncio
 import contextlib
 import socket
 import urllib.parse
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
 import jinja2
+import numpy as np
 import uvicorn
-from PIL import Image
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import UploadFile
@@ -19,34 +21,47 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from bcn_keras.console import log
-from bcn_keras.dataset.pictures import Picture
 from bcn_keras.errors import UserError, first_line
 from bcn_keras.files import printable
+from bcn_keras.images.decoding import UnreadableError
 from bcn_keras.inference.decision import Prediction
 from bcn_keras.inference.options import ServeOptions
 from bcn_keras.inference.run import StoredRun
-from bcn_keras.inference.server import limits, protocol
-from bcn_keras.inference.server.batching import Batcher, BusyError
+from bcn_keras.inference.server import limits, pictures, questions, replies
+from bcn_keras.inference.server.admission import BUSY, Admission, is_local, refusal
+from bcn_keras.inference.server.batching import Batcher
+from bcn_keras.inference.server.helper import Helper, OverwhelmedError
+from bcn_keras.inference.server.pictures import Sent
+
+Result = TypeVar("Result")
+# From a run's folder and its model's input to a JPEG. It is called in another process.
+HeatMap = Callable[[Path, np.ndarray], bytes]
 
 GRACE_SECONDS = 30  # For the open requests, once it is told to stop.
+BATCH = 64
+TURN = 16  # The pictures of a long request after which the others get theirs in.
+OFFLINE = "default-src 'unsafe-inline' blob: data:; connect-src 'self'; frame-ancestors 'none'"
 
-MAX_HEAT_MAPS = 8  # That may wait. Each takes seconds.
-OFFLINE = "default-src 'unsafe-inline' blob: data:; connect-src 'self'"
 
-
-def serve(run: StoredRun, options: ServeOptions, heat_map: Callable[[Picture], bytes]) -> None:
+def serve(run: StoredRun, options: ServeOptions, heat_map: HeatMap) -> None:
     server = Server(run, options.top_k, heat_map)
-    config = uvicorn.Config(
-        server.app(),
-        lifespan="off",
-        ws="none",
-        log_level="error",
-        timeout_graceful_shutdown=GRACE_SECONDS,
-    )
-    with _listening(options) as listener, contextlib.suppress(KeyboardInterrupt):
-        list(run.outputs([Image.new("RGB", (1, 1))]))  # So that the first client need not wait.
+    with (
+        _listening(options) as listener,
+        server.reader,
+        server.painter,
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        server.warm_up()
+        address, port, *_ = listener.getsockname()
+        config = uvicorn.Config(
+            server.app(options.host.lower() if is_local(address) else None),
+            lifespan="off",
+            ws="none",
+            log_level="error",
+            timeout_graceful_shutdown=GRACE_SECONDS,
+        )
         host = f"[{options.host}]" if ":" in options.host else options.host
-        root = f"http://{host}:{listener.getsockname()[1]}"
+        root = f"http://{host}:{port}"
         model = f"{root}/v1/models/{urllib.parse.quote(server.name)}"
         log.info("Try the model at %s/ or send pictures to %s:predict", root, model)
         uvicorn.Server(config).run([listener])
@@ -67,19 +82,33 @@ def _listening(options: ServeOptions) -> socket.socket:
 
 
 class Server:
-    """`heat_map` gives a picture's as a JPEG, or nothing for a picture that cannot be read."""
+    """It loads no TensorFlow where ONNX Runtime can answer, and reads nothing itself.
 
-    def __init__(self, run: StoredRun, top_k: int, heat_map: Callable[[Picture], bytes]) -> None:
+    Attributes:
+        reader: Parses and decodes whatever is sent, within a fixed memory.
+        painter: Draws the heat maps, which need TensorFlow.
+    """
+
+    def __init__(self, run: StoredRun, top_k: int, heat_map: HeatMap) -> None:
         self.run, self.name = run, printable(run.folder.resolve().name)
-        self.top_k = min(top_k, len(run.class_names))
-        self.flags = protocol.flag_outputs(run.record.knows_novel)
-        self.answers = Batcher(self._answers, limits.MAX_QUEUE)
-        self.heat_maps = Batcher(lambda pictures: list(map(heat_map, pictures)), MAX_HEAT_MAPS)
+        self.top_k, self.heat_map = min(top_k, len(run.class_names)), heat_map
+        self.flags = replies.flag_outputs(run.record.knows_novel)
+        self.reader, self.painter = Helper(limits.READING_SECONDS, limits.READING_MB), Helper()
+        self._batcher = Batcher(self._answer_batch, BATCH)
+        self._heat_maps = asyncio.Semaphore(limits.MAX_HEAT_MAPS)
 
-    def app(self) -> Starlette:
+    def warm_up(self) -> None:
+        """So that the first client need not wait."""
+        if self.run.awaits_conversion():
+            with Helper() as converter, contextlib.suppress(OverwhelmedError):
+                converter(_convert, self.run.folder)
+        self._answer_batch([np.zeros((1, 1, 3), np.uint8)])
+
+    def app(self, local_name: str | None) -> Starlette:
         routes = [
             Route("/", self.page),
             Route("/predict", self.upload, methods=["POST"]),
+            Route("/view", self.view, methods=["POST"]),
             Route("/explain", self.explain, methods=["POST"]),
         ]
         for model in ("/v1/models/{name}/versions/{version}", "/v1/models/{name}"):
@@ -89,76 +118,109 @@ class Server:
                 Route(model, self.status),
             ]
         handlers: dict[Any, Any] = {
-            HTTPException: lambda _, error: limits.refusal(error.status_code, error.detail),
-            protocol.MalformedError: lambda _, error: limits.refusal(400, printable(str(error))),
-            BusyError: lambda *_: limits.refusal(429, limits.BUSY),
-            Exception: lambda _, error: limits.refusal(500, first_line(error)),
+            HTTPException: lambda _, error: refusal(error.status_code, error.detail),
+            questions.MalformedError: lambda _, error: refusal(400, printable(str(error))),
+            questions.TooManyError: lambda *_: refusal(413, questions.TOO_MANY),
+            UnreadableError: lambda _, error: refusal(400, f"It cannot be read: {error}."),
+            Exception: lambda _, error: refusal(500, first_line(error)),
         }
-        middleware = [Middleware(limits.BoundedBodies)]
+        middleware = [Middleware(Admission, local_name)]
         return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
 
     async def page(self, _: Request) -> Response:
         pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
-        page = pages.get_template("page.html").render(name=self.name, classes=self.run.class_names)
+        page = pages.get_template("page.html").render(
+            name=self.name, classes=self.run.class_names, max_megabytes=limits.MAX_BODY_MB
+        )
         return HTMLResponse(printable(page), headers={"Content-Security-Policy": OFFLINE})
 
     async def status(self, request: Request) -> Response:
         self._require_own(request)
-        return JSONResponse(protocol.STATUS)
+        return JSONResponse(replies.STATUS)
 
     async def metadata(self, request: Request) -> Response:
         self._require_own(request)
-        return JSONResponse(protocol.metadata(self.name, self.top_k, self.flags))
+        return JSONResponse(replies.metadata(self.name, self.top_k, self.flags))
 
     async def predict(self, request: Request) -> Response:
         self._require_own(request)
         if request.headers.get("content-type", "").startswith("multipart/"):
             return await self.upload(request)
-        question = await run_in_threadpool(protocol.parse, await request.body())
-        answers = await self.answers(_few_enough(question.pictures))
-        return JSONResponse(protocol.reply(answers, question.in_rows, self.top_k, self.flags))
+        question = await self._question(request)
+        answers = await self._answers(question.pictures, request)
+        return JSONResponse(replies.reply(answers, question.in_rows, self.top_k, self.flags))
 
     async def upload(self, request: Request) -> Response:
-        names, pictures = await _uploaded(request)
+        names, files = await _uploaded(request)
         rows = [
             {
-                **protocol.row(answer, self.top_k, self.flags),
+                **replies.row(answer, self.top_k, self.flags),
                 "file": name,
                 "error": answer.error,
                 "parent": answer.parent and printable(answer.parent),
                 "parent_score": answer.parent_score,
             }
-            for name, answer in zip(names, await self.answers(pictures), strict=True)
+            for name, answer in zip(names, await self._answers(files, request), strict=True)
         ]
         return JSONResponse({"predictions": rows})
 
-    async def explain(self, request: Request) -> Response:
-        _, pictures = await _uploaded(request)
-        [jpeg] = await self.heat_maps(pictures[:1])
-        if not jpeg:
-            raise HTTPException(400, "The picture cannot be read.")
+    async def view(self, request: Request) -> Response:
+        _, (file, *_) = await _uploaded(request)
+        jpeg = await run_in_threadpool(self._read, pictures.view, file)
         return Response(jpeg, media_type="image/jpeg")
 
-    def _answers(self, pictures: list[Picture]) -> list[Prediction]:
-        return list(self.run.answers([[each] for each in pictures], self.top_k, doing=None))
+    async def explain(self, request: Request) -> Response:
+        if self._heat_maps.locked():
+            raise HTTPException(429, BUSY)
+        async with self._heat_maps:
+            _, (file, *_) = await _uploaded(request)
+            pixels, _ = await run_in_threadpool(self._read, pictures.model_input, file)
+            jpeg = await run_in_threadpool(self.painter, self.heat_map, self.run.folder, pixels)
+        return Response(jpeg, media_type="image/jpeg")
+
+    async def _question(self, request: Request) -> questions.Question:
+        body = bytearray()  # `request.body()` would keep it until the reply.
+        async for part in request.stream():
+            body += part
+        try:
+            return await run_in_threadpool(self.reader, questions.parse, body)
+        except OverwhelmedError:
+            raise HTTPException(413, "The request needs too much memory to read.") from None
+
+    async def _answers(self, sent: Sequence[Sent], request: Request) -> list[Prediction]:
+        answers: list[Prediction] = []
+        for start in range(0, len(sent), TURN):
+            if await request.is_disconnected():
+                raise HTTPException(400, "The client has gone.")
+            answers += await self._batcher(sent[start : start + TURN])
+        return answers
+
+    def _answer_batch(self, batch: list[Sent]) -> list[Prediction]:
+        def read(sent: Any) -> tuple[np.ndarray, str]:
+            return self._read(pictures.model_input, sent)
+
+        return list(self.run.answers([[x] for x in batch], self.top_k, doing=None, read=read))
+
+    def _read(self, make: Callable[..., Result], sent: Sent) -> Result:
+        try:
+            return self.reader(make, sent, self.run.pictures)
+        except OverwhelmedError:
+            raise UnreadableError(pictures.TOO_LARGE) from None
 
     def _require_own(self, request: Request) -> None:
         name, version = request.path_params["name"], request.path_params.get("version")
-        if name != self.name or version not in (None, protocol.VERSION):
+        if name != self.name or version not in (None, replies.VERSION):
             asked = f"Specific({name}, {version})" if version else f"Latest({name})"
             raise HTTPException(404, f"Servable not found for request: {asked}")
 
 
-async def _uploaded(request: Request) -> tuple[list[str], list[Picture]]:
+def _convert(folder: Path) -> None:
+    StoredRun.open(folder).convert()
+
+
+async def _uploaded(request: Request) -> tuple[list[str], list[bytes]]:
     """The names and contents of the files, under whichever fields."""
-    async with request.form() as form:
-        files = _few_enough([x for _, x in form.multi_items() if isinstance(x, UploadFile)])
-        if not files:
+    async with request.form(max_files=limits.MAX_PICTURES) as form:
+        if not (files := [x for _, x in form.multi_items() if isinstance(x, UploadFile)]):
             raise HTTPException(400, "Send pictures as the files of a multipart form.")
         return [printable(x.filename or "") for x in files], [await x.read() for x in files]
-
-
-def _few_enough(pictures: list[Any]) -> list[Any]:
-    if len(pictures) > limits.MAX_PICTURES:
-        raise HTTPException(413, f"A request may hold {limits.MAX_PICTURES} pictures at most.")
-    return pictures

@@ -14,7 +14,7 @@ from pathlib import Path
 import keras
 
 from bcn_keras.errors import UserError
-from bcn_keras.models.backbones import dinov2, hub, kerascv, resnext, siglip, vit
+from bcn_keras.models.backbones import dinov2, hub, kerascv, resnext, saved, siglip, vit
 from bcn_keras.models.backbones.presets import PRESETS
 from bcn_keras.models.backbones.spec import BackboneSpec, Config
 from bcn_keras.models.backbones.weights import Weights
@@ -97,7 +97,7 @@ def require_size(spec: BackboneSpec, side: int) -> None:
 def build_backbone(spec: BackboneSpec, image_size: int, mirror: bool = False) -> keras.Model:
     require_size(spec, image_size)
     with spec.weights.loading():
-        trunk = spec.build_trunk(spec, image_size)
+        trunk = _trunk(spec, image_size)
         rescaling = spec.read_rescaling()
     pixels = keras.Input((image_size, image_size, 3), name="pixels")
     normalized = keras.layers.Rescaling(*rescaling, name="normalize")(pixels)
@@ -106,6 +106,14 @@ def build_backbone(spec: BackboneSpec, image_size: int, mirror: bool = False) ->
         raise UserError(f"--image_size={image_size} is too small for this backbone.")
     features["mean"] = keras.layers.GlobalAveragePooling2D(name="mean")(features["map"])
     return keras.Model(pixels, features, name="backbone")
+
+
+def _trunk(spec: BackboneSpec, image_size: int) -> keras.Model:
+    if not saved.holds_trunk(spec.weights):
+        return spec.build_trunk(spec, image_size)
+    empty = dataclasses.replace(spec, weights=dataclasses.replace(spec.weights, is_random=True))
+    saved.fill_trunk(trunk := spec.build_trunk(empty, image_size), spec.weights)
+    return trunk
 
 
 def _both_ways(trunk: keras.Model, pictures: Tensor) -> dict[str, Tensor]:

@@ -66,7 +66,7 @@ class Weights:
 
     @property
     def is_keras_file(self) -> bool:
-        return self.source.endswith((".h5", ".keras"))
+        return not self.is_random and self.source.endswith((".h5", ".keras"))
 
     def find(self, name: str) -> Path | None:
         """The file of that name, downloaded if need be."""

@@ -1,0 +1,154 @@
+"""`adopt`: a whole run around a model that the user has trained. No weight changes.
+
+The model counts as having learnt from the data's train split, so only its val split calibrates.
+"""
+
+import hashlib
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bcn_keras.console import caveat, collecting_caveats, log, some
+from bcn_keras.dataset.identity import check_pictures
+from bcn_keras.dataset.options import DataOptions
+from bcn_keras.dataset.reading import read_dataset
+from bcn_keras.dataset.splits import for_fitting
+from bcn_keras.dataset.table import Dataset, random_rows
+from bcn_keras.errors import UserError
+from bcn_keras.features.store import FeatureStore
+from bcn_keras.images.framing import PictureSpec
+from bcn_keras.inference.migrate import read_metrics
+from bcn_keras.inference.record import MODEL, RunRecord
+from bcn_keras.models import adopted
+from bcn_keras.models.classifier import Classifier, load_model
+from bcn_keras.options import Flags
+from bcn_keras.reports.report import REPORT, write_results
+from bcn_keras.reports.scores import summarize
+from bcn_keras.training import folder
+from bcn_keras.training.conclusion import conclude
+from bcn_keras.training.options import TrainOptions
+from bcn_keras.training.probe import Fitted
+from bcn_keras.training.recipe import WISHES, Recipe
+
+FLAGS = ("model", *DataOptions.flags(), *PictureSpec.flags(), *WISHES)
+TRIED_ON = 64  # Training pictures.
+LEAST_LEARNT = 0.25  # Of the way from chance to no mistake, on those.
+
+
+@collecting_caveats()
+def adopt(given: Flags, model: keras.Model | None = None) -> bool:
+    """Of `model`, or else of the file that the flags name. Gives whether a run was written."""
+    job = _options(given)
+    model = _loaded(Path(job.model).expanduser()) if job.model else adopted.copied(model)
+    side = _side(model, given)
+    classifier = adopted.as_classifier(model, side)
+    table = read_dataset(job.dataset)
+    _require_fit(classifier, table, job)
+    if job.dry_run:
+        log.info("Dry run: the model fits the data, and nothing was written.")
+        return False
+
+    table = check_pictures(table, job.dataset.strict_pictures)
+    dataset = for_fitting(table)
+    workdir = Path(job.workdir).expanduser()
+    flags = {name: TrainOptions.flags()[name].default for name in FLAGS}
+    flags |= {"model": str(workdir.absolute() / MODEL), "value_range": dataset.value_range()}
+    flags |= {name: given[name] for name in FLAGS if name in given} | {"image_size": side}
+    flags = folder.with_absolute_paths(flags)
+    recipe = Recipe.of(flags)  # By default it trains every weight, as the user may have.
+    store = FeatureStore(classifier.backbone, recipe.pictures, use_cache=False)
+    logits = _tried(classifier, store, dataset.split("train"))
+    record = RunRecord(
+        *(flags, flags, table.fingerprint(), list(table.class_names), dataset.counts().tolist()),
+        given=sorted(given.keys() & flags.keys()),
+        model_fingerprint=_fingerprint(model, logits),
+    )
+    if own := adopted.own_layers(model):
+        log.warning(
+            "Only a script that defines %s can open this run. Its exports need none.", some(own)
+        )
+    with folder.claim(workdir, record) as stored:
+        if stored.finished:
+            log.info("The run in %s is already finished.", workdir)
+        else:
+            fitted = Fitted(classifier, recipe, store, dataset)
+            run, table, scored = conclude(fitted, record, table, workdir, None)
+            write_results(workdir, run, scored)
+            folder.finish(run, table, recipe)
+            log.info("The report is %s.", workdir / REPORT)
+    log.info("%s", summarize(read_metrics(workdir)))
+    return True
+
+
+def _options(given: Flags) -> TrainOptions:
+    if tf.distribute.has_strategy():
+        raise UserError("Call `adopt` after the strategy's scope has ended.")
+    if "val_fraction" in given:
+        raise UserError(
+            "--val_fraction would hold out pictures that the model has trained on. Put others in "
+            "the data's val split."
+        )
+    if idle := sorted(given.keys() - {*FLAGS, "workdir", "dry_run"}):
+        names = ", ".join(f"--{name}" for name in idle)
+        raise UserError(f"An adopted model is not trained, so leave out {names}.")
+    if not ((job := TrainOptions.of(given)).workdir or job.dry_run):
+        raise UserError("--workdir is missing. Give a new folder for the run.")
+    return job
+
+
+def _loaded(file: Path) -> keras.Model:
+    if not file.is_file():
+        raise UserError(f"--model={file} is no file. Give one that `model.save` has written.")
+    if file.name.endswith(".weights.h5"):
+        raise UserError(f"--model={file} holds only weights. Use `model.save('model.keras')`.")
+    return load_model(file)
+
+
+def _side(model: keras.Model, given: Flags) -> int:
+    own, asked = adopted.input_side(model), given.get("image_size")
+    if own and asked not in (None, own):
+        raise UserError(f"--image_size={asked} differs from the model's {own}. Leave it out.")
+    if not (side := own or asked):
+        raise UserError("The model takes pictures of any size. Give the --image_size of training.")
+    return side
+
+
+def _require_fit(classifier: Classifier, table: Dataset, job: TrainOptions) -> None:
+    outputs, classes = classifier.scorer.output.shape[1], table.class_names
+    if outputs != len(classes) or outputs < 2:
+        raise UserError(
+            f"The model has {outputs} outputs, and --data={job.dataset.data} has {len(classes)} "
+            f"classes: {some(classes)}. It needs a logit for each of two or more, in that order."
+        )
+    if not table.counts().any():
+        raise UserError(f"--data={job.dataset.data} needs the pictures that the model trained on.")
+
+
+def _tried(classifier: Classifier, store: FeatureStore, train: Dataset) -> np.ndarray:
+    """The outputs for some training pictures, if they can be logits of these classes."""
+    sample = train.take(random_rows(len(train), TRIED_ON, 0))
+    logits = store.vectors(sample, "logits")
+    if not np.isfinite(logits).all():
+        raise UserError("The model's outputs are NaN or infinite. Its training has diverged.")
+    if logits.min() >= 0 and np.allclose(logits.sum(axis=1), 1, atol=1e-3):
+        raise UserError(
+            "The model gives probabilities, and calibration needs logits. Take off its softmax."
+        )
+    accuracy, chance = np.mean(logits.argmax(axis=1) == sample.labels), 1 / logits.shape[1]
+    if accuracy < chance + LEAST_LEARNT * (1 - chance):
+        caveat(
+            f"The model is right on only {accuracy:.0%} of its own training pictures. It must take "
+            f"RGB pixels from 0 to 255, and give its classes in this order: "
+            f"{some(train.class_names)}."
+        )
+    return logits
+
+
+def _fingerprint(model: keras.Model, logits: np.ndarray) -> str:
+    """Its weights, and its first answers, which change with a layer that has none."""
+    digest = hashlib.sha256(logits.argsort(axis=1).tobytes())
+    for weight in model.get_weights():
+        digest.update(weight.tobytes())
+    return digest.hexdigest()
