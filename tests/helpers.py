@@ -15,6 +15,11 @@ ROOT = Path(__file__).absolute().parents[1]
 COLOURS = {"blue": (40, 60, 200), "green": (50, 190, 60), "red": (210, 40, 40)}
 TRAIN_COUNTS = {"blue": 24, "green": 10, "red": 4}
 TEST_COUNTS = {"blue": 12, "green": 12, "red": 11}  # No batch size divides their sum.
+TWO_CPUS = """
+import tensorflow as tf
+[cpu] = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+"""
 
 
 def draw(path, colour=(128, 128, 128), seed=0, size=(48, 40)):

@@ -16,7 +16,7 @@ from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
 from bcn_keras.cli import flags
 from bcn_keras.cli.reference import COMMANDS, reference
-from tests.helpers import ROOT, blocks, python, read_csv, read_json
+from tests.helpers import ROOT, TWO_CPUS, blocks, python, read_csv, read_json
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -101,3 +101,15 @@ def test_the_tutorial_and_the_programs_that_use_its_model(tmp_path):
     finally:
         stop()
     assert [label in output for output in outputs] == [True] * 4
+
+
+def test_a_model_of_ones_own_goes_from_fit_on_two_replicas_to_a_request(tmp_path):
+    page = ROOT / "docs/own-model.md"
+    python(*commands(page)[0], cwd=tmp_path)
+    subprocess.run(blocks(page, "sh")[0].splitlines()[1].split(), cwd=tmp_path, check=True)
+    script = "".join(blocks(page, "python")).replace("64, 32, 30", "32, 32, 12")  # To save time.
+    script = script.replace("Strategy()", "Strategy(['CPU:0', 'CPU:1'])")
+    printed = python("-c", TWO_CPUS + script, cwd=tmp_path).stdout
+    assert re.search(r"_red (True|False)\n$", printed)
+    assert read_json(tmp_path / "runs/mine/run.json")["calibrated_on"] == "val"
+    assert read_json(tmp_path / "runs/mine/metrics.json")["balanced_accuracy"] > 3 / 12

@@ -12,17 +12,14 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from bcn_keras.hardware import cores
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, TWO_CPUS, python
 
 # Each package may import only those after it.
 LAYERING = [
     *("cli", "api", "training", "audit", "reports", "export", "inference", "features", "models"),
     *("dataset", "images", "cache", "layers", "losses", "ops"),
 ]
-TWO_CPUS = """
-import tensorflow as tf
-[cpu] = tf.config.list_physical_devices("CPU")
-tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+IN_SCOPE = """
 with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
     exec(open("script.py").read())
 assert model.distribute_strategy.num_replicas_in_sync == 2
@@ -59,7 +56,7 @@ def test_the_readmes_script_learns_from_real_photos_on_two_replicas(tmp_path, bi
     assert len([line for line in script.splitlines() if line]) <= 15
     (tmp_path / "script.py").write_text(script.replace("224", "140"))  # To save time.
     shutil.copytree(birds, tmp_path / "photos")
-    python("-c", TWO_CPUS + CHECK, cwd=tmp_path)
+    python("-c", TWO_CPUS + IN_SCOPE + CHECK, cwd=tmp_path)
 
 
 def test_the_layering_names_every_package():

@@ -4,6 +4,8 @@ import importlib
 import importlib.util
 from pathlib import Path
 
+import numpy as np
+
 from bcn_keras.console import log
 from bcn_keras.errors import UserError, first_line
 from bcn_keras.export.options import ExportOptions
@@ -48,6 +50,7 @@ def _export_portable(run: StoredRun, folder: Path, options: ExportOptions) -> No
         try:
             write(run, draft, options.int8)
             verdicts = opened(draft)
+            verdicts(np.zeros((1, *run.model.input.shape[1:]), np.uint8))
         except (OSError, UserError):
             raise
         except Exception as error:  # A backbone from elsewhere may hold any operator.

@@ -78,6 +78,9 @@ def to_8_bits(
         value_range = range_for([extent])  # Fractions are no readings of a sensor.
         note = GUESSED_RANGE if value_range[1] not in (1, WHITE_LEVELS[-1]) else ""
     low, high = value_range
+    is_plain = (colour.dtype, colour.shape[-1], low, high) == (np.uint8, 3, 0, 255)
+    if is_plain and alpha is None and not white_is_zero:  # Its bands would be one more copy.
+        return Decoded(Image.fromarray(colour), extent, note)
     bands = list(np.moveaxis(colour, -1, 0))
     images = [_band(band, *((high, low) if white_is_zero else (low, high))) for band in bands]
     if alpha is not None:

@@ -44,8 +44,13 @@ def for_inference(model: keras.Model, precision: str = "float32") -> keras.Model
         if _is_channel_norm(layer) and id(x) in convolutions:
             _, convolution, source = convolutions[id(x)]
             return _FoldedConvolution(convolution, layer)(source)
-        output = layer(x, **kwargs)
-        if type(layer) is keras.layers.Conv2D and layer.activation is keras.activations.linear:
+        if type(layer) is not keras.layers.Conv2D:
+            return layer(x, **kwargs)
+        is_grouped = layer.groups > 1
+        output = (
+            layer.activation(_FoldedConvolution(layer)(x)) if is_grouped else layer(x, **kwargs)
+        )
+        if layer.activation is keras.activations.linear:
             convolutions[id(output)] = (output, layer, x)  # Holding `output` keeps its id taken.
         return output
 
@@ -121,13 +126,15 @@ def _is_channel_norm(layer: keras.Layer) -> bool:
 
 
 class _FoldedConvolution(keras.Layer):
-    def __init__(self, convolution: keras.Layer, norm: keras.Layer) -> None:
+    def __init__(self, convolution: keras.Layer, norm: keras.Layer | None = None) -> None:
         super().__init__(trainable=False, name=f"folded_{convolution.name}")
-        gamma, beta, mean, variance = norm.get_weights()
-        gain = gamma / np.sqrt(variance + norm.epsilon)
-        bias = convolution.bias.numpy() if convolution.use_bias else 0
-        self.kernel = self._fixed("kernel", convolution.kernel.numpy() * gain)
-        self.bias = self._fixed("bias", (bias - mean) * gain + beta)
+        kernel = convolution.kernel.numpy()
+        bias = convolution.bias.numpy() if convolution.use_bias else np.zeros(kernel.shape[-1], "f")
+        if norm:
+            gamma, beta, mean, variance = norm.get_weights()
+            gain = gamma / np.sqrt(variance + norm.epsilon)
+            kernel, bias = kernel * gain, (bias - mean) * gain + beta
+        self.kernel, self.bias = self._fixed("kernel", kernel), self._fixed("bias", bias)
         self.geometry = {
             "strides": list(convolution.strides),
             "padding": convolution.padding.upper(),

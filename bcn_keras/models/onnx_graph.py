@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import tensorflow as tf
 import tf2onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from bcn_keras.layers.transformer_block import TransformerBlock
 from bcn_keras.models import onnx_blocks
@@ -82,9 +82,16 @@ def _convert(model: keras.Model, kernels: dict[str, keras.Variable]) -> onnx.Mod
     signature = [tf.TensorSpec(each.shape, each.dtype, name) for name, each in inputs.items()]
     function = tf.function(forward, autograph=False)
     handlers: dict[str, Any] = {MARK: (lambda *_: None, []), "Erfc": (_erfc, [])}
-    return tf2onnx.convert.from_function(
+    converted, _ = tf2onnx.convert.from_function(
         function, signature, CONVERTED_OPSET, custom_op_handlers=handlers
-    )[0]
+    )
+    # It takes a tensor that a layer keeps, as `Normalization` does, for one more input.
+    graph, captures = converted.graph, function.get_concrete_function(*signature).graph.captures
+    kept = {inner.name: outer for outer, inner in captures}
+    for name in (each.name for each in graph.input if each.name in kept):
+        graph.initializer.append(numpy_helper.from_array(kept[name].numpy(), name))
+    _replace(graph.input, [each for each in graph.input if each.name not in kept])
+    return converted
 
 
 def _erfc(graph: Any, node: Any, name: str, _: Any) -> None:

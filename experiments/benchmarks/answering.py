@@ -3,8 +3,6 @@
 import base64
 import http.client
 import json
-import re
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +10,7 @@ from pathlib import Path
 
 from bcn_keras.console import table
 from bcn_keras.files import remove
+from experiments.benchmarks import overload
 from experiments.benchmarks.measurements import measure, median_and_range
 from experiments.benchmarks.timing import serve
 
@@ -56,7 +55,10 @@ def compare(data: Path, output: Path, repeats: int) -> str:
             (f"{model}: serve, {CLIENTS} clients (pictures/s)", f"{served['speed']:.1f}"),
             (f"{model}: MB after a tenth, and all, of {requests}", memory),
         ]
-    return table(rows)
+    command = [sys.executable, "-m", overload.__name__, "peaks", runs["default"], photos[0]]
+    peaks = measure(output / "serve-overload.json", command, BCN_KERAS_CACHE=cache)
+    sent = {name: peak for name, peak in peaks.items() if name not in ("seconds", "peak_gb")}
+    return table(rows + [(f"Peak MB: {name}", f"{peak:.0f}") for name, peak in sent.items()])
 
 
 def _trained(data: Path, run: Path, flags: list[str]) -> Path:
@@ -69,13 +71,10 @@ def _trained(data: Path, run: Path, flags: list[str]) -> Path:
 
 
 def load(run: str, photo: str, requests: str) -> dict[str, float]:
-    """The clients run on the server's own cores. Memory is read from Linux."""
-    command = [sys.executable, "-m", "bcn_keras.serve", f"--workdir={run}", "--port=0"]
+    """The clients run on the server's own cores."""
     body = json.dumps({"instances": [{"b64": base64.b64encode(Path(photo).read_bytes()).decode()}]})
     each, megabytes = -(-int(requests) // CLIENTS), []
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        assert server.stdout
-        address, path = re.findall(r"http://([^/]+)(\S+)", server.stdout.readline())[-1]
+    with overload.serving(run) as (server, address, path):
 
         def client(number: int) -> None:
             connection = http.client.HTTPConnection(address)
@@ -83,16 +82,12 @@ def load(run: str, photo: str, requests: str) -> dict[str, float]:
                 connection.request("POST", path, body)
                 assert json.load(connection.getresponse())["predictions"][0]["valid"]
                 if not number:
-                    status = Path(f"/proc/{server.pid}/status").read_text()
-                    megabytes.append(int(re.findall(r"VmRSS:\s*(\d+)", status)[0]) / 1024)
+                    megabytes.append(overload.megabytes_of([server, *helpers]))
 
-        start = time.perf_counter()
-        try:
-            with ThreadPoolExecutor(CLIENTS) as pool:
-                list(pool.map(client, range(CLIENTS)))
-            speed = each * CLIENTS / (time.perf_counter() - start)
-        finally:
-            server.terminate()
+        helpers, start = server.children(), time.perf_counter()
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            list(pool.map(client, range(CLIENTS)))
+        speed = each * CLIENTS / (time.perf_counter() - start)
     return {"speed": speed, "early": megabytes[each // 10], "late": megabytes[-1]}
 
 

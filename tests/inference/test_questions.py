@@ -17,7 +17,7 @@ PIXELS = {"signature_name": "serving_pixels"}
 
 
 def parse(request):
-    return questions.parse(json.dumps(request).encode()).pictures
+    return questions.parse(bytearray(json.dumps(request), "utf-8")).pictures
 
 
 @given(st.binary(max_size=99))
@@ -79,7 +79,7 @@ def test_what_is_malformed_is_refused(request_):
     ],
 )
 def test_a_small_request_takes_little_memory(values, error):
-    body = b'{"signature_name": "serving_pixels", "instances": [%s0]}' % values()
+    body = bytearray(b'{"signature_name": "serving_pixels", "instances": [%s0]}' % values())
     tracemalloc.start()
     try:
         with pytest.raises(error):

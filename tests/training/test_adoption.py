@@ -37,7 +37,8 @@ class Whole(keras.Model):
 
 def by_colour(*last, side=32, channels=3, classes=3):
     """It is right on the drawn pictures, with no training."""
-    steps = [keras.Input((side, side, channels)), layers.Rescaling(1 / 255), layers.RandomFlip()]
+    scaling = layers.Normalization(mean=[0.0] * channels, variance=[255.0**2] * channels)
+    steps = [keras.Input((side, side, channels)), scaling, layers.RandomFlip()]
     steps += [layers.Conv2D(9, 1, activation="relu"), layers.GlobalAveragePooling2D()]
     model = keras.Sequential([*steps, layers.Dense(classes), *last])
     if channels == classes == 3:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 
 import numpy as np
 from PIL import ImageDraw
@@ -14,7 +15,7 @@ from bcn_keras.inference.server.limits import MAX_MEGAPIXELS
 Sent = bytes | np.ndarray
 
 TOO_LARGE = "too large for the server, though not for the predict command"
-SHRUNK = f"it has over {MAX_MEGAPIXELS} megapixels, and was decoded at a smaller scale"
+SHRUNK = "it is so large that the server decoded it at a smaller scale"
 SHRUNK_SIDE, VIEW_SIDE = 2048, 480
 
 
@@ -41,13 +42,20 @@ def view(sent: bytes, spec: PictureSpec) -> bytes:
 def _decoded(sent: Sent, spec: PictureSpec, min_side: int = 0) -> Decoded:
     if isinstance(sent, np.ndarray):
         return decode(Image.fromarray(sent))
-    megapixels = 0.0
-    with contextlib.suppress(Exception):  # `decode` says what is wrong with it.
-        header = Image.open(io.BytesIO(sent))
-        megapixels = header.width * header.height / 1e6
-        del header
+    megapixels = _megapixels(sent)
+    can_shrink = sent.startswith(JPEG_START) and megapixels > MAX_MEGAPIXELS / 2
     if megapixels <= MAX_MEGAPIXELS:
-        return decode(sent, spec.levels, min_side=min_side)
-    if not sent.startswith(JPEG_START):
+        # A progressive JPEG can need more memory than there is, and then passes for broken.
+        with contextlib.suppress(*[UnreadableError] * can_shrink):
+            return decode(sent, spec.levels, min_side=min_side)
+    if not can_shrink:
         raise UnreadableError(f"over the server's limit of {MAX_MEGAPIXELS} megapixels")
     return decode(sent, spec.levels, min_side=min_side or SHRUNK_SIDE)._replace(note=SHRUNK)
+
+
+def _megapixels(contents: bytes) -> float:
+    """By its header alone."""
+    try:
+        return math.prod(Image.open(io.BytesIO(contents)).size) / 1e6
+    except Exception:  # `decode` says what is wrong with it.
+        return 0

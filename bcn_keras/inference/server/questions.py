@@ -17,6 +17,7 @@ INPUTS = {
     "serving_pixels": ("pixels", "DT_UINT8", [-1, -1, -1, 3]),
 }
 TOO_MANY = f"A request may hold {MAX_PICTURES:,} pictures and {MAX_VALUES:,} values at most."
+MAX_LISTS = 0.35 * MAX_VALUES  # One for each pixel of three values, and one for each row.
 MARKS_PER_PICTURE = 8  # Quotes and opening braces, in {"image_bytes": {"b64": "…"}}.
 
 
@@ -33,7 +34,8 @@ class Question(NamedTuple):
     in_rows: bool
 
 
-def parse(body: bytes | bytearray) -> Question:
+def parse(body: bytearray) -> Question:
+    """It empties `body`, whose room the values need."""
     request = _loaded(body)
     if not isinstance(request, dict) or len(request.keys() & {"instances", "inputs"}) != 1:
         raise MalformedError("Give either 'instances' or 'inputs'.")
@@ -54,16 +56,17 @@ def parse(body: bytes | bytearray) -> Question:
     return Question([*pictures], in_rows)
 
 
-def _loaded(body: bytes | bytearray) -> Any:
+def _loaded(body: bytearray) -> Any:
     """The values are counted first, since three bytes of JSON can take sixty once parsed."""
     marks = body.count(b'"') + body.count(b"{")
     if marks > MARKS_PER_PICTURE * (MAX_PICTURES + 2):
         raise TooManyError
-    # A pixel is a list and three numbers. A list is twice as large as the largest number.
-    if body.count(b",") > MAX_VALUES or body.count(b"[") > MAX_VALUES * 0.35:
+    if body.count(b",") > MAX_VALUES or body.count(b"[") > MAX_LISTS:
         raise TooManyError
     try:
-        return json.loads(body)
+        text = body.decode("utf-8-sig")
+        body.clear()
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise MalformedError(f"JSON Parse error: {first_line(error)}") from None
 
