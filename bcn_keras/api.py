@@ -205,7 +205,7 @@ def adopt(
     *,
     progress: bool = True,
     **flags: Any,
-) -> Run:
+) -> Run | None:
     """Makes a whole run of a model that you have trained, and changes none of its weights.
 
     Args:
@@ -218,6 +218,9 @@ def adopt(
         **flags: `train`'s flags for data and pictures, as they were given to `load_dataset`, and
             `goal`, `target_precision` and `group_thresholds`.
 
+    Returns:
+        The run. `None` after a dry run.
+
     Example:
         >>> bcn_keras.adopt(model, "photos", "runs/mine").export()
     """
@@ -227,8 +230,7 @@ def adopt(
     with _job(progress):
         from bcn_keras.training import adoption
 
-        adoption.adopt(given, None if is_file else model)
-        return Run.open(workdir)
+        return Run.open(workdir) if adoption.adopt(given, None if is_file else model) else None
 
 
 def open_run(workdir: PathLike) -> Run:

@@ -67,8 +67,6 @@ def train(given: Flags) -> bool:
             tell_plan(request, recipe, contests)
             tell_sizes(recipe, request.origin, len(table.class_names))
             tell_time(recipe, request, table.usable(), workers)
-            if contests:
-                log.info("That is with the smallest backbone. The race may choose a slower one.")
             log.info("Dry run: no weights were downloaded, and nothing was trained or written.")
             return False
 

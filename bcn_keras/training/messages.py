@@ -67,8 +67,8 @@ def tell_race(recipe: Recipe, entrants: Sequence[Recipe], pictures: int) -> None
         for each in entrants
         for spec in each.backbones
     }
-    if operations := sum(passes.values()) * pictures:
-        log.info("Choosing should take %s, less what is cached.", _duration(operations))
+    if work := sum(passes.values()) * pictures:
+        log.info("Choosing should take %s, less what is cached.", _duration(work))
 
 
 def tell_work(recipe: Recipe, dataset: Dataset, store: FeatureStore, has_raced: bool) -> None:
@@ -79,17 +79,17 @@ def tell_work(recipe: Recipe, dataset: Dataset, store: FeatureStore, has_raced: 
         log.info(
             "Its features will take up to %.1f GB in %s.", size / 1e9, cache_folder("features")
         )
-    if not (operations := sum(_operations(spec, recipe) for spec in recipe.backbones)):
+    if not (work := operations(recipe)):
         return
     log.info(
         "A pass over all pictures should take %s, less what is cached.",
-        _duration(operations * len(dataset)),
+        _duration(work * len(dataset)),
     )
     if stage := recipe.adapters or recipe.full_stage:
         passes = stage.num_epochs * (2.2 if recipe.adapters else 3)
         share = dataset.counts().sum() / store.workers.strategy.num_replicas_in_sync
-        operations *= passes * share * _cost(stage.precision) / _cost(store.precision)
-        log.info("The %s stage should take %s.", stage.NAME, _duration(operations))
+        work *= passes * share * _cost(stage.precision) / _cost(store.precision)
+        log.info("The %s stage should take %s.", stage.NAME, _duration(work))
 
 
 def tell_head(best: Trial, tried: int) -> None:
@@ -110,6 +110,11 @@ def tell_sizes(recipe: Recipe, origin: StoredRun | None, num_classes: int) -> No
     for head, largest in {each.values()["head"]: each for each in recipe.variants()}.items():
         size = build_classifier(largest, store, num_classes).head_bytes() / 2**20
         log.info("With --head=%s the head weighs %.1f MB.", head, size)
+
+
+def operations(recipe: Recipe) -> float:
+    """Of a frozen pass over one picture. Zero where they are not known."""
+    return sum(_operations(spec, recipe) for spec in recipe.backbones)
 
 
 def in_words(seconds: float) -> str:
@@ -137,8 +142,8 @@ def _cost(precision: str) -> float:
     return 1 if precision == "float32" else SHORTER_NUMBERS
 
 
-def _duration(operations: float) -> str:
-    return in_words(operations / (SHARE_OF_PEAK * _operations_per_second()))
+def _duration(work: float) -> str:
+    return in_words(work / (SHARE_OF_PEAK * _operations_per_second()))
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import tempfile
 import time
 from collections.abc import Collection
@@ -13,15 +12,17 @@ import numpy as np
 from PIL import Image
 
 from bcn_keras.console import in_silence, log, showing_progress
-from bcn_keras.dataset.table import Dataset, random_rows
+from bcn_keras.dataset.pictures import glance_at
+from bcn_keras.dataset.table import Dataset, Record, random_rows
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.features.stream import Stream
-from bcn_keras.images.framing import Augmentation
+from bcn_keras.images.framing import Augmentation, PictureSpec
 from bcn_keras.runtime import has_gpu
 from bcn_keras.training.automatic import Request
 from bcn_keras.training.building import Backbones, build_classifier
 from bcn_keras.training.journal import Journal
-from bcn_keras.training.messages import in_words
+from bcn_keras.training.messages import in_words, operations
+from bcn_keras.training.race import ROUNDS, entrants
 from bcn_keras.training.recipe import Recipe
 from bcn_keras.training.stages import FrozenStage, StageSpec
 from bcn_keras.training.tuning import run_stages
@@ -30,7 +31,7 @@ from bcn_keras.workers import Workers
 LONG_JOB = 10**5  # Steps' pictures through the backbone, from which a job is timed unasked.
 SECONDS, MOST_STEPS = 3, 30  # Of timing, for each stage.
 PIXELS_AT_ONCE = {"CPU": 8 * 224**2, "GPU": 64 * 224**2}  # For each replica.
-SAMPLED = 256  # Pictures.
+SAMPLED, REPEATED_TO = 32, 1024  # Pictures.
 PHOTO = (800, 600)  # What stands in for pictures that are not downloaded yet.
 DAY = 24 * 3600
 
@@ -42,8 +43,11 @@ def is_long(recipe: Recipe, request: Request) -> bool:
 
 def tell_time(recipe: Recipe, request: Request, dataset: Dataset, workers: Workers) -> None:
     """It downloads no weights, and leaves those of an old run as they are."""
+    if not workers.is_alone:  # Each would stop its steps at another moment.
+        log.info("A job on several machines is not timed. Try it on one of them.")
+        return
     with tempfile.TemporaryDirectory() as scratch, in_silence(), showing_progress(False):
-        sample = _sample(dataset, Path(scratch))
+        sample = _sample(dataset, recipe.pictures, Path(scratch))
         own = Backbones(workers, request.origin, download=False).open(recipe)
         store = _Uncached(own.backbone, own.pictures, workers, own.use_cache)
         looking = _seconds_to_look(store, sample)
@@ -60,22 +64,26 @@ def tell_time(recipe: Recipe, request: Request, dataset: Dataset, workers: Worke
     advice = " It needs a GPU, or fewer epochs or pixels." if total > DAY and not has_gpu() else ""
     tell = log.warning if advice else log.info
     tell("On this machine the job should take %s.%s", in_words(total), advice)
+    rivals = [x.recipe for name in ROUNDS for x in entrants(request, recipe, name, {})]
+    if rivals and (own_cost := operations(recipe)):
+        longest = total * max(map(operations, rivals)) / own_cost
+        log.info("With the slowest choice that it tries, that would be %s.", in_words(longest))
 
 
 def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
 
 
-def _sample(dataset: Dataset, scratch: Path) -> Dataset:
-    """Some training pictures, as real as can be had."""
+def _sample(dataset: Dataset, spec: PictureSpec, scratch: Path) -> Dataset:
+    """A few training pictures that can be read, or else one that is made up, many times over."""
     train = dataset.split("train")
-    sample = train.take(np.resize(random_rows(len(train), SAMPLED, 0), SAMPLED))
-    if all(map(os.path.isfile, sample.paths)):
-        return sample
-    noise = np.random.default_rng(0).integers(0, 256, (60, 80, 3), np.uint8)
-    Image.fromarray(noise).resize(PHOTO).save(file := scratch / "photo.jpg")
-    unread = dataclasses.replace(sample, digests=np.full(SAMPLED, "", object))
-    return dataclasses.replace(unread, paths=np.full(SAMPLED, str(file), object))
+    few = train.take(random_rows(len(train), SAMPLED, 0))
+    if not len(few := few.take(np.fromiter(glance_at(few.records(), spec, bool), bool))):
+        noise = np.random.default_rng(0).integers(0, 256, (60, 80, 3), np.uint8)
+        Image.fromarray(noise).resize(PHOTO).save(file := scratch / "photo.jpg")
+        made_up = Dataset.from_records([Record(str(file), dataset.class_names[0])])
+        few = made_up.relabelled(dataset.class_names)
+    return few.take(np.resize(np.arange(len(few)), REPEATED_TO))
 
 
 def _at_once(store: FeatureStore) -> int:
@@ -90,9 +98,7 @@ def _reads_cache(stage: StageSpec, store: FeatureStore) -> bool:
 def _seconds_to_look(store: FeatureStore, sample: Dataset) -> float:
     """For each picture."""
     stream = dataclasses.replace(store, use_cache=False).read(sample, ["mean"])
-    drawn = ((row, (0, 0)) for row in range(len(sample)))
-    readable = (row for _, row in stream.surviving(drawn, 0))
-    rows = np.fromiter(readable, int, _at_once(store))
+    rows = np.arange(_at_once(store))
     list(stream.outputs(rows=rows))  # The first time also builds the graph.
     began = time.perf_counter()
     list(stream.outputs(rows=rows))

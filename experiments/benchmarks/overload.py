@@ -69,8 +69,6 @@ def _bodies(photo: str) -> dict[str, tuple[Callable[[], bytes], bool]]:
     noise = np.random.default_rng(0).integers(0, 256, (4000, 4000, 3), np.uint8)
     row = b"[%s]," % b",".join([b"[255,255,255]"] * 1990)
     return {
-        "a JPEG of 50 megapixels, on its side": (lambda: _saved(large, "JPEG", exif=exif), True),
-        "the same as a PNG": (lambda: _saved(large, "PNG", compress_level=1), True),
         "a body of 64 MB": (lambda: _saved(Image.fromarray(noise), "BMP"), True),
         "the most `pixels` that it takes": (lambda: _pixels(b"[%s]" % (row * 1990)[:-1]), True),
         "a 1-bit PNG of 16,000 × 16,000": (
@@ -90,6 +88,8 @@ def _bodies(photo: str) -> dict[str, tuple[Callable[[], bytes], bool]]:
             lambda: _pixels(b'[[["%s",0,0]%s]]' % (b"a" * 10**6, b",[0,0,0]" * 10**6)),
             False,
         ),
+        "a JPEG of 50 megapixels, on its side": (lambda: _saved(large, "JPEG", exif=exif), True),
+        "the same as a PNG": (lambda: _saved(large, "PNG", compress_level=1), True),
     }
 
 

@@ -122,6 +122,9 @@ class Server:
             questions.MalformedError: lambda _, error: refusal(400, printable(str(error))),
             questions.TooManyError: lambda *_: refusal(413, questions.TOO_MANY),
             UnreadableError: lambda _, error: refusal(400, f"It cannot be read: {error}."),
+            OverwhelmedError: lambda *_: refusal(
+                500, "The process that draws heat maps has ended."
+            ),
             Exception: lambda _, error: refusal(500, first_line(error)),
         }
         middleware = [Middleware(Admission, local_name)]

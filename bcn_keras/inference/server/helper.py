@@ -15,6 +15,10 @@ from typing import Any, Self, TypeVar
 
 Result = TypeVar("Result")
 
+# glibc's settings. Memory that it kept from one call would count against the next.
+GIVE_BACK = {"MALLOC_MMAP_MAX_": "65536", "MALLOC_TRIM_THRESHOLD_": "4000000"}
+GIVE_BACK["MALLOC_MMAP_THRESHOLD_"] = GIVE_BACK["MALLOC_TRIM_THRESHOLD_"]
+
 
 class OverwhelmedError(Exception):
     """The work took more memory or time than its helper has, or crashed it."""
@@ -68,12 +72,13 @@ class Helper:
                 process.kill()
 
     def _started(self) -> subprocess.Popen[bytes]:
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         # Not `multiprocessing`, which would run the script of a user of `Run.serve` again.
         return subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(self.megabytes)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=environment | GIVE_BACK if self.megabytes else environment,
             start_new_session=True,  # Ctrl-C is for the server, which has requests to finish.
         )
 
