@@ -35,6 +35,16 @@ def copied(model: keras.Model) -> keras.Model:
         return load_model(file, "The model")
 
 
+def with_preprocessing(model: keras.Model) -> keras.Model:
+    """A KerasHub classifier rescales its pixels in `fit` and `predict`, outside its graph."""
+    if not (converter := getattr(getattr(model, "preprocessor", None), "image_converter", None)):
+        return model
+    pixels = keras.Input((*(converter.image_size or (None, None)), 3))
+    scale = 1.0 if converter.scale is None else converter.scale
+    offset = 0.0 if converter.offset is None else converter.offset
+    return keras.Model(pixels, model(keras.layers.Rescaling(scale, offset)(pixels)))
+
+
 def own_layers(model: keras.Model) -> list[str]:
     """The classes in it that only the user's script defines."""
     kinds = {type(layer) for layer in model._flatten_layers()}

@@ -42,6 +42,7 @@ def adopt(given: Flags, model: keras.Model | None = None) -> bool:
     """Of `model`, or else of the file that the flags name. Gives whether a run was written."""
     job = _options(given)
     model = _loaded(Path(job.model).expanduser()) if job.model else adopted.copied(model)
+    model = adopted.with_preprocessing(model)
     side = _side(model, given)
     classifier = adopted.as_classifier(model, side)
     table = read_dataset(job.dataset)

@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.special
@@ -49,6 +49,8 @@ class Runs:
         self.folder, self.workers = folder, workers
         self.divided = functools.cache(lambda data: divided(data, validates, per_class))
         self._frozen = Backbones(workers)
+        # The chosen schedule is one of the last two that were tried, and need not train again.
+        self._recent = functools.lru_cache(2)(lambda flags: self._train(dict(flags)))
         self._heads = tempfile.TemporaryDirectory()
 
     def request(self, given: Flags) -> Request:
@@ -60,7 +62,7 @@ class Runs:
         def validate() -> Result:
             val = self.divided(DataOptions.of(given)).split("val")
             try:
-                logits = _logits(self._fit(given)[0], val)
+                logits = _logits(self._fit(given).fitted, val)
             except DivergedError:
                 return {"error": None}
             held_out = HeldOut(logits, val.labels, picture_weights(val.labels, balanced=True))
@@ -75,7 +77,7 @@ class Runs:
         return self._kept("test", given, lambda: self._test(given))
 
     def _test(self, given: Flags) -> Result:
-        fitted, journal = self._fit(given)
+        fitted, losses, seconds = self._fit(given)
         test = fitted.dataset.split("test")
         record = new_record(self.request(given), fitted.dataset)
         decision = record.decision(None, None)
@@ -85,14 +87,18 @@ class Runs:
         classes, by_size = rows_by_class(test.labels), (-fitted.dataset.counts()).argsort()
         return scored.metrics | {
             "per_class": None,
-            "losses": [epoch["loss"] for epoch in journal.history],
+            "losses": losses,
+            "seconds": seconds,
             "head_bytes": fitted.classifier.head_bytes(),
             "class_norms": fitted.classifier.class_norms()[by_size].tolist(),
             "class_entropies": [float(entropies[rows].mean()) for rows in classes],
             "class_accuracies": [float(scored.right[rows].mean()) for rows in classes],
         }
 
-    def _fit(self, given: Flags) -> tuple[Fitted, Journal]:
+    def _fit(self, given: Flags) -> "_Trained":
+        return self._recent(frozenset(given.items()))
+
+    def _train(self, given: Flags) -> "_Trained":
         recipe = (request := self.request(given)).recipe()
         # Runs that differ only in the backbone's schedule go on from one head stage.
         shared = self._name({k: x for k, x in given.items() if k not in BACKBONE_SCHEDULE})
@@ -100,7 +106,10 @@ class Runs:
         journal = _Journal(Path(self._heads.name, shared), self.workers, is_shared)
         stays = recipe.features.is_pretrained and not (recipe.tunes_backbone or request.origin)
         backbones = self._frozen if stays else None
-        return fit_classifier(request, self._to_fit(given), journal, backbones), journal
+        start = time.perf_counter()
+        fitted = fit_classifier(request, self._to_fit(given), journal, backbones)
+        losses = [epoch["loss"] for epoch in journal.history]
+        return _Trained(fitted, losses, time.perf_counter() - start)
 
     def _to_fit(self, given: Flags) -> Dataset:
         dataset = self.divided(DataOptions.of(given))
@@ -109,10 +118,8 @@ class Runs:
     def _kept(self, split: str, given: Flags, measure: Callable[[], Result]) -> Result:
         path = self.folder / f"{self._name(given, split)}.json"
         if not path.exists():
-            start = time.perf_counter()
             with showing_progress(False):
-                result = measure()
-            write_json(path, {"flags": given, **result, "seconds": time.perf_counter() - start})
+                write_json(path, {"flags": given, **measure()})
         return json.loads(path.read_text())
 
     def _name(self, given: Flags, split: str = "") -> str:
@@ -120,6 +127,14 @@ class Runs:
         flags = given | {"data": self.divided(DataOptions.of(given)).fingerprint()}
         job = split, sorted(each for each in flags.items() if each[0] != "workdir")
         return hashlib.sha256(repr(job).encode()).hexdigest()[:16]
+
+
+class _Trained(NamedTuple):
+    """`losses` are each epoch's, and `seconds` leave out the scoring."""
+
+    fitted: Fitted
+    losses: list[float]
+    seconds: float
 
 
 class _Journal(Journal):

@@ -3,6 +3,7 @@
 import shutil
 
 import keras
+import keras_hub
 import numpy as np
 import pytest
 from keras import layers
@@ -173,3 +174,13 @@ def test_the_map_and_the_vector_are_found_inside_nested_models(backbone, feature
     ]
     assert np.max(heats[0]) == 1
     np.testing.assert_allclose(*heats, atol=1e-3)
+
+
+def test_a_kerashub_classifier_keeps_its_preprocessing(tiny_resnet):
+    converter = keras_hub.layers.ResNetImageConverter((32, 32), [0.01, 0.02, 0.03], offset=-1)
+    preprocessor = keras_hub.models.ResNetImageClassifierPreprocessor(converter)
+    backbone = keras_hub.models.Backbone.from_preset(tiny_resnet)
+    model = keras_hub.models.ResNetImageClassifier(backbone, 3, preprocessor)
+    whole = adopted.with_preprocessing(adopted.copied(model))
+    logits = adopted.as_classifier(whole, adopted.input_side(whole)).as_model()(PIXELS)
+    np.testing.assert_allclose(logits, model.predict(PIXELS, verbose=0), atol=1e-4)
