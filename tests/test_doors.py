@@ -38,7 +38,7 @@ def exported(birds, tmp_path_factory):
             head="average",
             recipe="quick",
         )
-        patch.setattr("bcn_keras.export.job.TRIED", 2)
+        patch.setattr("bcn_keras.export.trial.TRIED", 2)
         for kind in ("onnx", "litert"):
             run.export(folder / "model", format=kind)
     return folder
@@ -54,8 +54,11 @@ def predicted(run, pictures):
 
 def served(run, files):
     rows = [{"b64": base64.b64encode(file.read_bytes()).decode()} for file in files]
-    client = TestClient(Server(run, 5, bytes).app())
-    return client.post("/v1/models/run:predict", json={"instances": rows}).json()["predictions"]
+    with (server := Server(run, 5, bytes)).reader:
+        reply = TestClient(server.app(None)).post(
+            "/v1/models/run:predict", json={"instances": rows}
+        )
+    return reply.json()["predictions"]
 
 
 def by_the_manuals_clients(folder, files):
@@ -89,7 +92,7 @@ def test_every_door_gives_the_same_scores(
     expected, arrays = predicted(run, files), [np.asarray(decode(str(x)).picture) for x in files]
     assert np.ptp(expected, axis=0).max() > 0.2
 
-    monkeypatch.setattr("bcn_keras.export.job.TRIED", 2)
+    monkeypatch.setattr("bcn_keras.export.trial.TRIED", 2)
     signatures = tf.saved_model.load(run.export()).signatures
     from_bytes = signatures["serving_default"](
         image_bytes=tf.constant([x.read_bytes() for x in files])

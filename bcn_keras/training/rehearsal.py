@@ -60,7 +60,9 @@ def tell_time(recipe: Recipe, request: Request, dataset: Dataset, workers: Worke
         validating = 0 if _reads_cache(stage, store) else validated * looking
         total += (taken := stage.num_epochs * (seconds * request.counts.sum() + validating))
         step = _figure(seconds * stage.batch_size)
-        log.info("The %s stage takes %s s a step, and %s in all.", stage.NAME, step, in_words(taken))
+        log.info(
+            "The %s stage takes %s s a step, and %s in all.", stage.NAME, step, in_words(taken)
+        )
     advice = " It needs a GPU, or fewer epochs or pixels." if total > DAY and not has_gpu() else ""
     tell = log.warning if advice else log.info
     tell("On this machine the job should take %s.%s", in_words(total), advice)

@@ -38,7 +38,7 @@ def assert_exact(model, name, folder):
     write(run, folder / "model", False)
     expected = scipy.special.softmax(model(PIXELS.astype("f")).numpy() / 2, axis=1)
     assert np.ptp(expected, axis=0).max() > 1e-3
-    np.testing.assert_allclose(opened(folder / "model")(PIXELS), expected, atol=1e-4)
+    np.testing.assert_allclose(opened(folder / "model")(PIXELS)["scores"], expected, atol=1e-4)
 
 
 @pytest.fixture

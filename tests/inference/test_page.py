@@ -50,6 +50,8 @@ def test_the_page(finished_run, photos, tmp_path, browser):
     select(browser, "#files")[0].send_keys(str(files[0]))
     until(browser, lambda: "The server cannot be reached" in texts(browser, ".reason")[0])
     assert shown(browser, "article .again") == ["Try again"]
+    browser.get("about:blank")
+    assert {each["source"] for each in browser.get_log("browser")} == {"network"}  # No script's.
 
 
 def check_answers(browser, files, folder):
