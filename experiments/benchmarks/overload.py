@@ -67,10 +67,10 @@ def _bodies(photo: str) -> dict[str, tuple[Callable[[], bytes], bool]]:
     large, exif = Image.open(photo).resize(PHOTO), Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     noise = np.random.default_rng(0).integers(0, 256, (4000, 4000, 3), np.uint8)
-    row = b"[%s]," % b",".join([b"[255,255,255]"] * 1990)
+    row = b"[%s]," % b",".join([b"[255,255,255]"] * 1820)
     return {
         "a body of 64 MB": (lambda: _saved(Image.fromarray(noise), "BMP"), True),
-        "the most `pixels` that it takes": (lambda: _pixels(b"[%s]" % (row * 1990)[:-1]), True),
+        "the most `pixels` that it takes": (lambda: _pixels(b"[%s]" % (row * 1820)[:-1]), True),
         "a 1-bit PNG of 16,000 × 16,000": (
             lambda: _saved(Image.new("1", [16_000] * 2), "PNG"),
             False,
@@ -80,8 +80,8 @@ def _bodies(photo: str) -> dict[str, tuple[Callable[[], bytes], bool]]:
             False,
         ),
         "12 million empty lists": (lambda: _pixels(b"[]," * 12_000_000), False),
-        "12 million fractions, zipped": (
-            lambda: gzip.compress(_pixels(b"0.5," * 11_999_000), 1),
+        "10 million fractions, zipped": (
+            lambda: gzip.compress(_pixels(b"0.5," * 9_999_000), 1),
             False,
         ),
         "a long string among numbers": (

@@ -20,7 +20,7 @@ from experiments.comparison.variants import compare
 
 LISTS = Path(__file__).parent
 # Training pictures of each bird. With these, two cores need under five hours.
-FOR_HEADS, FOR_BACKBONES = 16, 8
+FOR_HEADS, FOR_BACKBONES = 16, 5
 DECOMPOSED = "Full bilinear, root before pooling"
 RANKS, REDUCED_DIMS, SEEDS = (2, 4, 8, 16), (25, 50, 100, 200), (0, 1, 2)
 
