@@ -4,6 +4,7 @@ COMMANDS = {
     "cache": "cache/__main__.py",
     "check_data": "check_data.py",
     "compress": "compress.py",
+    "count": "count.py",
     "evaluate": "evaluate.py",
     "explain": "explain.py",
     "export": "export/__main__.py",
@@ -16,7 +17,7 @@ COMMANDS = {
 py_library(
     name = "library",
     srcs = glob(["bcn_keras/**/*.py"]),
-    data = glob(["bcn_keras/**/*.html"]),
+    data = glob(["bcn_keras/**/*.html", "bcn_keras/**/*.js"]),
     imports = ["."],
     visibility = ["//visibility:public"],
     deps = [

@@ -15,18 +15,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bcn_keras.audit.findings import Finding
-from bcn_keras.audit.options import CheckOptions, ReviewOptions
+from bcn_keras.audit.options import CheckOptions, CountOptions, ReviewOptions
 from bcn_keras.console import showing_progress
 from bcn_keras.dataset.unlabelled import Images, each_picture
 from bcn_keras.errors import as_user_errors
 from bcn_keras.export.options import ExportOptions
-from bcn_keras.inference import prediction
 from bcn_keras.inference.decision import Prediction
-from bcn_keras.inference.options import PredictOptions, ServeOptions
-from bcn_keras.inference.run import StoredRun
+from bcn_keras.inference.options import ServeOptions
+from bcn_keras.inference.run import StoredRun, all_of
 from bcn_keras.reports.options import EvaluateOptions, ExplainOptions
 from bcn_keras.reports.scores import summarize
 from bcn_keras.runtime import Deferred, in_full_precision, load_tensorflow
+from bcn_keras.season import prediction
+from bcn_keras.season.options import PredictOptions
 from bcn_keras.training.options import BatchOptions, CompressOptions, TrainOptions
 
 if TYPE_CHECKING:
@@ -92,7 +93,8 @@ class Run(StoredRun):
         with _job(progress, tensorflow=False):
             if not (pictures := list(each_picture(images, bool(self.pictures.levels)))):
                 return np.empty((0, self.answering_model().output["vector"].shape[1]), np.float32)
-            return np.stack([each["vector"] for each in self.all_outputs(pictures, "Embedding")])
+            outputs = all_of(pictures, self.outputs(pictures, "Embedding"))
+            return np.stack([each["vector"] for each in outputs])
 
     def write_predictions(
         self,
@@ -115,12 +117,32 @@ class Run(StoredRun):
         progress: bool = True,
         **flags: Any,
     ) -> Path:
-        """Writes a page for labelling the pictures that are most worth it, and gives its path."""
+        """Writes a page for labelling the pictures most worth it, or an `audit`. Gives its path."""
         asked = ReviewOptions.from_keywords(flags | {"images": images, "output": output})
         with _job(progress, tensorflow=False):
             from bcn_keras.audit.review import review
 
             return review(self, asked)
+
+    def count(
+        self,
+        images: PathLike = "",
+        output: PathLike | None = None,
+        *,
+        progress: bool = True,
+        **flags: Any,
+    ) -> list[dict[str, Any]]:
+        """Writes how many there are of each class, as a table and a plot, and gives the rows.
+
+        Example:
+            >>> run.count("season", audited="audit.csv", by="site")[0]
+            {'site': 'north', 'label': 'fox', 'predicted': 41, 'count': 36, 'low': 30, 'high': 43}
+        """
+        asked = CountOptions.from_keywords(flags | {"images": images, "output": output})
+        with _job(progress, tensorflow=False):
+            from bcn_keras.audit.counting import count
+
+            return count(self, asked)
 
     def evaluate(
         self, data: PathLike | None = None, *, progress: bool = True, **flags: Any
@@ -192,9 +214,10 @@ def fit(
     """
     given = TrainOptions.given(flags | {"data": data, "workdir": workdir})
     with _job(progress):
-        from bcn_keras.training import adoption, job
+        from bcn_keras.training import adoption, job, naming
 
-        is_here = adoption.adopt(given) if given.get("model") else job.train(given)
+        train = naming.train_from_names if TrainOptions.of(given).has_names_alone else job.train
+        is_here = adoption.adopt(given) if given.get("model") else train(given)
         return Run.open(workdir) if is_here else None
 
 

@@ -26,3 +26,8 @@ def each_row(batch: Any) -> Iterator[Any]:
     if isinstance(batch, dict):
         return (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
     return iter(batch)
+
+
+def by_name(inputs: Any) -> Arrays:
+    """A model's inputs. One that stands alone is its `pixels`."""
+    return inputs if isinstance(inputs, dict) else {"pixels": inputs}

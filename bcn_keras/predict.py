@@ -4,7 +4,7 @@ python -m bcn_keras.predict --workdir=runs/photos --images=new_photos --output=l
 """
 
 from bcn_keras.cli import command
-from bcn_keras.inference.options import PredictOptions
+from bcn_keras.season.options import PredictOptions
 
 if __name__ == "__main__":
     command.run(command.on_run("write_predictions"), PredictOptions, __doc__)

@@ -21,8 +21,19 @@ def until(browser, condition):
     return WebDriverWait(browser, 60, 0.05).until(lambda _: condition())
 
 
-def fits(browser, width):
+def fits(browser, width, height=800):
     """Whether the page needs no scrolling sideways at that width."""
-    size = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+    size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
     return browser.execute_script("return document.documentElement.scrollWidth") <= width
+
+
+def in_view(browser, selector):
+    """Whether the middle of each of those shows, with no scrolling and under nothing else."""
+    script = """
+    const all = [...document.querySelectorAll(arguments[0])];
+    return all.length > 0 && all.every(each => {
+      const { x, y, width, height } = each.getBoundingClientRect();
+      return each.contains(document.elementFromPoint(x + width / 2, y + height / 2));
+    })"""
+    return browser.execute_script(script, selector)

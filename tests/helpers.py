@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 ROOT = Path(__file__).absolute().parents[1]
 COLOURS = {"blue": (40, 60, 200), "green": (50, 190, 60), "red": (210, 40, 40)}
@@ -28,6 +28,14 @@ def draw(path, colour=(128, 128, 128), seed=0, size=(48, 40)):
     pixels = colour + rng.normal(0, 12, 3) + rng.normal(0, 25, (*size[::-1], 3))
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path)
+    return path
+
+
+def dated(path, time):
+    exif = Image.Exif()
+    exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.DateTimeOriginal] = time
+    with Image.open(path) as picture:
+        picture.copy().save(path, exif=exif)
     return path
 
 

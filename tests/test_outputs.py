@@ -12,6 +12,7 @@ from tests.helpers import draw, read_csv
 
 COMMANDS = {
     "predictions.csv": lambda run, new, out: run.write_predictions(new, out / "predictions.csv"),
+    "counts.png": lambda run, new, out: run.count(new, out),
     "review.html": lambda run, new, out: run.review(new, out),
     "0001-0-gradcam.png": lambda run, new, out: run.explain(new, output=out),
     "metrics.json": lambda run, new, out: run.evaluate(output=out),
@@ -36,8 +37,8 @@ def test_an_output_is_replaced_until_the_user_edits_it(finished_run, tmp_path, m
 
 def test_a_file_that_is_saved_while_predict_runs_is_kept(finished_run, photos, tmp_path):
     run, output = bcn_keras.open_run(finished_run), tmp_path / "out.csv"
-    answers = run.answers
-    run.answers = lambda *given: (output.write_text("mine"), answers(*given))[1]
+    inputs = run.inputs
+    run.inputs = lambda *given: (output.write_text("mine"), inputs(*given))[1]
     with pytest.raises(UserError, match="holds something else"):
         run.write_predictions(photos / "test/red", output)
     assert output.read_text() == "mine"
@@ -45,14 +46,14 @@ def test_a_file_that_is_saved_while_predict_runs_is_kept(finished_run, photos, t
 
 def test_a_second_predict_on_one_output_is_refused_at_once(finished_run, photos, tmp_path):
     run, output = bcn_keras.open_run(finished_run), tmp_path / "out.csv"
-    answers = run.answers
+    inputs = run.inputs
 
     def with_a_rival(*given):
         with pytest.raises(UserError, match="Another job is writing"):
             bcn_keras.open_run(finished_run).write_predictions(photos / "test/red", output)
-        return answers(*given)
+        return inputs(*given)
 
-    run.answers = with_a_rival
+    run.inputs = with_a_rival
     run.write_predictions(photos / "test/red", output)
     assert len(read_csv(output)) == 11
     assert {path.name for path in tmp_path.iterdir()} == {"out.csv", outputs.LEDGER}

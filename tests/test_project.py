@@ -16,7 +16,18 @@ from tests.helpers import ROOT, TWO_CPUS, python
 
 # Each package may import only those after it.
 LAYERING = [
-    *("cli", "api", "training", "audit", "reports", "export", "inference", "features", "models"),
+    *(
+        "cli",
+        "api",
+        "training",
+        "audit",
+        "reports",
+        "export",
+        "season",
+        "inference",
+        "features",
+        "models",
+    ),
     *("dataset", "images", "cache", "layers", "losses", "ops"),
 ]
 IN_SCOPE = """

@@ -1,10 +1,11 @@
-"""The flags of `check_data` and `review`."""
+"""The flags of `check_data`, `review` and `count`."""
 
 from typing import Literal
 
 from bcn_keras.dataset.options import DataOptions, ImagesOptions
 from bcn_keras.inference.options import RunOptions
 from bcn_keras.options import Options, option, part
+from bcn_keras.season.options import AUDITED_HELP, SubjectOptions
 
 
 class CheckOptions(Options):
@@ -29,7 +30,34 @@ class CheckOptions(Options):
 class ReviewOptions(RunOptions):
     TITLE = "Review"
 
-    output: str = option("review.html", "The page to write, or a folder for review.html.")
+    output: str = option(
+        "review.html", "The page to write, a folder for review.html, or a CSV file to fill in."
+    )
+    audit: int = option(
+        0,
+        "Draw this many pictures at random, for `count` and `predict`, and not to train on.",
+        0,
+        10_000,
+    )
     limit: int = option(2000, "The most pictures to show. Each adds about 30 kB.", 1, 10_000)
 
     pictures: ImagesOptions = part(ImagesOptions)
+
+
+class CountOptions(RunOptions):
+    TITLE = "Counting"
+
+    output: str = option("counts.csv", "The CSV file to write. A plot of its name goes beside it.")
+    audited: str | None = option(None, f"{AUDITED_HELP} They correct the counts.")
+    by: str | None = option(
+        None,
+        "What to count by, with commas between: a column of the list, folder, a level of folders "
+        "such as folder1, or the photos' year, month, week, day or hour.",
+    )
+
+    pictures: ImagesOptions = part(ImagesOptions)
+    subjects: SubjectOptions = part(SubjectOptions)
+
+    @property
+    def divisions(self) -> list[str]:
+        return [*dict.fromkeys(filter(None, map(str.strip, (self.by or "").split(","))))]

@@ -3,10 +3,14 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.cluster import hierarchy
+from scipy.spatial import distance
 
-from bcn_keras.dataset.directions import gaps_from
+from bcn_keras.dataset.directions import gaps_from, unit_vectors
+from bcn_keras.dataset.table import rows_by_class
 
 SHORTLIST = 5  # For each picture wanted. The others are never compared with those picked.
+CLUSTER_SIZE = 12  # On average. The larger they are, the more is left to untick.
 NOVEL_PER_HALVING = 5  # Of their worth, so that a folder of junk cannot fill the page.
 
 
@@ -52,6 +56,23 @@ def review_order(
             left[best] = False
             gaps = np.minimum(gaps, _gaps(part.directions, part.directions[best, None]))
     return picked, twins
+
+
+def clusters(directions: np.ndarray) -> list[tuple[int, float]]:
+    """Each picture's cluster, and its distance from the centre. The most promising are first."""
+    if len(directions) < 2:
+        return [(0, 0.0)] * len(directions)
+    gaps = distance.squareform(gaps_from(directions @ directions.T), checks=False)
+    found = hierarchy.fcluster(
+        hierarchy.ward(gaps), -(-len(directions) // CLUSTER_SIZE), "maxclust"
+    )
+    members, places = rows_by_class(found), dict[int, tuple[int, float]]()
+    sums = np.stack([directions[rows].sum(axis=0) for rows in members])
+    # The length of a sum grows with both the size and the tightness.
+    for number, own in enumerate(np.argsort(-np.linalg.norm(sums, axis=1), kind="stable")):
+        distances = gaps_from(directions[members[own]] @ unit_vectors(sums[[own]])[0])
+        places |= {row: (number, gap) for row, gap in zip(members[own], distances, strict=True)}
+    return [places[row] for row in range(len(directions))]
 
 
 def _worth(pool: Pool, counts: np.ndarray, novel_so_far: int) -> np.ndarray:

@@ -1,71 +1,100 @@
-"""The `review` command's job: a page of the pictures that are most worth labelling."""
+"""The `review` command's job: the pictures that are most worth labelling, or a random sample."""
 
+import itertools
 import os
-from collections.abc import Sequence
+import re
+import shlex
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from bcn_keras.audit.options import ReviewOptions
-from bcn_keras.audit.ordering import Pool, review_order
+from bcn_keras.audit.ordering import Pool, clusters, review_order
+from bcn_keras.audit.page import Card, render
+from bcn_keras.batches import Arrays
 from bcn_keras.console import log, some
 from bcn_keras.dataset.directions import centred_directions
-from bcn_keras.dataset.identity import identified
-from bcn_keras.dataset.table import Dataset, Record, digest_of, rows_by_class
+from bcn_keras.dataset.identity import identified, with_digests
+from bcn_keras.dataset.lists.paths import paths_in
+from bcn_keras.dataset.options import ImagesOptions
+from bcn_keras.dataset.table import Dataset, Record, digest_of
 from bcn_keras.dataset.unlabelled import list_images, named_in
 from bcn_keras.errors import UserError
-from bcn_keras.files import printable, write_text
+from bcn_keras.files import write_text
 from bcn_keras.images.boxes import box_text
 from bcn_keras.images.decoding import UnreadableError
-from bcn_keras.images.framing import PictureSpec
 from bcn_keras.inference.decision import Prediction
 from bcn_keras.inference.run import StoredRun
+from bcn_keras.options import as_flags
 from bcn_keras.outputs import replacing, require_replaceable
-from bcn_keras.reports import drawing
+from bcn_keras.season import kept
+from bcn_keras.season.audited import settled_in
+from bcn_keras.season.draws import drawn_for_audits, note_draw
+from bcn_keras.spreadsheets import writing_rows
 
 CHOICES = 5
 ROUNDING = 0.002  # What float32 makes of the distance between two copies.
 DOUBT_EVERY = 5  # Cards, until the doubted training labels run out.
-
-SIDE, EXAMPLE_SIDE, EXAMPLES = 448, 160, 3
-
-
-class Card(NamedTuple):
-    """A picture to decide on, why, and the classes to offer, each with a note such as its score."""
-
-    picture: Record
-    reason: str
-    choices: Sequence[tuple[str, str]]
+TELLING_NAMES = 0.5  # The mean score under which a model of names alone only guesses.
 
 
 def review(run: StoredRun, options: ReviewOptions) -> Path:
-    """Gives the page's path. Without `--images` it shows the doubted training labels alone."""
+    """Gives the output's path. Without `--images` it shows the doubted training labels alone."""
     output = Path(options.output).expanduser()
     if output.is_dir() or not output.suffix:
         output /= "review.html"
     require_replaceable([output], named_in(options.pictures))
-    own = run.dataset(options.pictures.image_root)
-    doubts = _doubts(run, own)
-    listed = list_images(options.pictures) if options.pictures.images or not doubts else []
-    new = _new_to(own, identified([each for each in listed if not each.problem]))
-
-    cards = _new_cards(run, new, options.limit)
-    for turn, card in enumerate(doubts, start=1):
-        cards.insert(turn * DOUBT_EVERY - 1, card)
-    if not (cards := cards[: options.limit]):
+    own, is_list = run.dataset(options.pictures.image_root), output.suffix.lower() == ".csv"
+    if options.audit:
+        sample = _sample(own, list_images(options.pictures), options.audit)
+        cards = [Card(x, "", ()) for x in sample] if is_list else _audit_cards(run, sample)
+    else:
+        cards = _picks(run, own, options)
+    if not cards:
         raise UserError(
             f"--images={options.pictures.images} holds no new picture that can be read."
         )
-    html = _page(run, cards, own.usable().split("train"))
+    command = _next_command(run, options)
     with replacing(output):
-        write_text(output, html)
-    log.info(
-        "Wrote %s, with %d pictures. Open it, save corrections.csv, and then run: python -m "
-        "bcn_keras.train --add_to=%s --corrections=corrections.csv --workdir=NEW_RUN",
-        *(output, len(cards), run.folder),
-    )
+        if is_list:
+            _write_list(output, [card.picture for card in cards])
+        else:
+            train = own.usable().split("train")
+            write_text(output, render(run, cards, train, command, bool(options.audit)))
+    note_draw(run.folder, "audit" if options.audit else "picks", [x.picture.key for x in cards])
+    advice = "Open it, and it will say what to run next."
+    if is_list:
+        advice = f"Fill in the labels, and run:\n{command}{shlex.quote(str(output))}"
+    log.info("Wrote %s, with %d pictures. %s", output, len(cards), advice)
     return output
+
+
+def _sample(own: Dataset, listed: list[Record], size: int) -> list[Record]:
+    """The contents decide, so any run draws the same sample, and a larger one begins with it."""
+    settled = settled_in(own)
+    rest = {x.key: x for x in with_digests(listed) if not x.problem and x.key not in settled}
+    return [rest[key] for key in sorted(rest, key=lambda key: digest_of(key.encode()))[:size]]
+
+
+def _audit_cards(run: StoredRun, sample: list[Record]) -> list[Card]:
+    return [
+        Card(picture, "Drawn at random. Judge it by your own eyes", _choices(answer))
+        for picture, answer, _ in _answered(run, sample)
+    ]
+
+
+def _picks(run: StoredRun, own: Dataset, options: ReviewOptions) -> list[Card]:
+    doubts = _doubts(run, own)
+    listed = list_images(options.pictures) if options.pictures.images or not doubts else []
+    new = _new_to(own, identified([each for each in listed if not each.problem]))
+    audited = drawn_for_audits(run.folder)
+    if len(free := [each for each in new if each.key not in audited]) < len(new):
+        log.info("Left out %d pictures that serve as the audit.", len(new) - len(free))
+    cards = _new_cards(run, free, options.limit)
+    for turn, card in enumerate(doubts, start=1):
+        cards.insert(turn * DOUBT_EVERY - 1, card)
+    return cards[: options.limit]
 
 
 def _new_to(own: Dataset, pictures: list[Record]) -> list[Record]:
@@ -99,89 +128,84 @@ def _doubts(run: StoredRun, own: Dataset) -> list[Card]:
     ]
 
 
-def _new_cards(run: StoredRun, pictures: list[Record], limit: int) -> list[Card]:
-    answered, vectors, unreadable = list[tuple[Record, Prediction]](), [], []
-    outputs = run.outputs(pictures, "Predicting") if pictures else ()
-    for picture, each in zip(pictures, outputs, strict=True):
+def _answered(
+    run: StoredRun, pictures: list[Record]
+) -> Iterator[tuple[Record, Prediction, Arrays]]:
+    unreadable = []
+    for picture, each in zip(pictures, kept.outputs(run, pictures, "Predicting"), strict=True):
         if isinstance(each, UnreadableError):
             unreadable.append(f"{picture.path} ({each})")
         else:
-            answered.append((picture, run.decision.prediction(picture.path, [each], CHOICES)))
-            vectors.append(each["vector"])
+            yield picture, run.decision.prediction(picture.path, [each], CHOICES), each
     if unreadable:
         log.warning(
             "Skipping %d pictures that cannot be read: %s.", len(unreadable), some(unreadable)
         )
-    if not answered:
+
+
+def _new_cards(run: StoredRun, pictures: list[Record], limit: int) -> list[Card]:
+    if not (rows := [(x, answer, own["vector"]) for x, answer, own in _answered(run, pictures)]):
         return []
+    readable, answers, vectors = zip(*rows, strict=True)
     numbers = {name: i for i, name in enumerate(run.class_names)}
     counts, radius = np.array(run.record.class_counts), run.record.near_duplicate_radius
     novelty = run.decision.novelty
     pool = Pool(
         (novelty.centred if novelty else centred_directions)(np.stack(vectors)),
-        np.array([[numbers[name] for name in answer.labels] for _, answer in answered]),
-        np.array([answer.scores for _, answer in answered]),
-        np.array([bool(answer.novel) for _, answer in answered]),
+        np.array([[numbers[name] for name in answer.labels] for answer in answers]),
+        np.array([answer.scores for answer in answers]),
+        np.array([bool(answer.novel) for answer in answers]),
     )
+    if is_guessing := not counts.any() and pool.scores[:, 0].mean() < TELLING_NAMES:
+        log.info("The classes' names say little about these pictures, so it opens with clusters.")
     order, twins = review_order(pool, counts, limit, max(radius, ROUNDING))
     if twins:
         log.info("Left out %d near-duplicates of pictures on the page.", twins)
+    nameless = [row for row in order if is_guessing or pool.novel[row]]
+    places = dict(zip(nameless, clusters(pool.directions[nameless]), strict=True))
     is_rare = counts[pool.classes[:, 0]] < run.record.group_thresholds[0]
-    return [_card(*answered[row], is_rare[row]) for row in order]
+    return [
+        Card(
+            readable[row],
+            _reason(answers[row], is_rare[row]),
+            _choices(answers[row]),
+            *places.get(row, (answers[row].label, 1 - pool.scores[row, 0])),
+        )
+        for row in order
+    ]
 
 
-def _card(picture: Record, answer: Prediction, is_rare: bool) -> Card:
+def _reason(answer: Prediction, is_rare: bool) -> str:
     reasons = {
         "Novel: unlike anything that the model knows": answer.novel,
         "The model is unsure": answer.unsure,
         "Likely one of a rare class": is_rare,
         "The model is sure": True,
     }
-    notes = (f"{score:.0%}" for score in answer.scores)
-    choices = list(zip(answer.labels, notes, strict=True))
-    return Card(picture, next(filter(reasons.get, reasons)), choices)
+    return next(filter(reasons.get, reasons))
 
 
-def _page(run: StoredRun, cards: Sequence[Card], train: Dataset) -> str:
-    urls = drawing.thumbnails([card.picture for card in cards], run.pictures, SIDE)
-    pictures = [
-        {
-            "path": os.path.abspath(picture.path),
-            "box": box_text(picture.box),
-            "digest": picture.digest,
-            "reason": reason,
-            "choices": choices,
-            "src": url,
-        }
-        for (picture, reason, choices), url in zip(cards, urls, strict=True)
-        if url
-    ]
-    # The browser keeps the work under this, so the same page made again finds it.
-    key = digest_of(repr([(x["digest"], x["box"]) for x in pictures]).encode())[:16]
-    data = {
-        "key": key,
-        "classes": run.class_names,
-        "pictures": pictures,
-        "examples": _examples(cards, train, run.pictures),
-    }
-    template = drawing.templates("bcn_keras.audit").get_template("review.html")
-    return printable(template.render(title=run.folder.name, data=data))
+def _choices(answer: Prediction) -> list[tuple[str, str]]:
+    return [(x, f"{score:.0%}") for x, score in zip(answer.labels, answer.scores, strict=True)]
 
 
-def _examples(cards: Sequence[Card], train: Dataset, spec: PictureSpec) -> list[tuple[str, str]]:
-    """A few of each class on offer, from all through its pictures, and none that is in doubt."""
-    offered = {name for card in cards for name, _ in card.choices}
-    shown = {card.picture.key for card in cards}
-    train = train.take(np.array([key not in shown for key in train.keys], bool))
-    rows = [
-        row
-        for own in rows_by_class(train.labels)
-        if len(own) and train.class_names[train.labels[own[0]]] in offered
-        for row in np.unique(own[np.linspace(0, len(own) - 1, EXAMPLES).astype(int)])
-    ]
-    urls = drawing.thumbnails(list(map(train.record, rows)), spec, EXAMPLE_SIDE)
-    return [
-        (train.class_names[train.labels[row]], url)
-        for row, url in zip(rows, urls, strict=True)
-        if url
-    ]
+def _write_list(output: Path, pictures: Sequence[Record]) -> None:
+    has_boxes = any(each.box for each in pictures)
+    with writing_rows(output, ["path", "label", *["box"] * has_boxes]) as write:
+        for each in pictures:
+            write([os.path.abspath(each.path), "", *[box_text(each.box)] * has_boxes])
+
+
+def _next_command(run: StoredRun, options: ReviewOptions) -> str:
+    """It works from any folder, and ends where the name of the file of labels belongs."""
+    if options.audit:
+        usual, own = ImagesOptions().values(), options.pictures.values()
+        flags = {"workdir": run.folder} | {k: x for k, x in own.items() if x != usual[k]}
+        for name in flags.keys() & {"images", "image_root"}:
+            flags[name] = ",".join(map(os.path.abspath, paths_in(str(flags[name]))))
+        words = ["bcn_keras.count", *as_flags(flags), "--audited="]
+    else:
+        stem = re.sub(r"-\d{1,3}$", "", str(run.folder))
+        new = next(x for n in itertools.count(2) if not os.path.exists(x := f"{stem}-{n}"))
+        words = ["bcn_keras.train", f"--add_to={run.folder}", f"--workdir={new}", "--corrections="]
+    return shlex.join(["python", "-m", *words])

@@ -25,7 +25,7 @@ CAP_VARIABLE, DEFAULT_CAP = "BCN_KERAS_CACHE_GB", 100
 SHARE_OF_FREE_SPACE = 0.5
 IN_USE_SECONDS = 6 * 3600  # A job may still be reading an entry that it asked for so recently.
 KINDS = {
-    "features": "A backbone's features",
+    "features": "A backbone's features, and the review's small pictures",
     "engines": "Models, converted for ONNX Runtime",
     "names": "Class names, as a backbone reads them",
     "pictures": "Which pictures can be read",

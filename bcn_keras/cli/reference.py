@@ -2,13 +2,14 @@
 
 import importlib
 
-from bcn_keras.audit.options import CheckOptions, ReviewOptions
+from bcn_keras.audit.options import CheckOptions, CountOptions, ReviewOptions
 from bcn_keras.cache.entries import CacheOptions
 from bcn_keras.cli import flags
 from bcn_keras.export.options import ExportOptions
-from bcn_keras.inference.options import PredictOptions, ServeOptions
+from bcn_keras.inference.options import ServeOptions
 from bcn_keras.options import Options
 from bcn_keras.reports.options import EvaluateOptions, ExplainOptions
+from bcn_keras.season.options import PredictOptions
 from bcn_keras.training.options import CompressOptions, TrainOptions
 
 COMMANDS: dict[str, type[Options]] = {
@@ -17,6 +18,7 @@ COMMANDS: dict[str, type[Options]] = {
     "evaluate": EvaluateOptions,
     "predict": PredictOptions,
     "review": ReviewOptions,
+    "count": CountOptions,
     "explain": ExplainOptions,
     "compress": CompressOptions,
     "export": ExportOptions,

@@ -1,10 +1,11 @@
-"""`--corrections`: files of what a person decided in the review."""
+"""`--corrections` and `--audited`: files of what a person decided in the review."""
 
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from bcn_keras.console import caveat, some
 from bcn_keras.dataset.identity import followed, identified
 from bcn_keras.dataset.lists.columns import find_box_columns
 from bcn_keras.dataset.lists.paths import Locator, paths_in, picture_folder
@@ -21,19 +22,28 @@ def files_in(flag: str) -> list[Path]:
 
 
 def read_corrections(
-    files: Sequence[Path], image_root: str | None, spelt: Callable[[str], str]
+    files: Sequence[Path],
+    image_root: str | None,
+    spelt: Callable[[str], str],
+    flag: str = "corrections",
 ) -> list[Record]:
     """One identified record for each picture, with no label for a discard. A later file wins."""
+    for file in (each for each in files if not each.is_file()):
+        raise UserError(f"--{flag}={file} is not a file. Give the CSV that the review saves.")
     return list({x.key: x for file in files for x in _read(file, image_root, spelt)}.values())
 
 
+def is_of_picks(file: Path) -> bool:
+    """Whether the page of an ordinary review has saved it. That of an audit adds a column."""
+    keys = find_table(file, COLUMNS, Locator(file.parent)).keys
+    return {"action", "box", "digest"} <= {*keys} and "audit" not in keys
+
+
 def _read(file: Path, image_root: str | None, spelt: Callable[[str], str]) -> list[Record]:
-    if not file.is_file():
-        raise UserError(f"--corrections={file} is not a file. Give the CSV that review.html saves.")
     folder = picture_folder(image_root, file.parent)
     # A few rows prove no rule, and a label on a namesake would last.
     locator = Locator(folder, may_shorten=bool(image_root))
-    lines = dict(_rows(file, locator))
+    lines = _filled_in(file, dict(_rows(file, locator)))
     unproven = [each.path for each in lines.values() if not each.digest]
     found = dict(zip(unproven, locator.locate(file, unproven), strict=True))
     records = [
@@ -55,7 +65,21 @@ def _read(file: Path, image_root: str | None, spelt: Callable[[str], str]) -> li
     return [record for _, record in decided.values()]
 
 
-def _rows(file: Path, locator: Locator) -> Iterator[tuple[int, Record]]:
+def _filled_in(file: Path, lines: dict[int, Record | None]) -> dict[int, Record]:
+    """A list of picks may be filled in for as long as one likes."""
+    filled = {line: each for line, each in lines.items() if each}
+    if lines and not filled:
+        raise UserError(
+            f"{file}, line {min(lines)}: the label is empty, as are all the others. Fill some in, "
+            "or write discard in a column named action."
+        )
+    if gaps := [line for line in lines if line not in filled and line < max(filled)]:
+        caveat(f"{file} has no label on line {some(gaps)}. Those pictures are left out.")
+    return filled
+
+
+def _rows(file: Path, locator: Locator) -> Iterator[tuple[int, Record | None]]:
+    """`None` for one that is not decided."""
     table = find_table(file, COLUMNS, locator)
     roles = named_columns(table.header, COLUMNS | {"action": "action", "digest": "digest"})
     if not COLUMNS.keys() <= roles.keys():
@@ -68,15 +92,12 @@ def _rows(file: Path, locator: Locator) -> Iterator[tuple[int, Record]]:
             raise UserError(f"{where}: the action is {action!r}. It must be keep or discard.")
         if "\n" in path + label:
             raise UserError(f"{where}: a path or label spans several lines. Remove the line break.")
-        if not (path and (label or is_discarded)):
-            raise UserError(
-                f"{where}: the {'label' if path else 'path'} is empty. Fill it in, remove the "
-                "line, or write discard in a column named action."
-            )
+        if not path:
+            raise UserError(f"{where}: the path is empty. Fill it in, or remove the line.")
         if not re.fullmatch("([0-9a-f]{32})?", digest.lower()):
             raise UserError(
                 f"{where}: the digest {digest!r} is not as the review saved it. Empty it."
             )
         label = "" if is_discarded else as_read(label)
         record = Record(as_read(path), label, box=boxes.box(row), digest=digest.lower())
-        yield row[0], record._replace(labelled_by="review")
+        yield row[0], record._replace(labelled_by="review") if label or is_discarded else None

@@ -42,6 +42,12 @@ def identified(records: Sequence[Record]) -> list[Record]:
     ]
 
 
+def with_digests(listed: Sequence[Record]) -> list[Record]:
+    """Like `identified`, but what a list has ruled out, such as an empty frame, stays so."""
+    found = iter(identified([each for each in listed if not (each.problem or each.digest)]))
+    return [each if each.problem or each.digest else next(found) for each in listed]
+
+
 def sort_out(dataset: Dataset) -> Dataset:
     """Decodes each labelled picture once, and fills in the `digests`, `problems` and `extents`."""
     digests = dataset.digests.copy()

@@ -91,10 +91,11 @@ def split_on_the_way(folders: Collection[str]) -> str | None:
 
 
 def speller(known: Collection[str]) -> Callable[[str], str]:
-    """Gives a label as the known classes spell it, whatever its case, spaces and leading zeros."""
+    """Gives a label as the known classes spell it, whatever its case, word breaks and zeros."""
 
     def folded(name: str) -> str:
-        return re.sub(r"^0+(?=\d+$)", "", " ".join(name.casefold().split()))
+        spaced = re.sub(r"(?<=[^\W_])[\s_-]+(?=[^\W_])", " ", name.casefold())
+        return re.sub(r"^0+(?=\d+$)", "", " ".join(spaced.split()))
 
     exact, spellings = {*known}, defaultdict(list)
     for name in known:

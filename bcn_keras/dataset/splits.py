@@ -28,6 +28,7 @@ from bcn_keras.dataset.table import Dataset, rows_by_class
 BURST = 0.82
 MAX_CLUSTERED = 1000  # Further pictures of a class join the nearest of these.
 FOLDS = 5
+BY_SIZE, BURST_SIZE = 0, 5  # In place of a number of clusters: one for so many pictures.
 NO_FOLD = -1  # Always trained on, and never tested.
 AS_SEEN = "a copy, a near-duplicate, a box of the same photo or a picture of the same group"
 
@@ -51,7 +52,7 @@ class Splits:
         Args:
             pictures: Checked pictures.
             descriptors: A vector for each. Without them, only copies, boxes and groups link.
-            clusters: The most units that a class of bursts is divided into.
+            clusters: The most units that a class of bursts is divided into, or `BY_SIZE`.
         """
         links = [_links_among(pictures.digests), _links_among(pictures.groups)]
         if descriptors is not None:
@@ -168,7 +169,7 @@ def _components(links: np.ndarray, count: int) -> np.ndarray:
 
 
 def _cluster_links(vectors: np.ndarray, clusters: int) -> np.ndarray:
-    rows = np.arange(len(vectors))
+    rows, clusters = np.arange(len(vectors)), clusters or -(-len(vectors) // BURST_SIZE)
     core = np.unique(np.linspace(0, len(rows) - 1, min(len(rows), MAX_CLUSTERED)).astype(int))
     similarity = vectors @ vectors[core].T
     tree = hierarchy.ward(distance.squareform(gaps_from(similarity[core]), checks=False))

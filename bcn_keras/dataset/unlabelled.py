@@ -65,7 +65,9 @@ def _checked(array: np.ndarray, is_deep: bool) -> np.ndarray:
     return np.rint(array).astype(np.uint8)
 
 
-def list_images(options: ImagesOptions, group_column: str | None = None) -> list[Record]:
+def list_images(
+    options: ImagesOptions, group_column: str | None = None, flag: str = "images"
+) -> list[Record]:
     """The pictures of `--images`, in order. A real name with a comma or star is taken as it is."""
     if not options.images:
         raise UserError(
@@ -76,9 +78,9 @@ def list_images(options: ImagesOptions, group_column: str | None = None) -> list
         picture for each in named for picture in _pictures_in(Path(each), options, group_column)
     ]
     if not pictures:
-        raise UserError(f"--images={options.images} holds no pictures.")
+        raise UserError(f"--{flag}={options.images} holds no pictures.")
     if len(named) == 1 and not os.path.exists(named[0]):
-        raise UserError(f"--images={options.images} does not exist.")
+        raise UserError(f"--{flag}={options.images} does not exist.")
     return pictures
 
 
@@ -122,8 +124,13 @@ def _listed(
     roles = find_columns(table, named, locator).roles
     boxes = find_box_columns(table, options.boxes)
     groups = table.column(roles.get("group"))
+    further = [(i, name) for i, name in enumerate(table.header) if name and i != roles["path"]]
+
+    def columns(cells: list[str]) -> tuple[tuple[str, str], ...]:
+        return tuple((name, "".join(cells[i : i + 1])) for i, name in further)
+
     return [
-        Record(cell, box=boxes.box(row), group=group)
+        Record(cell, box=boxes.box(row), group=group, columns=columns(row[1]))
         for cell, group, row in zip(table.column(roles["path"]), groups, table.rows, strict=True)
         if cell and not is_heading(cell, "path")
     ]

@@ -47,7 +47,8 @@ def find_pictures(folder: Path) -> Iterator[Path]:
 
 def name_passed_over(files: Sequence[Path], root: Path) -> None:
     """Says which of `files` are not taken for pictures. It warns if some may be, such as .CR2."""
-    others = [path.relative_to(root) for path in files if not is_picture_name(path.name)]
+    is_expected = (*PICTURE_SUFFIXES, ".xmp")  # A sidecar belongs to its picture.
+    others = [x.relative_to(root) for x in files if not x.name.lower().endswith(is_expected)]
     if not others:
         return
     unknown = [p for p in others if len(p.parts) > 1 and p.suffix.lower() not in NOTE_SUFFIXES]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bcn_keras.batches import Arrays
+from bcn_keras.batches import Arrays, by_name, stacked
 from bcn_keras.cache.entries import cache_entry, cached_folder, is_intact, make_room
 from bcn_keras.console import log
 from bcn_keras.errors import first_line
@@ -47,20 +47,26 @@ def open_engine(
     model: Callable[[], "keras.Model"],
     precision: str = "float32",
     workers: "Workers | None" = None,
+    weights: int | None = None,
 ) -> Engine:
-    """The fastest engine here for a model from `pixels` to a dict.
+    """The fastest engine here for a model from `pixels`, or from a dict, to a dict.
 
     Args:
         identity: Names the model's graph and weights in the cache.
         model: Loads it, which a converted copy makes needless.
         precision: What a transformer's blocks compute in.
         workers: The devices of a job.
+        weights: For a part of a stored model, how many the whole has, which would have to load.
     """
     model = functools.cache(model)
     # ONNX Runtime is installed for one CPU, and has no bfloat16 there.
     is_plain = not (workers and len(workers.own_replicas) > 1) and precision != "bfloat16"
-    if is_plain and not has_gpu() and (engine := _converted(identity, model, precision == "int8")):
-        return engine
+    if is_plain and not has_gpu():
+        if engine := _converted(identity, precision == "int8"):
+            return engine
+        is_worth_it = precision == "int8" or (weights or model().count_params()) >= WORTH_CONVERTING
+        if is_worth_it and (engine := convert(identity, model(), precision == "int8")):
+            return engine
     return keras_engine.KerasEngine.folded(model(), precision, workers)
 
 
@@ -76,11 +82,12 @@ class OnnxEngine:
         self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         self._names = [output.name for output in self._session.get_outputs()]
 
-    def __call__(self, pictures: Iterable[np.ndarray]) -> Iterator[Arrays]:
+    def __call__(self, pictures: Iterable[np.ndarray | Arrays]) -> Iterator[Arrays]:
         return in_parallel(self._answer, pictures)
 
-    def _answer(self, pixels: np.ndarray) -> Arrays:
-        batches = self._session.run(None, {"pixels": pixels[None].astype(np.float32)})
+    def _answer(self, row: np.ndarray | Arrays) -> Arrays:
+        inputs = {name: np.asarray(x[None], np.float32) for name, x in by_name(row).items()}
+        batches = self._session.run(None, inputs)
         return {name: batch[0] for name, batch in zip(self._names, batches, strict=True)}
 
 
@@ -101,13 +108,11 @@ def convert(identity: object, model: "keras.Model", int8: bool) -> Engine | None
         return None
 
 
-def _converted(identity: object, model: Callable[[], "keras.Model"], int8: bool) -> Engine | None:
-    """`None` where TensorFlow is better, or the only way."""
+def _converted(identity: object, int8: bool) -> Engine | None:
     with contextlib.suppress(Exception):  # One that is missing or damaged is made again.
         if is_converted(identity, int8):
             return OnnxEngine(_entry(identity, int8) / GRAPH)
-    is_worth_it = int8 or model().count_params() >= WORTH_CONVERTING
-    return convert(identity, model(), int8) if is_worth_it else None
+    return None
 
 
 def _entry(identity: object, int8: bool) -> Path:
@@ -116,11 +121,13 @@ def _entry(identity: object, int8: bool) -> Path:
 
 def _write(model: "keras.Model", folder: Path, int8: bool) -> None:
     Deferred("bcn_keras.models.onnx_graph").save_onnx(model, folder / GRAPH, int8)
-    pixels = np.random.default_rng(0).uniform(0, 255, model.input.shape[1:]).astype(np.float32)
-    [outputs] = OnnxEngine(folder / GRAPH)([pixels])
+    rng, inputs = np.random.default_rng(0), by_name(model.input)
+    row = {name: rng.uniform(0, 255, x.shape[1:]).astype(np.float32) for name, x in inputs.items()}
+    [outputs] = OnnxEngine(folder / GRAPH)([row])
     if int8:  # Training checks it, on real pictures.
         return
     # Twice, since oneDNN can take 100 times as long over a lone picture.
-    for name, (expected, _) in model(np.stack([pixels] * 2), training=False).items():
+    batch = stacked([row] * 2)
+    for name, (expected, _) in model(batch.get("pixels", batch), training=False).items():
         if np.linalg.norm(outputs[name] - expected) > TOLERANCE * np.linalg.norm(expected):
             raise ValueError(f"its {name} differs")

@@ -1,35 +1,26 @@
 """What a frozen backbone makes of pictures: read from the cache, or computed on the way.
 
-In the cache each feature of each picture is a file of float32, named by the picture's key, in an
-entry that is named by the weights, the framing and the precision. So a backbone sees a picture once
-in all runs, and a kill loses one batch at most. Workers share the computing, and each keeps all.
+Workers share the computing, and each keeps all.
 """
 
 import dataclasses
 import functools
-import math
-import zlib
 from collections.abc import Collection, Iterator
-from pathlib import Path
 
 import keras
 import numpy as np
 
 from bcn_keras.batches import Arrays
 from bcn_keras.cache.entries import (
-    CHECKSUM,
-    cache_entry,
     make_room,
-    read_checked,
     room,
-    write_checked,
 )
 from bcn_keras.console import log
 from bcn_keras.dataset.pictures import contrasts
 from bcn_keras.dataset.table import Dataset
-from bcn_keras.errors import first_line
 from bcn_keras.features.engine import answering_precision, open_engine
-from bcn_keras.features.stream import Stream, VanishedError
+from bcn_keras.features.shelf import Maker, Shelf
+from bcn_keras.features.stream import Stream
 from bcn_keras.hardware import in_parallel
 from bcn_keras.images.framing import Augmentation, PictureSpec, View
 from bcn_keras.models.backbones import members
@@ -37,8 +28,6 @@ from bcn_keras.models.classifier import Classifier, vector_name
 from bcn_keras.models.graphs import for_inference
 from bcn_keras.workers import Workers
 
-VERSION = 2  # Rises when the same pictures and weights would give other features.
-DISK_BLOCK = 4096
 WRITTEN_BEHIND = 128  # Pictures that may wait for the disk before the pass does.
 
 
@@ -115,70 +104,32 @@ class FeatureStore:
         entries, keys = self._by_entry(names), dataset.keys
 
         def load(row: int, _: object) -> Arrays:
-            return {name: x.load(keys[row], own[name]) for x, own in entries for name in own}
+            return {name: x.shelf.load(keys[row], own[name]) for x, own in entries for name in own}
 
         return Stream(len(dataset), load, self.workers)
 
 
 class _Entry:
-    """One backbone's features in the cache, for its weights as they are now."""
+    """Fills one backbone's shelf, for its weights as they are now."""
 
     def __init__(self, store: FeatureStore, backbone: keras.Model) -> None:
         self.store, self.backbone = store, backbone
-        self.shapes = {name: tuple(output.shape[1:]) for name, output in backbone.output.items()}
-        normalize = backbone.get_layer("normalize")
-        graph = sorted(self.shapes.items()), str(normalize.scale), str(normalize.offset)
-        # A checksum of each of hundreds of weights names them as well as a slow hash of all.
-        weights = [zlib.crc32(each.numpy().tobytes()) for each in backbone.weights]
-        self.model = store.pictures.image_size, graph, weights
-        seen = store.pictures, store.view, store.precision
-        self.folder = cache_entry("features", VERSION, self.model, *seen)
-        self._verified: set[str] = set()
+        self.shelf = Shelf(Maker.of(backbone), store.pictures, store.view, store.precision)
 
     def bytes_needed(self, dataset: Dataset, names: Collection[str]) -> int:
-        names = self._stored_with(names)
-        blocks = sum(math.ceil((self._bytes(name) + CHECKSUM) / DISK_BLOCK) for name in names)
-        return len(self._missing(dataset, names)) * blocks * DISK_BLOCK
+        return len(self._missing(dataset, names)) * self.shelf.bytes_of_each(names)
 
     def fill(self, dataset: Dataset, names: Collection[str]) -> None:
-        names, store = self._stored_with(names), self.store
         if not len(missing := self._missing(dataset, names)):
             return
         make_room(self.bytes_needed(missing, names))
-
-        def write(picture: tuple[Arrays, str]) -> None:
-            features, key = picture
-            for name in names:
-                write_checked(Path(self._path(key, name)), features[name].tobytes())
-
-        engine = open_engine(self.model, lambda: self.backbone, store.precision, store.workers)
+        store, identity = self.store, self.shelf.maker.identity
+        engine = open_engine(identity, lambda: self.backbone, store.precision, store.workers)
         rows = store.pixels(missing).outputs("Features", engine=engine)
-        list(in_parallel(write, zip(rows, missing.keys, strict=True), WRITTEN_BEHIND))
-
-    def load(self, key: str, name: str) -> np.ndarray:
-        """Once `fill` has put it on disk."""
-        try:
-            return np.fromfile(self._path(key, name), np.float32)[:-1].reshape(self.shapes[name])
-        except (OSError, ValueError) as error:
-            raise VanishedError(self._path(key, name), first_line(error)) from None
-
-    def _stored_with(self, names: Collection[str]) -> list[str]:
-        """The vectors are small, so they are always kept."""
-        return [name for name, shape in self.shapes.items() if name in names or len(shape) == 1]
-
-    def _bytes(self, name: str) -> int:
-        return 4 * math.prod(self.shapes[name])
-
-    def _path(self, key: str, name: str) -> str:
-        return f"{self.folder}/{key[:2]}/{key}.{name}"
-
-    def _is_whole(self, key: str, name: str) -> bool:
-        path = self._path(key, name)
-        if path not in self._verified and len(read_checked(Path(path)) or b"") == self._bytes(name):
-            self._verified.add(path)
-        return path in self._verified
+        pairs = zip(missing.keys, rows, strict=True)
+        list(in_parallel(lambda pair: self.shelf.put(*pair, names), pairs, WRITTEN_BEHIND))
 
     def _missing(self, dataset: Dataset, names: Collection[str]) -> Dataset:
         keys, rows = np.unique(dataset.keys, return_index=True)
-        lacking = np.array([not all(self._is_whole(key, x) for x in names) for key in keys], bool)
+        lacking = np.array([not self.shelf.has(key, names) for key in keys], bool)
         return dataset.take(np.sort(rows[self.store.workers.anywhere(lacking)]))

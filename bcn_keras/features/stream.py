@@ -11,9 +11,9 @@ import numpy as np
 from bcn_keras.console import log, progress
 from bcn_keras.dataset.pictures import open_picture, read_pixels
 from bcn_keras.dataset.table import Dataset
-from bcn_keras.errors import UserError
 from bcn_keras.features.engine import DECODED_AHEAD, Engine
 from bcn_keras.features.keras_engine import KerasEngine
+from bcn_keras.features.shelf import VanishedError
 from bcn_keras.hardware import Item, in_parallel
 from bcn_keras.images.decoding import UnreadableError
 from bcn_keras.images.framing import VIEWS, Augmentation, PictureSpec, View, augmented
@@ -116,14 +116,3 @@ class Stream:
     @functools.cached_property
     def _engine(self) -> Engine:
         return KerasEngine(chain(*self.frozen), self.workers) if self.frozen else iter
-
-
-class VanishedError(UserError):
-    """A file is no longer what it was when the job checked it."""
-
-    def __init__(self, path: str, problem: str) -> None:
-        super().__init__(
-            f"{path} has changed while the job ran: {problem}. Run the same command again. What "
-            "has been computed is kept."
-        )
-        self.path = path

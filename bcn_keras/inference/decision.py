@@ -10,13 +10,15 @@ from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import scipy.special
 
 from bcn_keras.batches import Arrays, stacked
 from bcn_keras.console import log
 from bcn_keras.errors import UserError
-from bcn_keras.inference.calibration import Thresholds, TradeOff, require_finite
+from bcn_keras.inference.calibration import require_finite
 from bcn_keras.inference.hierarchy import NO_PARENT, Hierarchy
 from bcn_keras.inference.novelty import Novelty
+from bcn_keras.inference.trade_off import Thresholds, TradeOff
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +26,8 @@ class Prediction:
     """One picture's best classes with their calibrated probabilities, or why it has none.
 
     Attributes:
-        unsure: Whether to check it by eye: its score is too low, or it is novel.
+        unsure: Whether to check it by eye: its score is too low, it is novel, or it is of a group
+            whose pictures disagree.
         novel: Whether it is unlike all the classes. `None` where the run cannot tell.
         parent: The nearest of the label's parents that has the precision asked for, if any does.
         box: What the model saw, as left, top, width and height. `()` for the whole picture.
@@ -58,14 +61,18 @@ class Evidence(NamedTuple):
     novel: Any
     foreign: Any
 
+    @property
+    def voters(self) -> np.ndarray:
+        """The logits that have a say about one subject. An empty frame has none."""
+        return self.logits if self.novel.all() else self.logits[~self.novel]
+
     def pooled(self) -> "Evidence":
-        """A batch of one, from several pictures of one subject. An empty frame has no say.
+        """A batch of one, from several pictures of one subject.
 
         The logits are averaged and not summed, since the pictures of a burst share their mistakes.
         """
-        voters = self.logits if self.novel.all() else self.logits[~self.novel]
         flags = self.novel.mean() > 0.5, self.novel.all() and self.foreign.any()
-        return Evidence(voters.mean(axis=0)[None], *np.array(flags)[:, None])
+        return Evidence(self.voters.mean(axis=0)[None], *np.array(flags)[:, None])
 
 
 class Answers(NamedTuple):
@@ -136,18 +143,25 @@ class Decision:
         verdicts = {"scores": scores, "unsure": xp.logical_or(is_low, evidence.novel)}
         return verdicts | {"novel": evidence.novel} if self.novelty else verdicts
 
-    def answers(self, evidence: Evidence, top_k: int) -> Answers:
+    def answers(self, evidence: Evidence, top_k: int, is_disputed: bool = False) -> Answers:
         best = np.argsort(-require_finite(evidence.logits), axis=1, kind="stable")[:, :top_k]
         verdicts = self.verdicts(evidence)
-        scores, unsure = verdicts["scores"], verdicts["unsure"]
+        scores, unsure = verdicts["scores"], verdicts["unsure"] | is_disputed
         parents = map(self._parent, scores, unsure, evidence.novel, evidence.foreign)
         levels, parent_scores = map(np.array, zip(*parents, strict=True))
         ranked = best.copy(), np.take_along_axis(scores, best, axis=1)  # A view would keep all.
         return Answers(*ranked, unsure, evidence.novel, levels, parent_scores)
 
+    def is_disputed(self, evidence: Evidence) -> bool:
+        """Whether a subject's picture gives a majority to another class than they all do."""
+        scores = scipy.special.softmax(evidence.voters / self.temperature, axis=1)
+        return bool(np.delete(scores, evidence.voters.mean(axis=0).argmax(), axis=1).max() > 0.5)
+
     def prediction(self, name: str, outputs: Sequence[Arrays], top_k: int) -> Prediction:
         """From the outputs for one picture, or for several of one subject."""
-        answer = self.answers(self.evidence(stacked(outputs)).pooled(), top_k)
+        evidence = self.evidence(stacked(outputs))
+        is_disputed = len(outputs) > 1 and self.is_disputed(evidence)
+        answer = self.answers(evidence.pooled(), top_k, is_disputed)
         classes, scores, unsure, novel, level, parent_score = (each[0].tolist() for each in answer)
         return Prediction(
             name,

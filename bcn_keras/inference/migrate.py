@@ -30,9 +30,12 @@ from bcn_keras.inference.record import (
     PICTURES,
     PREDICTIONS,
     RECORD,
+    TRADE_OFF,
     RunRecord,
+    read_arrays,
     read_pictures,
 )
+from bcn_keras.inference.trade_off import NEVER, Thresholds, TradeOff
 from bcn_keras.spreadsheets import TEXT
 
 STORES_PICTURES = 3  # The first format that does.
@@ -42,7 +45,7 @@ EARLIER_FLAGS = {
     **{"framing": "crop", "boxes": False, "adapter_rank": 0},
 }
 EARLIER_METRICS = {
-    **dict.fromkeys(("parent_precision", "unknown_novel")),
+    **dict.fromkeys(("parent_precision", "unknown_novel", "more_labels", "against")),
     **{"left_out": {}, "unscored_classes": 0, "unknown_classes": {}},
 }
 
@@ -70,6 +73,24 @@ def read_record(folder: Path, flag: str = "workdir") -> RunRecord:
 def read_metrics(folder: Path) -> dict[str, Any]:
     metrics = json.loads((folder / METRICS).read_text(encoding="utf-8"))
     return metrics | {name: value for name, value in EARLIER_METRICS.items() if name not in metrics}
+
+
+def read_trade_off(folder: Path) -> TradeOff | None:
+    """Where a run has not kept its units, each picture counts as one."""
+    if not (file := folder / TRADE_OFF).exists():
+        return None
+    return read_arrays(file, TradeOff, lambda own: {"units": np.arange(len(own["weights"]))} | own)
+
+
+def with_thresholds(record: RunRecord, trade_off: TradeOff | None) -> RunRecord:
+    """By today's rule, whichever rule fitted the stored ones."""
+    precision = record.flags["target_precision"]
+    if trade_off:
+        return dataclasses.replace(record, **trade_off.thresholds(precision)._asdict())
+    # Format 1 kept no held-out answers, so each calibrated score must vouch for itself.
+    lowest = record.unsure_below if record.unsure_below < 1 and record.calibrated_on else NEVER
+    thresholds = Thresholds(*[max(lowest, precision)] * 3)
+    return dataclasses.replace(record, **thresholds._asdict())
 
 
 def read_dataset_of(folder: Path, hints: Sequence[str | None] = ()) -> Dataset:

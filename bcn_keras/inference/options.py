@@ -1,29 +1,12 @@
-"""The flags of `predict` and `serve`."""
+"""The flags of `serve`, and of every command on a finished run."""
 
-from bcn_keras.dataset.options import ImagesOptions
-from bcn_keras.options import Options, option, part
+from bcn_keras.options import Options, option
 
 
 class RunOptions(Options):
     """What every command on a finished run has."""
 
     workdir: str = option("", "The run folder.")
-
-
-class PredictOptions(RunOptions):
-    TITLE = "Prediction"
-
-    output: str = option("predictions.csv", "The CSV file to write.")
-    top_k: int = option(5, "How many labels and scores each picture gets.", 1)
-    target_precision: float | None = option(
-        None, "The precision wanted of sure answers and of parents. Default: the run's.", 0, 1
-    )
-    per_group: bool = option(
-        False, "One answer for the pictures of each group in a list, or else of each folder."
-    )
-    group_column: str | None = option(None, "The list's column of groups, if it has another name.")
-
-    pictures: ImagesOptions = part(ImagesOptions)
 
 
 class ServeOptions(RunOptions):

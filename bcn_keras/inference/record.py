@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import platform
 import zipfile
+from collections.abc import Callable, Collection
 from dataclasses import field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,14 +13,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 import bcn_keras
+from bcn_keras.batches import Arrays
+from bcn_keras.dataset.names import speller
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.dataset.twins import Twins
 from bcn_keras.errors import UserError, first_line
 from bcn_keras.files import atomic, write_json, write_text
-from bcn_keras.inference.calibration import Thresholds, TradeOff
 from bcn_keras.inference.decision import Decision
 from bcn_keras.inference.hierarchy import Hierarchy
 from bcn_keras.inference.novelty import Novelty
+from bcn_keras.inference.trade_off import NEVER, Thresholds, TradeOff
 from bcn_keras.options import whole_numbers
 
 FORMAT_VERSION = 3
@@ -54,14 +57,17 @@ class RunRecord:
     class_counts: list[int]
     decisions_fingerprint: str | None = None
     given: list[str] = field(default_factory=list)
+    named_classes: list[str] = field(default_factory=list)
+    renamed: dict[str, str] = field(default_factory=dict)
     model_fingerprint: str | None = None
     finished: bool = False
     temperature: float = 1.0
-    unsure_below: float = 0.5
+    unsure_below: float = NEVER
     calibrated_on: str | None = None
     parent_from: float = 0.95
     novel_parent_from: float = 0.95
     knows_novel: bool = False
+    novel_caught: float | None = None
     near_duplicate_radius: float = 0.25
     precision: str = "float32"
     class_lineages: list[list[str]] = field(default_factory=list)
@@ -83,6 +89,11 @@ class RunRecord:
     @property
     def is_adopted(self) -> bool:
         return self.model_fingerprint is not None
+
+    def speller(self, others: Collection[str] = ()) -> Callable[[str], str]:
+        """Gives a label as this run names its class, after any `--rename`, or as `others` do."""
+        spelt = speller({*self.class_names, *self.renamed, *others})
+        return lambda label: self.renamed.get(name := spelt(label), name)
 
     def write(self, folder: Path) -> None:
         write_json(folder / RECORD, dataclasses.asdict(self))
@@ -121,9 +132,13 @@ def write_arrays(file: Path, arrays: Stored | None) -> None:
             np.savez(draft, allow_pickle=False, **arrays._asdict())
 
 
-def read_arrays(file: Path, kind: type[Stored]) -> Stored:
+def read_arrays(
+    file: Path, kind: type[Stored], completed: Callable[[Arrays], Arrays] = dict
+) -> Stored:
+    """`completed` adds any arrays that the file may lack."""
     try:
-        with np.load(file) as arrays:
+        with np.load(file) as stored:
+            arrays = completed(dict(stored))
             return kind(*(arrays[name] for name in kind._fields))
     except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
         raise UserError(

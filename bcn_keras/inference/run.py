@@ -22,11 +22,16 @@ from bcn_keras.features.engine import DECODED_AHEAD, Engine
 from bcn_keras.hardware import in_parallel
 from bcn_keras.images.decoding import UnreadableError
 from bcn_keras.images.framing import PictureSpec, contrast, framed
-from bcn_keras.inference.calibration import TradeOff
 from bcn_keras.inference.decision import Decision, Prediction
-from bcn_keras.inference.migrate import read_dataset_of, read_metrics, read_record
+from bcn_keras.inference.migrate import (
+    read_dataset_of,
+    read_metrics,
+    read_record,
+    read_trade_off,
+    with_thresholds,
+)
 from bcn_keras.inference.novelty import Novelty
-from bcn_keras.inference.record import MODEL, NOVELTY, TRADE_OFF, TWINS, RunRecord, read_arrays
+from bcn_keras.inference.record import MODEL, NOVELTY, TWINS, RunRecord, read_arrays
 from bcn_keras.runtime import Deferred, has_gpu
 
 if TYPE_CHECKING:
@@ -62,7 +67,8 @@ class StoredRun:
         if not record.finished:
             raise UserError(f"The run in {folder} has not finished. Its command will resume it.")
         novelty = read_arrays(folder / NOVELTY, Novelty) if record.knows_novel else None
-        trade_off = read_arrays(file, TradeOff) if (file := folder / TRADE_OFF).exists() else None
+        trade_off = read_trade_off(folder)
+        record = with_thresholds(record, trade_off)
         return cls(folder.absolute(), record, record.decision(novelty, trade_off))
 
     @functools.cached_property
@@ -98,17 +104,18 @@ class StoredRun:
     def engine(self) -> Engine:
         """One for all its answers, however many pictures are waiting."""
         precision = engines.answering_precision(self.record.precision)
-        return engines.open_engine(self._identity, self.answering_model, precision)
+        return engines.open_engine(self.identity, self.answering_model, precision)
 
     def awaits_conversion(self) -> bool:
         """Whether `convert` would spare `engine` the loading of TensorFlow."""
-        return not (has_gpu() or engines.is_converted(self._identity, self._is_int8))
+        return not (has_gpu() or engines.is_converted(self.identity, self._is_int8))
 
     def convert(self) -> None:
-        engines.convert(self._identity, self.answering_model(), self._is_int8)
+        engines.convert(self.identity, self.answering_model(), self._is_int8)
 
     @property
-    def _identity(self) -> bytes:
+    def identity(self) -> bytes:
+        """Names its model in the cache."""
         return stamp(str(self.folder / MODEL))
 
     @property
@@ -136,28 +143,13 @@ class StoredRun:
             raise UserError(f"`top_k` must be positive. Received: top_k={top_k}")
         decision = self.decision.at_precision(precision)
         outputs = self.outputs([picture for group in groups for picture in group], doing, read)
-        for group in groups:
-            first, results = group[0], list(itertools.islice(outputs, len(group)))
-            if good := [each for each in results if isinstance(each, dict)]:
-                answer = decision.prediction(name_of(first), good, top_k)
-            else:
-                answer = Prediction(name_of(first), error=str(results[0]))
-            note = next((each["note"] for each in good if each["note"]), None)
-            yield dataclasses.replace(answer, box=getattr(first, "box", ()), note=note)
-        next(outputs, None)  # Ends its progress bar, and lets it give its warnings.
+        return answered(groups, outputs, decision, top_k)
 
     def outputs(
         self, pictures: Sequence[Picture], doing: str | None = None, read: Reader | None = None
     ) -> Iterator[Arrays | UnreadableError]:
         """Each picture's `logits`, `vector`, `contrast` and `note`, or its problem."""
-
-        def attempt(picture: Picture) -> tuple[np.ndarray, str] | UnreadableError:
-            try:
-                return (read or self._read)(picture)
-            except UnreadableError as error:
-                return UnreadableError(str(error))  # Without the frames, which hold the file.
-
-        results, inputs = itertools.tee(in_parallel(attempt, pictures, DECODED_AHEAD))
+        results, inputs = itertools.tee(self.inputs(pictures, read))
         rows, notes = self.engine(each[0] for each in inputs if isinstance(each, tuple)), []
         bar = progress(doing, len(pictures), iterable=results)
         for each, picture in zip(bar, pictures, strict=True):
@@ -168,13 +160,47 @@ class StoredRun:
                 yield each
         warn_of_notes(notes)
 
+    def inputs(
+        self, pictures: Sequence[Picture], read: Reader | None = None
+    ) -> Iterator[tuple[np.ndarray, str] | UnreadableError]:
+        """Each picture's framed pixels and note, or its problem."""
+
+        def attempt(picture: Picture) -> tuple[np.ndarray, str] | UnreadableError:
+            try:
+                return (read or self._read)(picture)
+            except UnreadableError as error:
+                return UnreadableError(str(error))  # Without the frames, which hold the file.
+
+        return in_parallel(attempt, pictures, DECODED_AHEAD)
+
     def _read(self, picture: Picture) -> tuple[np.ndarray, str]:
         decoded = open_picture(picture, self.pictures)
         return framed(decoded.picture, self.pictures), decoded.note
 
-    def all_outputs(self, pictures: Sequence[Picture], doing: str) -> Iterator[Arrays]:
-        """Like `outputs`, but a picture that cannot be read raises `UserError`."""
-        for each, picture in zip(self.outputs(pictures, doing), pictures, strict=True):
-            if isinstance(each, UnreadableError):
-                raise UserError(f"{name_of(picture)} cannot be read: {each}.")
-            yield each
+
+def answered(
+    groups: Sequence[Sequence[Picture]],
+    outputs: Iterator[Arrays | UnreadableError],
+    decision: Decision,
+    top_k: int,
+) -> Iterator[Prediction]:
+    """One answer for each group, from the `outputs` for all their pictures in order."""
+    for group in groups:
+        first, results = group[0], list(itertools.islice(outputs, len(group)))
+        if good := [each for each in results if isinstance(each, dict)]:
+            answer = decision.prediction(name_of(first), good, top_k)
+        else:
+            answer = Prediction(name_of(first), error=str(results[0]))
+        note = next((each["note"] for each in good if each["note"]), None)
+        yield dataclasses.replace(answer, box=getattr(first, "box", ()), note=note)
+    next(outputs, None)  # Ends its progress bar, and lets it give its warnings.
+
+
+def all_of(
+    pictures: Sequence[Picture], outputs: Iterator[Arrays | UnreadableError]
+) -> Iterator[Arrays]:
+    """The `outputs` for the pictures. One that cannot be read raises `UserError`."""
+    for each, picture in zip(outputs, pictures, strict=True):
+        if isinstance(each, UnreadableError):
+            raise UserError(f"{name_of(picture)} cannot be read: {each}.")
+        yield each

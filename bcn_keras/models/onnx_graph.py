@@ -15,6 +15,7 @@ import tensorflow as tf
 import tf2onnx
 from onnx import helper, numpy_helper
 
+from bcn_keras.batches import by_name
 from bcn_keras.layers.transformer_block import TransformerBlock
 from bcn_keras.models import onnx_blocks
 from bcn_keras.models.graphs import SENSITIVE, for_converters, rewritten, sensitive_kernels
@@ -27,7 +28,7 @@ logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
 
 
 def to_onnx(model: keras.Model, int8: bool = False, small: bool = False) -> onnx.ModelProto:
-    """`model` takes `pixels` and gives a dict.
+    """`model` takes `pixels`, or a dict of features, and gives a dict.
 
     Args:
         int8: Whether a transformer's blocks multiply in int8.
@@ -74,11 +75,13 @@ def _replace(field: Any, items: list[Any]) -> None:
 def _convert(model: keras.Model, kernels: dict[str, keras.Variable]) -> onnx.ModelProto:
     """The `kernels` become inputs."""
 
-    def forward(pixels: Tensor, *values: Tensor) -> dict[str, Tensor]:
-        with keras.StatelessScope(list(zip(kernels.values(), values, strict=True))):
-            return model(pixels, training=False)
+    inputs = by_name(model.input) | kernels
 
-    inputs = {"pixels": model.input} | kernels
+    def forward(*values: Tensor) -> dict[str, Tensor]:
+        own = dict(zip(inputs, values, strict=True))
+        with keras.StatelessScope([(kernel, own.pop(name)) for name, kernel in kernels.items()]):
+            return model(own.get("pixels", own), training=False)
+
     signature = [tf.TensorSpec(each.shape, each.dtype, name) for name, each in inputs.items()]
     function = tf.function(forward, autograph=False)
     handlers: dict[str, Any] = {MARK: (lambda *_: None, []), "Erfc": (_erfc, [])}

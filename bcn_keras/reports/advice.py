@@ -38,12 +38,19 @@ def _more_pictures(record: RunRecord, metrics: dict[str, Any]) -> str:
         for name, own in metrics["per_class"].items()
         if own["recall"] not in (None, 1)
     }
+    # No picture of these can be held out, so no figure shows what they lack.
+    lone = [
+        x
+        for x, own in metrics["per_class"].items()
+        if own["training_images"] <= 1 and x not in missed
+    ]
+    first = f"These have one picture or none, and need more first: {some(lone, 10)}. " * bool(lone)
     if not missed:
-        return "Every class was found every time. Try the model on harder pictures first."
+        return f"{first}Every class that was scored was found every time. Try harder pictures."
     # The most to gain for each picture taken.
     needy = sorted(missed, key=lambda name: -missed[name][0] / (missed[name][1] + 1))[:CLASSES]
     listed = ", ".join(f"{name} ({missed[name][1]:,} now)" for name in needy)
-    advice = f"They would help most in {listed}."
+    advice = f"{first}They would help most in {listed}."
     if (left := record.errors_after_doubling) is None:
         return advice
     if (gain := 100 * (1 - left) * (1 - metrics["balanced_accuracy"])) < 0.5:
@@ -60,7 +67,18 @@ def _pairs(scored: Scored) -> str:
     listed = "; ".join(f"{names[one]} and {names[other]} ({n:,})" for (one, other), n in pairs)
     return (
         f"These make {sum(n for _, n in pairs):,} of the {wrong.sum():,} mistakes: {listed}. Check "
-        "that their labels agree, and that a photo can tell them apart."
+        f"that their labels agree, and that a photo can tell them apart. {_worst_class(scored)}"
+    )
+
+
+def _worst_class(scored: Scored) -> str:
+    figures = {x: own for x, own in scored.metrics["per_class"].items() if own["num_images"]}
+    name = min(figures, key=lambda x: (figures[x]["recall"], -figures[x]["num_images"]))
+    own = scored.labels == scored.record.class_names.index(name)
+    [(answer, count)] = Counter(scored.answers.classes[own & ~scored.right, 0]).most_common(1)
+    return (
+        f"The class that is found least is {name}: {count:,} of its {own.sum():,} pictures are "
+        f"taken for {scored.record.class_names[answer]}."
     )
 
 

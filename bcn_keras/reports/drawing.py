@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import io
+import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,8 +14,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
+from bcn_keras.cache.entries import cache_entry, read_checked, write_checked
 from bcn_keras.console import progress
 from bcn_keras.dataset.pictures import Picture, glance_at
+from bcn_keras.dataset.table import Record, digest_of
 from bcn_keras.files import atomic, printable
 from bcn_keras.images.framing import PictureSpec
 
@@ -75,3 +78,17 @@ def thumbnails(pictures: Sequence[Picture], spec: PictureSpec, side: int) -> lis
     spec = dataclasses.replace(spec, image_size=side)
     urls = glance_at(pictures, spec, lambda picture: jpeg_url(picture, side))
     return list(progress("Drawing", len(pictures), iterable=urls))
+
+
+def kept_thumbnails(pictures: Sequence[Record], spec: PictureSpec, side: int) -> list[str | None]:
+    """The same through the cache, for identified pictures that later pages will show again."""
+    entry = cache_entry("features", "thumbnails", spec.value_range, side)
+    names = [digest_of(os.fsencode(each.key)) for each in pictures]
+    files = [entry / name[:2] / name for name in names]
+    urls = [(read_checked(file) or b"").decode() or None for file in files]
+    new = [row for row, url in enumerate(urls) if not url]
+    for row, url in zip(new, thumbnails([pictures[row] for row in new], spec, side), strict=True):
+        urls[row] = url
+        if url and pictures[row].digest:
+            write_checked(files[row], url.encode())
+    return urls

@@ -1,26 +1,31 @@
 """Scoring a run on labelled pictures, less those that would flatter it, and the `evaluate` job."""
 
-from collections.abc import Callable, Iterable
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bcn_keras.batches import Arrays, in_batches
-from bcn_keras.console import caveat, caveats, collecting_caveats, log, some
+from bcn_keras.console import caveat, caveats, collecting_caveats, in_silence, log, some
 from bcn_keras.dataset.identity import check_pictures
 from bcn_keras.dataset.reading import read_dataset
 from bcn_keras.dataset.splits import AS_SEEN, Splits
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.dataset.twins import sketched
+from bcn_keras.dataset.vocabulary import renamed
 from bcn_keras.errors import UserError
 from bcn_keras.inference.decision import Answers
 from bcn_keras.inference.record import METRICS, RECORD, RunRecord
-from bcn_keras.inference.run import StoredRun
+from bcn_keras.inference.run import StoredRun, all_of
 from bcn_keras.outputs import claimed, replacing, require_replaceable
+from bcn_keras.reports.comparison import CHANGES, Comparison
 from bcn_keras.reports.options import EvaluateOptions
 from bcn_keras.reports.report import REPORT, RESULTS, write_results
 from bcn_keras.reports.scores import TOP_K, Scored, summarize
+from bcn_keras.season import kept
 
 AT_ONCE = 256  # Pictures, so that pictures × classes are never held whole.
 
@@ -31,23 +36,55 @@ def evaluate(run: StoredRun, options: EvaluateOptions) -> dict[str, Any]:
     data = options.dataset.data
     if output.is_file() or (output / RECORD).exists():
         raise UserError(f"--output={output} is a file or a run folder. Give a new folder.")
-    files = [output / name for name in RESULTS]
+    other = StoredRun.open(options.against, "against") if options.against else None
+    files = [output / name for name in (*RESULTS, *[CHANGES] * bool(other))]
     require_replaceable(files, [data])
     own = run.dataset(data, options.dataset.image_root)
-    split, pictures = chosen_split(read_dataset(options.dataset) if data else own, options.split)
+    split, pictures = chosen_split(_labelled(run, options) if data else own, options.split)
     pictures = check_pictures(pictures, options.dataset.strict_pictures)
     _report_unknown(pictures.usable(), run.record)
 
-    scored = score(run, split, pictures, own, lambda x: run.all_outputs(x.records(), "Scoring"))
+    scored = score(run, split, pictures, own, functools.partial(_outputs, run))
     if not scored:
         raise UserError(
             f"No picture is left to score: the model has trained on each, or on {AS_SEEN}. Give "
             f"other pictures as --data. The run's own figures are in {run.folder / REPORT}."
         )
+    if other and not (scored := compared(scored, other, data)).comparison:
+        raise UserError(
+            f"--against={options.against} has trained on these pictures. Give other --data."
+        )
     with claimed(output / METRICS), replacing(*files):
         write_results(output, run, scored)
-    log.info("%s\nWrote %s.", summarize(scored.metrics), output / REPORT)
+    written = " and ".join(str(output / name) for name in (REPORT, *[CHANGES] * bool(other)))
+    log.info("%s\nWrote %s.", summarize(scored.metrics), written)
     return scored.metrics
+
+
+def compared(scored: Scored, other: StoredRun, hint: str | None) -> Scored:
+    """With the `other` run's answers for the pictures that it has not trained on either."""
+    renames, pictures = scored.record.renamed, scored.pictures
+    known = {*scored.record.class_names, *(renames.get(x, x) for x in other.class_names)}
+    pictures = pictures.take(pictures.relabelled(sorted(known)).labels >= 0)
+    split = "all" if scored.split == "train" else scored.split
+    with in_silence():
+        outputs_of = functools.partial(_outputs, other)
+        theirs = _answered(other, split, pictures, other.dataset(hint), outputs_of)
+    if not theirs:
+        return scored
+    before = {key: renames.get(label, label) for key, label in theirs.labels_by_key().items()}
+    comparison = Comparison.of(other.folder, pictures, before, scored.labels_by_key())
+    return dataclasses.replace(scored, comparison=comparison)
+
+
+def _labelled(run: StoredRun, options: EvaluateOptions) -> Dataset:
+    dataset = read_dataset(options.dataset)
+    renames = run.record.renamed
+    return Dataset.from_records(renamed(dataset.records(), renames)) if renames else dataset
+
+
+def _outputs(run: StoredRun, pictures: Dataset) -> Iterator[Arrays]:
+    return all_of(records := pictures.records(), kept.outputs(run, records, "Scoring"))
 
 
 def chosen_split(dataset: Dataset, split: str) -> tuple[str, Dataset]:
@@ -80,6 +117,17 @@ def score(
         own: The run's table.
         outputs_of: Gives each picture's `logits`, `vector` and `contrast`.
     """
+    scored = _answered(run, split, pictures, own, outputs_of)
+    return scored if scored and np.any(scored.labels >= 0) else None
+
+
+def _answered(
+    run: StoredRun,
+    split: str,
+    pictures: Dataset,
+    own: Dataset,
+    outputs_of: Callable[[Dataset], Iterable[Arrays]],
+) -> Scored | None:
     usable, parts, sketches = pictures.usable(), [], []
     is_seen = Splits.used_by(own, usable, split == "test") & (split != "train")
     if len(fresh := usable.take(~is_seen)):
@@ -98,13 +146,12 @@ def score(
             f"the model has trained on them or on {AS_SEEN}: "
             f"{some(usable.paths[is_seen].tolist())}."
         )
-    kept = fresh.take(~is_twin)
-    if np.all(kept.relabelled(run.class_names).labels < 0):
+    if not len(left := fresh.take(~is_twin)):
         return None
     unreadable = int(np.sum(pictures.labels >= 0)) - len(usable)
     left_out = {"unreadable": unreadable, "seen_in_training": int(is_seen.sum())}
     answers = Answers.joined(parts).take(~is_twin)
-    return Scored(split, kept, answers, run.record, run.decision, left_out, caveats())
+    return Scored(split, left, answers, run.record, run.decision, left_out, caveats())
 
 
 def _report_unknown(pictures: Dataset, record: RunRecord) -> None:

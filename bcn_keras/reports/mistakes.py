@@ -17,7 +17,7 @@ from bcn_keras.reports.saliency import Saliency
 from bcn_keras.reports.scores import Scored
 
 MAX_IN_MATRIX = 300
-PER_CELL, MAX_THUMBNAILS, SIDE = 8, 600, 128
+PER_CELL, MAX_THUMBNAILS, SIDE = 8, 600, 192
 
 PAIRS, MISTAKES = 6, 6
 

@@ -14,6 +14,7 @@ class EvaluateOptions(RunOptions):
         "auto", "auto is test where there is one, then val, then every picture."
     )
     output: str | None = option(None, "The folder to write. Default: evaluation/ in the run.")
+    against: str | None = option(None, "Another run, to compare with on the same pictures.")
 
     dataset: DataOptions = part(DataOptions)
 

@@ -1,6 +1,7 @@
 """The report's plots."""
 
 import itertools
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
-from bcn_keras.inference.calibration import precision_curve
+from bcn_keras.inference.trade_off import precision_curve
+from bcn_keras.reports.drawing import literal
 from bcn_keras.reports.scores import calibration_bins
 
 BLUE, ORANGE, GREY = "#2563a8", "#d9730d", "#8a8f98"
 BANDS = 8
+MAX_BARS, MAX_PANELS = 40, 12
 MAX_VECTOR_DOTS = 500  # More are drawn as a bitmap, which keeps the page small.
 
 
@@ -33,7 +36,8 @@ def reliability(scores: np.ndarray, right: np.ndarray, unsure_below: float) -> F
     _, bins, sizes = np.unique(calibration_bins(scores), return_inverse=True, return_counts=True)
     stated, true = (np.bincount(bins, values) / sizes for values in (scores, right))
     axes.plot([0, 1], [0, 1], color=GREY, linewidth=1, label="perfect")
-    axes.axvline(unsure_below, color=ORANGE, linestyle="--", linewidth=1, label="unsure below")
+    if unsure_below <= 1:
+        axes.axvline(unsure_below, color=ORANGE, linestyle="--", linewidth=1, label="unsure below")
     axes.scatter(
         stated, true, s=10 + 300 * sizes / sizes.max(), color=BLUE, alpha=0.7, linewidths=0
     )
@@ -43,20 +47,68 @@ def reliability(scores: np.ndarray, right: np.ndarray, unsure_below: float) -> F
     return figure
 
 
-def precision_by_coverage(scores: np.ndarray, right: np.ndarray, metrics: dict[str, Any]) -> Figure:
+def precision_by_coverage(
+    scores: np.ndarray, right: np.ndarray, novel: np.ndarray, metrics: dict[str, Any]
+) -> Figure:
+    """No threshold makes a novel picture sure, so those come last."""
     figure, axes = _plot("Pictures answered, the surest first", "Answers that are right")
-    lowest, precision = precision_curve(scores, right)
-    coverage = 1 - np.searchsorted(np.sort(scores), lowest) / len(scores)
-    shown = np.unique(np.linspace(0, len(lowest) - 1, MAX_VECTOR_DOTS).astype(int))
+    weights, units = np.full(len(scores), 1 / len(scores)), np.arange(len(scores))
+    _, coverage, precision, _ = precision_curve(scores - novel, right, weights, units)
+    shown = np.unique(np.linspace(0, len(coverage) - 1, MAX_VECTOR_DOTS).astype(int))
     axes.plot(coverage[shown], precision[shown], color=BLUE)
     if sure := metrics["sure_coverage"]:
         axes.plot(sure, metrics["sure_precision"], "o", color=ORANGE, label="the sure answers")
         axes.legend(frameon=False, loc="lower left")
     _percent(axes.xaxis)
     _percent(axes.yaxis)
-    floor = min(precision[0] - 0.05, 0.85)
+    floor = min(precision[-1] - 0.05, (metrics["sure_precision"] or 1) - 0.05, 0.85)
     axes.set_ylim(floor, 1 + (1 - floor) / 20)
     return figure
+
+
+def counts(rows: list[dict[str, Any]], by: list[str], noun: str) -> Figure:
+    """Of `count`'s rows: a bar for each class, or a panel for each with a bar for each part."""
+    by_label = defaultdict(list)
+    for row in rows:
+        by_label[row["label"]].append(row)
+    ranked = sorted(by_label, key=lambda label: -sum(row["count"] for row in by_label[label]))
+    shown = ranked[: MAX_PANELS if by else MAX_BARS]
+    panels = {x: by_label[x] for x in shown} if by else {"": [by_label[x][0] for x in shown]}
+    bars, columns = len(next(iter(panels.values()))), min(len(panels), 4)
+    lines = -(-len(panels) // columns)
+    size = 4 + 3 * columns, 1 + lines * (0.7 + 0.22 * min(bars, MAX_BARS))
+    figure = Figure(figsize=size, layout="constrained")
+    grid = figure.subplots(lines, columns, sharey=True, squeeze=False).ravel()
+    for axes, (title, own) in zip(grid, panels.items(), strict=False):
+        _bars(axes, own, [", ".join(row[name] for name in by or ["label"]) for row in own])
+        axes.set_title(_short(title), fontsize="medium")
+    for unused in grid[len(panels) :]:
+        unused.set_visible(False)
+    cut = f", in the {len(shown)} commonest of {len(ranked)} classes" * (len(shown) < len(ranked))
+    kind = "The plain tally of" if rows[0]["low"] is None else "Corrected counts of"
+    figure.suptitle(f"{kind} {noun}{cut}")
+    if rows[0]["low"] is not None:
+        figure.legend(*grid[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    return figure
+
+
+def _bars(axes: Axes, rows: list[dict[str, Any]], names: list[str]) -> None:
+    places, step = np.arange(len(rows)), -(-len(rows) // MAX_BARS)
+    predicted, count, low, high = (
+        [x[k] for x in rows] for k in ("predicted", "count", "low", "high")
+    )
+    axes.barh(places, count, color=BLUE, alpha=0.6)
+    if low[0] is not None:
+        axes.hlines(places, low, high, color="black", label="90% interval")
+        axes.plot(predicted, places, "|", color=ORANGE, markeredgewidth=2, label="the plain tally")
+    axes.set_yticks(places[::step], map(_short, names[::step]))
+    axes.set(xlim=(0, max(axes.get_xlim()[1], 1)), ylim=(len(rows) - 0.4, -0.6))
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _short(text: str) -> str:
+    return literal(text if len(text) <= 36 else f"{text[:17]}…{text[-18:]}")
 
 
 def learning_curves(history: list[dict[str, Any]]) -> list[Figure]:

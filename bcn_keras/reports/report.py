@@ -7,15 +7,18 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
+from bcn_keras.dataset.table import Dataset
 from bcn_keras.files import printable, write_json, write_text
 from bcn_keras.images.boxes import box_text
-from bcn_keras.inference.prediction import ranked_cells, ranked_columns
+from bcn_keras.inference.decision import Answers
 from bcn_keras.inference.record import METRICS, PREDICTIONS
 from bcn_keras.inference.run import StoredRun
 from bcn_keras.options import as_flags
 from bcn_keras.reports import advice, drawing, plots
+from bcn_keras.reports.comparison import CHANGES
 from bcn_keras.reports.mistakes import Mistakes, confusion_matrix
-from bcn_keras.reports.scores import Scored
+from bcn_keras.reports.scores import UNTESTED, Scored, against, more_labels
+from bcn_keras.season.prediction import ranked_cells, ranked_columns
 from bcn_keras.spreadsheets import writing_rows
 
 REPORT = "report.html"
@@ -28,6 +31,19 @@ def write_results(folder: Path, run: StoredRun, scored: Scored) -> None:
     write_json(folder / METRICS, scored.metrics)
     write_predictions(folder / PREDICTIONS, scored)
     write_text(folder / REPORT, render(run, scored))
+    if scored.comparison:
+        scored.comparison.write_changes(folder / CHANGES)
+
+
+def write_untested(run: StoredRun) -> None:
+    """The same files, for a run that no picture has measured."""
+    flags, none = np.zeros(0, bool), np.zeros((0, 1), int)
+    answers = Answers(none, none, flags, flags, none[:, 0], none[:, 0])
+    scored = Scored("none", Dataset.from_records([]), answers, run.record, run.decision)
+    write_json(run.folder / METRICS, scored.metrics)
+    write_predictions(run.folder / PREDICTIONS, scored)
+    page = drawing.templates().get_template("untested.html")
+    write_text(run.folder / REPORT, printable(page.render(text=UNTESTED, names=run.class_names)))
 
 
 def write_predictions(path: Path, scored: Scored) -> None:
@@ -69,7 +85,11 @@ def render(run: StoredRun, scored: Scored) -> str:
         classes=classes,
         advice=advice.sentences(record, scored),
         matrix=confusion_matrix(scored, run.pictures),
-        coverage_plot=plots.precision_by_coverage(scores, scored.right[known], metrics),
+        coverage_plot=plots.precision_by_coverage(
+            scores, scored.right[known], scored.answers.novel[known], metrics
+        ),
+        more_labels=more_labels(metrics),
+        against=against(metrics),
         pairs=examples.pairs(),
         mistakes=examples.surest(),
         recall_plot=plots.recall_by_size(counts[present], recalls[present]),

@@ -12,15 +12,19 @@ from bcn_keras.dataset.table import Dataset
 from bcn_keras.inference.decision import Answers, Decision
 from bcn_keras.inference.hierarchy import NO_PARENT
 from bcn_keras.inference.record import RunRecord
+from bcn_keras.reports.comparison import Z_95, Comparison
 
 TOP_K = 5
 CALIBRATION_BINS = 15
-Z_95 = 1.959964
 GROUPS = ("rare", "common", "frequent")
 LEFT_OUT = {
     "unreadable": "cannot be read",
     "seen_in_training": "are training pictures, or too close to some",
 }
+UNTESTED = (
+    "The model knows its classes by their names alone. Nothing has measured its accuracy, and none "
+    "of its answers is sure. To teach it, label some pictures with the review command."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Scored:
         record: The model's run, for its classes' training counts.
         left_out: How many more pictures were meant to be scored, by the reasons of `LEFT_OUT`.
         caveats: The job's warnings that bear on the figures.
+        comparison: With another run, on these pictures.
     """
 
     split: str
@@ -40,6 +45,7 @@ class Scored:
     decision: Decision
     left_out: Mapping[str, int] = dataclasses.field(default_factory=dict)
     caveats: Sequence[str] = ()
+    comparison: Comparison | None = None
 
     @cached_property
     def labels(self) -> np.ndarray:
@@ -49,6 +55,11 @@ class Scored:
     @property
     def right(self) -> np.ndarray:
         return self.answers.classes[:, 0] == self.labels
+
+    def labels_by_key(self) -> dict[str, str]:
+        """The model's answers."""
+        answers = (self.record.class_names[i] for i in self.answers.classes[:, 0])
+        return dict(zip(self.pictures.keys, answers, strict=True))
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
@@ -72,17 +83,21 @@ class Scored:
             "top1": _mean(right),
             "top5": _mean((classes[:, :TOP_K] == labels[:, None]).any(axis=1)),
             "balanced_accuracy": _mean(recalls),
-            "balanced_accuracy_interval": _interval(recalls, sizes[sizes > 0]),
+            "balanced_accuracy_interval": _interval(recalls, sizes[sizes > 0])
+            if len(labels)
+            else None,
             **{group: _mean(recalls[groups == group]) for group in reversed(GROUPS)},
             "unscored_classes": int(np.sum(sizes == 0)),
-            "ece": expected_calibration_error(scores[:, 0], right),
+            "ece": expected_calibration_error(scores[:, 0], right) if len(labels) else None,
             "sure_coverage": _mean(sure),
             "sure_precision": _mean(right[sure]),
+            "more_labels": self._outlook(),
             "unknown_classes": dict(unknown),
             "unknown_unsure": _mean(self.answers.unsure[~known]),
             "novel": None if novel is None else _mean(novel[known]),
             "unknown_novel": None if novel is None else _mean(novel[~known]),
             **self._parent_figures(known & self.answers.unsure),
+            "against": self.comparison and self.comparison.figures(),
             "per_class": {
                 name: {
                     "training_images": int(count),
@@ -95,6 +110,11 @@ class Scored:
                 )
             },
         }
+
+    def _outlook(self) -> dict[str, float] | None:
+        trade_off = self.decision.trade_off
+        outlook = trade_off and trade_off.outlook(self.record.flags["target_precision"])
+        return outlook._asdict() if outlook else None
 
     def _parent_figures(self, unsure: np.ndarray) -> dict[str, float | None]:
         hierarchy, levels = self.decision.hierarchy, self.answers.parent_levels
@@ -131,6 +151,8 @@ def expected_calibration_error(scores: np.ndarray, right: np.ndarray) -> float:
 
 def summarize(metrics: dict[str, Any]) -> str:
     """The headline, for a terminal."""
+    if not metrics["num_images"]:
+        return UNTESTED
     low, high = metrics["balanced_accuracy_interval"]
     groups = [name for name in reversed(GROUPS) if metrics[name] is not None]
     precision = metrics["sure_precision"]
@@ -142,7 +164,29 @@ def summarize(metrics: dict[str, Any]) -> str:
         f"{', '.join(f'{metrics[name]:.1%} in the {name} classes' for name in groups)}.\n"
         f"It is sure of {metrics['sure_coverage']:.1%} of the pictures"
         f"{'' if precision is None else f', and right on {precision:.1%} of those'}."
-        f"{_parents(metrics)}{_unknown(metrics)}"
+        f"{more_labels(metrics)}{_parents(metrics)}{_unknown(metrics)}\n{against(metrics)}"
+    ).strip()
+
+
+def against(metrics: dict[str, Any]) -> str:
+    if not (pair := metrics["against"]):
+        return ""
+    low, high = pair["difference_interval"]
+    verdict = "better" if low > 0 else "worse" if high < 0 else "not clearly different"
+    return (
+        f"On the same {pair['num_images']:,} pictures: {pair['before']:.1%} before "
+        f"({pair['run']}), and {pair['now']:.1%} now. That is {verdict}: "
+        f"{100 * pair['difference']:+.1f} points (95% interval {100 * low:+.1f} to "
+        f"{100 * high:+.1f}), with {pair['mended']:,} answers mended and {pair['broken']:,} broken."
+    )
+
+
+def more_labels(metrics: dict[str, Any]) -> str:
+    if not (outlook := metrics["more_labels"]):
+        return ""
+    return (
+        f" It has too few labels to prove more. With about {outlook['labels']:,} more, of other "
+        f"subjects or scenes, it could be sure of {outlook['coverage']:.0%}."
     )
 
 

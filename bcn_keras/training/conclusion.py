@@ -11,22 +11,17 @@ from bcn_keras.batches import stacked
 from bcn_keras.console import caveat, caveats, log
 from bcn_keras.dataset.directions import near_duplicate_radius
 from bcn_keras.dataset.pictures import contrasts
-from bcn_keras.dataset.splits import FOLDS
+from bcn_keras.dataset.splits import BY_SIZE, FOLDS, Splits
 from bcn_keras.dataset.table import Dataset, picture_weights, rows_by_class
 from bcn_keras.dataset.twins import Twins, sketched
 from bcn_keras.inference import novelty
-from bcn_keras.inference.calibration import (
-    HeldOut,
-    Thresholds,
-    TradeOff,
-    fit_temperature,
-    require_finite,
-)
+from bcn_keras.inference.calibration import HeldOut, fit_temperature, require_finite
 from bcn_keras.inference.decision import Evidence
 from bcn_keras.inference.hierarchy import Hierarchy
 from bcn_keras.inference.novelty import LabelledVectors, Novelty
 from bcn_keras.inference.record import RunRecord
 from bcn_keras.inference.run import StoredRun
+from bcn_keras.inference.trade_off import Thresholds, TradeOff
 from bcn_keras.models.classifier import vector_model
 from bcn_keras.reports.evaluation import score
 from bcn_keras.reports.scores import TOP_K, Scored
@@ -41,9 +36,10 @@ FEWEST_PER_CLASS = 2
 
 
 class _Unseen(NamedTuple):
-    """The pictures to calibrate on: which they are, `val` or `folds`, their logits and vectors."""
+    """The pictures to calibrate on: where from, `val` or `folds`, and their logits and vectors."""
 
     source: str
+    pictures: Dataset
     held_out: HeldOut
     vectors: LabelledVectors
 
@@ -84,16 +80,16 @@ def _calibration(
     recipe: Recipe, train: Dataset, unseen: _Unseen | None
 ) -> tuple[float, TradeOff | None, Thresholds]:
     """The temperature, the held-out answers under it, and the thresholds that those give."""
-    precision = recipe.target_precision
     if not unseen:
         caveat(
-            "The scores are not calibrated: the model has learnt from all but the test pictures. "
-            "Others in a val split would calibrate them."
+            "The scores are not calibrated, and no answer is sure: the model has learnt from all "
+            "but the test pictures. Others in a val split would calibrate them."
         )
-        return 1.0, None, Thresholds(0.5, precision, precision)
+        return 1.0, None, Thresholds()
     temperature = fit_temperature(unseen.held_out)
-    trade_off = TradeOff.of(unseen.held_out, temperature, Hierarchy(train.lineages))
-    return temperature, trade_off, trade_off.thresholds(precision)
+    units = Splits.of(unseen.pictures, unseen.vectors.vectors, BY_SIZE).units
+    trade_off = TradeOff.of(unseen.held_out, units, temperature, Hierarchy(train.lineages))
+    return temperature, trade_off, trade_off.thresholds(recipe.target_precision)
 
 
 def _detector(
@@ -145,13 +141,13 @@ def _held_out(fitted: Fitted, train: Dataset, twins: Twins) -> _Unseen | None:
             # In a fold of their own, so that each is compared with all the training pictures.
             tested = LabelledVectors(outputs["vector"][is_new], labels, np.full(len(labels), FOLDS))
             weights = picture_weights(labels, fitted.recipe.is_balanced)
-            return _Unseen("val", HeldOut(logits, labels, weights), tested)
+            return _Unseen("val", val.take(is_new), HeldOut(logits, labels, weights), tested)
     if folds is None:
         return None
     rows = np.asarray(folds.held_out.rows)
     vectors, _ = _vectors(fitted, train.take(rows), np.arange(len(rows)))
     tested = LabelledVectors(vectors, train.labels[rows], folds.numbers[rows])
-    return _Unseen("folds", folds.held_out, tested)
+    return _Unseen("folds", train.take(rows), folds.held_out, tested)
 
 
 def _scored(run: StoredRun, fitted: Fitted, table: Dataset, novel_in_folds: np.ndarray) -> Scored:

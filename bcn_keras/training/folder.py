@@ -31,6 +31,7 @@ from bcn_keras.models.backbones import RANDOM_WEIGHTS
 from bcn_keras.models.backbones.presets import PRESETS
 from bcn_keras.models.backbones.weights import UnavailableError
 from bcn_keras.options import Flags, as_flags
+from bcn_keras.season import kept
 from bcn_keras.training.recipe import Recipe
 
 RUN_FLAGS = "run.flags"
@@ -43,10 +44,11 @@ LOCK = ".lock"
 FREE_FLAGS = (
     *("data", "image_root", "corrections", "boxes", "strict_pictures", "checkpoint_minutes"),
     *("strategy", "cpu_replicas", "accumulation_steps", "xla", "model"),
+    *("classes", "unlabelled", "rename"),
 )
 PATH_FLAGS = (
     *("data", "image_root", "backbone", "second_backbone", "weights"),
-    *("init_from", "add_to", "model"),
+    *("init_from", "add_to", "model", "classes", "unlabelled", "rename"),
 )
 
 
@@ -147,6 +149,7 @@ def finish(run: StoredRun, table: Dataset, recipe: Recipe) -> None:
     write_text(folder / RUN_FLAGS, "\n".join(as_flags(flags)) + "\n")
     dataclasses.replace(run.record, finished=True, format_version=FORMAT_VERSION).write(folder)
     remove(folder / SAVEPOINTS)
+    kept.prepare(run)
 
 
 def with_absolute_paths(flags: Flags) -> Flags:

@@ -2,6 +2,7 @@
 
 import itertools
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,37 +16,71 @@ from bcn_keras.dataset.names import is_container, speller
 from bcn_keras.dataset.options import DataOptions
 from bcn_keras.dataset.reading import read_dataset
 from bcn_keras.dataset.table import Dataset, Record
+from bcn_keras.dataset.vocabulary import read_class_names, read_renames, renamed
 from bcn_keras.dataset.walk import find_files, is_picture_name
 from bcn_keras.errors import UserError
 from bcn_keras.inference.run import StoredRun
+from bcn_keras.season.draws import drawn_for_audits
 from bcn_keras.training.options import TrainOptions
+from bcn_keras.training.race import NAMING_BACKBONE
+
+# What suits a model that must know some classes by their names alone.
+BY_NAMES = {"backbone": NAMING_BACKBONE, "framing": "stretch", "start": "ridge"}
 
 
-def gather(job: TrainOptions, origin: StoredRun | None) -> Dataset:
+class Gathered(NamedTuple):
+    """The table, with what the new run must remember of `--classes` and `--rename`."""
+
+    table: Dataset
+    named_classes: list[str]
+    renamed: dict[str, str]
+
+
+def gather(job: TrainOptions, origin: StoredRun | None) -> Gathered:
     """It opens no picture unless it has to match some with an old run's, or with corrections."""
-    if origin and job.add_to:
-        dataset = _corrected(_with_old(origin, job), job)
-        _require_old_classes(origin, dataset, job)
-        added = sorted({*dataset.class_names} - {*origin.class_names})
-        log.info("Together: %s New classes: %s.", dataset.describe(), some(added, 20) or "none")
-        return dataset
-    dataset = read_dataset(job.dataset)
-    if job.init_from or job.corrections:
-        dataset = _corrected(identified(dataset.records()), job)
-    if origin:
+    old = origin if job.add_to else None
+    named, renames = (old.record.named_classes, old.record.renamed) if old else ([], {})
+    if old:
+        dataset = _corrected(_with_old(old, job), job, old)
+        _require_old_classes(old, dataset, job)
+    else:
+        dataset = read_dataset(job.dataset)
+        if job.init_from or job.corrections:
+            dataset = _corrected(identified(dataset.records()), job, None)
+    if job.rename:
+        now = read_renames(job.rename, {*dataset.class_names, *named})
+        dataset = Dataset.from_records(renamed(dataset.records(), now))
+        named = [now.get(name, name) for name in named]
+        renames = {name: now.get(new, new) for name, new in renames.items()} | now
+    if job.classes:
+        named = named + read_class_names(job.classes, {*dataset.class_names, *named})
+    if origin and not old:
         _warn_of_dropped_classes(origin, dataset)
         dataset = _knowing(dataset, origin.dataset(job.dataset.data))
-    return dataset
+    dataset = dataset.relabelled(sorted({*dataset.class_names, *named}))
+    if old:
+        added = sorted({*dataset.class_names} - {renames.get(x, x) for x in old.class_names})
+        log.info("Together: %s New classes: %s.", dataset.describe(), some(added, 20) or "none")
+    # A name that is a class's again means that class.
+    renames = {name: new for name, new in renames.items() if name not in dataset.class_names}
+    return Gathered(dataset, sorted({*named}), renames)
 
 
-def _corrected(records: list[Record], job: TrainOptions) -> Dataset:
+def _corrected(records: list[Record], job: TrainOptions, old: StoredRun | None) -> Dataset:
     if not job.corrections:
         return Dataset.from_records(records)
     classes = {each.label for each in records} - {""}
     files, image_root = files_in(job.corrections), job.dataset.image_root
-    after = Dataset.from_records(
-        revisions.corrected(records, read_corrections(files, image_root, speller(classes)))
+    decisions = read_corrections(
+        files, image_root, old.record.speller(classes) if old else speller(classes)
     )
+    after = Dataset.from_records(revisions.corrected(records, decisions))
+    if audited := old and drawn_for_audits(old.folder) & {each.key for each in decisions}:
+        log.warning(
+            "%d of the corrections are pictures of an audit. The new run trains on them, so it "
+            "will need another.",
+            len(audited),
+        )
     if not job.add_to:
         gained = sorted({*after.class_names} - classes)
         log.info("%s New classes: %s.", after.describe(), some(gained, 20) or "none")
@@ -76,9 +111,10 @@ def _knowing(dataset: Dataset, old: Dataset) -> Dataset:
 
 
 def _with_old(run: StoredRun, job: TrainOptions) -> list[Record]:
-    if not (job.dataset.data or job.corrections):
+    if not (job.dataset.data or job.corrections or job.rename or job.classes):
         raise UserError(
-            "--add_to needs something to add: new pictures as --data, or --corrections."
+            "--add_to needs something to add: new pictures as --data, --corrections, --classes or "
+            "--rename."
         )
     old = run.dataset(job.dataset.data, job.dataset.image_root)
     new = _fitted_to(_new_records(job.dataset), old, run) if job.dataset.data else []
@@ -114,6 +150,6 @@ def _new_records(options: DataOptions) -> list[Record]:
 
 def _fitted_to(new: list[Record], old: Dataset, run: StoredRun) -> list[Record]:
     """With the old spellings and parents."""
-    spelt = speller(run.class_names)
+    spelt = run.record.speller()
     lineages = {each: grafted(each, old.lineages) for each in {record.lineage for record in new}}
     return [r._replace(label=spelt(r.label), lineage=lineages[r.lineage]) for r in new]

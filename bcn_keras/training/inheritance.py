@@ -35,7 +35,8 @@ def with_inherited_flags(given: dict[str, Any], origin: StoredRun) -> dict[str, 
     if given.get("add_to"):
         flags |= {name: old[name] for name in WISHES}
         if given.keys().isdisjoint({"recipe", "start", "loss", "regularizer"}):
-            flags |= _winner(origin)
+            # What suited a few labels beside the names does not suit twice as many.
+            flags |= {"start": "ridge"} if origin.record.named_classes else _winner(origin)
     return flags | given
 
 

@@ -22,15 +22,17 @@ from bcn_keras.inference.record import RunRecord
 from bcn_keras.inference.run import StoredRun
 from bcn_keras.models.graphs import has_bfloat16
 from bcn_keras.options import Flags
+from bcn_keras.reports.evaluation import compared
 from bcn_keras.reports.report import REPORT, write_results
-from bcn_keras.reports.scores import summarize
+from bcn_keras.reports.scores import Scored, summarize
 from bcn_keras.runtime import has_gpu
+from bcn_keras.season.draws import inherit_draws
 from bcn_keras.training import folder
 from bcn_keras.training.automatic import Request
 from bcn_keras.training.building import Backbones
 from bcn_keras.training.conclusion import conclude
 from bcn_keras.training.fitting import fit_classifier
-from bcn_keras.training.gathering import gather
+from bcn_keras.training.gathering import BY_NAMES, Gathered, gather
 from bcn_keras.training.inheritance import with_inherited_flags
 from bcn_keras.training.journal import Journal
 from bcn_keras.training.messages import tell_idle_flags, tell_plan, tell_sizes
@@ -40,6 +42,7 @@ from bcn_keras.training.rehearsal import is_long, tell_time
 from bcn_keras.workers import Workers, make_strategy
 
 RESUME = "The same command goes on from the last checkpoint, and only the work since is lost."
+NAMES_ALONE = {"unlabelled": "--classes in place of --data and --add_to"}
 LOST_WORKER = (
     tf.errors.AbortedError,
     tf.errors.CancelledError,
@@ -57,11 +60,13 @@ def train(given: Flags) -> bool:
     workdir = Path(job.workdir).expanduser()
     with _explained(workers), collecting_caveats(), contextlib.ExitStack() as held:
         request = request_of(given, workers)
-        table = _gathered(job, request.origin)
+        table, named, renamed = _gathered(job, request.origin)
+        if not request.origin and _without_pictures(table).intersection(named):
+            request = dataclasses.replace(request, given=BY_NAMES | request.given)
         # Before the pictures are checked, so that bad flags are refused at once.
         request = request.with_data(_trainable(table.usable(), job))
         recipe = request.recipe()
-        tell_idle_flags(request.idle(recipe) | job.dataset.unread(), given)
+        tell_idle_flags(request.idle(recipe) | job.dataset.unread() | NAMES_ALONE, given)
         contests = [name for name in ROUNDS if entrants(request, recipe, name, {})]
         if job.dry_run:
             tell_plan(request, recipe, contests)
@@ -78,9 +83,13 @@ def train(given: Flags) -> bool:
             table = dataclasses.replace(table, seen_by=seen_by)
         dataset = _trainable(for_fitting(table), job)
         request = request.with_data(dataset)
-        if absent := [dataset.class_names[i] for i in np.flatnonzero(request.counts == 0)]:
+        by_name = _without_pictures(dataset).intersection(named if recipe.reads_names else ())
+        if by_name:
+            caveat(f"These classes are known by their names alone: {some(sorted(by_name))}.")
+        if absent := sorted(_without_pictures(dataset) - by_name):
             caveat(f"These classes have no training picture, and cannot be learnt: {some(absent)}.")
         record = new_record(request, table)
+        record = dataclasses.replace(record, named_classes=named, renamed=renamed)
         _require_one_job(workers, record)
 
         def is_finished() -> bool:
@@ -155,6 +164,9 @@ def _run(
     record = dataclasses.replace(record, flags=flags, history=journal.history)
     run, table, scored = conclude(fitted, record, table, journal.folder, request.origin)
     if journal.workers.is_chief:
+        if (old := request.origin) and record.flags["add_to"]:
+            scored = _before_and_after(scored, old, record.flags["data"])
+            inherit_draws(old.folder, run.folder)
         write_results(run.folder, run, scored)
         journal.plot("final", 0, scored.metrics)
         folder.finish(run, table, fitted.recipe)
@@ -162,7 +174,22 @@ def _run(
         log.info("Finished after %.0f s. The report is %s.", seconds, run.folder / REPORT)
 
 
-def _gathered(job: TrainOptions, origin: StoredRun | None) -> Dataset:
+def _before_and_after(scored: Scored, origin: StoredRun, data: str) -> Scored:
+    if scored.split in ("test", "val"):
+        # Opened again, since tuning has changed the weights that are loaded.
+        scored = compared(scored, StoredRun.open(origin.folder), data)
+    if not scored.comparison:
+        log.info(
+            "No test picture is new to both runs. `evaluate --against` compares them on others."
+        )
+    return scored
+
+
+def _without_pictures(dataset: Dataset) -> set[str]:
+    return {dataset.class_names[i] for i in np.flatnonzero(dataset.counts() == 0)}
+
+
+def _gathered(job: TrainOptions, origin: StoredRun | None) -> Gathered:
     try:
         return gather(job, origin)
     except NotDownloadedError as missing:
@@ -171,16 +198,16 @@ def _gathered(job: TrainOptions, origin: StoredRun | None) -> Dataset:
         log.warning("%s This dry run makes up its pictures.", missing)
         classes, pictures = missing.benchmark.num_classes, missing.benchmark.num_pictures
         one_each = Dataset.from_records(Record("", str(i)) for i in range(classes))
-        return one_each.take(np.arange(pictures) % classes)
+        return Gathered(one_each.take(np.arange(pictures) % classes), [], {})
 
 
 def _trainable(dataset: Dataset, job: TrainOptions) -> Dataset:
     trained = [dataset.class_names[i] for i in np.flatnonzero(dataset.counts())]
     if len(trained) < 2:
         found = f"only one class, {trained[0]}," if trained else "no pictures"
-        raise UserError(
-            f"--data={job.dataset.data} has {found} to train on. It needs two classes or more."
-        )
+        data = job.dataset.data
+        source = f"--data={data}" if data else f"--add_to={job.add_to}, as it is changed,"
+        raise UserError(f"{source} has {found} to train on. It needs two classes or more.")
     return dataset
 
 

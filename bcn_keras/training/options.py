@@ -39,6 +39,15 @@ class TrainOptions(Options):
     corrections: str | None = option(
         None, "The CSV file that review.html saves, or several with commas between."
     )
+    classes: str | None = option(
+        None, "A file with a class's name on each line. Classes with no pictures go by their names."
+    )
+    unlabelled: str | None = option(
+        None, "With --classes and no --data: the pictures that the model is for, as for --images."
+    )
+    rename: str | None = option(
+        None, "A CSV file with the columns old and new. Classes that get one name are merged."
+    )
     model: str | None = option(
         None, "A .keras file of your own model from pixels to logits, to adopt without training."
     )
@@ -50,7 +59,15 @@ class TrainOptions(Options):
     asked: Recipe = part(Recipe)
     devices: DeviceOptions = part(DeviceOptions)
 
+    @property
+    def has_names_alone(self) -> bool:
+        return bool(self.classes and not (self.dataset.data or self.add_to or self.model))
+
     def __post_init__(self) -> None:
+        if self.unlabelled and not (self.classes or self.dataset.data or self.add_to):
+            raise UserError(
+                "--unlabelled needs --classes: a file with a class's name on each line."
+            )
         if self.init_from and self.add_to:
             raise UserError("--init_from and --add_to both name the run to start from. Give one.")
 

@@ -73,6 +73,11 @@ class Examples:
     def is_whole(self) -> bool:
         return len(self.rows) == len(self.labels)
 
+    @property
+    def relies_on_names(self) -> bool:
+        """Whether some classes have nothing else. A class that a fold lacks then stands for those."""
+        return bool(self.names) and not self.counts.all()
+
     def take(self, rows: np.ndarray) -> "Examples":
         """Of a set that is loaded whole."""
         names = self.names._replace(pictures=self.names.pictures[rows]) if self.names else None
@@ -131,7 +136,8 @@ def cross_validate(recipe: Recipe, examples: Examples, halved: bool = False) -> 
     labels, classes = examples.labels[examples.rows], np.arange(len(examples.counts))
     if not examples.is_whole:  # The classes that the sample leaves out need no columns.
         classes, labels = np.unique(labels, return_inverse=True)
-    if not (pairs := fold_pairs(labels, examples.folds[examples.rows], halved)):
+    folds = examples.folds[examples.rows]
+    if not (pairs := fold_pairs(labels, folds, halved, examples.relies_on_names)):
         return []
     tested = np.concatenate([test for _, test in pairs])
     cosines = examples.cosines(examples.rows[tested], classes)
@@ -200,7 +206,7 @@ def estimate(winner: Trial, recipe: Recipe, examples: Examples) -> HeldOut:
     The whole search runs again without each fold, and its choice, cut to the stored rank, answers
     that fold. So the luck of the winner plays no part. It is for a set that was searched whole.
     """
-    logits, pairs = [], fold_pairs(examples.labels, examples.folds)
+    logits, pairs = [], fold_pairs(examples.labels, examples.folds, False, examples.relies_on_names)
     for train, test in progress("Estimating the accuracy", len(pairs), "folds", iterable=pairs):
         with showing_progress(False):
             trials = cross_validate(recipe, rest := examples.take(train)) or [winner]
@@ -240,11 +246,12 @@ def solve(candidate: Candidate, examples: Examples, other_views: Sequence[Design
 
 
 def fold_pairs(
-    labels: np.ndarray, folds: np.ndarray, halved: bool = False
+    labels: np.ndarray, folds: np.ndarray, halved: bool = False, tests_all: bool = False
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The rows to train on and to test. A class that lies wholly in one fold is not tested.
+    """The rows to train on and to test.
 
-    `halved` trains on half of each class, from as few folds as hold that many.
+    `halved` trains on half of each class, from as few folds as hold that many. A class that lies
+    wholly in one fold is not tested, unless it `tests_all`.
     """
     pairs = []
     for fold in np.unique(folds[folds != NO_FOLD]):
@@ -253,8 +260,8 @@ def fold_pairs(
             train = train[np.argsort((folds[train] - fold) % FOLDS, kind="stable")]
             halves = [rows[: (len(rows) + 1) // 2] for rows in rows_by_class(labels[train])]
             train = train[np.concatenate(halves)]
-        test = np.flatnonzero((folds == fold) & np.isin(labels, labels[train]))
-        if len(test):
+        test = np.flatnonzero((folds == fold) & (np.isin(labels, labels[train]) | tests_all))
+        if len(test) and len(train):
             pairs.append((train, test))
     return pairs
 

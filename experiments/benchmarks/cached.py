@@ -9,14 +9,16 @@ from bcn_keras.dataset.directions import unit_vectors
 from bcn_keras.dataset.identity import check_pictures
 from bcn_keras.dataset.options import DataOptions
 from bcn_keras.dataset.reading import read_dataset
-from bcn_keras.dataset.splits import FOLDS, Splits
+from bcn_keras.dataset.splits import BY_SIZE, FOLDS, Splits
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.features.names import class_vectors
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.inference import novelty
 from bcn_keras.inference.calibration import fit_temperature
 from bcn_keras.inference.decision import Evidence
+from bcn_keras.inference.hierarchy import Hierarchy
 from bcn_keras.inference.run import StoredRun
+from bcn_keras.inference.trade_off import TradeOff
 from bcn_keras.models.backbones import members
 from bcn_keras.training import search
 from bcn_keras.training.automatic import Request
@@ -30,6 +32,7 @@ class Answers(NamedTuple):
     evidence: Evidence
     novelty: np.ndarray
     directions: np.ndarray
+    trade_off: TradeOff
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,11 +65,14 @@ class Cached:
     def vectors(self) -> np.ndarray:
         return np.hstack(list(self.parts.values()))
 
-    def answers(self, train: np.ndarray, asked: np.ndarray, seed: int = 0) -> Answers:
-        """For the `asked` rows, from ridge regression on the classes of the `train` rows."""
-        classes, labels = np.unique(self.dataset.labels[train], return_inverse=True)
+    def answers(
+        self, train: np.ndarray, asked: np.ndarray, seed: int = 0, all_classes: bool = False
+    ) -> Answers:
+        """For the `asked` rows, from ridge regression on the classes of the `train` rows, or on all."""
+        classes = np.unique(self.dataset.labels if all_classes else self.dataset.labels[train])
+        labels = np.searchsorted(classes, self.dataset.labels[train])
         splits = Splits.of(self.dataset.take(train), self.parts["vector"][train], FOLDS)
-        folds, counts = splits.folds(FOLDS, seed), np.bincount(labels)
+        folds, counts = splits.folds(FOLDS, seed), np.bincount(labels, minlength=len(classes))
         design = Design.fit(self._reader(train), len(train), 0, seed)
         tokens = [*self.parts.values()][-1]
         names = None if self.names is None else search.Names(tokens[train], self.names[classes])
@@ -80,11 +86,13 @@ class Cached:
         known = novelty.LabelledVectors(self.vectors[train], labels, folds)
         tested = novelty.LabelledVectors(*(each[held_out.rows] for each in known))
         detector, _ = novelty.fit(known, tested, held_out)
-        vectors = self.vectors[asked]
+        vectors, temperature = self.vectors[asked], fit_temperature(held_out)
+        units = Splits.of(self.dataset.take(train[held_out.rows]), tested.vectors, BY_SIZE).units
         return Answers(
-            Evidence(logits / fit_temperature(held_out), *detector.flags(vectors, logits, np.inf)),
+            Evidence(logits / temperature, *detector.flags(vectors, logits, np.inf)),
             detector.scores(detector.distances(vectors).min(axis=1), logits),
             detector.centred(vectors),
+            TradeOff.of(held_out, units, temperature, Hierarchy([()] * len(classes))),
         )
 
     def _reader(self, own: np.ndarray) -> Reader:

@@ -55,7 +55,7 @@ def withheld(folder: str) -> dict[str, float]:
     fifths = np.random.default_rng(0).permutation(len(run.class_names))[labels] % 5
     for fifth in range(5):
         seen, is_new = train[fifths[train] != fifth], fifths[test] == fifth
-        (logits, novel, _), novelty, _ = cached.answers(seen, test)
+        (logits, novel, _), novelty, *_ = cached.answers(seen, test)
         for name, scores in {
             "novel": novelty,
             "top score": -softmax(logits.astype(float), axis=1).max(axis=1),

@@ -2,7 +2,9 @@
 
 import json
 import re
+import shlex
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -10,11 +12,12 @@ from PIL import Image
 from selenium.webdriver import ActionChains, Keys
 
 import bcn_keras
-from bcn_keras.audit import review
-from bcn_keras.audit.review import Card
-from bcn_keras.dataset.table import Dataset, Record
+from bcn_keras.audit.page import Card, render
+from bcn_keras.cli import flags
+from bcn_keras.dataset.table import Dataset, Record, digest_of
 from bcn_keras.images.framing import PictureSpec
-from tests.browsing import fits, select, texts, until
+from bcn_keras.training.options import TrainOptions
+from tests.browsing import fits, in_view, select, texts, until
 from tests.helpers import COLOURS, draw, draw_classes, read_csv
 
 MARKUP = '</script><img src=x onerror="document.title=1">'
@@ -42,11 +45,12 @@ def saved(browser, folder):
         "Browser.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(folder)}
     )
     press(browser, "s")
-    until(browser, (folder / "corrections.csv").exists)
-    return folder / "corrections.csv"
+    file = folder / texts(browser, "#next pre")[0].rpartition("=")[2]
+    until(browser, lambda: file.exists() and file.stat().st_size)
+    return file
 
 
-def test_the_loop(browser, train, tmp_path):
+def test_the_loop(browser, train, tmp_path, monkeypatch):
     data = draw_classes(tmp_path / "data", {"blue": 20, "green": 20, "red": 6})
     (data / "green").rename(data / "<b>green")
     wrong = draw(data / "blue/wrong.jpg", COLOURS["green"], 77)
@@ -55,7 +59,7 @@ def test_the_loop(browser, train, tmp_path):
     Image.new("RGB", (40, 40)).save(new / "black.png")
     (new / "broken.jpg").touch()
     before = {file: file.read_bytes() for file in tmp_path.rglob("*.*")}
-    run = bcn_keras.open_run(train(tmp_path / "run", data=str(data)))
+    run = bcn_keras.open_run(train(tmp_path / "my run", data=str(data)))
     visit(browser, run.review(f"{new},{data}", tmp_path / "out"))
 
     assert texts(browser, "#count") == ["0 of 5 decided"]
@@ -84,7 +88,14 @@ def test_the_loop(browser, train, tmp_path):
 
     file = saved(browser, tmp_path)
     assert "'=gold" in file.read_text()
-    again = bcn_keras.open_run(train(tmp_path / "again", data=str(data), corrections=str(file)))
+    with pytest.raises(bcn_keras.UserError, match="the ordinary review has picked"):
+        run.count(new, tmp_path / "counts.csv", audited=file)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("bcn_keras.reports.report.render", lambda *_: "")
+    command = shlex.split(texts(browser, "#next pre")[0])
+    assert command[:3] == ["python", "-m", "bcn_keras.train"]
+    again = bcn_keras.fit(**flags.parse(TrainOptions, command[3:]))
+    assert again.folder == tmp_path / "my run-2"
     counts = dict(zip(again.class_names, again.record.class_counts, strict=True))
     assert counts == {"<b>green": 21, "=gold, 'or' \"so\"": 1, "blue": 21, "red": 7}
     assert [each["path"] for each in run.record.doubted_labels] == [str(wrong)]
@@ -95,7 +106,7 @@ def page_of(title, classes, cards):
     run = SimpleNamespace(
         folder=SimpleNamespace(name=title), class_names=classes, pictures=PictureSpec()
     )
-    return review._page(run, cards, Dataset.from_records([]))
+    return render(run, cards, Dataset.from_records([]), "train --corrections=", is_audit=False)
 
 
 def test_two_thousand_pictures_are_drawn_one_at_a_time_with_names_as_text(
@@ -110,9 +121,113 @@ def test_two_thousand_pictures_are_drawn_one_at_a_time_with_names_as_text(
         "for (let i = 0; i < 1999; i++) dispatchEvent(new KeyboardEvent('keydown', {key: '1'}))"
     )
     assert texts(browser, "#choices b") == [MARKUP, "__proto__"]
-    assert (browser.title, len(select(browser, "*")) < 100) == (f"Review: {MARKUP}", True)
+    assert (browser.title, len(select(browser, "*")) < 150) == (f"Review: {MARKUP}", True)
     rows = read_csv(saved(browser, tmp_path))
     assert (len(rows), rows[-1]["label"], rows[-1]["box"]) == (1999, MARKUP, "0 0 9 2000")
+
+
+CLASSES = ["Granny-Smith", *(f"kind {number}" for number in range(14))]
+
+
+@pytest.fixture(params=[(1280, 650), (360, 640)], ids=["laptop", "phone"])
+def opened(browser, tmp_path, request):
+    """Opens a page of new pictures, one in each of the piles that it is given."""
+
+    def open_page(piles):
+        choices = [(name, "20%") for name in CLASSES[1:6]]
+        size = 600, request.param[1]  # Other pictures, or the browser would find its work on them.
+        files = [draw(tmp_path / f"{i}.jpg", seed=i, size=size) for i in range(len(piles))]
+        records = (Record(str(file), digest=digest_of(file.read_bytes())) for file in files)
+        cards = [Card(x, "Why", choices, pile) for x, pile in zip(records, piles, strict=True)]
+        (page := tmp_path / "review.html").write_text(page_of("run", CLASSES, cards))
+        visit(browser, page)
+        assert fits(browser, *request.param)
+
+    return open_page
+
+
+def click(browser, text):
+    buttons = (x for x in select(browser, "dialog[open] button") or select(browser, "button"))
+    next(x for x in buttons if x.text.endswith(text)).click()
+
+
+def labels_in(file):
+    return {Path(row["\ufeffpath"]).stem: row["label"] for row in read_csv(file)}
+
+
+def test_the_photo_and_its_choices_fit_together_and_it_can_be_enlarged(browser, opened):
+    opened([None] * 2)
+    assert in_view(browser, "#photo, #choices button, #one nav button")
+    assert select(browser, "#photo")[0].size["height"] > 180
+    select(browser, "#photo")[0].click()
+    until(browser, lambda: select(browser, "#zoom img")[0].get_property("naturalWidth") == 600)
+    click(browser, "Close")
+    click(browser, "Another class")
+    assert texts(browser, "#matches button") == CLASSES
+    assert in_view(browser, "#asking [data-closes]")
+    click(browser, "Cancel")
+    assert (select(browser, "dialog[open]"), texts(browser, "#count")) == ([], ["0 of 2 decided"])
+
+
+def test_a_double_click_decides_once_and_each_save_has_a_name_of_its_own(browser, opened, tmp_path):
+    opened([None] * 3)
+    ActionChains(browser).double_click(select(browser, "#choices button")[1]).perform()
+    assert texts(browser, "#last, #unsaved") == ["Last: kind 1 (0.jpg)", "1 not saved"]
+    first = saved(browser, tmp_path)
+    assert texts(browser, "#unsaved") == ["All saved"]
+    press(browser, Keys.RIGHT, "1")
+    click(browser, "Go to the 1 skipped picture")
+    press(browser, "3")
+    assert labels_in(saved(browser, tmp_path)) == {"0": "kind 1", "1": "kind 2", "2": "kind 0"}
+    assert labels_in(first) == {"0": "kind 1"}
+
+
+def test_new_classes_keep_their_keys_and_can_be_renamed_and_removed(browser, opened, tmp_path):
+    opened([None] * 7)
+    press(browser, "n", "pera", Keys.ENTER, "n", "plum", Keys.ENTER, "7", "7", "6")
+    press(browser, "n", "granny smith", Keys.ENTER, "m")
+    click(browser, "Rename")
+    press(browser, "pear", Keys.ENTER)
+    names = ["pear", "plum", "plum", "plum", "pear", "Granny-Smith"]
+    assert list(labels_in(saved(browser, tmp_path)).values()) == names
+    press(browser, "m")
+    click(browser, "Remove")
+    assert (texts(browser, "#count"), texts(browser, "#choices kbd")[5:]) == (
+        ["4 of 7 decided"],
+        ["7"],
+    )
+    press(browser, "u")
+    assert texts(browser, "#choices b")[5:] == ["pear", "plum"]
+
+
+def test_the_grid_accepts_all_but_the_unticked_at_once(browser, opened, tmp_path):
+    opened(["kind 3"] * 4 + [0] * 2)
+    click(browser, "Grid")
+    assert in_view(browser, "#tiles img, #grid nav button")
+    click(browser, "Name these 2")
+    press(browser, "fig", Keys.ENTER)
+    select(browser, "#tiles img")[1].click()
+    click(browser, "Accept 3 as kind 3")
+    assert select(browser, "#tiles img") == []
+    expected = {"0": "kind 3", "2": "kind 3", "3": "kind 3", "4": "fig", "5": "fig"}
+    assert labels_in(saved(browser, tmp_path)) == expected
+    press(browser, "g")
+    assert shown(browser).endswith("1.jpg")
+    press(browser, "u")
+    assert texts(browser, "#count") == ["2 of 6 decided"]
+    assert browser.get_log("browser") == []
+
+
+def test_the_page_of_an_audit_saves_one_that_count_takes(browser, finished_run, tmp_path):
+    run, new = bcn_keras.open_run(finished_run), draw_classes(tmp_path / "a", {"red": 6}, seed=61)
+    visit(browser, run.review(new, tmp_path / "audit.html", audit=3))
+    assert not select(browser, "#view")[0].is_displayed()
+    press(browser, "1", "1", "d")
+    file, command = saved(browser, tmp_path), shlex.split(texts(browser, "#next pre")[0])
+    assert command[2:5] == ["bcn_keras.count", f"--workdir={finished_run}", f"--images={new}"]
+    red = run.count(new, tmp_path / "counts.csv", audited=file)[-1]
+    assert red["predicted"] == 6
+    assert 2 <= red["low"] <= red["high"] <= 5
 
 
 def test_the_stored_work_is_not_read_before_the_first_frame(browser, tmp_path):

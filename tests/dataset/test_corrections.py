@@ -18,7 +18,7 @@ def apply(tmp_path):
     def applied(*texts):
         files = [str(put(tmp_path / f"{number}.csv", text)) for number, text in enumerate(texts)]
         flags = {"data": str(tmp_path / "data"), "corrections": ",".join(files)}
-        records = gather(TrainOptions.of(flags), None).usable().records()
+        records = gather(TrainOptions.of(flags), None).table.usable().records()
         return {Path(r.path).stem: (r.label, r.split) for r in records}
 
     return applied
@@ -40,6 +40,13 @@ def test_they_add_relabel_and_take_out_but_move_nothing_into_training(apply, tex
         "5": ("Wren", "train"),
         "6": ("=new", "train"),
     }
+
+
+def test_a_list_of_picks_may_be_filled_in_part(apply, caplog):
+    assert apply("path,label\nnew/5.jpg,wren\nnew/6.jpg,").keys() == {*"12345"}
+    assert "no label" not in caplog.text
+    assert apply("path,label\nnew/5.jpg,\nnew/6.jpg,wren").keys() == {*"12346"}
+    assert "has no label on line 2" in caplog.text
 
 
 def test_a_later_file_overrules_and_a_link_is_its_picture(apply, tmp_path):

@@ -1,7 +1,5 @@
 """The engines of the frozen pass, and what they do when memory runs out."""
 
-import functools
-
 import keras
 import numpy as np
 import pytest
@@ -43,7 +41,7 @@ def transformer(depth=2, **options):
 def test_blocks_match_keras_and_int8_rounds_each_token_on_its_own(options):
     model, tokens = transformer(**options), 128 + 50 * normal(3, 5, 64)
     expected = model(tokens)["tokens"].numpy()
-    exact, rounded = (engines._converted("", lambda: model, int8) for int8 in (False, True))
+    exact, rounded = (engines.convert("", model, int8) for int8 in (False, True))
     np.testing.assert_allclose([x["tokens"] for x in exact(tokens)], expected, atol=2e-5)
     error = np.linalg.norm([x["tokens"] for x in rounded(tokens)] - expected)
     assert 1e-4 < error / np.linalg.norm(expected) < 0.02
@@ -52,10 +50,10 @@ def test_blocks_match_keras_and_int8_rounds_each_token_on_its_own(options):
 @pytest.mark.usefixtures("_any_size")
 def test_weights_that_still_load_but_are_damaged_are_made_again(empty_cache):
     model, tokens = transformer(), 128 + 50 * normal(1, 5, 64)
-    [expected] = engines._converted("", lambda: model, False)(tokens)
+    [expected] = engines.open_engine("", lambda: model)(tokens)
     [file] = empty_cache.glob("engines/*/weights")
     file.write_bytes(bytes(40_000) + file.read_bytes()[40_000:])
-    [outputs] = engines._converted("", lambda: model, False)(tokens)
+    [outputs] = engines.open_engine("", lambda: model)(tokens)
     np.testing.assert_array_equal(outputs["tokens"], expected["tokens"])
 
 
@@ -86,7 +84,7 @@ def test_a_model_is_converted_once_and_again_when_its_graph_is_cut(empty_cache):
 def test_a_conversion_that_changes_the_answers_is_not_used(monkeypatch, empty_cache):
     other = onnx_graph.to_onnx(transformer(1))
     monkeypatch.setattr(onnx_graph, "to_onnx", lambda *_: other)
-    assert engines._converted("", functools.cache(transformer), False) is None
+    assert not isinstance(engines.open_engine("", transformer), engines.OnnxEngine)
     assert not list(empty_cache.glob("engines/*"))
 
 

@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
 import scipy.special
+import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bcn_keras.inference.calibration import HeldOut, TradeOff
+from bcn_keras.inference.calibration import HeldOut
 from bcn_keras.inference.hierarchy import Hierarchy
+from bcn_keras.inference.trade_off import NEVER, TradeOff
 from tests.helpers import normal
 
 LINEAGES = [
@@ -19,14 +21,62 @@ LINEAGES = [
 
 def trade_off(logits, labels, lineages):
     held_out = HeldOut(logits, np.asarray(labels), np.full(len(labels), 1 / len(labels)))
-    return TradeOff.of(held_out, 1.0, Hierarchy(lineages))
+    return TradeOff.of(held_out, np.arange(len(labels)), 1.0, Hierarchy(lineages))
 
 
-@pytest.mark.parametrize(("precision", "threshold"), [(1, 0.8), (0.75, 0.6), (0.5, 0.55)])
-def test_the_unsure_threshold(precision, threshold):
-    scores = np.array([0.9, 0.8, 0.7, 0.6, 0.55])
-    answers = trade_off(np.log(np.stack([scores, 1 - scores], axis=1)), [0, 0, 1, 0, 1], [(), ()])
-    assert answers.thresholds(precision).unsure_below == pytest.approx(threshold)
+def of_scores(scores, right, units=None):
+    weights = np.full(len(scores), 1 / len(scores))
+    units = np.arange(len(scores)) if units is None else units
+    return TradeOff(np.array(scores)[:, None], np.array(right)[:, None], weights, units)
+
+
+@given(st.integers(0, 99))
+def test_the_threshold_is_the_lowest_score_whose_bound_reaches_the_precision(seed):
+    rng = np.random.default_rng(seed)
+    scores, units = rng.beta(4, 1, 200).round(2), rng.integers(0, 120, 200)
+    right, weights = rng.random(200) < scores, rng.dirichlet(np.full(200, 5))
+
+    def is_proven(least):
+        own = weights * (scores >= least) / weights[scores >= least].sum()
+        count = 1 / sum(own[units == unit].sum() ** 2 for unit in set(units))
+        bound = scipy.stats.beta.ppf(
+            0.05, count * (own @ right) + 0.5, count * (own @ ~right) + 0.5
+        )
+        return least >= 0.5 and bound >= 0.85
+
+    answers = TradeOff(scores[:, None], right[:, None], weights, units)
+    assert answers.thresholds(0.85).unsure_below == min(filter(is_proven, scores), default=NEVER)
+
+
+@pytest.mark.parametrize(("count", "burst"), [(100, 1), (400, 1), (2000, 1), (1000, 5)])
+def test_the_precision_is_reached_in_nine_runs_of_ten(count, burst):
+    """The scores flatter the model, so the floor does not suffice. A burst shares its luck."""
+    rng, reached, coverages = np.random.default_rng(0), [], []
+    every = rng.beta(3, 0.35, 20_000)
+    for _ in range(200):
+        scores = rng.choice(every, count // burst)
+        right, units = rng.random(len(scores)) < scores**2, np.arange(len(scores))
+        answers = of_scores(*(np.repeat(each, burst) for each in (scores, right, units)))
+        sure = every[every >= answers._lowest_sure_score(0.95)]
+        reached.append(not len(sure) or np.mean(sure**2) >= 0.95)
+        coverages.append(len(sure) / len(every))
+    assert np.mean(reached) >= 0.9
+    assert np.mean(coverages) > 0.1 + 0.3 * (count >= 400)
+
+
+def test_a_low_score_is_never_sure_however_well_the_others_do():
+    answers = of_scores([0.99] * 900 + [0.81, 0.58], [True] * 902)
+    assert answers.thresholds(0.95).unsure_below == 0.81
+
+
+def test_with_too_few_labels_it_is_sure_of_nothing_and_says_how_many_would_help():
+    few = of_scores([1.0] * 20, [True] * 20)
+    assert few.thresholds(0.95).unsure_below > 1
+    assert few.outlook(0.95) == (20, pytest.approx(1))
+    enough = of_scores([1.0] * 40, [True] * 40)
+    assert (enough.thresholds(0.95).unsure_below, enough.outlook(0.95)) == (1, None)
+    assert of_scores([1.0] * 40, [True] * 40, np.arange(40) // 2).thresholds(0.95).unsure_below > 1
+    assert of_scores([0.9] * 20, [True, False] * 10).outlook(0.95) is None
 
 
 def test_a_parent_of_all_is_left_out_and_namesakes_are_told_apart():
@@ -51,7 +101,7 @@ def test_the_parents_of_unsure_answers_reach_the_precision_on_other_pictures(pre
         noise = np.random.default_rng(seed + 9).gumbel(size=logits.shape)
         return trade_off(logits, (logits + noise).argmax(axis=1), LINEAGES)
 
-    (unsure_below, parent_from, _), (scores, right, _) = (
+    (unsure_below, parent_from, _), (scores, right, *_) = (
         answers(0).thresholds(precision),
         answers(1),
     )
@@ -65,5 +115,5 @@ def test_the_parents_of_unsure_answers_reach_the_precision_on_other_pictures(pre
 
 
 def test_answers_with_one_score_are_sure_together_or_not_at_all():
-    answers = trade_off(np.log([[0.9, 0.1]] * 4), [0, 0, 1, 1], [(), ()])
-    assert answers.thresholds(0.95).unsure_below == 1
+    answers = trade_off(np.log([[0.9, 0.1]] * 200), [0] * 100 + [1] * 100, [(), ()])
+    assert answers.thresholds(0.95).unsure_below == NEVER

@@ -104,8 +104,13 @@ def test_a_run_of_format_2_gives_all_its_answers(answers):
         for answer, stored in zip(
             run.predict(pictures, target_precision=float(precision)), expected, strict=True
         ):
-            given = answer.label, answer.score, answer.unsure, answer.novel, answer.parent
-            assert list(given) == pytest.approx(stored, abs=1e-3)
+            label, score, _, novel, _ = stored  # Its few held-out answers prove no precision.
+            assert (answer.label, answer.novel, answer.unsure) == (label, novel, True)
+            assert answer.score == pytest.approx(score, abs=1e-3)
+    assert {each.unsure for each in run.predict(pictures)} == {True}
+    laxer = run.predict(pictures, target_precision=0)
+    assert {each.unsure for each in laxer} == {False, True}
+    assert any(each.parent for each in laxer)
     assert run.dataset().counts().tolist() == run.record.class_counts
 
 

@@ -13,7 +13,7 @@ from bcn_keras.inference.record import RunRecord
 from bcn_keras.inference.run import StoredRun
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.models.heads import Average
-from bcn_keras.reports import advice
+from bcn_keras.reports import advice, plots
 from bcn_keras.reports.mistakes import confusion_matrix
 from bcn_keras.reports.report import render
 from bcn_keras.reports.scores import Scored
@@ -61,6 +61,15 @@ def test_the_page_works_and_users_text_stays_text(browser, train, tmp_path):
     assert sum(int(cell.text) for cell in cells) == 15
     next(cell for cell in cells if "taken for" in cell.get_attribute("title")).click()
     assert "<img src=x>" in texts(browser, "#behind figure:has(img)")[0]
+    select(browser, "#behind img")[0].click()
+    assert select(browser, "#enlarged img")[0].size["width"] > 250
+    select(browser, "#enlarged button")[0].click()
+    matrix, behind = (select(browser, each)[0].rect for each in ("#matrix", "#behind"))
+    assert behind["y"] >= matrix["y"] + matrix["height"] - 1
+    select(browser, "#behind button")[0].click()
+    assert not select(browser, "#behind")[0].is_displayed()
+    select(browser, "#overview")[0].click()
+    assert all(name.is_displayed() for name in select(browser, "#matrix .truth"))
     for image in select(browser, "img"):
         assert image.get_attribute("src").startswith("data:")
         assert image.get_property("naturalWidth") > 0
@@ -92,6 +101,8 @@ def test_at_inaturalists_size_it_stays_small(browser, finished_run, photos, tmp_
     browser.get(page.as_uri())
     assert len(texts(browser, "#matrix .truth")) == 300
     assert select(browser, "#matrix button")[0].size == {"width": 24, "height": 24}
+    select(browser, "#overview")[0].click()
+    assert not select(browser, "#matrix .truth")[0].is_displayed()
     assert len(column(browser, 1)) == 100
     select(browser, "#more")[0].click()
     assert len(column(browser, 1)) == 400
@@ -111,8 +122,24 @@ def test_the_advice_comes_from_the_runs_own_figures():
     assert "in c (3 now), b (20 now)." in more
     assert "roughly 10 points" in more
     assert "3 of the 3 mistakes: a and b (2); b and c (1)" in pairs
+    assert "found least is b: 2 of its 4 pictures are taken for a." in pairs
     assert doubts.startswith("1 of the 73 training labels that were checked looks wrong: 7.jpg")
     assert "on 12 test pictures" in headline
+
+
+def test_the_advice_names_a_class_that_has_too_few_pictures_to_be_scored():
+    index = Dataset.from_records(Record(name, name) for name in "ab").take(slice(1))
+    scored = scored_as(index, [0], np.ones(1), [9, 1])
+    assert "need more first: b." in advice.sentences(scored.record, scored)["More pictures"]
+
+
+def test_the_dot_of_the_sure_answers_lies_on_the_curve():
+    rng = np.random.default_rng(0)
+    scores, right, novel = rng.random(50), rng.random(50) < 0.8, rng.random(50) < 0.3
+    sure = (scores > 0.4) & ~novel
+    metrics = {"sure_coverage": sure.mean(), "sure_precision": right[sure].mean()}
+    curve, dot = plots.precision_by_coverage(scores, right, novel, metrics).axes[0].lines
+    assert np.isclose(curve.get_xydata(), dot.get_xydata()).all(axis=1).any()
 
 
 def test_the_matrix_puts_look_alikes_side_by_side():

@@ -14,7 +14,8 @@ from bcn_keras.images import decoding
 from bcn_keras.inference.decision import Evidence
 from bcn_keras.inference.novelty import Novelty
 from bcn_keras.outputs import LEDGER
-from tests.helpers import COLOURS, draw, read_csv
+from bcn_keras.season import kept
+from tests.helpers import COLOURS, dated, draw, draw_classes, read_csv
 
 
 def predict(run, images, output, **flags):
@@ -41,6 +42,9 @@ def test_bad_pictures_get_a_row_and_the_rest_an_answer(finished_run, tmp_path, m
 
 
 def test_a_stopped_job_leaves_no_output_and_goes_on(finished_run, photos, tmp_path, monkeypatch):
+    monkeypatch.setenv("BCN_KERAS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(kept, "CHUNK", 8)
+    (tmp_path := tmp_path / "out").mkdir()
     read_file, read = decoding.read_file, []
 
     def spy(path):
@@ -56,7 +60,7 @@ def test_a_stopped_job_leaves_no_output_and_goes_on(finished_run, photos, tmp_pa
     assert partial.suffix == ".partial"
     partial.write_bytes(partial.read_bytes()[:-9])
     rows = predict(finished_run, photos / "test", tmp_path / "out.csv")
-    assert [read.count(row["path"]) for row in rows[:16]] == [1] * 15 + [2]
+    assert [read.count(row["path"]) for row in rows[:16]] == [1] * 16
     assert {path.name for path in tmp_path.iterdir()} == {"out.csv", LEDGER}
     for row, stored in zip(rows, read_csv(finished_run / "predictions.csv"), strict=True):
         assert (row["path"], row["label"]) == (stored["path"], stored["label"])
@@ -120,9 +124,11 @@ def test_a_burst_gets_one_answer_whatever_its_bad_frames(finished_run, tmp_path)
             draw(tmp_path / f"in/{burst}/{number}.jpg", COLOURS[colour], number)
     Image.new("RGB", (40, 40)).save(tmp_path / "in/b/black.jpg")
     (tmp_path / "in/b/broken.jpg").touch()
-    rows = predict(finished_run, tmp_path / "in", tmp_path / "out.csv", per_group=True)
-    assert [(Path(r["group"]).name, r["pictures"], r["label"], r["novel"]) for r in rows] == [
-        ("a", "4", "red", "false"),
+    rows = predict(
+        finished_run, tmp_path / "in", tmp_path / "out.csv", per_group=True, target_precision=0
+    )
+    assert [(Path(r["group"]).name, r["pictures"], r["label"], r["unsure"]) for r in rows] == [
+        ("a", "4", "red", "true"),  # Its pictures disagree.
         ("b", "4", "green", "false"),
     ]
     (tmp_path / "in/list.csv").write_text(
@@ -135,6 +141,58 @@ def test_a_burst_gets_one_answer_whatever_its_bad_frames(finished_run, tmp_path)
         ("1", "true"),
     ]
     assert [r["label"] for r in rows[:2]] == ["blue", "green"]
+
+
+def test_bursts_come_from_the_photos_times_in_each_folder(finished_run, tmp_path, caplog):
+    times = {"a/3": "00:00", "a/1": "00:04", "a/2": "00:08", "a/4": "00:20", "b/5": "00:05"}
+    for seed, (name, time) in enumerate(times.items()):
+        dated(draw(tmp_path / f"in/{name}.jpg", seed=seed), f"2026:03:01 09:{time}")
+    dated(draw(tmp_path / "in/a/6.jpg"), "0000:00:00 00:00:00")
+    rows = predict(finished_run, tmp_path / "in", tmp_path / "out.csv", burst_seconds=5)
+    bursts = {Path(row["group"]).stem: row["pictures"] for row in rows}
+    assert bursts == {"3": "3", "4": "1", "5": "1", "6": "1"}
+    assert "1 photos do not say when they were taken" in caplog.text
+
+
+def test_a_persons_decision_goes_before_the_models(finished_run, tmp_path):
+    for seed, name in enumerate("abc"):
+        draw(tmp_path / f"in/{name}.jpg", COLOURS["red"], seed)
+    (mine := tmp_path / "mine.csv").write_text(
+        "path,label,action\nin/a.jpg,BLUE,\nin/b.jpg,,discard"
+    )
+    rows = predict(finished_run, tmp_path / "in", tmp_path / "out.csv", corrections=mine)
+    assert [(x["label"], bool(x["score"]), x["labelled_by"]) for x in rows] == [
+        ("blue", False, "person"),
+        ("", False, "person"),
+        ("red", True, "model"),
+    ]
+    assert (rows[0]["unsure"], list(rows[0])[-1]) == ("false", "labelled_by")
+
+
+def test_a_new_head_answers_from_the_kept_features_alone(
+    finished_run, train, tmp_path, monkeypatch
+):
+    new = draw_classes(tmp_path / "new", {"red": 3, "blue": 2}, seed=41)
+    monkeypatch.setattr("bcn_keras.features.engine.WORTH_CONVERTING", 0)
+    monkeypatch.setattr(kept, "WORTH_CONVERTING", 0)
+    first, second = (train(tmp_path / x, head="fused", l2=float(x)) for x in ("1", "9"))
+    expected = bcn_keras.open_run(second).predict(new)
+    predict(first, new, tmp_path / "out.csv")
+    monkeypatch.setattr("bcn_keras.inference.run.StoredRun._read", None)
+    monkeypatch.setattr("bcn_keras.inference.run.StoredRun.model", None)
+    rows = predict(second, shutil.move(new, tmp_path / "moved"), tmp_path / "out.csv")
+    for row, answer in zip(rows, expected, strict=True):
+        assert (row["label"], row["novel"]) == (answer.label, str(answer.novel).lower())
+        assert float(row["score_2"]) == pytest.approx(answer.scores[1], abs=1e-4)
+
+
+def test_a_season_that_the_cache_cannot_hold_is_answered_all_the_same(
+    finished_run, photos, tmp_path, empty_cache, monkeypatch
+):
+    monkeypatch.setenv("BCN_KERAS_CACHE_GB", "0.00001")
+    rows = predict(finished_run, photos / "test/red", tmp_path / "out.csv")
+    assert [row["label"] for row in rows] == ["red"] * 11
+    assert not list(empty_cache.glob("features/*/*"))
 
 
 def test_each_of_a_detectors_boxes_gets_a_row_that_reads_again(finished_run, tmp_path):
@@ -173,7 +231,7 @@ def test_twins_get_their_parent_and_the_precision_changes_without_training(train
     warm = np.array([0, 0, 9, 9]) * run.record.temperature
     evidence = Evidence(np.stack([warm, warm / 9, warm]), np.ones(3, bool), np.arange(3) == 2)
     assert run.decision.answers(evidence, 1).parent_levels.tolist() == [0, -1, -1]
-    rows = predict(run.folder, tmp_path / "data/test", tmp_path / "out.csv", target_precision=0.5)
+    rows = predict(run.folder, tmp_path / "data/test", tmp_path / "out.csv", target_precision=0)
     assert [row["unsure"] for row in rows] == [row["novel"] for row in rows]
     assert run.decision.at_precision(0.95).thresholds == run.decision.thresholds
 

@@ -1,0 +1,153 @@
+"""Which scores count as sure: those for which held-out answers prove the precision asked for.
+
+A few hundred answers often reach a precision by luck. So it is their lower confidence bound that
+must reach it, at the number of independent units that they are worth.
+"""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+import scipy.special
+from numpy.typing import ArrayLike
+
+from bcn_keras.inference.calibration import HeldOut
+from bcn_keras.inference.hierarchy import Hierarchy
+
+NEVER = 2.0  # No score reaches it, whereas a score can be rounded to 1.
+# Of the bound at one score. All scores are tried, so the lowest that passes holds less often.
+CONFIDENCE = 0.95
+LOWEST_PARENT_SCORE = 0.5
+GROWTHS = (1.25, 1.5, 2, 3, 5, 10)  # Of the labels.
+WORTH_SAYING = 0.05  # A gain in coverage.
+
+
+class Thresholds(NamedTuple):
+    """The scores that a class must reach, a parent in its place, and a novel picture's parent."""
+
+    unsure_below: float = NEVER
+    parent_from: float = NEVER
+    novel_parent_from: float = NEVER
+
+
+class Outlook(NamedTuple):
+    """`labels` more, and as much accuracy, would raise the share that is sure to `coverage`."""
+
+    labels: int
+    coverage: float
+
+
+class TradeOff(NamedTuple):
+    """Held-out answers, kept so that any precision can be asked for later.
+
+    Attributes:
+        scores: (pictures, 1 + levels): the best class's, and then its parents' from the nearest up.
+        right: Whether each of those is true.
+        weights: Each picture's. They sum to one.
+        units: Each picture's. Those of one unit, such as a burst, share their mistakes.
+    """
+
+    scores: np.ndarray
+    right: np.ndarray
+    weights: np.ndarray
+    units: np.ndarray
+
+    @classmethod
+    def of(
+        cls, held_out: HeldOut, units: np.ndarray, temperature: float, hierarchy: Hierarchy
+    ) -> Self:
+        """A label of -1 is of no class that the model knows."""
+        probabilities = scipy.special.softmax(held_out.logits / temperature, axis=1)
+        answers, labels = held_out.logits.argmax(axis=1), held_out.labels
+        scores = probabilities.max(axis=1), list(map(hierarchy.scores, probabilities))
+        right = np.column_stack([answers == labels, hierarchy.are_right(answers, labels)])
+        return cls(np.column_stack(scores), right & (labels >= 0)[:, None], held_out.weights, units)
+
+    def take(self, rows: np.ndarray) -> "TradeOff":
+        return TradeOff(*(part[rows] for part in self))
+
+    def thresholds(self, precision: float) -> Thresholds:
+        unsure_below = self._lowest_sure_score(precision)
+        # Among the unsure alone, or the parents of the sure answers would carry them.
+        unsure = self.take(self.scores[:, 0] < unsure_below)
+        candidates = sorted({*np.arange(LOWEST_PARENT_SCORE, 1, 0.01).round(2).tolist(), precision})
+        enough = (score for score in candidates if unsure._parents_reach(precision, score))
+        parent_from = next(enough, NEVER)
+        # The held-out pictures are of known classes, so for a new one they earn no lower score.
+        return Thresholds(unsure_below, parent_from, max(parent_from, precision))
+
+    def outlook(self, precision: float) -> Outlook | None:
+        """`None` unless it is the evidence that is short, and not the model's accuracy."""
+        now, *later = (
+            float(self.weights @ (self.scores[:, 0] >= self._lowest_sure_score(precision, growth)))
+            for growth in (1, *GROWTHS)
+        )
+        if later[-1] < now + WORTH_SAYING:
+            return None
+        place = next(i for i, each in enumerate(later) if each - now >= 0.8 * (later[-1] - now))
+        return Outlook(int(np.ceil(len(self.weights) * (GROWTHS[place] - 1))), later[place])
+
+    def _lowest_sure_score(self, precision: float, growth: float = 1) -> float:
+        curve = precision_curve(self.scores[:, 0], self.right[:, 0], self.weights, self.units)
+        is_proven = lower_bound(curve.precisions, growth * curve.units) >= precision
+        return float(
+            curve.scores[is_proven & (curve.scores >= floor(precision))].min(initial=NEVER)
+        )
+
+    def _parents_reach(self, precision: float, least: float) -> bool:
+        reaching = self.scores[:, 1:] >= least
+        lowest = reaching & (reaching.cumsum(axis=1) == 1)
+        if not (given := lowest.any(axis=1)).any():
+            return least >= precision
+        weights = self.weights[given] / self.weights[given].sum()
+        share = weights @ (lowest & self.right[:, 1:]).any(axis=1)[given]
+        units = 1 / np.square(np.bincount(self.units[given], weights)).sum()
+        # A calibrated score vouches for as much precision as itself. A lower one needs proof.
+        return bool((share if least >= precision else lower_bound(share, units)) >= precision)
+
+
+def floor(precision: float) -> float:
+    """No sure answer is over four times as likely to be wrong as is allowed on average."""
+    return max(1 - 4 * (1 - precision), min(precision, 0.5))
+
+
+def lower_bound(share: ArrayLike, count: np.ndarray | float) -> np.ndarray:
+    """Jeffreys's, at `CONFIDENCE`, for a share of so many independent trials."""
+    share = np.clip(share, 0, 1)
+    return scipy.special.betaincinv(share * count + 0.5, (1 - share) * count + 0.5, 1 - CONFIDENCE)
+
+
+def share_with_interval(right: np.ndarray, weights: np.ndarray) -> str:
+    """For a message. The interval is Jeffreys's, with a bound of `CONFIDENCE` at each end."""
+    share, count = weights @ right / weights.sum(), weights.sum() ** 2 / (weights @ weights)
+    low = lower_bound(share, count) if right.any() else 0
+    high = 1 if right.all() else 1 - lower_bound(1 - share, count)
+    return f"{share:.1%} ({2 * CONFIDENCE - 1:.0%} interval {low:.1%} to {high:.1%})"
+
+
+class Curve(NamedTuple):
+    """For each score from the highest down, of the answers that reach it.
+
+    Attributes:
+        coverages: Their total weight.
+        units: How many independent ones of equal weight they are worth (Kish's number).
+    """
+
+    scores: np.ndarray
+    coverages: np.ndarray
+    precisions: np.ndarray
+    units: np.ndarray
+
+
+def precision_curve(
+    scores: np.ndarray, right: np.ndarray, weights: np.ndarray, units: np.ndarray
+) -> Curve:
+    order = np.argsort(-scores, kind="stable")
+    scores, right, weights, units = (each[order] for each in (scores, right, weights, units))
+    # The weight that each picture's unit has gathered before it.
+    by_unit, earlier = np.argsort(units, kind="stable"), np.empty(len(order))
+    before = weights[by_unit].cumsum() - weights[by_unit]
+    earlier[by_unit] = before - before[np.searchsorted(units[by_unit], units[by_unit])]
+    totals, squares = weights.cumsum(), (weights * (weights + 2 * earlier)).cumsum()
+    curve = scores, totals, (weights * right).cumsum() / totals, totals**2 / squares
+    is_last_of_its_score = np.diff(scores, append=-np.inf) < 0
+    return Curve(*(each[is_last_of_its_score] for each in curve))

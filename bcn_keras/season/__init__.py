@@ -1,0 +1,1 @@
+"""Many new pictures at once: their answers, their audit, and where they are filed."""

@@ -1,0 +1,105 @@
+"""What can be said of the precision on a season: what an audit proves, or else how it differs."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from bcn_keras.batches import stacked
+from bcn_keras.console import log
+from bcn_keras.errors import UserError
+from bcn_keras.inference.calibration import HeldOut
+from bcn_keras.inference.decision import Decision, Prediction
+from bcn_keras.inference.novelty import KEPT
+from bcn_keras.inference.run import StoredRun
+from bcn_keras.inference.trade_off import TradeOff, lower_bound, share_with_interval
+from bcn_keras.season import kept
+from bcn_keras.season.audited import DRAW_ONE, Audit
+from bcn_keras.season.subjects import Subject
+
+FEWEST = 30  # Answers, to tell anything of a season.
+# Beyond chance: the share that would have to change class, and a fall in the mean score.
+OTHER_MIX, LOWER_SCORES = 0.15, 0.03
+
+
+def audited_decision(
+    run: StoredRun, audit: Audit, subjects: Sequence[Subject], precision: float
+) -> tuple[Decision, str]:
+    """The run's, with thresholds from the audit alone, and what that shows, in words."""
+    decision, numbers = run.decision, {name: i for i, name in enumerate(run.class_names)}
+    sample = [x for x in subjects if audit.label_of(x) is not None and not audit.is_settled(x)]
+    outputs, rows = kept.outputs(run, [each for x in sample for each in x], "Auditing"), []
+    for subject in sample:
+        if good := [x for x in itertools.islice(outputs, len(subject)) if isinstance(x, dict)]:
+            pooled = (evidence := decision.evidence(stacked(good))).pooled()
+            is_barred = pooled.novel[0] or decision.is_disputed(evidence)
+            label = numbers.get(audit.label_of(subject) or "", -1)
+            rows.append((pooled.logits[0], label, audit.weight_of(subject), is_barred))
+    if not rows:
+        raise UserError(f"--audited={audit.flag} labels nothing that the model can answer for.")
+    logits, labels, weights, is_barred = map(np.array, zip(*rows, strict=True))
+    held_out = HeldOut(logits, labels, weights / weights.sum())
+    answers = TradeOff.of(held_out, np.arange(len(rows)), decision.temperature, decision.hierarchy)
+    answers.scores[is_barred, 0] = -1  # No threshold makes them sure.
+    decision = dataclasses.replace(decision, trade_off=answers).at_precision(precision)
+    return decision, _findings(answers, decision.thresholds.unsure_below, precision)
+
+
+def _findings(answers: TradeOff, unsure_below: float, precision: float) -> str:
+    def precision_of(part: TradeOff) -> str:
+        return share_with_interval(part.right[:, 0], part.weights)
+
+    text = f"Of the audit's {len(answers.weights):,} answers, {precision_of(answers)} are right. "
+    if len((sure := answers.take(answers.scores[:, 0] >= unsure_below)).weights):
+        text += (
+            f"The {len(sure.weights):,} that score {unsure_below:.3f} or more are sure, and their "
+            f"precision is {precision_of(sure)}."
+        )
+    else:
+        text += f"It proves a precision of {precision:.0%} for no score, so no answer is sure."
+    if outlook := answers.outlook(precision):
+        return (
+            f"{text} With about {outlook.labels:,} more pictures in the audit, "
+            f"{outlook.coverage:.0%} of the answers could be sure."
+        )
+    return text + " A lower --target_precision may be proven." * (not len(sure.weights))
+
+
+def tell_differences(run: StoredRun, answers: Sequence[Prediction]) -> None:
+    """For a season that has no audit. `answers` are the model's own."""
+    if len(answers) >= FEWEST and (differences := list(_differences(run, answers))):
+        log.warning(
+            "These pictures differ from the training pictures: %s. So the sure answers may be "
+            "right less often than in the report.",
+            "; ".join(differences),
+        )
+    log.info("No precision is promised for these pictures without an audit. %s", DRAW_ONE)
+
+
+def _differences(run: StoredRun, answers: Sequence[Prediction]) -> Iterator[str]:
+    counts, total = np.array(run.record.class_counts), len(answers)
+    numbers = {name: i for i, name in enumerate(run.class_names)}
+    mix = np.bincount([numbers[each.labels[0]] for each in answers], minlength=len(counts)) / total
+    # A run is measured on an even mix, and has learnt from its own.
+    usual = [np.ones(len(counts))] * (run.record.flags["goal"] == "balanced") + [counts]
+    if counts.any() and all(_moved(mix, x / x.sum(), total) > OTHER_MIX for x in usual):
+        most = int((mix - counts / counts.sum()).argmax())
+        yield (
+            f"their mix of classes is another, with {mix[most]:.0%} {run.class_names[most]} where "
+            f"training had {counts[most] / counts.sum():.0%}"
+        )
+    if held_out := run.decision.trade_off:
+        scores, before = np.array([each.score for each in answers]), held_out.scores[:, 0]
+        expected = min(before.mean(), held_out.weights @ before)
+        error = np.sqrt(scores.var() / total + before.var() / len(before))
+        if expected - scores.mean() > LOWER_SCORES + 2 * error:
+            yield f"their mean score is {scores.mean():.2f}, where it was {expected:.2f}"
+    if lower_bound(novel := np.mean([bool(x.novel) for x in answers]), total) > 2 * (1 - KEPT):
+        yield f"{novel:.0%} are novel, where {1 - KEPT:.0%} is usual"
+
+
+def _moved(mix: np.ndarray, usual: np.ndarray, total: int) -> float:
+    """The share that would have to change class, less what it is for a sample of the `usual`."""
+    samples = np.random.default_rng(0).multinomial(total, usual, 100) / total
+    return (np.abs(mix - usual).sum() - np.quantile(np.abs(samples - usual).sum(axis=1), 0.9)) / 2

@@ -1,0 +1,67 @@
+"""What gets one answer: a picture or box, or all those of a group or a burst."""
+
+import datetime
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+
+from bcn_keras.console import log, progress, some
+from bcn_keras.dataset.table import Record
+from bcn_keras.hardware import in_parallel
+from bcn_keras.images.times import time_taken
+from bcn_keras.season.options import SubjectOptions
+
+Subject = list[Record]
+
+
+def subjects_among(pictures: list[Record], options: SubjectOptions) -> list[Subject]:
+    if options.burst_seconds is not None:
+        return _bursts(pictures, options.burst_seconds)
+    return _groups(pictures) if options.per_group else [[each] for each in pictures]
+
+
+def group_of(picture: Record) -> str:
+    return picture.group or os.path.dirname(picture.path) or "."
+
+
+def times_of(pictures: Iterable[Record], otherwise: str) -> dict[str, datetime.datetime | None]:
+    """By path. A warning names the photos that have none, and says what is done `otherwise`."""
+    paths = list(dict.fromkeys(each.path for each in pictures))
+    found = progress("Reading the times", len(paths), iterable=in_parallel(time_taken, paths))
+    times = dict(zip(paths, found, strict=True))
+    if timeless := [path for path in paths if not times[path]]:
+        log.warning(
+            "%d photos do not say when they were taken, so %s: %s.",
+            *(len(timeless), otherwise, some(timeless, 3)),
+        )
+    return times
+
+
+def _groups(pictures: list[Record]) -> list[Subject]:
+    """Where a list names groups, a picture that has none stands alone."""
+    has_names = any(each.group for each in pictures)
+    groups = defaultdict(list)
+    for each in pictures:
+        groups[each if has_names and not each.group else group_of(each)].append(each)
+    if len(groups) == 1 and not has_names:
+        log.warning(
+            "All the pictures lie in one folder, so --per_group gives one answer. "
+            "--burst_seconds goes by their times."
+        )
+    return list(groups.values())
+
+
+def _bursts(pictures: list[Record], seconds: float) -> list[Subject]:
+    """Each in the order of its times, and named after its first photo."""
+    times = times_of(pictures, "each stands alone")
+    timed = [(os.path.dirname(x.path), time, x) for x in pictures if (time := times[x.path])]
+    firsts = {each.path: each.path for each in pictures}
+    bursts: dict[str, Subject] = {path: [] for path in firsts}
+    before = None
+    for folder, time, each in sorted(timed):
+        if before and before[0] == folder and (time - before[1]).total_seconds() <= seconds:
+            firsts[each.path] = firsts[before[2].path]
+        before = folder, time, each
+    for each in sorted(pictures, key=lambda x: (times[x.path] or datetime.datetime.min, x.path)):
+        bursts[firsts[each.path]].append(each._replace(group=firsts[each.path]))
+    return list(filter(None, bursts.values()))

@@ -1,0 +1,93 @@
+"""A first run from the classes' names alone. Nothing has tested it, so it claims nothing."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+
+from bcn_keras.console import collecting_caveats, log
+from bcn_keras.dataset.directions import centred_directions, near_duplicate_radius
+from bcn_keras.dataset.identity import check_pictures
+from bcn_keras.dataset.options import ImagesOptions
+from bcn_keras.dataset.table import Dataset, random_rows
+from bcn_keras.dataset.unlabelled import list_images
+from bcn_keras.dataset.vocabulary import read_class_names
+from bcn_keras.errors import UserError
+from bcn_keras.features.names import class_vectors
+from bcn_keras.images.framing import PictureSpec
+from bcn_keras.inference.migrate import read_metrics
+from bcn_keras.inference.run import StoredRun
+from bcn_keras.options import Flags
+from bcn_keras.reports.report import write_untested
+from bcn_keras.reports.scores import summarize
+from bcn_keras.training import folder
+from bcn_keras.training.building import Backbones, build_classifier
+from bcn_keras.training.gathering import BY_NAMES
+from bcn_keras.training.job import new_record, request_of
+from bcn_keras.training.messages import tell_race
+from bcn_keras.training.options import TrainOptions
+from bcn_keras.training.recipe import WISHES
+from bcn_keras.workers import Workers
+
+LOGIT_SCALE = 100.0  # Near SigLIP's own.
+LOOKED_AT = 200  # Pictures.
+TAKEN = (
+    *("classes", "unlabelled", "image_root", "path_column", "boxes", "workdir", "dry_run"),
+    *("recipe", "backbone", "weights", *PictureSpec.flags(), *WISHES),
+)
+
+
+@collecting_caveats()
+def train_from_names(given: Flags) -> bool:
+    """Gives whether a run was written."""
+    job = TrainOptions.of(given)
+    if idle := sorted(given.keys() - {*TAKEN, "data"}):
+        names = ", ".join(f"--{name}" for name in idle)
+        raise UserError(f"Without --data there are no labels to learn from, so leave out {names}.")
+    if not (job.workdir or job.dry_run):
+        raise UserError("--workdir is missing. Give a new folder for the run.")
+    if len(classes := read_class_names(job.classes or "")) < 2:
+        raise UserError(f"--classes={job.classes} names one class. It needs two or more.")
+    sample = _sample(job)
+    fixed = {"recipe": "quick", "head": "token", "names_weight": LOGIT_SCALE}
+    request = request_of(BY_NAMES | given | fixed, Workers()).with_data(sample)
+    request = dataclasses.replace(request, counts=np.zeros(len(classes), int))
+    if not (recipe := request.recipe()).reads_names:
+        raise UserError(f"--backbone={recipe.features.backbone} cannot read names. Leave it out.")
+    if job.dry_run:
+        log.info("Dry run: %d classes would be known by their names alone.", len(classes))
+        return False
+
+    workdir, table = Path(job.workdir).expanduser(), Dataset.from_records([]).relabelled(classes)
+    record = dataclasses.replace(new_record(request, table), named_classes=classes)
+    with folder.claim(workdir, record) as stored:
+        if not stored.finished:
+            tell_race(recipe, [], 0)
+            store = Backbones().open(recipe)
+            classifier = build_classifier(recipe, store, len(classes))
+            texts = class_vectors(recipe.backbones[-1], classes)
+            classifier.scorer.get_layer("linear").kernel.assign(np.zeros_like(texts.T))
+            classifier.add_cosines(LOGIT_SCALE * texts)
+            if len(sample):
+                vectors = store.vectors(sample)
+                guesses = (vectors @ texts.T).argmax(axis=1)
+                radius = near_duplicate_radius(centred_directions(vectors), guesses)
+                record = dataclasses.replace(record, near_duplicate_radius=radius)
+            run = StoredRun(workdir, record, record.decision(None, None), classifier.as_model())
+            write_untested(run)
+            folder.finish(run, table, recipe)
+    log.info("%s", summarize(read_metrics(workdir)))
+    return True
+
+
+def _sample(job: TrainOptions) -> Dataset:
+    """Of `--unlabelled`. It tells the range of deep pictures, and what a near-duplicate is."""
+    if not job.unlabelled:
+        return Dataset.from_records([])
+    images = ImagesOptions.of(job.dataset.values() | {"images": job.unlabelled})
+    listed = [each for each in list_images(images, flag="unlabelled") if not each.problem]
+    rows = random_rows(len(listed), LOOKED_AT, 0)
+    # Only pictures with a label are checked, so each gets the same.
+    return check_pictures(
+        Dataset.from_records(listed[i]._replace(label="?") for i in rows)
+    ).usable()

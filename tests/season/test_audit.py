@@ -1,0 +1,159 @@
+"""An audit, from its draw to the precision and the counts that it gives."""
+
+import re
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.stats
+
+import bcn_keras
+from bcn_keras.errors import UserError
+from bcn_keras.season.audited import _is_lopsided
+from tests.helpers import COLOURS, dated, draw, read_csv
+
+# What each site has. The model takes scarlet, which it does not know, for red.
+SITES = {"north": {"red": 30, "scarlet": 40}, "south": {"red": 10, "blue": 70}}
+
+
+@pytest.fixture(scope="module")
+def season(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("season"), np.random.default_rng(0)
+    for site, counts in SITES.items():
+        for name, count in counts.items():
+            for seed in rng.integers(10**6, 10**7, count):
+                file = folder / f"{site}/{seed}-{name}.jpg"
+                draw(file, COLOURS.get(name, COLOURS["red"]), seed)
+    return folder
+
+
+@pytest.fixture
+def run(finished_run, tmp_path):
+    """A copy, since a run remembers what its reviews have drawn."""
+    return bcn_keras.open_run(shutil.copytree(finished_run, tmp_path / "run"))
+
+
+def filled(file, limit=None):
+    paths = [row["path"] for row in read_csv(file)]
+    labels = [Path(path).stem.partition("-")[2] for path in paths[:limit]] + [""] * len(paths)
+    file.write_text("\n".join(["path,label", *map(",".join, zip(paths, labels, strict=False))]))
+    return file
+
+
+def test_a_larger_audit_begins_with_the_smaller_and_no_later_review_picks_from_it(
+    run, train, season, tmp_path
+):
+    small, large = (read_csv(run.review(season, tmp_path / f"{n}.csv", audit=n)) for n in (9, 60))
+    assert (small, list(small[0]), {x["label"] for x in large}) == (
+        large[:9],
+        ["path", "label"],
+        {""},
+    )
+    picks = filled(run.review(season, tmp_path / "picks.csv", limit=5))
+    second = bcn_keras.open_run(
+        train(tmp_path / "2", data="", add_to=run.folder, corrections=picks)
+    )
+    later = read_csv(second.review(season, tmp_path / "later.csv"))
+    assert len(later) > 20
+    assert not {x["path"] for x in large} & {x["path"] for x in later + read_csv(picks)}
+    assert second.count(season, tmp_path / "counts.csv", audited=filled(tmp_path / "60.csv"))
+
+
+def test_picks_and_what_was_trained_on_are_refused(run, train, season, tmp_path):
+    picks = filled(run.review(season, tmp_path / "picks.csv"), limit=8)
+    with pytest.raises(UserError, match="no random sample: the ordinary review"):
+        run.count(season, tmp_path / "counts.csv", audited=picks)
+    audit = filled(run.review(season, tmp_path / "audit.csv", audit=20))
+    second = train(tmp_path / "2", data="", add_to=run.folder, corrections=audit)
+    with pytest.raises(UserError, match="has trained on 20 of its 20"):
+        bcn_keras.open_run(second).write_predictions(season, tmp_path / "out.csv", audited=audit)
+    with pytest.raises(UserError, match="labels none of the pictures"):
+        run.count(draw(tmp_path / "other.jpg"), tmp_path / "counts.csv", audited=audit)
+
+
+def test_the_doubtful_pictures_are_refused_whoever_picked_them(run, season, tmp_path):
+    doubtful = sorted(run.predict(season), key=lambda answer: answer.score)[:30]
+    (file := tmp_path / "mine.csv").write_text("\n".join(["path", *(x.path for x in doubtful)]))
+    for command in (run.count, run.write_predictions):
+        with pytest.raises(UserError, match="scores for it are unlike"):
+            command(season, tmp_path / "out.csv", audited=filled(file))
+    assert not (tmp_path / "out.csv").exists()
+    rng, values = np.random.default_rng(0), np.arange(500) // 7
+    assert not any(_is_lopsided(values, rng.permutation(500) < 40) for _ in range(500))
+
+
+def test_the_audit_decides_what_is_sure(run, season, tmp_path, caplog):
+    caplog.set_level("INFO", "bcn_keras")
+
+    def sure_ones(images, **flags):
+        run.write_predictions(images, tmp_path / "out.csv", **flags)
+        return [x for x in read_csv(tmp_path / "out.csv") if x["unsure"] == "false"]
+
+    assert len(sure_ones(season / "north", target_precision=0.7)) > 40
+    assert "their mix of classes is another, with 100% red where training had 11%" in caplog.text
+    assert "No precision is promised" in caplog.text
+    audit = filled(run.review(season, tmp_path / "audit.csv", audit=100))
+    assert sure_ones(season / "north", audited=audit, target_precision=0.7) == []
+    caplog.clear()
+    sure = {row["path"] for row in sure_ones(season / "south", audited=audit, target_precision=0.9)}
+    count = len(sure & {row["path"] for row in read_csv(audit)})
+    low = scipy.stats.beta.ppf(0.05, count + 0.5, 0.5)
+    assert re.search(rf"The {count} that score .* 100.0% \(90% interval {low:.1%} to", caplog.text)
+    assert "promised" not in caplog.text
+
+
+def test_a_season_like_the_training_pictures_gets_no_warning(run, photos, tmp_path, caplog):
+    run.write_predictions(photos / "test", tmp_path / "out.csv")
+    assert "differ" not in caplog.text
+    for seed in range(40):
+        draw(tmp_path / f"grey/{seed}.jpg", seed=seed)
+    run.write_predictions(tmp_path / "grey", tmp_path / "out.csv")
+    assert re.search("mean score is .*100% are novel", caplog.text)
+
+
+def test_without_an_audit_it_is_the_plain_tally(run, season, tmp_path, caplog):
+    caplog.set_level("INFO", "bcn_keras")
+    rows = run.count(season, tmp_path / "counts.csv", by="folder")
+    tally = Counter((Path(x.path).parent.name, x.label) for x in run.predict(season))
+    assert +Counter({(x["folder"], x["label"]): x["count"] for x in rows}) == tally
+    written = read_csv(tmp_path / "counts.csv")
+    assert list(written[0]) == ["folder", "label", "predicted", "count", "low", "high"]
+    assert {(x["low"], x["high"], x["count"] == x["predicted"]) for x in written} == {
+        ("", "", True)
+    }
+    assert (tmp_path / "counts.png").read_bytes().startswith(b"\x89PNG")
+    assert "review --audit" in caplog.text
+
+
+def test_an_audit_corrects_the_tally_and_finds_a_class_that_the_model_lacks(run, season, tmp_path):
+    audit = filled(run.review(season, tmp_path / "audit.csv", audit=70))
+    rows = run.count(season, tmp_path / "counts.csv", audited=audit, by="folder1")
+    for row in rows:
+        assert row["low"] <= SITES[row["folder1"]].get(row["label"], 0) <= row["high"]
+        assert row["high"] - row["low"] < 20
+    assert sum(row["count"] for row in rows) == 150
+    everything = filled(run.review(season, tmp_path / "all.csv", audit=999))
+    rows = run.count(season, tmp_path / "counts.csv", audited=everything)
+    assert [(x["low"], x["count"], x["high"]) for x in rows] == [(n, n, n) for n in (70, 0, 40, 40)]
+
+
+def test_it_counts_by_columns_and_periods_and_counts_bursts(run, tmp_path):
+    lines = ["My season", "", "Site;File"]
+    for seed, (site, time) in enumerate(
+        [("=a", "01:31 09"), ("=a", "01:31 09"), ("b", "02:01 23")]
+    ):
+        dated(draw(tmp_path / f"{seed}.jpg", COLOURS["red"], seed), f"2026:{time}:00:0{seed}")
+        lines.append(f"{site};{seed}.jpg")
+    (listing := tmp_path / "list.csv").write_text("\n".join(lines))
+
+    def counted(**flags):
+        run.count(listing, tmp_path / "counts.csv", **flags)
+        rows = (list(x.values()) for x in read_csv(tmp_path / "counts.csv") if x["label"] == "red")
+        return [(*row[:-5], int(row[-3])) for row in rows]
+
+    assert counted(by="site,month") == [("'=a", "2026-01", 2), ("b", "2026-02", 1)]
+    assert counted(by="week,hour", burst_seconds=2) == [("2026-W05", x, 1) for x in ("09", "23")]
+    with pytest.raises(UserError, match=r"--by=place is not known. Give a column .*\(Site\)"):
+        counted(by="place")
