@@ -1,6 +1,6 @@
-"""Draws a small long-tailed set of look-alike beetles.
+"""Draws a small long-tailed set of look-alike beetles, or a card of them with no labels.
 
-python -m experiments.draw_beetles FOLDER
+python -m experiments.draw_beetles [--card] FOLDER
 """
 
 import itertools
@@ -14,6 +14,7 @@ SHELLS = {"red": (200, 50, 40), "amber": (230, 160, 30), "green": (60, 150, 70)}
 MARKINGS = ("spotted", "striped", "banded", "plain")
 SIDE = 192
 TEST_PER_CLASS = 15
+SITES = {"meadow": 180, "wood": 120}
 
 
 def draw_beetle(shell: str, markings: str, rng: np.random.Generator) -> Image.Image:
@@ -50,5 +51,22 @@ def draw_set(folder: Path) -> None:
                 draw_beetle(shell, markings, rng).save(place / f"{number:03d}.jpg")
 
 
+def draw_card(folder: Path) -> None:
+    """Each site has a long tail of its own."""
+    rng, species = np.random.default_rng(1), list(itertools.product(MARKINGS, SHELLS))
+    names, truth = [f"{markings} {shell} beetle" for markings, shell in species], ["path,label"]
+    for site, count in SITES.items():
+        (folder / "card" / site).mkdir(parents=True, exist_ok=True)
+        shares = rng.permutation(np.geomspace(10, 1, len(species)))
+        for number, kind in enumerate(rng.choice(len(species), count, p=shares / shares.sum())):
+            markings, shell = species[kind]
+            draw_beetle(shell, markings, rng).save(
+                folder / (file := f"card/{site}/{number:04d}.jpg")
+            )
+            truth.append(f"{file},{names[kind]}")
+    (folder / "names.txt").write_text("\n".join(names) + "\n")
+    (folder / "truth.csv").write_text("\n".join(truth) + "\n")
+
+
 if __name__ == "__main__":
-    draw_set(Path(sys.argv[1]))
+    (draw_card if "--card" in sys.argv else draw_set)(Path(sys.argv[-1]))

@@ -7,14 +7,17 @@ import re
 import shlex
 import subprocess
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import pytest
 import tensorflow as tf
 from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
-from bcn_keras.cli import flags
+import bcn_keras
+from bcn_keras.cli import command, flags
 from bcn_keras.cli.reference import COMMANDS, reference
 from tests.helpers import ROOT, TWO_CPUS, blocks, python, read_csv, read_json
 
@@ -76,8 +79,8 @@ def stand_in_servers(version):
     return ports, lambda: (rest.shutdown(), rpc.stop(0))
 
 
-def test_the_tutorial_and_the_programs_that_use_its_model(tmp_path):
-    for line in "".join(blocks(ROOT / "docs/tutorial.md", "sh")).splitlines():
+def test_the_way_from_labelled_photos_and_the_programs_that_use_its_model(tmp_path):
+    for line in "".join(blocks(ROOT / "docs/labelled.md", "sh")).splitlines():
         program, *arguments = shlex.split(line.replace("size=112", "size=56"))  # To save time.
         if program != "python":
             subprocess.run([program, *arguments], cwd=tmp_path, check=True)
@@ -101,6 +104,41 @@ def test_the_tutorial_and_the_programs_that_use_its_model(tmp_path):
     finally:
         stop()
     assert [label in output for output in outputs] == [True] * 4
+
+
+def test_the_tutorial_goes_from_a_card_through_three_rounds_to_counts(
+    tiny_siglip, tmp_path, monkeypatch
+):
+    """The tiny backbone is no good, so it is the audit that must make the counts true."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("bcn_keras.reports.report.render", lambda *_: "")
+    drawing, *steps = commands(ROOT / "docs/tutorial.md")
+    python(*drawing, cwd=tmp_path)
+    rows = read_csv(tmp_path / "season/truth.csv")
+    truth = {str(tmp_path / "season" / row["path"]): row["label"] for row in rows}
+    files = ["first.csv", "second.csv", "third.csv", "audit.csv"]
+    for _, module, *arguments in steps:
+        given = flags.parse(COMMANDS[name := module.removeprefix("bcn_keras.")], arguments)
+        if name == "train":
+            bcn_keras.fit(
+                **given
+                | ({"backbone": tiny_siglip, "image_size": 32} if "classes" in given else {})
+            )
+            continue
+        result = command.on_run({"predict": "write_predictions"}.get(name, name))(given)
+        if name == "review":
+            shown = json.loads(re.search('json">(.*)</script>', result.read_text())[1])["pictures"]
+            lines = [f"{x['path']},{truth[x['path']]}" for x in shown[: given.get("audit", 30)]]
+            (tmp_path / files.pop(0)).write_text("\n".join(["path,label", *lines]))
+
+    assert sum(bcn_keras.open_run("runs/season-4").record.class_counts) > 70
+    true = Counter((Path(path).parent.name, label) for path, label in truth.items())
+    counts = read_csv(tmp_path / "counts.csv")
+    assert (len(counts), sum(int(row["count"]) for row in counts)) == (24, 300)
+    assert (
+        sum(int(x["low"]) <= true[x["folder"], x["label"]] <= int(x["high"]) for x in counts) >= 19
+    )
+    assert len(list(tmp_path.glob("sorted/**/*.jpg"))) == 300
 
 
 def test_a_model_of_ones_own_goes_from_fit_on_two_replicas_to_a_request(tmp_path):

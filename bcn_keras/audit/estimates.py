@@ -17,14 +17,15 @@ UNLABELLED = -1
 DRAWS, QUANTILES = 400, (0.05, 0.95)
 POWERS = 10  # Draws with nearly the same weights of the log scores share them, which saves work.
 SCORES_AT_ONCE = 2**22
-LEAST_SCORE = 0.003  # In all, for the classes that the model rules out or lacks.
+LEAST_SCORE = 0.001  # In all, for the classes that the model rules out or lacks.
 # The prior's mean and deviation for each weight.
 PRIOR = {
-    "log score": (1.0, 0.2),
+    "log score": (1.1, 0.2),  # The final model is a little better than its folds.
     "log share in training": (0.0, 0.3),
     "log share in the part": (0.5, 0.4),
 }
-SHIFT, SHIFT_IN_PART = 0.8, 0.5  # The deviations of a class's own shifts.
+# The deviations of a class's own shifts. The sample says how likely each of the first is.
+SHIFTS, SHIFT_IN_PART = (0.5, 1.0, 1.5), 0.6
 TOUCHED = 0.01  # A class that the sample's scores give less in all keeps its prior.
 
 
@@ -48,7 +49,7 @@ class Season(NamedTuple):
     trained_on: np.ndarray
 
     def totals(
-        self, rows: np.ndarray, classes: np.ndarray, weights: np.ndarray | int
+        self, rows: np.ndarray, classes: np.ndarray, weights: np.ndarray | float
     ) -> np.ndarray:
         """(parts, classes): the sum of the `weights` of those rows, under their `classes`."""
         totals = np.zeros((self.parts.max() + 1, len(self.trained_on)))
@@ -87,10 +88,13 @@ def estimated(season: Season) -> tuple[Counts, Counts]:
     features = np.dstack([season.log_scores(rows), shares[season.parts[rows]]])
     sample = _Sample(features, season.labels[rows], season.weights[rows])
     means, deviations = np.array([*PRIOR.values()]).T
-    best, drawn = sample.posterior(means, deviations, SHIFT, rng)
+    fits = [sample.posterior(means, deviations, shift, rng) for shift in SHIFTS]
+    chances = scipy.special.softmax([each.log_evidence for each in fits])
+    best, sizes = chances @ [each.best for each in fits], rng.multinomial(DRAWS, chances)
+    drawn = np.concatenate([each.draws[:size] for each, size in zip(fits, sizes, strict=True)])
     drawn = drawn[drawn[:, 0].argsort()]
 
-    total, counts, bounds = 0.0, [], []
+    total, counts, bounds = np.zeros((DRAWS, 1), int), [], []
     for part, labelled in enumerate(known):
         powers, weights, shifts = np.split(drawn, [1, len(PRIOR)], axis=1)
         shifts = shifts + weights @ shares[part].T
@@ -100,13 +104,21 @@ def estimated(season: Season) -> tuple[Counts, Counts]:
         draws = labelled + _drawn_counts(season, own, powers, shifts, rng)
         total = total + draws
         counts.append(_rounded(draws.mean(axis=0), len(own) + int(labelled.sum())))
-        bounds.append(np.quantile(draws, QUANTILES, axis=0))
+        bounds.append(_bounds(draws))
     in_all, by_part = tallied(season)
-    of_all = np.quantile(total, QUANTILES, axis=0)[:, None]
+    of_all = _bounds(total)[:, None]
     return (
         _counts(in_all.predicted, np.sum(counts, axis=0)[None], of_all),
         _counts(by_part.predicted, np.array(counts), np.stack(bounds, axis=1)),
     )
+
+
+class _Posterior(NamedTuple):
+    """The likeliest fit, draws from around it, and how well the prior has foretold the labels."""
+
+    best: np.ndarray
+    draws: np.ndarray
+    log_evidence: float
 
 
 class _Sample(NamedTuple):
@@ -122,8 +134,8 @@ class _Sample(NamedTuple):
 
     def posterior(
         self, means: np.ndarray, deviations: np.ndarray, shift: float, rng: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The likeliest fit, and draws from the normal distribution around it (Laplace's way)."""
+    ) -> _Posterior:
+        """As a normal distribution, by Laplace's approximation."""
         rows, classes, _ = self.features.shape
         centre = np.append(means, np.zeros(classes))
         spread = np.append(deviations, np.full(classes, shift))
@@ -143,15 +155,14 @@ class _Sample(NamedTuple):
         best, noise = centre + spread * found.x, rng.normal(size=(len(centre), DRAWS))
         touched, curvature = self._curvature(best, worth)
         precision = np.eye(len(touched)) + curvature * np.outer(spread[touched], spread[touched])
-        noise[touched] = scipy.linalg.solve_triangular(
-            scipy.linalg.cholesky(precision), noise[touched]
-        )
-        return best, best + spread * noise.T
+        root = scipy.linalg.cholesky(precision)
+        noise[touched] = scipy.linalg.solve_triangular(root, noise[touched])
+        return _Posterior(best, best + spread * noise.T, -found.fun - np.log(root.diagonal()).sum())
 
     def shifts_of(self, rows: np.ndarray, fit: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Draws of how one part departs from the `fit` of all."""
         own = _Sample(self.logits(fit)[rows, :, None], self.labels[rows], self.weights[rows])
-        return own.posterior(np.ones(1), np.zeros(1), SHIFT_IN_PART, rng)[1][:, 1:]
+        return own.posterior(np.ones(1), np.zeros(1), SHIFT_IN_PART, rng).draws[:, 1:]
 
     def _curvature(self, fit: np.ndarray, worth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The places of the `fit` that the sample bears on, and the loss's Hessian in those."""
@@ -195,8 +206,17 @@ def _drawn_counts(
     return rng.binomial(trials.astype(int), (means / trials).clip(0, 1))
 
 
+def _bounds(draws: np.ndarray) -> np.ndarray:
+    """A whole number is inside if its middle is. Plain quantiles would hold far more than asked."""
+    spread = (
+        draws + np.linspace(-0.5, 0.5, DRAWS)[np.random.default_rng(0).permutation(DRAWS), None]
+    )
+    low, high = np.quantile(spread, QUANTILES, axis=0)
+    return np.array([np.ceil(low), np.floor(high)], int)
+
+
 def _counts(predicted: np.ndarray, count: np.ndarray, bounds: np.ndarray) -> Counts:
-    low, high = np.rint(bounds).astype(int)
+    low, high = bounds
     return Counts(predicted, count, np.minimum(low, count), np.maximum(high, count))
 
 

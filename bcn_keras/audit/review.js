@@ -203,7 +203,13 @@ function drawGrid() {
     make("button", { ariaLabel: "Look closer", onclick: () => zoom(at) }, "+"),
   )));
   if (!tiles.length) $("#tiles").append(make("p", {}, "None is left here. Unticked ones wait in the view of one picture."));
-  $("#tiles").scrollTop = 0;
+  drawAccept();
+  // What would need scrolling to would be accepted unseen.
+  const isCut = tile => tile.getBoundingClientRect().bottom > $("#tiles").getBoundingClientRect().bottom + 1;
+  while (tiles.length > 1 && isCut($("#tiles").lastChild)) {
+    $("#tiles").lastChild.remove();
+    tiles.pop();
+  }
   drawAccept();
 }
 

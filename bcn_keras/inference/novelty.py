@@ -119,10 +119,21 @@ def _unit(vectors: Array, xp: ModuleType = np) -> Array:
     return vectors / xp.sqrt(xp.sum(vectors * vectors, axis=1, keepdims=True) + TINY)
 
 
-def fit(
-    train: LabelledVectors, tested: LabelledVectors, held_out: HeldOut
-) -> tuple[Novelty, np.ndarray]:
-    """Also gives which of the `tested` it marks. `held_out` has their logits.
+class Tested(NamedTuple):
+    """A test of novelty, and what it does to held-out pictures.
+
+    Attributes:
+        marks: Which of them it takes for novel.
+        caught: The share of them that it marks once their class is taken out, if that is known.
+    """
+
+    novelty: Novelty
+    marks: np.ndarray
+    caught: float | None
+
+
+def fit(train: LabelledVectors, tested: LabelledVectors, held_out: HeldOut) -> Tested:
+    """`held_out` has the logits of the `tested`.
 
     Each is judged twice: as it is, and with its class held out, when it should be novel.
     """
@@ -140,7 +151,8 @@ def fit(
     threshold = float(np.clip(_quantile(unseen, 1 - CAUGHT, weights), lowest, known.max()))
     reach = _reach(distances)
     fitted = whole._replace(logit_weight=float(weight), threshold=threshold + ROUNDING, reach=reach)
-    return fitted, known > threshold
+    caught = float(weights @ ((unseen > threshold) | (distances[1] > reach)))
+    return Tested(fitted, known > threshold, caught)
 
 
 def fit_untested(train: LabelledVectors) -> Novelty:

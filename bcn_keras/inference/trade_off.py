@@ -100,7 +100,7 @@ class TradeOff(NamedTuple):
             return least >= precision
         weights = self.weights[given] / self.weights[given].sum()
         share = weights @ (lowest & self.right[:, 1:]).any(axis=1)[given]
-        units = 1 / np.square(np.bincount(self.units[given], weights)).sum()
+        units = effective_units(weights, self.units[given])
         # A calibrated score vouches for as much precision as itself. A lower one needs proof.
         return bool((share if least >= precision else lower_bound(share, units)) >= precision)
 
@@ -116,12 +116,9 @@ def lower_bound(share: ArrayLike, count: np.ndarray | float) -> np.ndarray:
     return scipy.special.betaincinv(share * count + 0.5, (1 - share) * count + 0.5, 1 - CONFIDENCE)
 
 
-def share_with_interval(right: np.ndarray, weights: np.ndarray) -> str:
-    """For a message. The interval is Jeffreys's, with a bound of `CONFIDENCE` at each end."""
-    share, count = weights @ right / weights.sum(), weights.sum() ** 2 / (weights @ weights)
-    low = lower_bound(share, count) if right.any() else 0
-    high = 1 if right.all() else 1 - lower_bound(1 - share, count)
-    return f"{share:.1%} ({2 * CONFIDENCE - 1:.0%} interval {low:.1%} to {high:.1%})"
+def effective_units(weights: np.ndarray, units: np.ndarray) -> float:
+    """How many independent pictures of equal weight some are worth (Kish's number)."""
+    return weights.sum() ** 2 / np.square(np.bincount(units, weights)).sum()
 
 
 class Curve(NamedTuple):
@@ -129,7 +126,7 @@ class Curve(NamedTuple):
 
     Attributes:
         coverages: Their total weight.
-        units: How many independent ones of equal weight they are worth (Kish's number).
+        units: Their `effective_units`.
     """
 
     scores: np.ndarray

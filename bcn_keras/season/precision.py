@@ -13,7 +13,7 @@ from bcn_keras.inference.calibration import HeldOut
 from bcn_keras.inference.decision import Decision, Prediction
 from bcn_keras.inference.novelty import KEPT
 from bcn_keras.inference.run import StoredRun
-from bcn_keras.inference.trade_off import TradeOff, lower_bound, share_with_interval
+from bcn_keras.inference.trade_off import CONFIDENCE, TradeOff, effective_units, lower_bound
 from bcn_keras.season import kept
 from bcn_keras.season.audited import DRAW_ONE, Audit
 from bcn_keras.season.subjects import Subject
@@ -35,26 +35,26 @@ def audited_decision(
             pooled = (evidence := decision.evidence(stacked(good))).pooled()
             is_barred = pooled.novel[0] or decision.is_disputed(evidence)
             label = numbers.get(audit.label_of(subject) or "", -1)
-            rows.append((pooled.logits[0], label, audit.weight_of(subject), is_barred))
+            rows.append(
+                (pooled.logits[0], label, audit.weight_of(subject), is_barred, subject[0].digest)
+            )
     if not rows:
         raise UserError(f"--audited={audit.flag} labels nothing that the model can answer for.")
-    logits, labels, weights, is_barred = map(np.array, zip(*rows, strict=True))
+    logits, labels, weights, is_barred, photos = map(np.array, zip(*rows, strict=True))
     held_out = HeldOut(logits, labels, weights / weights.sum())
-    answers = TradeOff.of(held_out, np.arange(len(rows)), decision.temperature, decision.hierarchy)
+    units = np.unique(photos, return_inverse=True)[1]  # Copies, and boxes of one photo.
+    answers = TradeOff.of(held_out, units, decision.temperature, decision.hierarchy)
     answers.scores[is_barred, 0] = -1  # No threshold makes them sure.
     decision = dataclasses.replace(decision, trade_off=answers).at_precision(precision)
     return decision, _findings(answers, decision.thresholds.unsure_below, precision)
 
 
 def _findings(answers: TradeOff, unsure_below: float, precision: float) -> str:
-    def precision_of(part: TradeOff) -> str:
-        return share_with_interval(part.right[:, 0], part.weights)
-
-    text = f"Of the audit's {len(answers.weights):,} answers, {precision_of(answers)} are right. "
+    text = f"Of the audit's {len(answers.weights):,} answers, {_precision_of(answers)} are right. "
     if len((sure := answers.take(answers.scores[:, 0] >= unsure_below)).weights):
         text += (
             f"The {len(sure.weights):,} that score {unsure_below:.3f} or more are sure, and their "
-            f"precision is {precision_of(sure)}."
+            f"precision is {_precision_of(sure)}."
         )
     else:
         text += f"It proves a precision of {precision:.0%} for no score, so no answer is sure."
@@ -64,6 +64,14 @@ def _findings(answers: TradeOff, unsure_below: float, precision: float) -> str:
             f"{outlook.coverage:.0%} of the answers could be sure."
         )
     return text + " A lower --target_precision may be proven." * (not len(sure.weights))
+
+
+def _precision_of(answers: TradeOff) -> str:
+    weights, right = answers.weights / answers.weights.sum(), answers.right[:, 0]
+    share, units = weights @ right, effective_units(weights, answers.units)
+    low = lower_bound(share, units) if right.any() else 0
+    high = 1 if right.all() else 1 - lower_bound(1 - share, units)
+    return f"{share:.1%} ({2 * CONFIDENCE - 1:.0%} interval {low:.1%} to {high:.1%})"
 
 
 def tell_differences(run: StoredRun, answers: Sequence[Prediction]) -> None:

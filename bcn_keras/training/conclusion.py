@@ -18,7 +18,7 @@ from bcn_keras.inference import novelty
 from bcn_keras.inference.calibration import HeldOut, fit_temperature, require_finite
 from bcn_keras.inference.decision import Evidence
 from bcn_keras.inference.hierarchy import Hierarchy
-from bcn_keras.inference.novelty import LabelledVectors, Novelty
+from bcn_keras.inference.novelty import LabelledVectors, Tested
 from bcn_keras.inference.record import RunRecord
 from bcn_keras.inference.run import StoredRun
 from bcn_keras.inference.trade_off import Thresholds, TradeOff
@@ -33,6 +33,7 @@ from bcn_keras.training.recipe import Recipe
 ENOUGH_TO_CALIBRATE = 200
 FOR_MEANS, FOR_CONTRAST = 30_000, 300  # Training pictures.
 FEWEST_PER_CLASS = 2
+MUCH_PICKED = 0.25
 
 
 class _Unseen(NamedTuple):
@@ -57,7 +58,7 @@ def conclude(
     twins = Twins.of(train, sketches, origin.twins if origin else None)
     unseen = _held_out(fitted, train, twins)
     temperature, trade_off, thresholds = _calibration(recipe, train, unseen)
-    detector, is_novel = _detector(recipe, train, known, unseen)
+    detector, is_novel, caught = _detector(recipe, train, known, unseen)
     record = dataclasses.replace(
         record,
         class_norms=np.round(classifier.class_norms(), 6).tolist(),
@@ -66,6 +67,7 @@ def conclude(
         temperature=temperature,
         calibrated_on=unseen.source if unseen else None,
         knows_novel=True,
+        novel_caught=caught,
         near_duplicate_radius=near_duplicate_radius(detector.centred(vectors), known.labels),
         **thresholds._asdict(),
         **findings,
@@ -94,14 +96,13 @@ def _calibration(
 
 def _detector(
     recipe: Recipe, train: Dataset, known: LabelledVectors, unseen: _Unseen | None
-) -> tuple[Novelty, np.ndarray]:
-    """The test of novelty, and which of the `unseen` pictures it marks."""
+) -> Tested:
     if unseen:
-        detector, is_novel = novelty.fit(known, unseen.vectors, unseen.held_out)
+        tested = novelty.fit(known, unseen.vectors, unseen.held_out)
     else:
-        detector, is_novel = novelty.fit_untested(known), np.zeros(0, bool)
+        tested = Tested(novelty.fit_untested(known), np.zeros(0, bool), None)
     sample = train.take(_each_class(train.labels, FOR_CONTRAST, recipe.seed))
-    return detector.sparing(contrasts(sample, recipe.pictures)), is_novel
+    return tested._replace(novelty=tested.novelty.sparing(contrasts(sample, recipe.pictures)))
 
 
 def _marked_as_seen(table: Dataset, train: Dataset, part: str) -> Dataset:
@@ -163,6 +164,11 @@ def _scored(run: StoredRun, fitted: Fitted, table: Dataset, novel_in_folds: np.n
         _, held_out, estimate = fitted.folds
         logits = estimate().logits * run.record.temperature if estimate else held_out.logits
         tested = train.take(np.asarray(held_out.rows))
+        if np.mean(tested.labelled_by == "review") > MUCH_PICKED:
+            caveat(
+                "The figures rest on pictures that the review has picked, which can be far harder "
+                "or easier than the rest. `review --audit=100` draws a fair sample."
+            )
         is_blank = detector.is_blank(np.fromiter(contrasts(tested, run.pictures), float))
         answers = run.decision.answers(Evidence(logits, novel_in_folds | is_blank, is_blank), TOP_K)
         return Scored("folds", tested, answers, run.record, run.decision, caveats=caveats())

@@ -300,8 +300,9 @@ def _trial(
     named = [
         trial(start._replace(names_weight=w, correction=first)) for w in candidate.names_weights
     ]
-    # Names that do not clearly help are left out: they may be codes, or wrong.
-    costs = [each.mix.names_weight > 0 for each in named]
+    # Names that do not clearly help are left out: they may be codes, or wrong. But where some
+    # classes have nothing else, they stay unless they clearly harm.
+    costs = [(each.mix.names_weight > 0) == counts.all() for each in named]
     best = named[simplest_of_the_best([each.errors for each in named], costs, scores.weights)]
     corrected = [trial(best.mix._replace(correction=correction)) for correction in others]
     return min([best, *corrected], key=lambda each: each.brier_score)

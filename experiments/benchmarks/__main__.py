@@ -10,7 +10,16 @@ from bcn_keras.cli import command
 from bcn_keras.console import log
 from bcn_keras.errors import UserError
 from bcn_keras.options import Options, option
-from experiments.benchmarks import answering, duplicates, end_to_end, recipes, scale, speed, trust
+from experiments.benchmarks import (
+    answering,
+    duplicates,
+    end_to_end,
+    recipes,
+    scale,
+    season,
+    speed,
+    trust,
+)
 
 
 class BenchmarkOptions(Options):
@@ -20,7 +29,16 @@ class BenchmarkOptions(Options):
     peer_python: str = option(".peers/bin/python", "The Python that has requirements-peers.txt.")
     output: str = option("runs/benchmarks", "Keeps each measurement, so that the command resumes.")
     only: Literal[
-        "all", "accuracy", "trust", "speed", "answering", "layers", "scale", "duplicates", "recipes"
+        "all",
+        "accuracy",
+        "trust",
+        "season",
+        "speed",
+        "answering",
+        "layers",
+        "scale",
+        "duplicates",
+        "recipes",
     ] = option("all", "Which table to make.")
     repeats: int = option(3, "How often each side of a speed table runs.", 1)
 
@@ -39,6 +57,7 @@ def _main(given: dict[str, Any]) -> None:
         "answering": lambda: answering.compare(data, output, options.repeats),
         "accuracy": lambda: end_to_end.compare(data, output, options.peer_python),
         "recipes": lambda: recipes.compare(data, output),
+        "season": lambda: season.compare(data, output),
         "trust": lambda: trust.compare(data, output),
     }
     for name, make in tables.items():

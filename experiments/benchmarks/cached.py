@@ -20,10 +20,14 @@ from bcn_keras.inference.hierarchy import Hierarchy
 from bcn_keras.inference.run import StoredRun
 from bcn_keras.inference.trade_off import TradeOff
 from bcn_keras.models.backbones import members
+from bcn_keras.options import Flags
 from bcn_keras.training import search
 from bcn_keras.training.automatic import Request
+from bcn_keras.training.building import Backbones
 from bcn_keras.training.design import Design, Reader, weighted
 from bcn_keras.training.recipe import Recipe
+
+SEARCH = {"recipe": "quick", "head": "token", "start": "ridge"}
 
 
 class Answers(NamedTuple):
@@ -33,6 +37,7 @@ class Answers(NamedTuple):
     novelty: np.ndarray
     directions: np.ndarray
     trade_off: TradeOff
+    caught: float | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +56,7 @@ class Cached:
         dataset = check_pictures(read_dataset(DataOptions(manifest))).usable()
         kept = ["backbone", "image_size", *["second_backbone", "second_share"] * (not first_alone)]
         given = {name: run.record.flags[name] for name in kept}
-        given |= {"recipe": "quick", "head": "token", "start": "ridge"}
-        recipe, parts = Request(given, dataset.counts()).recipe(), {}
+        recipe, parts = Request(given | SEARCH, dataset.counts()).recipe(), {}
         backbones = members(run.model.get_layer("backbone"))
         for name, (backbone, _) in zip(recipe.candidates[0].shares, backbones, strict=False):
             store = FeatureStore(backbone, run.pictures, precision=run.record.precision)
@@ -60,6 +64,15 @@ class Cached:
         reader = recipe.backbones[-1]
         names = class_vectors(reader, dataset.class_names) if recipe.reads_names else None
         return cls(dataset, recipe, parts, names)
+
+    @classmethod
+    def seen_by(cls, flags: Flags, dataset: Dataset) -> Self:
+        """The same search on the one backbone that the `flags` name."""
+        recipe = Request(flags | SEARCH, dataset.counts()).recipe()
+        vectors = unit_vectors(Backbones().open(recipe).vectors(dataset))
+        reader = recipe.backbones[-1]
+        names = class_vectors(reader, dataset.class_names) if recipe.reads_names else None
+        return cls(dataset, recipe, {"vector": vectors}, names)
 
     @property
     def vectors(self) -> np.ndarray:
@@ -85,7 +98,7 @@ class Cached:
         logits = mix.logits(scores, tokens[asked] @ names.classes.T if names else 0.0, counts)
         known = novelty.LabelledVectors(self.vectors[train], labels, folds)
         tested = novelty.LabelledVectors(*(each[held_out.rows] for each in known))
-        detector, _ = novelty.fit(known, tested, held_out)
+        detector, _, caught = novelty.fit(known, tested, held_out)
         vectors, temperature = self.vectors[asked], fit_temperature(held_out)
         units = Splits.of(self.dataset.take(train[held_out.rows]), tested.vectors, BY_SIZE).units
         return Answers(
@@ -93,6 +106,7 @@ class Cached:
             detector.scores(detector.distances(vectors).min(axis=1), logits),
             detector.centred(vectors),
             TradeOff.of(held_out, units, temperature, Hierarchy([()] * len(classes))),
+            caught,
         )
 
     def _reader(self, own: np.ndarray) -> Reader:

@@ -218,6 +218,12 @@ def test_the_grid_accepts_all_but_the_unticked_at_once(browser, opened, tmp_path
     assert browser.get_log("browser") == []
 
 
+def test_the_grid_accepts_no_picture_that_is_out_of_sight(browser, opened):
+    opened([0] * 25)
+    assert in_view(browser, "#tiles img")
+    assert texts(browser, "#accept") == [f"Name these {len(select(browser, '#tiles img'))}"]
+
+
 def test_the_page_of_an_audit_saves_one_that_count_takes(browser, finished_run, tmp_path):
     run, new = bcn_keras.open_run(finished_run), draw_classes(tmp_path / "a", {"red": 6}, seed=61)
     visit(browser, run.review(new, tmp_path / "audit.html", audit=3))

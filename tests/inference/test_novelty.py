@@ -50,11 +50,12 @@ def test_the_distance_is_mahalanobis_with_a_shrunk_covariance(seed, width):
 
 
 def test_it_keeps_known_pictures_and_catches_new_classes_at_a_fixed_size():
-    detector, held_out_flags = fitted(per_class=60, spread=1.3)
+    detector, held_out_flags, caught = fitted(per_class=60, spread=1.3)
     known, new = (drawn(np.repeat(classes, 200), 1, 1.3) for classes in (range(8), range(8, 12)))
     assert held_out_flags.mean() == pytest.approx(0.05, abs=0.005)
     assert detector.flags(known, logits_of(known), 99)[0].mean() == pytest.approx(0.05, abs=0.025)
-    assert detector.flags(new, logits_of(new), 99)[0].mean() > 0.8
+    assert detector.flags(new, logits_of(new), 99)[0].mean() == pytest.approx(caught, abs=0.1)
+    assert caught > 0.8
     assert list(map(np.shape, detector)) == list(map(np.shape, fitted(per_class=5)[0]))
 
 
@@ -63,7 +64,7 @@ def test_where_held_out_classes_lie_far_off_no_known_picture_is_marked():
 
 
 def test_copies_of_one_picture_for_each_class_break_nothing():
-    detector, flags = fitted(per_class=5, spread=0)
+    detector, flags, _ = fitted(per_class=5, spread=0)
     new = drawn(np.arange(8, 12), 0, 0)
     assert detector.flags(new, logits_of(new), 99)[0].all()
     assert not flags.any()

@@ -1,0 +1,228 @@
+"""What `season.py` measures on cached vectors. Each takes the data's folder and a set's name.
+
+python -m experiments.benchmarks.season_workloads counts FOLDER satellite
+"""
+
+import dataclasses
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from bcn_keras.runtime import loading_tensorflow
+from experiments.benchmarks.timing import serve
+
+with loading_tensorflow():
+    import numpy as np
+    from scipy.special import softmax
+    from sklearn.metrics import balanced_accuracy_score, roc_auc_score
+
+    from bcn_keras.audit import estimates
+    from bcn_keras.audit.counting import TOP_K
+    from bcn_keras.audit.ordering import Pool, review_order
+    from bcn_keras.audit.review import CHOICES
+    from bcn_keras.dataset.directions import centred_directions
+    from bcn_keras.dataset.identity import check_pictures
+    from bcn_keras.dataset.options import DataOptions
+    from bcn_keras.dataset.reading import read_dataset
+    from bcn_keras.dataset.table import Dataset, rows_by_class
+    from bcn_keras.inference.trade_off import precision_curve
+    from bcn_keras.training.naming import LOGIT_SCALE
+    from experiments.benchmarks.cached import Cached
+
+DINO, SIGLIP = {"backbone": "dinov2_small"}, {"backbone": "siglip2_base", "framing": "stretch"}
+# Each set's long tail, where its other pictures are, and what sees them.
+SETS = {
+    "satellite": (
+        DataOptions("satellite/long_tail.csv"),
+        "satellite/pool.csv",
+        DINO | {"image_size": 112},
+    ),
+    "cars": (DataOptions("cars/long_tail.csv"), "cars/all.csv", SIGLIP),
+    "plankton": (
+        DataOptions("plankton/long_tail.csv"),
+        "plankton/large.csv",
+        DINO | {"image_size": 112, "framing": "pad"},
+    ),
+    "grocery": (DataOptions("grocery/long_tail.csv"), "grocery", DINO),
+    "grocery with names": (DataOptions("grocery/long_tail.csv"), "grocery", SIGLIP),
+    "birds": (DataOptions("birds", imbalance_ratio=10), "birds", DINO),
+}
+PRECISION, RESAMPLES = 0.95, 50
+DRAWS, AUDITED, SITES = 300, 100, 4
+ROUNDS, PER_ROUND, AT_RANDOM, SEEDS, TILES = 4, 25, 300, 5, 24
+SMALL_RUNS, SMALL_CLASSES, SMALL_EACH = 30, 14, 5
+
+
+class Rows(NamedTuple):
+    """A set's long tail to `train` on, its `unused` training pictures, and its `test` split."""
+
+    cached: Cached
+    train: np.ndarray
+    unused: np.ndarray
+    test: np.ndarray
+
+    @classmethod
+    def of(cls, data: str, name: str, thinning: int = 1) -> Self:
+        """Only one of every `thinning` test pictures is kept."""
+        tail, rest, flags = SETS[name]
+        own, more = (
+            read_dataset(dataclasses.replace(x, data=str(Path(data, x.data))))
+            for x in (tail, DataOptions(rest))
+        )
+        paths = {*own.paths}
+        others = [x for x in more.split("train").records() if x.path not in paths]
+        records = own.split("train").records() + own.split("test").records()[::thinning] + others
+        dataset = check_pictures(Dataset.from_records(records)).usable()
+        is_own, is_test = np.array([x in paths for x in dataset.paths]), dataset.splits == "test"
+        masks = is_own & ~is_test, ~is_own, is_test
+        return cls(Cached.seen_by(flags, dataset), *map(np.flatnonzero, masks))
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.cached.dataset.labels
+
+
+def sure(data: str, name: str) -> dict[str, float]:
+    """Each resample draws a long tail of the same sizes from all the training pictures."""
+    rows, figures = Rows.of(data, name), defaultdict(list)
+    labels, every = rows.labels, np.append(rows.train, rows.unused)
+    sizes = np.bincount(labels[rows.train])
+    for seed in range(RESAMPLES):
+        rng = np.random.default_rng(seed)
+        classes = (every[own] for own in rows_by_class(labels[every]))
+        train = np.concatenate([rng.permutation(x)[: sizes[labels[x[0]]]] for x in classes])
+        answers = rows.cached.answers(np.sort(train), rows.test, seed)
+        (logits, novel, _), held = answers.evidence, answers.trade_off
+        scores, right = (
+            softmax(logits, axis=1).max(axis=1),
+            logits.argmax(axis=1) == labels[rows.test],
+        )
+        curve = precision_curve(held.scores[:, 0], held.right[:, 0], held.weights, held.units)
+        for rule, lowest in {
+            "Bound": held.thresholds(PRECISION).unsure_below,
+            "No bound": curve.scores[curve.precisions >= PRECISION].min(initial=2),
+        }.items():
+            own = right[(scores >= lowest) & ~novel]
+            figures[f"{rule}: runs that keep their word"].append(own.sum() >= PRECISION * len(own))
+            figures[f"{rule}: runs sure of nothing"].append(not len(own))
+            figures[f"{rule}: coverage"].append(len(own) / len(right))
+        figures["Accuracy"].append(right.mean())
+    return _means(figures)
+
+
+def counts(data: str, name: str) -> dict[str, float]:
+    """The error is the share of the pictures that is counted under the wrong class."""
+    rows, figures, rng = Rows.of(data, name), defaultdict(list), np.random.default_rng(0)
+    truths, trained_on = rows.labels[rows.unused], np.bincount(rows.labels[rows.train])
+    every = softmax(
+        rows.cached.answers(rows.train, rows.unused).evidence.logits.astype(float), axis=1
+    )
+    best = np.argsort(-every, axis=1)[:, :TOP_K]
+    scores, total = np.take_along_axis(every, best, axis=1), len(truths)
+    for draw in range(DRAWS + DRAWS // 5):
+        sites, prefix = (1, "") if draw < DRAWS else (SITES, f"At {SITES} sites, ")
+        shares = rng.dirichlet(np.ones(sites), len(trained_on))  # Each site has a mix of its own.
+        parts = rng.multinomial(1, shares[truths]).argmax(axis=1)
+        is_audited = rng.permutation(total) < AUDITED
+        labels = np.where(is_audited, truths, estimates.UNLABELLED)
+        season = estimates.Season(best, scores, labels, 1.0 * is_audited, parts, trained_on)
+        true = season.totals(np.arange(total), truths[:, None], 1)
+        alone = season.totals(np.flatnonzero(is_audited), truths[is_audited, None], total / AUDITED)
+        _, found = estimates.estimated(season)
+        ways = {"the plain tally": found.predicted, "the labels alone": alone, "count": found.count}
+        for way, counted in ways.items():
+            figures[f"{prefix}error of {way}"].append(np.abs(counted - true).sum() / 2 / total)
+        figures[f"{prefix}intervals that hold"].append(
+            np.mean((found.low <= true) & (true <= found.high))
+        )
+    return _means(figures)
+
+
+def from_names(data: str, name: str) -> dict[str, float]:
+    """Balanced test accuracy. The true labels of the training pictures stand in for the person."""
+    rows, figures = Rows.of(data, name, thinning=3 if "grocery" in name else 1), defaultdict(list)
+    cached, labels, test = rows.cached, rows.labels, rows.test
+    assert cached.names is not None
+    by_names = LOGIT_SCALE * cached.vectors @ cached.names.T
+
+    def accuracy(train: np.ndarray, seed: int) -> float:
+        logits = cached.answers(train, test, seed, all_classes=True).evidence.logits
+        return balanced_accuracy_score(labels[test], logits.argmax(axis=1))
+
+    for seed in range(SEEDS):
+        every = np.random.default_rng(seed).permutation(np.append(rows.train, rows.unused))
+        pool = every[: len(every) * 4 // 5]
+        figures["The names alone"].append(
+            balanced_accuracy_score(labels[test], by_names[test].argmax(axis=1))
+        )
+        for count in (ROUNDS * PER_ROUND, AT_RANDOM):
+            figures[f"{count} random labels"].append(accuracy(pool[:count], seed))
+        for way in (_one_by_one, _in_the_grid):
+            train = pool[:0]
+            for _ in range(ROUNDS):
+                left = np.setdiff1d(pool, train)
+                train = np.append(
+                    train,
+                    left[way(_pool(cached, train, left, by_names, seed), labels, train, left)],
+                )
+            words = way.__name__.replace("_", " ")
+            figures[f"{ROUNDS * PER_ROUND} decisions{words}"].append(accuracy(train, seed))
+    return _means(figures)
+
+
+def _pool(
+    cached: Cached, train: np.ndarray, left: np.ndarray, by_names: np.ndarray, seed: int
+) -> Pool:
+    logits, novel = by_names[left], np.zeros(len(left), bool)
+    directions = centred_directions(cached.vectors[left])
+    if len(train):
+        (logits, novel, _), _, directions, *_ = cached.answers(train, left, seed, all_classes=True)
+    best = np.argsort(-logits, axis=1)[:, :CHOICES]
+    return Pool(directions, best, np.take_along_axis(softmax(logits, axis=1), best, axis=1), novel)
+
+
+def _one_by_one(pool: Pool, labels: np.ndarray, train: np.ndarray, left: np.ndarray) -> list[int]:
+    return review_order(pool, np.bincount(labels[train], minlength=labels.max() + 1), PER_ROUND, 0)[
+        0
+    ]
+
+
+def _in_the_grid(pool: Pool, labels: np.ndarray, train: np.ndarray, left: np.ndarray) -> list[int]:
+    """It takes the first screen of each class, the smallest first. To untick is a decision too."""
+    counts, accepted, spent = np.bincount(labels[train], minlength=labels.max() + 1), [], 0
+    for label in np.argsort(counts, kind="stable"):
+        own = np.flatnonzero((pool.classes[:, 0] == label) & ~pool.novel)
+        shown = own[np.argsort(-pool.scores[own, 0])][:TILES]
+        right = shown[labels[left[shown]] == label]
+        if (spent := spent + bool(len(shown)) + len(shown) - len(right)) > PER_ROUND:
+            break
+        accepted += right.tolist()
+    return accepted
+
+
+def small_runs(data: str, name: str) -> dict[str, float]:
+    """A few classes with their first few pictures. The test pictures of all others are new."""
+    rows, figures = Rows.of(data, name), defaultdict(list)
+    labels, every = rows.labels, np.sort(np.append(rows.train, rows.unused))
+    classes = [every[own[:SMALL_EACH]] for own in rows_by_class(labels[every])]
+    for seed in range(SMALL_RUNS):
+        chosen = np.random.default_rng(seed).permutation(len(classes))[:SMALL_CLASSES]
+        train = np.sort(np.concatenate([classes[i] for i in chosen]))
+        answers = rows.cached.answers(train, rows.test, seed)
+        (logits, novel, _), is_new = answers.evidence, ~np.isin(labels[rows.test], labels[train])
+        lowest = answers.trade_off.thresholds(PRECISION).unsure_below
+        is_sure = (softmax(logits, axis=1).max(axis=1) >= lowest) & ~novel
+        figures["AUROC"].append(roc_auc_score(is_new, answers.novelty))
+        figures["Known pictures kept"].append(1 - novel[~is_new].mean())
+        figures["New classes caught"].append(novel[is_new].mean())
+        figures["What the report expects"].append(answers.caught)
+        figures["New classes called sure"].append(is_sure[is_new].mean())
+    return _means(figures)
+
+
+def _means(figures: dict[str, list]) -> dict[str, float]:
+    return {key: float(np.mean(values)) for key, values in figures.items()}
+
+
+if __name__ == "__main__":
+    serve(sure, counts, from_names, small_runs)
