@@ -8,6 +8,7 @@ from pathlib import Path
 
 from bcn_keras.console import some
 from bcn_keras.dataset.lists.tabular import header_key
+from bcn_keras.dataset.names import speller
 from bcn_keras.dataset.table import Record
 from bcn_keras.errors import UserError
 from bcn_keras.season.subjects import times_of
@@ -25,7 +26,8 @@ def parts_of(pictures: Sequence[Record], by: Sequence[str], named: Sequence[str]
 
     def reader(name: str) -> Callable[[Record], str]:
         if (key := header_key(name)) in headings:
-            return lambda x: next((cell for own, cell in x.columns if header_key(own) == key), "")
+            spelt = speller(())  # North is north.
+            return lambda x: spelt({header_key(own): cell for own, cell in x.columns}.get(key, ""))
         if key in PERIODS:
             return lambda x: time.strftime(PERIODS[key]) if (time := times()[x.path]) else ""
         if match := FOLDER.fullmatch(key):

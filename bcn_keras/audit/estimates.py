@@ -122,7 +122,7 @@ class _Posterior(NamedTuple):
 
 
 class _Sample(NamedTuple):
-    """`features` are (rows, classes, weights). A fit is those weights, and then each class's shift."""
+    """`features` are (rows, classes, weights). A fit is the weights, then each class's shift."""
 
     features: np.ndarray
     labels: np.ndarray

@@ -19,6 +19,7 @@ from bcn_keras.inference.calibration import HeldOut
 KEPT = 0.95  # Of the held-out pictures of known classes, at least.
 CAUGHT = 0.99  # While this share of the held-out classes is caught, more are kept.
 LOGIT_WEIGHTS = (0.0, 0.5, 1.0)  # Against the distance, each in its standard deviations.
+ENOUGH_TO_CHOOSE, SMALL_RUNS_WEIGHT = 200, 0.25  # Among fewer units, the choice is mostly luck.
 DIRECTIONS, SHRINKAGE = 32, 5.0
 REACH = 1.1  # Of the furthest held-out picture's squared distance.
 BLANK = 16.0  # The most `contrast` that a blank frame has, of 255.
@@ -124,7 +125,7 @@ class Tested(NamedTuple):
 
     Attributes:
         marks: Which of them it takes for novel.
-        caught: The share of them that it marks once their class is taken out, if that is known.
+        caught: About the share that it would mark if their class were new, if that is known.
     """
 
     novelty: Novelty
@@ -132,8 +133,8 @@ class Tested(NamedTuple):
     caught: float | None
 
 
-def fit(train: LabelledVectors, tested: LabelledVectors, held_out: HeldOut) -> Tested:
-    """`held_out` has the logits of the `tested`.
+def fit(train: LabelledVectors, tested: LabelledVectors, held_out: HeldOut, units: int) -> Tested:
+    """`held_out` has the logits of the `tested`, which lie in so many `units`.
 
     Each is judged twice: as it is, and with its class held out, when it should be novel.
     """
@@ -143,16 +144,18 @@ def fit(train: LabelledVectors, tested: LabelledVectors, held_out: HeldOut) -> T
     rivals[np.arange(len(rivals)), held_out.labels] = rivals.min(axis=1)
     logits = np.stack([held_out.logits.max(axis=1), rivals.max(axis=1)])
 
-    unit = distances[0].std() / logits[0].std() if np.ptp(logits[0]) else 0.0
-    weight = unit * max(LOGIT_WEIGHTS, key=lambda w: _auroc(distances - w * unit * logits, weights))
+    scale = distances[0].std() / logits[0].std() if np.ptp(logits[0]) else 0.0
+    tried = LOGIT_WEIGHTS if units >= ENOUGH_TO_CHOOSE else [SMALL_RUNS_WEIGHT]
+    weight = scale * max(tried, key=lambda w: _auroc(distances - w * scale * logits, weights))
     known, unseen = distances - weight * logits
-    # One more picture than these could lie beyond them all.
-    lowest = _quantile(known, min(KEPT * (1 + 1 / len(known)), 1), weights)
+    # One more unit than these could lie beyond them all.
+    lowest = _quantile(known, min(KEPT * (1 + 1 / units), 1), weights)
     threshold = float(np.clip(_quantile(unseen, 1 - CAUGHT, weights), lowest, known.max()))
     reach = _reach(distances)
     fitted = whole._replace(logit_weight=float(weight), threshold=threshold + ROUNDING, reach=reach)
-    caught = float(weights @ ((unseen > threshold) | (distances[1] > reach)))
-    return Tested(fitted, known > threshold, caught)
+    # By the distance alone. The logits would flatter it, since the head has learnt every class.
+    as_strict = _quantile(distances[0], min(weights @ (known <= threshold), 1), weights)
+    return Tested(fitted, known > threshold, float(weights @ (distances[1] > as_strict)))
 
 
 def fit_untested(train: LabelledVectors) -> Novelty:

@@ -35,9 +35,8 @@ def audited_decision(
             pooled = (evidence := decision.evidence(stacked(good))).pooled()
             is_barred = pooled.novel[0] or decision.is_disputed(evidence)
             label = numbers.get(audit.label_of(subject) or "", -1)
-            rows.append(
-                (pooled.logits[0], label, audit.weight_of(subject), is_barred, subject[0].digest)
-            )
+            weight, photo = audit.weight_of(subject), subject[0].digest
+            rows.append((pooled.logits[0], label, weight, is_barred, photo))
     if not rows:
         raise UserError(f"--audited={audit.flag} labels nothing that the model can answer for.")
     logits, labels, weights, is_barred, photos = map(np.array, zip(*rows, strict=True))

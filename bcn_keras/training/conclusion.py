@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -40,9 +40,15 @@ class _Unseen(NamedTuple):
     """The pictures to calibrate on: where from, `val` or `folds`, and their logits and vectors."""
 
     source: str
-    pictures: Dataset
     held_out: HeldOut
     vectors: LabelledVectors
+    units: np.ndarray
+
+    @classmethod
+    def of(
+        cls, source: str, pictures: Dataset, held_out: HeldOut, vectors: LabelledVectors
+    ) -> Self:
+        return cls(source, held_out, vectors, Splits.of(pictures, vectors.vectors, BY_SIZE).units)
 
 
 def conclude(
@@ -89,8 +95,7 @@ def _calibration(
         )
         return 1.0, None, Thresholds()
     temperature = fit_temperature(unseen.held_out)
-    units = Splits.of(unseen.pictures, unseen.vectors.vectors, BY_SIZE).units
-    trade_off = TradeOff.of(unseen.held_out, units, temperature, Hierarchy(train.lineages))
+    trade_off = TradeOff.of(unseen.held_out, unseen.units, temperature, Hierarchy(train.lineages))
     return temperature, trade_off, trade_off.thresholds(recipe.target_precision)
 
 
@@ -98,7 +103,7 @@ def _detector(
     recipe: Recipe, train: Dataset, known: LabelledVectors, unseen: _Unseen | None
 ) -> Tested:
     if unseen:
-        tested = novelty.fit(known, unseen.vectors, unseen.held_out)
+        tested = novelty.fit(known, unseen.vectors, unseen.held_out, len({*unseen.units}))
     else:
         tested = Tested(novelty.fit_untested(known), np.zeros(0, bool), None)
     sample = train.take(_each_class(train.labels, FOR_CONTRAST, recipe.seed))
@@ -142,13 +147,13 @@ def _held_out(fitted: Fitted, train: Dataset, twins: Twins) -> _Unseen | None:
             # In a fold of their own, so that each is compared with all the training pictures.
             tested = LabelledVectors(outputs["vector"][is_new], labels, np.full(len(labels), FOLDS))
             weights = picture_weights(labels, fitted.recipe.is_balanced)
-            return _Unseen("val", val.take(is_new), HeldOut(logits, labels, weights), tested)
+            return _Unseen.of("val", val.take(is_new), HeldOut(logits, labels, weights), tested)
     if folds is None:
         return None
     rows = np.asarray(folds.held_out.rows)
     vectors, _ = _vectors(fitted, train.take(rows), np.arange(len(rows)))
     tested = LabelledVectors(vectors, train.labels[rows], folds.numbers[rows])
-    return _Unseen("folds", train.take(rows), folds.held_out, tested)
+    return _Unseen.of("folds", train.take(rows), folds.held_out, tested)
 
 
 def _scored(run: StoredRun, fitted: Fitted, table: Dataset, novel_in_folds: np.ndarray) -> Scored:

@@ -75,7 +75,7 @@ class Examples:
 
     @property
     def relies_on_names(self) -> bool:
-        """Whether some classes have nothing else. A class that a fold lacks then stands for those."""
+        """Whether some classes have nothing else. A class that a fold lacks stands for those."""
         return bool(self.names) and not self.counts.all()
 
     def take(self, rows: np.ndarray) -> "Examples":

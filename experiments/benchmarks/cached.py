@@ -81,7 +81,7 @@ class Cached:
     def answers(
         self, train: np.ndarray, asked: np.ndarray, seed: int = 0, all_classes: bool = False
     ) -> Answers:
-        """For the `asked` rows, from ridge regression on the classes of the `train` rows, or on all."""
+        """For the `asked` rows, from ridge regression on the `train` rows' classes, or on all."""
         classes = np.unique(self.dataset.labels if all_classes else self.dataset.labels[train])
         labels = np.searchsorted(classes, self.dataset.labels[train])
         splits = Splits.of(self.dataset.take(train), self.parts["vector"][train], FOLDS)
@@ -98,9 +98,9 @@ class Cached:
         logits = mix.logits(scores, tokens[asked] @ names.classes.T if names else 0.0, counts)
         known = novelty.LabelledVectors(self.vectors[train], labels, folds)
         tested = novelty.LabelledVectors(*(each[held_out.rows] for each in known))
-        detector, _, caught = novelty.fit(known, tested, held_out)
-        vectors, temperature = self.vectors[asked], fit_temperature(held_out)
         units = Splits.of(self.dataset.take(train[held_out.rows]), tested.vectors, BY_SIZE).units
+        detector, _, caught = novelty.fit(known, tested, held_out, len({*units}))
+        vectors, temperature = self.vectors[asked], fit_temperature(held_out)
         return Answers(
             Evidence(logits / temperature, *detector.flags(vectors, logits, np.inf)),
             detector.scores(detector.distances(vectors).min(axis=1), logits),

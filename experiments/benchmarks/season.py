@@ -1,4 +1,4 @@
-"""A season's figures: what is sure, counts, a start from names, and how long a later round takes."""
+"""A season's figures: what is sure, counts, a start from names, and a later round's time."""
 
 import sys
 from collections.abc import Iterable

@@ -2,7 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bcn_keras.audit.ordering import Pool, review_order
+from bcn_keras.audit.ordering import Pool, clusters, review_order
+from bcn_keras.dataset.directions import unit_vectors
 from tests.helpers import normal
 
 COUNTS = np.array([100, 100, 3])
@@ -34,3 +35,12 @@ def test_of_near_duplicates_one_is_shown(seed, limit):
     order, twins = review_order(pool([((0, 1), 0.6, False)] * 80, directions), COUNTS, limit, 0.1)
     assert len(order) == len({*subjects[order]}) == min(limit, len({*subjects}))
     assert limit <= 8 or twins == 80 - len(order)
+
+
+def test_clusters_keep_kinds_apart_and_the_largest_comes_first():
+    kinds = np.repeat([0, 1, 2], [6, 20, 10])
+    directions = unit_vectors(normal(3, 16)[kinds] + 0.1 * normal(36, 16, seed=1))
+    numbers, distances = np.array(clusters(directions)).T
+    assert numbers.tolist() == np.array([2, 0, 1])[kinds].tolist()
+    centre = unit_vectors(directions[:6].mean(axis=0)[None])
+    np.testing.assert_allclose(distances[:6], np.linalg.norm(directions[:6] - centre, axis=1), 1e-3)

@@ -21,11 +21,11 @@ def drawn(labels, seed, spread=1.0):
     return 3 + CENTRES[labels] + spread * normal(len(labels), 48, seed=seed)
 
 
-def fitted(per_class, spread=1.0):
+def fitted(per_class, spread=1.0, burst=1):
     labels = np.repeat(np.arange(8), per_class)
     known = LabelledVectors(drawn(labels, 0, spread), labels, np.arange(len(labels)) % 5)
     held_out = HeldOut(logits_of(known.vectors), labels, picture_weights(labels, True))
-    return novelty.fit(known, known, held_out)
+    return novelty.fit(known, known, held_out, len(labels) // burst)
 
 
 def logits_of(vectors):
@@ -54,9 +54,14 @@ def test_it_keeps_known_pictures_and_catches_new_classes_at_a_fixed_size():
     known, new = (drawn(np.repeat(classes, 200), 1, 1.3) for classes in (range(8), range(8, 12)))
     assert held_out_flags.mean() == pytest.approx(0.05, abs=0.005)
     assert detector.flags(known, logits_of(known), 99)[0].mean() == pytest.approx(0.05, abs=0.025)
-    assert detector.flags(new, logits_of(new), 99)[0].mean() == pytest.approx(caught, abs=0.1)
-    assert caught > 0.8
+    assert detector.flags(new, logits_of(new), 99)[0].mean() > max(caught - 0.05, 0.8)
+    assert caught > 0.5
     assert list(map(np.shape, detector)) == list(map(np.shape, fitted(per_class=5)[0]))
+
+
+def test_a_few_bursts_set_no_threshold_inside_what_they_cover():
+    assert fitted(per_class=10, spread=2)[1].any()
+    assert not fitted(per_class=10, spread=2, burst=5)[1].any()
 
 
 def test_where_held_out_classes_lie_far_off_no_known_picture_is_marked():

@@ -142,7 +142,7 @@ def test_an_audit_corrects_the_tally_and_finds_a_class_that_the_model_lacks(run,
 def test_it_counts_by_columns_and_periods_and_counts_bursts(run, tmp_path):
     lines = ["My season", "", "Site;File"]
     for seed, (site, time) in enumerate(
-        [("=a", "01:31 09"), ("=a", "01:31 09"), ("b", "02:01 23")]
+        [("=a", "01:31 09"), ("=A", "01:31 09"), ("b", "02:01 23")]
     ):
         dated(draw(tmp_path / f"{seed}.jpg", COLOURS["red"], seed), f"2026:{time}:00:0{seed}")
         lines.append(f"{site};{seed}.jpg")
