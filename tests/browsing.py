@@ -21,10 +21,14 @@ def until(browser, condition):
     return WebDriverWait(browser, 60, 0.05).until(lambda _: condition())
 
 
-def fits(browser, width, height=800):
-    """Whether the page needs no scrolling sideways at that width."""
+def resize(browser, width, height):
     size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+
+
+def fits(browser, width, height=800):
+    """Whether the page needs no scrolling sideways at that width."""
+    resize(browser, width, height)
     return browser.execute_script("return document.documentElement.scrollWidth") <= width
 
 

@@ -204,7 +204,11 @@ function drawGrid() {
   )));
   if (!tiles.length) $("#tiles").append(make("p", {}, "None is left here. Unticked ones wait in the view of one picture."));
   drawAccept();
-  // What would need scrolling to would be accepted unseen.
+  trimGrid();
+}
+
+// What would need scrolling to would be accepted unseen.
+function trimGrid() {
   const isCut = tile => tile.getBoundingClientRect().bottom > $("#tiles").getBoundingClientRect().bottom + 1;
   while (tiles.length > 1 && isCut($("#tiles").lastChild)) {
     $("#tiles").lastChild.remove();
@@ -361,6 +365,7 @@ function onZoomClick({ target, offsetX, offsetY }) {
 requestAnimationFrame(() => {
   load();
   addEventListener("storage", load);  // The same page in another tab.
+  addEventListener("resize", () => state.inGrid && !$("dialog[open]") && trimGrid());
   addEventListener("keydown", onKey);
   addEventListener("click", onRepeatedClick, true);
   addEventListener("click", onClick);

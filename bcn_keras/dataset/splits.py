@@ -8,6 +8,7 @@ far too bad.
 """
 
 import dataclasses
+import math
 from typing import Self
 
 import numpy as np
@@ -68,6 +69,13 @@ class Splits:
         """
         splits = cls.of(known.followed_by(pictures))
         return (splits.leaked() if is_test else splits.seen)[len(known) :]
+
+    def with_whole_classes(self, share: float) -> Self:
+        """With that share of the classes each in one unit, from the smallest up."""
+        classes = sorted(rows_by_class(labels := self.pictures.labels), key=len)
+        whole = np.concatenate(classes[: math.ceil(share * len(classes))])
+        links = _links(np.arange(len(labels)), self.units), _links(whole, labels[whole])
+        return dataclasses.replace(self, units=_components(np.hstack(links), len(labels)))
 
     def linked_to(self, mask: np.ndarray) -> np.ndarray:
         """A mask of the pictures that share a unit with any of `mask`."""

@@ -57,8 +57,10 @@ class Shelf:
         return all(self._is_whole(key, name) for name in self._stored_with(names))
 
     def put(self, key: str, features: Arrays, names: Collection[str]) -> None:
+        """What it has stays, since another batch would round differently."""
         for name in self._stored_with(names):
-            write_checked(Path(self._path(key, name)), features[name].tobytes())
+            if not self._is_whole(key, name):
+                write_checked(Path(self._path(key, name)), features[name].tobytes())
 
     def load(self, key: str, name: str) -> np.ndarray:
         """Of a picture that it has."""

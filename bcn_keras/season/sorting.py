@@ -1,5 +1,6 @@
 """`predict --sort_into`: a folder for each class. It only ever adds files."""
 
+import contextlib
 import filecmp
 import os
 import re
@@ -82,16 +83,11 @@ def _places(folder: Path, answers: Sequence[tuple[str, Prediction]]) -> dict[Pat
 def _put(photo: str, place: Path, copies: bool) -> None:
     place.parent.mkdir(parents=True, exist_ok=True)
     if not copies:
-        try:
-            return place.symlink_to(photo)
-        except (PermissionError, NotImplementedError):
-            pass  # A memory card has no links.
-        except OSError as error:
-            if not hasattr(error, "winerror"):  # Windows grants few users any.
-                raise
-    with atomic(place) as draft:
-        shutil.copy2(photo, draft)
-    return None
+        with contextlib.suppress(OSError):  # Memory cards have no links, and Windows seldom.
+            place.symlink_to(photo)
+    if not place.exists():
+        with atomic(place) as draft:
+            shutil.copy2(photo, draft)
 
 
 def _folded(name: str) -> str:

@@ -43,6 +43,7 @@ class Request:
     Attributes:
         given: The flags, with any that are inherited from `origin`.
         counts: Training pictures per class.
+        named_share: The share of the classes that have a name from `--classes`, and no picture.
         splits: The splits that the data has.
         sizes: The (width, height) of a few training pictures.
         value_range: That of the deep pictures, once they are checked.
@@ -53,6 +54,7 @@ class Request:
 
     given: Flags
     counts: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, int))
+    named_share: float = 0.0
     splits: frozenset[str] = frozenset({"train"})
     sizes: tuple[tuple[int, int], ...] = ()
     value_range: str | None = None
@@ -164,7 +166,9 @@ class _Draft:
         """With the flags of a `trial` in place of the recipe's, but never of the user's."""
         tried = {name: value for name, value in (trial or {}).items() if name not in self.given}
         recipe = Recipe.of(self.flags.new_child(tried))
-        return dataclasses.replace(recipe, backbones=self.backbones, auto=self.auto)
+        return dataclasses.replace(
+            recipe, backbones=self.backbones, auto=self.auto, named_share=self.request.named_share
+        )
 
     def _choose_backbone(self) -> None:
         on_gpu, weights = self.request.on_gpu, self.given.get("weights")

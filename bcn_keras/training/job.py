@@ -82,8 +82,9 @@ def train(given: Flags) -> bool:
             seen_by = np.where(table.seen_by == "head", "", table.seen_by)
             table = dataclasses.replace(table, seen_by=seen_by)
         dataset = _trainable(for_fitting(table), job)
-        request = request.with_data(dataset)
         by_name = _without_pictures(dataset).intersection(named if recipe.reads_names else ())
+        named_share = len(by_name) / len(dataset.class_names)
+        request = dataclasses.replace(request.with_data(dataset), named_share=named_share)
         if by_name:
             caveat(f"These classes are known by their names alone: {some(sorted(by_name))}.")
         if absent := sorted(_without_pictures(dataset) - by_name):

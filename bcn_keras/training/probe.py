@@ -125,7 +125,14 @@ def solve_head(recipe: Recipe, store: FeatureStore, dataset: Dataset, journal: J
 
 
 def find_folds(recipe: Recipe, store: FeatureStore, train: Dataset) -> np.ndarray:
-    return Splits.of(train, store.vectors(train), FOLDS).folds(FOLDS, recipe.seed)
+    return folds_for(recipe, Splits.of(train, store.vectors(train), FOLDS))
+
+
+def folds_for(recipe: Recipe, splits: Splits) -> np.ndarray:
+    """Where classes go by their names alone, as many of the others are tested as if they did."""
+    if recipe.relies_on_names:
+        splits = splits.with_whole_classes(recipe.named_share)
+    return splits.folds(FOLDS, recipe.seed)
 
 
 def load_examples(

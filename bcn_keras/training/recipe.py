@@ -143,6 +143,7 @@ class Recipe(Options):
         candidates: While the search is to come, what it chooses `head` and `probe` from. Those with
             one design matrix and one solver stand together.
         auto: The flags that the user has left to the recipe.
+        named_share: The share of the classes that have a name from `--classes`, and no picture.
     """
 
     TITLE = "Recipe"
@@ -200,6 +201,7 @@ class Recipe(Options):
     backbones: tuple["BackboneSpec", ...] = ()
     candidates: tuple[Candidate, ...] = ()
     auto: frozenset[str] = frozenset()
+    named_share: float = 0.0
 
     def __post_init__(self) -> None:
         if len(whole_numbers("group_thresholds", self.group_thresholds)) != 2:
@@ -237,6 +239,10 @@ class Recipe(Options):
             isinstance(head, Token | Fused) and head.unit_features
         )
         return has_token and any(x.embed_texts and not x.weights.is_random for x in reader)
+
+    @property
+    def relies_on_names(self) -> bool:
+        return self.reads_names and self.named_share > 0
 
     def variants(self) -> list[Self]:
         """The job under each of its candidates."""

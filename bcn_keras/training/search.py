@@ -73,11 +73,6 @@ class Examples:
     def is_whole(self) -> bool:
         return len(self.rows) == len(self.labels)
 
-    @property
-    def relies_on_names(self) -> bool:
-        """Whether some classes have nothing else. A class that a fold lacks stands for those."""
-        return bool(self.names) and not self.counts.all()
-
     def take(self, rows: np.ndarray) -> "Examples":
         """Of a set that is loaded whole."""
         names = self.names._replace(pictures=self.names.pictures[rows]) if self.names else None
@@ -137,7 +132,7 @@ def cross_validate(recipe: Recipe, examples: Examples, halved: bool = False) -> 
     if not examples.is_whole:  # The classes that the sample leaves out need no columns.
         classes, labels = np.unique(labels, return_inverse=True)
     folds = examples.folds[examples.rows]
-    if not (pairs := fold_pairs(labels, folds, halved, examples.relies_on_names)):
+    if not (pairs := fold_pairs(labels, folds, halved, recipe.relies_on_names)):
         return []
     tested = np.concatenate([test for _, test in pairs])
     cosines = examples.cosines(examples.rows[tested], classes)
@@ -206,7 +201,7 @@ def estimate(winner: Trial, recipe: Recipe, examples: Examples) -> HeldOut:
     The whole search runs again without each fold, and its choice, cut to the stored rank, answers
     that fold. So the luck of the winner plays no part. It is for a set that was searched whole.
     """
-    logits, pairs = [], fold_pairs(examples.labels, examples.folds, False, examples.relies_on_names)
+    logits, pairs = [], fold_pairs(examples.labels, examples.folds, False, recipe.relies_on_names)
     for train, test in progress("Estimating the accuracy", len(pairs), "folds", iterable=pairs):
         with showing_progress(False):
             trials = cross_validate(recipe, rest := examples.take(train)) or [winner]
@@ -302,7 +297,7 @@ def _trial(
     ]
     # Names that do not clearly help are left out: they may be codes, or wrong. But where some
     # classes have nothing else, they stay unless they clearly harm.
-    costs = [(each.mix.names_weight > 0) == counts.all() for each in named]
+    costs = [(each.mix.names_weight > 0) != recipe.relies_on_names for each in named]
     best = named[simplest_of_the_best([each.errors for each in named], costs, scores.weights)]
     corrected = [trial(best.mix._replace(correction=correction)) for correction in others]
     return min([best, *corrected], key=lambda each: each.brier_score)

@@ -25,6 +25,7 @@ from bcn_keras.training import search
 from bcn_keras.training.automatic import Request
 from bcn_keras.training.building import Backbones
 from bcn_keras.training.design import Design, Reader, weighted
+from bcn_keras.training.probe import folds_for
 from bcn_keras.training.recipe import Recipe
 
 SEARCH = {"recipe": "quick", "head": "token", "start": "ridge"}
@@ -85,12 +86,16 @@ class Cached:
         classes = np.unique(self.dataset.labels if all_classes else self.dataset.labels[train])
         labels = np.searchsorted(classes, self.dataset.labels[train])
         splits = Splits.of(self.dataset.take(train), self.parts["vector"][train], FOLDS)
-        folds, counts = splits.folds(FOLDS, seed), np.bincount(labels, minlength=len(classes))
+        counts = np.bincount(labels, minlength=len(classes))
+        recipe = dataclasses.replace(
+            self.recipe, seed=seed, named_share=float(np.mean(counts == 0))
+        )
+        folds = folds_for(recipe, splits)
         design = Design.fit(self._reader(train), len(train), 0, seed)
         tokens = [*self.parts.values()][-1]
         names = None if self.names is None else search.Names(tokens[train], self.names[classes])
         examples = search.Examples.load(design, labels, folds, counts, names, seed)
-        trials = search.cross_validate(self.recipe, examples)
+        trials = search.cross_validate(recipe, examples)
         candidate, mix, held_out, _ = trials[search.choose(trials)]
 
         columns = design.over(self._reader(asked)).load(np.arange(len(asked)), candidate.shares)

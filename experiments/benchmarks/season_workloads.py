@@ -24,8 +24,8 @@ with loading_tensorflow():
     from bcn_keras.dataset.identity import check_pictures
     from bcn_keras.dataset.options import DataOptions
     from bcn_keras.dataset.reading import read_dataset
-    from bcn_keras.dataset.table import Dataset, rows_by_class
-    from bcn_keras.inference.trade_off import precision_curve
+    from bcn_keras.dataset.table import Dataset, picture_weights, rows_by_class
+    from bcn_keras.inference.trade_off import NEVER, precision_curve
     from bcn_keras.training.naming import LOGIT_SCALE
     from experiments.benchmarks.cached import Cached
 
@@ -91,22 +91,25 @@ def sure(data: str, name: str) -> dict[str, float]:
         rng = np.random.default_rng(seed)
         classes = (every[own] for own in rows_by_class(labels[every]))
         train = np.concatenate([rng.permutation(x)[: sizes[labels[x[0]]]] for x in classes])
-        answers = rows.cached.answers(np.sort(train), rows.test, seed)
+        asked = np.append(rows.test, np.setdiff1d(every, train))
+        answers = rows.cached.answers(np.sort(train), asked, seed)
         (logits, novel, _), held = answers.evidence, answers.trade_off
-        scores, right = (
-            softmax(logits, axis=1).max(axis=1),
-            logits.argmax(axis=1) == labels[rows.test],
-        )
+        scores = np.where(novel, -1, softmax(logits, axis=1).max(axis=1))
+        right, is_test = logits.argmax(axis=1) == labels[asked], np.isin(asked, rows.test)
+        on_test = is_test / is_test.sum()
+        on_others = np.append(0 * rows.test, picture_weights(labels[asked[~is_test]], True))
         curve = precision_curve(held.scores[:, 0], held.right[:, 0], held.weights, held.units)
         for rule, lowest in {
             "Bound": held.thresholds(PRECISION).unsure_below,
-            "No bound": curve.scores[curve.precisions >= PRECISION].min(initial=2),
+            "No bound": curve.scores[curve.precisions >= PRECISION].min(initial=NEVER),
         }.items():
-            own = right[(scores >= lowest) & ~novel]
-            figures[f"{rule}: runs that keep their word"].append(own.sum() >= PRECISION * len(own))
-            figures[f"{rule}: runs sure of nothing"].append(not len(own))
-            figures[f"{rule}: coverage"].append(len(own) / len(right))
-        figures["Accuracy"].append(right.mean())
+            is_sure = scores >= lowest
+            for where, weights in {"test": on_test, "unused": on_others}.items():
+                is_kept = weights @ (is_sure & right) >= PRECISION * (weights @ is_sure) - 1e-9
+                figures[f"{rule}: runs that reach it, {where} pictures"].append(is_kept)
+            figures[f"{rule}: runs sure of nothing"].append(not is_sure[is_test].any())
+            figures[f"{rule}: coverage"].append(on_test @ is_sure)
+        figures["Accuracy"].append(on_test @ right)
     return _means(figures)
 
 

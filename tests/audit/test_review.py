@@ -17,7 +17,7 @@ from bcn_keras.cli import flags
 from bcn_keras.dataset.table import Dataset, Record, digest_of
 from bcn_keras.images.framing import PictureSpec
 from bcn_keras.training.options import TrainOptions
-from tests.browsing import fits, in_view, select, texts, until
+from tests.browsing import fits, in_view, resize, select, texts, until
 from tests.helpers import COLOURS, draw, draw_classes, read_csv
 
 MARKUP = '</script><img src=x onerror="document.title=1">'
@@ -140,6 +140,7 @@ def opened(browser, tmp_path, request):
         records = (Record(str(file), digest=digest_of(file.read_bytes())) for file in files)
         cards = [Card(x, "Why", choices, pile) for x, pile in zip(records, piles, strict=True)]
         (page := tmp_path / "review.html").write_text(page_of("run", CLASSES, cards))
+        resize(browser, *request.param)
         visit(browser, page)
         assert fits(browser, *request.param)
 
@@ -221,6 +222,8 @@ def test_the_grid_accepts_all_but_the_unticked_at_once(browser, opened, tmp_path
 def test_the_grid_accepts_no_picture_that_is_out_of_sight(browser, opened):
     opened([0] * 25)
     assert in_view(browser, "#tiles img")
+    resize(browser, 640, 360)
+    until(browser, lambda: in_view(browser, "#tiles img"))
     assert texts(browser, "#accept") == [f"Name these {len(select(browser, '#tiles img'))}"]
 
 

@@ -80,6 +80,7 @@ def test_int8_is_small_is_tried_and_knows_what_is_novel(
 ):
     caplog.set_level("INFO", "bcn_keras")
     run = bcn_keras.open_run(finished_run)
+    run.decision = run.decision.at_precision(0)
     folder = run.export(tmp_path / "model", format=name, int8=True)
     file = folder / portable.FORMATS[name].file
     assert set(folder.glob("[!.]*")) == {file, folder / "model.json"}

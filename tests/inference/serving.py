@@ -13,6 +13,7 @@ def serving(run, folder):
     """The address and the process of `serve`, on a copy of the run whose classes have odd names."""
     shutil.copytree(run, folder)
     record = read_json(folder / "run.json") | {"class_names": NAMES}
+    record["flags"]["target_precision"] = 0  # It has too few pictures to prove a higher one.
     (folder / "run.json").write_text(json.dumps(record))
     process = start_python("-m", "bcn_keras.serve", f"--workdir={folder}", "--port=0")
     try:

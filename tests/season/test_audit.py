@@ -131,7 +131,7 @@ def test_an_audit_corrects_the_tally_and_finds_a_class_that_the_model_lacks(run,
     audit = filled(run.review(season, tmp_path / "audit.csv", audit=70))
     rows = run.count(season, tmp_path / "counts.csv", audited=audit, by="folder1")
     for row in rows:
-        assert row["low"] <= SITES[row["folder1"]].get(row["label"], 0) <= row["high"]
+        assert row["count"] == pytest.approx(SITES[row["folder1"]].get(row["label"], 0), abs=6)
         assert row["high"] - row["low"] < 20
     assert sum(row["count"] for row in rows) == 150
     everything = filled(run.review(season, tmp_path / "all.csv", audit=999))

@@ -1,12 +1,17 @@
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from bcn_keras.dataset.splits import Splits
+from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.models import solvers
-from bcn_keras.models.heads import Average, LowRank
+from bcn_keras.models.heads import Average, LowRank, Token
 from bcn_keras.training import search
 from bcn_keras.training.design import Design
+from bcn_keras.training.grid import NAMES_WEIGHTS
+from bcn_keras.training.probe import folds_for
 from bcn_keras.training.recipe import Candidate, Lbfgs, Recipe, Ridge
 from bcn_keras.training.search import (
     Examples,
@@ -37,6 +42,33 @@ def recipe_of(*candidates):
 
 def unit(x):
     return x / np.linalg.norm(x, axis=1, keepdims=True)
+
+
+def test_a_few_labelled_classes_do_not_swallow_those_that_have_only_names():
+    meanings, labels = unit(normal(10, 60)), np.repeat([0, 1, 2], 10)
+    pictures, asked = (
+        unit(meanings[x] + 0.2 * normal(len(x), 60, seed=len(x))) for x in (labels, LABELS)
+    )
+    table = Dataset.from_records(Record(f"{i:02d}", str(y)) for i, y in enumerate(labels))
+    reader = SimpleNamespace(embed_texts=True, weights=SimpleNamespace(is_random=False))
+    recipe = Recipe(
+        head=Token(unit_features=True),
+        backbones=(reader,),
+        candidates=(ridge(names_weights=NAMES_WEIGHTS),),
+        named_share=0.7,
+    )
+    examples = dataclasses.replace(
+        examples_of({"vector": pictures}, Names(pictures, meanings), labels),
+        folds=folds_for(recipe, Splits.of(table)),
+        counts=np.bincount(labels, minlength=10),
+    )
+    [(candidate, mix, held_out, _)] = search.cross_validate(recipe, examples)
+    columns = (asked - examples.design.centres["vector"]) / examples.design.scales["vector"]
+    logits = mix.logits(
+        search.solve(candidate, examples)(columns), asked @ meanings.T, examples.counts
+    )
+    assert np.mean(logits.argmax(axis=1) == LABELS) >= 0.95
+    assert (len(held_out.labels), mix.logit_scale < 0.1 * mix.names_weight) == (30, True)
 
 
 @pytest.mark.parametrize("names", ["right", "shuffled", "all alike"])
