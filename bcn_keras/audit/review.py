@@ -36,7 +36,7 @@ from bcn_keras.spreadsheets import writing_rows
 CHOICES = 5
 ROUNDING = 0.002  # What float32 makes of the distance between two copies.
 DOUBT_EVERY = 5  # Cards, until the doubted training labels run out.
-TELLING_NAMES = 0.5  # The mean score under which a model of names alone only guesses.
+TELLING_NAMES = 0.5  # Of the way from chance to certainty: the mean score of names that tell.
 
 
 def review(run: StoredRun, options: ReviewOptions) -> Path:
@@ -156,7 +156,8 @@ def _new_cards(run: StoredRun, pictures: list[Record], limit: int) -> list[Card]
         np.array([answer.scores for answer in answers]),
         np.array([bool(answer.novel) for answer in answers]),
     )
-    if is_guessing := not counts.any() and pool.scores[:, 0].mean() < TELLING_NAMES:
+    telling = TELLING_NAMES + (1 - TELLING_NAMES) / len(counts)
+    if is_guessing := not counts.any() and pool.scores[:, 0].mean() < telling:
         log.info("The classes' names say little about these pictures, so it opens with clusters.")
     order, twins = review_order(pool, counts, limit, max(radius, ROUNDING))
     if twins:

@@ -14,8 +14,9 @@ from bcn_keras.inference.calibration import HeldOut
 from bcn_keras.inference.hierarchy import Hierarchy
 
 NEVER = 2.0  # No score reaches it, whereas a score can be rounded to 1.
-# Of the bound at one score. All scores are tried, so the lowest that passes holds less often.
-CONFIDENCE = 0.95
+# Of the bound at one score. All scores are tried, so the lowest that passes holds less often:
+# at 0.95, in under nine runs of ten on a steep long tail.
+CONFIDENCE = 0.98
 LOWEST_PARENT_SCORE = 0.5
 GROWTHS = (1.25, 1.5, 2, 3, 5, 10)  # Of the labels.
 WORTH_SAYING = 0.05  # A gain in coverage.
@@ -110,10 +111,12 @@ def floor(precision: float) -> float:
     return max(1 - 4 * (1 - precision), min(precision, 0.5))
 
 
-def lower_bound(share: ArrayLike, count: np.ndarray | float) -> np.ndarray:
-    """Jeffreys's, at `CONFIDENCE`, for a share of so many independent trials."""
+def lower_bound(
+    share: ArrayLike, count: np.ndarray | float, confidence: float = CONFIDENCE
+) -> np.ndarray:
+    """Jeffreys's, for a share of so many independent trials."""
     share = np.clip(share, 0, 1)
-    return scipy.special.betaincinv(share * count + 0.5, (1 - share) * count + 0.5, 1 - CONFIDENCE)
+    return scipy.special.betaincinv(share * count + 0.5, (1 - share) * count + 0.5, 1 - confidence)
 
 
 def effective_units(weights: np.ndarray, units: np.ndarray) -> float:

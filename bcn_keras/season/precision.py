@@ -13,7 +13,7 @@ from bcn_keras.inference.calibration import HeldOut
 from bcn_keras.inference.decision import Decision, Prediction
 from bcn_keras.inference.novelty import KEPT
 from bcn_keras.inference.run import StoredRun
-from bcn_keras.inference.trade_off import CONFIDENCE, TradeOff, effective_units, lower_bound
+from bcn_keras.inference.trade_off import TradeOff, effective_units, lower_bound
 from bcn_keras.season import kept
 from bcn_keras.season.audited import DRAW_ONE, Audit
 from bcn_keras.season.subjects import Subject
@@ -68,9 +68,9 @@ def _findings(answers: TradeOff, unsure_below: float, precision: float) -> str:
 def _precision_of(answers: TradeOff) -> str:
     weights, right = answers.weights / answers.weights.sum(), answers.right[:, 0]
     share, units = weights @ right, effective_units(weights, answers.units)
-    low = lower_bound(share, units) if right.any() else 0
-    high = 1 if right.all() else 1 - lower_bound(1 - share, units)
-    return f"{share:.1%} ({2 * CONFIDENCE - 1:.0%} interval {low:.1%} to {high:.1%})"
+    low = lower_bound(share, units, 0.95) if right.any() else 0
+    high = 1 if right.all() else 1 - lower_bound(1 - share, units, 0.95)
+    return f"{share:.1%} (90% interval {low:.1%} to {high:.1%})"
 
 
 def tell_differences(run: StoredRun, answers: Sequence[Prediction]) -> None:

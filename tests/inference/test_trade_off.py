@@ -40,7 +40,7 @@ def test_the_threshold_is_the_lowest_score_whose_bound_reaches_the_precision(see
         own = weights * (scores >= least) / weights[scores >= least].sum()
         count = 1 / sum(own[units == unit].sum() ** 2 for unit in set(units))
         bound = scipy.stats.beta.ppf(
-            0.05, count * (own @ right) + 0.5, count * (own @ ~right) + 0.5
+            0.02, count * (own @ right) + 0.5, count * (own @ ~right) + 0.5
         )
         return least >= 0.5 and bound >= 0.85
 
@@ -61,7 +61,7 @@ def test_the_precision_is_reached_in_nine_runs_of_ten(count, burst):
         reached.append(not len(sure) or np.mean(sure**2) >= 0.95)
         coverages.append(len(sure) / len(every))
     assert np.mean(reached) >= 0.9
-    assert np.mean(coverages) > 0.1 + 0.3 * (count >= 400)
+    assert np.mean(coverages) > 0.02 + 0.3 * (count >= 400)
 
 
 def test_a_low_score_is_never_sure_however_well_the_others_do():
@@ -72,10 +72,10 @@ def test_a_low_score_is_never_sure_however_well_the_others_do():
 def test_with_too_few_labels_it_is_sure_of_nothing_and_says_how_many_would_help():
     few = of_scores([1.0] * 20, [True] * 20)
     assert few.thresholds(0.95).unsure_below > 1
-    assert few.outlook(0.95) == (20, pytest.approx(1))
-    enough = of_scores([1.0] * 40, [True] * 40)
+    assert few.outlook(0.95) == (40, pytest.approx(1))
+    enough = of_scores([1.0] * 60, [True] * 60)
     assert (enough.thresholds(0.95).unsure_below, enough.outlook(0.95)) == (1, None)
-    assert of_scores([1.0] * 40, [True] * 40, np.arange(40) // 2).thresholds(0.95).unsure_below > 1
+    assert of_scores([1.0] * 60, [True] * 60, np.arange(60) // 2).thresholds(0.95).unsure_below > 1
     assert of_scores([0.9] * 20, [True, False] * 10).outlook(0.95) is None
 
 
