@@ -46,6 +46,7 @@ def compare(data: Path, output: Path, repeats: int) -> str:
     ]
     for model, count, requests in (("default", PHOTOS, PHOTOS), ("quick", len(photos), REQUESTS)):
         predict(f"{model}-conversion", 1, model)
+        remove(cache / "features")  # Or it would time the reading of those that it has kept.
         seconds = predict(f"{model}-many", count, model) - predict(f"{model}-start", 1, model)
         command = [sys.executable, "-m", __name__, "load", runs[model], photos[0], requests]
         served = measure(output / f"serve-{model}.json", command, BCN_KERAS_CACHE=cache)

@@ -6,7 +6,7 @@ python -m experiments.benchmarks.season_workloads counts FOLDER satellite
 import dataclasses
 from collections import defaultdict
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from bcn_keras.runtime import loading_tensorflow
 from experiments.benchmarks.timing import serve
@@ -31,7 +31,7 @@ with loading_tensorflow():
 
 DINO, SIGLIP = {"backbone": "dinov2_small"}, {"backbone": "siglip2_base", "framing": "stretch"}
 # Each set's long tail, where its other pictures are, and what sees them.
-SETS = {
+SETS: dict[str, tuple[DataOptions, str, dict[str, Any]]] = {
     "satellite": (
         DataOptions("satellite/long_tail.csv"),
         "satellite/pool.csv",
