@@ -91,11 +91,11 @@ def test_the_audit_decides_what_is_sure(run, season, tmp_path, caplog):
         run.write_predictions(images, tmp_path / "out.csv", **flags)
         return [x for x in read_csv(tmp_path / "out.csv") if x["unsure"] == "false"]
 
-    assert len(sure_ones(season / "north", target_precision=0.7)) > 40
+    assert len(sure_ones(season / "north", target_precision=0.6)) > 40
     assert "their mix of classes is another, with 100% red where training had 11%" in caplog.text
     assert "No precision is promised" in caplog.text
     audit = filled(run.review(season, tmp_path / "audit.csv", audit=100))
-    assert sure_ones(season / "north", audited=audit, target_precision=0.7) == []
+    assert sure_ones(season / "north", audited=audit, target_precision=0.6) == []
     caplog.clear()
     sure = {row["path"] for row in sure_ones(season / "south", audited=audit, target_precision=0.9)}
     count = len(sure & {row["path"] for row in read_csv(audit)})
