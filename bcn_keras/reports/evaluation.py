@@ -11,6 +11,7 @@ import numpy as np
 from bcn_keras.batches import Arrays, in_batches
 from bcn_keras.console import caveat, caveats, collecting_caveats, in_silence, log, some
 from bcn_keras.dataset.identity import check_pictures
+from bcn_keras.dataset.names import speller
 from bcn_keras.dataset.reading import read_dataset
 from bcn_keras.dataset.splits import AS_SEEN, Splits
 from bcn_keras.dataset.table import Dataset
@@ -78,9 +79,12 @@ def compared(scored: Scored, other: StoredRun, hint: str | None) -> Scored:
 
 
 def _labelled(run: StoredRun, options: EvaluateOptions) -> Dataset:
-    dataset = read_dataset(options.dataset)
-    renames = run.record.renamed
-    return Dataset.from_records(renamed(dataset.records(), renames)) if renames else dataset
+    """With its classes called as the run calls them."""
+    dataset, renames = read_dataset(options.dataset), run.record.renamed
+    spelt = speller([*run.class_names, *renames])
+    names = {name: renames.get(spelt(name), spelt(name)) for name in dataset.class_names}
+    changed = {old: new for old, new in names.items() if old != new}
+    return Dataset.from_records(renamed(dataset.records(), changed)) if changed else dataset
 
 
 def _outputs(run: StoredRun, pictures: Dataset) -> Iterator[Arrays]:
@@ -90,7 +94,7 @@ def _outputs(run: StoredRun, pictures: Dataset) -> Iterator[Arrays]:
 def chosen_split(dataset: Dataset, split: str) -> tuple[str, Dataset]:
     """The name and the labelled pictures of `--split`."""
     if not len(dataset := dataset.take(dataset.labels >= 0)):
-        raise UserError("The run's own pictures are gone. Give them, or others, as --data.")
+        raise UserError("The run has no labelled pictures, or they are gone. Give some as --data.")
     if split == "auto":
         split = dataset.reported_split().replace("train", "all")
     if split == "all":
