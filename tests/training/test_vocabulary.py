@@ -31,7 +31,7 @@ def test_names_alone_give_a_model_that_claims_nothing_and_then_learns(
     with pytest.raises(UserError, match="has no labelled pictures"):
         run.evaluate()
     rows = (f"{x.path},{x.label.upper()}" for x in answers)
-    assert run.evaluate(written(tmp_path, "\n".join(["path,label", *rows])))["accuracy"] == 1
+    assert run.evaluate(written(tmp_path, "\n".join(["path,label", *rows])))["top1"] == 1
 
     monkeypatch.setattr("bcn_keras.audit.review.TELLING_NAMES", 1.1)
     assert '"pile": 0' in run.review(photos / "train", tmp_path).read_text()
