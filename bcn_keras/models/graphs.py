@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
+from bcn_keras.layers.low_rank_bilinear import LowRankBilinear
 from bcn_keras.layers.tensor_sketch import TensorSketch
 from bcn_keras.layers.transformer_block import TransformerBlock
 from bcn_keras.ops import Shape, Tensor
@@ -18,6 +19,7 @@ from bcn_keras.ops.normalization import root_l2_normalize
 from bcn_keras.ops.pooling import flatten_locations
 from bcn_keras.runtime import has_gpu
 
+MOST_EXPANDED = 2**24  # Weights.
 CPU_INFO = Path("/proc/cpuinfo")
 
 # Of a transformer. Rounding these would triple SigLIP 2's error, so they stay in float32.
@@ -75,6 +77,24 @@ def for_converters(model: keras.Model) -> keras.Model:
         return _GatheredSketch(layer)(x) if isinstance(layer, TensorSketch) else layer(x, **kwargs)
 
     return rewritten(for_inference(model), call)
+
+
+def expanded(head: keras.Model) -> keras.Model:
+    """Its low-rank classifiers are multiplied out, which ONNX Runtime does once, as it loads.
+
+    That takes more memory, and is worth it where no backbone runs beside the head.
+    """
+
+    def call(layer: keras.Layer, x: Tensor, **kwargs: object) -> Tensor:
+        is_low_rank = isinstance(layer, LowRankBilinear)
+        if not is_low_rank or layer.num_classes * layer.reduced_dim**2 > MOST_EXPANDED:
+            return layer(x, **kwargs)
+        copy = LowRankBilinear.from_config(layer.get_config() | {"order": "III"})
+        copy.build(x.shape)
+        copy.set_weights(layer.get_weights())
+        return copy(x)
+
+    return rewritten(head, call)
 
 
 def sensitive_kernels(model: keras.Model) -> list[keras.Variable]:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from bcn_keras.batches import Arrays
@@ -45,6 +46,7 @@ SHARE_OF_ROOM = 0.25  # A season that needs more of the cache is not kept.
 
 backbones = Deferred("bcn_keras.models.backbones")
 classifiers = Deferred("bcn_keras.models.classifier")
+graphs = Deferred("bcn_keras.models.graphs")
 
 Output = Arrays | UnreadableError
 
@@ -97,7 +99,8 @@ class _Keeper:
 
     def outputs(self, pictures: Sequence[Record], doing: str | None) -> Iterator[Output]:
         notes = []
-        with progress(doing, len(pictures)) as bar:
+        # Between the small products of one answer and the next, NumPy's threads would spin.
+        with progress(doing, len(pictures)) as bar, threadpool_limits(1, "blas"):
             for start in range(0, len(pictures), CHUNK):
                 with showing_progress(False):
                     chunk = with_digests(pictures[start : start + CHUNK])
@@ -194,4 +197,4 @@ class _Keeper:
         return backbones.members(self.run.model.get_layer("backbone"))
 
     def _head_model(self) -> "keras.Model":
-        return classifiers.Classifier.from_model(self.run.model).answering_head()
+        return graphs.expanded(classifiers.Classifier.from_model(self.run.model).answering_head())

@@ -3,8 +3,10 @@ import numpy as np
 import pytest
 
 from bcn_keras.errors import UserError
+from bcn_keras.layers.low_rank_bilinear import LowRankBilinear
 from bcn_keras.models.backbones import build_backbone, describe
 from bcn_keras.models.classifier import Classifier
+from bcn_keras.models.graphs import expanded
 from bcn_keras.models.heads import HEADS
 from tests.helpers import normal
 
@@ -34,3 +36,16 @@ def test_impossible_heads_are_refused(tiny_resnet, transformer):
         HEADS["token"]().check(describe(tiny_resnet).outputs, "a ResNet")
     with pytest.raises(UserError, match="GB of weights"):
         Classifier.build(transformer, HEADS["maclaurin"](), 100_000)
+
+
+@pytest.mark.parametrize("head", ["lrbp", "fused"])
+def test_an_expanded_head_gives_the_same_answers(transformer, head):
+    model = Classifier.build(transformer, HEADS[head](), 3).answering_head()
+    model.set_weights([w + 0.1 * abs(normal(*w.shape)) for w in model.get_weights()])
+    features = {name: normal(2, *x.shape[1:]) for name, x in model.input.items()}
+    copy = expanded(model)
+    assert [x.order for x in copy._flatten_layers() if isinstance(x, LowRankBilinear)] == ["III"]
+    for ours, theirs in zip(
+        *map(keras.tree.flatten, (copy(features), model(features))), strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
