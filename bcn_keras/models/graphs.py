@@ -42,7 +42,7 @@ def for_inference(model: keras.Model, precision: str = "float32") -> keras.Model
 
     def call(layer: keras.Layer, x: Any, **kwargs: Any) -> Any:
         if isinstance(layer, TransformerBlock) and precision == "bfloat16":
-            return _copied(layer, precision)(x)
+            return _copied(layer, x.shape, dtype=precision)(x)
         if _is_channel_norm(layer) and id(x) in convolutions:
             _, convolution, source = convolutions[id(x)]
             return _FoldedConvolution(convolution, layer)(source)
@@ -89,10 +89,7 @@ def expanded(head: keras.Model) -> keras.Model:
         is_low_rank = isinstance(layer, LowRankBilinear)
         if not is_low_rank or layer.num_classes * layer.reduced_dim**2 > MOST_EXPANDED:
             return layer(x, **kwargs)
-        copy = LowRankBilinear.from_config(layer.get_config() | {"order": "III"})
-        copy.build(x.shape)
-        copy.set_weights(layer.get_weights())
-        return copy(x)
+        return _copied(layer, x.shape, order="III")(x)
 
     return rewritten(head, call)
 
@@ -133,10 +130,11 @@ def rewritten(model: keras.Model, call: Callable[..., Any]) -> keras.Model:
     )
 
 
-def _copied(block: TransformerBlock, precision: str) -> TransformerBlock:
-    copy = TransformerBlock.from_config(block.get_config() | {"dtype": precision})
-    copy.build((None, None, block.query.units))
-    copy.set_weights(block.get_weights())
+def _copied(layer: keras.Layer, input_shape: Shape, **changes: str) -> keras.Layer:
+    """With the same weights, and `changes` to its config."""
+    copy = type(layer).from_config(layer.get_config() | changes)
+    copy.build(input_shape)
+    copy.set_weights(layer.get_weights())
     return copy
 
 

@@ -11,7 +11,6 @@ import numpy as np
 from bcn_keras.batches import Arrays, in_batches
 from bcn_keras.console import caveat, caveats, collecting_caveats, in_silence, log, some
 from bcn_keras.dataset.identity import check_pictures
-from bcn_keras.dataset.names import speller
 from bcn_keras.dataset.reading import read_dataset
 from bcn_keras.dataset.splits import AS_SEEN, Splits
 from bcn_keras.dataset.table import Dataset
@@ -80,10 +79,8 @@ def compared(scored: Scored, other: StoredRun, hint: str | None) -> Scored:
 
 def _labelled(run: StoredRun, options: EvaluateOptions) -> Dataset:
     """With its classes called as the run calls them."""
-    dataset, renames = read_dataset(options.dataset), run.record.renamed
-    spelt = speller([*run.class_names, *renames])
-    names = {name: renames.get(spelt(name), spelt(name)) for name in dataset.class_names}
-    changed = {old: new for old, new in names.items() if old != new}
+    dataset, spelt = read_dataset(options.dataset), run.record.speller()
+    changed = {old: new for old in dataset.class_names if (new := spelt(old)) != old}
     return Dataset.from_records(renamed(dataset.records(), changed)) if changed else dataset
 
 
