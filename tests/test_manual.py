@@ -145,8 +145,9 @@ def test_a_model_of_ones_own_goes_from_fit_on_two_replicas_to_a_request(tmp_path
     page = ROOT / "docs/own-model.md"
     python(*commands(page)[0], cwd=tmp_path)
     subprocess.run(blocks(page, "sh")[0].splitlines()[1].split(), cwd=tmp_path, check=True)
-    script = "".join(blocks(page, "python")).replace("64, 32, 30", "32, 32, 10")  # To save time.
+    script = "".join(blocks(page, "python")).replace("64, 32, 30", "32, 32, 20")  # To save time.
     script = script.replace("Strategy()", "Strategy(['CPU:0', 'CPU:1'])")
+    script = script.replace("photos = ", "keras.utils.set_random_seed(0)\nphotos = ")
     printed = python("-c", TWO_CPUS + script, cwd=tmp_path).stdout
     assert re.search(r"_red (True|False)\n$", printed)
     assert read_json(tmp_path / "runs/mine/run.json")["calibrated_on"] == "val"
