@@ -28,7 +28,7 @@ from bcn_keras.reports.scores import summarize
 from bcn_keras.runtime import Deferred, in_full_precision, load_tensorflow
 from bcn_keras.season import prediction
 from bcn_keras.season.options import PredictOptions
-from bcn_keras.training.options import BatchOptions, CompressOptions, TrainOptions
+from bcn_keras.training.options import BatchOptions, CompressOptions, DistillOptions, TrainOptions
 
 if TYPE_CHECKING:
     import keras
@@ -161,6 +161,19 @@ class Run(StoredRun):
             from bcn_keras.reports.explanation import explain
 
             return explain(self, asked)
+
+    def distill(self, output: PathLike = "", *, progress: bool = True, **flags: Any) -> "Run":
+        """Trains a small, fast network to answer as this run does, and gives the new run.
+
+        Example:
+            >>> small = run.distill("runs/small", unlabelled="season")
+        """
+        asked = DistillOptions.from_keywords(flags | {"output": output, "workdir": self.folder})
+        with _job(progress):
+            from bcn_keras.training.distillation import distill
+
+            distill(self, asked)
+            return Run.open(output)
 
     def compress(self, output: PathLike = "", *, progress: bool = True, **flags: Any) -> "Run":
         """Turns a full bilinear head into a low-rank one, and gives the new run in `output`."""

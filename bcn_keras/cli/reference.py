@@ -10,7 +10,7 @@ from bcn_keras.inference.options import ServeOptions
 from bcn_keras.options import Options
 from bcn_keras.reports.options import EvaluateOptions, ExplainOptions
 from bcn_keras.season.options import PredictOptions
-from bcn_keras.training.options import CompressOptions, TrainOptions
+from bcn_keras.training.options import CompressOptions, DistillOptions, TrainOptions
 
 COMMANDS: dict[str, type[Options]] = {
     "check_data": CheckOptions,
@@ -20,6 +20,7 @@ COMMANDS: dict[str, type[Options]] = {
     "review": ReviewOptions,
     "count": CountOptions,
     "explain": ExplainOptions,
+    "distill": DistillOptions,
     "compress": CompressOptions,
     "export": ExportOptions,
     "serve": ServeOptions,

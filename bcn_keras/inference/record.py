@@ -60,6 +60,9 @@ class RunRecord:
     named_classes: list[str] = field(default_factory=list)
     renamed: dict[str, str] = field(default_factory=dict)
     model_fingerprint: str | None = None
+    pool_fingerprint: str | None = None
+    teacher: str | None = None
+    unlabelled_used: int = 0
     finished: bool = False
     temperature: float = 1.0
     unsure_below: float = NEVER

@@ -1,6 +1,6 @@
 """Keras 3 layers for any back end. Importing this package lets Keras load models that use them."""
 
-from bcn_keras.layers import class_affine, patch_embedding, transformer_block  # noqa: F401
+from bcn_keras.layers import class_affine, mean_tokens, patch_embedding, transformer_block  # noqa: F401
 from bcn_keras.layers.bcn_regularizer import BCNRegularizer
 from bcn_keras.layers.bilinear_pooling import BilinearPooling
 from bcn_keras.layers.cosine_classifier import CosineClassifier

@@ -12,13 +12,15 @@ from bcn_keras import layers
 from bcn_keras.errors import UserError, first_line
 from bcn_keras.layers.class_affine import ClassAffine
 from bcn_keras.models.backbones import SECOND_TOKEN
-from bcn_keras.models.heads import Features, HeadSpec, LowRank
+from bcn_keras.models.heads import Features, HeadSpec, LowRank, Solvable
 from bcn_keras.ops import Tensor
 from bcn_keras.ops.low_rank import classifier_norms
 
 MAX_CLASSIFIER_WEIGHTS = 2**29  # 2 GB, and three times that with gradients and momentum.
 # The scorer's layer for each descriptor.
 LINEAR = {"vector": "linear", "second_vector": "second_linear"}
+LINEAR |= {"block_vector": "block_linear", "second_block_vector": "second_block_linear"}
+BLOCK_VECTORS = {"block_vector": "blocks", "second_block_vector": "second_blocks"}
 SCORERS = LINEAR | {"local": "low_rank", "earlier_local": "earlier_low_rank"}
 
 
@@ -166,6 +168,9 @@ def _build_pooling(outputs: Features, head: HeadSpec) -> keras.Model:
     if SECOND_TOKEN in outputs:
         unit = layers.RootNormalization(root=False, name="second_unit_vector")
         descriptors["second_vector"] = unit(features[SECOND_TOKEN])
+    for name, source in BLOCK_VECTORS.items():
+        if isinstance(head, Solvable) and head.block_share and source in outputs:
+            descriptors[name] = layers.RootNormalization(root=False, name=name)(features[source])
     used = features.used - {"mean"} if head.gate else features.used
     return keras.Model({name: inputs[name] for name in sorted(used)}, descriptors, name="pooling")
 

@@ -80,6 +80,15 @@ class Solvable(HeadSpec):
         False, "Scale the features of average, token, lrbp and fused to one length, with no root."
     )
 
+    block_share: float = option(
+        0.0, "The weight in those heads of a transformer's middle blocks, against the rest.", 0, 0.9
+    )
+
+    def check(self, features: Collection[str], backbone: str) -> None:
+        super().check(features, backbone)
+        if self.block_share and "blocks" not in features:
+            raise UserError(f"{backbone} gives no middle blocks. Leave out --block_share.")
+
     def _vector(self, features: Features, token: bool) -> Features:
         vector = features["token" if token else "mean"]
         if token and self.gate:  # The gate works on the map, which would otherwise go unused.

@@ -9,13 +9,14 @@ import scipy.linalg
 
 from bcn_keras.dataset.table import random_rows
 from bcn_keras.layers.low_rank_bilinear import LowRankBilinear
-from bcn_keras.models.classifier import SCORERS, Classifier
+from bcn_keras.models.classifier import BLOCK_VECTORS, SCORERS, Classifier
 from bcn_keras.models.heads import Shares
 from bcn_keras.models.solvers import Linear
 from bcn_keras.ops.decomposition import second_moment_spectrum, signed_factors
 
 SAMPLE = 256  # Pictures that settle the projection, and the centre and scale of each part.
 BLOCK = 1024  # Rows held at once when the design is streamed.
+FLOOR = 0.01  # Of the mean variance. It keeps a channel that hardly varies from being blown up.
 JITTER = 1e-3  # Keeps the kernel positive definite, through copies of a picture and rounding.
 
 Parts = dict[str, np.ndarray]
@@ -73,7 +74,7 @@ class Design:
     read: Reader
     bilinear: dict[str, SecondOrder]
     centres: Parts
-    scales: dict[str, float]
+    scales: Parts
 
     @classmethod
     def fit(cls, read: Reader, num_rows: int, reduced_dim: int, seed: int) -> Self:
@@ -84,7 +85,7 @@ class Design:
                 design.bilinear[name] = SecondOrder((batch[name] for batch in sample), reduced_dim)
             part = np.concatenate([design._expand(batch, name) for batch in sample])
             design.centres[name] = part.mean(axis=0)
-            design.scales[name] = float(part.var(axis=0).sum() ** 0.5) or 1.0
+            design.scales[name] = _scales(part.var(axis=0), each_apart=name in BLOCK_VECTORS)
         return design
 
     def over(self, read: Reader) -> Self:
@@ -110,7 +111,7 @@ class Design:
         """Makes the classifier's logits `fit(weighted(row, shares))`, as far as its rank allows."""
         bias = fit.bias
         for name, part in self._by_part(fit.weights, shares):
-            part = part * (shares[name] ** 0.5 / self.scales[name])
+            part = part * (shares[name] ** 0.5 / self.scales[name][:, None])
             layer = classifier.scorer.get_layer(SCORERS[name])
             if name in self.bilinear:
                 offset = self.bilinear[name].install(layer, part, self.centres[name])
@@ -134,6 +135,13 @@ class Design:
 
     def _expand(self, batch: Parts, name: str) -> np.ndarray:
         return self.bilinear[name](batch[name]) if name in self.bilinear else batch[name]
+
+
+def _scales(variances: np.ndarray, each_apart: bool) -> np.ndarray:
+    """Of a part's columns. In a middle block a few channels would drown the others."""
+    shared = variances.mean() or 1 / len(variances)
+    own = variances + FLOOR * shared if each_apart else np.full_like(variances, shared)
+    return np.sqrt(len(variances) * own)
 
 
 def weighted(parts: Parts, shares: Shares) -> np.ndarray:

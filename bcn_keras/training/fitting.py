@@ -8,7 +8,6 @@ from bcn_keras.console import log
 from bcn_keras.dataset.splits import Splits
 from bcn_keras.dataset.table import Dataset, picture_weights, random_rows
 from bcn_keras.features.store import FeatureStore
-from bcn_keras.images.framing import VIEWS, Augmentation
 from bcn_keras.inference.calibration import HeldOut, fit_temperature, require_finite
 from bcn_keras.inference.run import StoredRun
 from bcn_keras.models.classifier import Classifier
@@ -23,12 +22,12 @@ from bcn_keras.training.recipe import Recipe
 from bcn_keras.training.search import is_clearly_better
 from bcn_keras.training.stages import TauNorm
 from bcn_keras.training.starts import start_head
+from bcn_keras.training.symmetry import strongest_augmentation
 from bcn_keras.training.tuning import run_stages
 
 HOLD_OUT_CLUSTERS = 10
 MAX_CALIBRATION_LOGITS = 2**25
 
-KEPT_ACCURACY = 0.85  # A view keeps the label if it keeps this share of the accuracy.
 ROUNDING_TESTED_ON = 16  # Pictures.
 # Of a calibrated logit. A score then moves by a quarter of that at most, and either way alike.
 MAX_DEVIATION = 0.25
@@ -69,7 +68,7 @@ def _fit(
     origin: StoredRun | None,
 ) -> Fitted | None:
     """`None` if its adapters are dropped."""
-    held = _with_hold_out(dataset, recipe, store)
+    held = with_hold_out(dataset, recipe, store)
     if recipe.probe:
         fitted = solve_head(recipe, store, held, journal)
     else:
@@ -87,7 +86,7 @@ def _fit(
     return tuned
 
 
-def _with_hold_out(dataset: Dataset, recipe: Recipe, store: FeatureStore) -> Dataset:
+def with_hold_out(dataset: Dataset, recipe: Recipe, store: FeatureStore) -> Dataset:
     if not recipe.val_fraction:
         return dataset
     rows = np.flatnonzero(dataset.splits == "train")
@@ -133,7 +132,8 @@ def _with_adapters(fitted: Fitted, journal: Journal) -> Fitted | None:
     val = val_sample(fitted)
     backbone = fitted.classifier.backbone
     if recipe.adapters and "augmentation" in recipe.auto:
-        adapters = dataclasses.replace(recipe.adapters, augmentation=_augmentation(fitted, val))
+        strongest = strongest_augmentation(fitted.store, fitted.dataset.split("train"), recipe.seed)
+        adapters = dataclasses.replace(recipe.adapters, augmentation=strongest)
         fitted = fitted._replace(recipe=dataclasses.replace(recipe, adapters=adapters))
     weights, before = backbone.get_weights(), _tested(fitted, val)
     after = _tested(tuned := _with_stages(fitted, journal), val)
@@ -148,16 +148,6 @@ def _with_adapters(fitted: Fitted, journal: Journal) -> Fitted | None:
     if not is_kept:
         backbone.set_weights(weights)
     return tuned if is_kept else None
-
-
-def _augmentation(fitted: Fitted, val: Dataset) -> Augmentation:
-    """The strongest that the data allows: plankton has no up or down, a car has, and text more."""
-    balanced = fitted._replace(recipe=dataclasses.replace(fitted.recipe, goal="balanced"))
-    stores = (dataclasses.replace(fitted.store, view=view) for view in VIEWS)
-    plain, mirrored, turned = (_tested(balanced._replace(store=x), val).accuracy() for x in stores)
-    if fitted.store.workers.anywhere(mirrored < KEPT_ACCURACY * plain):
-        return "none"
-    return "crop" if fitted.store.workers.anywhere(turned < KEPT_ACCURACY * plain) else "turn"
 
 
 def _tested(fitted: Fitted, pictures: Dataset) -> HeldOut:

@@ -53,18 +53,18 @@ PATH_FLAGS = (
 
 
 @contextlib.contextmanager
-def claim(folder: Path, record: RunRecord) -> Iterator[RunRecord]:
+def claim(folder: Path, record: RunRecord, flag: str = "workdir") -> Iterator[RunRecord]:
     """Locks `folder` for this job. Gives the stored record if the job has finished there."""
     if folder.is_file():
-        raise UserError(f"--workdir={folder} is a file. Give a new folder.")
+        raise UserError(f"--{flag}={folder} is a file. Give a new folder.")
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / RECORD).exists() and any(folder.glob("[!.]*")):
-        raise UserError(f"{folder} holds other files, and is no run folder. Give a new --workdir.")
+        raise UserError(f"{folder} holds other files, and is no run folder. Give a new --{flag}.")
     try:
         lock = filelock.FileLock(folder / LOCK).acquire(blocking=False)
     except filelock.Timeout:
-        raise UserError(f"Another job is running in {folder}. Give a new --workdir.") from None
+        raise UserError(f"Another job is running in {folder}. Give a new --{flag}.") from None
     with lock:
         for draft in list(folder.glob("**/.draft-*")):
             remove(draft)
@@ -72,7 +72,7 @@ def claim(folder: Path, record: RunRecord) -> Iterator[RunRecord]:
             if changed := differences(stored, record):
                 raise UserError(
                     f"{folder} already holds another run: {'; '.join(changed)}. "
-                    "Give a new --workdir, or delete that one."
+                    f"Give a new --{flag}, or delete that one."
                 )
             yield stored if stored.finished else record
         else:
@@ -108,6 +108,8 @@ def differences(old: RunRecord, new: RunRecord) -> list[str]:
     data = [_data_difference(old, new)] if old.data_fingerprint != new.data_fingerprint else []
     if not data and old.decisions_fingerprint not in (None, new.decisions_fingerprint):
         data = ["the corrections have changed"]
+    if old.pool_fingerprint != new.pool_fingerprint:
+        data.append("the unlabelled pictures" + " or the teacher" * bool(new.teacher) + " differ")
     idle = _idle(old.flags, Recipe.of(old.flags)) - {*new.given}
     taken = {name: value for name, value in old.flags.items() if name not in idle}
     return data + (changes(taken) and changes(old.request))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from bcn_keras.models.heads import Shares, Solvable
 from bcn_keras.options import Flags
 from bcn_keras.training.recipe import Candidate, Lbfgs, Probe, Recipe
 
@@ -23,10 +24,11 @@ BCN: list[Flags] = [
     for strength in (1.0, 2.0)
 ]
 SECOND_SHARES = (0.25, 0.5, 0.75)
+BLOCK_SHARE = 0.5
 NAMES_WEIGHTS = (0.0, 12.5, 25.0, 50.0, 100.0, 200.0, 400.0)  # SigLIP itself was trained near 100.
 PRIOR_CORRECTIONS = {"balanced": (0.0, 0.25, 0.5, 1.0), "plain": (-1.0, -0.5, 0.0)}
 SEARCHED = (
-    *("head", "token_share", "second_share", "map_stage"),
+    *("head", "token_share", "block_share", "second_share", "map_stage"),
     *("start", "loss", "regularizer", "bcn_strength", "l2"),
 )
 
@@ -62,6 +64,9 @@ def _heads(recipe: Recipe) -> list[Flags]:
     heads: list[Flags] = [{"head": "token" if "token" in features else "average"}, *second_order]
     if "head" not in recipe.auto:
         heads = [head for head in second_order if head["head"] == named] or [{"head": named}]
+    if "blocks" in features:  # Beside the plainest head and the richest.
+        ends = heads[0], *[head for head in heads if head["head"] == "fused"][-1:]
+        heads += [head | {"block_share": BLOCK_SHARE} for head in ends]
     if not recipe.features.second_backbone:
         return heads
     heads = [head for head in heads if head["head"] != "lrbp"] or heads  # A token joins a token.
@@ -83,11 +88,27 @@ def _fits(recipe: Recipe, head: Flags) -> list[Flags]:
 
 
 def _candidate(recipe: Recipe, probe: Probe) -> Candidate:
-    shares = recipe.head.shares()
-    if recipe.features.second_backbone:
-        shares = {name: share * (1 - probe.second_share) for name, share in shares.items()}
-        shares["second_vector"] = probe.second_share
     weights = NAMES_WEIGHTS if "names_weight" in recipe.auto else (probe.names_weight,)
     values = dataclasses.replace(recipe, head_stage=None, adapters=None, full_stage=None).values()
     flags = {name: values[name] for name in SEARCHED if name in values}
-    return Candidate(recipe.head, probe, shares, weights if recipe.reads_names else (0.0,), flags)
+    return Candidate(
+        recipe.head, probe, _shares(recipe, probe), weights if recipe.reads_names else (0.0,), flags
+    )
+
+
+def _shares(recipe: Recipe, probe: Probe) -> Shares:
+    of_blocks = recipe.head.block_share if isinstance(recipe.head, Solvable) else 0.0
+    shares = recipe.head.shares()
+    if of_blocks:
+        shares = _blend(shares, {"block_vector": 1.0}, of_blocks)
+    if not recipe.features.second_backbone:
+        return shares
+    second = {"second_vector": 1.0}
+    if of_blocks and "blocks" in recipe.backbones[-1].outputs:
+        second = _blend(second, {"second_block_vector": 1.0}, of_blocks)
+    return _blend(shares, second, probe.second_share)
+
+
+def _blend(one: Shares, other: Shares, share: float) -> Shares:
+    rest = {name: x * (1 - share) for name, x in one.items()}
+    return rest | {name: x * share for name, x in other.items()}

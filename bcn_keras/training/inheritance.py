@@ -18,6 +18,7 @@ from bcn_keras.training.recipe import WISHES
 
 # They are part of the old backbone's graph.
 FIXED = ("backbone", "second_backbone", "mirror", "image_size")
+SHARES = {"token_share", "block_share"}  # Each search chooses them anew.
 
 
 def with_inherited_flags(given: dict[str, Any], origin: StoredRun) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def with_inherited_flags(given: dict[str, Any], origin: StoredRun) -> dict[str, 
     for name in FIXED:
         if given.get(name, old[name]) != old[name]:
             raise UserError(f"{flag} needs the old run's --{name}={old[name]}. Leave it out.")
-    of_heads = {name for head in HEADS.values() for name in head.flags()} - {"token_share"}
+    of_heads = {name for head in HEADS.values() for name in head.flags()} - SHARES
     inherited = {*FIXED, "head", *of_heads, *PictureSpec.flags()}
     flags = {name: value for name, value in old.items() if name in inherited and value is not None}
     if given.get("add_to"):
@@ -59,7 +60,7 @@ def stored_backbones(origin: StoredRun) -> tuple[BackboneSpec, ...]:
 
 def _stored_spec(graph: keras.Model, name: str | None, origin: StoredRun) -> BackboneSpec:
     if name in PRESETS and not origin.record.flags["weights"]:  # With its text tower, if any.
-        return describe(name)
+        return dataclasses.replace(describe(name), outputs=(*graph.output,))
     trunk = graph.get_layer("trunk")
     is_transformer = "token" in graph.output
     spec = BackboneSpec(

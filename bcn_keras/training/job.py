@@ -58,7 +58,7 @@ def train(given: Flags) -> bool:
         raise UserError("--workdir is missing. Give a new folder for the run.")
     workers = Workers(make_strategy(job.devices.strategy, job.devices.cpu_replicas))
     workdir = Path(job.workdir).expanduser()
-    with _explained(workers), collecting_caveats(), contextlib.ExitStack() as held:
+    with explained(workers), collecting_caveats(), contextlib.ExitStack() as held:
         request = request_of(given, workers)
         table, named, renamed = _gathered(job, request.origin)
         if not request.origin and _without_pictures(table).intersection(named):
@@ -223,7 +223,7 @@ def _require_one_job(workers: Workers, own: RunRecord) -> None:
 
 
 @contextlib.contextmanager
-def _explained(workers: Workers) -> Iterator[None]:
+def explained(workers: Workers) -> Iterator[None]:
     """Gives plain messages for what goes wrong under a running job."""
     try:
         yield

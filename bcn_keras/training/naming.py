@@ -7,10 +7,7 @@ import numpy as np
 
 from bcn_keras.console import collecting_caveats, log
 from bcn_keras.dataset.directions import centred_directions, near_duplicate_radius
-from bcn_keras.dataset.identity import check_pictures
-from bcn_keras.dataset.options import ImagesOptions
-from bcn_keras.dataset.table import Dataset, random_rows
-from bcn_keras.dataset.unlabelled import list_images
+from bcn_keras.dataset.table import Dataset
 from bcn_keras.dataset.vocabulary import read_class_names
 from bcn_keras.errors import UserError
 from bcn_keras.features.names import class_vectors
@@ -48,7 +45,9 @@ def train_from_names(given: Flags) -> bool:
         raise UserError("--workdir is missing. Give a new folder for the run.")
     if len(classes := read_class_names(job.classes or "")) < 2:
         raise UserError(f"--classes={job.classes} names one class. It needs two or more.")
-    sample = _sample(job)
+    # It tells the range of deep pictures, and what a near-duplicate is.
+    few = dataclasses.replace(job.pool, max_unlabelled=LOOKED_AT)
+    sample = few.read(job.dataset.values(), Dataset.from_records([]))
     fixed = {"recipe": "quick", "head": "token", "names_weight": LOGIT_SCALE}
     request = request_of(BY_NAMES | given | fixed, Workers()).with_data(sample)
     request = dataclasses.replace(request, counts=np.zeros(len(classes), int))
@@ -78,16 +77,3 @@ def train_from_names(given: Flags) -> bool:
             folder.finish(run, table, recipe)
     log.info("%s", summarize(read_metrics(workdir)))
     return True
-
-
-def _sample(job: TrainOptions) -> Dataset:
-    """Of `--unlabelled`. It tells the range of deep pictures, and what a near-duplicate is."""
-    if not job.unlabelled:
-        return Dataset.from_records([])
-    images = ImagesOptions.of(job.dataset.values() | {"images": job.unlabelled})
-    listed = [each for each in list_images(images, flag="unlabelled") if not each.problem]
-    rows = random_rows(len(listed), LOOKED_AT, 0)
-    # Only pictures with a label are checked, so each gets the same.
-    return check_pictures(
-        Dataset.from_records(listed[i]._replace(label="?") for i in rows)
-    ).usable()

@@ -1,11 +1,13 @@
-"""The flags of `train`, `compress` and `load_dataset`."""
+"""The flags of `train`, `distill`, `compress` and `load_dataset`."""
 
 from typing import Literal
 
-from bcn_keras.dataset.options import DataOptions
+from bcn_keras.dataset.options import BOXES_HELP, IMAGE_ROOT_HELP, DataOptions, ImagesOptions
+from bcn_keras.dataset.pool import read_pool
+from bcn_keras.dataset.table import Dataset
 from bcn_keras.errors import UserError
 from bcn_keras.images.framing import AUGMENTATION_HELP, Augmentation, PictureSpec
-from bcn_keras.options import Options, option, part, whole_numbers
+from bcn_keras.options import Flags, Options, option, part, whole_numbers
 from bcn_keras.training.recipe import Recipe
 
 
@@ -20,12 +22,32 @@ class DeviceOptions(Options):
     cpu_replicas: int = option(1, "Splits the CPU into this many logical devices.", 1, 64)
 
 
+class PoolOptions(Options):
+    TITLE = "Unlabelled pictures"
+
+    unlabelled: str | None = option(
+        None, "More pictures of your classes to learn from, given as for `predict --images`."
+    )
+    max_unlabelled: int = option(4000, "If there are more of them, so many are drawn.", 1)
+
+    def read(self, flags: Flags, table: Dataset) -> Dataset:
+        """`flags` say how lists are read, and give the seed."""
+        if not self.unlabelled:
+            return Dataset.from_records([])
+        images = ImagesOptions.of(flags | {"images": self.unlabelled})
+        group_column, seed = flags.get("group_column"), flags.get("seed") or 0
+        return read_pool(images, group_column, table, self.max_unlabelled, seed)
+
+    def unread(self) -> dict[str, str]:
+        return {} if self.unlabelled else {"max_unlabelled": "--unlabelled"}
+
+
 class TrainOptions(Options):
     """`asked` is the recipe as the flags alone give it, before anything is chosen."""
 
     TITLE = "Job"
     MOST_USED = (
-        *("data", "workdir", "recipe", "backbone", "image_size"),
+        *("data", "workdir", "unlabelled", "recipe", "backbone", "image_size"),
         *("epochs", "target_precision", "add_to", "corrections", "seed", "dry_run"),
     )
 
@@ -42,9 +64,6 @@ class TrainOptions(Options):
     classes: str | None = option(
         None, "A file with a class's name on each line. Classes with no pictures go by their names."
     )
-    unlabelled: str | None = option(
-        None, "With --classes and no --data: the pictures that the model is for, as for --images."
-    )
     rename: str | None = option(
         None, "A CSV file with the columns old and new. Classes that get one name are merged."
     )
@@ -56,6 +75,7 @@ class TrainOptions(Options):
         "Check the flags, print the plan, time a few steps to say how long it takes, and stop.",
     )
     dataset: DataOptions = part(DataOptions)
+    pool: PoolOptions = part(PoolOptions)
     asked: Recipe = part(Recipe)
     devices: DeviceOptions = part(DeviceOptions)
 
@@ -64,12 +84,37 @@ class TrainOptions(Options):
         return bool(self.classes and not (self.dataset.data or self.add_to or self.model))
 
     def __post_init__(self) -> None:
-        if self.unlabelled and not (self.classes or self.dataset.data or self.add_to):
+        if self.pool.unlabelled and not (self.classes or self.dataset.data or self.add_to):
             raise UserError(
-                "--unlabelled needs --classes: a file with a class's name on each line."
+                "--unlabelled needs labelled pictures as --data, or --classes: a file with a "
+                "class's name on each line."
             )
         if self.init_from and self.add_to:
             raise UserError("--init_from and --add_to both name the run to start from. Give one.")
+
+
+class DistillOptions(Options):
+    TITLE = "Distillation"
+
+    workdir: str = option("", "The finished run to learn from: the teacher.")
+    output: str = option("", "The new run folder: the student.")
+    backbone: str = option("mobilenet_v3", "The student's network, named as for `train`.")
+    weights: str | None = option(None, "Its starting weights, as for `train`.")
+    image_size: int | None = option(
+        None, "Its input's side. Default: 96 to 192 pixels, by the size of the pictures.", 16, 2048
+    )
+    epochs: int | None = option(None, "Default: 5 to 40, and fewer for more pictures.", 1)
+    seed: int | None = option(None, "As for `train`. Default: the teacher's.", 0, 2**31 - 1)
+    checkpoint_minutes: float = option(2.0, "The time between two checkpoints.", 0)
+    data: str | None = option(None, "Where the teacher's pictures lie now, if they have moved.")
+    path_column: str | None = option(None, "The column of paths in a CSV file of --unlabelled.")
+    image_root: str | None = option(None, IMAGE_ROOT_HELP)
+    boxes: bool = option(True, BOXES_HELP)
+    pool: PoolOptions = part(PoolOptions)
+
+    def __post_init__(self) -> None:
+        if not (self.workdir and self.output):
+            raise UserError("Give --workdir, a finished run, and --output, a new folder.")
 
 
 class CompressOptions(Options):

@@ -12,6 +12,7 @@ import tensorflow as tf
 from keras import ops
 
 from bcn_keras.batches import stacked
+from bcn_keras.dataset.pool import Guesses
 from bcn_keras.features.stream import Stream
 from bcn_keras.ops import Tensor
 from bcn_keras.ops.class_weights import effective_number_weights
@@ -62,6 +63,7 @@ class Stage:
     is_last: bool = True  # Of the main stages. Only that one re-weights the classes.
     loss_scale: LossScale | None = None
     own_variables: tuple[keras.Variable, ...] = ()  # Those that no stored model has.
+    guesses: Guesses | None = None  # For the stream's last rows.
 
     @property
     def steps(self) -> int:
@@ -102,7 +104,12 @@ class Stage:
         per_pass = len(own) // self.spec.accumulation_steps
         while True:
             inputs, rows = zip(*itertools.islice(loaded, per_pass), strict=True)
-            yield stacked(inputs), sampler.labels[list(rows)]
+            yield stacked(inputs), self._targets(np.array(rows))
+
+    def _targets(self, rows: np.ndarray) -> np.ndarray:
+        """A label for each row, or where some are guesses, probabilities."""
+        labels = self.sampler.labels
+        return self.guesses.targets(labels, rows) if self.guesses else labels[rows]
 
 
 class Pass(NamedTuple):
@@ -160,7 +167,7 @@ def _pass(stage: Stage, frozen: keras.Model | None, inputs: Any, labels: tf.Tens
         loss = sum(stage.model.losses + stage.loss.losses, loss)
         target = loss * share * (stage.loss_scale.factor if stage.loss_scale else 1.0)
     gradients = list(map(tf.convert_to_tensor, tape.gradient(target, stage.trained)))
-    right = tf.argmax(logits, axis=1, output_type=tf.int32) == labels
+    right = tf.argmax(logits, axis=1) == tf.argmax(as_targets(labels, logits), axis=1)
     return Pass(gradients, share * tf.stack([loss, tf.reduce_mean(tf.cast(right, tf.float32))]))
 
 
@@ -169,7 +176,7 @@ def _mixed(stage: Stage, step: tf.Tensor, pixels: tf.Tensor, labels: tf.Tensor) 
     alpha = stage.spec.mixup
     draws = np.random.default_rng(stage.sampler.seed).beta(alpha, alpha, stage.steps)
     own = tf.gather(np.maximum(draws, 1 - draws).astype(np.float32), step)
-    rows = tf.one_hot(labels, stage.model.output.shape[-1])
+    rows = labels if stage.guesses else tf.one_hot(labels, stage.model.output.shape[-1])
     return [own * x + (1 - own) * tf.reverse(x, [0]) for x in (pixels, rows)]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from bcn_keras.dataset.pool import Guesses
 from bcn_keras.dataset.table import Dataset, picture_weights
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.features.stream import Stream
@@ -40,14 +41,22 @@ Setup = Iterator[tuple[keras.Model, Callable[[Dataset], Stream]]]
 
 
 def run_stages(
-    recipe: Recipe, classifier: Classifier, store: FeatureStore, dataset: Dataset, journal: Journal
+    recipe: Recipe,
+    classifier: Classifier,
+    store: FeatureStore,
+    dataset: Dataset,
+    journal: Journal,
+    guesses: Guesses | None = None,
 ) -> FeatureStore:
     """Trains `classifier` in place, and gives the store of its backbone as that then is."""
     scope = store.workers.strategy.scope
     train = dataset.split("train")
     val = dataset.split("val")
+    counts = train.counts()
+    if guesses:
+        train, counts = guesses.after(train), counts + guesses.probabilities.sum(axis=0)
     with scope():  # The main stages share one loss, and so its learned Â.
-        losses = {x: BatchLoss(x, train.counts()) for x in (recipe.objective, Objective())}
+        losses = {x: BatchLoss(x, counts) for x in (recipe.objective, Objective())}
     journal.track(classifier.as_model().variables, losses[recipe.objective].variables)
 
     def run(spec: StageSpec, model: keras.Model, inputs: Callable[[Dataset], Stream]) -> None:
@@ -63,8 +72,9 @@ def run_stages(
             is_last = isinstance(spec, BackboneStage) or not recipe.tunes_backbone
             scale = LossScale() if spec.precision == "mixed_float16" else None
             own = tuple(v for v in model.variables if id(v) not in tracked)
+            loss = losses[spec.objective]
             stage = Stage(
-                spec, stream, sampler, model, losses[spec.objective], optimizer, is_last, scale, own
+                spec, stream, sampler, model, loss, optimizer, is_last, scale, own, guesses
             )
             optimizer.build(stage.trained)
         validate = _validator(inputs(val).then(model), val.labels) if len(val) else dict

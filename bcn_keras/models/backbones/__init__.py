@@ -1,8 +1,9 @@
 """Backbones: plain Functional models from RGB pixels (0 to 255) to named features.
 
 `map` is (h, w, c), and `mean` is its average over the locations. A transformer also gives its
-`token`. A CNN's `earlier_map` is that of its last stage but one, and a transformer's lies a quarter
-of the way up. The normalisation that the weights expect is inside.
+`token`, and as `blocks` its mean token after each quarter of its blocks. A CNN's `earlier_map` is
+that of its last stage but one, and a transformer's lies a quarter of the way up. The normalisation
+that the weights expect is inside.
 """
 
 import dataclasses
@@ -14,7 +15,17 @@ from pathlib import Path
 import keras
 
 from bcn_keras.errors import UserError
-from bcn_keras.models.backbones import dinov2, hub, kerascv, resnext, saved, siglip, vit
+from bcn_keras.models.backbones import (
+    dinov2,
+    hub,
+    kerascv,
+    mobilenet,
+    resnext,
+    saved,
+    siglip,
+    transformer,
+    vit,
+)
 from bcn_keras.models.backbones.presets import PRESETS
 from bcn_keras.models.backbones.spec import BackboneSpec, Config
 from bcn_keras.models.backbones.weights import Weights
@@ -23,12 +34,14 @@ from bcn_keras.options import unknown_name
 
 RANDOM_WEIGHTS = "none"
 SECOND, SECOND_TOKEN = "second", "second_token"
+OF_SECOND = {SECOND_TOKEN: "token", "second_blocks": "blocks"}  # What a join takes of it.
 # By a pattern of the kind that a config names. KerasHub is asked for any other.
 FAMILIES: dict[str, Callable[[Weights, Config], BackboneSpec]] = {
     "dinov2(_with_registers)?|DINOV2Backbone": dinov2.describe,
     "siglip(_vision_model)?": siglip.describe,
     "vit|deit": vit.describe,
     "|".join(resnext.ARCHITECTURES): resnext.describe,
+    mobilenet.ARCHITECTURE: mobilenet.describe,
     r"(resnet|vgg)\d+|(ResNet|VGG)Backbone": hub.describe_known,
 }
 
@@ -99,9 +112,13 @@ def build_backbone(spec: BackboneSpec, image_size: int, mirror: bool = False) ->
     with spec.weights.loading():
         trunk = _trunk(spec, image_size)
         rescaling = spec.read_rescaling()
+    names = ["map", "earlier_map", "token"][: len(trunk.outputs)]
+    if spec.blocks:
+        outputs = [*trunk.outputs, transformer.mean_tokens(trunk)]
+        trunk, names = keras.Model(trunk.input, outputs, name="trunk"), [*names, "blocks"]
     pixels = keras.Input((image_size, image_size, 3), name="pixels")
     normalized = keras.layers.Rescaling(*rescaling, name="normalize")(pixels)
-    features = _both_ways(trunk, normalized) if mirror else _named(trunk(normalized))
+    features = _both_ways(trunk, normalized, names) if mirror else _named(trunk(normalized), names)
     if 0 in features["map"].shape:
         raise UserError(f"--image_size={image_size} is too small for this backbone.")
     features["mean"] = keras.layers.GlobalAveragePooling2D(name="mean")(features["map"])
@@ -116,24 +133,24 @@ def _trunk(spec: BackboneSpec, image_size: int) -> keras.Model:
     return trunk
 
 
-def _both_ways(trunk: keras.Model, pictures: Tensor) -> dict[str, Tensor]:
-    """The maps of a picture and of its mirror image side by side, and the mean of their tokens."""
+def _both_ways(trunk: keras.Model, pictures: Tensor, names: list[str]) -> dict[str, Tensor]:
+    """The maps of a picture and of its mirror image side by side, and the mean of their vectors."""
     views = keras.ops.concatenate([pictures, keras.ops.flip(pictures, axis=2)], axis=0)
-    features = _named(trunk(views))
+    features = _named(trunk(views), names)
     for name, both in features.items():
-        join = keras.layers.Average() if name == "token" else keras.layers.Concatenate(axis=2)
+        join = keras.layers.Average() if len(both.shape) == 2 else keras.layers.Concatenate(axis=2)
         features[name] = join(list(keras.ops.split(both, 2, axis=0)))
     return features
 
 
-def _named(outputs: Tensor | list[Tensor]) -> dict[str, Tensor]:
-    features = dict(zip(("map", "earlier_map", "token"), keras.tree.flatten(outputs), strict=False))
+def _named(outputs: Tensor | list[Tensor], names: list[str]) -> dict[str, Tensor]:
+    features = dict(zip(names, keras.tree.flatten(outputs), strict=True))
     if len((last := features["map"]).shape) == 4:
         return features
     # A transformer's class token and registers come before its patches.
     _, length, width = last.shape
     side = math.isqrt(length)
-    for name in [name for name in features if name != "token"]:
+    for name in [name for name in features if name.endswith("map")]:
         patches = keras.layers.Cropping1D((length - side**2, 0))(features[name])
         features[name] = keras.layers.Reshape((side, side, width))(patches)
     if length > side**2:
@@ -142,16 +159,21 @@ def _named(outputs: Tensor | list[Tensor]) -> dict[str, Tensor]:
 
 
 def join(first: keras.Model, second: keras.Model) -> keras.Model:
-    """Two backbones as one: all the features of the first, and the token of the second."""
-    inner = keras.Model(second.input, second.output, name=SECOND)
-    token = keras.layers.Identity(name=SECOND_TOKEN)(inner(first.input)["token"])
-    return keras.Model(first.input, first.output | {SECOND_TOKEN: token}, name="backbone")
+    """Two backbones as one: all the features of the first, and the vectors of the second."""
+    features = keras.Model(second.input, second.output, name=SECOND)(first.input)
+    taken = {
+        name: keras.layers.Identity(name=name)(features[own])
+        for name, own in OF_SECOND.items()
+        if own in features
+    }
+    return keras.Model(first.input, first.output | taken, name="backbone")
 
 
 def members(backbone: keras.Model) -> list[tuple[keras.Model, dict[str, str]]]:
     """Each backbone on its own, and its own name for each feature that it gives to the whole."""
-    names = {name: name for name in backbone.output if name != SECOND_TOKEN}
+    names = {name: name for name in backbone.output if name not in OF_SECOND}
     if SECOND_TOKEN not in backbone.output:
         return [(backbone, names)]
     first = keras.Model(backbone.input, {name: backbone.output[name] for name in names})
-    return [(first, names), (backbone.get_layer(SECOND), {SECOND_TOKEN: "token"})]
+    taken = {name: own for name, own in OF_SECOND.items() if name in backbone.output}
+    return [(first, names), (backbone.get_layer(SECOND), taken)]

@@ -17,6 +17,7 @@ from bcn_keras.models.backbones.spec import TRANSFORMER, BackboneSpec, Config
 from bcn_keras.models.backbones.weights import TENSORS, Weights
 
 VGG_DENSE = "pre_logits."
+AFTER_POOLING = (VGG_DENSE, "conv_head.")  # Dense layers that timm stores as convolutions.
 
 
 def is_preset(name: str) -> bool:
@@ -91,7 +92,7 @@ def require_whole(model: keras.Model, weights: Weights) -> None:
     if weights.is_keras_file:
         return
     with weights.tensors() as file:
-        names = [name for name in list(file.keys()) if not name.startswith(VGG_DENSE)]
+        names = [name for name in list(file.keys()) if not name.startswith(AFTER_POOLING)]
         shapes = [file.get_slice(name).get_shape() for name in names]
     theirs = sum(math.prod(shape) for shape in shapes if len(shape) == 4)
     if theirs != sum(math.prod(w.shape) for w in model.weights if len(w.shape) == 4):

@@ -12,6 +12,7 @@ REVISIONS = {
     "facebook/dinov2-large": "47b73eefe95e8d44ec3623f8890bd894b6ea2d6c",
     "google/siglip2-base-patch16-224": "75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2",
     "google/siglip2-large-patch16-256": "787800c8990e6f058423089178e718139608408c",
+    "timm/mobilenetv3_large_100.ra_in1k": "96f46a1c52932f27492dff66c72378eb99b443a7",
     "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
     "timm/resnet34.a1_in1k": "0e8757122c4c09b15fb9300c0fd09b3fe89e28bf",
     "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
@@ -21,6 +22,7 @@ MEGABYTES = {
     "facebook/dinov2-small": 88,
     "facebook/dinov2-base": 346,
     "google/siglip2-base-patch16-224": 1501,
+    "timm/mobilenetv3_large_100.ra_in1k": 22,
     "timm/resnet18.a1_in1k": 47,
     "timm/resnet50.a1_in1k": 102,
 }
@@ -74,6 +76,7 @@ def _siglip2(size: str, width: int, depth: int, side: int) -> Preset:
 PRESETS = {
     **{f"resnet{depth}": _timm(f"resnet{depth}", "a1_in1k") for depth in (18, 34, 50, 101, 152)},
     **{f"vgg{depth}": _timm(f"vgg{depth}", "tv_in1k") for depth in (16, 19)},
+    "mobilenet_v3": _timm("mobilenetv3_large_100", "ra_in1k"),
     "resnext50": _timm("resnext50_32x4d", "tv_in1k"),
     "resnext101": _timm("resnext101_32x8d", "tv_in1k"),
     "dinov2_small": _dinov2("small", 384, 12),

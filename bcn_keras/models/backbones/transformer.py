@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from bcn_keras.layers.mean_tokens import MeanTokens
 from bcn_keras.layers.patch_embedding import PatchEmbedding
 from bcn_keras.layers.transformer_block import TransformerBlock
 from bcn_keras.models.backbones.spec import TRANSFORMER, Config
@@ -31,7 +32,8 @@ def traits(config: Config, *sizes: int) -> Config:
     """A `BackboneSpec`'s fields, from a config of transformers."""
     blocks = config["hidden_size"], config["num_hidden_layers"]
     sizes = sizes or (config["image_size"],)
-    return TRANSFORMER | {"blocks": blocks, "patch_size": config["patch_size"], "sizes": sizes}
+    own = {"blocks": blocks, "patch_size": config["patch_size"], "sizes": sizes}
+    return TRANSFORMER | own | {"outputs": (*TRANSFORMER["outputs"], "blocks")}
 
 
 def encode(tokens: Tensor, depth: int, **options: Any) -> list[Tensor]:
@@ -43,6 +45,13 @@ def encode(tokens: Tensor, depth: int, **options: Any) -> list[Tensor]:
             earlier = keras.layers.LayerNormalization(**plain, name="earlier_norm")(tokens)
     norm = keras.layers.LayerNormalization(epsilon=options.get("epsilon", 1e-6), name="norm")
     return [norm(tokens), earlier]
+
+
+def mean_tokens(trunk: keras.Model) -> Tensor:
+    """After each quarter of its blocks, side by side. The lower ones see colour and texture."""
+    blocks = [layer for layer in trunk.layers if isinstance(layer, TransformerBlock)]
+    places = sorted({(quarters * len(blocks) - 1) // 4 for quarters in (1, 2, 3, 4)})
+    return keras.layers.Concatenate()([MeanTokens()(blocks[place].output) for place in places])
 
 
 def embed(pictures: Tensor, config: Config, prefix_length: int) -> Tensor:

@@ -1,0 +1,79 @@
+"""Unlabelled pictures to learn from. None may share a unit with a picture that measures a model."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from bcn_keras.console import log, some
+from bcn_keras.dataset.identity import check_pictures
+from bcn_keras.dataset.options import ImagesOptions
+from bcn_keras.dataset.splits import AS_SEEN, Splits
+from bcn_keras.dataset.table import Dataset, digest_of
+from bcn_keras.dataset.twins import Twins, sketched
+from bcn_keras.dataset.unlabelled import list_images
+
+Vectors = Callable[[Dataset], np.ndarray]  # A backbone's, for each picture.
+
+
+def read_pool(
+    images: ImagesOptions, group_column: str | None, table: Dataset, limit: int, seed: int
+) -> Dataset:
+    """Up to `limit` checked pictures that are not in the `table`. A smaller limit gives a part.
+
+    Labels that their list gives are not read.
+    """
+    known = {*zip(table.paths, table.boxes, strict=True)}
+    listed = {each for each in list_images(images, group_column, "unlabelled") if not each.problem}
+    new = sorted(each for each in listed if (each.path, each.box) not in known)
+    if len(new) > limit:
+        log.info("Taking %s of the %s unlabelled pictures.", f"{limit:,}", f"{len(new):,}")
+    rows = np.random.default_rng(seed).permutation(len(new))[:limit]
+    # Only pictures with a label are checked, so each gets the same.
+    pool = Dataset.from_records(new[i]._replace(label="?", split="train") for i in rows)
+    pool = check_pictures(pool).usable()
+    pool = pool.take(pool.originals())
+    keys = {*table.keys}
+    return pool.take(np.array([key not in keys for key in pool.keys], bool))
+
+
+def apart_from(pool: Dataset, tests: Dataset, of_pool: Vectors, of_tests: Vectors) -> Dataset:
+    """The `pool`, less all that shares a unit with any of the `tests`."""
+    if not (len(pool) and len(tests)):
+        return pool
+    twins = Twins.of(tests, sketched(of_tests(tests)))
+    is_twin = twins.among(pool, sketched(of_pool(pool)))
+    is_tainted = np.concatenate([is_twin, np.ones(len(tests), bool)])
+    is_linked = Splits.of(pool.followed_by(tests)).linked_to(is_tainted)[: len(pool)]
+    if is_linked.any():
+        log.info(
+            "%d unlabelled pictures are left out. Each is %s as one that tests the model: %s.",
+            *(is_linked.sum(), AS_SEEN, some(pool.paths[is_linked].tolist(), 3)),
+        )
+    return pool.take(~is_linked)
+
+
+def fingerprint(pool: Dataset, *more: bytes) -> str:
+    """Changes with its pictures' contents, but not their place."""
+    return digest_of(b"".join([*sorted(key.encode() for key in pool.keys), *more]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Guesses:
+    """Unlabelled `pictures`, with a model's `probabilities` for each, (pictures, classes)."""
+
+    pictures: Dataset
+    probabilities: np.ndarray
+
+    def after(self, train: Dataset) -> Dataset:
+        """Both as one set, with the likeliest class as each guess's label."""
+        labels = self.probabilities.argmax(axis=1).astype(train.labels.dtype)
+        return train.followed_by(dataclasses.replace(self.pictures, labels=labels))
+
+    def targets(self, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The probabilities to learn for some `rows` of that set, whose `labels` these are."""
+        targets = np.zeros((len(rows), self.probabilities.shape[1]), np.float32)
+        targets[np.arange(len(rows)), labels[rows]] = 1
+        places = rows - (len(labels) - len(self.pictures))
+        targets[places >= 0] = self.probabilities[places[places >= 0]]
+        return targets

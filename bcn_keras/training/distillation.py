@@ -1,0 +1,192 @@
+"""The `distill` job: a small network, the student, learns a run's labels and its guesses."""
+
+import dataclasses
+import itertools
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.special
+
+from bcn_keras.console import collecting_caveats, log, table
+from bcn_keras.dataset import pool as pools
+from bcn_keras.dataset.identity import check_pictures
+from bcn_keras.dataset.options import DataOptions
+from bcn_keras.dataset.pictures import sample_sizes
+from bcn_keras.dataset.pool import Guesses
+from bcn_keras.dataset.splits import for_fitting
+from bcn_keras.dataset.table import Dataset, Record, random_rows
+from bcn_keras.errors import UserError
+from bcn_keras.files import write_json
+from bcn_keras.images.framing import PictureSpec
+from bcn_keras.inference.record import MODEL
+from bcn_keras.inference.run import StoredRun, all_of
+from bcn_keras.models.backbones import describe
+from bcn_keras.models.graphs import has_bfloat16
+from bcn_keras.options import Flags
+from bcn_keras.reports.report import REPORT, write_results
+from bcn_keras.reports.scores import summarize
+from bcn_keras.season import kept
+from bcn_keras.training import folder
+from bcn_keras.training.automatic import Request
+from bcn_keras.training.building import Backbones
+from bcn_keras.training.conclusion import conclude
+from bcn_keras.training.fitting import with_hold_out
+from bcn_keras.training.job import explained, new_record, request_of
+from bcn_keras.training.journal import Journal
+from bcn_keras.training.options import DistillOptions
+from bcn_keras.training.probe import Fitted
+from bcn_keras.training.recipe import WISHES
+from bcn_keras.training.starts import start_head
+from bcn_keras.training.symmetry import strongest_augmentation
+from bcn_keras.training.tuning import run_stages
+from bcn_keras.workers import Workers
+
+COMPARISON = "distillation.json"
+TRAINING = {
+    **{"recipe": "none", "head": "average", "batch_size": 32, "warmup_epochs": 1.0},
+    **{"optimizer": "adamw", "learning_rate": 1e-3, "weight_decay": 0.05},
+}
+SIDES, ENLARGEMENT = (96, 128, 160, 192), 1.5  # The network shrinks a picture 32 times.
+PIXELS = 40_000 * 128**2  # In all the steps: about a quarter of an hour on two cores.
+FEWEST_EPOCHS, MOST_EPOCHS = 5, 40
+HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 250
+WARM_UP, MOST_TIMED, SECONDS_TIMED = 16, 2000, 5
+SPLITS = {"test": "test", "val": "held-out", "folds": "cross-validated", "train": "training"}
+
+
+@collecting_caveats()
+def distill(teacher: StoredRun, options: DistillOptions) -> None:
+    """Runs the job, or goes on with it, and prints the two runs side by side."""
+    output, workers = Path(options.output).expanduser(), Workers()
+    if output.resolve() == teacher.folder.resolve():
+        raise UserError(f"--output={output} is the run itself. Give a new folder.")
+    with explained(workers):
+        pictures = _pictures_of(teacher, options)
+        dataset = for_fitting(pictures)
+        # The teacher's seed draws the pictures whose features its own job has cached.
+        taken = {name: teacher.record.flags.get(name) for name in ("group_column", "seed")}
+        pool = options.pool.read(options.values() | taken, pictures)
+        request = request_of(_flags(teacher, options, dataset, pool), workers).with_data(dataset)
+        request.recipe()  # Refuses bad flags before anything is written.
+        record = dataclasses.replace(
+            new_record(request, pictures),
+            pool_fingerprint=pools.fingerprint(pool, (teacher.folder / MODEL).read_bytes()),
+            teacher=str(teacher.folder),
+            named_classes=teacher.record.named_classes,
+            renamed=teacher.record.renamed,
+        )
+        with folder.claim(output, record, "output") as stored:
+            if stored.finished:
+                log.info("The run in %s is already finished.", output)
+            else:
+                journal = Journal(output, workers)
+                fitted = _train(request, dataset, pool, teacher, journal)
+                taken = record.request | folder.with_absolute_paths(fitted.recipe.values())
+                record = dataclasses.replace(record, flags=taken, history=journal.history)
+                run, marked, scored = conclude(fitted, record, pictures, output, origin=None)
+                write_results(output, run, scored)
+                folder.finish(run, marked, fitted.recipe)
+                log.info("Finished. The report is %s.", output / REPORT)
+        _compare(teacher, StoredRun.open(output), dataset.split("train"))
+
+
+def _pictures_of(teacher: StoredRun, options: DistillOptions) -> Dataset:
+    """The teacher's table, none of which the student has seen yet."""
+    own = teacher.dataset(options.data).relabelled(teacher.class_names)
+    if not (own.labels >= 0).any():
+        raise UserError(
+            f"The run in {teacher.folder} has no labelled pictures, or they are gone. Say where "
+            "they lie with --data, or label some with `review` and `train --add_to`."
+        )
+    return check_pictures(dataclasses.replace(own, seen_by=np.full_like(own.seen_by, "")))
+
+
+def _flags(teacher: StoredRun, options: DistillOptions, dataset: Dataset, pool: Dataset) -> Flags:
+    """The student's, as `train` takes them."""
+    inherited, labelled = (*DataOptions.flags(), *PictureSpec.flags(), *WISHES), dataset.counts()
+    old = {k: v for k, v in teacher.record.flags.items() if k in inherited and v is not None}
+    side = options.image_size or _side(options, dataset)
+    epochs = round(PIXELS / side**2 / max(labelled.sum() + len(pool), 1))
+    chosen = {
+        "image_size": side,
+        "epochs": options.epochs or int(np.clip(epochs, FEWEST_EPOCHS, MOST_EPOCHS)),
+        "loss": "logit_adjusted" if old["goal"] == "balanced" else "cross_entropy",
+        "val_fraction": min(HELD_OUT_SHARE, MOST_HELD_OUT / max(labelled.sum(), 1)),
+    }
+    named = {x: getattr(options, x) for x in ("backbone", "weights", "checkpoint_minutes", "seed")}
+    return old | TRAINING | chosen | {name: x for name, x in named.items() if x is not None}
+
+
+def _side(options: DistillOptions, dataset: Dataset) -> int:
+    """Small pictures need no large input, and the time goes with its area."""
+    if (backbone := describe(options.backbone, options.weights)).patch_size > 1:
+        return backbone.sizes[0]
+    wanted = ENLARGEMENT * np.median([max(size) for size in sample_sizes(dataset)])
+    return min(SIDES, key=lambda side: abs(side - wanted))
+
+
+def _train(
+    request: Request, dataset: Dataset, pool: Dataset, teacher: StoredRun, journal: Journal
+) -> Fitted:
+    store = Backbones().open(recipe := request.recipe())
+    store = dataclasses.replace(store, use_cache=True)
+    dataset = with_hold_out(dataset, recipe, store)
+    train, tests = dataset.split("train"), dataset.take(dataset.splits != "train")
+    pool = pools.apart_from(pool, tests, store.vectors, store.vectors)
+    augmentation = strongest_augmentation(store, train, recipe.seed)
+    recipe = request.recipe({"augmentation": augmentation})
+    log.info(
+        "The student is %s at %d pixels. It learns from %s labelled and %s unlabelled pictures.",
+        *(recipe.features.backbone, recipe.pictures.image_size),
+        *(f"{len(train):,}", f"{len(pool):,}"),
+    )
+    if not len(pool):
+        log.warning("With no --unlabelled pictures, the student learns nothing from the teacher.")
+    guesses = _guesses(teacher, pool) if len(pool) else None
+    classifier = start_head(recipe, store, train, origin=None)
+    store = run_stages(recipe, classifier, store, dataset, journal, guesses)
+    return Fitted(classifier, recipe, store, dataset, findings={"unlabelled_used": len(pool)})
+
+
+def _guesses(teacher: StoredRun, pool: Dataset) -> Guesses:
+    """In the precision that it was trained in, which is faster, and may be in the cache."""
+    is_rounded = teacher.record.precision == "bfloat16" and has_bfloat16()
+    records, precision = pool.records(), "bfloat16" if is_rounded else None
+    outputs = kept.outputs(teacher, records, "Asking the teacher", precision)
+    logits = np.stack([each["logits"] for each in all_of(records, outputs)])
+    return Guesses(pool, scipy.special.softmax(logits / teacher.record.temperature, axis=1))
+
+
+def _compare(teacher: StoredRun, student: StoredRun, train: Dataset) -> None:
+    sample = train.take(random_rows(len(train), MOST_TIMED, 0)).records()
+    figures = {"teacher": _figures(teacher, sample), "student": _figures(student, sample)}
+    write_json(student.folder / COMPARISON, figures)
+    lines = {
+        "Balanced accuracy": lambda x: f"{x['balanced_accuracy']:.1%}",
+        "Measured on": lambda x: f"{x['num_images']:,} {SPLITS[x['split']]} pictures",
+        "Pictures a second": lambda x: f"{x['pictures_per_second']:,.1f}",
+        "Size (MB)": lambda x: f"{x['bytes'] / 1e6:,.1f}",
+    }
+    rows = [(title, *map(cell, figures.values())) for title, cell in lines.items()]
+    log.info("%s\n%s", summarize(student.metrics), table([("", "Teacher", "Student"), *rows]))
+
+
+def _figures(run: StoredRun, sample: list[Record]) -> dict[str, Any]:
+    own = {name: run.metrics[name] for name in ("balanced_accuracy", "split", "num_images")}
+    size = (run.folder / MODEL).stat().st_size
+    return own | {"pictures_per_second": _speed(run, sample), "bytes": size}
+
+
+def _speed(run: StoredRun, sample: list[Record]) -> float:
+    """From files to answers, once the model is loaded."""
+    groups = [[each] for each in itertools.islice(itertools.cycle(sample), MOST_TIMED)]
+    count, seconds = WARM_UP, 0.0
+    list(run.answers(groups[:2], top_k=1, doing=None))
+    while seconds < SECONDS_TIMED / 2 and count < MOST_TIMED:
+        count = min(round(count * SECONDS_TIMED / (seconds or SECONDS_TIMED)), MOST_TIMED)
+        began = time.perf_counter()
+        list(run.answers(groups[:count], top_k=1, doing=None))
+        seconds = time.perf_counter() - began
+    return count / seconds
