@@ -15,6 +15,8 @@ from bcn_keras.dataset.unlabelled import list_images
 
 Vectors = Callable[[Dataset], np.ndarray]  # A backbone's, for each picture.
 
+NO_PICTURES = Dataset.from_records([])
+
 
 def read_pool(
     images: ImagesOptions, group_column: str | None, table: Dataset, limit: int, seed: int

@@ -5,7 +5,8 @@ Workers share the computing, and each keeps all.
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator
+import time
+from collections.abc import Collection, Iterable, Iterator
 
 import keras
 import numpy as np
@@ -18,17 +19,34 @@ from bcn_keras.cache.entries import (
 from bcn_keras.console import log
 from bcn_keras.dataset.pictures import contrasts
 from bcn_keras.dataset.table import Dataset
-from bcn_keras.features.engine import answering_precision, open_engine
+from bcn_keras.features.engine import Engine, answering_precision, open_engine
+from bcn_keras.features.keras_engine import CPU_BATCH, GPU_BATCH
 from bcn_keras.features.shelf import Maker, Shelf
 from bcn_keras.features.stream import Stream
 from bcn_keras.hardware import in_parallel
 from bcn_keras.images.framing import Augmentation, PictureSpec, View
 from bcn_keras.models.backbones import members
-from bcn_keras.models.classifier import Classifier, vector_name
+from bcn_keras.models.classifier import Classifier, vector_model, vector_name
 from bcn_keras.models.graphs import for_inference
+from bcn_keras.runtime import has_gpu
 from bcn_keras.workers import Workers
 
 WRITTEN_BEHIND = 128  # Pictures that may wait for the disk before the pass does.
+
+
+class Pass:
+    """One backbone's engine in one precision, and the `seconds` that it took for each picture."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.seconds = engine, 0.0
+
+    def __call__(self, pictures: Iterable[np.ndarray]) -> Iterator[Arrays]:
+        times = []
+        for features in self.engine(pictures):
+            times.append(time.perf_counter())
+            yield features
+        if half := len(times) // 2:  # The first pictures wait for the graph.
+            self.seconds = (times[-1] - times[-half - 1]) / half
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +57,7 @@ class FeatureStore:
         view: Whether they are those of each picture itself, or of it mirrored or turned.
         also: Features that a pass caches beside those asked for, since a later step wants them.
         precision: What a transformer's blocks compute in. The features are always float32.
+        passes: Those made so far. An engine takes seconds to open, so stores share them.
     """
 
     backbone: keras.Model
@@ -48,6 +67,17 @@ class FeatureStore:
     view: View = "plain"
     also: tuple[str, ...] = ()
     precision: str = "float32"
+    passes: dict[str, Pass] = dataclasses.field(default_factory=dict, compare=False)
+
+    def seconds_needed(self, dataset: Dataset) -> float:
+        """For the pictures that the cache lacks. It times the first few, which it caches."""
+        entries = self._by_entry([*vector_model(self.backbone).input, *self.also])
+        return sum(entry.seconds_needed(dataset, own.values()) for entry, own in entries)
+
+    def close_other_passes(self) -> None:
+        """Frees the memory of other backbones' engines."""
+        for key in self.passes.keys() - {entry.key for entry, _ in self._entries}:
+            del self.passes[key]
 
     def has_room(self, dataset: Dataset, names: Collection[str]) -> bool:
         if not self.use_cache:
@@ -115,6 +145,7 @@ class _Entry:
     def __init__(self, store: FeatureStore, backbone: keras.Model) -> None:
         self.store, self.backbone = store, backbone
         self.shelf = Shelf(Maker.of(backbone), store.pictures, store.view, store.precision)
+        self.key = repr((self.shelf.maker.identity, store.precision))
 
     def bytes_needed(self, dataset: Dataset, names: Collection[str]) -> int:
         return len(self._missing(dataset, names)) * self.shelf.bytes_of_each(names)
@@ -123,11 +154,23 @@ class _Entry:
         if not len(missing := self._missing(dataset, names)):
             return
         make_room(self.bytes_needed(missing, names))
-        store, identity = self.store, self.shelf.maker.identity
-        engine = open_engine(identity, lambda: self.backbone, store.precision, store.workers)
-        rows = store.pixels(missing).outputs("Features", engine=engine)
+        rows = self.store.pixels(missing).outputs("Features", engine=self._pass())
         pairs = zip(missing.keys, rows, strict=True)
         list(in_parallel(lambda pair: self.shelf.put(*pair, names), pairs, WRITTEN_BEHIND))
+
+    def seconds_needed(self, dataset: Dataset, names: Collection[str]) -> float:
+        missing, timed = self._missing(dataset, ()), 2 * (GPU_BATCH if has_gpu() else CPU_BATCH)
+        if len(missing) <= timed:
+            return 0.0
+        self.fill(missing.take(slice(timed)), names)
+        return (len(missing) - timed) * self._pass().seconds
+
+    def _pass(self) -> Pass:
+        store, identity = self.store, self.shelf.maker.identity
+        if self.key not in store.passes:
+            engine = open_engine(identity, lambda: self.backbone, store.precision, store.workers)
+            store.passes[self.key] = Pass(engine)
+        return store.passes[self.key]
 
     def _missing(self, dataset: Dataset, names: Collection[str]) -> Dataset:
         keys, rows = np.unique(dataset.keys, return_index=True)

@@ -18,6 +18,7 @@ from bcn_keras.inference.calibration import HeldOut
 
 KEPT = 0.95  # Of the held-out pictures of known classes, at least.
 CAUGHT = 0.99  # While this share of the held-out classes is caught, more are kept.
+NEARLY_ALL = 0.98
 LOGIT_WEIGHTS = (0.0, 0.5, 1.0)  # Against the distance, each in its standard deviations.
 ENOUGH_TO_CHOOSE, SMALL_RUNS_WEIGHT = 200, 0.25  # Among fewer units, the choice is mostly luck.
 DIRECTIONS, SHRINKAGE = 32, 5.0
@@ -163,6 +164,13 @@ def fit_untested(train: LabelledVectors) -> Novelty:
     whole = Novelty.around(train.vectors, train.labels)
     reach = _reach(_distances(whole, train, train))
     return whole._replace(threshold=reach, reach=reach)
+
+
+def are_unlike(train: LabelledVectors, vectors: np.ndarray) -> np.ndarray:
+    """A mask of the `vectors` that lie further from every class than nearly all of `train` do."""
+    whole = Novelty.around(train.vectors, train.labels)
+    usual = np.quantile(_distances(whole, train, train)[0], NEARLY_ALL)
+    return whole.distances(vectors).min(axis=1) > usual + ROUNDING
 
 
 def _distances(whole: Novelty, train: LabelledVectors, tested: LabelledVectors) -> np.ndarray:

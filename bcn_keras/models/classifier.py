@@ -12,7 +12,7 @@ from bcn_keras import layers
 from bcn_keras.errors import UserError, first_line
 from bcn_keras.layers.class_affine import ClassAffine
 from bcn_keras.models.backbones import SECOND_TOKEN
-from bcn_keras.models.heads import Features, HeadSpec, LowRank, Solvable
+from bcn_keras.models.heads import Features, HeadSpec, LowRank
 from bcn_keras.ops import Tensor
 from bcn_keras.ops.low_rank import classifier_norms
 
@@ -169,7 +169,7 @@ def _build_pooling(outputs: Features, head: HeadSpec) -> keras.Model:
         unit = layers.RootNormalization(root=False, name="second_unit_vector")
         descriptors["second_vector"] = unit(features[SECOND_TOKEN])
     for name, source in BLOCK_VECTORS.items():
-        if isinstance(head, Solvable) and head.block_share and source in outputs:
+        if head.block_share and source in outputs:
             descriptors[name] = layers.RootNormalization(root=False, name=name)(features[source])
     used = features.used - {"mean"} if head.gate else features.used
     return keras.Model({name: inputs[name] for name in sorted(used)}, descriptors, name="pooling")

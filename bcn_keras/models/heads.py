@@ -44,6 +44,7 @@ class HeadSpec(Options):
         "lrbp and fused can pool both, and the others then take the last.",
     )
     gate: Gate | None = part(Gate)
+    block_share = 0.0  # An option only in the heads that declare it again.
 
     def pool(self, features: Features) -> Features:
         """From the backbone's named features to what the scorer classifies."""

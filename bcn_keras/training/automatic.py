@@ -22,7 +22,7 @@ from bcn_keras.training.grid import candidates
 from bcn_keras.training.inheritance import stored_backbones
 from bcn_keras.training.objective import Objective
 from bcn_keras.training.options import TrainOptions
-from bcn_keras.training.recipe import MAX_ROWS, FeatureSpec, Recipe
+from bcn_keras.training.recipe import MAX_ROWS, FeatureSpec, Recipe, Ridge
 from bcn_keras.training.stages import FrozenStage
 
 BACKBONES = {"CPU": "dinov2_small", "GPU": "dinov2_base"}
@@ -107,6 +107,9 @@ class Request:
     def _unmet(self, recipe: Recipe) -> dict[str, str]:
         """The flags that this data or this machine leaves without effect."""
         unmet = {"val_fraction": "data with no val split"} if "val" in self.splits else {}
+        has_ridge = any(isinstance(each.probe, Ridge) for each in recipe.variants())
+        if not has_ridge or self.counts.sum() > MAX_ROWS:
+            unmet["unlabelled"] = f"--start=ridge, and at most {MAX_ROWS:,} labelled pictures"
         if self.given.get("feature_precision") == "int8":
             is_met = recipe.features.cache_features and self.replicas == 1 and not self.on_gpu
             need = "one CPU, and cached features"

@@ -4,7 +4,7 @@ import dataclasses
 
 import keras
 
-from bcn_keras.features.store import FeatureStore
+from bcn_keras.features.store import FeatureStore, Pass
 from bcn_keras.inference.run import StoredRun
 from bcn_keras.models.backbones import build_backbone, join
 from bcn_keras.models.backbones.spec import BackboneSpec
@@ -26,6 +26,7 @@ class Backbones:
     origin: StoredRun | None = None
     download: bool = True
     built: dict[object, keras.Model] = dataclasses.field(default_factory=dict)
+    passes: dict[str, Pass] = dataclasses.field(default_factory=dict)
 
     def open(self, recipe: Recipe) -> FeatureStore:
         keras.utils.set_random_seed(recipe.seed)
@@ -40,7 +41,7 @@ class Backbones:
         maps = tuple(sorted({name for each in recipe.variants() for name in each.head.maps()}))
         cached, precision = recipe.features.cache_features, recipe.features.feature_precision
         return FeatureStore(
-            backbone, recipe.pictures, self.workers, cached, "plain", maps, precision
+            backbone, recipe.pictures, self.workers, cached, "plain", maps, precision, self.passes
         )
 
     def keep_only(self, backbone: keras.Model) -> None:

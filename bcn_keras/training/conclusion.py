@@ -55,7 +55,7 @@ def conclude(
     fitted: Fitted, record: RunRecord, table: Dataset, folder: Path, origin: StoredRun | None
 ) -> tuple[StoredRun, Dataset, Scored]:
     """The calibrated run, its table, and its answers for the most independent pictures."""
-    classifier, recipe, store, dataset, folds, findings = fitted
+    classifier, recipe, store, dataset, folds, findings, _ = fitted
     train = dataset.split("train")
     rows = _each_class(train.labels, FOR_MEANS, recipe.seed)
     vectors, sketches = _vectors(fitted, train, rows)

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from bcn_keras.console import log
+from bcn_keras.dataset.pool import NO_PICTURES
 from bcn_keras.dataset.splits import Splits
 from bcn_keras.dataset.table import Dataset, picture_weights, random_rows
 from bcn_keras.features.store import FeatureStore
@@ -28,27 +29,34 @@ from bcn_keras.training.tuning import run_stages
 HOLD_OUT_CLUSTERS = 10
 MAX_CALIBRATION_LOGITS = 2**25
 
+# In standard errors. The hold-out is small, and a model with adapters never learns from it.
+ADAPTERS_LEAD = 2.0
 ROUNDING_TESTED_ON = 16  # Pictures.
 # Of a calibrated logit. A score then moves by a quarter of that at most, and either way alike.
 MAX_DEVIATION = 0.25
 
 
 def fit_classifier(
-    request: Request, dataset: Dataset, journal: Journal, backbones: Backbones | None = None
+    request: Request,
+    dataset: Dataset,
+    journal: Journal,
+    backbones: Backbones | None = None,
+    pool: Dataset = NO_PICTURES,
 ) -> Fitted:
     """The race, the head's start, the gradient stages and the corrections.
 
-    Jobs that leave their backbone as it is can share their `backbones`.
+    Jobs that leave their backbone as it is can share their `backbones`. `pool` is unlabelled.
     """
     backbones = backbones or Backbones(journal.workers, request.origin)
     race = Race(request, backbones, dataset.split("train"))
     if not request.origin:
         rivals = [x.recipe for name in ROUNDS for x in entrants(request, race.recipe, name, {})]
-        tell_race(race.recipe, rivals, len(race.pictures))
+        tell_race(race.recipe, rivals, len(race.samples[-1]))
     store = backbones.open(recipe := race.run(journal.fits))
     backbones.keep_only(store.backbone)
-    tell_work(recipe, dataset, store, bool(race.results))
-    while not (fitted := _fit(recipe, store, dataset, journal, request.origin)):
+    store.close_other_passes()
+    tell_work(recipe, dataset, pool, store, bool(race.results))
+    while not (fitted := _fit(recipe, store, dataset, pool, journal, request.origin)):
         without = dataclasses.replace(request, given=request.given | {"adapter_rank": 0}, begun={})
         recipe = without.recipe(race.won)
     return fitted._replace(findings={**fitted.findings, "race": race.results})
@@ -64,20 +72,21 @@ def _fit(
     recipe: Recipe,
     store: FeatureStore,
     dataset: Dataset,
+    pool: Dataset,
     journal: Journal,
     origin: StoredRun | None,
 ) -> Fitted | None:
     """`None` if its adapters are dropped."""
     held = with_hold_out(dataset, recipe, store)
     if recipe.probe:
-        fitted = solve_head(recipe, store, held, journal)
+        fitted = solve_head(recipe, store, held, pool, journal)
     else:
         fitted = Fitted(start_head(recipe, store, held.split("train"), origin), recipe, store, held)
     if store.precision != "float32" and not _rounding_is_harmless(fitted):
         features = dataclasses.replace(recipe.features, feature_precision="float32")
         recipe = dataclasses.replace(recipe, features=features)
         store = _exact(store)
-        return _fit(recipe, store, dataset, journal, origin)
+        return _fit(recipe, store, dataset, pool, journal, origin)
     fitted = fitted._replace(store=dataclasses.replace(store, also=()))
     is_on_trial = recipe.probe and recipe.adapters and "val" in held.splits
     if tuned := (_with_adapters if is_on_trial else _with_stages)(fitted, journal):
@@ -122,7 +131,7 @@ def _with_stages(fitted: Fitted, journal: Journal) -> Fitted:
     classifier, recipe, store, dataset, *_ = fitted
     if recipe.ends_with_probe:
         return fitted
-    store = run_stages(recipe, classifier, store, dataset, journal)
+    store = run_stages(recipe, classifier, store, dataset, journal, fitted.guesses)
     return fitted._replace(store=store, folds=None)
 
 
@@ -138,7 +147,9 @@ def _with_adapters(fitted: Fitted, journal: Journal) -> Fitted | None:
     weights, before = backbone.get_weights(), _tested(fitted, val)
     after = _tested(tuned := _with_stages(fitted, journal), val)
     errors = after.squared_errors(), before.squared_errors()
-    is_kept = journal.workers.on_chief(lambda: is_clearly_better(*errors, after.weights))
+    is_kept = journal.workers.on_chief(
+        lambda: is_clearly_better(*errors, after.weights, ADAPTERS_LEAD)
+    )
     log.info(
         "On %d held-out pictures the model scores %.1f%% with the adapters, and %.1f%% without. "
         "They are %s.",

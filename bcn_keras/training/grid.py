@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bcn_keras.models.heads import Shares, Solvable
+from bcn_keras.models.heads import Shares
 from bcn_keras.options import Flags
 from bcn_keras.training.recipe import Candidate, Lbfgs, Probe, Recipe
 
@@ -64,8 +64,8 @@ def _heads(recipe: Recipe) -> list[Flags]:
     heads: list[Flags] = [{"head": "token" if "token" in features else "average"}, *second_order]
     if "head" not in recipe.auto:
         heads = [head for head in second_order if head["head"] == named] or [{"head": named}]
-    if "blocks" in features:  # Beside the plainest head and the richest.
-        ends = heads[0], *[head for head in heads if head["head"] == "fused"][-1:]
+    elif "blocks" in features:  # Beside the plainest head and the richest.
+        ends = heads[0], [head for head in heads if head["head"] == "fused"][-1]
         heads += [head | {"block_share": BLOCK_SHARE} for head in ends]
     if not recipe.features.second_backbone:
         return heads
@@ -91,14 +91,12 @@ def _candidate(recipe: Recipe, probe: Probe) -> Candidate:
     weights = NAMES_WEIGHTS if "names_weight" in recipe.auto else (probe.names_weight,)
     values = dataclasses.replace(recipe, head_stage=None, adapters=None, full_stage=None).values()
     flags = {name: values[name] for name in SEARCHED if name in values}
-    return Candidate(
-        recipe.head, probe, _shares(recipe, probe), weights if recipe.reads_names else (0.0,), flags
-    )
+    weights = weights if recipe.reads_names else (0.0,)
+    return Candidate(recipe.head, probe, _shares(recipe, probe), weights, flags)
 
 
 def _shares(recipe: Recipe, probe: Probe) -> Shares:
-    of_blocks = recipe.head.block_share if isinstance(recipe.head, Solvable) else 0.0
-    shares = recipe.head.shares()
+    shares, of_blocks = recipe.head.shares(), recipe.head.block_share
     if of_blocks:
         shares = _blend(shares, {"block_vector": 1.0}, of_blocks)
     if not recipe.features.second_backbone:

@@ -1,10 +1,12 @@
 """What `--init_from` and `--add_to` take over from the old run, whatever the recipe."""
 
 import dataclasses
+import os
 from typing import Any
 
 import keras
 
+from bcn_keras.dataset.lists.paths import paths_in
 from bcn_keras.errors import UserError
 from bcn_keras.images.framing import PictureSpec
 from bcn_keras.inference.run import StoredRun
@@ -14,6 +16,7 @@ from bcn_keras.models.backbones.presets import PRESETS
 from bcn_keras.models.backbones.spec import TRANSFORMER, BackboneSpec
 from bcn_keras.models.backbones.weights import Weights
 from bcn_keras.models.heads import HEADS
+from bcn_keras.training.options import PoolOptions
 from bcn_keras.training.recipe import WISHES
 
 # They are part of the old backbone's graph.
@@ -35,7 +38,11 @@ def with_inherited_flags(given: dict[str, Any], origin: StoredRun) -> dict[str, 
     flags = {name: value for name, value in old.items() if name in inherited and value is not None}
     if given.get("add_to"):
         flags |= {name: old[name] for name in WISHES}
-        if given.keys().isdisjoint({"recipe", "start", "loss", "regularizer"}):
+        if origin.record.unlabelled_used and all(
+            map(os.path.exists, paths_in(old["unlabelled"] or ""))
+        ):
+            flags |= {name: old[name] for name in PoolOptions.flags() if old[name]}
+        if given.keys().isdisjoint({"recipe", "start", "loss", "regularizer", "unlabelled"}):
             # What suited a few labels beside the names does not suit twice as many.
             flags |= {"start": "ridge"} if origin.record.named_classes else _winner(origin)
     return flags | given

@@ -12,6 +12,7 @@ import tensorflow as tf
 from bcn_keras.audit.options import CheckOptions
 from bcn_keras.console import caveat, collecting_caveats, log, some
 from bcn_keras.dataset.identity import check_pictures
+from bcn_keras.dataset.pool import NO_PICTURES, fingerprint
 from bcn_keras.dataset.reading import NotDownloadedError
 from bcn_keras.dataset.splits import for_fitting
 from bcn_keras.dataset.table import Dataset, Record, digest_of
@@ -36,13 +37,12 @@ from bcn_keras.training.gathering import BY_NAMES, Gathered, gather
 from bcn_keras.training.inheritance import with_inherited_flags
 from bcn_keras.training.journal import Journal
 from bcn_keras.training.messages import tell_idle_flags, tell_plan, tell_sizes
-from bcn_keras.training.options import TrainOptions
+from bcn_keras.training.options import PoolOptions, TrainOptions
 from bcn_keras.training.race import ROUNDS, Race, entrants
 from bcn_keras.training.rehearsal import is_long, tell_time
 from bcn_keras.workers import Workers, make_strategy
 
 RESUME = "The same command goes on from the last checkpoint, and only the work since is lost."
-NAMES_ALONE = {"unlabelled": "--classes in place of --data and --add_to"}
 LOST_WORKER = (
     tf.errors.AbortedError,
     tf.errors.CancelledError,
@@ -66,7 +66,7 @@ def train(given: Flags) -> bool:
         # Before the pictures are checked, so that bad flags are refused at once.
         request = request.with_data(_trainable(table.usable(), job))
         recipe = request.recipe()
-        tell_idle_flags(request.idle(recipe) | job.dataset.unread() | NAMES_ALONE, given)
+        tell_idle_flags(job.pool.unread() | request.idle(recipe) | job.dataset.unread(), given)
         contests = [name for name in ROUNDS if entrants(request, recipe, name, {})]
         if job.dry_run:
             tell_plan(request, recipe, contests)
@@ -89,7 +89,8 @@ def train(given: Flags) -> bool:
             caveat(f"These classes are known by their names alone: {some(sorted(by_name))}.")
         if absent := sorted(_without_pictures(dataset) - by_name):
             caveat(f"These classes have no training picture, and cannot be learnt: {some(absent)}.")
-        record = new_record(request, table)
+        pool = _pool(request, table)
+        record = new_record(request, table, pool)
         record = dataclasses.replace(record, named_classes=named, renamed=renamed)
         _require_one_job(workers, record)
 
@@ -101,7 +102,7 @@ def train(given: Flags) -> bool:
             log.info("The run in %s is already finished.", workdir)
         else:
             tell_plan(request, request.recipe(), contests)
-            _run(request, table, dataset, Journal(workdir, workers), record)
+            _run(request, table, dataset, pool, Journal(workdir, workers), record)
         log.info("%s", workers.on_chief(lambda: summarize(read_metrics(workdir))))
     return workers.is_chief
 
@@ -137,13 +138,21 @@ def request_of(given: Flags, workers: Workers) -> Request:
     )
 
 
-def new_record(request: Request, table: Dataset) -> RunRecord:
+def new_record(request: Request, table: Dataset, pool: Dataset = NO_PICTURES) -> RunRecord:
     flags = folder.with_absolute_paths(request.flags())
     del flags["workdir"], flags["dry_run"]
     given = sorted(request.given.keys() & flags.keys())
     decisions = digest_of(repr(sorted(table.keys[table.labelled_by == "review"])).encode())
     classes = list(table.class_names), request.counts.tolist()
-    return RunRecord(flags, flags, table.fingerprint(), *classes, decisions, given)
+    record = RunRecord(flags, flags, table.fingerprint(), *classes, decisions, given)
+    return dataclasses.replace(record, pool_fingerprint=fingerprint(pool) if len(pool) else None)
+
+
+def _pool(request: Request, table: Dataset) -> Dataset:
+    if "unlabelled" in request.idle(request.recipe()):
+        return NO_PICTURES
+    flags = request.flags()
+    return PoolOptions.of(flags).read(flags, table)
 
 
 def vectors_to_check(options: CheckOptions, dataset: Dataset) -> np.ndarray:
@@ -157,10 +166,15 @@ def vectors_to_check(options: CheckOptions, dataset: Dataset) -> np.ndarray:
 
 
 def _run(
-    request: Request, table: Dataset, dataset: Dataset, journal: Journal, record: RunRecord
+    request: Request,
+    table: Dataset,
+    dataset: Dataset,
+    pool: Dataset,
+    journal: Journal,
+    record: RunRecord,
 ) -> None:
     began = time.monotonic()
-    fitted = fit_classifier(request, dataset, journal)
+    fitted = fit_classifier(request, dataset, journal, pool=pool)
     flags = record.request | folder.with_absolute_paths(fitted.recipe.values())
     record = dataclasses.replace(record, flags=flags, history=journal.history)
     run, table, scored = conclude(fitted, record, table, journal.folder, request.origin)

@@ -3,6 +3,7 @@
 The flags and figures of all that was tried are in the report.
 """
 
+import dataclasses
 import functools
 import timeit
 from collections import defaultdict
@@ -12,20 +13,23 @@ import tensorflow as tf
 
 from bcn_keras.cache.entries import cache_folder
 from bcn_keras.console import log
+from bcn_keras.dataset.splits import FOLDS
 from bcn_keras.dataset.table import Dataset
+from bcn_keras.features.engine import answering_precision
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.inference.run import StoredRun
 from bcn_keras.models.backbones.spec import BackboneSpec
 from bcn_keras.runtime import has_gpu
 from bcn_keras.training.automatic import Request
 from bcn_keras.training.building import Backbones, build_classifier
-from bcn_keras.training.recipe import Recipe
+from bcn_keras.training.recipe import MAX_ROWS, Recipe
 from bcn_keras.training.search import Trial
 from bcn_keras.training.stages import TauNorm
 from bcn_keras.workers import device_names
 
 SHARE_OF_PEAK = 0.6  # What a transformer reaches of the speed of one large product.
-SHORTER_NUMBERS = 0.6  # The time that it then takes in half precision or int8.
+HALF_PRECISION = 0.6  # Its share of that time. int8 saves none on many CPUs.
+SEARCH_OPERATIONS = 1e5  # For a head and a pair of pictures.
 UNITS = {"days": 24 * 3600, "hours": 3600, "minutes": 60}
 FRAMINGS = {"crop": "cut to its centre", "stretch": "stretched square", "pad": "padded square"}
 
@@ -68,10 +72,12 @@ def tell_race(recipe: Recipe, entrants: Sequence[Recipe], pictures: int) -> None
         for spec in each.backbones
     }
     if work := sum(passes.values()) * pictures:
-        log.info("Choosing should take %s, less what is cached.", _duration(work))
+        log.info("Choosing should take %s at most.", _duration(work))
 
 
-def tell_work(recipe: Recipe, dataset: Dataset, store: FeatureStore, has_raced: bool) -> None:
+def tell_work(
+    recipe: Recipe, dataset: Dataset, pool: Dataset, store: FeatureStore, has_raced: bool
+) -> None:
     """What has won, how much its features will weigh, and how long they and any tuning may take."""
     if has_raced:
         log.info("Chosen: %s.", _seeing(recipe))
@@ -79,12 +85,12 @@ def tell_work(recipe: Recipe, dataset: Dataset, store: FeatureStore, has_raced: 
         log.info(
             "Its features will take up to %.1f GB in %s.", size / 1e9, cache_folder("features")
         )
+    if store.use_cache and store.has_room(dataset, ["mean"]):
+        seconds = _seconds_to_solve(recipe, dataset, pool, store)
+        work = "The features and the head's start" if recipe.stages else "The rest of the job"
+        log.info("%s should take %s.", work, in_words(seconds))
     if not (work := operations(recipe)):
         return
-    log.info(
-        "A pass over all pictures should take %s, less what is cached.",
-        _duration(work * len(dataset)),
-    )
     if stage := recipe.adapters or recipe.full_stage:
         passes = stage.num_epochs * (2.2 if recipe.adapters else 3)
         share = dataset.counts().sum() / store.workers.strategy.num_replicas_in_sync
@@ -96,6 +102,14 @@ def tell_head(best: Trial, tried: int) -> None:
     names = ", helped by the classes' names" * bool(best.mix.names_weight)
     among = f"Of {tried} heads, the one that is chosen" if tried > 1 else "The head"
     log.info("%s works on %s%s.", among, best.candidate.head.WORDS, names)
+
+
+def tell_self_training(pictures: int, taught: Trial, rival: Trial, is_kept: bool) -> None:
+    log.info(
+        "On the folds the head scores %.1f%% with %s unlabelled pictures, and %.1f%% without. %s.",
+        *(100 * taught.held_out.accuracy(), f"{pictures:,}", 100 * rival.held_out.accuracy()),
+        "They are used" if is_kept else "They do not clearly help, and are not used",
+    )
 
 
 def tell_sizes(recipe: Recipe, origin: StoredRun | None, num_classes: int) -> None:
@@ -124,6 +138,21 @@ def in_words(seconds: float) -> str:
     return "under two minutes"
 
 
+def _seconds_to_solve(
+    recipe: Recipe, dataset: Dataset, pool: Dataset, store: FeatureStore
+) -> float:
+    """The passes are timed, and the search is reckoned from the machine's speed."""
+    answering = dataclasses.replace(store, precision=answering_precision(store.precision))
+    train, tests = dataset.split("train"), dataset.take(dataset.splits != "train")
+    seconds = store.seconds_needed(train) + store.seconds_needed(pool)
+    if not recipe.tunes_backbone:
+        seconds += answering.seconds_needed(tests)
+    searches = 1 if len(tests) else 1 + FOLDS * (1 - 1 / FOLDS) ** 2  # The estimate repeats it.
+    rows = min(len(train), MAX_ROWS)
+    work = searches * len(recipe.candidates) * SEARCH_OPERATIONS * rows**2
+    return seconds + work / _operations_per_second()
+
+
 def _seeing(recipe: Recipe) -> str:
     features, pictures = recipe.features, recipe.pictures
     names = " and ".join(filter(None, (features.backbone, features.second_backbone)))
@@ -139,7 +168,7 @@ def _operations(spec: BackboneSpec, recipe: Recipe) -> float:
 
 
 def _cost(precision: str) -> float:
-    return 1 if precision == "float32" else SHORTER_NUMBERS
+    return 1 if precision in ("float32", "int8") else HALF_PRECISION
 
 
 def _duration(work: float) -> str:

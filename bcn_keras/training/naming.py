@@ -7,7 +7,7 @@ import numpy as np
 
 from bcn_keras.console import collecting_caveats, log
 from bcn_keras.dataset.directions import centred_directions, near_duplicate_radius
-from bcn_keras.dataset.table import Dataset
+from bcn_keras.dataset.pool import NO_PICTURES
 from bcn_keras.dataset.vocabulary import read_class_names
 from bcn_keras.errors import UserError
 from bcn_keras.features.names import class_vectors
@@ -47,7 +47,7 @@ def train_from_names(given: Flags) -> bool:
         raise UserError(f"--classes={job.classes} names one class. It needs two or more.")
     # It tells the range of deep pictures, and what a near-duplicate is.
     few = dataclasses.replace(job.pool, max_unlabelled=LOOKED_AT)
-    sample = few.read(job.dataset.values(), Dataset.from_records([]))
+    sample = few.read(job.dataset.values(), NO_PICTURES)
     fixed = {"recipe": "quick", "head": "token", "names_weight": LOGIT_SCALE}
     request = request_of(BY_NAMES | given | fixed, Workers()).with_data(sample)
     request = dataclasses.replace(request, counts=np.zeros(len(classes), int))
@@ -57,7 +57,7 @@ def train_from_names(given: Flags) -> bool:
         log.info("Dry run: %d classes would be known by their names alone.", len(classes))
         return False
 
-    workdir, table = Path(job.workdir).expanduser(), Dataset.from_records([]).relabelled(classes)
+    workdir, table = Path(job.workdir).expanduser(), NO_PICTURES.relabelled(classes)
     record = dataclasses.replace(new_record(request, table), named_classes=classes)
     with folder.claim(workdir, record) as stored:
         if not stored.finished:

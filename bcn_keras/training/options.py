@@ -3,7 +3,7 @@
 from typing import Literal
 
 from bcn_keras.dataset.options import BOXES_HELP, IMAGE_ROOT_HELP, DataOptions, ImagesOptions
-from bcn_keras.dataset.pool import read_pool
+from bcn_keras.dataset.pool import NO_PICTURES, read_pool
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.errors import UserError
 from bcn_keras.images.framing import AUGMENTATION_HELP, Augmentation, PictureSpec
@@ -33,7 +33,7 @@ class PoolOptions(Options):
     def read(self, flags: Flags, table: Dataset) -> Dataset:
         """`flags` say how lists are read, and give the seed."""
         if not self.unlabelled:
-            return Dataset.from_records([])
+            return NO_PICTURES
         images = ImagesOptions.of(flags | {"images": self.unlabelled})
         group_column, seed = flags.get("group_column"), flags.get("seed") or 0
         return read_pool(images, group_column, table, self.max_unlabelled, seed)

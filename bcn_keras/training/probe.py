@@ -15,6 +15,8 @@ import numpy as np
 from bcn_keras.audit.likeness import doubted_labels
 from bcn_keras.batches import in_batches
 from bcn_keras.console import caveat, log
+from bcn_keras.dataset.directions import unit_vectors
+from bcn_keras.dataset.pool import Guesses
 from bcn_keras.dataset.splits import FOLDS, Splits
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.features.names import class_vectors
@@ -29,9 +31,10 @@ from bcn_keras.training import search
 from bcn_keras.training.building import build_classifier
 from bcn_keras.training.design import Design, Reader
 from bcn_keras.training.journal import Journal
-from bcn_keras.training.messages import tell_head
-from bcn_keras.training.recipe import Recipe
-from bcn_keras.training.search import Examples, Mix, Names, Trial, choose
+from bcn_keras.training.messages import tell_head, tell_self_training
+from bcn_keras.training.recipe import Candidate, Recipe, Ridge
+from bcn_keras.training.search import Examples, Mix, Names, Trial, choose, is_clearly_better
+from bcn_keras.training.self_training import Pool, SelfTrained, self_train, usable_part
 from bcn_keras.workers import Workers
 
 UNTESTED_LOGIT_SCALE = 10.0  # For ridge scores, where no picture can be held out to fit one.
@@ -61,6 +64,7 @@ class Fitted(NamedTuple):
         dataset: Any hold-out stands in it as the val split.
         folds: `None` if there were none, or later steps have outdated them.
         findings: What the race and the folds showed, as fields of the run's record.
+        guesses: Those for the unlabelled pictures, if it has learnt from any.
     """
 
     classifier: Classifier
@@ -69,15 +73,22 @@ class Fitted(NamedTuple):
     dataset: Dataset
     folds: Folds | None = None
     findings: Mapping[str, Any] = MappingProxyType({})
+    guesses: Guesses | None = None
 
 
-def solve_head(recipe: Recipe, store: FeatureStore, dataset: Dataset, journal: Journal) -> Fitted:
-    """Cross-validates the recipe's candidates, and solves the best on all training pictures."""
+def solve_head(
+    recipe: Recipe, store: FeatureStore, dataset: Dataset, pool: Dataset, journal: Journal
+) -> Fitted:
+    """Cross-validates the recipe's candidates, and solves the best on all training pictures.
+
+    It also learns from the unlabelled `pool`, if the folds show a gain.
+    """
     train = dataset.split("train")
     recipe = _within_cache(recipe, store, train)
     classes = len(train.class_names)
     examples = load_examples(recipe, store, train, find_folds(recipe, store, train))
     examples = dataclasses.replace(examples, savepoints=journal.savepoints)
+    store = dataclasses.replace(store, also=())
     trials = search.cross_validate(recipe, examples)
     best = _winner(trials, recipe, examples, store.workers) if trials else None
 
@@ -86,9 +97,13 @@ def solve_head(recipe: Recipe, store: FeatureStore, dataset: Dataset, journal: J
         other = dataclasses.replace(recipe, head=head)
         return journal.fits(build_classifier(other, store, classes).as_model())
 
-    if best and recipe.stages and journal.has_begun and not fits(best.candidate.head):
+    if best and recipe.stages and journal.has_begun:
         trials = [each for each in trials if fits(each.candidate.head)] or trials
-        best = _winner(trials, recipe, examples, store.workers)
+        best = (
+            best if fits(best.candidate.head) else _winner(trials, recipe, examples, store.workers)
+        )
+    taught = _with_pool(pool, trials, recipe, examples, store, dataset) if len(pool) else None
+    best = taught.trial if taught else best
 
     candidate = best.candidate if best else recipe.candidates[0]
     # With nothing to test on, the names get the middle one of their weights.
@@ -98,13 +113,9 @@ def solve_head(recipe: Recipe, store: FeatureStore, dataset: Dataset, journal: J
     solved = recipe.solved_by(candidate._replace(probe=probe))
     solved = dataclasses.replace(solved, prior_correction=mix.correction)
     classifier = build_classifier(solved, store, classes)
-    store = dataclasses.replace(store, also=())
-    # Through the winner's pooling, which may read and cache far less than the search did.
-    design = examples.design.over(_reader(store, train, classifier))
-    others = [dataclasses.replace(store, view="mirrored")] * probe.fit_mirrored
-    views = [design.over(_reader(other, train, classifier)) for other in others]
-    fit = search.solve(candidate, dataclasses.replace(examples, design=design), views)
-    design.install(classifier, candidate.shares, Linear(*(mix.logit_scale * x for x in fit)))
+    fit = taught.fit if taught else _final_fit(candidate, examples, store, train, classifier)
+    scaled = Linear(*(mix.logit_scale * x for x in fit))
+    examples.design.install(classifier, candidate.shares, scaled)
     if examples.names and mix.names_weight:
         classifier.add_cosines(mix.names_weight * examples.names.classes)
     if not best:
@@ -118,10 +129,55 @@ def solve_head(recipe: Recipe, store: FeatureStore, dataset: Dataset, journal: J
         "labels_checked": len(best.held_out.labels),
         "doubted_labels": doubted_labels(train, best.held_out),
         "errors_after_doubling": search.errors_after_doubling(first_trial, recipe, examples),
+        "unlabelled_used": len(taught.guesses.pictures) if taught else 0,
     }
     estimate = functools.partial(search.estimate, best, recipe, examples)
-    folds = Folds(examples.folds, best.held_out, estimate if examples.is_whole else None)
-    return Fitted(classifier, solved, store, dataset, folds, findings)
+    is_nested = examples.is_whole and not taught
+    folds = Folds(examples.folds, best.held_out, estimate if is_nested else None)
+    return Fitted(classifier, solved, store, dataset, folds, findings, taught and taught.guesses)
+
+
+def _final_fit(
+    candidate: Candidate,
+    examples: Examples,
+    store: FeatureStore,
+    train: Dataset,
+    classifier: Classifier,
+) -> Linear:
+    """Through the winner's pooling, which may read and cache far less than the search did."""
+    design = examples.design.over(_reader(store, train, classifier))
+    others = [dataclasses.replace(store, view="mirrored")] * candidate.probe.fit_mirrored
+    views = [design.over(_reader(other, train, classifier)) for other in others]
+    return search.solve(candidate, dataclasses.replace(examples, design=design), views)
+
+
+def _with_pool(
+    pool: Dataset,
+    trials: list[Trial],
+    recipe: Recipe,
+    examples: Examples,
+    store: FeatureStore,
+    dataset: Dataset,
+) -> SelfTrained | None:
+    """The best ridge head, self-trained. `None` unless it clearly beats all the `trials`."""
+    ridge = [each for each in trials if isinstance(each.candidate.probe, Ridge)]
+    if not (ridge and examples.is_whole):
+        log.warning("--unlabelled is not used, since no labelled picture could test its gain.")
+        return None
+    start, rival = (_winner(each, recipe, examples, store.workers) for each in (ridge, trials))
+    classifier = build_classifier(recipe.solved_by(start.candidate), store, num_classes=2)
+    store = dataclasses.replace(store, also=start.candidate.head.maps())
+    if not len(pool := usable_part(pool, dataset, examples.folds, store)):
+        log.warning("--unlabelled is not used, since none of its pictures is left.")
+        return None
+    design = examples.design.over(_reader(store, pool, classifier))
+    parts = design.load(np.arange(len(pool)), start.candidate.shares)
+    tokens = _text_tokens(recipe, store, pool) if examples.names else None
+    taught = self_train(start, recipe, examples, Pool(pool, parts, tokens))
+    errors = taught.trial.errors, rival.errors
+    is_kept = store.workers.on_chief(lambda: is_clearly_better(*errors, rival.held_out.weights))
+    tell_self_training(len(pool), taught.trial, rival, is_kept)
+    return taught if is_kept else None
 
 
 def find_folds(recipe: Recipe, store: FeatureStore, train: Dataset) -> np.ndarray:
@@ -139,7 +195,10 @@ def load_examples(
     recipe: Recipe, store: FeatureStore, train: Dataset, folds: np.ndarray
 ) -> Examples:
     """With all that any of the recipe's candidates reads."""
-    widest = recipe.solved_by(max(recipe.candidates, key=lambda each: len(each.shares)))
+    widest = recipe.solved_by(max(recipe.candidates, key=lambda each: len(each.head.shares())))
+    if block_share := max(each.head.block_share for each in recipe.candidates):
+        head = type(widest.head).of(widest.head.values() | {"block_share": block_share})
+        widest = dataclasses.replace(widest, head=head)
     read = _reader(store, train, build_classifier(widest, store, num_classes=2))
     reduced_dim = widest.head.reduced_dim if isinstance(widest.head, LowRank) else 0
     design = Design.fit(read, len(train), reduced_dim, recipe.seed)
@@ -160,8 +219,13 @@ def _names(recipe: Recipe, store: FeatureStore, train: Dataset) -> Names | None:
             raise error.in_the_race() from None
         caveat(f"The class names are not used. {error.problem}")
         return None
-    tokens = store.vectors(train, SECOND_TOKEN if len(recipe.backbones) > 1 else "token")
-    return Names(tokens / np.linalg.norm(tokens, axis=1, keepdims=True), classes)
+    return Names(_text_tokens(recipe, store, train), classes)
+
+
+def _text_tokens(recipe: Recipe, store: FeatureStore, pictures: Dataset) -> np.ndarray:
+    """The unit vectors to compare with the names."""
+    name = SECOND_TOKEN if len(recipe.backbones) > 1 else "token"
+    return unit_vectors(store.vectors(pictures, name))
 
 
 def _winner(trials: list[Trial], recipe: Recipe, examples: Examples, workers: Workers) -> Trial:

@@ -1,16 +1,18 @@
 """The race: which framing, backbone and size do best on a sample of the training pictures.
 
-Each round starts from the winner of the one before, and all are tested on the same folds.
+Each round starts from the winner of the one before. Its sample doubles for as long as any entrant
+may still beat the leader, since all the work on a loser is lost.
 """
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import keras
 import numpy as np
 
+from bcn_keras.console import showing_progress
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.errors import UserError
 from bcn_keras.models.backbones.weights import UnavailableError
@@ -20,11 +22,13 @@ from bcn_keras.training.automatic import LARGER_SIZES, Request
 from bcn_keras.training.building import Backbones
 from bcn_keras.training.probe import find_folds, load_examples
 from bcn_keras.training.recipe import Recipe, Ridge
-from bcn_keras.training.search import Trial, class_sample, simplest_of_the_best
+from bcn_keras.training.search import Trial, class_sample, gain, simplest_of_the_best
 
 NAMING_BACKBONE = "siglip2_base"
 SQUARE_ENOUGH = 0.1  # Where a centre crop cuts off less than this, framings hardly differ.
 RACED_ON, PER_CLASS = 500, 4  # Pictures, and the fewest that a class is thinned to.
+FEWEST, FIRST_SHARE = 150, 1 / 6  # Of the training pictures, in the first sample.
+WORTHWHILE = 0.05  # The share of the leader's Brier score that a rival must have a chance to gain.
 
 
 class Entrant(NamedTuple):
@@ -82,45 +86,48 @@ class Race:
 
     Attributes:
         recipe: The winner so far.
+        samples: Each holds the one before.
         won: The flags that have won.
         results: Each entrant's flags and held-out figures, with each round's winner first.
     """
 
     def __init__(self, request: Request, backbones: Backbones, train: Dataset) -> None:
         self.request, self.backbones, self.recipe = request, backbones, request.recipe()
-        rows = class_sample(train.labels, RACED_ON, PER_CLASS, self.recipe.seed)
-        self.pictures = train.take(rows)
+        sizes = _sample_sizes(len(train))
+        seed = self.recipe.seed
+        self.samples = [train.take(class_sample(train.labels, n, PER_CLASS, seed)) for n in sizes]
         self.won: Flags = {}
         self.results: list[Flags] = []
-        self._folds: np.ndarray | None = None
+        self._folds: dict[int, np.ndarray] = {}
 
     def run(self, fits: Callable[[keras.Model], bool] = bool) -> Recipe:
         """The winner. Its backbone must be one that `fits`, if any does."""
-
-        def is_fitting(entrant: Entrant) -> bool:
-            return fits(self.backbones.open(entrant.recipe).backbone)
-
         for contest in ROUNDS:
-            field = entrants(self.request, self.recipe, contest, self.won)
-            if not (ran := [(each, trial) for each in field if (trial := self._trial(each))]):
-                continue
-            if not is_fitting(ran[place := self._best(ran)][0]):
-                ran = [(each, trial) for each, trial in ran if is_fitting(each)] or ran
-                place = self._best(ran)
-            ran.insert(0, ran.pop(place))
-            for each, trial in ran:
-                self.results.append(trial.summary() | {"round": contest, "flags": each.flags})
-            winner, _ = ran[0]
-            self.recipe, self.won = winner.recipe, self.won | winner.flags
+            field, results = entrants(self.request, self.recipe, contest, self.won), {}
+            for sample in self.samples:
+                ran = [(each, trial) for each in field if (trial := self._trial(each, sample))]
+                for each, trial in ran:
+                    about = {"round": contest, "flags": each.flags, "pictures": len(sample)}
+                    results[repr(each.flags)] = trial.summary() | about
+                if len(field := self._still_in(ran, fits) if ran else field) < 2:
+                    break
+            if results:
+                self.results += [results.pop(repr(field[0].flags)), *results.values()]
+                self.recipe, self.won = field[0].recipe, self.won | field[0].flags
         return self.recipe
 
-    def _best(self, ran: list[tuple[Entrant, Trial]]) -> int:
+    def _still_in(
+        self, ran: list[tuple[Entrant, Trial]], fits: Callable[[keras.Model], bool]
+    ) -> list[Entrant]:
+        """The leader, then the others that may yet win."""
+        ran = [x for x in ran if fits(self.backbones.open(x[0].recipe).backbone)] or ran
         errors = [trial.errors for _, trial in ran]
         costs = [entrant.cost for entrant, _ in ran]
         weights = ran[0][1].held_out.weights
-        return self.backbones.workers.on_chief(lambda: simplest_of_the_best(errors, costs, weights))
+        places = self.backbones.workers.on_chief(lambda: contenders(errors, costs, weights))
+        return [ran[place][0] for place in places]
 
-    def _trial(self, entrant: Entrant) -> Trial | None:
+    def _trial(self, entrant: Entrant, sample: Dataset) -> Trial | None:
         """Its best first-order head. `None` with nothing to hold out."""
         try:
             store = self.backbones.open(entrant.recipe)
@@ -128,11 +135,39 @@ class Race:
             # The first backbone has loaded by the time that a rival does.
             is_rival = "backbone" in entrant.flags and self.backbones.built
             raise error.in_the_race() if is_rival else error from None
-        if self._folds is None:
-            self._folds = find_folds(entrant.recipe, store, self.pictures)
+        if len(sample) not in self._folds:
+            self._folds[len(sample)] = find_folds(entrant.recipe, store, sample)
         recipe = entrant.recipe.reading(())
         ridge = tuple(each for each in recipe.candidates if isinstance(each.probe, Ridge))
         recipe = dataclasses.replace(recipe, candidates=ridge or recipe.candidates)
-        examples = load_examples(recipe, store, self.pictures, self._folds)
-        trials = search.cross_validate(recipe, examples)
+        examples = load_examples(recipe, store, sample, self._folds[len(sample)])
+        with showing_progress(False):
+            trials = search.cross_validate(recipe, examples)
         return min(trials, key=lambda trial: trial.brier_score, default=None)
+
+
+def contenders(
+    errors: Sequence[np.ndarray], costs: Sequence[float], weights: np.ndarray
+) -> list[int]:
+    """The place of the leader, then of each rival that more pictures might put ahead of it.
+
+    The arguments are those of `simplest_of_the_best`.
+    """
+    leader = simplest_of_the_best(errors, costs, weights)
+    wanted = WORTHWHILE * (weights @ errors[leader])
+
+    def may_win(place: int) -> bool:
+        mean, standard_error = gain(errors[place], errors[leader], weights)
+        if costs[place] < costs[leader]:  # A tie would do.
+            return mean + 2 * standard_error > 0
+        return mean + standard_error > wanted
+
+    return [leader, *(place for place in range(len(errors)) if place != leader and may_win(place))]
+
+
+def _sample_sizes(pictures: int) -> list[int]:
+    most = min(pictures, RACED_ON)
+    sizes = [min(max(round(FIRST_SHARE * pictures), FEWEST), most)]
+    while sizes[-1] < most:
+        sizes.append(2 * sizes[-1] if 3 * sizes[-1] <= most else most)
+    return sizes

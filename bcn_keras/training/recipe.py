@@ -105,8 +105,10 @@ class Lbfgs(Probe):
             return "minimise any loss but unweighted cross_entropy and logit_adjusted"
         if objective.regularizer and not (bcn and bcn.bcn_norm == "trace"):
             return "minimise a regulariser that couples the pictures of a batch"
-        if isinstance(recipe.head, LowRank) and counts.sum() > MAX_ROWS:
-            return f"solve a low-rank head for more than {MAX_ROWS:,} pictures"
+        if (
+            isinstance(recipe.head, LowRank) or recipe.head.block_share
+        ) and counts.sum() > MAX_ROWS:
+            return f"solve a low-rank head or --block_share for more than {MAX_ROWS:,} pictures"
         return super().obstacle(recipe, counts)
 
     def unread(self) -> dict[str, str]:
@@ -288,10 +290,12 @@ class Recipe(Options):
                 f"{name} is none of them."
             )
         if self.objective.loss.ON_COSINES:
-            if self.features.second_backbone or isinstance(self.head, LowRank):
+            head = self.head
+            if self.features.second_backbone or head.block_share or isinstance(head, LowRank):
                 raise UserError(
-                    "This --loss sets margins between cosines, and a low-rank --head or a "
-                    "--second_backbone adds other scores. Use --loss=logit_adjusted."
+                    "This --loss sets margins between cosines, and a low-rank --head, a "
+                    "--block_share or a --second_backbone adds other scores. Use "
+                    "--loss=logit_adjusted."
                 )
             if isinstance(self.rebalance, TauNorm):
                 raise UserError(

@@ -148,8 +148,8 @@ def cross_validate(recipe: Recipe, examples: Examples, halved: bool = False) -> 
                 fits = _fit(probes, [design[train]], labels[train], len(classes))
                 by_fold.append([fit(design[test]) for fit in fits])
             for candidate, *parts in zip(group, *by_fold, strict=True):
-                scores = _balanced(np.concatenate(parts), labels, tested)
-                trials.append(_trial(recipe, candidate, scores, cosines, counts))
+                scores = balanced(np.concatenate(parts), labels, tested)
+                trials.append(mixed_trial(recipe, candidate, scores, cosines, counts))
             bar.update(len(group))
     return trials
 
@@ -176,11 +176,19 @@ def simplest_of_the_best(
     return min(tied, key=lambda i: (costs[i], means[i]))
 
 
-def is_clearly_better(errors: np.ndarray, rival: np.ndarray, weights: np.ndarray) -> bool:
-    """Whether the mean of `errors` is below the rival's by more than one standard error."""
+def is_clearly_better(
+    errors: np.ndarray, rival: np.ndarray, weights: np.ndarray, lead: float = 1.0
+) -> bool:
+    """Whether the mean of `errors` is below the rival's by more than `lead` standard errors."""
+    mean, standard_error = gain(errors, rival, weights)
+    return mean > lead * standard_error + 1e-6
+
+
+def gain(errors: np.ndarray, rival: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    """How far the mean of `errors` is below the rival's, and the standard error of that."""
     gains = rival - errors
-    mean = weights @ gains
-    return bool(mean > np.linalg.norm(weights * (gains - mean)) + 1e-6)
+    mean = float(weights @ gains)
+    return mean, float(np.linalg.norm(weights * (gains - mean)))
 
 
 def confirm(candidate: Candidate, recipe: Recipe, examples: Examples) -> Trial:
@@ -190,9 +198,9 @@ def confirm(candidate: Candidate, recipe: Recipe, examples: Examples) -> Trial:
     fit = _fit_streamed(candidate, examples, train, [examples.design])
     fit = examples.design.at_rank(fit, candidate.shares, candidate.rank)
     scores = np.concatenate([fit(b) for b in examples.design.blocks(test, candidate.shares)])
-    held_out = _balanced(scores, examples.labels, test)
+    held_out = balanced(scores, examples.labels, test)
     cosines = examples.cosines(test)
-    return _trial(recipe, candidate, held_out, cosines, examples.counts)
+    return mixed_trial(recipe, candidate, held_out, cosines, examples.counts)
 
 
 def estimate(winner: Trial, recipe: Recipe, examples: Examples) -> HeldOut:
@@ -273,7 +281,7 @@ def class_sample(labels: np.ndarray, limit: int, per_class: int, seed: int) -> n
     return np.sort(np.concatenate(thinned)[:limit])
 
 
-def _trial(
+def mixed_trial(
     recipe: Recipe,
     candidate: Candidate,
     scores: HeldOut,
@@ -344,5 +352,5 @@ def _fit_streamed(
     return _fit([candidate.probe], blocks(), labels, len(examples.counts), savepoint)[0]
 
 
-def _balanced(scores: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> HeldOut:
+def balanced(scores: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> HeldOut:
     return HeldOut(scores, labels[rows], picture_weights(labels[rows], balanced=True), rows)

@@ -28,7 +28,7 @@ def strongest_augmentation(store: FeatureStore, train: Dataset, seed: int) -> Au
     for fitted, tested in fold_pairs(labels, folds):
         [head] = solvers.ridge([views[0, fitted]], labels[fitted], labels.max() + 1, [PENALTY])
         accuracies += (head(views[:, tested]).argmax(axis=2) == labels[tested]) @ weights[tested]
-    plain, mirrored, turned = accuracies
+    plain, mirrored, turned = accuracies.tolist()
     if store.workers.anywhere(mirrored < KEPT_ACCURACY * plain):
         return "none"
     return "crop" if store.workers.anywhere(turned <= KEPT_ACCURACY * plain) else "turn"
