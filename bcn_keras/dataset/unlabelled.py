@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from PIL import Image
 
-from bcn_keras.dataset.lists import megadetector
+from bcn_keras.dataset.formats import megadetector
 from bcn_keras.dataset.lists.columns import find_box_columns, find_columns
 from bcn_keras.dataset.lists.paths import Locator, paths_in, picture_folder
 from bcn_keras.dataset.lists.tabular import find_table, is_heading
