@@ -3,7 +3,7 @@
 from bcn_keras.options import Options, option
 
 IMAGE_ROOT_HELP = "The folder with the pictures that a file lists, if not that file's own folder."
-BOXES_HELP = "Where a table gives boxes, the model sees only what is in them."
+BOXES_HELP = "Where the data gives boxes, the model sees only what is in them."
 
 
 class DataOptions(Options):
@@ -39,6 +39,9 @@ class DataOptions(Options):
         "genus, family and the other ranks.",
     )
     boxes: bool = option(True, BOXES_HELP)
+    keywords: str | None = option(
+        None, "The XMP keywords that are labels, or their branches, with commas between."
+    )
 
     def unread(self) -> dict[str, str]:
         return {} if self.imbalance_ratio > 1 else {"imbalance_seed": "--imbalance_ratio"}
@@ -50,7 +53,7 @@ class ImagesOptions(Options):
     images: str = option(
         "",
         "Pictures, folders, patterns such as '*.jpg', text or CSV files that list pictures, or "
-        "MegaDetector's JSON, with commas between.",
+        "an export such as MegaDetector's JSON, with commas between.",
     )
     path_column: str | None = option(None, "A CSV's column of paths, if it has an unusual name.")
     image_root: str | None = option(None, IMAGE_ROOT_HELP)

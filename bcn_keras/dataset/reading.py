@@ -7,15 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from bcn_keras.console import log, some
-from bcn_keras.dataset.layouts import (
-    coco,
-    folders,
-    label_files,
-    label_studio,
-    manifest,
-    packed,
-    tfds,
-)
+from bcn_keras.dataset import formats
+from bcn_keras.dataset.layouts import folders, label_files, manifest, packed, tfds
 from bcn_keras.dataset.layouts.benchmarks import BENCHMARKS, Benchmark
 from bcn_keras.dataset.layouts.layout import LAYOUT_FLAGS, Location, OnConflict, Reading
 from bcn_keras.dataset.lists.paths import Locator, picture_folder
@@ -27,8 +20,8 @@ from bcn_keras.files import printable
 
 # The first reader that gives a reading wins. Each gives `None` for what is not its layout.
 LAYOUTS: dict[str, tuple[Callable[[Location], Reading | None], ...]] = {
-    "file": (coco.read, label_studio.read, manifest.read),
-    "folder": (*(benchmark.read for benchmark in BENCHMARKS), label_files.read, folders.read),
+    "file": (*formats.READERS, manifest.read),
+    "folder": (*(x.read for x in BENCHMARKS), *formats.READERS, label_files.read, folders.read),
 }
 CLASSES_SHOWN = 8
 
@@ -47,7 +40,8 @@ class NotDownloadedError(UserError):
 def read_dataset(options: DataOptions, on_conflict: OnConflict | None = None) -> Dataset:
     """Lists the pictures of `options.data`, without opening any, and says how it read them."""
     reading = _read_data(options, on_conflict)
-    dataset, layout = Dataset.from_records(reading.records), reading.layout
+    labelled = [record for record in reading.records if record.label]
+    dataset, layout = Dataset.from_records(labelled), reading.layout
     if look_like_splits(dataset.class_names) and not (options.label_column or options.class_depth):
         raise UserError(
             f"--data={options.data}, read as {layout}, has the classes "
@@ -58,17 +52,19 @@ def read_dataset(options: DataOptions, on_conflict: OnConflict | None = None) ->
     if options.imbalance_ratio > 1 and dataset.counts().any():
         dataset = cut_long_tail(dataset, options.imbalance_ratio, options.imbalance_seed)
         layout += ", cut to a long tail"
-    log.info("%s", printable(f"Read {options.data} as {layout}.\n{_summary(dataset)}"))
+    summary = _summary(dataset, unlabelled=len(reading.records) - len(labelled))
+    log.info("%s", printable(f"Read {options.data} as {layout}.\n{summary}"))
     given = [name for name in LAYOUT_FLAGS if getattr(options, name) != getattr(DataOptions, name)]
     if idle := [f"--{name}" for name in given if name not in reading.flags]:
         log.warning("No effect on data in this layout: %s.", ", ".join(idle))
     return dataset
 
 
-def _summary(dataset: Dataset) -> str:
+def _summary(dataset: Dataset, unlabelled: int) -> str:
     counts = dataset.counts() if dataset.counts().any() else np.bincount(dataset.labels)
     classes = [f"{name} ({n:,})" for name, n in zip(dataset.class_names, counts, strict=True)]
-    return f"{dataset.describe()}\nClasses: {some(classes, CLASSES_SHOWN)}."
+    rest = f", and {unlabelled:,} unlabelled" if unlabelled else ""
+    return f"{dataset.describe().removesuffix('.')}{rest}.\nClasses: {some(classes, CLASSES_SHOWN)}."
 
 
 def _read_data(options: DataOptions, on_conflict: OnConflict | None) -> Reading:

@@ -30,9 +30,12 @@ class Entry(NamedTuple):
 def to_records(location: Location, entries: Sequence[Entry]) -> list[Record]:
     """A record for each picture or box, with the path of its file and the name of its split.
 
-    Pictures without a label, or with several, are named and left out. One that is listed under
-    two labels or splits is refused, unless `on_conflict` takes its later rows.
+    Pictures without a label get records without one. Those with several are named and left out.
+    One that is listed under two labels or splits is refused, unless `on_conflict` takes its later
+    rows.
     """
+    labelled = {entry.record.path for entry in entries if entry.labels}
+    unlabelled = [Record(path) for path in {e.record.path for e in entries} - labelled]
     entries = _singly_labelled(location, entries)
     splits = [_split(location, entry) for entry in entries]
     paths = location.locator.locate(location.path, [e.record.path for e in entries], splits)
@@ -64,7 +67,7 @@ def to_records(location: Location, entries: Sequence[Entry]) -> list[Record]:
             location.on_conflict(record, conflict)
     # The boxes of one picture share its light and its background, so they are a group.
     boxes = Counter(path for path, box in seen if box)
-    return [
+    return unlabelled + [
         r._replace(group=r.group or r.path) if boxes[r.path] > 1 else r for _, r in seen.values()
     ]
 

@@ -18,7 +18,7 @@ TABLE_FLAGS = (
     *("path_column", "label_column", "split_column", "group_column"),
     *("parent_columns", "image_root"),
 )
-LAYOUT_FLAGS = (*TABLE_FLAGS, "class_depth", "fold")
+LAYOUT_FLAGS = (*TABLE_FLAGS, "class_depth", "fold", "keywords")
 
 
 class Reading(NamedTuple):
