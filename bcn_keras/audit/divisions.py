@@ -22,7 +22,8 @@ Part = tuple[str, ...]  # A value for each name of `--by`.
 def parts_of(pictures: Sequence[Record], by: Sequence[str], named: Sequence[str]) -> list[Part]:
     """Each picture's. `named` are the files and folders of `--images`."""
     headings = {header_key(name): name for each in pictures for name, _ in each.columns}
-    times = functools.cache(lambda: times_of(pictures, "their period is empty"))
+    needs_clock = "hour" in map(header_key, by)
+    times = functools.cache(lambda: times_of(pictures, "their period is empty", needs_clock))
 
     def reader(name: str) -> Callable[[Record], str]:
         if (key := header_key(name)) in headings:

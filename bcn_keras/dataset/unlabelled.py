@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -9,21 +10,24 @@ from typing import Any, TypeAlias
 import numpy as np
 from PIL import Image
 
-from bcn_keras.dataset.formats import megadetector
+from bcn_keras.console import log
+from bcn_keras.dataset import formats
+from bcn_keras.dataset.formats import detectors
+from bcn_keras.dataset.layouts.layout import Location, Reading
 from bcn_keras.dataset.lists.columns import find_box_columns, find_columns
 from bcn_keras.dataset.lists.paths import Locator, paths_in, picture_folder
 from bcn_keras.dataset.lists.tabular import find_table, is_heading
 from bcn_keras.dataset.lists.text import read_lines
-from bcn_keras.dataset.options import ImagesOptions
+from bcn_keras.dataset.options import DataOptions, ImagesOptions
 from bcn_keras.dataset.pictures import Picture
 from bcn_keras.dataset.table import Record
-from bcn_keras.dataset.walk import find_files, is_picture_name, name_passed_over
+from bcn_keras.dataset.walk import is_picture_name, name_passed_over
 from bcn_keras.errors import UserError
 
 Images: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Iterable[Any]
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".list", ".lst")
-LIST_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".jsonl", ".json")
+LIST_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".jsonl", ".json", ".yaml", ".yml", ".parquet")
 
 
 def each_picture(images: Images, is_deep: bool = False) -> Iterator[Picture]:
@@ -96,29 +100,60 @@ def _matches(pattern: str) -> list[str]:
 
 
 def _pictures_in(path: Path, options: ImagesOptions, group_column: str | None) -> list[Record]:
-    if os.path.isdir(path):
-        files = list(find_files(path))
-        name_passed_over(files, path)
-        return [Record(str(file)) for file in files if is_picture_name(file.name)]
-    if os.path.isfile(path) and path.suffix.lower() in LIST_SUFFIXES:
-        locator = Locator(picture_folder(options.image_root, path.parent))
-        listed = _listed(path, options, group_column, locator)
-        found = locator.locate(path, [each.path for each in listed])
-        return [x._replace(path=file) for x, file in zip(listed, found, strict=True)]
-    return [Record(str(path))]
+    is_list = os.path.isfile(path) and path.suffix.lower() in LIST_SUFFIXES
+    if not (is_list or os.path.isdir(path)):
+        return [Record(str(path))]
+    flags = DataOptions(
+        str(path),
+        path_column=options.path_column,
+        group_column=group_column,
+        image_root=options.image_root if is_list else None,
+        boxes=options.boxes,
+    )
+    locator = Locator(picture_folder(flags.image_root, path.parent if is_list else path))
+    location = Location(path, flags, None, locator, read_any=_no_reading)
+    if not is_list:
+        return _in_folder(location)
+    detected = detectors.read(location.document, path, options.min_confidence)
+    if not detected and (exported := formats.list_pictures(location)):
+        return exported
+    listed = detected or _listed(path, options, group_column, locator)
+    found = locator.locate(path, [each.path for each in listed])
+    return [x._replace(path=file) for x, file in zip(listed, found, strict=True)]
+
+
+def _no_reading(location: Location) -> Reading:
+    raise NotImplementedError
+
+
+def _in_folder(location: Location) -> list[Record]:
+    """Its pictures. Where it is an export, they have the boxes and the columns that that gives."""
+    exported = defaultdict(list)
+    try:
+        for each in formats.list_pictures(location):
+            exported[os.path.abspath(each.path)].append(each)
+    except UserError as error:
+        log.warning("Only the pictures of %s are read: %s", location.path, error)
+    if not exported:
+        name_passed_over(location.files, location.path)
+    paths = [str(file) for file in location.files if is_picture_name(file.name)]
+    if not paths:  # They lie inside the export's own files.
+        return [each for path, own in exported.items() if os.path.isfile(path) for each in own]
+    return [
+        each._replace(path=path)
+        for path in paths
+        for each in exported.get(os.path.abspath(path)) or [Record(path)]
+    ]
 
 
 def _listed(
     path: Path, options: ImagesOptions, group_column: str | None, locator: Locator
 ) -> list[Record]:
-    """The pictures of a file that has one on each line, a column of them, or detections."""
+    """The pictures of a file that has one on each line, or a column of them."""
     if path.suffix.lower() in TEXT_SUFFIXES:
         lines = read_lines(path)
         if all(map(is_picture_name, lines)):
             return list(map(Record, lines))
-    is_json = path.suffix.lower() == ".json"
-    if is_json and (found := megadetector.read(path, options.min_confidence)):
-        return found
     named = {"path": options.path_column, "group": group_column}
     table = find_table(path, named, locator)
     roles = find_columns(table, named, locator).roles

@@ -10,25 +10,17 @@ from xml.dom import minidom
 from xml.parsers.expat import ExpatError
 
 from bcn_keras.console import log, progress, some
+from bcn_keras.dataset.formats.markup import MAX_BYTES
+from bcn_keras.dataset.formats.xmp import OURS, RDF, SUBJECT, TREES, Field
 from bcn_keras.errors import first_line
 from bcn_keras.files import NO_ROOM, atomic, printable
 from bcn_keras.inference.decision import Prediction
 
-RDF = "http://www.w3.org/1999/02/22-rdf-syntax-ns#"
 EMPTY = f"""<?xpacket begin="\ufeff" id="W5M0MpCehiHzreSzNTczkc9d"?>
 <x:xmpmeta xmlns:x="adobe:ns:meta/"><rdf:RDF xmlns:rdf="{RDF}"/></x:xmpmeta>
 <?xpacket end="w"?>"""
-# Each list's namespace and name.
-SUBJECT = "http://purl.org/dc/elements/1.1/", "dc:subject"
-OURS = "urn:bcn-keras:xmp/1.0/", "bcnKeras:keywords"  # So that a later model can take them back.
-# Where a sidecar has one of these, its program reads that first. Each has a mark between levels.
-TREES = {
-    ("http://ns.adobe.com/lightroom/1.0/", "lr:hierarchicalSubject"): ("|", "¦"),
-    ("http://www.digikam.org/ns/1.0/", "digiKam:TagsList"): ("/", "∕"),
-}
 NOT_IN_XML = re.compile("[\x00-\x1f\ufffe\uffff]")
 RAW_SUFFIXES = (".arw", ".cr2", ".cr3", ".nef", ".orf", ".pef", ".raf", ".rw2")
-MAX_BYTES = 2**26
 
 
 def write_keywords(answers: Sequence[tuple[str, Prediction]]) -> None:
@@ -94,7 +86,7 @@ def _read(sidecar: Path) -> minidom.Document:
     return document
 
 
-def _list(document: minidom.Document, field: tuple[str, str]) -> minidom.Element:
+def _list(document: minidom.Document, field: Field) -> minidom.Element:
     """The container of the field's items. It is made if need be."""
     namespace, name = field
     prefix, _, local_name = name.partition(":")

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from bcn_keras.console import log, progress, some
 from bcn_keras.dataset.table import Record
+from bcn_keras.dataset.times import has_clock, read_times
 from bcn_keras.hardware import in_parallel
 from bcn_keras.images.times import time_taken
 from bcn_keras.season.options import SubjectOptions
@@ -24,11 +25,19 @@ def group_of(picture: Record) -> str:
     return picture.group or os.path.dirname(picture.path) or "."
 
 
-def times_of(pictures: Iterable[Record], otherwise: str) -> dict[str, datetime.datetime | None]:
-    """By path. A warning names the photos that have none, and says what is done `otherwise`."""
-    paths = list(dict.fromkeys(each.path for each in pictures))
+def times_of(
+    pictures: Iterable[Record], otherwise: str, needs_clock: bool = True
+) -> dict[str, datetime.datetime | None]:
+    """By path: the `time` in its list, where a wrong clock may have been mended, or else by EXIF.
+
+    A warning names the photos that have none, and says what is done `otherwise`.
+    """
+    cells = {each.path: dict(each.columns).get("time", "") for each in pictures}
+    listed = read_times(cell for cell in cells.values() if has_clock(cell) or not needs_clock)
+    paths = [path for path, cell in cells.items() if cell not in listed]
     found = progress("Reading the times", len(paths), iterable=in_parallel(time_taken, paths))
     times = dict(zip(paths, found, strict=True))
+    times |= {path: listed[x].replace(tzinfo=None) for path, x in cells.items() if x in listed}
     if timeless := [path for path in paths if not times[path]]:
         log.warning(
             "%d photos do not say when they were taken, so %s: %s.",
@@ -51,17 +60,22 @@ def _groups(pictures: list[Record]) -> list[Subject]:
     return list(groups.values())
 
 
+def _camera_of(picture: Record) -> tuple[str, str]:
+    """An export may keep the pictures of all its sites in one folder."""
+    return os.path.dirname(picture.path), dict(picture.columns).get("site", "")
+
+
 def _bursts(pictures: list[Record], seconds: float) -> list[Subject]:
     """Each in the order of its times, and named after its first photo."""
     times = times_of(pictures, "each stands alone")
-    timed = [(os.path.dirname(x.path), time, x) for x in pictures if (time := times[x.path])]
+    timed = [(_camera_of(x), time, x) for x in pictures if (time := times[x.path])]
     firsts = {each.path: each.path for each in pictures}
     bursts: dict[str, Subject] = {path: [] for path in firsts}
     before = None
-    for folder, time, each in sorted(timed):
-        if before and before[0] == folder and (time - before[1]).total_seconds() <= seconds:
+    for camera, time, each in sorted(timed):
+        if before and before[0] == camera and (time - before[1]).total_seconds() <= seconds:
             firsts[each.path] = firsts[before[2].path]
-        before = folder, time, each
+        before = camera, time, each
     for each in sorted(pictures, key=lambda x: (times[x.path] or datetime.datetime.min, x.path)):
         bursts[firsts[each.path]].append(each._replace(group=firsts[each.path]))
     return list(filter(None, bursts.values()))

@@ -1,13 +1,13 @@
-"""COCO's JSON, as camera-trap collections and iNaturalist's competitions use it."""
+"""COCO's JSON, with the sites, sequences and times that COCO Camera Traps adds."""
 
-from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
+from bcn_keras.dataset.formats.export import Annotation, Export
+from bcn_keras.dataset.formats.sheets import Row
 from bcn_keras.dataset.layouts import ranks
-from bcn_keras.dataset.layouts.entries import Entry, to_records
-from bcn_keras.dataset.layouts.layout import Location, Reading
-from bcn_keras.dataset.lists.text import NoLabelsError, parsing_as
-from bcn_keras.dataset.table import Record
+from bcn_keras.dataset.layouts.layout import Location
+from bcn_keras.dataset.lists.text import parsing_as
 
 MEND = (
     "It needs images with an id and a file_name, categories with an id and a name, and "
@@ -15,34 +15,46 @@ MEND = (
 )
 
 
-def read(location: Location) -> Reading | None:
-    """The pictures of one sequence are a group."""
-    document = location.document
+def find(location: Location) -> list[Export]:
+    document = location.document if location.path.is_file() else None
     if not (isinstance(document, dict) and "images" in document):
-        return None
-    if not document.get("annotations"):
-        raise NoLabelsError(f"{location.path} looks like COCO, but has no annotations.")
+        return []
     with parsing_as("COCO", location.path, MEND):
-        entries = _entries(document)
-    return Reading("COCO annotations", to_records(location, entries), ("image_root",))
+        return [Export("COCO annotations", location.path, list(_annotations(document)))]
 
 
-def _entries(document: dict[str, Any]) -> list[Entry]:
+def _annotations(document: dict[str, Any]) -> Iterator[Annotation]:
     # Collections mix 7 and "7" as ids.
-    names = {str(row["id"]): row["name"] for row in document["categories"]}
-    lineages = {str(row["name"]): ranks.of_category(row) for row in document["categories"]}
-    labels = defaultdict(set)
-    for row in document["annotations"]:
-        name = names[str(row["category_id"])]
-        labels[str(row["image_id"])].add("" if name is None else str(name))
-    entries = []
-    for image in document["images"]:
-        own = sorted(labels[str(image["id"])])
-        record = Record(
-            image["file_name"].strip(),
-            split=str(image.get("split") or ""),
-            group="" if image.get("seq_id") is None else str(image["seq_id"]),
-            lineage=lineages.get(min(own, default=""), ()),
-        )
-        entries.append(Entry(f"image {image['id']}", own, record))
-    return entries
+    images = {str(image["id"]): _picture(Row.of(image)) for image in document["images"]}
+    categories = {
+        str(each["id"]): (Row.of(each), ranks.of_category(each))
+        for each in document.get("categories") or ()
+    }
+    annotated = set()
+    for number, each in enumerate(document.get("annotations") or (), start=1):
+        place = f"annotation {each.get('id', number)}"
+        image, category = str(each.get("image_id")), str(each.get("category_id"))
+        if image not in images or category not in categories:
+            lacking = f"category {category}" if image in images else f"image {image}"
+            yield Annotation(place, "", problem=f"there is no {lacking}")
+            continue
+        annotated.add(image)
+        picture, (row, lineage) = images[image], categories[category]
+        size = [float(picture.get(name) or 0) for name in ("width", "height")]
+        yield picture._replace(
+            place=place, label=row.get("name"), rows=(*picture.rows, row), lineage=lineage
+        ).with_box(each.get("bbox") or each.get("bbox_relative") or (), "corner and size", size)
+    yield from (picture for key, picture in images.items() if key not in annotated)
+
+
+def _picture(image: Row) -> Annotation:
+    """Outside camera traps, `date_captured` is often when the set was exported."""
+    is_of_a_trap = image.header.has("location|seq_id")
+    return Annotation(
+        f"image {image.get('id')}",
+        image.get("file_name"),
+        rows=(image,),
+        time=image.get("datetime") or image.get("date_captured") * is_of_a_trap,
+        site=image.get("location"),
+        event=image.get("seq_id"),
+    )

@@ -1,46 +1,118 @@
-"""Label Studio's full JSON export. Its CSV and JSON-MIN exports are tables like any other."""
+"""Label Studio's export: the full JSON, and a taxonomy in its CSV or JSON-MIN.
 
-from typing import Any
+Otherwise those two are tables like any other.
+"""
 
-from bcn_keras.dataset.layouts.entries import Entry, to_records
-from bcn_keras.dataset.layouts.layout import TABLE_FLAGS, Location, Reading
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from bcn_keras.console import log, some
+from bcn_keras.dataset.formats.export import Annotation, Branch, Export, names_of
+from bcn_keras.dataset.formats.sheets import Row, read_sheet, tables_at
+from bcn_keras.dataset.layouts.layout import Location
 from bcn_keras.dataset.lists.text import parsing_as
-from bcn_keras.dataset.table import Record
 from bcn_keras.dataset.walk import is_picture_name
 
 LAYOUT = "an export of Label Studio"
+BRIEF = "annotation_id|annotator|lead_time"
+BOX = ("x", "y", "width", "height")  # In per cent.
+
+Task = dict[str, Any]
 
 
-def read(location: Location) -> Reading | None:
-    tasks = location.document
-    first = tasks[0] if isinstance(tasks, list) and tasks else None
-    if not (isinstance(first, dict) and isinstance(first.get("data"), dict)):
-        return None
+class Answer(NamedTuple):
+    """What somebody chose in one of the form's fields, for a task or for a box in it."""
+
+    task: int
+    branch: Branch
+    box: list[float]
+
+
+def find(location: Location) -> list[Export]:
+    if not location.path.is_file():
+        return []
     mend = "Export it again, and name its picture with --path_column."
     with parsing_as(LAYOUT, location.path, mend, fault="a task is incomplete"):
-        entries = [_entry(task, number, location) for number, task in enumerate(tasks, start=1)]
-    return Reading(LAYOUT, to_records(location, entries), TABLE_FLAGS)
+        tasks = _tasks(location)
+        return [_export(location, tasks)] if tasks else []
 
 
-def _entry(task: dict[str, Any], number: int, location: Location) -> Entry:
-    data, options = task["data"], location.options
-    pictures = (key for key, value in data.items() if is_picture_name(str(value).split("?X-")[0]))
-    key = options.path_column or ("image" if "image" in data else next(pictures, "image"))
-    labels = {
-        str(label)
-        for annotation in task.get("annotations") or task.get("completions") or []
-        if not annotation.get("was_cancelled")
-        for result in annotation["result"]
-        if options.label_column in (None, result.get("from_name"))
-        for label in _choices(result.get("value", {}))
-    }
-    record = Record(
-        data[key].strip(),
-        split=str(data.get(options.split_column or "split") or ""),
-        group=str(data.get(options.group_column or "group") or ""),
+def _tasks(location: Location) -> list[Task]:
+    rows = location.document if isinstance(location.document, list) else []
+    if rows and isinstance(rows[0], dict) and isinstance(rows[0].get("data"), dict):
+        return rows
+    if tables_at(location) and (sheet := read_sheet(location.path, BRIEF)):
+        rows = [dict(zip(sheet.header.names, row.cells, strict=False)) for row in sheet.rows]
+    tasks = [_in_full(row) for row in rows if isinstance(row, dict)]
+    return tasks if any(task["annotations"][0]["result"] for task in tasks) else []
+
+
+def _in_full(row: dict[str, Any]) -> Task:
+    """The brief forms have a field's values under its name, and the CSV has them as JSON."""
+    results = []
+    for name, cell in row.items():
+        if isinstance(cell, str) and cell.startswith('[{"taxonomy"'):
+            cell = json.loads(cell)
+        values = (x for x in cell if isinstance(x, dict)) if isinstance(cell, list) else ()
+        results += [{"from_name": name, "value": x} for x in values if "taxonomy" in x]
+    return {"id": row.get("id"), "data": row, "annotations": [{"result": results}]}
+
+
+def _export(location: Location, tasks: list[Task]) -> Export:
+    fields = defaultdict(list)
+    for number, task in enumerate(tasks):
+        for field, answer in _answers(number, task):
+            fields[field].append(answer)
+    named = location.options.label_column
+    likely = [named] if named and named in fields else _likely(fields)
+    chosen = fields[likely[0]] if len(likely) == 1 else []
+    if chosen and (others := [name for name in fields if name not in likely]):
+        log.info("The field %s gives the labels, and not %s.", likely[0], some(others))
+    pictures = [_picture(task, number) for number, task in enumerate(tasks, start=1)]
+    names = names_of([each.branch for each in chosen])
+    annotations = [
+        picture._replace(
+            label=names[branch],
+            rows=(Row.of({likely[0]: names[branch]}), *picture.rows),
+            lineage=branch[:-1],
+        ).with_box(box, "corner and size")
+        for task, branch, box in chosen
+        for picture in [pictures[task]]
+    ]
+    answered = {each.task for each in chosen}
+    annotations += [each for task, each in enumerate(pictures) if task not in answered]
+    choices = "".join(
+        f"\n  --label_column={name} gives {some(sorted({x.branch[-1] for x in fields[name]}))}"
+        for name in likely
     )
-    return Entry(f"task {task.get('id', number)}", sorted(labels), record)
+    question = f"has several fields that could hold the labels. Choose one:{choices}"
+    return Export(LAYOUT, location.path, annotations, question * (len(likely) > 1))
 
 
-def _choices(value: dict[str, Any]) -> list[str]:
-    return [*value.get("choices", []), *(branch[-1] for branch in value.get("taxonomy", []))]
+def _likely(fields: dict[str, list[Answer]]) -> list[str]:
+    """A flag such as blurry has one value, or is set for few of the tasks."""
+    varied = {k: own for k, own in fields.items() if len({x.branch for x in own}) > 1} or fields
+    counts = {name: len({each.task for each in own}) for name, own in varied.items()}
+    return [name for name, count in counts.items() if 2 * count > max(counts.values())]
+
+
+def _picture(task: Task, number: int) -> Annotation:
+    data = Row.of(task["data"])
+    pictures = (cell for cell in data.cells if is_picture_name(cell.split("?X-")[0]))
+    return Annotation(
+        f"task {task.get('id') or number}", data.get("image") or next(pictures, ""), rows=(data,)
+    )
+
+
+def _answers(number: int, task: Task) -> Iterator[tuple[str, Answer]]:
+    """With their fields' names. A model's are under `predictions`, and are not read."""
+    for annotation in task.get("annotations") or task.get("completions") or []:
+        for result in [] if annotation.get("was_cancelled") else annotation["result"]:
+            value = result.get("value", {})
+            flat = [*value.get("choices", []), *value.get("rectanglelabels", [])]
+            box = [value[name] / 100 for name in BOX] if {*BOX} <= value.keys() else []
+            for branch in (*([name] for name in flat), *value.get("taxonomy", [])):
+                names = (*map(str, branch[:-1]), str(branch[-1]))
+                yield result.get("from_name", ""), Answer(number, names, box)

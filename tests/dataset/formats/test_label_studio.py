@@ -1,0 +1,61 @@
+import csv
+import json
+
+import pytest
+
+from bcn_keras.errors import UserError
+from tests.dataset.exports import boxes, labels, records
+from tests.dataset.reading import put, read, write
+
+BRANCHES = [["Bird", "Other"], ["Mammal", "Other"], ["Bird", "Heron"]]
+RIGHT = {"0.jpg": "Bird/Other", "1.jpg": "Mammal/Other", "2.jpg": "Heron"}
+
+
+def export(folder, *results):
+    """Each task's results, as a value for each field."""
+    tasks = [
+        {
+            "data": {"image": f"{i}.jpg"},
+            "annotations": [{"result": [{"from_name": k, "value": x} for k, x in own.items()]}],
+            "predictions": [{"result": [{"from_name": "kind", "value": {"choices": ["guess"]}}]}],
+        }
+        for i, own in enumerate(results)
+    ]
+    write(folder, [task["data"]["image"] for task in tasks])
+    return put(folder / "tasks.json", tasks)
+
+
+def test_a_taxonomy_gives_parents_and_a_flag_gives_nothing(tmp_path):
+    results = [{"kind": {"taxonomy": [branch]}} for branch in BRANCHES]
+    results[1]["quality"] = {"choices": ["blurry"]}
+    assert labels(export(tmp_path, *results, {})) == RIGHT
+    assert [each.lineage for each in records(tmp_path)] == [("Bird",), ("Mammal",), ("Bird",)]
+
+
+def test_a_taxonomy_in_the_brief_forms(tmp_path):
+    write(tmp_path, RIGHT)
+    rows = [
+        {"image": name, "annotation_id": 1, "kind": [{"taxonomy": [branch]}]}
+        for name, branch in zip(RIGHT, BRANCHES, strict=True)
+    ]
+    with (tmp_path / "min.csv").open("w") as file:
+        csv.writer(file).writerows(
+            [rows[0], *([x["image"], 1, json.dumps(x["kind"])] for x in rows)]
+        )
+    assert labels(put(tmp_path / "min.json", rows)) == labels(tmp_path / "min.csv") == RIGHT
+
+
+def test_two_full_fields_are_a_question(tmp_path):
+    pairs = [("fox", "day"), ("hare", "night")]
+    file = export(
+        tmp_path, *({"kind": {"choices": [k]}, "light": {"choices": [x]}} for k, x in pairs)
+    )
+    with pytest.raises(UserError, match="kind gives fox, hare\n  --label_column=light gives day"):
+        read(file)
+    assert labels(file, label_column="light") == {"0.jpg": "day", "1.jpg": "night"}
+
+
+def test_rectangles_are_boxes(tmp_path):
+    box = {"x": 10, "y": 20, "width": 30, "height": 40}
+    file = export(tmp_path, *({"kind": box | {"rectanglelabels": [x]}} for x in ("fox", "hare")))
+    assert boxes(file)[1] == ("1.jpg", "hare", (0.1, 0.2, 0.3, 0.4), "train")
