@@ -13,7 +13,7 @@ from PIL import Image
 from bcn_keras.console import log
 from bcn_keras.dataset import formats
 from bcn_keras.dataset.formats import detectors
-from bcn_keras.dataset.layouts.layout import Location, Reading
+from bcn_keras.dataset.layouts.layout import Location
 from bcn_keras.dataset.lists.columns import find_box_columns, find_columns
 from bcn_keras.dataset.lists.paths import Locator, paths_in, picture_folder
 from bcn_keras.dataset.lists.tabular import find_table, is_heading
@@ -23,6 +23,7 @@ from bcn_keras.dataset.pictures import Picture
 from bcn_keras.dataset.table import Record
 from bcn_keras.dataset.walk import is_picture_name, name_passed_over
 from bcn_keras.errors import UserError
+from bcn_keras.images.boxes import Box
 
 Images: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Iterable[Any]
 
@@ -111,7 +112,7 @@ def _pictures_in(path: Path, options: ImagesOptions, group_column: str | None) -
         boxes=options.boxes,
     )
     locator = Locator(picture_folder(flags.image_root, path.parent if is_list else path))
-    location = Location(path, flags, None, locator, read_any=_no_reading)
+    location = Location(path, flags, None, locator)
     if not is_list:
         return _in_folder(location)
     detected = detectors.read(location.document, path, options.min_confidence)
@@ -122,28 +123,24 @@ def _pictures_in(path: Path, options: ImagesOptions, group_column: str | None) -
     return [x._replace(path=file) for x, file in zip(listed, found, strict=True)]
 
 
-def _no_reading(location: Location) -> Reading:
-    raise NotImplementedError
-
-
 def _in_folder(location: Location) -> list[Record]:
     """Its pictures. Where it is an export, they have the boxes and the columns that that gives."""
-    exported = defaultdict(list)
+    exported = defaultdict[str, dict[Box, Record]](dict)
     try:
         for each in formats.list_pictures(location):
-            exported[os.path.abspath(each.path)].append(each)
+            exported[os.path.abspath(each.path)][each.box] = each
     except UserError as error:
         log.warning("Only the pictures of %s are read: %s", location.path, error)
     if not exported:
         name_passed_over(location.files, location.path)
-    paths = [str(file) for file in location.files if is_picture_name(file.name)]
-    if not paths:  # They lie inside the export's own files.
-        return [each for path, own in exported.items() if os.path.isfile(path) for each in own]
-    return [
+    pictures = [
         each._replace(path=path)
-        for path in paths
-        for each in exported.get(os.path.abspath(path)) or [Record(path)]
+        for path in map(str, location.files)
+        if is_picture_name(path)
+        for each in exported.pop(os.path.abspath(path), {(): Record(path)}).values()
     ]
+    # Those that were unpacked from its files lie elsewhere.
+    return pictures + [x for own in exported.values() for x in own.values() if x.archive]
 
 
 def _listed(
@@ -156,16 +153,21 @@ def _listed(
             return list(map(Record, lines))
     named = {"path": options.path_column, "group": group_column}
     table = find_table(path, named, locator)
-    roles = find_columns(table, named, locator).roles
-    boxes = find_box_columns(table, options.boxes)
-    groups = table.column(roles.get("group"))
-    further = [(i, name) for i, name in enumerate(table.header) if name and i != roles["path"]]
+    columns, boxes = find_columns(table, named, locator), find_box_columns(table, options.boxes)
+    groups = table.column(columns.group[0] if columns.group else None)
+    further = [(i, name) for i, name in enumerate(table.header) if name and i not in columns.path]
 
-    def columns(cells: list[str]) -> tuple[tuple[str, str], ...]:
-        return tuple((name, "".join(cells[i : i + 1])) for i, name in further)
+    def picture(path: str, group: str, cells: list[str]) -> Record:
+        own = tuple((name, "".join(cells[i : i + 1])) for i, name in further)
+        try:
+            return Record(path, group=group, box=boxes.parse(cells), columns=own)
+        except ValueError as error:
+            return Record(path, group=group, columns=own, problem=str(error))
 
     return [
-        Record(cell, box=boxes.box(row), group=group, columns=columns(row[1]))
-        for cell, group, row in zip(table.column(roles["path"]), groups, table.rows, strict=True)
+        picture(cell, group, cells)
+        for cell, group, (_, cells) in zip(
+            table.paths(columns.path), groups, table.rows, strict=True
+        )
         if cell and not is_heading(cell, "path")
     ]

@@ -34,15 +34,20 @@ def test_coco_camera_traps(folder):
 def test_coco_pictures_with_several_labels_or_none_are_named(folder, caplog):
     assert found(put(folder / "traps.json", coco((1, 0), (2, 0), (2, 1)))) == PETS[:1]
     assert "several labels: 2.jpg (cat and dog)" in caplog.text
-    assert "no label: 3.jpg" in caplog.text
+    assert "given them a label: 3.jpg" in caplog.text
+
+
+def test_a_coco_annotation_of_no_category_is_named_and_skipped(folder, caplog):
+    assert found(put(folder / "traps.json", coco((1, 0), (2, 1), (3, 7)))) == PETS[:2]
+    assert "annotation 3: there is no category 7" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("document", "message"),
     [
-        (coco(), "has no annotations"),
-        (coco((1, 7)), "it lacks '7'"),
-        (coco((1, 0)) | {"categories": [{"id": 0, "name": None}]}, "the label is empty"),
+        (coco(), "gives no picture a label"),
+        (coco((1, 0)) | {"categories": [{"name": "cat"}]}, "it lacks 'id'"),
+        (coco((1, 0)) | {"categories": [{"id": 0, "name": None}]}, "gives no picture a label"),
         ('{"images": [\n1,]}', "line 2 is not valid JSON"),
         ({"cat": 1}, "neither COCO"),
     ],

@@ -40,11 +40,9 @@ def read(location: Location) -> Reading | None:
 
 def list_pictures(location: Location) -> list[Record]:
     """For `--images`: all the pictures of an export, and none if it is no export."""
-    return [each for export in _exports(location) for each in to_listing(location, export)]
+    exports = _exports(location) or coco.find_in_folder(location)
+    return [each for export in exports for each in to_listing(location, export)]
 
 
 def _exports(location: Location) -> list[Export]:
     return next(filter(None, (each.find(location) for each in FORMATS)), [])
-
-
-READERS = (read,)

@@ -1,6 +1,7 @@
 """Camtrap DP (camtrap-dp.tdwg.org): tables of deployments, media and observations."""
 
 import bisect
+import dataclasses
 import datetime
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from bcn_keras.dataset.formats.sheets import (
     sheet_beside,
     sheets_among,
     tables_at,
+    way_to,
 )
 from bcn_keras.dataset.layouts import ranks
 from bcn_keras.dataset.layouts.layout import Location
@@ -21,6 +23,7 @@ from bcn_keras.dataset.lineages import Lineage
 from bcn_keras.dataset.lists.paths import is_url
 from bcn_keras.dataset.lists.text import parsing_as, read_json
 from bcn_keras.dataset.times import read_times
+from bcn_keras.errors import UserError
 
 LAYOUT = "a Camtrap DP package"
 DESCRIPTOR = "datapackage.json"
@@ -37,26 +40,27 @@ def find(location: Location) -> list[Export]:
     tables = sheets_among(files, MEDIA)
     if not tables and path.is_file():
         is_part = path.name.lower() in (DESCRIPTOR, "deployments.csv")
-        if is_part or sheets_among(files, OBSERVATIONS):
-            tables = list(filter(None, [sheet_beside(path, "media", MEDIA)]))
+        if is_part or any(way_to(file, OBSERVATIONS) is not None for file in files):
+            tables = sheets_among(tables_at(dataclasses.replace(location, path=path.parent)), MEDIA)
     return [export for media in tables if (export := _package(location, media))]
 
 
 def _package(location: Location, media: Sheet) -> Export | None:
     given = sheets_among(tables_at(location), OBSERVATIONS) if location.path.is_file() else []
-    observations = given[0] if given else sheet_beside(media.file, "observations", OBSERVATIONS)
+    beside = (sheet_beside(media.file, start, OBSERVATIONS) for start in ("observations", ""))
+    observations = given[0] if given else next(filter(None, beside), None)
     if not (observations or media.header.has("filePublic|fileMediatype")):
         return None
-    deployments = sheet_beside(media.file, "deployments", DEPLOYMENTS)
+    deployments = sheet_beside(media.file, "deployment", DEPLOYMENTS)
     annotations = _annotations(
         _pictures(location, media, deployments.by("deploymentID") if deployments else {}),
         observations.rows if observations else [],
-        _lineages(media.file.with_name(DESCRIPTOR)),
+        _lineages(media.file),
     )
-    question = (
-        "" if observations else "is part of Camtrap DP, and has no observations.csv beside it."
-    )
-    return Export(LAYOUT, (observations or media).file, list(annotations), question)
+    if observations:
+        return Export(LAYOUT, observations.file, list(annotations))
+    doubt = UserError(f"{media.file} is part of {LAYOUT}. Put its observations.csv beside it.")
+    return Export(LAYOUT, media.file, list(annotations), doubt)
 
 
 def _pictures(
@@ -154,8 +158,10 @@ def _is_by_a_person(observation: Row) -> bool:
     return observation.get("classificationMethod").lower() != "machine"
 
 
-def _lineages(descriptor: Path) -> dict[str, Lineage]:
-    if not descriptor.is_file():
+def _lineages(table: Path) -> dict[str, Lineage]:
+    """From the descriptor, which lies beside the tables or above their folder."""
+    places = (folder / DESCRIPTOR for folder in table.parents[:2])
+    if not (descriptor := next(filter(Path.is_file, places), None)):
         return {}
     lineages = {}
     with parsing_as(LAYOUT, descriptor, "Export it again.", fault="its taxa are incomplete"):

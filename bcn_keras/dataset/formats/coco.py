@@ -1,13 +1,18 @@
 """COCO's JSON, with the sites, sequences and times that COCO Camera Traps adds."""
 
+import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from bcn_keras.dataset.formats.class_folders import unless_class_folders
 from bcn_keras.dataset.formats.export import Annotation, Export
 from bcn_keras.dataset.formats.sheets import Row
 from bcn_keras.dataset.layouts import ranks
+from bcn_keras.dataset.layouts.label_files import MAX_IN_A_FOLDER
 from bcn_keras.dataset.layouts.layout import Location
 from bcn_keras.dataset.lists.text import parsing_as
+from bcn_keras.errors import UserError
 
 MEND = (
     "It needs images with an id and a file_name, categories with an id and a name, and "
@@ -21,6 +26,19 @@ def find(location: Location) -> list[Export]:
         return []
     with parsing_as("COCO", location.path, MEND):
         return [Export("COCO annotations", location.path, list(_annotations(document)))]
+
+
+def find_in_folder(location: Location) -> list[Export]:
+    """For `--images`. As `--data`, a folder's files are each offered to `find`."""
+    files = (
+        [x for x in location.files if x.suffix.lower() == ".json"] if location.path.is_dir() else []
+    )
+    exports = []
+    for file in files if len(files) <= MAX_IN_A_FOLDER else ():
+        with contextlib.suppress(UserError):  # Such as a detector's output, or notes.
+            exports += find(dataclasses.replace(location, path=file))
+    annotated = (x for x in exports if any(each.label or each.site for each in x.annotations))
+    return [each for x in annotated for each in unless_class_folders(location, x, "name")]
 
 
 def _annotations(document: dict[str, Any]) -> Iterator[Annotation]:

@@ -11,13 +11,23 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from bcn_keras.console import log
+from bcn_keras.dataset.formats.class_folders import unless_class_folders
 from bcn_keras.dataset.formats.downloads import Name, downloaded, name_of, pictures_at
-from bcn_keras.dataset.formats.export import Annotation, Export, unless_class_folders
+from bcn_keras.dataset.formats.export import Annotation, Export
 from bcn_keras.dataset.formats.markup import read_xml
-from bcn_keras.dataset.formats.sheets import Header, Row, Sheet, read_sheet, sheet_of, tables_at
+from bcn_keras.dataset.formats.sheets import (
+    Header,
+    Row,
+    Sheet,
+    read_sheet,
+    sheet_of,
+    tables_at,
+    way_to,
+)
 from bcn_keras.dataset.layouts import ranks
 from bcn_keras.dataset.layouts.layout import Location
 from bcn_keras.dataset.lists.paths import is_url
+from bcn_keras.dataset.lists.tabular import is_heading
 from bcn_keras.dataset.lists.text import NoLabelsError, parsing_as, read_text
 from bcn_keras.dataset.walk import is_picture_name
 
@@ -32,9 +42,11 @@ GUESSED = re.compile("machine|predict|automat", re.IGNORECASE)
 
 
 def find(location: Location) -> list[Export]:
+    if location.options.path_column:
+        return []
     exports = []
     for table in filter(None, map(_occurrences, _candidates(location))):
-        if not _names_its_files(table) and (export := _export(location, table)):
+        if export := _export(location, table):
             exports += unless_class_folders(location, export, _label_column(table))
     return exports
 
@@ -48,8 +60,11 @@ def _candidates(location: Location) -> list[Path]:
 
 
 def _occurrences(file: Path) -> Sheet | None:
+    """One to which somebody has added their own paths or labels is a table like any other."""
     table = _sheet(file, OCCURRENCES, "Occurrence")
-    return table if table and table.header.has("species|scientificName") else None
+    if not (table and table.header.has("species|scientificName")) or "label" in table.header:
+        return None
+    return None if any(is_heading(name, "path") for name in table.header.names) else table
 
 
 def _label_column(table: Sheet) -> str:
@@ -57,17 +72,11 @@ def _label_column(table: Sheet) -> str:
     return "species" if "species" in table.header else "scientificName"
 
 
-def _names_its_files(table: Sheet) -> bool:
-    """One to which somebody has added their own files or labels is a table like any other."""
-    cells = (cell for row in table.rows[:20] for cell in row.cells)
-    has_files = any(is_picture_name(cell) and not is_url(cell) for cell in cells)
-    return "label" in table.header or (has_files and "associatedMedia" not in table.header)
-
-
 def _export(location: Location, table: Sheet) -> Export | None:
-    occurrences = {row.get(*KEYS) or row.place: row for row in table.rows}
+    occurrences = {key: row for row in table.rows if (key := row.get(*KEYS))}
     files = _files(location, occurrences, _addresses(table, occurrences))
-    if not files and (location.path.is_dir() or location.options.path_column):
+    first_cells = (cell for row in table.rows[:1] for cell in row.cells if not is_url(cell))
+    if not files and (location.path.is_dir() or any(map(is_picture_name, first_cells))):
         return None
     if not files:
         raise NoLabelsError(
@@ -90,7 +99,8 @@ def _export(location: Location, table: Sheet) -> Export | None:
             site=row.get("locationID", "locality"),
             event=key,
         )
-        for key, row in occurrences.items()
+        for row in table.rows
+        for key in [row.get(*KEYS)]
         for path in files.get(key, ())
     ]
     return Export(LAYOUT, table.file, annotations)
@@ -135,21 +145,18 @@ def _files(
 
 def _ids_in(path: str) -> set[Name]:
     """As in 4011.jpg, 4011_2.jpg, 4011/a.jpg and Sitta_europaea_4011223344.jpg."""
-    _, stem = name_of(path)
-    folder = os.path.basename(os.path.dirname(path))
+    *_, folder, name = path.split(os.sep)
+    _, stem = name_of(name)
     ids = {stem, re.sub(r"[ _-]\(?\d{1,2}\)?$", "", stem), folder, *re.findall(r"\d{7,}", stem)}
     return set(map(name_of, ids))
 
 
 def _sheet(file: Path, columns: str, row_type: str) -> Sheet | None:
     """By its header, or else as the descriptor says. Between tabs, a quote is a plain character."""
-    is_tabbed = file.suffix.lower() == ".txt" or (sheet := read_sheet(file, columns)) is not None
-    if is_tabbed and file.suffix.lower() != ".xlsx":
-        unquoted = sheet_of(file, functools.partial(_tabbed, file), columns)
-        if sheet := unquoted or read_sheet(file, columns):
-            return sheet
-    elif sheet:
-        return sheet
+    if way_to(file, columns) is not None:
+        is_text = file.suffix.lower() != ".xlsx"
+        unquoted = sheet_of(file, functools.partial(_tabbed, file), columns) if is_text else None
+        return unquoted or read_sheet(file, columns)
     description = _description(file.parent, row_type)
     if description is not None and _file_of(file.parent, row_type, "") == file:
         with parsing_as(LAYOUT, file.with_name(DESCRIPTOR), "Download the archive again."):
@@ -169,9 +176,10 @@ def _unwrapped(cell: str) -> str:
 
 
 def _description(folder: Path, row_type: str) -> Element | None:
-    if not (folder / DESCRIPTOR).is_file():
+    file = folder / DESCRIPTOR
+    if not (file.is_file() and b"rowType" in file.read_bytes()):  # Other tools use the name too.
         return None
-    tables = read_xml(folder / DESCRIPTOR)
+    tables = read_xml(file)
     return next((x for x in tables if x.get("rowType", "").endswith(f"/{row_type}")), None)
 
 
@@ -182,12 +190,13 @@ def _file_of(folder: Path, row_type: str, otherwise: str) -> Path:
 
 
 def _as_described(file: Path, description: Element) -> Sheet:
-    names = {
-        int(field.attrib["index"]): re.split("[/#]", field.get("term", "coreid"))[-1]
-        for field in description
-        if "index" in field.attrib
+    """The key's column may be a term's as well, so each row gets its cell once more in front."""
+    terms = {
+        int(field.attrib["index"]): re.split("[/#]", field.attrib["term"])[-1]
+        for field in description.iterfind("{*}field[@index]")
     }
-    key = next((x for x in description if x.tag.endswith(("}id", "}coreid", "id"))), None)
+    keys = (*description.iterfind("{*}id"), *description.iterfind("{*}coreid"))
+    key = int(keys[0].attrib["index"]) if keys else 0
     quote = description.get("fieldsEnclosedBy", '"')
     reader = csv.reader(
         io.StringIO(read_text(file)),
@@ -199,9 +208,8 @@ def _as_described(file: Path, description: Element) -> Sheet:
         lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if cells]
     except csv.Error as error:
         raise ValueError(f"line {reader.line_num} of {file.name} is not as it says") from error
-    # The key's column may be a term's as well, so it is put in front once more.
-    width = max([*names, *(len(cells) - 1 for _, cells in lines[:1])]) + 1
-    header = Header(["coreid", *(names.get(i, "") for i in range(width))])
-    at = slice(0) if key is None else slice(int(key.attrib["index"]), int(key.attrib["index"]) + 1)
+    width = max(len(cells) for _, cells in lines)
+    header = Header(["coreid", *(terms.get(i, "") for i in range(width))])
     body = lines[int(description.get("ignoreHeaderLines", 0)) :]
-    return Sheet(file, header, [Row(header, ["".join(x[at]), *x], line) for line, x in body])
+    rows = [Row(header, ["".join(x[key : key + 1]), *x], line) for line, x in body]
+    return Sheet(file, header, rows)

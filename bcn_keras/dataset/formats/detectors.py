@@ -119,8 +119,8 @@ def _of_speciesnet(prediction: Image) -> Image:
 
 def _of_pytorch_wildlife(annotation: Image) -> Image:
     """Its own form has a list of boxes, one of categories and one of confidences."""
-    categories = annotation.get("category", annotation.get("det_category"))
-    confidences = annotation.get("confidence", annotation.get("det_confidence"))
+    prefix = "det_" if "det_category" in annotation else ""  # Beside a classifier's.
+    categories, confidences = annotation[f"{prefix}category"], annotation[f"{prefix}confidence"]
     found = [
         {"bbox": box, "category": category, "confidence": confidence}
         for box, category, confidence in zip(

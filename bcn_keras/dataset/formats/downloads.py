@@ -4,7 +4,7 @@ import os
 import urllib.parse
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from bcn_keras.dataset.layouts.layout import Location
 from bcn_keras.dataset.walk import find_files, is_picture_name
@@ -15,8 +15,10 @@ Naming = Mapping[str, Name]  # What each picture's id would be stored as.
 
 def name_of(written: str, folder: str = "") -> Name:
     """Of a file's name, or the end of a path or URL."""
-    path = PurePosixPath(urllib.parse.unquote(written.split("?")[0]).replace("\\", "/"))
-    return folder.casefold(), (path.stem if is_picture_name(path.name) else path.name).casefold()
+    name = urllib.parse.unquote(written.split("?")[0]).replace("\\", "/").rpartition("/")[2]
+    return folder.casefold(), (
+        name.rpartition(".")[0] if is_picture_name(name) else name
+    ).casefold()
 
 
 def pictures_at(location: Location) -> list[str]:
@@ -27,7 +29,9 @@ def pictures_at(location: Location) -> list[str]:
 
 
 def names_of_file(path: str) -> set[Name]:
-    return {name_of(path, folder) for folder in ("", *path.split(os.sep)[:-1])}
+    *folders, name = path.casefold().split(os.sep)
+    _, stem = name_of(name)
+    return {(folder, stem) for folder in ("", *folders)}
 
 
 def downloaded(

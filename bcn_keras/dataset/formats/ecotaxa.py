@@ -12,27 +12,27 @@ STATUS = "object_annotation_status"
 
 
 def find(location: Location) -> list[Export]:
-    return [
-        Export(LAYOUT, sheet.file, [_object(x, sheet) for x in sheet.rows if not _is_of_types(x)])
-        for sheet in sheets_among(tables_at(location), COLUMNS)
-    ]
+    sheets = sheets_among(tables_at(location), COLUMNS)
+    return [_export(sheet, is_one_of_several=len(sheets) > 1) for sheet in sheets]
 
 
-def _is_of_types(row: Row) -> bool:
-    return row.get("img_file_name", "object_id").lower() in TYPES
+def _export(sheet: Sheet, is_one_of_several: bool) -> Export:
+    sample = sheet.file.stem.removeprefix("ecotaxa_") if is_one_of_several else ""
+    rows = (row for row in sheet.rows if row.get("img_file_name", "object_id").lower() not in TYPES)
+    return Export(LAYOUT, sheet.file, [_object(row, sample) for row in rows])
 
 
-def _object(row: Row, sheet: Sheet) -> Annotation:
+def _object(row: Row, sample: str) -> Annotation:
     """Its sample, such as a net's haul, is its site. It may have several pictures."""
     return Annotation(
         row.place,
         row.get("img_file_name", "object_id"),
         row.get("object_annotation_category"),
         rows=(row,),
-        is_confirmed=STATUS not in sheet.header or row.get(STATUS).lower() in ("validated", "v"),
+        is_confirmed=STATUS not in row.header or row.get(STATUS).lower() in ("validated", "v"),
         lineage=ranks.lineage_of(row.get("object_annotation_hierarchy").split(">")[:-1]),
         time=_time(row.get("object_date"), row.get("object_time")),
-        site=row.get("sample_id") or sheet.file.stem.removeprefix("ecotaxa_"),
+        site=row.get("sample_id") or sample,
         event=row.get("object_id"),
     )
 

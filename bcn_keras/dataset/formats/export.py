@@ -4,11 +4,11 @@ import dataclasses
 import itertools
 import os
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from bcn_keras.console import caveat, log, some
+from bcn_keras.console import caveat, some
 from bcn_keras.dataset.formats.sheets import Row
 from bcn_keras.dataset.formats.sites import grouped_by_site
 from bcn_keras.dataset.layouts import ranks
@@ -16,15 +16,14 @@ from bcn_keras.dataset.layouts.entries import Entry, to_records
 from bcn_keras.dataset.layouts.layout import TABLE_FLAGS, Location, Reading
 from bcn_keras.dataset.lineages import Lineage
 from bcn_keras.dataset.lists.text import NoLabelsError
-from bcn_keras.dataset.names import is_storage, split_of
+from bcn_keras.dataset.names import is_unlabelled
 from bcn_keras.dataset.options import DataOptions
+from bcn_keras.dataset.questions import QuestionError, flag
 from bcn_keras.dataset.table import Record
 from bcn_keras.errors import UserError
 from bcn_keras.images.boxes import Box, box_of
 
 Branch = tuple[str, ...]  # A name in a tree, after those above it.
-
-PURE_FOLDERS = 0.9  # The share of pictures with their folder's commonest label, in class folders.
 
 
 class Annotation(NamedTuple):
@@ -73,14 +72,14 @@ class Export(NamedTuple):
 
     Attributes:
         layout: In words that can follow "as".
-        question: Why the labels cannot be told without a flag, if so.
+        doubt: What stops the reading of its labels, unless `--label_column` says where they are.
         archive: Where the pictures were unpacked from, if they were.
     """
 
     layout: str
     source: Path
     annotations: list[Annotation]
-    question: str = ""
+    doubt: UserError | None = None
     archive: Path | None = None
 
     def has(self, name: str) -> bool:
@@ -91,23 +90,33 @@ class Export(NamedTuple):
         return list(dict.fromkeys(name for header in headers for name in header.names))
 
 
+def which_field(source: Path, fields: Mapping[str, Collection[str]]) -> UserError:
+    """Takes those that could hold the labels, each with its values."""
+    if not fields:
+        return UserError(f"{source} has no field of labels. Name one with --label_column.")
+    choices = {flag("label_column", name): values for name, values in fields.items()}
+    return QuestionError(f"{source} does not say which field holds the labels.", choices)
+
+
 def to_reading(location: Location, exports: Sequence[Export]) -> Reading:
     """The labelled pictures and the unlabelled, of one export or of a folder's several."""
-    options, records, sources = location.options, list[Record](), dict[str, Path]()
+    options, sources = location.options, dict[str, Path]()
+    records, unlabelled = list[Record](), list[str]()
     for export in exports:
-        if export.question and not options.label_column:
-            raise UserError(f"{export.source} {export.question}")
-        own = _records(_at(location, export), export)
+        if export.doubt and not options.label_column:
+            raise export.doubt
+        own, others = _records(_at(location, export), export)
         if shared := next((each.path for each in own if each.path in sources), None):
             raise UserError(
                 f"{sources[shared]} and {export.source} both list {shared}. Give one as --data."
             )
         sources |= dict.fromkeys((each.path for each in own), export.source)
         records += own
+        unlabelled += others
     layout = exports[0].layout
     if options.label_column:
         layout += f", with labels in {options.label_column!r}"
-    if not any(each.label for each in records):
+    if not records:
         if location.found_in:
             raise NoLabelsError(f"{location.path} gives no picture a label.")
         raise UserError(
@@ -116,70 +125,87 @@ def to_reading(location: Location, exports: Sequence[Export]) -> Reading:
             + " If its folders are the classes, give --class_depth=1."
             * location.path.is_dir()
         )
+    if unlabelled:
+        names = [each.removeprefix(location.locator.root + os.sep) for each in unlabelled]
+        caveat(f"Left out, since no person has given them a label: {some(names, 6)}.")
     # One split's file cannot tell whether the others share its sites.
     if not (options.group_column or location.split or any(x.has("group") for x in exports)):
         records = grouped_by_site(records)
-    return Reading(layout, records, TABLE_FLAGS)
+    return Reading(layout, [*records, *map(Record, unlabelled)], TABLE_FLAGS)
 
 
 def to_listing(location: Location, export: Export) -> list[Record]:
     """Each picture or box once, whatever its label, with its event and all its cells."""
     location, listed = _at(location, export), dict[tuple[str, Box], Record]()
-    for each in _as_flagged(export, location.options):
-        cells = (x for row in each.rows[::-1] for x in zip(row.header.names, row.cells))  # noqa: B905
-        columns = (*{name: cell for name, cell in cells if name and cell}.items(), *_facts(each))
-        record = Record(each.path, "", "train", each.event, box=each.box, columns=columns)
+    annotations = _as_flagged(export, location.options)
+    _name_bad_rows(export, [each for each in annotations if not each.path])
+    for each in (each for each in annotations if each.path):
+        cells = {name: cell for row in reversed(each.rows) for name, cell in row.items()}
+        columns = (*cells.items(), *_facts(each))
+        record = Record(each.path, group=each.event, box=each.box, columns=columns)
         listed.setdefault((each.path, each.box), record._replace(problem=each.problem))
     paths = location.locator.locate(export.source, [path for path, _ in listed])
-    return [each._replace(path=path) for each, path in zip(listed.values(), paths, strict=True)]
+    found = [each._replace(path=path) for each, path in zip(listed.values(), paths, strict=True)]
+    return _with_archive(found, export)
+
+
+def _with_archive(records: list[Record], export: Export) -> list[Record]:
+    if not export.archive:
+        return records
+    return [x._replace(archive=(str(export.archive), os.path.basename(x.path))) for x in records]
+
+
+def _name_bad_rows(export: Export, annotations: Sequence[Annotation]) -> None:
+    if bad := [f"{each.place}: {each.problem}" for each in annotations if each.problem]:
+        caveat(f"Skipping bad rows of {export.source}: {some(bad, 10)}.")
 
 
 def _at(location: Location, export: Export) -> Location:
     """A table's paths start beside it, however deep in the folder it lies."""
-    if not location.path.is_dir():
-        return location
-    locator, folder = location.locator, export.source.parent
-    if export.source.is_file() and not location.options.image_root:
-        locator = locator.starting_in(folder)
+    locator = location.locator
+    if location.path.is_dir() and export.source.is_file() and not location.options.image_root:
+        locator = locator.starting_in(export.source.parent)
     return dataclasses.replace(location, path=export.source, locator=locator)
 
 
-def _records(location: Location, export: Export) -> list[Record]:
-    entries: dict[tuple[str, Box], Entry] = {}
-    skipped = []
-    for each in _as_flagged(export, location.options):
-        if each.problem:
-            skipped.append(f"{each.place} ({each.problem})")
-            continue
-        own = [each.label] if each.label and each.is_confirmed else []
-        record = Record(
-            each.path, "", each.split, each.event, "", each.lineage, each.box, _facts(each)
-        )
-        first = entries.get(key := (each.path, each.box))
-        if first and first.labels:
-            entries[key] = first._replace(labels=sorted({*first.labels, *own}))
-        else:
-            entries[key] = Entry(each.place, own, record)
-    if skipped and not entries:
-        raise UserError(f"{export.source} has no row that can be read: {some(skipped, 3)}.")
-    if skipped:
-        caveat(f"Skipped in {export.source}: {some(skipped)}.")
-    if not any(entry.labels for entry in entries.values()):
-        start = location.locator.start
-        return [Record(os.path.join(start, path)) for path in {path for path, _ in entries}]
-    records = to_records(location, list(entries.values()))
-    if archive := export.archive:
-        return [x._replace(archive=(str(archive), os.path.basename(x.path))) for x in records]
-    return records
+def _records(location: Location, export: Export) -> tuple[list[Record], list[str]]:
+    """The labelled pictures and boxes, and the paths of the pictures that have no label."""
+    annotations = _as_flagged(export, location.options)
+    sound = [each for each in annotations if not each.problem]
+    said = defaultdict(list)
+    for each in sound:
+        if each.label and each.is_confirmed and not is_unlabelled(each.label):
+            said[each.path, each.box].append(each)
+    unlabelled = sorted({each.path for each in sound} - {path for path, _ in said})
+    if not said:
+        _name_bad_rows(export, annotations)
+        return [], unlabelled
+    entries = [*map(_entry, said.values()), *(_entry([x]) for x in annotations if x.problem)]
+    return _with_archive(to_records(location, entries), export), unlabelled
+
+
+def _entry(annotations: Sequence[Annotation]) -> Entry:
+    """Of all that is said of one picture or box."""
+    first = annotations[0]
+    record = Record(
+        first.path,
+        split=first.split,
+        group=first.event,
+        lineage=first.lineage,
+        box=first.box,
+        columns=_facts(first),
+        problem=first.problem,
+    )
+    return Entry(first.place, sorted({each.label for each in annotations if each.label}), record)
 
 
 def _as_flagged(export: Export, options: DataOptions) -> list[Annotation]:
     """With what the user's flags choose. A picture that has boxes is not also there as a whole."""
     parents = options.parent_columns.split(",") if options.parent_columns else []
     named = [("split_column", options.split_column), ("group_column", options.group_column)]
-    for flag, name in (*named, *(("parent_columns", each) for each in parents)):
+    for option, name in (*named, *(("parent_columns", each) for each in parents)):
         if name and not export.has(name):
-            raise UserError(f"{export.source} has no column for --{flag}={name}.")
+            raise UserError(f"{export.source} has no column for --{option}={name}.")
     annotations = [_flagged(each, options) for each in export.annotations]
     if parents:
         parents.sort(key=lambda name: len({each.get(name) for each in annotations}))
@@ -225,25 +251,3 @@ def names_of(branches: Collection[Branch]) -> dict[Branch, str]:
     """Each one's last name, or its whole path where another ends in the same."""
     leaves = Counter(branch[-1] for branch in set(branches))
     return {each: "/".join(each) if leaves[each[-1]] > 1 else each[-1] for each in branches}
-
-
-def lie_in_class_folders(labels: Iterable[tuple[str, str]]) -> bool:
-    """Takes (path, label) pairs. Whether there are several folders, and each has its one label."""
-    tallies = defaultdict[str, Counter[str]](Counter)
-    for path, label in labels:
-        if label:
-            tallies[os.path.basename(os.path.dirname(path))][label] += 1
-    named = [own for name, own in tallies.items() if not (is_storage(name) or split_of(name))]
-    pure = sum(max(own.values()) for own in named)
-    return len(named) > 1 and pure >= PURE_FOLDERS * sum(own.total() for own in tallies.values())
-
-
-def unless_class_folders(location: Location, export: Export, label: str) -> list[Export]:
-    """People sort pictures into class folders, and keep the files that came with them."""
-    is_open = location.path.is_dir() and not location.options.label_column
-    if is_open and lie_in_class_folders((each.path, each.label) for each in export.annotations):
-        log.info(
-            "The folders give the labels. --label_column=%s reads them as %s.", label, export.layout
-        )
-        return []
-    return [export]

@@ -1,23 +1,18 @@
 """Photos that have been tagged in a photo manager: their XMP keywords are the labels."""
 
 import re
-import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from bcn_keras.console import caveat, log, progress, some
-from bcn_keras.dataset.formats.export import (
-    Annotation,
-    Branch,
-    Export,
-    lie_in_class_folders,
-    names_of,
-    to_reading,
-)
+from bcn_keras.dataset.formats.class_folders import pure_folders
+from bcn_keras.dataset.formats.export import Annotation, Branch, Export, names_of, to_reading
 from bcn_keras.dataset.formats.xmp import keywords_of
+from bcn_keras.dataset.layouts.folders import likely_readings
 from bcn_keras.dataset.layouts.layout import Location, Reading
-from bcn_keras.dataset.names import is_storage, split_of
+from bcn_keras.dataset.names import resemblance
+from bcn_keras.dataset.questions import Choices, QuestionError, flag
 from bcn_keras.dataset.table import class_name
 from bcn_keras.dataset.walk import is_picture_name
 from bcn_keras.errors import UserError
@@ -48,8 +43,9 @@ def read(location: Location) -> Reading | None:
         return None
     photos = [file for file in location.files if is_picture_name(file.name)]
     named = location.options.keywords
-    if not named and _have_class_folders(location.path, photos):
-        _name_the_other_reading(location, _tagged(location, photos[:: 1 + len(photos) // SAMPLE]))
+    if not named and (depths := likely_readings(location)[1]):
+        sample = _tagged(location, photos[:: 1 + len(photos) // SAMPLE])
+        _name_the_other_reading(location, sample, depths)
         return None
     tagged = _tagged(location, photos)
     chosen = _named(location, tagged, named) if named else _only_reading(location, tagged)
@@ -65,16 +61,6 @@ def read(location: Location) -> Reading | None:
     ]
     export = Export("photos with XMP keywords", location.path, annotations)
     return to_reading(location, [export])._replace(flags=("keywords",))
-
-
-def _have_class_folders(root: Path, photos: Sequence[Path]) -> bool:
-    """Whether they lie apart by more than days, cards and splits."""
-    folders = {photo.parent for photo in photos}
-    places = {
-        tuple(x for x in folder.relative_to(root).parts if not (is_storage(x) or split_of(x)))
-        for folder in folders
-    }
-    return len(places - {()}) > 1
 
 
 def _tagged(location: Location, photos: Sequence[Path]) -> Tagged:
@@ -97,10 +83,10 @@ def _tagged(location: Location, photos: Sequence[Path]) -> Tagged:
     return tagged
 
 
-def _named(location: Location, tagged: Tagged, flag: str) -> set[Branch]:
+def _named(location: Location, tagged: Tagged, names: str) -> set[Branch]:
     """A name may be that of a keyword, or of a branch at any depth, as in Nature|Birds."""
     every, chosen = {each for own in tagged.values() for each in own}, set()
-    for name in filter(None, map(class_name, flag.split(","))):
+    for name in filter(None, map(class_name, names.split(","))):
         wanted = f"|{name}|".casefold()
         if not (own := {x for x in every if wanted in f"|{'|'.join(x)}|".casefold()}):
             known = some(sorted({each[0] for each in every}), 10) or "none"
@@ -114,32 +100,38 @@ def _named(location: Location, tagged: Tagged, flag: str) -> set[Branch]:
 def _only_reading(location: Location, tagged: Tagged) -> set[Branch]:
     readings = _readings(tagged)
     if len(readings) > 1:
-        raise UserError(
-            f"The photos in {location.path} have several kinds of keywords. Choose the labels:"
-            + "".join(f"\n  {_choice(tagged, each)}" for each in readings)
+        raise QuestionError(
+            f"The photos in {location.path} have several kinds of keywords.",
+            {_flag(each): _classes(each, tagged) for each in readings},
         )
     return _under(readings[0], tagged) if readings else set()
 
 
-def _name_the_other_reading(location: Location, sample: Tagged) -> None:
+def _name_the_other_reading(location: Location, sample: Tagged, depths: Choices) -> None:
     """Where keywords cut across the folders, either may be the classes, and the other places."""
     for branches in _readings(sample):
         chosen = _under(branches, sample)
         pairs = [(str(photo), each[-1]) for photo, own in sample.items() for each in own & chosen]
         folders = {name.casefold() for photo in sample for name in photo.parent.parts}
-        if lie_in_class_folders(pairs) or any(x[-1].casefold() in folders for x in chosen):
+        if pure_folders(pairs) or any(each[-1].casefold() in folders for each in chosen):
             continue
+        choice, classes = _flag(branches), _classes(branches, sample)
         if any(OF_CLASSES.fullmatch(name) for each in chosen for name in each[:-1]):
-            raise UserError(
-                f"The keywords of the photos in {location.path} cut across its folders. Choose the "
-                f"labels:\n  {_choice(sample, branches)}\n  --class_depth=1 gives the folders"
+            raise QuestionError(
+                f"In {location.path}, the folders and the keywords could each give the classes.",
+                {choice: classes, **depths},
             )
-        log.info("The folders give the labels. The photos' %s.", _choice(sample, branches))
+        log.info(
+            "The folders give the labels. For the keywords %s, give %s.", some(classes), choice
+        )
 
 
-def _choice(tagged: Tagged, branches: Collection[Branch]) -> str:
-    flag = shlex.quote(",".join(sorted(map("|".join, branches))))
-    return f"--keywords={flag} gives {some(sorted({x[-1] for x in _under(branches, tagged)}))}"
+def _flag(branches: Collection[Branch]) -> str:
+    return flag("keywords", ",".join(sorted(map("|".join, branches))))
+
+
+def _classes(branches: Collection[Branch], tagged: Tagged) -> list[str]:
+    return sorted(names_of(_under(branches, tagged)).values())
 
 
 def _under(branches: Collection[Branch], tagged: Tagged) -> set[Branch]:
@@ -163,7 +155,8 @@ def _readings(tagged: Tagged) -> list[set[Branch]]:
                 break
         else:
             readings.append((is_tree, {branch}, photos))
-    return [branches for _, branches, _ in readings if len(_under(branches, tagged)) > 1]
+    classes = [(branches, _classes(branches, tagged)) for _, branches, _ in readings]
+    return [branches for branches, names in classes if len(names) > 1 and not resemblance(names)]
 
 
 def _branches(

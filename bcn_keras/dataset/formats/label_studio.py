@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from bcn_keras.console import log, some
-from bcn_keras.dataset.formats.export import Annotation, Branch, Export, names_of
+from bcn_keras.dataset.formats.export import Annotation, Branch, Export, names_of, which_field
 from bcn_keras.dataset.formats.sheets import Row, read_sheet, tables_at
 from bcn_keras.dataset.layouts.layout import Location
 from bcn_keras.dataset.lists.text import parsing_as
@@ -44,7 +44,7 @@ def _tasks(location: Location) -> list[Task]:
     if rows and isinstance(rows[0], dict) and isinstance(rows[0].get("data"), dict):
         return rows
     if tables_at(location) and (sheet := read_sheet(location.path, BRIEF)):
-        rows = [dict(zip(sheet.header.names, row.cells, strict=False)) for row in sheet.rows]
+        rows = [dict(row.items()) for row in sheet.rows]
     tasks = [_in_full(row) for row in rows if isinstance(row, dict)]
     return tasks if any(task["annotations"][0]["result"] for task in tasks) else []
 
@@ -83,12 +83,9 @@ def _export(location: Location, tasks: list[Task]) -> Export:
     ]
     answered = {each.task for each in chosen}
     annotations += [each for task, each in enumerate(pictures) if task not in answered]
-    choices = "".join(
-        f"\n  --label_column={name} gives {some(sorted({x.branch[-1] for x in fields[name]}))}"
-        for name in likely
-    )
-    question = f"has several fields that could hold the labels. Choose one:{choices}"
-    return Export(LAYOUT, location.path, annotations, question * (len(likely) > 1))
+    values = {name: {each.branch[-1] for each in fields[name]} for name in likely}
+    doubt = which_field(location.path, values) if len(likely) > 1 else None
+    return Export(LAYOUT, location.path, annotations, doubt)
 
 
 def _likely(fields: dict[str, list[Answer]]) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 from bcn_keras.cache.entries import cache_entry, cached_folder
 from bcn_keras.cache.stamps import stamp
 from bcn_keras.console import progress, some
-from bcn_keras.dataset.formats.export import Annotation, Export
+from bcn_keras.dataset.formats.export import Annotation, Export, which_field
 from bcn_keras.dataset.formats.sheets import Row
 from bcn_keras.dataset.layouts.layout import Location
 from bcn_keras.dataset.lists.tabular import is_heading
@@ -111,15 +111,6 @@ def _export(file: Path, split: str) -> Export | None:
         row = Row.of(cells)
         found = str(path) if path.is_file() else written or ""
         annotations.append(Annotation(f"row {number}", found, row.get(*fields), [row], split=split))
-    question = "" if len(fields) == 1 else _question(fields or plain, annotations)
-    return Export(LAYOUT, file, annotations, question, archive=file)
-
-
-def _question(fields: list[str], annotations: list[Annotation]) -> str:
-    choices = (
-        f"\n  --label_column={name} gives {some(sorted({each.get(name) for each in annotations}))}"
-        for name in fields
-    )
-    if not fields:
-        return "holds pictures, but no column of labels."
-    return f"does not say which column holds the labels. Choose one:{''.join(choices)}"
+    values = {name: {each.get(name) for each in annotations} - {""} for name in fields or plain}
+    doubt = None if len(fields) == 1 else which_field(file, values)
+    return Export(LAYOUT, file, annotations, doubt, archive=file)

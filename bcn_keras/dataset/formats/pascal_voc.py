@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
+from bcn_keras.dataset.formats.class_folders import unless_class_folders
 from bcn_keras.dataset.formats.downloads import name_of, pictures_at
-from bcn_keras.dataset.formats.export import Annotation, Export, unless_class_folders
+from bcn_keras.dataset.formats.export import Annotation, Export
 from bcn_keras.dataset.formats.markup import read_xml
 from bcn_keras.dataset.formats.sheets import Row
 from bcn_keras.dataset.layouts.layout import Location

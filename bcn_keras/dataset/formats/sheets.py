@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 from bcn_keras.cache.stamps import stamp
 from bcn_keras.console import in_silence
+from bcn_keras.dataset.layouts.label_files import MAX_IN_A_FOLDER
 from bcn_keras.dataset.layouts.layout import Location
 from bcn_keras.dataset.lists.rows import Rows, ways_to_read
 from bcn_keras.dataset.lists.tabular import LINES_ABOVE_HEADER, header_key
@@ -54,6 +55,10 @@ class Row(NamedTuple):
                 return self.cells[i]
         return ""
 
+    def items(self) -> list[tuple[str, str]]:
+        """The filled cells, under their names."""
+        return [pair for pair in zip(self.header.names, self.cells, strict=False) if all(pair)]
+
     def is_true(self, name: str) -> bool:
         return self.get(name).lower() in ("1", "1.0", "true", "wahr", "vrai")
 
@@ -88,8 +93,10 @@ def tables_at(location: Location) -> list[Path]:
     if location.path.is_file():
         return [location.path] * (location.path.suffix.lower() in (*SUFFIXES, ".txt"))
     tables = [file for file in location.files if file.name.lower().endswith(SUFFIXES)]
-    pictures = {x.stem for x in location.files if is_picture_name(x.name)} if tables else ()
-    return [file for file in tables if file.stem not in pictures and file.is_file()]
+    if len(tables) > MAX_IN_A_FOLDER:
+        pictures = {file.stem for file in location.files if is_picture_name(file.name)}
+        tables = [file for file in tables if file.stem not in pictures]
+    return [file for file in tables if file.is_file()]
 
 
 def sheets_among(files: Iterable[Path], columns: str) -> list[Sheet]:
@@ -105,10 +112,14 @@ def sheet_beside(file: Path, start: str, columns: str) -> Sheet | None:
 
 
 def read_sheet(file: Path, columns: str) -> Sheet | None:
-    for way, top in enumerate(_tops(file, stamp(str(file)))):
-        if any(header.has(columns) for header in top):
-            return sheet_of(file, ways_to_read(file)[way], columns)
-    return None
+    way = way_to(file, columns)
+    return None if way is None else sheet_of(file, ways_to_read(file)[way], columns)
+
+
+def way_to(file: Path, columns: str) -> int | None:
+    """Which of the `ways_to_read` shows the `columns`, if any does."""
+    tops = enumerate(_tops(file, stamp(str(file))))
+    return next((way for way, top in tops if any(header.has(columns) for header in top)), None)
 
 
 def sheet_of(file: Path, rows: Rows, columns: str) -> Sheet | None:

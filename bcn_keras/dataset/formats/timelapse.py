@@ -3,23 +3,25 @@
 import re
 from collections.abc import Callable
 
-from bcn_keras.console import some
-from bcn_keras.dataset.formats.export import Annotation, Export
+from bcn_keras.dataset.formats.export import Annotation, Export, which_field
 from bcn_keras.dataset.formats.sheets import Row, Sheet, sheets_among, tables_at
 from bcn_keras.dataset.layouts import ranks
 from bcn_keras.dataset.layouts.layout import Location
 from bcn_keras.dataset.lists.paths import shared_start
 from bcn_keras.dataset.lists.tabular import header_key
+from bcn_keras.dataset.names import resemblance, words_in
 
 LAYOUT = "an export of Timelapse"
 COLUMNS = "File RelativePath"
-SITE = re.compile(r"(site|station|location|camera)(name|id)?$")
-NO_LABEL = re.compile(
-    r"^(rootfolder|file|relativepath|folder|imagequality|utcoffset|split|group)$"
-    r"|(date|time|episode|sequence|notes?|comments?|remarks?|analyst|observer|tagger|by)$"
+OWN_COLUMNS = ("rootfolder", "file", "relativepath", "folder", "imagequality", "split", "group")
+# These match the words of a field's name, with spaces between them.
+SITE = r"\b(site|station|location|camera)( ?name| ?id)?$"
+NO_LABEL = (
+    r"\b(date|time|datetime|episode|sequence|notes?|comments?|remarks?|analyst|observer|tagger|by"
+    r"|count|number|confidence)$"
 )
-LABEL = re.compile(r"species|label|taxon|class|(common|scientific)name")
-FLAG_OR_COUNTER = re.compile(r"true|false|wahr|falsch|vrai|faux|[\d.,-]+", re.IGNORECASE)
+LABELS = (r"species|taxon|\blabel\b|(common|scientific) ?name", r"\b(class|animal|category)\b")
+FLAG = re.compile("true|false|yes|no|wahr|falsch|vrai|faux", re.IGNORECASE)
 DATED = re.compile(r"(19|20)\d\d([_.-]?\d\d){0,2}")
 VIDEOS = (".avi", ".mp4", ".mov", ".asf", ".wmv")
 
@@ -52,29 +54,29 @@ def _export(sheet: Sheet, location: Location) -> Export:
     ]
     is_chosen = field and not location.options.label_column
     layout = f"{LAYOUT}, with labels in {field!r}" if is_chosen else LAYOUT
-    return Export(layout, sheet.file, annotations, "" if field else _question(fields))
+    return Export(
+        layout, sheet.file, annotations, None if field else which_field(sheet.file, fields)
+    )
 
 
 def _label_fields(sheet: Sheet) -> dict[str, list[str]]:
     """The fields that could hold the labels, with their values. One that says so goes first."""
-    fields, named = {}, {}
+    fields = {}
     for name in filter(None, sheet.header.names):
-        key, values = header_key(name), sorted(sheet.by(name))
-        if NO_LABEL.search(key) or SITE.search(key):
-            continue
-        has_words = not all(map(FLAG_OR_COUNTER.fullmatch, values))
-        if LABEL.search(key) and (has_words or not values):
-            named[name] = values
-        elif has_words and len(values) > 1:
-            fields[name] = values
-    return {name: values for name, values in named.items() if values} or named or fields
+        if not (header_key(name) in OWN_COLUMNS or _says(name, NO_LABEL) or _says(name, SITE)):
+            values = sorted({row.get(name) for row in sheet.rows} - {""})
+            if not (values and all(map(FLAG.fullmatch, values))):
+                fields[name] = values
+    in_words = {k: x for k, x in fields.items() if any(map(words_in, x)) and not resemblance(x)}
+    for label, among in zip(LABELS, (fields, in_words), strict=True):
+        if named := {name: values for name, values in among.items() if _says(name, label)}:
+            used = {name: x for name, x in named.items() if name in in_words}
+            return used or {name: x for name, x in named.items() if x} or named
+    return {name: values for name, values in in_words.items() if len(values) > 1}
 
 
-def _question(fields: dict[str, list[str]]) -> str:
-    if not fields:
-        return f"is {LAYOUT} with no field of names. Name that of the labels with --label_column."
-    choices = (f"\n  --label_column={x!r} gives {some(values)}" for x, values in fields.items())
-    return f"is {LAYOUT}, and several fields could hold the labels. Choose one:{''.join(choices)}"
+def _says(name: str, pattern: str) -> bool:
+    return bool(re.search(pattern, " ".join(words_in(name))))
 
 
 def _folders(row: Row) -> tuple[str, ...]:
@@ -84,7 +86,7 @@ def _folders(row: Row) -> tuple[str, ...]:
 def _site_reader(sheet: Sheet) -> Callable[[Row], str]:
     """A field that says so, or else the first folder that differs and is no date."""
     for name in sheet.header.names:
-        if SITE.search(header_key(name)) and sheet.by(name):
+        if _says(name, SITE) and sheet.by(name):
             return lambda row: row.get(name)
     every = {_folders(row) for row in sheet.rows}
     places = {each: tuple(x for x in each if not DATED.fullmatch(x)) for each in every}

@@ -9,7 +9,8 @@ from typing import Any
 import yaml
 
 from bcn_keras.console import caveat
-from bcn_keras.dataset.formats.export import Annotation, Export, unless_class_folders
+from bcn_keras.dataset.formats.class_folders import unless_class_folders
+from bcn_keras.dataset.formats.export import Annotation, Export
 from bcn_keras.dataset.formats.sheets import Row
 from bcn_keras.dataset.layouts.layout import Location
 from bcn_keras.dataset.lists.text import parsing_as, read_lines, read_text
@@ -76,7 +77,9 @@ def _label_files(files: Sequence[Path]) -> dict[Path, Path | None]:
         apart = re.sub(r"(.*[\\/])(?:jpeg)?images([\\/])", r"\1labels\2", beside)
         return texts.get(apart) or texts.get(beside)
 
-    return {file: of(file) for file in files if is_picture_name(file.name)} if texts else {}
+    pictures = [file for file in files if is_picture_name(file.name)] if texts else []
+    stems = {text.stem.lower() for text in texts.values()}
+    return {x: of(x) if x.stem.lower() in stems else None for x in pictures}
 
 
 def _hold_boxes(texts: Sequence[Path]) -> bool:

@@ -58,7 +58,7 @@ def test_what_a_person_said_of_a_picture_or_of_its_event_is_its_label(package, p
         ("5.jpg", "vehicle", (0.5, 0.5, 0.2, 0.2)),
     ]
     assert "3 unlabelled" in caplog.text
-    assert "line 10 (the media have no mediaID lost)" in caplog.text
+    assert "line 10: the media have no mediaID lost" in caplog.text
 
 
 def test_events_are_groups_and_taxa_give_parents(package):
@@ -104,6 +104,6 @@ def test_a_package_with_no_persons_label_is_refused_and_can_still_be_predicted(p
     with pytest.raises(UserError, match="no picture a label that a person has confirmed"):
         read(package)
     (package / "observations.csv").unlink()
-    with pytest.raises(UserError, match=r"no observations\.csv"):
+    with pytest.raises(UserError, match=r"Put its observations\.csv"):
         read(package)
     assert len(listed(package / "media.csv")) == 8

@@ -26,7 +26,8 @@ def packet(*keywords, tree="lr:hierarchicalSubject", attributes=""):
     return (
         '<x:xmpmeta xmlns:x="adobe:ns:meta/">'
         '<rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#">'
-        f"<rdf:Description {SPACES} {attributes}>{flat}{nested}</rdf:Description></rdf:RDF></x:xmpmeta>"
+        f"<rdf:Description {SPACES} {attributes}>{flat}{nested}</rdf:Description>"
+        "</rdf:RDF></x:xmpmeta>"
     )
 
 
@@ -76,7 +77,7 @@ def test_several_kinds_of_keywords_are_a_question_that_its_flag_settles(
     album(tmp_path, [f"{kind},{others[i // 3]}" for i, kind in enumerate(kinds)])
     with pytest.raises(UserError, match="gives Ford, Ridge") as question:
         read(tmp_path)
-    assert f"--keywords={flag} gives heron, stoat, vole" in str(question.value).replace("'", "")
+    assert f"--keywords={flag}   gives heron, stoat, vole" in str(question.value).replace("'", "")
     assert labels(tmp_path, keywords=flag) == RIGHT
     with pytest.raises(UserError, match="--keywords=fish is on no photo"):
         read(tmp_path, keywords="fish")
@@ -92,7 +93,7 @@ def test_class_folders_whose_photos_carry_keywords_are_class_folders(tmp_path, k
 
 def test_species_that_cut_across_the_folders_are_a_question(tmp_path):
     album(tmp_path, KINDS, place=lambda i: ["Ford", "Ridge"][i // 3])
-    with pytest.raises(UserError, match=r"--keywords=birds,mammals gives .*\n  --class_depth=1"):
+    with pytest.raises(UserError, match=r"--keywords=birds,mammals +gives .*\n  --class_depth=1"):
         read(tmp_path)
     assert labels(tmp_path, keywords="birds,mammals") == RIGHT
     assert read(tmp_path, class_depth=1).class_names == ("Ford", "Ridge")

@@ -50,7 +50,7 @@ def test_two_full_fields_are_a_question(tmp_path):
     file = export(
         tmp_path, *({"kind": {"choices": [k]}, "light": {"choices": [x]}} for k, x in pairs)
     )
-    with pytest.raises(UserError, match="kind gives fox, hare\n  --label_column=light gives day"):
+    with pytest.raises(UserError, match=r"kind +gives fox, hare\n.*=light +gives day"):
         read(file)
     assert labels(file, label_column="light") == {"0.jpg": "day", "1.jpg": "night"}
 

@@ -52,7 +52,7 @@ def test_two_columns_of_classes_are_a_question(tmp_path):
     file = shard(
         tmp_path / "x.parquet", "ab", fine=(["p", "q"], [0, 1]), coarse=(["r", "s"], [1, 0])
     )
-    with pytest.raises(UserError, match="fine gives p, q\n  --label_column=coarse gives r, s"):
+    with pytest.raises(UserError, match=r"fine +gives p, q\n.*=coarse +gives r, s"):
         read(file)
     assert [each.label for each in records(file, label_column="coarse")] == ["s", "r"]
 

@@ -24,7 +24,7 @@ def test_the_devkits_layout(tmp_path, caplog):
         ("b.jpg", "hare", AS_READ, "train"),
         ("c.jpg", "fox", AS_READ, "val"),
     ]
-    assert "Annotations/e.xml (it is not valid XML)" in caplog.text
+    assert "Annotations/e.xml: it is not valid XML" in caplog.text
 
 
 def test_namesakes_in_the_splits_folders_each_get_their_own_file(tmp_path):

@@ -1,12 +1,14 @@
-"""On COCO Camera Traps."""
+"""Sites, events and times, on their way to the folds and the counts."""
 
 import pytest
 
+import bcn_keras
 from bcn_keras.dataset.splits import Splits
 from bcn_keras.season.options import SubjectOptions
 from bcn_keras.season.subjects import subjects_among
-from tests.dataset.exports import boxes, cells, listed
-from tests.dataset.reading import read, write
+from tests.dataset.exports import boxes, cells, listed, table
+from tests.dataset.reading import put, read, write
+from tests.helpers import COLOURS, draw
 
 
 def traps(folder, site_of, more=lambda i: {}):
@@ -61,3 +63,19 @@ def test_a_burst_is_of_one_site_and_goes_by_the_listed_times(tmp_path, part):
     assert cells(pictures, "site") == [str(i // 4) for i in range(16)]
     assert len(subjects_among(pictures, SubjectOptions(burst_seconds=5))) == 4
     assert len(subjects_among(pictures, SubjectOptions(per_group=True))) == 8
+
+
+def test_a_run_learns_from_an_export_and_counts_all_of_it_by_site_and_month(train, tmp_path):
+    rows = []
+    for i in range(24):
+        colour, site = ("red", "blue")[i % 2], f"S{i // 8}"
+        draw(tmp_path / f"cards/{site}/{i}.jpg", COLOURS[colour], i)
+        rows.append(f"{i}.jpg,{site},{i % 8 + 12}.0{1 + i // 16}.2024 10:00,{colour * (i % 8 < 6)}")
+    put(tmp_path / "cards/tags.csv", table("File RelativePath DateTime Species", *rows))
+    run = bcn_keras.open_run(train(tmp_path / "run", data=str(tmp_path / "cards")))
+    counts = run.count(tmp_path / "cards", tmp_path / "counts.csv", by="site,month")
+    assert [tuple(x[name] for name in ("site", "month", "label", "count")) for x in counts] == [
+        (site, month, label, 4)
+        for site, month in [("S0", "2024-01"), ("S1", "2024-01"), ("S2", "2024-02")]
+        for label in ("blue", "red")
+    ]

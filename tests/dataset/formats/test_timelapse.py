@@ -35,7 +35,7 @@ def test_a_field_of_species_among_flags_counters_and_notes(tmp_path):
 
 def test_several_fields_of_names_are_a_question(tmp_path):
     export(tmp_path, "Tier Wetter", *["Fuchs,Regen", "Hase,Sonne"] * 3)
-    with pytest.raises(UserError, match="Tier gives Fuchs, Hase\n  --label_column=Wetter gives"):
+    with pytest.raises(UserError, match=r"Tier +gives Fuchs, Hase\n.*=Wetter +gives"):
         read(tmp_path)
     assert {*labels(tmp_path, label_column="tier").values()} == {"Fuchs", "Hase"}
     assert len(listed(tmp_path / "TimelapseData.csv")) == 6

@@ -43,11 +43,11 @@ def one_folder(folder, settings="names: [fox, hare]", **texts):
 
 def test_guesses_and_empty_pictures_are_unlabelled_and_bad_lines_are_named(tmp_path, caplog):
     caplog.set_level("INFO")
-    bad = f"1 {BOX}\n7 {BOX}\nhare\n0 50 50 9 9\n"
+    bad = f"1 {BOX}\n7 {BOX}\n0 50 50 9 9\n"
     one_folder(tmp_path, a=f"0 {BOX}", b=bad, c=f"0 {BOX} 0.93", d="")
     assert labels(tmp_path) == {"a.jpg": "fox", "b.jpg": "hare"}
     assert "2 unlabelled" in caplog.text
-    assert "b.txt, line 2 (no class has the number 7), labels/b.txt, line 3" in caplog.text
+    assert "b.txt, line 2: no class has the number 7, labels/b.txt, line 3" in caplog.text
     assert [x.box for x in listed(tmp_path / "data.yaml") if not x.problem] == [AS_READ] * 3 + [()]
 
 
