@@ -16,6 +16,12 @@ from bcn_keras.files import file_digest
 LEDGER = ".bcn_keras_outputs"
 
 
+def is_own(file: Path) -> bool:
+    """Whether a command has written it, and nobody has changed it since."""
+    ledger = file.with_name(LEDGER)
+    return ledger.is_file() and _entry(file) in ledger.read_bytes().splitlines(keepends=True)
+
+
 def require_replaceable(
     paths: Iterable[Path], inputs: Sequence[str | None] = (), flag: str = "output"
 ) -> None:
@@ -26,9 +32,7 @@ def require_replaceable(
             raise UserError(f"{path} is {kind}. Give another --{flag}.")
         if any(each and os.path.isfile(each) and path.samefile(each) for each in inputs):
             raise UserError(f"{path} is this command's own input. Give another --{flag}.")
-        ledger = path.with_name(LEDGER)
-        written = ledger.read_bytes().splitlines(keepends=True) if ledger.is_file() else []
-        if path.stat().st_size and _entry(path) not in written:
+        if path.stat().st_size and not is_own(path):
             raise UserError(
                 f"{path} holds something else than this command left there, such as your edits. "
                 f"Move or delete it, or give another --{flag}."

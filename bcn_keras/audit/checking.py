@@ -53,6 +53,8 @@ def check_data(options: CheckOptions, vectors_of: Callable[[Dataset], np.ndarray
 
     listed = sort_out(read_dataset(options.dataset, on_conflict))
     dataset = listed.usable()
+    if len(listed.class_names) == 1:
+        log.warning("There is only one class, and train needs two. Are the labels elsewhere?")
     unusable = np.flatnonzero(~listed.is_usable).tolist()
     found += (Finding.at("damaged", listed, row, detail=listed.problems[row]) for row in unusable)
     found += (

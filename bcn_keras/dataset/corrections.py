@@ -9,7 +9,7 @@ from bcn_keras.console import caveat, some
 from bcn_keras.dataset.identity import followed, identified
 from bcn_keras.dataset.lists.columns import find_box_columns
 from bcn_keras.dataset.lists.paths import Locator, paths_in, picture_folder
-from bcn_keras.dataset.lists.tabular import find_table, named_columns
+from bcn_keras.dataset.lists.tabular import COLUMN_NAMES, find_table
 from bcn_keras.dataset.table import Record
 from bcn_keras.errors import UserError
 from bcn_keras.spreadsheets import as_read
@@ -81,11 +81,12 @@ def _filled_in(file: Path, lines: dict[int, Record | None]) -> dict[int, Record]
 def _rows(file: Path, locator: Locator) -> Iterator[tuple[int, Record | None]]:
     """`None` for one that is not decided."""
     table = find_table(file, COLUMNS, locator)
-    roles = named_columns(table.header, COLUMNS | {"action": "action", "digest": "digest"})
-    if not COLUMNS.keys() <= roles.keys():
+    names = (COLUMN_NAMES["path"], COLUMN_NAMES["label"], "action", "digest")
+    places = [next(iter(table.named(each)), None) for each in names]
+    if None in places[:2]:
         raise UserError(f"{file} needs a header with the columns path and label.")
     boxes = find_box_columns(table)
-    columns = (table.column(roles.get(name)) for name in ("path", "label", "action", "digest"))
+    columns = map(table.column, places)
     for row, path, label, action, digest in zip(table.rows, *columns, strict=True):
         where, is_discarded = f"{file}, line {row[0]}", action.lower() == "discard"
         if action.lower() not in ("", "keep", "discard"):

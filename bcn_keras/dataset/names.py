@@ -19,12 +19,24 @@ CONTAINERS = "images?|imgs?|pictures?|pics?|photos?|jpe?gs?|pngs?|jpegimages|fil
 FILLERS = f"{CONTAINERS}|set|dataset|split|dir|folder|labels?|list|mini|public|private"
 SERIES = (
     "day|week|visit|session|batch|part|run|trip|shoot|take|roll|site|cam|camera|seq|sequence|"
-    "burst|video|clip|folder|set|shard|chunk|plate|slide|patient|subject|specimen|individual"
+    "burst|video|clip|folder|set|shard|chunk|plate|slide|patient|subject|specimen|individual|"
+    "participant|station|deployment|haul"
 )
 STORAGE = re.compile(
     rf"({CONTAINERS})([ _-]?\d+)?|(.*[ _-])?({SERIES})[ _-]?\d+"
     r"|(19|20)\d\d([_.-]?)[01]\d\6[0-3]\d([ _t-].*)?"  # A date.
     r"|\d{3}(canon|nikon|apple|media|msdcf|olymp|gopro|_pana|_fuji|recnx|ek113)",  # A camera's own.
+    re.IGNORECASE,
+)
+YEAR = r"(19|20)\d\d"
+DATE = re.compile(
+    rf"({YEAR}([./_-]\d\d?){{0,2}}|{YEAR}[01]\d[0-3]\d|\d\d?[./_-]\d\d?[./_-](19|20)?\d\d)"
+    rf"([ t_]\d.*)?|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[ _-]?{YEAR}",
+    re.IGNORECASE,
+)
+SITE_WORDS = {"site", "station", "camera", "cam", "location", "deployment", "plot", "haul", "card"}
+UNLABELLED = re.compile(
+    r"[\W_]*((un|no|not|to)[ _-]?(label(s|l?ed)?|tag(s|ged)?|sort(ed)?)|unsure)[\W_\d]*",
     re.IGNORECASE,
 )
 
@@ -39,17 +51,28 @@ def is_storage(name: str) -> bool:
 
 
 @functools.lru_cache(4096)
+def is_unlabelled(name: str) -> bool:
+    """Whether a would-be class, such as unsorted or no_label, only says that there is none."""
+    return bool(UNLABELLED.fullmatch(name))
+
+
+def words_in(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+@functools.lru_cache(4096)
 def _split_and_rest(name: str) -> tuple[str | None, tuple[str, ...]]:
     """For seg_train, "train" and ("seg",)."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     words = [
         re.sub(rf"^(?:{FILLERS})?({'|'.join(SPLIT_WORDS)})(?:{FILLERS})?$", r"\1", word)
-        for word in re.findall(r"[^\W\d_]+", spaced)
+        for word in words_in(name)
     ]
     splits = {SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS}
     if splits == {"train", "val"}:
         splits = {"train"}
-    if splits == {"test"} and "public" in spaced:  # Beside a private one, it is for validation.
+    if (
+        splits == {"test"} and "public" in name.lower()
+    ):  # Beside a private one, it is for validation.
         splits = {"val"}
     rest = tuple(w for w in words if w not in SPLIT_WORDS and not re.fullmatch(FILLERS, w))
     return (splits.pop() if len(splits) == 1 else None), rest
@@ -79,10 +102,16 @@ def splits_among(names: Collection[str]) -> dict[str, str]:
     }
 
 
-def look_like_splits(names: Collection[str]) -> bool:
-    """Whether at least half of these would-be classes are splits, of more than one kind."""
+def resemblance(names: Collection[str]) -> str | None:
+    """What most of these would-be classes look like, if that is splits, dates or sites."""
     splits = splits_among(names)
-    return len(set(splits.values())) > 1 and 2 * len(splits) >= len(names)
+    if 2 * len(splits) >= len(names) and len({*splits.values()}) >= min(len(names), 2) > 0:
+        return "splits"
+    if 2 * sum(bool(DATE.fullmatch(name)) for name in names) > len(names):
+        return "dates"
+    # One Station wagon is a car, where Station north and Station south are sites.
+    sites = [x for x in names if is_storage(x) or (len(names) > 1 and SITE_WORDS & {*words_in(x)})]
+    return "sites or batches" if 2 * len(sites) > len(names) else None
 
 
 def split_on_the_way(folders: Collection[str]) -> str | None:

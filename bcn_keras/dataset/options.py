@@ -14,28 +14,31 @@ class DataOptions(Options):
         "A folder of pictures, a file of labels (CSV, list, .xlsx or JSON), a .zip or .tar of "
         "either, or tfds:NAME.",
     )
-    path_column: str | None = option(None, "The CSV's column of paths, if it has an unusual name.")
-    label_column: str | None = option(None, "The CSV's column of labels, likewise.")
-    split_column: str | None = option(None, "The CSV's column of train, val and test, likewise.")
-    group_column: str | None = option(
-        None, "The CSV's column that marks pictures of one subject or burst, likewise."
+    path_column: str | None = option(
+        None, "The table's column of paths, by name or number, or its columns of folder,file."
     )
+    label_column: str | None = option(
+        None, "The table's or export's column of labels, or a column of 0 and 1 for each class."
+    )
+    split_column: str | None = option(None, "The table's column of train, val and test.")
+    group_column: str | None = option(None, "The table's column of subjects, sites or bursts.")
     fold: int = option(1, "Which of DTD's ten folds to read.", 1, 10)
     imbalance_ratio: float = option(
         1.0, "Cuts the training split to a long tail with this ratio of largest to smallest.", 1
     )
     imbalance_seed: int = option(0, "Decides which classes and pictures that cut keeps.", 0)
-    strict_pictures: bool = option(False, "Stop at a missing or damaged picture; do not skip it.")
+    strict_pictures: bool = option(False, "Stop at a bad picture or row; do not skip it.")
     image_root: str | None = option(None, IMAGE_ROOT_HELP)
     class_depth: int | None = option(
         None,
         "Which folder names a picture's class: 1 is the first below --data, or below train/. "
-        "Without it, the innermost that is not named like images/ or day1/.",
-        1,
+        "Without it, the innermost that is not named like images/ or day1/. -1 is that too, and "
+        "makes groups of the folders above it.",
+        -1,
     )
     parent_columns: str | None = option(
         None,
-        "The CSV's columns that say what each class is a kind of, with commas between. Default: "
+        "The table's columns that say what each class is a kind of, with commas between. Default: "
         "genus, family and the other ranks.",
     )
     boxes: bool = option(True, BOXES_HELP)
@@ -55,7 +58,7 @@ class ImagesOptions(Options):
         "Pictures, folders, patterns such as '*.jpg', text or CSV files that list pictures, or "
         "an export such as MegaDetector's JSON, with commas between.",
     )
-    path_column: str | None = option(None, "A CSV's column of paths, if it has an unusual name.")
+    path_column: str | None = option(None, "A table's column of paths, or its folder,file.")
     image_root: str | None = option(None, IMAGE_ROOT_HELP)
     boxes: bool = option(True, BOXES_HELP)
     min_confidence: float | None = option(

@@ -1,28 +1,26 @@
 """From `--data` to a `Dataset`: the choice among the layouts' readers."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from bcn_keras.console import log, some
 from bcn_keras.dataset import formats
+from bcn_keras.dataset.formats import keywords, parquet
 from bcn_keras.dataset.layouts import folders, label_files, manifest, packed, tfds
 from bcn_keras.dataset.layouts.benchmarks import BENCHMARKS, Benchmark
 from bcn_keras.dataset.layouts.layout import LAYOUT_FLAGS, Location, OnConflict, Reading
 from bcn_keras.dataset.lists.paths import Locator, picture_folder
-from bcn_keras.dataset.names import look_like_splits
+from bcn_keras.dataset.lists.text import NoLabelsError
+from bcn_keras.dataset.names import resemblance
 from bcn_keras.dataset.options import DataOptions
+from bcn_keras.dataset.questions import QuestionError, listed
 from bcn_keras.dataset.table import Dataset, Record, rows_by_class
 from bcn_keras.errors import UserError
 from bcn_keras.files import printable
 
-# The first reader that gives a reading wins. Each gives `None` for what is not its layout.
-LAYOUTS: dict[str, tuple[Callable[[Location], Reading | None], ...]] = {
-    "file": (*formats.READERS, manifest.read),
-    "folder": (*(x.read for x in BENCHMARKS), *formats.READERS, label_files.read, folders.read),
-}
 CLASSES_SHOWN = 8
 
 
@@ -42,18 +40,18 @@ def read_dataset(options: DataOptions, on_conflict: OnConflict | None = None) ->
     reading = _read_data(options, on_conflict)
     labelled = [record for record in reading.records if record.label]
     dataset, layout = Dataset.from_records(labelled), reading.layout
-    if look_like_splits(dataset.class_names) and not (options.label_column or options.class_depth):
-        raise UserError(
-            f"--data={options.data}, read as {layout}, has the classes "
-            f"{some(dataset.class_names)}, which look like splits. Put a folder for each class "
-            "inside them, or give a CSV file of paths and labels. If they are the classes, say so "
-            "with --class_depth for folders or --label_column for a file."
-        )
+    choices = reading.choices or {}
+    if choices and (kind := resemblance(dataset.class_names)):
+        raise QuestionError(f"The classes of --data={options.data} look like {kind}.", choices)
+    if reading.question:
+        raise QuestionError(reading.question, choices)
     if options.imbalance_ratio > 1 and dataset.counts().any():
         dataset = cut_long_tail(dataset, options.imbalance_ratio, options.imbalance_seed)
         layout += ", cut to a long tail"
     summary = _summary(dataset, unlabelled=len(reading.records) - len(labelled))
     log.info("%s", printable(f"Read {options.data} as {layout}.\n{summary}"))
+    if others := {flags: own for flags, own in choices.items() if own != {*dataset.class_names}}:
+        log.info("%s", printable(f"It can also be read otherwise:{listed(others)}"))
     given = [name for name in LAYOUT_FLAGS if getattr(options, name) != getattr(DataOptions, name)]
     if idle := [f"--{name}" for name in given if name not in reading.flags]:
         log.warning("No effect on data in this layout: %s.", ", ".join(idle))
@@ -64,7 +62,9 @@ def _summary(dataset: Dataset, unlabelled: int) -> str:
     counts = dataset.counts() if dataset.counts().any() else np.bincount(dataset.labels)
     classes = [f"{name} ({n:,})" for name, n in zip(dataset.class_names, counts, strict=True)]
     rest = f", and {unlabelled:,} unlabelled" if unlabelled else ""
-    return f"{dataset.describe().removesuffix('.')}{rest}.\nClasses: {some(classes, CLASSES_SHOWN)}."
+    return (
+        f"{dataset.describe().removesuffix('.')}{rest}.\nClasses: {some(classes, CLASSES_SHOWN)}."
+    )
 
 
 def _read_data(options: DataOptions, on_conflict: OnConflict | None) -> Reading:
@@ -95,7 +95,9 @@ def unpacked(records: Sequence[Record]) -> list[Record]:
         if source.startswith(tfds.PREFIX):
             folders[source] = Path(tfds.read_tfds(source.removeprefix(tfds.PREFIX))[0].path).parent
         elif os.path.isfile(source):
-            folders[source] = packed.unpack(Path(source))
+            folders[source] = (packed if packed.is_packed(Path(source)) else parquet).unpack(
+                Path(source)
+            )
     return [
         each._replace(path=str(folders[each.archive[0]] / each.archive[1]))
         if each.archive and each.archive[0] in folders
@@ -106,9 +108,10 @@ def unpacked(records: Sequence[Record]) -> list[Record]:
 
 def _read(location: Location) -> Reading:
     path = location.path
-    for read in LAYOUTS["file"] if path.is_file() else LAYOUTS["folder"] if path.is_dir() else ():
-        if (reading := read(location)) and reading.records:
-            return reading
+    if path.is_file():
+        return formats.read(location) or manifest.read(location)
+    if path.is_dir() and (reading := _read_folder(location)) and reading.records:
+        return reading
     for benchmark in BENCHMARKS:
         if path.parts[-2:] == ("data", benchmark.folder):
             raise NotDownloadedError(benchmark, path)
@@ -117,6 +120,24 @@ def _read(location: Location) -> Reading:
         f"--data={location.options.data} {problem}. Give a folder with one subfolder of pictures "
         "for each class, or a CSV file."
     )
+
+
+def _read_folder(location: Location) -> Reading | None:
+    """The first reader that gives a reading wins. Each gives `None` for what is not its layout."""
+    options = location.options
+    if options.keywords or options.class_depth:
+        return (keywords if options.keywords else folders).read(location)
+    for read in (*(benchmark.read for benchmark in BENCHMARKS), formats.read):
+        if (reading := read(location)) and reading.records:
+            return reading
+    try:
+        return label_files.read(location) or keywords.read(location) or folders.read(location)
+    except NoLabelsError as refusal:
+        is_asked = options.label_column or options.path_column
+        if is_asked or not (reading := keywords.read(location) or folders.read(location)):
+            raise
+        log.warning("Not read: %s", refusal)
+        return reading
 
 
 def cut_long_tail(dataset: Dataset, ratio: float, seed: int) -> Dataset:

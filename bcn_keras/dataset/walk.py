@@ -12,11 +12,12 @@ PICTURE_SUFFIXES = (
     *(".tif", ".tiff", ".heic", ".heif", ".avif"),
 )
 NOTE_SUFFIXES = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xlsx", ".xml", ".yaml")
-# What operating systems and network drives leave among people's pictures.
-LITTER = (
-    *("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"),
-    *("Thumbs.db", "desktop.ini"),
-)
+# What operating systems and network drives leave among people's pictures, in lower case.
+LITTER = {
+    *("__macosx", "network trash folder", "temporary items", "lost+found", "thumbs.db"),
+    *("$recycle.bin", "recycler", "system volume information", "found.000", "desktop.ini"),
+    *("#recycle", "#snapshot", "~snapshot", "@eadir", "@tmp", "@recycle", "@recently-snapshot"),
+}
 
 
 def is_picture_name(name: str) -> bool:
@@ -33,7 +34,7 @@ def find_files(
     if skip_locked and not os.access(folder, os.R_OK):
         return
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.startswith(".") or entry.name in LITTER:
+        if entry.name.startswith(".") or entry.name.lower() in LITTER:
             continue
         if os.path.isdir(entry):
             yield from find_files(Path(entry), skip_locked, ancestors | {real})

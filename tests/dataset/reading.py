@@ -2,8 +2,12 @@
 
 import json
 import os
+import shlex
+
+import pytest
 
 from bcn_keras.dataset.options import DataOptions
+from bcn_keras.dataset.questions import QuestionError
 from bcn_keras.dataset.reading import read_dataset
 from tests.helpers import touch
 
@@ -40,3 +44,18 @@ def found(data, **flags):
         for path, label, split in rows
         if os.path.exists(path)
     )
+
+
+def answers(data):
+    """The classes that each line of the question gives, once its flags are pasted into a shell."""
+    with pytest.raises(QuestionError) as question:
+        read(data)
+    classes = {}
+    for line in str(question.value).splitlines()[1:]:
+        flags, shown = line.strip().split("   gives ")
+        pairs = (word.removeprefix("--").split("=", 1) for word in shlex.split(flags))
+        given = {name: int(x) if name == "class_depth" else x for name, x in pairs}
+        names = read(**{"data": data} | given).class_names
+        assert shown == ", ".join(names)
+        classes[flags.replace(f"{data}/", "")] = names
+    return classes

@@ -38,9 +38,10 @@ def test_each_notation_gives_the_same_box(tmp_path, text):
 @pytest.mark.parametrize(
     "cell", ["1 2 3", "1 2 0 4", "1 2 nan 4", "1 2 3 x", "-9 2 3 4", '"1,010 2 3 4"']
 )
-def test_a_bad_box_is_refused_with_its_line(tmp_path, cell):
-    with pytest.raises(UserError, match=r"line 3: the box is .*--boxes=false"):
-        boxes(tmp_path, f"path,label,box\na.jpg,cat,1 2 3 4\na.jpg,dog,{cell}")
+def test_a_bad_box_is_named_and_skipped(tmp_path, caplog, cell):
+    text = f"path,label,box\na.jpg,cat,1 2 3 4\na.jpg,dog,{cell}"
+    assert boxes(tmp_path, text) == [(1, 2, 3, 4)]
+    assert "line 3: the box is" in caplog.text
 
 
 def test_a_storage_box_is_no_box(tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 
 from bcn_keras.errors import UserError
-from tests.dataset.reading import PETS, PETS_WITH_VAL, found, put, read, write
+from tests.dataset.reading import PETS, PETS_WITH_VAL, answers, found, put, read, write
 
 
 @pytest.fixture
@@ -114,17 +114,134 @@ def test_joined_labels_are_pointed_out(table, caplog, both):
 
 
 @pytest.mark.parametrize(
+    "others",
+    [
+        ("site", "Ford", "Ford", "Ridge"),
+        ("taken", "2024-05-01", "2024-05-01", "2024-05-02"),
+        ("where", "cam 1", "cam 1", "cam 2"),
+        ("predicted", "dog", "dog", "cat"),
+        ("length", "1.5", "1.5", "2.5"),
+        ("exif", "", "{ISO: 200}", ""),
+        ("xmin,xmax,ymin,ymax", "0,40,0,44", "1,40,1,44", "0,40,0,44"),
+    ],
+)
+@pytest.mark.parametrize("boxes", [True, False])
+def test_sites_dates_guesses_and_corners_are_no_labels(table, others, boxes):
+    rows = ("path,Art,Teil", *map(",".join, PETS))
+    assert found(table(" / ".join(map("{},{}".format, rows, others))), boxes=boxes) == PETS
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "path,Art,Ada's view / 1.jpg,a,p / 2.jpg,b,p / 3.jpg,a,q",
+            {"--label_column=Art": ("a", "b"), """--label_column='Ada'"'"'s view'""": ("p", "q")},
+        ),
+        (
+            "path,Art,dark,light / 1.jpg,a,1,0 / 2.jpg,b,1,0 / 3.jpg,a,0,1",
+            {"--label_column=Art": ("a", "b"), "--label_column=dark,light": ("dark", "light")},
+        ),
+        (
+            "path,class,common_name / 1.jpg,Aves,owl / 2.jpg,Aves,wren",
+            {"--label_column=class": ("Aves",), "--label_column=common_name": ("owl", "wren")},
+        ),
+        (
+            "path,label,label / 1.jpg,a,p / 2.jpg,b,q",
+            {"--label_column=2": ("a", "b"), "--label_column=3": ("p", "q")},
+        ),
+        (
+            "a,1.jpg,p / b,2.jpg,p / a,3.jpg,q",
+            {"--label_column=1": ("a", "b"), "--label_column=3": ("p", "q")},
+        ),
+        ("path,public / 1.jpg,true / 2.jpg,false", {"--label_column=public": ("false", "true")}),
+        ("path,label / 1.jpg,2019 / 2.jpg,2020", {"--label_column=label": ("2019", "2020")}),
+        ("1.jpg site 1 / 2.jpg site 2", {"--label_column=2": ("site 1", "site 2")}),
+    ],
+)
+def test_each_flag_of_a_question_gives_what_it_shows(table, text, expected):
+    assert answers(table(text)) == expected
+
+
+def test_a_table_of_years_alone_offers_its_flag(table):
+    file = table("path,built / 1.jpg,2019 / 2.jpg,2020 / 3.jpg,2019")
+    with pytest.raises(UserError, match="--label_column=built   gives 2019, 2020"):
+        read(file)
+    assert read(file, label_column="built").class_names == ("2019", "2020")
+
+
+def test_a_flag_takes_its_column_from_any_other_role(table):
+    dataset = read(table("path,set,group / 1.jpg,a,p / 2.jpg,b,q"), label_column="set")
+    assert (dataset.class_names, dataset.groups.tolist()) == (("a", "b"), ["p", "q"])
+
+
+@pytest.mark.parametrize("separator", ["\t", ";", ","])
+def test_a_pictures_own_row_is_not_taken_for_the_header(table, separator):
+    rows = ["nr|note|rank|Art", "1|See the image.|SPECIES|cat", "2|image|SPECIES|dog", "3|||cat"]
+    file = table(" / ".join(rows).replace("|", separator))
+    assert read(file, label_column="Art").labels.tolist() == [0, 1, 0]
+    assert [*answers(file)] == ["--label_column=note", "--label_column=Art"]
+
+
+@pytest.mark.parametrize(
+    ("header", "start", "flags"),
+    [
+        ("Folder,File,Art", "", {}),
+        ("path,filename,Art", "D:\\survey\\", {}),
+        ("where,name,Art", "", {"path_column": "where,name"}),
+    ],
+)
+def test_a_path_from_a_folder_and_a_file(tmp_path, header, start, flags):
+    write(tmp_path, ["Ford/A/1.jpg", "Ford/A/2.jpg", "Ridge/B/1.jpg"])
+    rows = ["Ford\\A,1.jpg,cat", "Ford\\A,2.jpg,dog", "Ridge\\B,1.jpg,dog", "Ridge\\B,2.jpg,cat"]
+    dataset = read(put(tmp_path / "t.csv", f"\n{start}".join([header, *rows])), **flags)
+    labels = {x.path.removeprefix(f"{tmp_path}/"): x.label for x in dataset.records()}
+    there = {path: label for path, label in labels.items() if (tmp_path / path).exists()}
+    assert there == {"Ford/A/1.jpg": "cat", "Ford/A/2.jpg": "dog", "Ridge/B/1.jpg": "dog"}
+    assert len(labels) == 4
+
+
+def test_a_folder_that_the_pictures_have_left_is_not_joined(table):
+    assert found(table("folder,file,label / old,1.jpg,cat / old,2.jpg,dog")) == PETS[:2]
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("id,cat,dog / 1,1,0 / 2,1,1 / 3,0,1", r"line 3: 2 has several labels \(cat, dog\)"),
-        ("id,cat,dog / 1,1,0 / 2,0,n/a / 3,0,1", "line 3: dog is 'n/a'"),
-        ("path,label,is_valid / 1.jpg,a,0 / 2.jpg,b,? / 3.jpg,a,1", r"line 3: is_valid is '\?'"),
-        ("path,label,is_test,is_val / 1.jpg,a,0,0 / 2.jpg,b,1,1", "line 3 is marked as test, val"),
+        ("id,cat,dog / 1,1,0 / 2,0,1 / 3,1,1", "several labels: 3 (cat and dog)"),
+        ("id,cat,dog / 1,1,0 / 2,0,1 / 3,0,n/a", "line 4: dog is 'n/a'"),
+        ("path,label,is_valid / 1.jpg,cat,0 / 2.jpg,dog,1 / 3.jpg,a,?", "line 4: is_valid is '?'"),
+        ("path,label,is_test,is_val / 1.jpg,cat,0,0 / 2.jpg,dog,0,1 / 3.jpg,a,1,1", "test and val"),
         (
-            "1.jpg cat train / 2.jpg dog train / 3.jpg cat test / 4.jpg dog test / 5.jpg cat tset",
+            "1.jpg cat train / 2.jpg dog train / 8.jpg cat test / 9.jpg dog test / 3.jpg cat tset",
             "line 5: the split is 'tset'",
         ),
-        ("path,Art,Ort / 1.jpg,a,x / 2.jpg,b,x / 3.jpg,a,y", "Art or Ort. Choose one with --label"),
+        ("path,label / 1.jpg,cat / 2.jpg,dog / 3.jpg,Boeing, 707", "line 4: it has too many cells"),
+        ("path,label / 1.jpg,cat / 2.jpg,dog / ,owl", "line 4: the path is empty"),
+        ("path,label / 1.jpg,cat / 2.jpg,dog / Total,2", "line 4: 'Total' names no picture"),
+        ("path,label / 1.jpg,cat / 3.jpg,a / 2.jpg,dog / 3.jpg,b", "line 3, and as b (train)"),
+    ],
+)
+def test_a_bad_row_is_named_and_skipped(table, caplog, text, message):
+    assert [row[:2] for row in found(table(text))] == [row[:2] for row in PETS[:2]]
+    assert message in caplog.text
+    with pytest.raises(UserError, match="bad rows"):
+        read(table(text), strict_pictures=True)
+
+
+@pytest.mark.parametrize("cell", ["", "unlabeled", "No label"])
+def test_a_row_without_a_label_is_counted(table, caplog, cell):
+    caplog.set_level("INFO", "bcn_keras")
+    assert found(table(f"path,label / 1.jpg,cat / 2.jpg,dog / 3.jpg,{cell}")) == PETS[:2]
+    assert "no label: 3.jpg" in caplog.text
+    assert "and 1 unlabelled" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("path,label,set / 1.jpg,a,train / 2.jpg,b,A / 3.jpg,a,B", "line 3: the split is 'A'"),
+        ("old,new,label / 1.jpg,2.jpg,a / 2.jpg,3.jpg,b", "--path_column=old .*\n.*=new "),
         ("path,label / 1.jpg,train / 2.jpg,test", "look like splits"),
         (
             "id,url,image_url,scientific_name / 71,https://example.org/observations/71,"

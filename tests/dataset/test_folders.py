@@ -3,7 +3,7 @@ import pytest
 from bcn_keras.dataset.options import DataOptions
 from bcn_keras.dataset.reading import read_dataset
 from bcn_keras.errors import UserError
-from tests.dataset.reading import PETS, PETS_WITH_VAL, found, read, write
+from tests.dataset.reading import PETS, PETS_WITH_VAL, answers, found, read, write
 from tests.helpers import touch
 
 
@@ -21,7 +21,6 @@ def listing(folder):
             [("a", "train"), ("a", "val"), ("b", "test")],
         ),
         (["fruit/pear/anjou/1.jpg", "fruit/kiwi/1.jpg"], [("anjou", "train"), ("kiwi", "train")]),
-        (["cat/black/1.jpg", "dog/black/1.jpg"], [("cat/black", "train"), ("dog/black", "train")]),
         (["bus/1.jpg", "train/1.jpg"], [("bus", "train"), ("train", "train")]),
         (["train/cafe\u0301/1.jpg", "test/caf\u00e9/1.jpg"], [("café", "test"), ("café", "train")]),
         (
@@ -127,8 +126,12 @@ def test_other_names_for_the_splits(tmp_path, train, test, expected):
     [
         ("freight_train", "test_tube"),
         ("vehicles/bus", "vehicles/car", "vehicles/train"),
-        ("embryo/day1", "embryo/day2"),
-        ("day1", "day2"),
+        ("Sedan", "Station wagon"),
+        ("Station wagon",),
+        ("camel", "cardinal", "parasite"),
+        ("2012 Audi S4", "2012 BMW X5"),
+        ("0041-7", "0052-1"),
+        ("recycled", "trash", "unknown"),
         ("office/files", "office/pens"),
     ],
 )
@@ -142,11 +145,81 @@ def test_unlabelled_test_pictures_beside_a_wrapper(tmp_path):
     assert found(tmp_path) == PETS_WITH_VAL
 
 
-def test_the_other_reading_of_nested_folders_is_named(tmp_path, caplog):
-    write(tmp_path, ["cat/black/1.jpg", "cat/white/2.jpg", "dog/black/3.jpg"])
-    assert read(tmp_path).class_names == ("cat/black", "dog/black", "white")
-    assert "If the class is cat, give --class_depth=1" in caplog.text
-    assert read(tmp_path, class_depth=1).class_names == ("cat", "dog")
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("day1", "day2"),
+        ("cam_01", "cam_02", "wren"),
+        ("Station north", "Station south"),
+        ("CardFord", "CardRidge"),
+        ("2019", "2020"),
+        ("2024-05", "2024-06"),
+        ("01.05.2024", "02.05.2024"),
+        ("June 2024", "May 2024"),
+        ("Part 4711", "Part 4712"),
+        ("test", "train"),
+        ("train",),
+    ],
+)
+def test_classes_like_sites_dates_or_splits_need_the_flag(tmp_path, names):
+    write(tmp_path, [f"{name}/1.jpg" for name in names])
+    assert answers(tmp_path) == {"--class_depth=1": names}
+
+
+def test_the_question_offers_every_depth(tmp_path):
+    write(tmp_path, ["cat/2019/1.jpg", "dog/2020/2.jpg"])
+    assert answers(tmp_path) == {
+        "--class_depth=1": ("cat", "dog"),
+        "--class_depth=2": ("2019", "2020"),
+    }
+
+
+@pytest.mark.parametrize("outer", ["Subject_{}", "study/patient {}/checked", "site{}/2024-05-01"])
+@pytest.mark.parametrize("flags", [{}, {"class_depth": -1}])
+def test_subjects_around_the_classes_are_groups(tmp_path, caplog, outer, flags):
+    caplog.set_level("INFO", "bcn_keras")
+    write(tmp_path, [f"{outer.format(n)}/{kind}/1.jpg" for n in (1, 2) for kind in ("cat", "dog")])
+    dataset = read(tmp_path, **flags)
+    assert (dataset.class_names, dataset.labels.tolist()) == (("cat", "dog"), [0, 1, 0, 1])
+    assert [group[-1] for group in dataset.groups] == ["1", "1", "2", "2"]
+    assert "as class folders, in the groups" in caplog.text
+
+
+def test_the_same_folders_inside_several_others_are_a_question(tmp_path):
+    write(tmp_path, [f"{who}/{kind}/1.jpg" for who in ("Ada", "Bo") for kind in ("cat", "dog")])
+    assert answers(tmp_path) == {
+        "--class_depth=1": ("Ada", "Bo"),
+        "--class_depth=2": ("Ada/cat", "Ada/dog", "Bo/cat", "Bo/dog"),
+        "--class_depth=-1": ("cat", "dog"),
+    }
+    assert read(tmp_path, class_depth=-1).groups.tolist() == ["Ada", "Ada", "Bo", "Bo"]
+
+
+def test_a_few_namesakes_in_a_taxonomy_are_classes_of_their_own(tmp_path, caplog):
+    caplog.set_level("INFO", "bcn_keras")
+    names = ["bird/other", "bird/owl", "mammal/fox", "mammal/other"]
+    dataset = read(write(tmp_path, [f"{name}/1.jpg" for name in names]))
+    assert dataset.class_names == ("bird/other", "fox", "mammal/other", "owl")
+    assert "different classes: bird/other, mammal/other" in caplog.text
+    assert "--class_depth=1   gives bird, mammal" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "litter", ["#recycle/cat", "$Recycle.Bin/S-1-5", "@Recycle", "cat/@eaDir", "#snapshot/a/dog"]
+)
+def test_bins_and_system_folders_are_skipped(tmp_path, litter):
+    assert found(write(tmp_path, ["cat/1.jpg", "dog/2.jpg", f"{litter}/9.jpg"])) == PETS[:2]
+
+
+@pytest.mark.parametrize(
+    "name", ["no_label", "Unlabeled", "unlabelled/day1", "_unsorted", "To Sort", "unsure/cat"]
+)
+def test_unlabelled_folders_are_counted_and_left_out(tmp_path, caplog, name):
+    caplog.set_level("INFO", "bcn_keras")
+    write(tmp_path, ["cat/1.jpg", "dog/2.jpg", f"{name}/8.jpg", f"{name}/9.jpg"])
+    assert found(tmp_path) == found(tmp_path, class_depth=1) == PETS[:2]
+    assert f"Left out as unlabelled: the pictures in {name}." in caplog.text
+    assert "and 2 unlabelled" in caplog.text
 
 
 def test_class_depth_makes_classes_of_visits(tmp_path):

@@ -3,7 +3,8 @@
 import pytest
 
 from bcn_keras.errors import UserError
-from tests.dataset.reading import PETS, PETS_WITH_VAL, found, read, write
+from bcn_keras.outputs import replacing
+from tests.dataset.reading import PETS, PETS_WITH_VAL, answers, found, read, write
 
 IN_SPLITS = ["train/1.jpg", "train/2.jpg", "test/3.jpg"]
 FLAT = ["1.jpg", "2.jpg", "3.jpg"]
@@ -60,20 +61,90 @@ def test_a_competitions_unlabelled_test_list_is_named_and_left(tmp_path, caplog)
     assert "test.csv" in caplog.text
 
 
+def sorted_pets(folder, header, cells):
+    """Class folders, and a table that has these cells for their four pictures."""
+    paths = ["cat/1.jpg", "cat/2.jpg", "dog/3.jpg", "dog/4.jpg"]
+    rows = map("{},{}".format, paths, cells.split())
+    return write(folder, paths, {"more.csv": "\n".join([f"path,{header}", *rows])})
+
+
 @pytest.mark.parametrize(
-    "table",
+    ("header", "cells"),
+    [("label", "Cat Cat Dog Dog"), ("label", "0 0 1 1"), ("site", "hill lake hill lake")],
+)
+def test_class_folders_stand_if_a_table_has_no_other_labels(tmp_path, header, cells):
+    assert read(sorted_pets(tmp_path, header, cells)).class_names == ("cat", "dog")
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "classes"),
     [
-        "path,label\ncat/1.jpg,tabby\ncat/2.jpg,manx\ndog/3.jpg,pug\ndog/4.jpg,collie\n",
-        "path,light\ncat/1.jpg,day\ncat/2.jpg,night\ndog/3.jpg,day\ndog/4.jpg,night\n",
-        'path,label\ncat/1.jpg,"broken\ncat/2.jpg,x\n',
+        ("label", "manx tabby pug pug", ("manx", "pug", "tabby")),
+        ("label", "cat dog dog dog", ("cat", "dog")),
+        ("label", "Felis Felis Canis Canis", ("Canis", "Felis")),
+        ("label,split", "cat,train cat,test dog,train dog,test", ("cat", "dog")),
+        ("light", "day night day night", ("day", "night")),
     ],
 )
-def test_class_folders_win_over_a_file_among_them(tmp_path, caplog, table):
-    caplog.set_level("INFO", "bcn_keras")
-    write(tmp_path, ["cat/1.jpg", "cat/2.jpg", "dog/3.jpg", "dog/4.jpg"], {"more.csv": table})
-    assert read(tmp_path).class_names == ("cat", "dog")
-    assert f"--data={tmp_path}/more.csv" in caplog.text
-    assert "WARNING" not in caplog.text
+def test_a_table_that_differs_from_the_folders_is_a_question(tmp_path, header, cells, classes):
+    sorted_pets(tmp_path, header, cells)
+    assert answers(tmp_path) == {"--data=more.csv": classes, "--class_depth=1": ("cat", "dog")}
+
+
+def test_the_question_has_each_column_of_the_table(tmp_path):
+    assert answers(sorted_pets(tmp_path, "Art,Ort", "a,p b,p a,q b,q")) == {
+        "--data=more.csv --label_column=Art": ("a", "b"),
+        "--data=more.csv --label_column=Ort": ("p", "q"),
+        "--class_depth=1": ("cat", "dog"),
+    }
+
+
+def test_a_broken_table_is_not_passed_over(tmp_path):
+    sorted_pets(tmp_path, "label", '"a b a b')
+    assert answers(tmp_path) == {"--class_depth=1": ("cat", "dog")}
+
+
+def test_a_commands_own_output_is_no_table_of_labels(tmp_path):
+    with replacing(tmp_path / "more.csv"):
+        sorted_pets(tmp_path, "label", "dog cat dog cat")
+    assert read(tmp_path).labels.tolist() == [0, 0, 1, 1]
+
+
+def test_the_question_has_a_flag_for_all_the_splits_lists(tmp_path):
+    files = {"train.csv": "id,label\n1,owl\n2,fox\n", "test.csv": "id,label\n3,owl\n"}
+    write(tmp_path, ["a/1.jpg", "b/2.jpg", "a/3.jpg"], files)
+    assert answers(tmp_path)["--label_column=label"] == ("fox", "owl")
+    assert read(tmp_path, label_column="label").splits.tolist() == ["train", "test", "train"]
+
+
+def test_a_flag_chooses_among_tables(tmp_path):
+    files = {
+        "images.csv": "filename,shelf\n1.jpg,low\n2.jpg,low\n3.jpg,top\n",
+        "lists/items.csv": "id,kind\n1,cat\n2,dog\n3,cat\n",
+    }
+    write(tmp_path, [f"images/{name}" for name in FLAT], files)
+    assert answers(tmp_path) == {
+        "--data=images.csv": ("low", "top"),
+        f"--data=lists/items.csv --image_root={tmp_path}": ("cat", "dog"),
+    }
+    assert read(tmp_path, label_column="kind").class_names == ("cat", "dog")
+    with pytest.raises(UserError, match="--label_column=breed is not among"):
+        read(tmp_path, label_column="breed")
+
+
+def test_a_test_lists_other_column_is_not_taken_for_its_labels(tmp_path):
+    files = {"train.csv": "id,label\n1,cat\n2,dog\n", "test.csv": "id,sex\n3,f\n4,m\n"}
+    assert answers(write(tmp_path, [*FLAT, "4.jpg"], files)) == {
+        "--label_column=label": ("cat", "dog"),
+        "--label_column=sex": ("f", "m"),
+    }
+
+
+def test_a_table_in_each_sites_folder(tmp_path):
+    table = "file,species\n1.jpg,cat\n2.jpg,dog\n"
+    for site in ("hill", "lake"):
+        write(tmp_path / site, FLAT[:2], {"tags.csv": table})
+    assert found(tmp_path) == sorted(2 * PETS[:2])
 
 
 def test_labels_that_cut_across_the_folders_win(tmp_path):
@@ -86,10 +157,9 @@ def test_labels_that_cut_across_the_folders_win(tmp_path):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"a.csv": TABLE, "b.csv": TABLE}, "a.csv, b.csv. Give one"),
-        ({"_classes.csv": "filename,cat,dog\n1.jpg,1,1\n2.jpg,0,1\n"}, "1.jpg has several labels"),
+        ({"a.csv": TABLE, "b.csv": TABLE}, "several files .*: a.csv, b.csv"),
         ({"metadata.jsonl": '{"file_name": "1.jpg", "label": ["a", "b"]}'}, "several labels"),
-        ({"metadata.csv": "file_name,text\n1.jpg,a\n2.jpg,b\n3.jpg,c\n"}, "no column of labels"),
+        ({"metadata.csv": "file_name,text\n1.jpg,a\n2.jpg,b\n3.jpg,c\n"}, "no likely column"),
     ],
 )
 def test_refusals(tmp_path, files, message):

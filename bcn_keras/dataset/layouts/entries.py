@@ -10,7 +10,7 @@ from bcn_keras.console import caveat, log, some
 from bcn_keras.dataset.layouts.layout import Location
 from bcn_keras.dataset.lists.paths import shared_start
 from bcn_keras.dataset.lists.text import NoLabelsError
-from bcn_keras.dataset.names import split_of, split_on_the_way
+from bcn_keras.dataset.names import is_unlabelled, split_of, split_on_the_way
 from bcn_keras.dataset.table import Record, class_name
 from bcn_keras.errors import UserError
 from bcn_keras.images.boxes import Box
@@ -20,6 +20,7 @@ class Entry(NamedTuple):
     """A picture at a `place` in a file, such as "line 3", with all the labels that it has there.
 
     The path and split of its `record` are as the file writes them, and the split may be empty.
+    A `problem` in the record makes it a bad row.
     """
 
     place: str
@@ -30,27 +31,59 @@ class Entry(NamedTuple):
 def to_records(location: Location, entries: Sequence[Entry]) -> list[Record]:
     """A record for each picture or box, with the path of its file and the name of its split.
 
-    Pictures without a label get records without one. Those with several are named and left out.
-    One that is listed under two labels or splits is refused, unless `on_conflict` takes its later
-    rows.
+    A picture with no label gets a record with none. Bad rows are named and skipped. So is a picture
+    that is listed under two labels or splits, unless `on_conflict` takes its later rows.
     """
-    labelled = {entry.record.path for entry in entries if entry.labels}
-    unlabelled = [Record(path) for path in {e.record.path for e in entries} - labelled]
-    entries = _singly_labelled(location, entries)
-    splits = [_split(location, entry) for entry in entries]
+    faults, sound = [], []
+    for entry in entries:
+        if problem := _problem(entry):
+            faults.append(f"{entry.place}: {problem}")
+        else:
+            sound.append(entry._replace(labels=[x for x in entry.labels if not is_unlabelled(x)]))
+    labelled = {entry.record.path for entry in sound if entry.labels}
+    unlabelled = sorted({entry.record.path for entry in sound} - labelled)
+    records, conflicts = _agreed(location, [entry for entry in sound if len(entry.labels) == 1])
+    faults += conflicts
+    is_mostly_bad = len(faults) > len(records)  # Then a column is misread.
+    for _, labels, record in (entry for entry in sound if len(entry.labels) > 1):
+        faults.append(f"several labels: {record.path} ({' and '.join(labels)})")
+    if faults and (is_mostly_bad or location.options.strict_pictures or not records):
+        raise UserError(f"{location.path} has bad rows to mend or remove: {some(faults)}.")
+    if not records:
+        raise NoLabelsError(f"{location.path} gives no picture a label.")
+    if faults:
+        caveat(f"Skipping bad rows of {location.path}: {some(faults, 10)}.")
+    if unlabelled:
+        caveat(f"Left out, since {location.path} gives them no label: {some(unlabelled)}.")
+    # The boxes of one picture share its light and its background, so they are a group.
+    boxes = Counter(record.path for record in records if record.box)
+    grouped = [r._replace(group=r.group or r.path) if boxes[r.path] > 1 else r for r in records]
+    return grouped + list(map(Record, unlabelled))
+
+
+def _problem(entry: Entry) -> str:
+    _, labels, record = entry
+    if record.problem or not record.path:
+        return record.problem or "the path is empty"
+    if any(not label.strip() or "\0" in label for label in labels):
+        return "the label is empty or not text"
+    if "\n" in record.path + "".join(labels):
+        return "a path or label spans several lines, as after an unclosed quote"
+    if labels and record.split and not split_of(record.split):
+        return f"the split is {record.split!r}, and not train, val or test"
+    return ""
+
+
+def _agreed(location: Location, entries: Sequence[Entry]) -> tuple[list[Record], list[str]]:
+    """The pictures and boxes whose rows agree, and what the rows of the others say."""
+    splits = [split_of(entry.record.split) or location.split for entry in entries]
     paths = location.locator.locate(location.path, [e.record.path for e in entries], splits)
     if location.found_in or not any(splits):
         by_folder = _splits_of_folders(location, entries, paths)
         splits = [named or other for named, other in zip(splits, by_folder, strict=True)]
     seen: dict[tuple[str, Box], tuple[str, Record]] = {}
+    conflicts = {}
     for (place, [label], listed), path, split in zip(entries, paths, splits, strict=True):
-        if not label.strip() or "\0" in label:
-            raise UserError(f"{location.path}, {place}: the label is empty or not text.")
-        if "\n" in listed.path or "\n" in label:
-            raise UserError(
-                f"{location.path}, {place}: a path or label spans several lines. Remove the line "
-                "break, or look for an unclosed quote."
-            )
         record = listed._replace(path=path, label=class_name(label), split=split or "train")
         first_place, first = seen.setdefault((path, record.box), (place, record))
         if (first.label, first.split) != (record.label, record.split):
@@ -58,45 +91,11 @@ def to_records(location: Location, entries: Sequence[Entry]) -> list[Record]:
                 f"as {first.label} ({first.split}) on {first_place}, and as {record.label} "
                 f"({record.split}) on {place}"
             )
-            if location.on_conflict is None:
-                raise UserError(
-                    f"{location.path} lists {listed.path} twice: {conflict}. A picture cannot have "
-                    "several labels or splits: keep one. bcn_keras.check_data lists all such "
-                    "pictures."
-                )
-            location.on_conflict(record, conflict)
-    # The boxes of one picture share its light and its background, so they are a group.
-    boxes = Counter(path for path, box in seen if box)
-    return unlabelled + [
-        r._replace(group=r.group or r.path) if boxes[r.path] > 1 else r for _, r in seen.values()
-    ]
-
-
-def _singly_labelled(location: Location, entries: Sequence[Entry]) -> list[Entry]:
-    if not any(entry.labels for entry in entries):
-        raise NoLabelsError(f"{location.path} gives no picture a label.")
-    single = [entry for entry in entries if len(entry.labels) == 1]
-    several = [f"{r.path} ({' and '.join(labels)})" for _, labels, r in entries if len(labels) > 1]
-    if not single:
-        raise UserError(
-            f"{location.path} gives its pictures several labels, and a classifier takes one: "
-            f"{some(several, 2)}."
-        )
-    unlabelled = [entry.record.path for entry in entries if not entry.labels]
-    for reason, paths in (("several labels", several), ("no label", unlabelled)):
-        if paths:
-            caveat(f"Left out, since {location.path} gives them {reason}: {some(paths)}.")
-    return single
-
-
-def _split(location: Location, entry: Entry) -> str | None:
-    if not (written := entry.record.split):
-        return location.split
-    if split := split_of(written):
-        return split
-    raise UserError(
-        f"{location.path}, {entry.place}: the split is {written!r}. It must be train, val or test."
-    )
+            if location.on_conflict:
+                location.on_conflict(record, conflict)
+            else:
+                conflicts[path, record.box] = f"{listed.path} is listed twice, {conflict}"
+    return [r for key, (_, r) in seen.items() if key not in conflicts], [*conflicts.values()]
 
 
 def _splits_of_folders(

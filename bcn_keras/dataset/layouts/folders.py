@@ -5,14 +5,23 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from bcn_keras.console import caveat, log, some
+from bcn_keras.console import caveat, in_silence, log, some
 from bcn_keras.dataset.layouts import ranks
 from bcn_keras.dataset.layouts.layout import Location, Reading
-from bcn_keras.dataset.names import is_container, is_storage, splits_among
+from bcn_keras.dataset.lists.paths import shared_start
+from bcn_keras.dataset.names import (
+    is_container,
+    is_storage,
+    is_unlabelled,
+    resemblance,
+    splits_among,
+)
+from bcn_keras.dataset.questions import Choices, flag
 from bcn_keras.dataset.table import SPLIT_NAMES, Record, class_name
 from bcn_keras.dataset.walk import is_picture_name, name_passed_over
 
 Folders = tuple[str, ...]  # The names on the way to a picture.
+INNERMOST = -1  # As --class_depth: the folders above the classes are subjects or sites.
 
 
 class Place(NamedTuple):
@@ -24,36 +33,51 @@ class Place(NamedTuple):
 
 def read(location: Location) -> Reading | None:
     name_passed_over(location.files, location.path)
-    pictures = _pictures(location)
-    whole = _places(pictures)
-    places = _cut_to_classes(whole, location.options.class_depth)
-    names = _labels(places)
-    is_unlabelled = len(set(names.values())) == 1 and all(map(is_container, names.values()))
-    if not places or (is_unlabelled and not location.options.class_depth):
+    pictures, depth = _pictures(location), location.options.class_depth
+    unlabelled = [at for at in pictures if any(map(is_unlabelled, at))]
+    places = _places(pictures.keys() - unlabelled)
+    classes = _classes(places, depth)
+    labels = {each.label for each in classes.values()}
+    if not labels or (not depth and len(labels) == 1 and all(map(is_container, labels))):
         return None
-    has_splits = any(place.split != "train" or place.folders != at for at, place in whole.items())
-    outside = [Path(*at, path.name) for at in pictures if at not in places for path in pictures[at]]
-    if outside:
+    has_splits = any(place.folders != at for at, place in places.items())
+    if unlabelled:
+        caveat(f"Left out as unlabelled: the pictures in {some([Path(*at) for at in unlabelled])}.")
+    elsewhere = sorted(pictures.keys() - places.keys() - {*unlabelled})
+    if outside := [Path(*at, path.name) for at in elsewhere for path in pictures[at]]:
         where = "a class folder of train/, val/ or test/" if has_splits else "a class folder"
         caveat(f"Left out, since they are not in {where}: {some(outside)}.")
-    if location.options.class_depth is None:
-        _name_the_other_reading(whole, places, names)
-    records = [
-        Record(str(path), names[at], place.split, lineage=lineage)
-        for at, place in places.items()
-        for lineage in [ranks.of_folders(place.folders)]
-        for path in pictures[at]
-    ]
-    return Reading(
-        "class folders" + " with folders for the splits" * has_splits, records, ("class_depth",)
-    )
+    records = [classes[at]._replace(path=str(path)) for at in classes for path in pictures[at]]
+    records += [Record(str(path)) for at in unlabelled for path in pictures[at]]
+    layout = "class folders" + " with folders for the splits" * has_splits
+    if groups := sorted({each.group for each in classes.values()} - {""}):
+        layout += f", in the groups {some(groups, 3)}"
+    if depth:
+        return Reading(layout, records, ("class_depth",))
+    if namesakes := sorted(label for label in labels if "/" in label):
+        log.warning("Folders of one name are read as different classes: %s.", some(namesakes))
+    is_crossed = 2 * len(namesakes) > len(labels)
+    question = f"The same folders lie inside several others in {location.options.data}."
+    return Reading(layout, records, ("class_depth",), _choices(places), question * is_crossed)
 
 
-def labels(location: Location) -> dict[str, str]:
-    """The class that `read` would give each picture."""
-    pictures = _pictures(location)
-    places = _cut_to_classes(_places(pictures), location.options.class_depth)
-    return {str(path): label for at, label in _labels(places).items() for path in pictures[at]}
+def likely_readings(location: Location) -> tuple[dict[str, Record], Choices]:
+    """Each picture as the folders give it, and the depths at which they look like classes."""
+    with in_silence():
+        reading = read(location) or Reading("", [])
+    choices = (reading.choices or {}).items()
+    likely = {flags: own for flags, own in choices if len(own) > 1 and not resemblance(own)}
+    return {record.path: record for record in reading.records}, likely
+
+
+def _choices(places: dict[Folders, Place]) -> Choices:
+    """A depth for each way to divide the pictures."""
+    deepest = max(len(place.folders) for place in places.values())
+    depths: dict[frozenset[str], int] = {}
+    for depth in (*range(1, deepest + 1), INNERMOST):
+        depths.setdefault(frozenset(x.label for x in _classes(places, depth).values()), depth)
+    dividing = {labels: depth for labels, depth in depths.items() if len(labels) > 1}
+    return {flag("class_depth", depth): labels for labels, depth in (dividing or depths).items()}
 
 
 def _pictures(location: Location) -> dict[Folders, list[Path]]:
@@ -100,9 +124,9 @@ def _places(every: Collection[Folders]) -> dict[Folders, Place]:
     return places
 
 
-def _cut_to_classes(places: dict[Folders, Place], depth: int | None) -> dict[Folders, Place]:
+def _cut(places: dict[Folders, Place], depth: int | None) -> dict[Folders, Place]:
     """Takes off the folders inside a class, such as images/ and day1/."""
-    if depth:
+    if depth and depth != INNERMOST:
         return {at: Place(split, folders[:depth]) for at, (split, folders) in places.items()}
     while True:
         every = {place.folders for place in places.values()}
@@ -114,29 +138,27 @@ def _cut_to_classes(places: dict[Folders, Place], depth: int | None) -> dict[Fol
         places = {at: Place(split, cut[folders]) for at, (split, folders) in places.items()}
 
 
-def _labels(places: dict[Folders, Place]) -> dict[Folders, str]:
-    """Folders of one name under different parents are different classes, named by their paths."""
-    spelt = {at: Place(s, tuple(map(class_name, folders))) for at, (s, folders) in places.items()}
-    namesakes = Counter((folders[-1], split) for split, folders in set(spelt.values()))
-    shared = {name for (name, _), count in namesakes.items() if count > 1}
-    return {at: "/".join(f) if f[-1] in shared else f[-1] for at, (_, f) in spelt.items()}
+def _namesakes(places: Collection[Place]) -> set[str]:
+    uses = Counter((class_name(folders[-1]), split) for split, folders in set(places))
+    return {name for (name, _), count in uses.items() if count > 1}
 
 
-def _name_the_other_reading(
-    whole: dict[Folders, Place], places: dict[Folders, Place], labels: dict[Folders, str]
-) -> None:
-    if cut := next((at for at in places if places[at] != whole[at]), None):
-        log.info(
-            "Folders such as %s are read as parts of a class, here %s. --class_depth=%d makes "
-            "classes of them.",
-            *("/".join(whole[cut].folders), labels[cut], len(whole[cut].folders)),
-        )
-    nested = [at for at, place in places.items() if len(place.folders) > 1]
-    namesakes = [at for at in nested if "/" in labels[at]]
-    if namesakes or len({places[at].folders[:-1] for at in places}) > 1:
-        folders = places[(namesakes or nested)[0]].folders
-        (log.warning if namesakes else log.info)(
-            "Folders such as %s are read as classes of their own. If the class is %s, give "
-            "--class_depth=%d.",
-            *("/".join(folders), folders[-2], len(folders) - 1),
-        )
+def _classes(whole: dict[Folders, Place], depth: int | None) -> dict[Folders, Record]:
+    """For each folder, the record that its pictures share.
+
+    Folders of one name are one class if only subjects or sites keep them apart, which are then the
+    groups. Under any other parents they are different classes, named by their paths.
+    """
+    places, groups = dict(_cut(whole, depth)), {}
+    if depth == INNERMOST or _namesakes(places.values()):
+        wrappers = len(shared_start(place.folders[:-1] for place in places.values()))
+        for at, (split, (*outer, own)) in list(places.items()):
+            subjects = [x for x in outer[wrappers:] if depth == INNERMOST or is_storage(x)]
+            groups[at] = "".join(subjects[:1])
+            places[at] = Place(split, (*(x for x in outer if x not in subjects), own))
+    shared, classes = _namesakes(places.values()), {}
+    for at, (split, folders) in places.items():
+        label = class_name("/".join(folders) if class_name(folders[-1]) in shared else folders[-1])
+        lineage = ranks.of_folders(folders)
+        classes[at] = Record("", label, split, groups.get(at, ""), lineage=lineage)
+    return classes

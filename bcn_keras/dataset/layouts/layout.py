@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from bcn_keras.dataset.lists.paths import Locator
 from bcn_keras.dataset.lists.text import read_json
 from bcn_keras.dataset.options import DataOptions
+from bcn_keras.dataset.questions import Choices
 from bcn_keras.dataset.table import Record
 from bcn_keras.dataset.walk import find_files
 
@@ -19,17 +20,25 @@ TABLE_FLAGS = (
     *("parent_columns", "image_root"),
 )
 LAYOUT_FLAGS = (*TABLE_FLAGS, "class_depth", "fold", "keywords")
+MAX_IN_A_FOLDER = 20  # More files of one kind are notes on single pictures.
 
 
 class Reading(NamedTuple):
     """The pictures, and the layout in words that can follow "as".
 
-    `flags` are those of `LAYOUT_FLAGS` that this layout reads.
+    Attributes:
+        records: One with no label is counted, and left out.
+        flags: Those of `LAYOUT_FLAGS` that this layout reads.
+        choices: Where the labels might lie elsewhere, the flags that say where they do.
+        question: What must be settled by one of those before the records count.
+        labels_are_guessed: Neither a flag nor a usual heading says where they are.
     """
 
     layout: str
     records: list[Record]
     flags: tuple[str, ...] = ()
+    choices: Choices | None = None
+    question: str = ""
     labels_are_guessed: bool = False
 
 
@@ -42,7 +51,7 @@ class Location:
         options: The user's flags.
         on_conflict: Takes the rows that give a picture a second label or split.
         locator: Finds the pictures that a file lists.
-        read_any: Reads another location, such as a file in this folder, whatever its layout.
+        read_any: Reads a file in this folder, whatever its layout.
         split: Of the rows that name none, where the file's own name or place gives one.
         found_in: The folder that the user gave, if the file was found in it.
     """
@@ -51,7 +60,7 @@ class Location:
     options: DataOptions
     on_conflict: OnConflict | None
     locator: Locator
-    read_any: Callable[["Location"], Reading]
+    read_any: Callable[["Location"], Reading] = lambda _: Reading("", [])
     split: str | None = None
     found_in: Path | None = None
 

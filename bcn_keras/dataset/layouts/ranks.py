@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from bcn_keras.dataset.lineages import Lineage
-from bcn_keras.dataset.lists.tabular import Table, header_key
+from bcn_keras.dataset.lists.tabular import Table
 from bcn_keras.dataset.names import is_storage, split_of
 from bcn_keras.dataset.table import Record, class_name
-from bcn_keras.errors import UserError
 
 RANKS = (
     *("kingdom", "phylum", "class", "order", "superfamily", "family", "subfamily", "tribe"),
@@ -64,20 +63,16 @@ def _go_with_classes(claims: Collection[tuple[str, object]]) -> bool:
 
 
 def find_rank_columns(
-    table: Table, named: str | None, taken: Collection[int], label: int | None
+    table: Table, given: list[int], free: list[int], label: Sequence[int]
 ) -> list[int]:
-    """The columns of a class's ancestors, broadest first: those `named`, or the usual ranks."""
-    if named:
-        wanted = {header_key(name): name for name in named.split(",")}
-        if missing := [name for key, name in wanted.items() if key not in table.keys]:
-            header = ", ".join(table.header)
-            raise UserError(f"{table.file}: --parent_columns={missing[0]} is not among {header}.")
-        return sorted(map(table.keys.index, wanted), key=lambda i: len({*table.column(i)}))
+    """The columns of a class's ancestors, broadest first: those `given`, or the usual ranks."""
+    if given:
+        return sorted(given, key=lambda i: len({*table.column(i)}))
     keys = (re.sub("^taxon|name$", "", key) for key in table.keys)
-    found = {key: i for i, key in enumerate(keys) if key in RANKS and i not in taken}
-    if found.keys() <= AMBIGUOUS or label is None:
+    found = {key: i for i, key in enumerate(keys) if key in RANKS and i in free}
+    if found.keys() <= AMBIGUOUS or len(label) > 1:
         return []
-    labels = table.column(label)
+    labels = table.column(label[0])
 
     def goes_with_class(column: int) -> bool:
         every = set(zip(labels, table.column(column), strict=True))

@@ -1,22 +1,18 @@
-"""Which column of a table is which: by its name if that tells, and else by what it holds."""
+"""Which column of a table is which: by a flag, by a usual name, or as the only one that fits."""
 
 import functools
 import re
+from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
-from bcn_keras.console import log, some
+from bcn_keras.console import log
 from bcn_keras.dataset.lists.paths import Locator, is_url
 from bcn_keras.dataset.lists.rows import Row
-from bcn_keras.dataset.lists.tabular import (
-    COLUMN_NAMES,
-    RARER_NAMES,
-    Named,
-    Table,
-    header_key,
-    named_columns,
-)
+from bcn_keras.dataset.lists.tabular import COLUMN_NAMES, RARER_NAMES, Named, Table, header_key
 from bcn_keras.dataset.lists.text import NoLabelsError
-from bcn_keras.dataset.names import split_of
+from bcn_keras.dataset.names import resemblance, split_of, words_in
+from bcn_keras.dataset.questions import Choices, QuestionError, listed
 from bcn_keras.dataset.table import SPLIT_NAMES
 from bcn_keras.dataset.walk import is_picture_name
 from bcn_keras.errors import UserError
@@ -27,7 +23,13 @@ MARKS = {
     **dict.fromkeys(("true", "yes", "y", "x", "wahr", "vrai"), True),
     **dict.fromkeys(("false", "no", "n", "", "falsch", "faux"), False),
 }
-BOX_NAMES = ("box", "bbox", "boundingbox")
+CLASS_NUMBERS = "classid labelid categoryid speciesid"
+TAXON_NAMES = "scientificname speciesname taxonname commonname taxon"
+FOLDER_NAMES = "relativepath subfolder folderpath foldername folder directory dirname dir path"
+NO_LABEL_WORDS = {
+    *("site", "location", "station", "deployment", "camera", "date", "time", "datetime"),
+    *("timestamp", "fold", "width", "height", "score", "confidence", "predicted", "prediction"),
+}
 # Corners first: beside them, a width and a height are the whole picture's.
 BOX_FORMS = {
     "corners": ("xmin ymin xmax ymax", "x1 y1 x2 y2", "left top right bottom"),
@@ -38,19 +40,13 @@ SHORT_NAMES = {"width": "w", "height": "h"}
 
 
 class Columns(NamedTuple):
-    """Positions in a row.
+    """Positions in a row. A folder may precede a path, and each class or split may have one."""
 
-    Attributes:
-        roles: The path, and any of the label, split, group and description.
-        one_hot: In place of a label, a column of yes or no for each class.
-        split_flags: In place of a split, columns such as is_valid, each with the split it marks.
-        label_is_guessed: Only what it holds suggests the column of labels.
-    """
-
-    roles: dict[str, int]
-    one_hot: list[int]
-    split_flags: dict[int, str]
-    label_is_guessed: bool = False
+    path: Sequence[int]
+    label: Sequence[int] = ()
+    split: Sequence[int] = ()
+    group: Sequence[int] = ()
+    description: Sequence[int] = ()
 
 
 class BoxColumns(NamedTuple):
@@ -60,16 +56,20 @@ class BoxColumns(NamedTuple):
     columns: tuple[int, ...] = ()
     form: str = "corner and size"
 
-    def box(self, row: Row) -> Box:
-        line, cells = row
-        own = [cells[i] if i < len(cells) else "" for i in self.columns]
+    def parse(self, cells: list[str]) -> Box:
+        """A bad one raises `ValueError`."""
+        own = ["".join(cells[i : i + 1]) for i in self.columns]
         try:
             return parse_box(own[0]) if len(own) == 1 else box_of(own, self.form)
         except ValueError as error:
-            raise UserError(
-                f"{self.table.file}, line {line}: the box is {' '.join(own)!r}, but {error}. Mend "
-                "it, or give --boxes=false for the whole pictures."
-            ) from None
+            mend = "--boxes=false takes the whole pictures"
+            raise ValueError(f"the box is {' '.join(own)!r}, but {error}; {mend}") from None
+
+    def box(self, row: Row) -> Box:
+        try:
+            return self.parse(row[1])
+        except ValueError as error:
+            raise UserError(f"{self.table.file}, line {row[0]}: {error}.") from None
 
 
 @functools.lru_cache(64)
@@ -82,97 +82,62 @@ def is_marked(cell: str) -> bool | None:
 
 
 def find_columns(table: Table, named: Named, locator: Locator) -> Columns:
-    """The columns of the `named` roles. Labels and splits are sought only if "label" is one."""
-    roles = named_columns(table.header, named)
-    _check_header(table, roles, named)
-    if "path" not in roles:
-        roles["path"] = _path_column(table, locator)
-    elif not named["path"] and not _leads_to_pictures(table, roles["path"], locator):
-        # An "image" column of ids or links may stand beside the files' own.
-        others = [i for i in range(table.width) if i not in roles.values()]
-        found = [i for i in others if _leads_to_pictures(table, i, locator)]
-        roles["path"] = found[0] if len(found) == 1 else roles["path"]
-    if "label" not in named:
-        return Columns(roles, [], {})
-    if not table.header and roles["path"] == 0:
-        roles["label"] = 1
+    """Those of the `named` roles. Labels that no flag gives are left to `find_labels`."""
+    roles = {role: table.given(f"{role}_column", name) for role, name in named.items()}
 
     def free() -> list[int]:
-        return [i for i in range(table.width) if i not in roles.values() and i not in flags]
+        return table.besides(*roles.values(), roles.get("label") or named_labels(table))
 
-    flags: dict[int, str] = {}
-    if "split" not in roles:
-        roles |= _split_column(table, free())
-    if "split" not in roles:
-        flags = _split_flags(table, free(), has_label="label" in roles)
-    elif (marked := _flagged_split(table.name(roles["split"]))) and _is_yes_or_no(
-        table.column(roles["split"])
-    ):
-        flags = {roles.pop("split"): marked}
-    if "label" in roles:
-        return Columns(roles, [], flags)
-    by_name = _by_rarer_name(table, "label", free())
-    if not by_name and (one_hot := _one_hot(table, free())):
-        return Columns(roles, one_hot, flags)
-    label = _label_column(table, by_name, free())
-    return Columns(roles | {"label": label}, [], flags, label_is_guessed=not by_name)
+    if not roles["path"]:
+        file = _file_column(table, free(), locator)
+        folders = table.named(FOLDER_NAMES, table.besides([file]))
+        names = table.column(file)
+        holding = (i for i in folders if any(map(locator.lies_in, table.column(i), names)))
+        roles["path"] = [*islice(holding, 1), file]
+    for role in named.keys() & {"group", "description"}:
+        roles[role] = roles[role] or table.named(COLUMN_NAMES[role], free())[:1]
+    if "split" in named and not roles["split"]:
+        roles["split"] = _split_columns(table, free())
+    return Columns(**roles)
 
 
-def _check_header(table: Table, roles: dict[str, int], named: Named) -> None:
-    keys = table.keys
-    for role, name in named.items():
-        if name and table.header and role not in roles:
-            raise UserError(
-                f"{table.file}: --{role}_column={name} is not among {', '.join(table.header)}."
-            )
-        if role not in roles or role == "description":
-            continue
-        rivals = [key for key in keys if key in COLUMN_NAMES[role].split()]
-        if keys.count(keys[roles[role]]) > 1:
-            raise UserError(
-                f"{table.file}: two columns are named {table.name(roles[role])}. Rename one."
-            )
-        # "class" beside "species" may be the taxonomic rank: only the user knows.
-        if role == "label" and not name and len(rivals) > 1 and "label" not in rivals:
-            raise _undecided(table, role, [keys.index(key) for key in rivals])
+def _choices(table: Table, role: str, readings: Sequence[Sequence[int]]) -> Choices:
+    return {
+        table.flag(role, own): {*map(table.name, own)}
+        if own[1:]
+        else {*table.column(own[0])} - {""}
+        for own in readings
+    }
 
 
-def _undecided(table: Table, role: str, columns: list[int]) -> UserError:
-    mend = f"Choose one with --{role}_column" if table.header else "Give the file a header"
-    names = " or ".join(map(table.name, columns))
-    return UserError(f"{table.file}: the {role}s could be in {names}. {mend}.")
+def _which(table: Table, role: str, readings: Sequence[Sequence[int]]) -> QuestionError:
+    problem = f"It is not clear which column of {table.file} has the {role}s."
+    return QuestionError(problem, _choices(table, role, readings))
 
 
-def _by_rarer_name(table: Table, role: str, columns: list[int]) -> list[int]:
-    keys = dict(enumerate(table.keys))
-    return [i for name in RARER_NAMES[role].split() for i in columns if keys.get(i) == name]
+def _is_list(table: Table) -> bool:
+    return not table.header and is_picture_name(table.rows[0][1][0])
 
 
-def _leads_to_pictures(table: Table, column: int, locator: Locator) -> bool:
-    cells = filter(None, table.column(column, SAMPLE))
-    return any(
-        (is_picture_name(c) and not is_url(c)) or locator.may_name_a_picture(c) for c in cells
-    )
+def _file_column(table: Table, free: list[int], locator: Locator) -> int:
+    def is_file_name(cell: str) -> bool:
+        return is_picture_name(cell) and not is_url(cell)
 
-
-def _path_column(table: Table, locator: Locator) -> int:
-    if not table.header and is_picture_name(table.rows[0][1][0]):
+    if _is_list(table):
         return 0
-    samples = {i: set(table.column(i, SAMPLE)) - {""} for i in range(table.width)}
-    rows = len(table.rows[:SAMPLE])
-    for fits in (
-        lambda cell: is_picture_name(cell) and not is_url(cell),
-        locator.may_name_a_picture,
-        is_url,
-    ):
-        columns = [i for i, cells in samples.items() if 2 * sum(map(fits, cells)) > rows]
-        if by_name := _by_rarer_name(table, "path", columns):
-            return by_name[0]
+    samples = {i: list(filter(None, table.column(i, SAMPLE))) for i in free}
+    for i in table.named(COLUMN_NAMES["path"], free):
+        if any(is_file_name(cell) or locator.may_name_a_picture(cell) for cell in samples[i]):
+            return i
+    by_name = table.named(f"{COLUMN_NAMES['path']} {RARER_NAMES['path']}", free)
+    for fits in (is_file_name, locator.may_name_a_picture, is_url):
+        columns = [i for i in free if 2 * sum(map(fits, samples[i])) > len(table.rows[:SAMPLE])]
+        columns = [i for i in by_name if i in columns][:1] or columns
         if len(columns) > 1 and fits is not is_url:
-            raise _undecided(table, "path", columns)
+            raise _which(table, "path", [[i] for i in columns])
         if columns:
             return columns[0]
-    if by_name := _by_rarer_name(table, "path", list(samples)):
+    if by_name:
         return by_name[0]
     raise NoLabelsError(
         f"{table.file} has no column that names pictures under {locator.root}. Name one with "
@@ -180,88 +145,87 @@ def _path_column(table: Table, locator: Locator) -> int:
     )
 
 
-def _split_column(table: Table, free: list[int]) -> dict[str, int]:
+def _split_columns(table: Table, free: list[int]) -> list[int]:
+    if by_name := table.named(COLUMN_NAMES["split"], free):
+        return by_name[:1]
     if not table.header and 2 in free and any(c.lower() in SPLIT_NAMES for c in table.column(2)):
-        return {"split": 2}
+        return [2]
     columns = [i for i in free if _holds_splits(table.column(i))]
     if len({tuple(map(split_of, table.column(i))) for i in columns}) > 1:
-        raise _undecided(table, "split", columns)
-    return {"split": columns[0]} if columns else {}
+        raise _which(table, "split", [[i] for i in columns])
+    marks = [i for i in marked_splits(table, free) if {*map(is_marked, table.column(i))} >= {0, 1}]
+    # Alone, a bare "valid" may mean "sound", and a bare "train" may be a class.
+    if (keys := [table.keys[i] for i in marks]) == ["valid"] and not columns:
+        log.warning("If valid marks %s's validation split, give --split_column=valid.", table.file)
+    is_unclear = keys == ["valid"] or (keys == ["train"] and not named_labels(table))
+    return columns[:1] or ([] if is_unclear else marks)
 
 
 def _holds_splits(cells: list[str]) -> bool:
-    """Whether most cells name splits. The others are refused later, each with its line."""
-    values = set(cells) - {""}
-    if len(values) > 20:
-        return False
-    splits = {value: split for value in values if (split := split_of(value))}
-    if splits.keys() == values:
-        return len({splits.get(cell, "train") for cell in cells}) > 1
-    return len(set(splits.values())) > 1 and sum(c in splits for c in cells) > len(cells) / 2
+    """Whether most cells name splits, of more than one kind. An empty one is for training."""
+    splits = {
+        x: split for x in islice(dict.fromkeys(cells), 20) if (split := split_of(x or "train"))
+    }
+    filled = list(filter(None, cells))
+    return len({*splits.values()}) > 1 and 2 * sum(c in splits for c in filled) > len(filled)
 
 
-def _flagged_split(name: str) -> str | None:
-    return split_of(re.sub(r"^(is|in|for)", "", header_key(name)))
+def marked_splits(table: Table, columns: Sequence[int]) -> dict[int, str]:
+    """Those of the columns that are like is_valid, each with the split that it marks."""
+    names = {i: split_of(re.sub("^(is|in|for)", "", header_key(table.name(i)))) for i in columns}
+    return {i: split for i, split in names.items() if split and _is_yes_or_no(table.column(i))}
 
 
 def _is_yes_or_no(cells: list[str]) -> bool:
-    """Whether nearly all cells say yes or no. The others are refused later, by their lines."""
-    others = sum(is_marked(cell) is None for cell in cells)
-    return others <= max(2, len(cells) // 50) and 3 * others <= len(cells)
+    """Whether nearly all that are filled in say yes or no. The others are bad rows."""
+    marks = [is_marked(cell) for cell in cells if cell]
+    others = marks.count(None)
+    return bool(marks) and others <= max(2, len(marks) // 50) and 3 * others <= len(marks)
 
 
-def _split_flags(table: Table, free: list[int], has_label: bool) -> dict[int, str]:
-    """Among classes, a bare "train" may be one. Elsewhere a bare "valid" may mean "sound"."""
-    flags = {
-        i: split
-        for i in free
-        if table.header
-        and (split := _flagged_split(table.name(i)))
-        and _is_yes_or_no(cells := table.column(i))
-        and len({bool(is_marked(cell)) for cell in cells}) == 2
-    }
-    if len(flags) != 1:
-        return flags
-    [column] = flags
-    if table.keys[column] == "valid":
-        log.warning(
-            "%s: if the column %s marks the validation pictures, give --split_column=%s.",
-            *(table.file, table.name(column), table.name(column)),
-        )
-        return {}
-    return flags if has_label or table.keys[column] != "train" else {}
+def named_labels(table: Table) -> list[int]:
+    """Those that their names, or their place in a list, put forward as the labels."""
+    columns = table.named(COLUMN_NAMES["label"]) or table.named(RARER_NAMES["label"])
+    keys = [table.keys[i] for i in columns]
+    if keys == ["class"]:  # Beside a taxon's name, it may be the rank.
+        return columns + table.named(TAXON_NAMES)
+    if keys[:1] in (["label"], ["scientificname"]):
+        return table.named(keys[0])
+    return columns or table.named(CLASS_NUMBERS) or [1] * _is_list(table)
 
 
-def _one_hot(table: Table, free: list[int]) -> list[int]:
-    if not table.header:
-        return []
-    columns = [i for i in free if table.header[i] and _is_yes_or_no(table.column(i))]
-    rows = zip(*map(table.column, columns), strict=True)
-    marked = sum(any(map(is_marked, row)) for row in rows)
-    return columns if len(columns) > 1 and 2 * marked > len(table.rows) else []
-
-
-def _label_column(table: Table, by_name: list[int], free: list[int]) -> int:
-    if by_name and table.keys[by_name[0]] == "scientificname":
+def find_labels(table: Table, free: list[int]) -> list[int]:
+    """The column of labels, or one of yes and no for each class. It asks unless one is likely."""
+    if by_name := [[i] for i in named_labels(table) if i in free]:
+        if len(by_name) > 1:
+            raise _which(table, "label", by_name)
         return by_name[0]
-    columns = by_name or [i for i in free if _could_be_labels(table.column(i))]
-    if not columns:
-        others = some([table.name(i) for i in free], 12) or "no other"
-        raise NoLabelsError(
-            f"{table.file} has no column of labels: beside the pictures it has {others}. Add "
-            "one, or name it with --label_column."
-        )
-    # A class's number and its name divide the rows alike, and the name is the better label.
-    cells = [table.column(i) for i in columns]
-    if {len(set(each)) for each in cells} != {len(set(zip(*cells, strict=True)))}:
-        raise _undecided(table, "label", columns)
-    return min(columns, key=lambda i: table.column(i, 1)[0].isdigit())
+    marks = [i for i in free if table.header and _is_yes_or_no(table.column(i))]
+    rows = zip(*map(table.column, marks), strict=True)
+    single = sum(list(map(is_marked, row)).count(True) == 1 for row in rows)
+    one_hot = marks if len(marks) > 1 and 3 * single >= 2 * len(table.rows) else []
+    readings = [[i] for i in free if i not in one_hot and _could_be_labels(table, i)]
+    if not (readings or one_hot):
+        others = listed(_choices(table, "label", [[i] for i in free[:12]]))
+        mend = f"Add one, or name it:{others}" if free else "Add one."
+        raise NoLabelsError(f"{table.file} has no likely column of labels. {mend}")
+    only, *rivals = readings = readings + [one_hot] * bool(one_hot)
+    # One column of yes and no may be a flag, and one that is mostly empty a remark.
+    is_full = only[0] not in marks and 2 * table.column(only[0]).count("") < len(table.rows)
+    if rivals or not (one_hot or is_full):
+        raise _which(table, "label", readings)
+    return only
 
 
-def _could_be_labels(cells: list[str]) -> bool:
-    """Labels repeat, which captions, ids and measurements hardly do."""
-    filled = list(filter(None, cells))
-    return 2 * len(filled) > len(cells) and 1 < len(set(filled)) <= max(0.8 * len(filled), 2)
+def _could_be_labels(table: Table, column: int) -> bool:
+    """Labels repeat, which captions and ids hardly do, and are no measurements, sites or dates."""
+    filled = list(filter(None, table.column(column)))
+    return (
+        1 < len({*filled}) <= max(0.8 * len(filled), 2)
+        and not any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", cell) for cell in filled[:SAMPLE])
+        and NO_LABEL_WORDS.isdisjoint(words_in(table.name(column)))
+        and not resemblance({*filled})
+    )
 
 
 def find_box_columns(table: Table, wanted: bool = True) -> BoxColumns:
@@ -275,8 +239,7 @@ def find_box_columns(table: Table, wanted: bool = True) -> BoxColumns:
             if {*names} <= places.keys():
                 return BoxColumns(table, tuple(places[name] for name in names), form)
     # A column named "box" may as well number the boxes that specimens are kept in.
-    single = (i for i, key in enumerate(keys) if key in BOX_NAMES)
-    listing = (
-        i for i in single if any(re.search(r"\d[\s,;]+\d.*[\s,;]", c) for c in table.column(i))
-    )
-    return BoxColumns(table, tuple(listing)[:1])
+    for i in table.named("box bbox boundingbox") if wanted else ():
+        if any(re.search(r"\d[\s,;]+\d.*[\s,;]", cell) for cell in table.column(i)):
+            return BoxColumns(table, (i,))
+    return BoxColumns(table)

@@ -106,6 +106,12 @@ class Locator:
         """To tell a column of paths from the others. It does not say which picture."""
         return bool(self._as_written(cell) or self._tree(self.root).ending_in(_plain(cell)[-1:]))
 
+    def lies_in(self, folder: str, file: str) -> bool:
+        """Whether some picture has that name in a folder of that name."""
+        ending = _plain(folder)[-1:] + _plain(file)
+        found = self._as_written(f"{folder}/{file}") or self._tree(self.root).ending_in(ending)
+        return bool(folder and file and found)
+
     def locate(
         self, source: Path, written: Sequence[str], splits: Sequence[str | None] = ()
     ) -> list[str]:
@@ -181,7 +187,8 @@ class Locator:
             names = some([os.path.relpath(file, self.root) for file in files])
             raise UserError(
                 f"{source} lists {written}, and {len(files)} files fit: {names}. Write more of "
-                "its path, or give the folder that it is in as --image_root."
+                "its path, name a column of folders as in --path_column=site,file, or give the "
+                "folder that it is in as --image_root."
             )
         return files[0] if files else self._literal(written)
 

@@ -16,7 +16,7 @@ from bcn_keras.dataset.table import SPLIT_NAMES
 from bcn_keras.dataset.walk import PICTURE_SUFFIXES, is_picture_name
 from bcn_keras.errors import UserError, first_line
 
-SEPARATORS = ",;\t|"
+SEPARATORS = "\t;,|"  # The one that most lines have is meant, and of equals the first.
 LISTED = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, PICTURE_SUFFIXES))}))\"?\s+(\S.*)", re.I)
 BLANK = re.compile(rf"[\s\"{SEPARATORS}\x1a]*")
 INVISIBLE = re.compile("^[\\s\u200b\ufeff]+|[\\s\u200b\ufeff]+$")
@@ -26,7 +26,7 @@ Rows = Callable[[], Iterator[Row]]
 
 
 def ways_to_read(path: Path) -> list[Rows]:
-    """One for each separator of a text, or each sheet of a workbook. No row is empty."""
+    """A text as cells and as a list with spaces, or each sheet of a workbook. No row is empty."""
     suffix = path.suffix.lower()
     if suffix in (".xls", ".ods", ".numbers", ".parquet"):
         raise UserError(f"{path} is in a format that is not read. Save it as CSV or .xlsx.")
@@ -35,8 +35,9 @@ def ways_to_read(path: Path) -> list[Rows]:
     if suffix in (".json", ".jsonl", ".ndjson"):
         return [functools.partial(iter, _objects(path))]
     text = read_text(path)
-    delimited = [functools.partial(_delimited, path, text, separator) for separator in SEPARATORS]
-    return [*delimited, functools.partial(_spaced, text)]
+    lines = re.sub('"[^"]*"', "", text[:100_000]).split("\n")
+    separator = max(SEPARATORS, key=lambda mark: sum(mark in line for line in lines))
+    return [functools.partial(_delimited, path, text, separator), functools.partial(_spaced, text)]
 
 
 def _is_blank(cells: list[str]) -> bool:
