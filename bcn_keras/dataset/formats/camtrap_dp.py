@@ -22,6 +22,7 @@ from bcn_keras.dataset.layouts.layout import Location
 from bcn_keras.dataset.lineages import Lineage
 from bcn_keras.dataset.lists.paths import is_url
 from bcn_keras.dataset.lists.text import parsing_as, read_json
+from bcn_keras.dataset.table import class_name
 from bcn_keras.dataset.times import read_times
 from bcn_keras.errors import UserError
 
@@ -42,6 +43,12 @@ def find(location: Location) -> list[Export]:
         is_part = path.name.lower() in (DESCRIPTOR, "deployments.csv")
         if is_part or any(way_to(file, OBSERVATIONS) is not None for file in files):
             tables = sheets_among(tables_at(dataclasses.replace(location, path=path.parent)), MEDIA)
+    for file in () if tables else files:
+        if (
+            way_to(file, f"{OBSERVATIONS} mediaID observationLevel") is not None
+            and not location.options.path_column
+        ):
+            raise UserError(f"{file} is part of {LAYOUT}. Put a sound media.csv beside it.")
     return [export for media in tables if (export := _package(location, media))]
 
 
@@ -59,7 +66,7 @@ def _package(location: Location, media: Sheet) -> Export | None:
     )
     if observations:
         return Export(LAYOUT, observations.file, list(annotations))
-    doubt = UserError(f"{media.file} is part of {LAYOUT}. Put its observations.csv beside it.")
+    doubt = UserError(f"{media.file} is part of {LAYOUT}. Put a sound observations.csv beside it.")
     return Export(LAYOUT, media.file, list(annotations), doubt)
 
 
@@ -166,7 +173,8 @@ def _lineages(table: Path) -> dict[str, Lineage]:
     lineages = {}
     with parsing_as(LAYOUT, descriptor, "Export it again.", fault="its taxa are incomplete"):
         for taxon in read_json(descriptor).get("taxonomic") or ():
-            name = taxon["scientificName"]
-            genus = {"genus": name.split()[0]} if "species" in str(taxon.get("taxonRank")) else {}
+            name = class_name(taxon.get("scientificName") or "")
+            is_species = "species" in str(taxon.get("taxonRank"))
+            genus = {"genus": name.partition(" ")[0]} if is_species else {}
             lineages[name] = ranks.of_category(genus | taxon)
     return lineages

@@ -4,10 +4,13 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from pathlib import Path
 
 from bcn_keras.console import log
 from bcn_keras.dataset.formats.export import Export
+from bcn_keras.dataset.layouts.folders import likely_readings
 from bcn_keras.dataset.layouts.layout import Location
+from bcn_keras.dataset.lists.tabular import header_key
 from bcn_keras.dataset.names import is_storage, split_of
 from bcn_keras.dataset.questions import QuestionError, flag
 
@@ -31,14 +34,17 @@ def unless_class_folders(location: Location, export: Export, field: str) -> list
     """Nothing where the folders are the classes. `field` is that of the export's labels."""
     if not location.path.is_dir() or location.options.label_column:
         return [export]
-    folders = pure_folders((each.path, each.label) for each in export.annotations)
+    pairs = {(each.path, each.label) for each in export.annotations if each.label}
+    folders = pure_folders(pairs)
     classes, choice = set(folders.values()), flag("label_column", field)
-    if all(re.search(r"\d{2}$", name) for name in folders):  # They are of specimens or videos.
+    is_numbered = all(re.search(r"\d{2}$", name) for name in folders)  # By specimen or video.
+    if is_numbered or not (depths := likely_readings(location)[1]):
         return [export]
-    if len(classes) in (1, len(folders)):
+    if not any(each.box for each in export.annotations):
+        if all(header_key(Path(path).parent.name) == header_key(label) for path, label in pairs):
+            return [export]
+    elif len(classes) in (1, len(folders)):
         log.info("The folders give the labels. %s reads them as %s.", choice, export.layout)
         return []
-    inside = (each.path.removeprefix(str(location.path)) for each in export.annotations)
-    depth = flag("class_depth", next(inside).count(os.sep) - 1)
     problem = f"In {location.path}, the folders and {export.layout} could each give the classes."
-    return [export._replace(doubt=QuestionError(problem, {choice: classes, depth: folders}))]
+    return [export._replace(doubt=QuestionError(problem, {choice: classes, **depths}))]

@@ -75,15 +75,9 @@ def _label_column(table: Sheet) -> str:
 def _export(location: Location, table: Sheet) -> Export | None:
     occurrences = {key: row for row in table.rows if (key := row.get(*KEYS))}
     files = _files(location, occurrences, _addresses(table, occurrences))
-    first_cells = (cell for row in table.rows[:1] for cell in row.cells if not is_url(cell))
-    if not files and (location.path.is_dir() or any(map(is_picture_name, first_cells))):
-        return None
     if not files:
-        raise NoLabelsError(
-            f"{table.file} holds {LAYOUT}, but no picture under {location.locator.root} is named "
-            "after one. Download each as GBIFID.jpg or GBIFID_2.jpg, or under the name that its "
-            "address ends in. If they lie elsewhere, give --image_root."
-        )
+        _say_none_found(location, table)
+        return None
     if lacking := len(occurrences) - len(files):
         log.info("%d occurrences of %s have no picture here.", lacking, table.file)
     column = _label_column(table)
@@ -104,6 +98,21 @@ def _export(location: Location, table: Sheet) -> Export | None:
         for path in files.get(key, ())
     ]
     return Export(LAYOUT, table.file, annotations)
+
+
+def _say_none_found(location: Location, table: Sheet) -> None:
+    """The folder's other files, or a column that somebody has added, may still give labels."""
+    problem = (
+        f"{table.file} holds {LAYOUT}, but no picture under {location.locator.root} is named "
+        "after one. Download each as GBIFID.jpg or GBIFID_2.jpg, or under the name that its "
+        "address ends in. If they lie elsewhere, give --image_root."
+    )
+    cells = (cell for row in table.rows[:1] for cell in row.cells if not is_url(cell))
+    if any(map(is_picture_name, cells)):
+        return
+    if location.path.is_file():
+        raise NoLabelsError(problem)
+    log.info("%s", problem)
 
 
 def _addresses(table: Sheet, occurrences: dict[str, Row]) -> list[tuple[str, str]]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bcn_keras.console import caveat, some
+from bcn_keras.dataset.formats.downloads import name_of
 from bcn_keras.dataset.formats.sheets import Row
 from bcn_keras.dataset.formats.sites import grouped_by_site
 from bcn_keras.dataset.layouts import ranks
@@ -19,7 +20,8 @@ from bcn_keras.dataset.lists.text import NoLabelsError
 from bcn_keras.dataset.names import is_unlabelled
 from bcn_keras.dataset.options import DataOptions
 from bcn_keras.dataset.questions import QuestionError, flag
-from bcn_keras.dataset.table import Record
+from bcn_keras.dataset.table import Record, class_name
+from bcn_keras.dataset.walk import is_picture_name
 from bcn_keras.errors import UserError
 from bcn_keras.images.boxes import Box, box_of
 
@@ -125,13 +127,22 @@ def to_reading(location: Location, exports: Sequence[Export]) -> Reading:
             + " If its folders are the classes, give --class_depth=1."
             * location.path.is_dir()
         )
-    if unlabelled:
+    if unlabelled := unlabelled + _unlisted(location, exports):
         names = [each.removeprefix(location.locator.root + os.sep) for each in unlabelled]
         caveat(f"Left out, since no person has given them a label: {some(names, 6)}.")
     # One split's file cannot tell whether the others share its sites.
     if not (options.group_column or location.split or any(x.has("group") for x in exports)):
         records = grouped_by_site(records)
     return Reading(layout, [*records, *map(Record, unlabelled)], TABLE_FLAGS)
+
+
+def _unlisted(location: Location, exports: Sequence[Export]) -> list[str]:
+    """The folder's pictures whose names no export has."""
+    if not location.path.is_dir() or location.options.image_root:
+        return []
+    names = {name_of(each.path) for export in exports for each in export.annotations}
+    pictures = (file for file in location.files if is_picture_name(file.name))
+    return [str(file) for file in pictures if name_of(file.name) not in names]
 
 
 def to_listing(location: Location, export: Export) -> list[Record]:
@@ -243,7 +254,11 @@ def _flagged(each: Annotation, options: DataOptions) -> Annotation:
 
 def _facts(annotation: Annotation) -> tuple[tuple[str, str], ...]:
     """Under the names that they have in every format."""
-    facts = (("time", annotation.time), ("site", annotation.site), ("event", annotation.event))
+    facts = (
+        ("time", annotation.time),
+        ("site", class_name(annotation.site)),
+        ("event", annotation.event),
+    )
     return tuple(fact for fact in facts if fact[1])
 
 

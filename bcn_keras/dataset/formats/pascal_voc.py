@@ -1,6 +1,5 @@
 """Pascal VOC, as LabelImg, CVAT and Roboflow write it: an XML file of objects for each picture."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -45,9 +44,6 @@ def find(location: Location) -> list[Export]:
             split = splits.get(file.stem) or split_on_the_way(folders) or ""
             whole = Annotation(str(place), _nearest(named, file) or written, split=split)
             annotations += list(_objects(whole, document)) or [whole]
-    if not location.options.image_root:
-        others = {x for own in pictures.values() for x in own} - {x.path for x in annotations}
-        annotations += [Annotation(os.path.basename(path), path) for path in sorted(others)]
     return unless_class_folders(location, Export(LAYOUT, root, annotations), "name")
 
 

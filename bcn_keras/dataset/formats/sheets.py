@@ -12,6 +12,7 @@ from bcn_keras.cache.stamps import stamp
 from bcn_keras.console import in_silence
 from bcn_keras.dataset.layouts.label_files import MAX_IN_A_FOLDER
 from bcn_keras.dataset.layouts.layout import Location
+from bcn_keras.dataset.lists.columns import is_marked
 from bcn_keras.dataset.lists.rows import Rows, ways_to_read
 from bcn_keras.dataset.lists.tabular import LINES_ABOVE_HEADER, header_key
 from bcn_keras.dataset.walk import is_picture_name
@@ -51,8 +52,9 @@ class Row(NamedTuple):
         """The first of those cells that is there and filled."""
         for name in names:
             i = self.header.positions.get(_key(name), len(self.cells))
-            if i < len(self.cells) and self.cells[i] and self.cells[i] not in MISSING:
-                return self.cells[i]
+            if i < len(self.cells) and (cell := self.cells[i]) and cell not in MISSING:
+                # Where a column of ids has a gap, pandas writes 17 as 17.0.
+                return cell[:-2] if cell.endswith(".0") and cell[:-2].isdecimal() else cell
         return ""
 
     def items(self) -> list[tuple[str, str]]:
@@ -60,7 +62,7 @@ class Row(NamedTuple):
         return [pair for pair in zip(self.header.names, self.cells, strict=False) if all(pair)]
 
     def is_true(self, name: str) -> bool:
-        return self.get(name).lower() in ("1", "1.0", "true", "wahr", "vrai")
+        return bool(is_marked(self.get(name)))
 
     @property
     def place(self) -> str:

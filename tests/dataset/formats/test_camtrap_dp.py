@@ -76,6 +76,12 @@ def test_every_picture_is_counted_by_its_site_and_time(package, part):
     assert cells(pictures, "event")[:4] == ["e1", "e1", "e1", ""]
 
 
+def test_observations_without_their_media_are_refused(package):
+    put(package / "media.csv", "")
+    with pytest.raises(UserError, match=r"Put a sound media\.csv beside it"):
+        read(package)
+
+
 def test_flags_choose_other_columns(package):
     assert labels(package, label_column="observationType", boxes=False)["0.jpg"] == "animal"
     assert {each.group for each in records(package, group_column="habitat")} == {"wood"}
@@ -104,6 +110,6 @@ def test_a_package_with_no_persons_label_is_refused_and_can_still_be_predicted(p
     with pytest.raises(UserError, match="no picture a label that a person has confirmed"):
         read(package)
     (package / "observations.csv").unlink()
-    with pytest.raises(UserError, match=r"Put its observations\.csv"):
+    with pytest.raises(UserError, match=r"Put a sound observations\.csv"):
         read(package)
     assert len(listed(package / "media.csv")) == 8

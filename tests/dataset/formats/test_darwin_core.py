@@ -9,7 +9,7 @@ OCCURRENCES = table(
     "gbifID occurrenceRemarks eventDate family genus species scientificName "
     "identificationVerificationStatus",
     '501,"Near the mill,2024-05-01,Sittidae,Sitta,Sitta europaea,Sitta europaea L.,',
-    '502,5" long,2024-06-02,Paridae,Parus,Parus major,Parus major L.,',
+    '502.0,5" long,2024-06-02,Paridae,Parus,Parus major,Parus major L.,',
     "503,,2024-06-03,Paridae,Parus,,Parus L.,",
     "504,,2024-06-04,Paridae,Parus,Parus major,Parus major L.,PredictedByMachine",
     "505,No photo,2024-06-05,Paridae,Parus,Parus major,Parus major L.,",
@@ -70,9 +70,18 @@ def test_without_its_pictures_it_says_how_to_name_them(tmp_path):
         read(write(tmp_path, [], {"occurrence.txt": OCCURRENCES}) / "occurrence.txt")
 
 
-def test_class_folders_and_a_table_with_its_own_paths_stay_what_they_are(tmp_path):
-    write(tmp_path, ["nuthatch/501.jpg", "tit/502.jpg"], {"occurrence.txt": OCCURRENCES})
-    assert labels(tmp_path) == {"501.jpg": "nuthatch", "502.jpg": "tit"}
+def test_class_folders_that_say_otherwise_are_a_question(tmp_path, caplog):
+    write(
+        tmp_path, ["nuthatch/501.jpg", "tit/502.jpg", "tit/x.jpg"], {"occurrence.txt": OCCURRENCES}
+    )
+    with pytest.raises(UserError, match=r"species +gives Parus major.*\n.*depth=1 +gives nuthatch"):
+        read(tmp_path)
+    assert labels(tmp_path, label_column="species")["502.jpg"] == "Parus major"
+    assert "given them a label: tit/x.jpg" in caplog.text
+
+
+def test_a_table_with_its_own_paths_goes_by_them(tmp_path):
+    write(tmp_path, ["nuthatch/501.jpg", "tit/502.jpg"])
     own = table("gbifID file species", "1,nuthatch/501.jpg,Sitta", "2,tit/502.jpg,Parus")
     write(tmp_path, [], {"own.csv": own})
     assert labels(tmp_path / "own.csv") == {"501.jpg": "Sitta", "502.jpg": "Parus"}

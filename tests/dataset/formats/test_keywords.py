@@ -1,5 +1,5 @@
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from bcn_keras.errors import UserError
 from bcn_keras.inference.decision import Prediction
@@ -52,6 +52,16 @@ def test_keywords_in_the_photo_or_in_either_sidecar(tmp_path):
         ("stoat", ("mammals",)),
         ("vole", ("mammals",)),
     ]
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "webp", "avif"])
+def test_keywords_in_other_kinds_of_file(tmp_path, suffix):
+    for kind in KINDS[:2]:
+        xmp, text = packet(kind).encode(), PngImagePlugin.PngInfo()
+        text.add_itxt("XML:com.adobe.xmp", xmp)
+        file = tmp_path / f"{kind[0]}.{suffix}"
+        Image.new("RGB", (8, 8)).save(file, xmp=xmp, pnginfo=text, tiffinfo={700: xmp})
+    assert labels(tmp_path) == {f"b.{suffix}": "heron", f"m.{suffix}": "stoat"}
 
 
 def test_places_people_and_ratings_are_no_labels(tmp_path):
