@@ -21,7 +21,9 @@ def coco(*labels):
             {"id": name, "file_name": name, "split": split, "seq_id": split}
             for name, _, split in PETS
         ],
-        "annotations": [{"image_id": f"{n}.jpg", "category_id": label} for n, label in labels],
+        "annotations": [
+            {"image_id": f"{n}.jpg", "category_id": label, "bbox": [0] * 4} for n, label in labels
+        ],
     }
 
 

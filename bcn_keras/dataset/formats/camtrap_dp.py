@@ -43,12 +43,9 @@ def find(location: Location) -> list[Export]:
         is_part = path.name.lower() in (DESCRIPTOR, "deployments.csv")
         if is_part or any(way_to(file, OBSERVATIONS) is not None for file in files):
             tables = sheets_among(tables_at(dataclasses.replace(location, path=path.parent)), MEDIA)
-    for file in () if tables else files:
-        if (
-            way_to(file, f"{OBSERVATIONS} mediaID observationLevel") is not None
-            and not location.options.path_column
-        ):
-            raise UserError(f"{file} is part of {LAYOUT}. Put a sound media.csv beside it.")
+    if not (tables or location.options.path_column):
+        for alone in sheets_among(files, f"{OBSERVATIONS} mediaID observationLevel"):
+            raise UserError(f"{alone.file} is part of {LAYOUT}. Put a sound media.csv beside it.")
     return [export for media in tables if (export := _package(location, media))]
 
 
@@ -109,11 +106,10 @@ def _annotations(
         own[key := row.get("mediaID")].append(row)
         if key and key not in media:
             yield Annotation(row.place, "", problem=f"the media have no mediaID {key}")
-    of_events = _of_events(pictures, own.pop("", []))
+    pictures = {key: _in_event(picture, own[key]) for key, picture in pictures.items()}
+    of_events = _of_events(pictures, own[""])
     for key, picture in pictures.items():
-        said = [own[key], of_events[key]]
-        event = next(filter(None, (row.get("eventID") for x in said for row in x)), "")
-        picture = picture._replace(event=picture.event or event)
+        picture, said = _in_event(picture, of_events[key]), (own[key], of_events[key])
         confirmed = ([x for x in rows if _label(x) and _is_by_a_person(x)] for rows in said)
         rows = next(filter(None, confirmed), own[key])
         for row in rows:
@@ -128,8 +124,13 @@ def _annotations(
             yield picture
 
 
+def _in_event(picture: Annotation, observations: list[Row]) -> Annotation:
+    events = (picture.event, *(row.get("eventID") for row in observations))
+    return picture._replace(event=next(filter(None, events), ""))
+
+
 def _of_events(pictures: dict[str, Annotation], observations: list[Row]) -> dict[str, list[Row]]:
-    """An event holds its deployment's media from its start to its end, or those with its id."""
+    """An event holds its deployment's media from its start to its end, and those with its id."""
     ends = (row.get(name) for row in observations for name in ("eventStart", "eventEnd"))
     times = read_times([*ends, *(x.time for x in pictures.values())] if observations else [])
     times = {cell: x.replace(tzinfo=x.tzinfo or datetime.UTC) for cell, x in times.items()}
@@ -143,12 +144,12 @@ def _of_events(pictures: dict[str, Annotation], observations: list[Row]) -> dict
     found = defaultdict(list)
     for row in observations:
         event, timeline = row.get("eventID", "sequenceID"), timelines[row.get("deploymentID")]
-        keys = by_event[event] if event else []
+        keys = set(by_event[event] if event else ())
         start, end = times.get(row.get("eventStart")), times.get(row.get("eventEnd"))
-        if not keys and start and end:
+        if start and end:
             first = bisect.bisect_left(timeline, start, key=lambda each: each[0])
             last = bisect.bisect_right(timeline, end, key=lambda each: each[0])
-            keys = [key for _, key in timeline[first:last]]
+            keys |= {key for _, key in timeline[first:last]}
         for key in keys:
             found[key].append(row)
     return found

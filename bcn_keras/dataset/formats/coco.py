@@ -9,8 +9,7 @@ from bcn_keras.dataset.formats.class_folders import unless_class_folders
 from bcn_keras.dataset.formats.export import Annotation, Export
 from bcn_keras.dataset.formats.sheets import Row
 from bcn_keras.dataset.layouts import ranks
-from bcn_keras.dataset.layouts.label_files import MAX_IN_A_FOLDER
-from bcn_keras.dataset.layouts.layout import Location
+from bcn_keras.dataset.layouts.layout import MAX_IN_A_FOLDER, Location
 from bcn_keras.dataset.lists.text import parsing_as
 from bcn_keras.errors import UserError
 
@@ -59,9 +58,10 @@ def _annotations(document: dict[str, Any]) -> Iterator[Annotation]:
         annotated.add(image)
         picture, (row, lineage) = images[image], categories[category]
         size = [float(picture.get(name) or 0) for name in ("width", "height")]
+        box = each.get("bbox") or each.get("bbox_relative") or ()
         yield picture._replace(
             place=place, label=row.get("name"), rows=(*picture.rows, row), lineage=lineage
-        ).with_box(each.get("bbox") or each.get("bbox_relative") or (), "corner and size", size)
+        ).with_box(box if any(box) else (), "corner and size", size)  # Zeros stand in for none.
     yield from (picture for key, picture in images.items() if key not in annotated)
 
 

@@ -121,11 +121,10 @@ def to_reading(location: Location, exports: Sequence[Export]) -> Reading:
     if not records:
         if location.found_in:
             raise NoLabelsError(f"{location.path} gives no picture a label.")
+        other = " If its folders are the classes, give --class_depth=1." * location.path.is_dir()
         raise UserError(
             f"{location.path}, read as {layout}, gives no picture a label that a person has "
-            "confirmed. Label some, and export it again."
-            + " If its folders are the classes, give --class_depth=1."
-            * location.path.is_dir()
+            f"confirmed. Label some, and export it again.{other}"
         )
     if unlabelled := unlabelled + _unlisted(location, exports):
         names = [each.removeprefix(location.locator.root + os.sep) for each in unlabelled]

@@ -10,8 +10,7 @@ from typing import NamedTuple, Self
 
 from bcn_keras.cache.stamps import stamp
 from bcn_keras.console import in_silence
-from bcn_keras.dataset.layouts.label_files import MAX_IN_A_FOLDER
-from bcn_keras.dataset.layouts.layout import Location
+from bcn_keras.dataset.layouts.layout import MAX_IN_A_FOLDER, Location
 from bcn_keras.dataset.lists.columns import is_marked
 from bcn_keras.dataset.lists.rows import Rows, ways_to_read
 from bcn_keras.dataset.lists.tabular import LINES_ABOVE_HEADER, header_key

@@ -1,5 +1,6 @@
 """The CSV file of Timelapse. It fixes the columns of the file and the time; users add the rest."""
 
+import posixpath
 import re
 from collections.abc import Callable
 
@@ -27,16 +28,19 @@ VIDEOS = (".avi", ".mp4", ".mov", ".asf", ".wmv")
 
 
 def find(location: Location) -> list[Export]:
-    return [_export(x, location) for x in sheets_among(tables_at(location), COLUMNS)]
+    """Where each of several folders has its own file, those folders are the sites."""
+    sheets = sheets_among(tables_at(location), COLUMNS)
+    are_apart = len({sheet.file.parent for sheet in sheets}) > 1
+    return [_export(sheet, location, sheet.file.parent.name * are_apart) for sheet in sheets]
 
 
-def _export(sheet: Sheet, location: Location) -> Export:
+def _export(sheet: Sheet, location: Location, folder: str) -> Export:
     fields = _label_fields(sheet)
     field = next(iter(fields)) if len(fields) == 1 else ""
     label = location.options.label_column or field
     parents = [x for x in ranks.RANKS if x in sheet.header and x != header_key(label)]
     parents = [] if {*parents} <= ranks.AMBIGUOUS else parents
-    site_of = _site_reader(sheet)
+    site_of = _site_reader(sheet, folder)
     annotations = [
         Annotation(
             row.place,
@@ -47,7 +51,7 @@ def _export(sheet: Sheet, location: Location) -> Export:
             lineage=ranks.lineage_of([row.get(name) for name in parents]),
             time=row.get("DateTime") or f"{row.get('Date')} {row.get('Time')}".strip(),
             site=site_of(row),
-            event=_episode(row),
+            event=_episode(row, folder),
         )
         for row in sheet.rows
         if not row.get("File").lower().endswith(VIDEOS)
@@ -83,7 +87,7 @@ def _folders(row: Row) -> tuple[str, ...]:
     return tuple(filter(None, re.split(r"[\\/]", row.get("RelativePath"))))
 
 
-def _site_reader(sheet: Sheet) -> Callable[[Row], str]:
+def _site_reader(sheet: Sheet, folder: str) -> Callable[[Row], str]:
     """A field that says so, or else the first folder that differs and is no date."""
     for name in sheet.header.names:
         if _says(name, SITE) and sheet.by(name):
@@ -91,10 +95,10 @@ def _site_reader(sheet: Sheet) -> Callable[[Row], str]:
     every = {_folders(row) for row in sheet.rows}
     places = {each: tuple(x for x in each if not DATED.fullmatch(x)) for each in every}
     level = len(shared_start(places.values())) if len({*places.values()}) > 1 else 0
-    return lambda row: "".join(places[_folders(row)][level : level + 1])
+    return lambda row: folder or "".join(places[_folders(row)][level : level + 1])
 
 
-def _episode(row: Row) -> str:
+def _episode(row: Row, folder: str) -> str:
     """Timelapse writes 25:1|8 for the first of the eight pictures of episode 25."""
     number = re.fullmatch(r"(\d+):\d+\|\d+", row.get("Episode", "Sequence"))
-    return "/".join((*_folders(row), number[1])) if number else ""
+    return posixpath.join(folder, *_folders(row), number[1]) if number else ""

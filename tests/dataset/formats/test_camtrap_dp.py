@@ -82,6 +82,12 @@ def test_observations_without_their_media_are_refused(package):
         read(package)
 
 
+def test_an_event_with_no_times_holds_the_media_that_name_it(package):
+    rows = ["o0,d1,,e1,,,event,animal,fox,,,,,", "o1,d1,m4,e1,,,media,unclassified,,,,,,"]
+    put(package / "observations.csv", table(OBSERVATIONS, *rows))
+    assert labels(package) == {"4.jpg": "fox"}
+
+
 def test_flags_choose_other_columns(package):
     assert labels(package, label_column="observationType", boxes=False)["0.jpg"] == "animal"
     assert {each.group for each in records(package, group_column="habitat")} == {"wood"}

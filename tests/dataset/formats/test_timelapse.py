@@ -46,6 +46,16 @@ def test_untagged_species_never_make_classes_of_another_field(tmp_path):
         read(export(tmp_path, "Species Weather", *[",rain", ",sun"] * 3))
 
 
+def test_a_file_for_each_site(tmp_path):
+    tags = table(
+        "File RelativePath Species Episode", "1.JPG,Card,fox,1:1|1", "2.JPG,Card,hare,2:1|1"
+    )
+    for site in ("Ford", "Ridge"):
+        write(tmp_path / site, ["Card/1.JPG", "Card/2.JPG"], {"TimelapseData.csv": tags})
+    assert [each.group for each in records(tmp_path)] == ["Ford", "Ford", "Ridge", "Ridge"]
+    assert len({each.group for each in listed(tmp_path)}) == 4
+
+
 def test_two_exports_of_the_same_pictures_are_a_question(tmp_path):
     file = export(tmp_path, "Species", *["fox", "hare"] * 3) / "TimelapseData.csv"
     (tmp_path / "older.csv").write_text(file.read_text())
