@@ -31,7 +31,7 @@ STORAGE = re.compile(
 YEAR = r"(19|20)\d\d"
 DATE = re.compile(
     rf"({YEAR}([./_-]\d\d?){{0,2}}|{YEAR}[01]\d[0-3]\d|\d\d?[./_-]\d\d?[./_-](19|20)?\d\d)"
-    rf"([ t_]\d.*)?|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[ _-]?{YEAR}",
+    rf"([ t_]\d.*)?|[\d. -]*(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[\d, _-]*{YEAR}",
     re.IGNORECASE,
 )
 SITE_WORDS = {"site", "station", "camera", "cam", "location", "deployment", "plot", "haul", "card"}

@@ -61,10 +61,9 @@ def read_dataset(options: DataOptions, on_conflict: OnConflict | None = None) ->
 def _summary(dataset: Dataset, unlabelled: int) -> str:
     counts = dataset.counts() if dataset.counts().any() else np.bincount(dataset.labels)
     classes = [f"{name} ({n:,})" for name, n in zip(dataset.class_names, counts, strict=True)]
+    sizes = dataset.describe().removesuffix(".")
     rest = f", and {unlabelled:,} unlabelled" if unlabelled else ""
-    return (
-        f"{dataset.describe().removesuffix('.')}{rest}.\nClasses: {some(classes, CLASSES_SHOWN)}."
-    )
+    return f"{sizes}{rest}.\nClasses: {some(classes, CLASSES_SHOWN)}."
 
 
 def _read_data(options: DataOptions, on_conflict: OnConflict | None) -> Reading:
@@ -95,9 +94,8 @@ def unpacked(records: Sequence[Record]) -> list[Record]:
         if source.startswith(tfds.PREFIX):
             folders[source] = Path(tfds.read_tfds(source.removeprefix(tfds.PREFIX))[0].path).parent
         elif os.path.isfile(source):
-            folders[source] = (packed if packed.is_packed(Path(source)) else parquet).unpack(
-                Path(source)
-            )
+            kind = packed if packed.is_packed(Path(source)) else parquet
+            folders[source] = kind.unpack(Path(source))
     return [
         each._replace(path=str(folders[each.archive[0]] / each.archive[1]))
         if each.archive and each.archive[0] in folders
@@ -125,6 +123,8 @@ def _read(location: Location) -> Reading:
 def _read_folder(location: Location) -> Reading | None:
     """The first reader that gives a reading wins. Each gives `None` for what is not its layout."""
     options = location.options
+    if options.class_depth == 0:
+        raise UserError("--class_depth=0 names no folder. Give 1 or more, or -1.")
     if options.keywords or options.class_depth:
         return (keywords if options.keywords else folders).read(location)
     for read in (*(benchmark.read for benchmark in BENCHMARKS), formats.read):

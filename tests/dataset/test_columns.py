@@ -27,6 +27,8 @@ def table(tmp_path):
         "id,cat,dog,split / 1,1.0,0.0,train / 2,0.00,1.00,train / 3,1e+00,0e+00,test",
         "id,cat,dog,split / 1,x,,train / 2,,x,train / 3,x,,test / Total,2,1,",
         "path,label,split / 1.jpg,['cat'],train / 2.jpg,['dog'],train / 3.jpg,['cat'],test",
+        "nr,count,Art,Teil / 1.0,1.5,cat,train / 2.0,1.5,dog,train / 3.0,1,cat,test",
+        "nr,Art,Teil,x,y,w,h / 1,cat,train,2,2,2,2 / 2,dog,train,3,3,3,3 / 3,cat,test,1,1,2,2",
         "1.jpg cat train / 2.jpg dog train / 3.jpg cat test",
         "1.jpg\u00a0cat\u00a0train / 2.jpg\u00a0dog\u00a0train / 3.jpg\u00a0cat\u00a0test",
         "1.jpg,cat / 2.jpg,dog / 3.jpg,cat,test",
@@ -53,6 +55,11 @@ def test_a_column_named_valid_may_mean_either(table, caplog):
 def test_ids_whose_zeros_a_spreadsheet_dropped(tmp_path):
     write(tmp_path, ["a/007.jpg", "a/08.jpg", "a/8.jpg"], {"ids.csv": "id,label\n7,cat\n8,dog\n"})
     assert found(tmp_path / "ids.csv") == [("007.jpg", "cat", "train"), ("8.jpg", "dog", "train")]
+
+
+def test_a_table_whose_first_pictures_are_missing(table):
+    lost = [f"{n},1,0" for n in range(100, 140)]
+    assert found(table(" / ".join(["image,cat,dog", *lost, "1,1,0", "2,0,1"]))) == PETS[:2]
 
 
 def test_a_label_may_end_like_a_split(table):
@@ -118,6 +125,7 @@ def test_joined_labels_are_pointed_out(table, caplog, both):
     [
         ("site", "Ford", "Ford", "Ridge"),
         ("taken", "2024-05-01", "2024-05-01", "2024-05-02"),
+        ("taken", "1 May 2024", "1 May 2024", "2-May-2024"),
         ("where", "cam 1", "cam 1", "cam 2"),
         ("predicted", "dog", "dog", "cat"),
         ("length", "1.5", "1.5", "2.5"),

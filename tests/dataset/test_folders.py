@@ -251,3 +251,8 @@ def test_a_flag_that_the_layout_does_not_read_is_named(tmp_path, caplog):
 def test_class_folders_beside_a_test_folder_are_for_training(tmp_path, wrapper):
     names = ["cat/1.jpg", "dog/2.jpg", "test/cat/3.jpg"]
     assert found(write(tmp_path, [wrapper + name for name in names])) == PETS
+
+
+def test_a_depth_of_zero_is_refused(tmp_path):
+    with pytest.raises(UserError, match="--class_depth=0 names no folder"):
+        read(tmp_path, class_depth=0)

@@ -140,6 +140,11 @@ def test_a_test_lists_other_column_is_not_taken_for_its_labels(tmp_path):
     }
 
 
+def test_a_lone_flag_beside_the_pictures_is_a_question(tmp_path):
+    write(tmp_path, FLAT, {"media.csv": "file,public\n1.jpg,yes\n2.jpg,no\n"})
+    assert answers(tmp_path) == {"--label_column=public": ("no", "yes")}
+
+
 def test_a_table_in_each_sites_folder(tmp_path):
     table = "file,species\n1.jpg,cat\n2.jpg,dog\n"
     for site in ("hill", "lake"):

@@ -1,5 +1,4 @@
-"""A folder whose labels are in files beside the pictures, as Roboflow, Hugging Face and Kaggle
-give them."""
+"""Files of labels in a folder, and the choice between them and its class folders."""
 
 import dataclasses
 import os
@@ -41,11 +40,11 @@ def read(location: Location) -> Reading | None:
         raise QuestionError(problem, _choices(location, found, by_file=True))
     readings, choices = list(found.values()), _choices(location, found, by_file=False)
     question = next((each.question for each in readings if each.question), "")
-    if len(choices) > 1 and any(each.labels_are_guessed for each in readings):
+    if question or (len(choices) > 1 and any(each.labels_are_guessed for each in readings)):
         raise QuestionError(question or f"The labels' column differs among {names}.", choices)
     first, records = readings[0], [record for each in readings for record in each.records]
     layout = f"labels in {names}: {first.layout}"
-    return Reading(layout, records, first.flags, first.choices and choices, question)
+    return Reading(layout, records, first.flags, first.choices and choices)
 
 
 def _overruling_folders(location: Location, files: Files) -> Files:

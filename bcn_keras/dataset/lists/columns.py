@@ -84,9 +84,10 @@ def is_marked(cell: str) -> bool | None:
 def find_columns(table: Table, named: Named, locator: Locator) -> Columns:
     """Those of the `named` roles. Labels that no flag gives are left to `find_labels`."""
     roles = {role: table.given(f"{role}_column", name) for role, name in named.items()}
+    boxes = find_box_columns(table).columns
 
     def free() -> list[int]:
-        return table.besides(*roles.values(), roles.get("label") or named_labels(table))
+        return table.besides(*roles.values(), boxes, roles.get("label") or named_labels(table))
 
     if not roles["path"]:
         file = _file_column(table, free(), locator)
@@ -126,12 +127,14 @@ def _file_column(table: Table, free: list[int], locator: Locator) -> int:
     if _is_list(table):
         return 0
     samples = {i: list(filter(None, table.column(i, SAMPLE))) for i in free}
+    rows = len(table.rows[:SAMPLE])
     for i in table.named(COLUMN_NAMES["path"], free):
         if any(is_file_name(cell) or locator.may_name_a_picture(cell) for cell in samples[i]):
             return i
     by_name = table.named(f"{COLUMN_NAMES['path']} {RARER_NAMES['path']}", free)
     for fits in (is_file_name, locator.may_name_a_picture, is_url):
-        columns = [i for i in free if 2 * sum(map(fits, samples[i])) > len(table.rows[:SAMPLE])]
+        counted = list if fits is is_file_name else set  # Counts name numbered pictures too.
+        columns = [i for i in free if 2 * sum(map(fits, counted(samples[i]))) > rows]
         columns = [i for i in by_name if i in columns][:1] or columns
         if len(columns) > 1 and fits is not is_url:
             raise _which(table, "path", [[i] for i in columns])
@@ -222,7 +225,7 @@ def _could_be_labels(table: Table, column: int) -> bool:
     filled = list(filter(None, table.column(column)))
     return (
         1 < len({*filled}) <= max(0.8 * len(filled), 2)
-        and not any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", cell) for cell in filled[:SAMPLE])
+        and not any(re.fullmatch(r"-?\d*[.,]\d*[1-9][\dEe+-]*", cell) for cell in filled[:SAMPLE])
         and NO_LABEL_WORDS.isdisjoint(words_in(table.name(column)))
         and not resemblance({*filled})
     )

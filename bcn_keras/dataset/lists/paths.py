@@ -55,8 +55,8 @@ def _parts(path: str) -> Parts:
 
 
 def _as_number(stem: str) -> str:
-    """Spreadsheets drop the zeros before an id. No file has such a name, so it comes last."""
-    return "\0" + stem.lstrip("0") if stem.isdecimal() else stem
+    """Spreadsheets write the id 007 as 7 or 7.0. No file has such a name, so it comes last."""
+    return "\0" + whole.lstrip("0") if (whole := stem.removesuffix(".0")).isdecimal() else stem
 
 
 def _plain(written: str) -> Parts:

@@ -117,9 +117,9 @@ def find_table(path: Path, named: Named, locator: Locator) -> Table:
         )
         return not {*map(header_key, names)}.isdisjoint(map(header_key, row))
 
-    def by_names(top: list[list[str]]) -> Start | None:
+    def by_names(top: list[list[str]], roles: list[str] = needed) -> Start | None:
         """A title, or a picture's own row, may hold words such as "image" and "species" too."""
-        fits = [row for row in top if all(is_named(row, role) for role in needed)]
+        fits = [row for row in top if all(is_named(row, role) for role in roles)]
         header = _fullest([row for row in fits if row is top[0] or not names_a_picture(row)])
         is_title = len(header) > max(map(len, top[1:]), default=len(header))
         return (header, top.index(header) + 1) if header and not is_title else None
@@ -132,7 +132,7 @@ def find_table(path: Path, named: Named, locator: Locator) -> Table:
                 return (header, top.index(header) + 1) if is_header else ([], i)
         return None
 
-    for find in (by_names, by_contents):
+    for find in (by_names, by_contents, functools.partial(by_names, roles=["path"])):
         for rows in ways:
             if start := find(top_of(rows)):
                 header, above = start
