@@ -42,7 +42,8 @@ def read_dataset(options: DataOptions, on_conflict: OnConflict | None = None) ->
     dataset, layout = Dataset.from_records(labelled), reading.layout
     choices = reading.choices or {}
     if choices and (kind := resemblance(dataset.class_names)):
-        raise QuestionError(f"The classes of --data={options.data} look like {kind}.", choices)
+        mend = "Make a folder for each class, or give a table of paths and labels."
+        raise QuestionError(f"The classes of {options.data} look like {kind}. {mend}", choices)
     if reading.question:
         raise QuestionError(reading.question, choices)
     if options.imbalance_ratio > 1 and dataset.counts().any():
@@ -75,7 +76,7 @@ def _read_data(options: DataOptions, on_conflict: OnConflict | None) -> Reading:
     path = Path(options.data).expanduser().absolute()
     source = packed.unpack(path) if packed.is_packed(path) else path
     root = picture_folder(options.image_root, source if source.is_dir() else source.parent)
-    reading = _read(Location(source, options, on_conflict, Locator(root), read_any=_read))
+    reading = _read(Location(source, options, on_conflict, Locator(root)))
     if source == path:
         return reading
     records = [

@@ -54,9 +54,10 @@ def read(location: Location) -> Reading | None:
         layout += f", in the groups {some(groups, 3)}"
     if depth:
         return Reading(layout, records, ("class_depth",))
-    if namesakes := sorted(label for label in labels if "/" in label):
-        log.warning("Folders of one name are read as different classes: %s.", some(namesakes))
+    namesakes = sorted(label for label in labels if "/" in label)
     is_crossed = 2 * len(namesakes) > len(labels)
+    if namesakes and not is_crossed:
+        log.warning("Folders of one name are read as different classes: %s.", some(namesakes))
     question = f"The same folders lie inside several others in {location.options.data}."
     return Reading(layout, records, ("class_depth",), _choices(places), question * is_crossed)
 

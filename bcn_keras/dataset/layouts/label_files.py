@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bcn_keras.console import caveat, in_silence, log, some
-from bcn_keras.dataset.layouts import folders
+from bcn_keras.dataset import formats
+from bcn_keras.dataset.layouts import folders, manifest
 from bcn_keras.dataset.layouts.layout import MAX_IN_A_FOLDER, TABLE_FLAGS, Location, Reading
 from bcn_keras.dataset.lists.tabular import header_key
 from bcn_keras.dataset.lists.text import NoLabelsError
@@ -110,7 +111,7 @@ def _read_each(location: Location, files: Files) -> Found:
             own.locator = location.locator.starting_in(file.parent)
         is_table = file.suffix.lower() not in (".txt", ".json")  # Those may be notes.
         try:
-            if _present(reading := location.read_any(own)):
+            if _present(reading := formats.read(own) or manifest.read(own)):
                 found[file] = reading
         except QuestionError as asked:
             found[file] = Reading("", [], (), asked.choices, asked.problem, labels_are_guessed=True)

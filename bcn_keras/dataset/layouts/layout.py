@@ -51,7 +51,6 @@ class Location:
         options: The user's flags.
         on_conflict: Takes the rows that give a picture a second label or split.
         locator: Finds the pictures that a file lists.
-        read_any: Reads a file in this folder, whatever its layout.
         split: Of the rows that name none, where the file's own name or place gives one.
         found_in: The folder that the user gave, if the file was found in it.
     """
@@ -60,7 +59,6 @@ class Location:
     options: DataOptions
     on_conflict: OnConflict | None
     locator: Locator
-    read_any: Callable[["Location"], Reading] = lambda _: Reading("", [])
     split: str | None = None
     found_in: Path | None = None
 

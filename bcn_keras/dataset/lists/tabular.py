@@ -117,7 +117,7 @@ def find_table(path: Path, named: Named, locator: Locator) -> Table:
         )
         return not {*map(header_key, names)}.isdisjoint(map(header_key, row))
 
-    def by_names(top: list[list[str]], roles: list[str] = needed) -> Start | None:
+    def by_names(top: list[list[str]], roles: Sequence[str] = needed) -> Start | None:
         """A title, or a picture's own row, may hold words such as "image" and "species" too."""
         fits = [row for row in top if all(is_named(row, role) for role in roles)]
         header = _fullest([row for row in fits if row is top[0] or not names_a_picture(row)])
