@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -9,21 +10,25 @@ from typing import Any, TypeAlias
 import numpy as np
 from PIL import Image
 
-from bcn_keras.dataset.lists import megadetector
+from bcn_keras.console import log
+from bcn_keras.dataset import formats
+from bcn_keras.dataset.formats import detectors
+from bcn_keras.dataset.layouts.layout import Location
 from bcn_keras.dataset.lists.columns import find_box_columns, find_columns
 from bcn_keras.dataset.lists.paths import Locator, paths_in, picture_folder
 from bcn_keras.dataset.lists.tabular import find_table, is_heading
 from bcn_keras.dataset.lists.text import read_lines
-from bcn_keras.dataset.options import ImagesOptions
+from bcn_keras.dataset.options import DataOptions, ImagesOptions
 from bcn_keras.dataset.pictures import Picture
 from bcn_keras.dataset.table import Record
-from bcn_keras.dataset.walk import find_files, is_picture_name, name_passed_over
+from bcn_keras.dataset.walk import is_picture_name, name_passed_over
 from bcn_keras.errors import UserError
+from bcn_keras.images.boxes import Box
 
 Images: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Iterable[Any]
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".list", ".lst")
-LIST_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".jsonl", ".json")
+LIST_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".jsonl", ".json", ".yaml", ".yml", ".parquet")
 
 
 def each_picture(images: Images, is_deep: bool = False) -> Iterator[Picture]:
@@ -96,41 +101,73 @@ def _matches(pattern: str) -> list[str]:
 
 
 def _pictures_in(path: Path, options: ImagesOptions, group_column: str | None) -> list[Record]:
-    if os.path.isdir(path):
-        files = list(find_files(path))
-        name_passed_over(files, path)
-        return [Record(str(file)) for file in files if is_picture_name(file.name)]
-    if os.path.isfile(path) and path.suffix.lower() in LIST_SUFFIXES:
-        locator = Locator(picture_folder(options.image_root, path.parent))
-        listed = _listed(path, options, group_column, locator)
-        found = locator.locate(path, [each.path for each in listed])
-        return [x._replace(path=file) for x, file in zip(listed, found, strict=True)]
-    return [Record(str(path))]
+    is_list = os.path.isfile(path) and path.suffix.lower() in LIST_SUFFIXES
+    if not (is_list or os.path.isdir(path)):
+        return [Record(str(path))]
+    flags = DataOptions(
+        str(path),
+        path_column=options.path_column,
+        group_column=group_column,
+        image_root=options.image_root if is_list else None,
+        boxes=options.boxes,
+    )
+    locator = Locator(picture_folder(flags.image_root, path.parent if is_list else path))
+    location = Location(path, flags, None, locator)
+    if not is_list:
+        return _in_folder(location)
+    detected = detectors.read(location.document, path, options.min_confidence)
+    if not detected and (exported := formats.list_pictures(location)):
+        return exported
+    listed = detected or _listed(path, options, group_column, locator)
+    found = locator.locate(path, [each.path for each in listed])
+    return [x._replace(path=file) for x, file in zip(listed, found, strict=True)]
+
+
+def _in_folder(location: Location) -> list[Record]:
+    """Its pictures. Where it is an export, they have the boxes and the columns that that gives."""
+    exported = defaultdict[str, dict[Box, Record]](dict)
+    try:
+        for each in formats.list_pictures(location):
+            exported[os.path.abspath(each.path)][each.box] = each
+    except UserError as error:
+        log.warning("Only the pictures of %s are read: %s", location.path, error)
+    if not exported:
+        name_passed_over(location.files, location.path)
+    pictures = [
+        each._replace(path=path)
+        for path in map(str, location.files)
+        if is_picture_name(path)
+        for each in exported.pop(os.path.abspath(path), {(): Record(path)}).values()
+    ]
+    # Those that were unpacked from its files lie elsewhere.
+    return pictures + [x for own in exported.values() for x in own.values() if x.archive]
 
 
 def _listed(
     path: Path, options: ImagesOptions, group_column: str | None, locator: Locator
 ) -> list[Record]:
-    """The pictures of a file that has one on each line, a column of them, or detections."""
+    """The pictures of a file that has one on each line, or a column of them."""
     if path.suffix.lower() in TEXT_SUFFIXES:
         lines = read_lines(path)
         if all(map(is_picture_name, lines)):
             return list(map(Record, lines))
-    is_json = path.suffix.lower() == ".json"
-    if is_json and (found := megadetector.read(path, options.min_confidence)):
-        return found
     named = {"path": options.path_column, "group": group_column}
     table = find_table(path, named, locator)
-    roles = find_columns(table, named, locator).roles
-    boxes = find_box_columns(table, options.boxes)
-    groups = table.column(roles.get("group"))
-    further = [(i, name) for i, name in enumerate(table.header) if name and i != roles["path"]]
+    columns, boxes = find_columns(table, named, locator), find_box_columns(table, options.boxes)
+    groups = table.column(columns.group[0] if columns.group else None)
+    further = [(i, name) for i, name in enumerate(table.header) if name and i not in columns.path]
 
-    def columns(cells: list[str]) -> tuple[tuple[str, str], ...]:
-        return tuple((name, "".join(cells[i : i + 1])) for i, name in further)
+    def picture(path: str, group: str, cells: list[str]) -> Record:
+        own = tuple((name, "".join(cells[i : i + 1])) for i, name in further)
+        try:
+            return Record(path, group=group, box=boxes.parse(cells), columns=own)
+        except ValueError as error:
+            return Record(path, group=group, columns=own, problem=str(error))
 
     return [
-        Record(cell, box=boxes.box(row), group=group, columns=columns(row[1]))
-        for cell, group, row in zip(table.column(roles["path"]), groups, table.rows, strict=True)
+        picture(cell, group, cells)
+        for cell, group, (_, cells) in zip(
+            table.paths(columns.path), groups, table.rows, strict=True
+        )
         if cell and not is_heading(cell, "path")
     ]
