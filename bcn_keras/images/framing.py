@@ -16,11 +16,12 @@ from bcn_keras.options import Options, option
 Size = tuple[int, int]  # Width and height.
 Corners = tuple[int, int, int, int]  # Left, top, right and bottom.
 Augmentation = Literal["none", "flip", "crop", "resized_crop", "turn"]
-View = Literal["plain", "mirrored", "turned"]
+View = Literal["plain", "mirrored", "turned", "transposed"]
 VIEWS: dict[View, Callable[[np.ndarray], np.ndarray]] = {
     "plain": np.asarray,
     "mirrored": np.fliplr,
     "turned": np.rot90,
+    "transposed": lambda pixels: pixels.swapaxes(0, 1),
 }
 AUGMENTATION_HELP = (
     "In training: nothing, a random flip, a flip and a random crop, a flip and a crop of random "

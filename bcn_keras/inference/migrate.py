@@ -42,7 +42,7 @@ STORES_PICTURES = 3  # The first format that does.
 # What a run did before it had these flags, and figures.
 EARLIER_FLAGS = {
     **dict.fromkeys(("second_backbone", "add_to", "corrections")),
-    **{"framing": "crop", "boxes": False, "adapter_rank": 0},
+    **{"framing": "crop", "boxes": False, "adapter_rank": 0, "rare_views": False},
 }
 EARLIER_METRICS = {
     **dict.fromkeys(("parent_precision", "unknown_novel", "more_labels", "against")),

@@ -110,6 +110,8 @@ class Request:
         has_ridge = any(isinstance(each.probe, Ridge) for each in recipe.variants())
         if not has_ridge or self.counts.sum() > MAX_ROWS:
             unmet["unlabelled"] = f"--start=ridge, and at most {MAX_ROWS:,} labelled pictures"
+        if self.counts.sum() > MAX_ROWS:
+            unmet["rare_views"] = f"at most {MAX_ROWS:,} training pictures"
         if self.given.get("feature_precision") == "int8":
             is_met = recipe.features.cache_features and self.replicas == 1 and not self.on_gpu
             need = "one CPU, and cached features"

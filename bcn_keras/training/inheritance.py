@@ -53,7 +53,7 @@ def _winner(origin: StoredRun) -> dict[str, Any]:
     record = origin.record
     if not record.search:
         return {}
-    unsaid = {"names_weight": 0.0, "fit_mirrored": record.flags["fit_mirrored"]}
+    unsaid = {"names_weight": 0.0, **{x: record.flags[x] for x in ("fit_mirrored", "rare_views")}}
     return unsaid | record.search[0]["flags"] | {"feature_precision": record.precision}
 
 

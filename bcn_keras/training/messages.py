@@ -25,6 +25,7 @@ from bcn_keras.training.building import Backbones, build_classifier
 from bcn_keras.training.recipe import MAX_ROWS, Recipe
 from bcn_keras.training.search import Trial
 from bcn_keras.training.stages import TauNorm
+from bcn_keras.training.symmetry import OF_RARE, rows_to_turn
 from bcn_keras.workers import device_names
 
 SHARE_OF_PEAK = 0.6  # What a transformer reaches of the speed of one large product.
@@ -87,8 +88,8 @@ def tell_work(
         )
     if store.use_cache and store.has_room(dataset, ["mean"]):
         seconds = _seconds_to_solve(recipe, dataset, pool, store)
-        work = "The features and the head's start" if recipe.stages else "The rest of the job"
-        log.info("%s should take %s.", work, in_words(seconds))
+        rest = "The features and the head's start" if recipe.stages else "The rest of the job"
+        log.info("%s should take %s.", rest, in_words(seconds))
     if not (work := operations(recipe)):
         return
     if stage := recipe.adapters or recipe.full_stage:
@@ -145,6 +146,8 @@ def _seconds_to_solve(
     answering = dataclasses.replace(store, precision=answering_precision(store.precision))
     train, tests = dataset.split("train"), dataset.take(dataset.splits != "train")
     seconds = store.seconds_needed(train) + store.seconds_needed(pool)
+    rare = train.take(rows_to_turn(recipe, store, train))
+    seconds += sum(dataclasses.replace(store, view=x).seconds_needed(rare) for x in OF_RARE)
     if not recipe.tunes_backbone:
         seconds += answering.seconds_needed(tests)
     searches = 1 if len(tests) else 1 + FOLDS * (1 - 1 / FOLDS) ** 2  # The estimate repeats it.

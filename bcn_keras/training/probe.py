@@ -13,32 +13,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bcn_keras.audit.likeness import doubted_labels
-from bcn_keras.batches import in_batches
-from bcn_keras.console import caveat, log
-from bcn_keras.dataset.directions import unit_vectors
+from bcn_keras.console import log
 from bcn_keras.dataset.pool import Guesses
-from bcn_keras.dataset.splits import FOLDS, Splits
 from bcn_keras.dataset.table import Dataset
-from bcn_keras.features.names import class_vectors
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.inference.calibration import HeldOut
-from bcn_keras.models.backbones import SECOND_TOKEN
-from bcn_keras.models.backbones.weights import UnavailableError
 from bcn_keras.models.classifier import Classifier
-from bcn_keras.models.heads import HeadSpec, LowRank
+from bcn_keras.models.heads import HeadSpec
 from bcn_keras.models.solvers import Linear
 from bcn_keras.training import search
 from bcn_keras.training.building import build_classifier
-from bcn_keras.training.design import Design, Reader
+from bcn_keras.training.examples import find_folds, load_examples, load_pool, load_views, reader
 from bcn_keras.training.journal import Journal
 from bcn_keras.training.messages import tell_head, tell_self_training
 from bcn_keras.training.recipe import Candidate, Recipe, Ridge
-from bcn_keras.training.search import Examples, Mix, Names, Trial, choose, is_clearly_better
-from bcn_keras.training.self_training import Pool, SelfTrained, self_train, usable_part
+from bcn_keras.training.search import Examples, Mix, Trial, choose, is_clearly_better
+from bcn_keras.training.self_training import SelfTrained, self_train
+from bcn_keras.training.symmetry import rows_to_turn
 from bcn_keras.workers import Workers
 
 UNTESTED_LOGIT_SCALE = 10.0  # For ridge scores, where no picture can be held out to fit one.
-READ_AT_ONCE = 16
 
 
 class Folds(NamedTuple):
@@ -81,7 +75,7 @@ def solve_head(
 ) -> Fitted:
     """Cross-validates the recipe's candidates, and solves the best on all training pictures.
 
-    It also learns from the unlabelled `pool`, if the folds show a gain.
+    It also learns from other views, and from the unlabelled `pool`, if the folds show a gain.
     """
     train = dataset.split("train")
     recipe = _within_cache(recipe, store, train)
@@ -102,18 +96,24 @@ def solve_head(
         best = (
             best if fits(best.candidate.head) else _winner(trials, recipe, examples, store.workers)
         )
-    taught = _with_pool(pool, trials, recipe, examples, store, dataset) if len(pool) else None
+    plain = examples
+    if best:
+        best, examples = _with_views(best, recipe, examples, store, train)
+    taught = _with_pool(best, trials, recipe, examples, store, dataset, pool) if len(pool) else None
     best = taught.trial if taught else best
 
     candidate = best.candidate if best else recipe.candidates[0]
     # With nothing to test on, the names get the middle one of their weights.
     untested = float(np.median(candidate.names_weights)) if examples.names else 0.0
     mix = best.mix if best else Mix(UNTESTED_LOGIT_SCALE, untested, recipe.prior_correction)
-    probe = dataclasses.replace(candidate.probe, names_weight=mix.names_weight)
+    has_views = examples.views > 0
+    probe = dataclasses.replace(
+        candidate.probe, names_weight=mix.names_weight, rare_views=has_views
+    )
     solved = recipe.solved_by(candidate._replace(probe=probe))
     solved = dataclasses.replace(solved, prior_correction=mix.correction)
     classifier = build_classifier(solved, store, classes)
-    fit = taught.fit if taught else _final_fit(candidate, examples, store, train, classifier)
+    fit = taught.fit if taught else _final_fit(candidate, solved, examples, store, train)
     scaled = Linear(*(mix.logit_scale * x for x in fit))
     examples.design.install(classifier, candidate.shares, scaled)
     if examples.names and mix.names_weight:
@@ -128,104 +128,66 @@ def solve_head(
         "search": [each.summary() for each in (best, *rivals)],
         "labels_checked": len(best.held_out.labels),
         "doubted_labels": doubted_labels(train, best.held_out),
-        "errors_after_doubling": search.errors_after_doubling(first_trial, recipe, examples),
+        "errors_after_doubling": search.errors_after_doubling(first_trial, recipe, plain),
         "unlabelled_used": len(taught.guesses.pictures) if taught else 0,
     }
     estimate = functools.partial(search.estimate, best, recipe, examples)
     is_nested = examples.is_whole and not taught
-    folds = Folds(examples.folds, best.held_out, estimate if is_nested else None)
+    folds = Folds(plain.folds, best.held_out, estimate if is_nested else None)
     return Fitted(classifier, solved, store, dataset, folds, findings, taught and taught.guesses)
 
 
-def _final_fit(
-    candidate: Candidate,
-    examples: Examples,
-    store: FeatureStore,
-    train: Dataset,
-    classifier: Classifier,
-) -> Linear:
-    """Through the winner's pooling, which may read and cache far less than the search did."""
-    design = examples.design.over(_reader(store, train, classifier))
-    others = [dataclasses.replace(store, view="mirrored")] * candidate.probe.fit_mirrored
-    views = [design.over(_reader(other, train, classifier)) for other in others]
-    return search.solve(candidate, dataclasses.replace(examples, design=design), views)
+def _with_views(
+    best: Trial, recipe: Recipe, examples: Examples, store: FeatureStore, train: Dataset
+) -> tuple[Trial, Examples]:
+    """With the rare classes' turned pictures, if they are asked for, or clearly help."""
+    if not len(rows := rows_to_turn(recipe, store, train)):
+        return best, examples
+    more = load_views(examples, recipe, store, train, rows)
+    [trial] = search.cross_validate(dataclasses.replace(recipe, candidates=(best.candidate,)), more)
+    is_kept = best.candidate.probe.rare_views or _beats(trial, best, store.workers)
+    return (trial, more) if is_kept else (best, examples)
 
 
 def _with_pool(
-    pool: Dataset,
+    best: Trial | None,
     trials: list[Trial],
     recipe: Recipe,
     examples: Examples,
     store: FeatureStore,
     dataset: Dataset,
+    pictures: Dataset,
 ) -> SelfTrained | None:
-    """The best ridge head, self-trained. `None` unless it clearly beats all the `trials`."""
+    """The best ridge head of the `trials`, self-trained, if it clearly beats the `best`."""
     ridge = [each for each in trials if isinstance(each.candidate.probe, Ridge)]
-    if not (ridge and examples.is_whole):
+    if not (best and ridge):
         log.warning("--unlabelled is not used, since no labelled picture could test its gain.")
         return None
-    start, rival = (_winner(each, recipe, examples, store.workers) for each in (ridge, trials))
-    classifier = build_classifier(recipe.solved_by(start.candidate), store, num_classes=2)
-    store = dataclasses.replace(store, also=start.candidate.head.maps())
-    if not len(pool := usable_part(pool, dataset, examples.folds, store)):
+    start = _winner(ridge, recipe, examples, store.workers)
+    solved = recipe.solved_by(start.candidate)
+    if not (pool := load_pool(examples, solved, store, dataset, pictures)):
         log.warning("--unlabelled is not used, since none of its pictures is left.")
         return None
-    design = examples.design.over(_reader(store, pool, classifier))
-    parts = design.load(np.arange(len(pool)), start.candidate.shares)
-    tokens = _text_tokens(recipe, store, pool) if examples.names else None
-    taught = self_train(start, recipe, examples, Pool(pool, parts, tokens))
-    errors = taught.trial.errors, rival.errors
-    is_kept = store.workers.on_chief(lambda: is_clearly_better(*errors, rival.held_out.weights))
-    tell_self_training(len(pool), taught.trial, rival, is_kept)
+    taught = self_train(start, recipe, examples, pool)
+    is_kept = _beats(taught.trial, best, store.workers)
+    tell_self_training(len(pool.pictures), taught.trial, best, is_kept)
     return taught if is_kept else None
 
 
-def find_folds(recipe: Recipe, store: FeatureStore, train: Dataset) -> np.ndarray:
-    return folds_for(recipe, Splits.of(train, store.vectors(train), FOLDS))
+def _beats(trial: Trial, rival: Trial, workers: Workers) -> bool:
+    weights = rival.held_out.weights
+    return workers.on_chief(lambda: is_clearly_better(trial.errors, rival.errors, weights))
 
 
-def folds_for(recipe: Recipe, splits: Splits) -> np.ndarray:
-    """Where classes go by their names alone, as many of the others are tested as if they did."""
-    if recipe.relies_on_names:
-        splits = splits.with_whole_classes(recipe.named_share)
-    return splits.folds(FOLDS, recipe.seed)
-
-
-def load_examples(
-    recipe: Recipe, store: FeatureStore, train: Dataset, folds: np.ndarray
-) -> Examples:
-    """With all that any of the recipe's candidates reads."""
-    widest = recipe.solved_by(max(recipe.candidates, key=lambda each: len(each.head.shares())))
-    if block_share := max(each.head.block_share for each in recipe.candidates):
-        head = type(widest.head).of(widest.head.values() | {"block_share": block_share})
-        widest = dataclasses.replace(widest, head=head)
-    read = _reader(store, train, build_classifier(widest, store, num_classes=2))
-    reduced_dim = widest.head.reduced_dim if isinstance(widest.head, LowRank) else 0
-    design = Design.fit(read, len(train), reduced_dim, recipe.seed)
-    names = _names(recipe, store, train)
-    return Examples.load(design, train.labels, folds, train.counts(), names, recipe.seed)
-
-
-def _names(recipe: Recipe, store: FeatureStore, train: Dataset) -> Names | None:
-    weights = {w for each in recipe.candidates for w in each.names_weights}
-    if not any(weights):
-        return None
-    try:
-        classes = class_vectors(recipe.backbones[-1], train.class_names, train.descriptions)
-    except UnavailableError as error:
-        if 0 not in weights:
-            raise
-        if {"backbone", "second_backbone"} <= recipe.auto:
-            raise error.in_the_race() from None
-        caveat(f"The class names are not used. {error.problem}")
-        return None
-    return Names(_text_tokens(recipe, store, train), classes)
-
-
-def _text_tokens(recipe: Recipe, store: FeatureStore, pictures: Dataset) -> np.ndarray:
-    """The unit vectors to compare with the names."""
-    name = SECOND_TOKEN if len(recipe.backbones) > 1 else "token"
-    return unit_vectors(store.vectors(pictures, name))
+def _final_fit(
+    candidate: Candidate, solved: Recipe, examples: Examples, store: FeatureStore, train: Dataset
+) -> Linear:
+    """Through the winner's pooling, which may read and cache far less than the search did."""
+    design = examples.design.over(reader(solved, store, train))
+    is_mirrored = candidate.probe.fit_mirrored and not examples.views
+    others = [dataclasses.replace(store, view="mirrored")] * is_mirrored
+    views = [design.over(reader(solved, other, train)) for other in others]
+    return search.solve(candidate, dataclasses.replace(examples, design=design), views)
 
 
 def _winner(trials: list[Trial], recipe: Recipe, examples: Examples, workers: Workers) -> Trial:
@@ -256,8 +218,3 @@ def _within_cache(recipe: Recipe, store: FeatureStore, pictures: Dataset) -> Rec
             "BCN_KERAS_CACHE to a folder on a larger disk, or raise BCN_KERAS_CACHE_GB."
         )
     return smaller
-
-
-def _reader(store: FeatureStore, pictures: Dataset, classifier: Classifier) -> Reader:
-    stream = store.through(pictures, classifier.pooling)
-    return lambda rows: in_batches(stream.outputs(None, rows), READ_AT_ONCE)

@@ -20,7 +20,7 @@ from bcn_keras.options import Flags
 from bcn_keras.training import search
 from bcn_keras.training.automatic import LARGER_SIZES, Request
 from bcn_keras.training.building import Backbones
-from bcn_keras.training.probe import find_folds, load_examples
+from bcn_keras.training.examples import find_folds, load_examples
 from bcn_keras.training.recipe import Recipe, Ridge
 from bcn_keras.training.search import Trial, class_sample, gain, simplest_of_the_best
 
@@ -28,7 +28,7 @@ NAMING_BACKBONE = "siglip2_base"
 SQUARE_ENOUGH = 0.1  # Where a centre crop cuts off less than this, framings hardly differ.
 RACED_ON, PER_CLASS = 500, 4  # Pictures, and the fewest that a class is thinned to.
 FEWEST, FIRST_SHARE = 150, 1 / 6  # Of the training pictures, in the first sample.
-WORTHWHILE = 0.05  # The share of the leader's Brier score that a rival must have a chance to gain.
+WORTHWHILE = 0.005  # In the Brier score, which is about a third of a point of accuracy.
 
 
 class Entrant(NamedTuple):
@@ -154,13 +154,12 @@ def contenders(
     The arguments are those of `simplest_of_the_best`.
     """
     leader = simplest_of_the_best(errors, costs, weights)
-    wanted = WORTHWHILE * (weights @ errors[leader])
 
     def may_win(place: int) -> bool:
         mean, standard_error = gain(errors[place], errors[leader], weights)
         if costs[place] < costs[leader]:  # A tie would do.
             return mean + 2 * standard_error > 0
-        return mean + standard_error > wanted
+        return mean + standard_error > WORTHWHILE
 
     return [leader, *(place for place in range(len(errors)) if place != leader and may_win(place))]
 
@@ -169,5 +168,5 @@ def _sample_sizes(pictures: int) -> list[int]:
     most = min(pictures, RACED_ON)
     sizes = [min(max(round(FIRST_SHARE * pictures), FEWEST), most)]
     while sizes[-1] < most:
-        sizes.append(2 * sizes[-1] if 3 * sizes[-1] <= most else most)
+        sizes.append(2 * sizes[-1] if 2.5 * sizes[-1] <= most else most)
     return sizes

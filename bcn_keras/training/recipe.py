@@ -70,6 +70,9 @@ class Probe(Options):
 
     l2: float = option(0.1, "The L2 penalty of ridge and lbfgs.", 1e-4)
     fit_mirrored: bool = option(False, "Let their final fit see each picture's mirror image too.")
+    rare_views: bool = option(
+        False, "Let them see the rarest classes' pictures turned and mirrored too."
+    )
     second_share: float = option(0.5, "The weight of --second_backbone, against the rest.", 0, 1)
     names_weight: float = option(
         0.0,

@@ -4,27 +4,32 @@ Arrays in and out. Each fit is a convex problem on a `Design`, cheap enough to t
 """
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from bcn_keras.console import progress, showing_progress
 from bcn_keras.dataset.splits import FOLDS, NO_FOLD
 from bcn_keras.dataset.table import picture_weights, rows_by_class
+from bcn_keras.hardware import Result, cores, in_parallel
 from bcn_keras.inference.calibration import HeldOut, fit_temperature
 from bcn_keras.models import solvers
 from bcn_keras.models.solvers import Linear, Savepoint
 from bcn_keras.ops.class_weights import log_prior
 from bcn_keras.options import Flags
-from bcn_keras.training.design import Design, Loaded, weighted
+from bcn_keras.training.design import Design, Loaded, Parts, weighted
 from bcn_keras.training.grid import prior_corrections
 from bcn_keras.training.objective import Objective
 from bcn_keras.training.recipe import MAX_ROWS, Candidate, Probe, Recipe, Ridge
 
 SAMPLED_PER_CLASS = 10  # Where a search must leave pictures out, it keeps this many of a class.
+
+Pair = tuple[np.ndarray, np.ndarray]  # The rows to train on, and to test.
 
 
 class Names(NamedTuple):
@@ -44,6 +49,7 @@ class Examples:
         loaded: Their part of the design.
         names: Where the backbone reads text.
         savepoints: A folder for the state of the fits on all the rows of a large set.
+        views: How many of the last rows are other views of pictures. They are never tested.
     """
 
     design: Design
@@ -54,6 +60,7 @@ class Examples:
     loaded: Loaded
     names: Names | None
     savepoints: Path | None = None
+    views: int = 0
 
     @classmethod
     def load(
@@ -77,7 +84,21 @@ class Examples:
         """Of a set that is loaded whole."""
         names = self.names._replace(pictures=self.names.pictures[rows]) if self.names else None
         kept = self.labels[rows], self.folds[rows], self.counts, np.arange(len(rows))
-        return Examples(self.design, *kept, self.loaded.take(rows), names)
+        views = int(np.sum(rows >= len(self.labels) - self.views))
+        return Examples(self.design, *kept, self.loaded.take(rows), names, views=views)
+
+    def with_views(self, rows: np.ndarray, parts: Parts) -> "Examples":
+        """With `parts` as further rows, each in the fold of the one of `rows` that it shows."""
+        own = self.loaded.parts
+        loaded = Loaded.of({name: np.concatenate([own[name], parts[name]]) for name in own})
+        every = self.take(np.concatenate([self.rows, rows]))
+        return dataclasses.replace(every, loaded=loaded, views=len(rows))
+
+    def pairs(self, recipe: Recipe, halved: bool = False) -> list[Pair]:
+        """`fold_pairs` of the rows that are searched on."""
+        labels, folds = self.labels[self.rows], self.folds[self.rows]
+        pairs = fold_pairs(labels, folds, halved, recipe.relies_on_names)
+        return [(train, test[test < len(labels) - self.views]) for train, test in pairs]
 
     def cosines(
         self, rows: np.ndarray, classes: np.ndarray | slice = slice(None)
@@ -131,27 +152,34 @@ def cross_validate(recipe: Recipe, examples: Examples, halved: bool = False) -> 
     labels, classes = examples.labels[examples.rows], np.arange(len(examples.counts))
     if not examples.is_whole:  # The classes that the sample leaves out need no columns.
         classes, labels = np.unique(labels, return_inverse=True)
-    folds = examples.folds[examples.rows]
-    if not (pairs := fold_pairs(labels, folds, halved, recipe.relies_on_names)):
+    if not (pairs := examples.pairs(recipe, halved)):
         return []
     tested = np.concatenate([test for _, test in pairs])
     cosines = examples.cosines(examples.rows[tested], classes)
     counts = examples.counts[classes]
+
+    def answer(group: list[Candidate], design: np.ndarray, pair: Pair) -> list[np.ndarray]:
+        train, test = pair
+        fits = _fit([each.probe for each in group], [design[train]], labels[train], len(classes))
+        return [fit(design[test]) for fit in fits]
+
     trials = []
     alike = itertools.groupby(recipe.candidates, lambda c: (c.shares, type(c.probe)))
     with progress("Trying heads", len(recipe.candidates), "heads") as bar:
         for (shares, _), same in alike:
             group, design = list(same), examples.loaded.coordinates(shares)
-            probes = [each.probe for each in group]
-            by_fold = []
-            for train, test in pairs:
-                fits = _fit(probes, [design[train]], labels[train], len(classes))
-                by_fold.append([fit(design[test]) for fit in fits])
+            by_fold = for_each_fold(functools.partial(answer, group, design), pairs)
             for candidate, *parts in zip(group, *by_fold, strict=True):
                 scores = balanced(np.concatenate(parts), labels, tested)
                 trials.append(mixed_trial(recipe, candidate, scores, cosines, counts))
             bar.update(len(group))
     return trials
+
+
+def for_each_fold(work: Callable[[Pair], Result], pairs: Sequence[Pair]) -> list[Result]:
+    """Side by side. Within one small fit, BLAS's threads would mostly spin."""
+    with threadpool_limits(max(cores() // len(pairs), 1), "blas"):
+        return list(in_parallel(work, pairs))
 
 
 def choose(trials: Sequence[Trial]) -> int:
@@ -209,7 +237,7 @@ def estimate(winner: Trial, recipe: Recipe, examples: Examples) -> HeldOut:
     The whole search runs again without each fold, and its choice, cut to the stored rank, answers
     that fold. So the luck of the winner plays no part. It is for a set that was searched whole.
     """
-    logits, pairs = [], fold_pairs(examples.labels, examples.folds, False, recipe.relies_on_names)
+    logits, pairs = [], examples.pairs(recipe)
     for train, test in progress("Estimating the accuracy", len(pairs), "folds", iterable=pairs):
         with showing_progress(False):
             trials = cross_validate(recipe, rest := examples.take(train)) or [winner]
@@ -250,7 +278,7 @@ def solve(candidate: Candidate, examples: Examples, other_views: Sequence[Design
 
 def fold_pairs(
     labels: np.ndarray, folds: np.ndarray, halved: bool = False, tests_all: bool = False
-) -> list[tuple[np.ndarray, np.ndarray]]:
+) -> list[Pair]:
     """The rows to train on and to test.
 
     `halved` trains on half of each class, from as few folds as hold that many. A class that lies

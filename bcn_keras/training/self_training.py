@@ -4,20 +4,16 @@ In its matrices the rows of the pool follow those of the labelled pictures.
 """
 
 import dataclasses
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import scipy.special
 
-from bcn_keras.console import log, progress
-from bcn_keras.dataset.pool import Guesses, apart_from
-from bcn_keras.dataset.table import Dataset, picture_weights, rows_by_class
-from bcn_keras.features.engine import answering_precision
-from bcn_keras.features.store import FeatureStore
+from bcn_keras.console import progress
+from bcn_keras.dataset.pool import Guesses
+from bcn_keras.dataset.table import Dataset, rows_by_class
 from bcn_keras.inference.calibration import fit_temperature
-from bcn_keras.inference.novelty import LabelledVectors, are_unlike
 from bcn_keras.models import solvers
-from bcn_keras.models.classifier import vector_model
 from bcn_keras.models.solvers import Linear
 from bcn_keras.training import search
 from bcn_keras.training.design import Parts, weighted
@@ -26,6 +22,7 @@ from bcn_keras.training.search import Examples, Trial
 
 # Of each class's guesses, round by round. Going by shares leaves the pool its own mix of classes.
 TRUSTED = (0.3, 0.6, 0.9)
+GUESS_WEIGHT = 0.3  # Against a label. At more, wrong guesses prop each other up.
 
 
 class Pool(NamedTuple):
@@ -44,23 +41,6 @@ class SelfTrained(NamedTuple):
     guesses: Guesses
 
 
-def usable_part(pool: Dataset, dataset: Dataset, folds: np.ndarray, store: FeatureStore) -> Dataset:
-    """Less what shares a unit with a val or test picture, and what belongs to no class."""
-    train, tests = dataset.split("train"), dataset.take(dataset.splits != "train")
-    # As they will be scored, so that they pass through the backbone once.
-    answering = dataclasses.replace(store, precision=answering_precision(store.precision))
-    if not len(pool := apart_from(pool, tests, store.vectors, answering.vectors)):
-        return pool
-    compared = vector_model(store.backbone)
-    known, new = (np.stack(list(store.through(x, compared).outputs())) for x in (train, pool))
-    is_foreign = store.workers.anywhere(
-        are_unlike(LabelledVectors(known, train.labels, folds), new)
-    )
-    if is_foreign.any():
-        log.info("%d unlabelled pictures are left out, as unlike every class.", is_foreign.sum())
-    return pool.take(~is_foreign)
-
-
 def self_train(start: Trial, recipe: Recipe, examples: Examples, pool: Pool) -> SelfTrained:
     """From a ridge candidate's trial on `examples` that are loaded whole.
 
@@ -70,37 +50,31 @@ def self_train(start: Trial, recipe: Recipe, examples: Examples, pool: Pool) -> 
     design = np.concatenate([weighted(parts, start.candidate.shares) for parts in both])
     cosines = pool.tokens @ names.classes.T if names else 0.0
     rounds = _Rounds(start, examples, design @ design.T, cosines)
-    pairs = search.fold_pairs(labels, examples.folds, False, recipe.relies_on_names)
+    pairs = examples.pairs(recipe)
     folds = progress("Learning from the unlabelled", len(pairs), "folds", iterable=pairs)
-    scores = np.concatenate([rounds.run(train).scores(test) for train, test in folds])
+    scores = np.concatenate([rounds.scores(rounds.run(train), test) for train, test in folds])
     tested = np.concatenate([test for _, test in pairs])
     held_out = search.balanced(scores, labels, tested)
     trial = search.mixed_trial(
         recipe, start.candidate, held_out, examples.cosines(tested), examples.counts
     )
     whole = rounds.run(np.arange(len(labels)))
-    logits = trial.mix.logits(whole.scores(rounds.pool), cosines, examples.counts)
+    logits = trial.mix.logits(whole.for_pool, cosines, examples.counts)
     fit = Linear(design[whole.rows].T @ whole.dual.weights, whole.dual.bias)
     probabilities = scipy.special.softmax(logits / fit_temperature(trial.held_out), axis=1)
     return SelfTrained(trial, fit, Guesses(pool.pictures, probabilities))
 
 
 class _Head(NamedTuple):
-    """Ridge regression on some `rows` of a kernel, with each one's scores if it were left out."""
+    """Ridge regression on some `rows` of the kernel, and its scores `for_pool`.
 
-    kernel: np.ndarray
+    A head is sure of the guesses that it has learnt, right or wrong. So each of those scores is
+    the one that it would give without that picture.
+    """
+
     rows: np.ndarray
     dual: Linear
-    left_out: np.ndarray
-
-    @classmethod
-    def fit(cls, kernel: np.ndarray, rows: np.ndarray, targets: np.ndarray, l2: float) -> Self:
-        weights = picture_weights(targets.argmax(axis=1), balanced=True)
-        own = kernel[np.ix_(rows, rows)]
-        return cls(kernel, rows, *solvers.kernel_ridge(own, targets, weights, l2))
-
-    def scores(self, rows: np.ndarray) -> np.ndarray:
-        return self.dual(self.kernel[np.ix_(rows, self.rows)])
+    for_pool: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,29 +84,37 @@ class _Rounds:
     kernel: np.ndarray
     cosines: np.ndarray | float
 
-    @property
-    def pool(self) -> np.ndarray:
-        return np.arange(len(self.examples.labels), len(self.kernel))
-
     def run(self, labelled: np.ndarray) -> _Head:
-        pool, counts = self.pool, self.examples.counts
-        one_hot, l2 = np.eye(len(counts), dtype=np.float32), self.start.candidate.probe.l2
-        known = one_hot[self.examples.labels[labelled]]
-
-        def fit(taken: np.ndarray, targets: np.ndarray) -> _Head:
-            rows = np.concatenate([labelled, pool[taken]])
-            return _Head.fit(self.kernel, rows, np.concatenate([known, targets]), l2)
-
-        head = _Head.fit(self.kernel, labelled, known, l2)
+        counts = self.examples.counts
+        head = self._fit(labelled, np.zeros(0, int), np.zeros((0, len(counts))))
         for share in TRUSTED:
-            logits = self.start.mix.logits(head.scores(pool), self.cosines, counts)
+            logits = self.start.mix.logits(head.for_pool, self.cosines, counts)
             taken = surest(logits, share)
-            head = fit(taken, one_hot[logits[taken].argmax(axis=1)])
-        # This head is sure of its own guesses, right or wrong, and users will ask it about these
-        # very pictures. So the last one learns what it would say of each without that guess.
-        scores = head.scores(pool)
-        scores[taken] = head.left_out[len(labelled) :]
-        return fit(np.arange(len(pool)), scores)
+            head = self._fit(labelled, taken, self._one_hot(logits[taken].argmax(axis=1)))
+        # Users will ask about these very pictures, so the last head learns scores and no guesses.
+        return self._fit(labelled, np.arange(len(head.for_pool)), head.for_pool)
+
+    def scores(self, head: _Head, rows: np.ndarray) -> np.ndarray:
+        return head.dual(self.kernel[np.ix_(rows, head.rows)])
+
+    def _fit(self, labelled: np.ndarray, taken: np.ndarray, guessed: np.ndarray) -> _Head:
+        first = len(self.examples.labels)
+        rows = np.concatenate([labelled, first + taken])
+        targets = np.concatenate([self._one_hot(self.examples.labels[labelled]), guessed])
+        classes, weights = targets.argmax(axis=1), np.where(rows < first, 1, GUESS_WEIGHT)
+        weights /= np.bincount(classes, weights)[classes]
+        dual, left_out = solvers.kernel_ridge(
+            self.kernel[np.ix_(rows, rows)],
+            targets,
+            weights / weights.sum(),
+            self.start.candidate.probe.l2,
+        )
+        for_pool = dual(self.kernel[first:, rows])
+        for_pool[taken] = left_out[len(labelled) :]
+        return _Head(rows, dual, for_pool)
+
+    def _one_hot(self, labels: np.ndarray) -> np.ndarray:
+        return (labels[:, None] == np.arange(len(self.examples.counts))).astype(np.float32)
 
 
 def surest(logits: np.ndarray, share: float) -> np.ndarray:

@@ -25,7 +25,7 @@ from bcn_keras.training import search
 from bcn_keras.training.automatic import Request
 from bcn_keras.training.building import Backbones
 from bcn_keras.training.design import Design, Reader, weighted
-from bcn_keras.training.probe import folds_for
+from bcn_keras.training.examples import folds_for
 from bcn_keras.training.recipe import Recipe
 
 SEARCH = {"recipe": "quick", "head": "token", "start": "ridge"}

@@ -10,8 +10,8 @@ from bcn_keras.models import solvers
 from bcn_keras.models.heads import Average, LowRank, Token
 from bcn_keras.training import search
 from bcn_keras.training.design import Design
+from bcn_keras.training.examples import folds_for
 from bcn_keras.training.grid import NAMES_WEIGHTS
-from bcn_keras.training.probe import folds_for
 from bcn_keras.training.recipe import Candidate, Lbfgs, Recipe, Ridge
 from bcn_keras.training.search import (
     Examples,
