@@ -36,7 +36,8 @@ DATE = re.compile(
 )
 SITE_WORDS = {"site", "station", "camera", "cam", "location", "deployment", "plot", "haul", "card"}
 UNLABELLED = re.compile(
-    r"[\W_]*((un|no|not|to)[ _-]?(label(s|l?ed)?|tag(s|ged)?|sort(ed)?)|unsure)[\W_\d]*",
+    r"[\W_]*((un|no|not|to)[ _-]?(label(s|l?ed)?|tag(s|ged)?|sort(ed)?|class(ified)?|annotated?"
+    r"|categori[sz]ed)|unsure)[\W_\d]*",
     re.IGNORECASE,
 )
 
@@ -70,10 +71,8 @@ def _split_and_rest(name: str) -> tuple[str | None, tuple[str, ...]]:
     splits = {SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS}
     if splits == {"train", "val"}:
         splits = {"train"}
-    if (
-        splits == {"test"} and "public" in name.lower()
-    ):  # Beside a private one, it is for validation.
-        splits = {"val"}
+    if splits == {"test"} and "public" in name.lower():
+        splits = {"val"}  # The private one is the test.
     rest = tuple(w for w in words if w not in SPLIT_WORDS and not re.fullmatch(FILLERS, w))
     return (splits.pop() if len(splits) == 1 else None), rest
 

@@ -24,3 +24,8 @@ def listed(choices: Choices) -> str:
 def flag(name: str, value: object) -> str:
     """Ready to be pasted into a shell."""
     return f"--{name}={shlex.quote(str(value))}"
+
+
+def values_in(flags: str) -> dict[str, str]:
+    """Those of one choice, by their flags' names."""
+    return dict(word.removeprefix("--").split("=", 1) for word in shlex.split(flags))

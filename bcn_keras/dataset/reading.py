@@ -1,7 +1,7 @@
 """From `--data` to a `Dataset`: the choice among the layouts' readers."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,7 @@ from bcn_keras.errors import UserError
 from bcn_keras.files import printable
 
 CLASSES_SHOWN = 8
+MEND = "Make a folder for each class, or give a table of paths and labels."
 
 
 class NotDownloadedError(UserError):
@@ -35,15 +36,23 @@ class NotDownloadedError(UserError):
         self.benchmark = benchmark
 
 
-def read_dataset(options: DataOptions, on_conflict: OnConflict | None = None) -> Dataset:
-    """Lists the pictures of `options.data`, without opening any, and says how it read them."""
-    reading = _read_data(options, on_conflict)
+def read_dataset(
+    options: DataOptions,
+    on_conflict: OnConflict | None = None,
+    classes: Collection[str] = (),
+    for_training: bool = False,
+) -> Dataset:
+    """Lists the pictures of `options.data`, and says how it read them. `classes` are a run's."""
+    reading = _read_data(options, on_conflict, classes)
     labelled = [record for record in reading.records if record.label]
     dataset, layout = Dataset.from_records(labelled), reading.layout
     choices = reading.choices or {}
+    if for_training and len(dataset.class_names) == 1:
+        problem = f"--data={options.data} has only one class, {dataset.class_names[0]}."
+        others = {x: own for x, own in {**choices, **reading.others()}.items() if len(own) > 1}
+        raise QuestionError(problem, others) if others else UserError(f"{problem} {MEND}")
     if choices and (kind := resemblance(dataset.class_names)):
-        mend = "Make a folder for each class, or give a table of paths and labels."
-        raise QuestionError(f"The classes of {options.data} look like {kind}. {mend}", choices)
+        raise QuestionError(f"The classes of {options.data} look like {kind}. {MEND}", choices)
     if reading.question:
         raise QuestionError(reading.question, choices)
     if options.imbalance_ratio > 1 and dataset.counts().any():
@@ -67,21 +76,26 @@ def _summary(dataset: Dataset, unlabelled: int) -> str:
     return f"{sizes}{rest}.\nClasses: {some(classes, CLASSES_SHOWN)}."
 
 
-def _read_data(options: DataOptions, on_conflict: OnConflict | None) -> Reading:
+def _read_data(
+    options: DataOptions, on_conflict: OnConflict | None, classes: Collection[str]
+) -> Reading:
     if not options.data:
         raise UserError("--data is missing. Give it a folder of class folders, or a CSV file.")
     if options.data.startswith(tfds.PREFIX):
         records = tfds.read_tfds(options.data.removeprefix(tfds.PREFIX))
         return Reading("a set of TensorFlow Datasets", records)
     path = Path(options.data).expanduser().absolute()
-    source = packed.unpack(path) if packed.is_packed(path) else path
-    root = picture_folder(options.image_root, source if source.is_dir() else source.parent)
-    reading = _read(Location(source, options, on_conflict, Locator(root)))
-    if source == path:
-        return reading
+    source = packed.opened(path)
+    root = options.image_root and str(packed.opened(Path(options.image_root).expanduser()))
+    locator = Locator(picture_folder(root, source if source.is_dir() else source.parent))
+    location = Location(source, options, on_conflict, locator, classes=classes)
+    if not (archive := packed.holding(path)):
+        return _read(location)
+    with packed.naming(archive, folder := packed.unpack(archive)):
+        reading = _read(location)
     records = [
-        each._replace(archive=(str(path), os.path.relpath(each.path, source)))
-        if Path(each.path).is_relative_to(source)
+        each._replace(archive=(str(archive), os.path.relpath(each.path, folder)))
+        if Path(each.path).is_relative_to(folder)
         else each
         for each in reading.records
     ]

@@ -36,10 +36,10 @@ def find_files(
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if entry.name.startswith(".") or entry.name.lower() in LITTER:
             continue
-        if os.path.isdir(entry):
-            yield from find_files(Path(entry), skip_locked, ancestors | {real})
+        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+            yield from find_files(folder / entry.name, skip_locked, ancestors | {real})
         else:
-            yield Path(entry)
+            yield folder / entry.name
 
 
 def find_pictures(folder: Path) -> Iterator[Path]:

@@ -13,9 +13,8 @@ import numpy as np
 
 from bcn_keras.batches import Arrays, stacked
 from bcn_keras.console import log, progress
-from bcn_keras.dataset.options import DataOptions
 from bcn_keras.dataset.pictures import Picture, open_picture
-from bcn_keras.dataset.reading import read_dataset
+from bcn_keras.dataset.rereading import read_for_run
 from bcn_keras.dataset.table import Record
 from bcn_keras.errors import UserError
 from bcn_keras.export.options import ExportOptions
@@ -84,8 +83,9 @@ def _faults(gaps: np.ndarray, strayed: Arrays, loss: float, int8: bool) -> Itera
 
 def _examples(run: StoredRun, options: ExportOptions) -> list[Record]:
     """Some held-out pictures whose files are there."""
-    dataset = read_dataset(DataOptions(options.data)) if options.data else run.dataset()
-    known = dataset.relabelled(run.class_names).usable()
+    flags, classes = run.record.flags, run.class_names
+    dataset = read_for_run(options.data, flags, classes) if options.data else run.dataset()
+    known = dataset.relabelled(classes).usable()
     part = known.split(known.reported_split())
     part = part.take(part.seen_by == "") if "" in part.seen_by else part
     rows = np.random.default_rng(0).permutation(len(part))

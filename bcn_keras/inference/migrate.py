@@ -9,6 +9,7 @@ import contextlib
 import csv
 import dataclasses
 import json
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,13 @@ import numpy as np
 from bcn_keras.console import caveat, in_silence, log
 from bcn_keras.dataset.corrections import files_in, read_corrections
 from bcn_keras.dataset.identity import Move, followed, identified, likely_moves, sort_out
+from bcn_keras.dataset.layouts import packed
+from bcn_keras.dataset.names import splits_among
 from bcn_keras.dataset.options import DataOptions
-from bcn_keras.dataset.reading import read_dataset, unpacked
-from bcn_keras.dataset.table import Dataset, Record, digest_of
+from bcn_keras.dataset.reading import unpacked
+from bcn_keras.dataset.rereading import each_reading
+from bcn_keras.dataset.table import Dataset, Record, class_name, digest_of
+from bcn_keras.dataset.walk import is_picture_name
 from bcn_keras.errors import UserError, first_line
 from bcn_keras.images.boxes import box_text
 from bcn_keras.images.decoding import read_file
@@ -128,23 +133,59 @@ def _old_fingerprint(table: Dataset) -> str:
 
 def _from_data(folder: Path, record: RunRecord, hints: Sequence[str | None]) -> list[Record]:
     """Its `--data` read again, or the same pictures elsewhere. The fingerprint proves which."""
-    options, as_it_is = DataOptions.of(record.flags), []
+    options, as_it_is, most_known = DataOptions.of(record.flags), [], -1
     # Folders named test/ in a table's paths were trained on, unless a column said otherwise.
     is_tested = read_metrics(folder)["split"] == "test"
     for data in dict.fromkeys([options.data, *filter(None, hints)]):
-        with contextlib.suppress(UserError), in_silence():
-            table = sort_out(read_dataset(dataclasses.replace(options, data=data)))
+        for listed in _old_readings(dataclasses.replace(options, data=data), record.class_names):
+            with in_silence():
+                table = sort_out(listed)
             undivided = dataclasses.replace(table, splits=np.full_like(table.splits, "train"))
             for reading in (table, undivided):
                 if _old_fingerprint(reading) == record.data_fingerprint:
                     return reading.records()
-            if data == options.data:
-                as_it_is = (table if is_tested else undivided).records()
+            known = sum(name in record.class_names for name in table.class_names)
+            if data == options.data and known > most_known:
+                as_it_is, most_known = (table if is_tested else undivided).records(), known
     caveat(
         f"The run in {folder} keeps no list of its pictures, and its --data={options.data} "
         f"{'has changed' if as_it_is else 'is gone'}. So some that it trained on may pass for new."
     )
     return as_it_is
+
+
+def _old_readings(options: DataOptions, classes: Sequence[str]) -> Iterator[Dataset]:
+    """Today's, and those that differ from it as the last release's did."""
+    # COCO's boxes were not used, and its sequences were the only groups.
+    whole = dataclasses.replace(options, boxes=False)
+    for each in dict.fromkeys((options, whole, dataclasses.replace(whole, group_column="seq_id"))):
+        for _, table in each_reading(each, classes):
+            yield table
+            if table.groups.any():
+                yield dataclasses.replace(table, groups=np.full_like(table.groups, ""))
+    with contextlib.suppress(UserError):
+        if records := _in_class_folders(packed.opened(Path(options.data).absolute()), classes):
+            yield Dataset.from_records(records)
+
+
+def _in_class_folders(root: Path, classes: Sequence[str]) -> list[Record]:
+    """Any folder could be a class, even a bin, and namesakes went by their paths."""
+    pictures = {}
+    for folder, inner, files in os.walk(root, followlinks=True):
+        real = Path(folder).resolve()
+        is_loop = any(real == each.resolve() for each in Path(folder).parents)
+        inner[:] = [x for x in inner if not (is_loop or x.startswith((".", "__MACOSX")))]
+        if not is_loop:
+            names = (x for x in files if is_picture_name(x) and not x.startswith("."))
+            pictures[Path(folder).relative_to(root).parts] = [Path(folder, x) for x in names]
+    splits, records = splits_among({x for at in pictures for x in at} - {*classes}), list[Record]()
+    for at, paths in pictures.items():
+        split = next((splits[x] for x in at if x in splits), None if splits else "train")
+        own = [class_name(x) for x in at if x not in splits]
+        runs = ("/".join(own[i:end]) for end in range(len(own), 0, -1) for i in range(end))
+        if split and (label := next((x for x in runs if x in classes), None)):
+            records += (Record(str(path), label, split) for path in paths)
+    return records
 
 
 def _from_list(folder: Path, record: RunRecord, hints: Sequence[str | None]) -> list[Record]:

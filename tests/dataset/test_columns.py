@@ -262,3 +262,9 @@ def test_a_row_without_a_label_is_counted(table, caplog, cell):
 def test_refusals(table, text, message):
     with pytest.raises(UserError, match=message):
         read(table(text))
+
+
+def test_reused_names_find_their_folders_in_a_column_of_any_name(tmp_path):
+    text = "Dossier,Fichier,Espece\nAnse,1.jpg,cat\nBois,1.jpg,dog\n"
+    write(tmp_path, ["Anse/1.jpg", "Bois/1.jpg"], {"a.csv": text})
+    assert found(tmp_path / "a.csv") == [("1.jpg", "cat", "train"), ("1.jpg", "dog", "train")]

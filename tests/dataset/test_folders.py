@@ -256,3 +256,9 @@ def test_class_folders_beside_a_test_folder_are_for_training(tmp_path, wrapper):
 def test_a_depth_of_zero_is_refused(tmp_path):
     with pytest.raises(UserError, match="--class_depth=0 names no folder"):
         read(tmp_path, class_depth=0)
+
+
+def test_numbered_subjects_that_share_few_classes_are_a_question(tmp_path):
+    folders = ["P1/fox", "P1/owl", "P2/fox", "P2/hare", "P3/mole"]
+    write(tmp_path, [f"{each}/1.jpg" for each in folders])
+    assert answers(tmp_path)["--class_depth=-1"] == ("fox", "hare", "mole", "owl")

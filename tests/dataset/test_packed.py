@@ -7,7 +7,7 @@ import pytest
 
 from bcn_keras.dataset.layouts import packed
 from bcn_keras.errors import UserError
-from tests.dataset.reading import PETS, found, read, write
+from tests.dataset.reading import PETS, answers, found, read, write
 
 PATHS = [f"pets/{split}/{label}/{name}" for name, label, split in PETS]
 
@@ -73,3 +73,13 @@ def test_what_has_changed_in_the_cache_is_unpacked_again(tmp_path, empty_cache):
     first.write_text("54321")
     second.unlink()
     assert [Path(path).read_text() for path in read(archive).paths] == ["12345"] * 3
+
+
+def test_a_question_names_the_tables_inside_the_archive(tmp_path):
+    files = {f"{x}.csv": f"path,label\n1.jpg,{x}\n2.jpg,dog\n" for x in ("ape", "cat")}
+    write(tmp_path / "in/set", ["1.jpg", "2.jpg"], files)
+    archive = shutil.make_archive(tmp_path / "my pets", "zip", tmp_path / "in")
+    assert answers(archive) == {
+        f"--data='set/{x}.csv' --image_root='{archive}'": (x, "dog") for x in ("ape", "cat")
+    }
+    assert read(f"{archive}/set/cat.csv").record(0).archive == (archive, "set/1.jpg")

@@ -23,7 +23,7 @@ import bcn_keras
 from bcn_keras.cli import flags
 from bcn_keras.dataset.identity import identified
 from bcn_keras.dataset.table import Dataset, Record
-from bcn_keras.inference.migrate import comparable
+from bcn_keras.inference.migrate import comparable, read_dataset_of
 from bcn_keras.training import job
 from bcn_keras.training.options import TrainOptions
 from tests.helpers import draw, normal, python, read_csv, read_json
@@ -176,3 +176,53 @@ def test_a_job_that_began_on_whole_pictures_is_that_job_without_its_boxes(answer
     with caplog.at_level("INFO", "bcn_keras"):
         job.train(given | {"boxes": False})
     assert "already finished" in caplog.text
+
+
+def assert_finds(data, records):
+    """Passes the stored run off as one that the last release trained on those records."""
+    table, file = Dataset.from_records(identified(records)), Path("finished/run.json")
+    stored = read_json(file) | {"class_names": table.class_names}
+    stored["data_fingerprint"] = table.fingerprint()
+    stored["flags"] |= {"data": data, "boxes": True}
+    file.write_text(json.dumps(stored))
+    found = read_dataset_of(Path("finished")).records()
+    expected = {(os.path.abspath(x.path), x.label, x.split, x.group, ()) for x in records}
+    assert {(x.path, x.label, x.split, x.group, x.box) for x in found} == expected
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [
+        "cat/black cat/tan dog/black dog/tan",
+        "cam_01 cam_02",
+        "fox no_label owl #recycle",
+        "subject_1/fox subject_1/owl subject_2/fox subject_2/owl",
+    ],
+)
+@pytest.mark.parametrize("splits", [[""], ["train", "test"]])
+def test_an_old_run_finds_folders_that_are_now_read_otherwise(answers, caplog, classes, splits):
+    records = [
+        Record(str(draw(Path("old", split, name, "1.png"))), name, split or "train")
+        for split in splits
+        for name in classes.split()
+    ]
+    assert_finds("old", records)
+    assert "keeps no list" not in caplog.text
+
+
+def test_an_old_run_finds_cocos_whole_pictures(answers, caplog):
+    names = ["fox", "unsure"] * 3
+    records = [Record(str(draw(Path(f"{i}.png"))), x, group=f"s{i}") for i, x in enumerate(names)]
+    coco = {
+        "images": [
+            {"id": x.path, "file_name": x.path, "seq_id": x.group, "location": i // 2}
+            for i, x in enumerate(records)
+        ],
+        "categories": [{"id": name, "name": name} for name in names[:2]],
+        "annotations": [
+            {"image_id": x.path, "category_id": x.label, "bbox": [1, 1, 4, 4]} for x in records
+        ],
+    }
+    Path("set.json").write_text(json.dumps(coco))
+    assert_finds("set.json", records)
+    assert "keeps no list" not in caplog.text

@@ -29,7 +29,7 @@ from bcn_keras.errors import UserError
 LAYOUT = "a Camtrap DP package"
 DESCRIPTOR = "datapackage.json"
 MEDIA = "mediaID filePath"
-OBSERVATIONS = "observationID observationType"
+OBSERVATIONS = "observationID|mediaID observationType|scientificName"
 DEPLOYMENTS = "deploymentID deploymentStart|start|locationID|locationName"
 BOX = ("bboxX", "bboxY", "bboxWidth", "bboxHeight")
 TYPES_THAT_ARE_CLASSES = ("blank", "human", "vehicle")

@@ -60,7 +60,11 @@ def _annotations(document: dict[str, Any]) -> Iterator[Annotation]:
         size = [float(picture.get(name) or 0) for name in ("width", "height")]
         box = each.get("bbox") or each.get("bbox_relative") or ()
         yield picture._replace(
-            place=place, label=row.get("name"), rows=(*picture.rows, row), lineage=lineage
+            place=place,
+            label=row.get("name"),
+            rows=(*picture.rows, row),
+            is_confirmed=not 0 < float(each.get("score") or 1) < 1,  # As a model's results have.
+            lineage=lineage,
         ).with_box(box if any(box) else (), "corner and size", size)  # Zeros stand in for none.
     yield from (picture for key, picture in images.items() if key not in annotated)
 

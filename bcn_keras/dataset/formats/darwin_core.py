@@ -42,7 +42,7 @@ GUESSED = re.compile("machine|predict|automat", re.IGNORECASE)
 
 
 def find(location: Location) -> list[Export]:
-    if location.options.path_column:
+    if location.options.path_column not in (None, "gbifID"):
         return []
     exports = []
     for table in filter(None, map(_occurrences, _candidates(location))):

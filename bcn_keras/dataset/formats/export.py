@@ -16,10 +16,10 @@ from bcn_keras.dataset.layouts import ranks
 from bcn_keras.dataset.layouts.entries import Entry, to_records
 from bcn_keras.dataset.layouts.layout import TABLE_FLAGS, Location, Reading
 from bcn_keras.dataset.lineages import Lineage
+from bcn_keras.dataset.lists.columns import could_be_labels, is_marked
 from bcn_keras.dataset.lists.text import NoLabelsError
-from bcn_keras.dataset.names import is_unlabelled
 from bcn_keras.dataset.options import DataOptions
-from bcn_keras.dataset.questions import QuestionError, flag
+from bcn_keras.dataset.questions import Choices, QuestionError, flag
 from bcn_keras.dataset.table import Record, class_name
 from bcn_keras.dataset.walk import is_picture_name
 from bcn_keras.errors import UserError
@@ -109,9 +109,8 @@ def to_reading(location: Location, exports: Sequence[Export]) -> Reading:
             raise export.doubt
         own, others = _records(_at(location, export), export)
         if shared := next((each.path for each in own if each.path in sources), None):
-            raise UserError(
-                f"{sources[shared]} and {export.source} both list {shared}. Give one as --data."
-            )
+            problem = f"{sources[shared]} and {export.source} both list {shared}."
+            raise _which_file(location, exports, problem)
         sources |= dict.fromkeys((each.path for each in own), export.source)
         records += own
         unlabelled += others
@@ -119,10 +118,8 @@ def to_reading(location: Location, exports: Sequence[Export]) -> Reading:
     if options.label_column:
         layout += f", with labels in {options.label_column!r}"
     if not records:
-        if location.found_in:
-            raise NoLabelsError(f"{location.path} gives no picture a label.")
         other = " If its folders are the classes, give --class_depth=1." * location.path.is_dir()
-        raise UserError(
+        raise (NoLabelsError if location.found_in else UserError)(
             f"{location.path}, read as {layout}, gives no picture a label that a person has "
             f"confirmed. Label some, and export it again.{other}"
         )
@@ -132,7 +129,20 @@ def to_reading(location: Location, exports: Sequence[Export]) -> Reading:
     # One split's file cannot tell whether the others share its sites.
     if not (options.group_column or location.split or any(x.has("group") for x in exports)):
         records = grouped_by_site(records)
-    return Reading(layout, [*records, *map(Record, unlabelled)], TABLE_FLAGS)
+    reading = Reading(layout, [*records, *map(Record, unlabelled)], TABLE_FLAGS)
+    return reading._replace(others=lambda: _other_fields(exports))
+
+
+def _which_file(location: Location, exports: Sequence[Export], problem: str) -> UserError:
+    classes = {x.source: {y.label for y in _as_flagged(x, location.options)} for x in exports}
+    return QuestionError(problem, {location.flag_for(x): own - {""} for x, own in classes.items()})
+
+
+def _other_fields(exports: Sequence[Export]) -> Choices:
+    confirmed = [each for x in exports for each in x.annotations if each.is_confirmed]
+    fields = {name: [each.get(name) for each in confirmed] for name in exports[0].columns()}
+    likely = {name: cells for name, cells in fields.items() if could_be_labels(name, cells)}
+    return {flag("label_column", name): {*cells} - {""} for name, cells in likely.items()}
 
 
 def _unlisted(location: Location, exports: Sequence[Export]) -> list[str]:
@@ -184,7 +194,7 @@ def _records(location: Location, export: Export) -> tuple[list[Record], list[str
     sound = [each for each in annotations if not each.problem]
     said = defaultdict(list)
     for each in sound:
-        if each.label and each.is_confirmed and not is_unlabelled(each.label):
+        if each.label and each.is_confirmed and location.is_class(each.label):
             said[each.path, each.box].append(each)
     unlabelled = sorted({each.path for each in sound} - {path for path, _ in said})
     if not said:
@@ -216,7 +226,11 @@ def _as_flagged(export: Export, options: DataOptions) -> list[Annotation]:
     for option, name in (*named, *(("parent_columns", each) for each in parents)):
         if name and not export.has(name):
             raise UserError(f"{export.source} has no column for --{option}={name}.")
-    annotations = [_flagged(each, options) for each in export.annotations]
+    annotations = [
+        _flagged(each, label, options)
+        for each in export.annotations
+        for label in _labels(each, options.label_column)
+    ]
     if parents:
         parents.sort(key=lambda name: len({each.get(name) for each in annotations}))
         lineages = (ranks.lineage_of(list(map(each.get, parents))) for each in annotations)
@@ -233,8 +247,14 @@ def _as_flagged(export: Export, options: DataOptions) -> list[Annotation]:
     ]
 
 
-def _flagged(each: Annotation, options: DataOptions) -> Annotation:
-    label = each.get(options.label_column) if options.label_column else each.label
+def _labels(each: Annotation, column: str | None) -> list[str]:
+    """Several columns are one of yes and no for each class."""
+    if column and "," in column:
+        return [name for name in column.split(",") if is_marked(each.get(name))] or [""]
+    return [each.get(column) if column else each.label]
+
+
+def _flagged(each: Annotation, label: str, options: DataOptions) -> Annotation:
     path = each.path
     if options.path_column:
         named = "/".join(filter(None, map(each.get, options.path_column.split(","))))

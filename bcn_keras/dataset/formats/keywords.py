@@ -33,19 +33,21 @@ OF_CLASSES = re.compile(
     r"|(animal|bird|mammal|insect|plant|reptile|amphibian)s?|fish|fungi|aves|mammalia|animalia",
     re.IGNORECASE,
 )
-SAMPLE = 60  # Photos that are opened in what seem to be class folders.
+GLANCE = 8  # Photos whose headers are read in what seem to be class folders,
+SAMPLE = 60  # and where any of those has keywords.
 OVERLAP = 0.25  # Keywords that share more of their photos say different kinds of thing.
 
 
 def read(location: Location) -> Reading | None:
     """Class folders come first, unless `--keywords` is given."""
-    if not location.path.is_dir():
-        return None
     photos = [file for file in location.files if is_picture_name(file.name)]
     named = location.options.keywords
-    if not named and (depths := likely_readings(location)[1]):
-        sample = _tagged(location, photos[:: 1 + len(photos) // SAMPLE])
-        _name_the_other_reading(location, sample, depths)
+    placed, depths = ({}, {}) if named else likely_readings(location)
+    if depths:
+        # Whoever has made folders for the splits has made them of classes.
+        is_plain = any(each.split != "train" for each in placed.values())
+        if not is_plain and _seem_tagged(location, photos):
+            _name_the_other_reading(location, _tagged(location, _spread(photos, SAMPLE)), depths)
         return None
     tagged = _tagged(location, photos)
     chosen = _named(location, tagged, named) if named else _only_reading(location, tagged)
@@ -61,6 +63,15 @@ def read(location: Location) -> Reading | None:
     ]
     export = Export("photos with XMP keywords", location.path, annotations)
     return to_reading(location, [export])._replace(flags=("keywords",))
+
+
+def _spread(photos: Sequence[Path], count: int) -> Sequence[Path]:
+    return photos[:: 1 + len(photos) // count]
+
+
+def _seem_tagged(location: Location, photos: Sequence[Path]) -> bool:
+    has_sidecars = any(file.name.lower().endswith(".xmp") for file in location.files)
+    return has_sidecars or any(_tagged(location, _spread(photos, GLANCE)).values())
 
 
 def _tagged(location: Location, photos: Sequence[Path]) -> Tagged:
@@ -121,7 +132,7 @@ def _name_the_other_reading(location: Location, sample: Tagged, depths: Choices)
                 f"In {location.path}, the folders and the keywords could each give the classes.",
                 {choice: classes, **depths},
             )
-        log.info(
+        log.warning(
             "The folders give the labels. For the keywords %s, give %s.", some(classes), choice
         )
 

@@ -1,4 +1,4 @@
-"""Label Studio's export: the full JSON, and a taxonomy in its CSV or JSON-MIN.
+"""Label Studio's export: the full JSON, and a taxonomy or regions in its CSV or JSON-MIN.
 
 Otherwise those two are tables like any other.
 """
@@ -18,6 +18,7 @@ from bcn_keras.dataset.walk import is_picture_name
 LAYOUT = "an export of Label Studio"
 BRIEF = "annotation_id|annotator|lead_time"
 BOX = ("x", "y", "width", "height")  # In per cent.
+NAMES = ("choices", "taxonomy", "labels", "rectanglelabels", "polygonlabels")  # Of a result.
 
 Task = dict[str, Any]
 
@@ -53,10 +54,10 @@ def _in_full(row: dict[str, Any]) -> Task:
     """The brief forms have a field's values under its name, and the CSV has them as JSON."""
     results = []
     for name, cell in row.items():
-        if isinstance(cell, str) and cell.startswith('[{"taxonomy"'):
+        if isinstance(cell, str) and cell.startswith('[{"') and any(x in cell for x in NAMES):
             cell = json.loads(cell)
         values = (x for x in cell if isinstance(x, dict)) if isinstance(cell, list) else ()
-        results += [{"from_name": name, "value": x} for x in values if "taxonomy" in x]
+        results += [{"from_name": name, "value": x} for x in values if x.keys() & NAMES]
     return {"id": row.get("id"), "data": row, "annotations": [{"result": results}]}
 
 
@@ -106,10 +107,27 @@ def _picture(task: Task, number: int) -> Annotation:
 def _answers(number: int, task: Task) -> Iterator[tuple[str, Answer]]:
     """With their fields' names. A model's are under `predictions`, and are not read."""
     for annotation in task.get("annotations") or task.get("completions") or []:
-        for result in [] if annotation.get("was_cancelled") else annotation["result"]:
-            value = result.get("value", {})
-            flat = [*value.get("choices", []), *value.get("rectanglelabels", [])]
-            box = [value[name] / 100 for name in BOX] if {*BOX} <= value.keys() else []
-            for branch in (*([name] for name in flat), *value.get("taxonomy", [])):
-                names = (*map(str, branch[:-1]), str(branch[-1]))
-                yield result.get("from_name", ""), Answer(number, names, box)
+        results = [] if annotation.get("was_cancelled") else annotation["result"]
+        # The results of one region share its id, and only one of them need say where it is.
+        regions = {x["id"]: box for x in results if x.get("id") and (box := _box(x))}
+        for result in results:
+            box = _box(result) or regions.get(result.get("id"), [])
+            for branch in _branches(result.get("value", {})):
+                yield result.get("from_name", ""), Answer(number, branch, box)
+
+
+def _box(result: dict[str, Any]) -> list[float]:
+    """A rectangle, or the one around a polygon."""
+    value = result.get("value", {})
+    if points := value.get("points"):
+        across, down = ([each / 100 for each in axis] for axis in zip(*points, strict=True))
+        return [min(across), min(down), max(across) - min(across), max(down) - min(down)]
+    return [value[name] / 100 for name in BOX] if {*BOX} <= value.keys() else []
+
+
+def _branches(value: dict[str, Any]) -> list[Branch]:
+    """A nested choice is a path, as a taxon is. Somebody may tick its parent as well."""
+    chosen = (each for name in NAMES for each in value.get(name, []))
+    branches = [tuple(map(str, x)) if isinstance(x, list) else (str(x),) for x in chosen]
+    parents = {each[:depth] for each in branches for depth in range(len(each))}
+    return [each for each in branches if each[-1] and each not in parents]

@@ -1,5 +1,6 @@
 """Pascal VOC, as LabelImg, CVAT and Roboflow write it: an XML file of objects for each picture."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from bcn_keras.errors import UserError
 LAYOUT = "Pascal VOC annotations"
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 SPLIT_LISTS = ("trainval", "train", "val", "test")  # A later one wins.
+MASKS = re.compile("segmentation|mask|trimap", re.IGNORECASE)
 SAMPLE = 20  # XML files that are opened to tell VOC's from a scanner's or a camera's.
 
 
@@ -72,7 +74,7 @@ def _nearest(pictures: Sequence[str], file: Path) -> str:
 
     def likeness(picture: str) -> tuple[bool, int]:
         folders = Path(picture).parent.parts
-        is_photo = not any(name.lower().startswith("segmentation") for name in folders[-1:])
+        is_photo = not MASKS.search(Path(picture).parent.name)
         return is_photo, -len({*folders} ^ {*file.absolute().parent.parts})
 
     best = sorted(pictures, key=likeness, reverse=True)[:2]

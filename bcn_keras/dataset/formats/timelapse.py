@@ -23,13 +23,16 @@ NO_LABEL = (
 )
 LABELS = (r"species|taxon|\blabel\b|(common|scientific) ?name", r"\b(class|animal|category)\b")
 FLAG = re.compile("true|false|yes|no|wahr|falsch|vrai|faux", re.IGNORECASE)
+TICK = re.compile("true|yes|wahr|vrai", re.IGNORECASE)
 DATED = re.compile(r"(19|20)\d\d([_.-]?\d\d){0,2}")
 VIDEOS = (".avi", ".mp4", ".mov", ".asf", ".wmv")
 
 
 def find(location: Location) -> list[Export]:
     """Where each of several folders has its own file, those folders are the sites."""
-    sheets = sheets_among(tables_at(location), COLUMNS)
+    # It keeps a copy of each file that it has replaced.
+    tables = [x for x in tables_at(location) if x == location.path or x.parent.name != "Backups"]
+    sheets = sheets_among(tables, COLUMNS)
     are_apart = len({sheet.file.parent for sheet in sheets}) > 1
     return [_export(sheet, location, sheet.file.parent.name * are_apart) for sheet in sheets]
 
@@ -58,9 +61,15 @@ def _export(sheet: Sheet, location: Location, folder: str) -> Export:
     ]
     is_chosen = field and not location.options.label_column
     layout = f"{LAYOUT}, with labels in {field!r}" if is_chosen else LAYOUT
-    return Export(
-        layout, sheet.file, annotations, None if field else which_field(sheet.file, fields)
-    )
+    doubt = None if field else which_field(sheet.file, fields or _tick_boxes(sheet))
+    return Export(layout, sheet.file, annotations, doubt)
+
+
+def _tick_boxes(sheet: Sheet) -> dict[str, list[str]]:
+    """Some templates have one for each class, in place of a field of names."""
+    names = [x for x in sheet.header.names if header_key(x) != "deleteflag"]
+    ticked = [x for x in names if any(TICK.fullmatch(row.get(x)) for row in sheet.rows)]
+    return {",".join(ticked): ticked} if len(ticked) > 1 else {}
 
 
 def _label_fields(sheet: Sheet) -> dict[str, list[str]]:

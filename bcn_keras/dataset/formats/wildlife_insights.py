@@ -11,7 +11,7 @@ from bcn_keras.dataset.layouts.layout import Location
 from bcn_keras.dataset.lists.paths import is_url
 
 LAYOUT = "a download from Wildlife Insights"
-IMAGES = "location filename|image_id common_name|wi_taxon_id"
+IMAGES = "location filename|image_id common_name|wi_taxon_id|identified_by"
 SEQUENCES = "sequence_id identified_by|is_blank common_name|wi_taxon_id"
 DEPLOYMENTS = "deployment_id placename"
 RANKS = ("class", "order", "family", "genus")
@@ -52,7 +52,7 @@ def _annotations(location: Location, images: Sheet) -> Iterator[Annotation]:
                 image.place,
                 files.get(_address(image), _address(image)),
                 _label(said),
-                rows=(said, image, *deployment),
+                rows=(_with_binomial(said), image, *deployment),
                 is_confirmed=said.get("identified_by").lower() != "computer vision",
                 lineage=ranks.lineage_of([said.get(rank) for rank in RANKS]),
                 time=image.get("timestamp"),
@@ -79,10 +79,18 @@ def _files(location: Location, images: dict[str, Row]) -> dict[str, str]:
     return one_file_each(location, namings)
 
 
+def _with_binomial(row: Row) -> Row:
+    """The column `species` holds only the second word of a name, which other genera use too."""
+    genus, species = row.get("genus"), row.get("species")
+    if not (genus and species) or species.startswith(f"{genus} "):
+        return row
+    cells = list(row.cells)
+    cells[row.header.positions["species"]] = f"{genus} {species}"
+    return row._replace(cells=cells)
+
+
 def _label(row: Row) -> str:
-    """The column `species` holds only the second word of a name."""
     if row.is_true("is_blank"):
         return "Blank"
-    binomial = row.get("species") and f"{row.get('genus')} {row.get('species')}".strip()
-    label = row.get("common_name") or binomial or row.get(*reversed(RANKS))
+    label = _with_binomial(row).get("common_name", "species", *reversed(RANKS))
     return "" if label.lower() in NO_LABELS else label

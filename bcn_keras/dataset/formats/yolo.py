@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,15 @@ from bcn_keras.dataset.formats.class_folders import unless_class_folders
 from bcn_keras.dataset.formats.export import Annotation, Export
 from bcn_keras.dataset.formats.sheets import Row
 from bcn_keras.dataset.layouts.layout import Location
+from bcn_keras.dataset.lists.paths import Locator
 from bcn_keras.dataset.lists.text import parsing_as, read_lines, read_text
-from bcn_keras.dataset.names import split_on_the_way
+from bcn_keras.dataset.names import split_of, split_on_the_way
 from bcn_keras.dataset.walk import find_files, is_picture_name
 from bcn_keras.errors import UserError, first_line
 
 LAYOUT = "a YOLO set"
 MEND = "It needs names, as a list or by their numbers."
-NAME_LISTS = ("classes.txt", "classes.names", "obj.names", "_darknet.labels")
+NAME_LISTS = ("classes.txt", ".names", "_darknet.labels")  # How their names end.
 SETTINGS = (".yaml", ".yml")
 LINE = re.compile(r"\d+(\.0*)?(\s+-?[01]?[.,]?\d+(e-?\d+)?){4}(\s.*)?", re.IGNORECASE)
 SAMPLE = 50  # Text files that are opened to tell boxes from captions.
@@ -29,20 +31,21 @@ SAMPLE = 50  # Text files that are opened to tell boxes from captions.
 def find(location: Location) -> list[Export]:
     """From the folder, its data.yaml or its list of names."""
     path = location.path
-    if path.is_file() and not (path.suffix.lower() in SETTINGS or path.name.lower() in NAME_LISTS):
+    if path.is_file() and not path.name.lower().endswith((*SETTINGS, *NAME_LISTS)):
         return []
     settings = _settings(path) if path.is_file() else None
     root = _root(location, settings or {})
     files = location.files if root == path else list(find_files(root))
     texts = _label_files(files)
     if not _hold_boxes([text for text in texts.values() if text]):
-        if settings:
+        if settings and path.suffix.lower() in SETTINGS:
             raise UserError(
                 f"{path} describes {LAYOUT}, but no picture under {root} has a text file of boxes. "
                 "Give the folder that holds images/ and labels/ as --image_root."
             )
         return []
-    source, settings = _described([path] if path.is_file() else files, root)
+    above = sorted(filter(Path.is_file, root.parent.iterdir())) if split_of(root.name) else []
+    source, settings = _described([path] if path.is_file() else [*files, *above], root)
     with parsing_as(LAYOUT, source, MEND):
         names, splits = _names(settings), _splits(settings, root, source.parent)
     if not names:
@@ -69,17 +72,23 @@ def _root(location: Location, settings: dict[str, Any]) -> Path:
 
 
 def _label_files(files: Sequence[Path]) -> dict[Path, Path | None]:
-    """Each picture's. It has the same path with labels in place of images, or lies beside it."""
+    """Each picture's. It has the same path with labels in place of images, or lies beside it.
+
+    In any other folder, it must be the only one of its name, and so must the picture.
+    """
     texts = {str(file).lower(): file for file in files if file.name.lower().endswith(".txt")}
 
     def of(picture: Path) -> Path | None:
         beside = str(picture.with_suffix(".txt")).lower()
         apart = re.sub(r"(.*[\\/])(?:jpeg)?images([\\/])", r"\1labels\2", beside)
-        return texts.get(apart) or texts.get(beside)
+        is_alone = len(namesakes := by_stem[picture.stem.lower()]) == uses[picture.stem] == 1
+        return texts.get(apart) or texts.get(beside) or (namesakes[0] if is_alone else None)
 
     pictures = [file for file in files if is_picture_name(file.name)] if texts else []
-    stems = {text.stem.lower() for text in texts.values()}
-    return {x: of(x) if x.stem.lower() in stems else None for x in pictures}
+    uses, by_stem = Counter(picture.stem for picture in pictures), defaultdict(list)
+    for text in texts.values():
+        by_stem[text.stem.lower()].append(text)
+    return {x: of(x) if x.stem.lower() in by_stem else None for x in pictures}
 
 
 def _hold_boxes(texts: Sequence[Path]) -> bool:
@@ -97,7 +106,7 @@ def _lines(text: Path) -> list[tuple[int, str]]:
 
 def _settings(file: Path) -> dict[str, Any] | None:
     """Of a data.yaml, or a list of names. `None` for any other file."""
-    if file.name.lower() in NAME_LISTS:
+    if file.name.lower().endswith((*NAME_LISTS, "labels.txt")):
         return {"names": read_lines(file)}
     if file.suffix.lower() not in SETTINGS:
         return None
@@ -111,7 +120,7 @@ def _settings(file: Path) -> dict[str, Any] | None:
 
 def _described(files: Sequence[Path], root: Path) -> tuple[Path, dict[str, Any]]:
     """The file that names the classes, and what it says."""
-    for suffixes in (SETTINGS, NAME_LISTS):
+    for suffixes in (SETTINGS, NAME_LISTS, ("labels.txt",)):
         named = (file for file in files if file.name.lower().endswith(suffixes))
         found = [(file, settings) for file in named if (settings := _settings(file))]
         for file, settings in found:
@@ -134,7 +143,7 @@ def _names(settings: dict[str, Any]) -> dict[int, str]:
 
 def _splits(settings: dict[str, Any], root: Path, folder: Path) -> dict[str, str]:
     """By the full path of each folder or picture that it names. What is trained on is no test."""
-    splits: dict[str, str] = {}
+    splits, locator = dict[str, str](), Locator(root)
     for split in ("test", "val", "train"):
         named = settings.get(split) or []
         for name in [named] if isinstance(named, str) else named:
@@ -142,8 +151,9 @@ def _splits(settings: dict[str, Any], root: Path, folder: Path) -> dict[str, str
             # Roboflow writes ../train/images for what lies beside the file.
             places = (root / name, folder / name, root / name.removeprefix("../"))
             for place in filter(Path.exists, places):
-                listed = [place.parent / x for x in read_lines(place)] if place.is_file() else []
-                splits |= {os.path.abspath(each): split for each in (place, *listed)}
+                listed = read_lines(place) if place.is_file() else []
+                found = locator.starting_in(place.parent).locate(place, listed)
+                splits |= dict.fromkeys([os.path.abspath(place), *found], split)
     return splits
 
 

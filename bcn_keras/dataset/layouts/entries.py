@@ -10,7 +10,7 @@ from bcn_keras.console import caveat, log, some
 from bcn_keras.dataset.layouts.layout import Location
 from bcn_keras.dataset.lists.paths import shared_start
 from bcn_keras.dataset.lists.text import NoLabelsError
-from bcn_keras.dataset.names import is_unlabelled, split_of, split_on_the_way
+from bcn_keras.dataset.names import split_of, split_on_the_way
 from bcn_keras.dataset.table import Record, class_name
 from bcn_keras.errors import UserError
 from bcn_keras.images.boxes import Box
@@ -39,7 +39,7 @@ def to_records(location: Location, entries: Sequence[Entry]) -> list[Record]:
         if problem := _problem(entry):
             faults.append(f"{entry.place}: {problem}")
         else:
-            sound.append(entry._replace(labels=[x for x in entry.labels if not is_unlabelled(x)]))
+            sound.append(entry._replace(labels=list(filter(location.is_class, entry.labels))))
     labelled = {entry.record.path for entry in sound if entry.labels}
     unlabelled = sorted({entry.record.path for entry in sound} - labelled)
     records, conflicts = _agreed(location, [entry for entry in sound if len(entry.labels) == 1])
@@ -102,17 +102,17 @@ def _splits_of_folders(
     location: Location, entries: Sequence[Entry], paths: Sequence[str]
 ) -> list[str | None]:
     """Where a list names no split, folders such as train/ and test/ that divide its pictures do."""
-    folders = [Path(path).parts[:-1] for path in paths]
-    present = [own for own, path in zip(folders, paths, strict=True) if os.path.exists(path)]
-    top = shared_start(present or folders)
+    rows = [(os.path.dirname(path), x.labels[0]) for x, path in zip(entries, paths, strict=True)]
+    folders = {folder: Path(folder).parts for folder, _ in set(rows)}
+    top = shared_start([x for at, x in folders.items() if os.path.isdir(at)] or folders.values())
     if location.found_in and Path(*top).is_relative_to(location.found_in):
         top = location.found_in.parts
-    splits = [
-        split_on_the_way([name for name in own[len(top) :] if class_name(name) != entry.labels[0]])
-        if own[: len(top)] == top
-        else None
-        for entry, own in zip(entries, folders, strict=True)
-    ]
+    by_row = {
+        (folder, label): split_on_the_way([x for x in own[len(top) :] if class_name(x) != label])
+        for folder, label in set(rows)
+        if (own := folders[folder])[: len(top)] == top
+    }
+    splits = list(map(by_row.get, rows))
     if location.found_in:
         return splits
     if len({split or "train" for split in splits}) < 2:

@@ -1,5 +1,6 @@
 """Class folders, at any depth, with or without folders for the splits."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from pathlib import Path
@@ -55,7 +56,8 @@ def read(location: Location) -> Reading | None:
     if depth:
         return Reading(layout, records, ("class_depth",))
     namesakes = sorted(label for label in labels if "/" in label)
-    is_crossed = 2 * len(namesakes) > len(labels)
+    is_numbered = any(re.search(r"\d.*/", name) for name in namesakes)  # As subjects often are.
+    is_crossed = is_numbered or 2 * len(namesakes) > len(labels)
     if namesakes and not is_crossed:
         log.warning("Folders of one name are read as different classes: %s.", some(namesakes))
     question = f"The same folders lie inside several others in {location.options.data}."

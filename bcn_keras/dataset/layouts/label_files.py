@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bcn_keras.console import caveat, in_silence, log, some
@@ -45,7 +45,7 @@ def read(location: Location) -> Reading | None:
         raise QuestionError(question or f"The labels' column differs among {names}.", choices)
     first, records = readings[0], [record for each in readings for record in each.records]
     layout = f"labels in {names}: {first.layout}"
-    return Reading(layout, records, first.flags, first.choices and choices)
+    return first._replace(layout=layout, records=records, choices=first.choices and choices)
 
 
 def _overruling_folders(location: Location, files: Files) -> Files:
@@ -63,7 +63,7 @@ def _overruling_folders(location: Location, files: Files) -> Files:
     except UserError as fault:
         raise QuestionError(f"{fault} Or let the folders give the classes.", depths) from None
     pairs = {
-        file: [(x, by_path.get(x.path, Record(x.path))) for x in _present(reading)]
+        file: [(x, by_path.get(x.path) or Record(x.path)) for x in _present(reading)]
         for file, reading in found.items()
     }
     rivals = {file: x for file, x in found.items() if x.question or not _agree(pairs[file])}
@@ -80,8 +80,8 @@ def _overruling_folders(location: Location, files: Files) -> Files:
     return {file: files[file] for file in rivals}
 
 
-def _present(reading: Reading) -> list[Record]:
-    return [record for record in reading.records if record.label and os.path.exists(record.path)]
+def _present(reading: Reading) -> Iterator[Record]:
+    return (record for record in reading.records if record.label and os.path.exists(record.path))
 
 
 def _agree(pairs: Sequence[tuple[Record, Record]]) -> bool:
@@ -109,26 +109,28 @@ def _read_each(location: Location, files: Files) -> Found:
         own = dataclasses.replace(location, path=file, split=split, found_in=location.path)
         if not location.options.image_root:
             own.locator = location.locator.starting_in(file.parent)
-        is_table = file.suffix.lower() not in (".txt", ".json")  # Those may be notes.
         try:
-            if _present(reading := formats.read(own) or manifest.read(own)):
+            if any(_present(reading := formats.read(own) or manifest.read(own))):
                 found[file] = reading
         except QuestionError as asked:
             found[file] = Reading("", [], (), asked.choices, asked.problem, labels_are_guessed=True)
-        except NoLabelsError as error:
-            refusals += [error] * is_table
         except UserError as error:
-            if is_table or split or _mentions_pictures(file):
+            if not _is_about_pictures(file):
+                continue
+            if not isinstance(error, NoLabelsError):
                 raise
             refusals.append(error)
     if refusals and not found:
-        raise NoLabelsError(str(refusals[0]))
+        raise NoLabelsError(" ".join(map(str, refusals[:3])))
     for refusal in refusals:
         caveat(f"Not read: {refusal}")
     return found
 
 
-def _mentions_pictures(file: Path) -> bool:
+def _is_about_pictures(file: Path) -> bool:
+    """A text or JSON file may be notes or settings."""
+    if file.suffix.lower() not in (".txt", ".json") or split_of(file.stem):
+        return True
     with file.open("rb") as opened:
         return bool(re.search(rb"(?i)\.(jpe?g|png|tiff?)\b", opened.read(2**20)))
 
@@ -145,7 +147,7 @@ def _choices(location: Location, found: Found, by_file: bool) -> Choices:
     """A flag for a column asks for the files too, as --image_root does."""
     choices, root = defaultdict[str, set[str]](set), flag("image_root", location.locator.root)
     for file, reading in found.items():
-        data = flag("data", file) + f" {root}" * (str(file.parent) != location.locator.root)
+        data = location.flag_for(file)
         labels = {record.label for record in reading.records} - {""}
         for own, classes in (reading.choices or {root: labels}).items():
             choices[data + f" {own}" * bool(reading.question) if by_file else own].update(classes)

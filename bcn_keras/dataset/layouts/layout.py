@@ -1,15 +1,16 @@
 """What every layout's reader takes and gives."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from bcn_keras.dataset.lists.paths import Locator
 from bcn_keras.dataset.lists.text import read_json
+from bcn_keras.dataset.names import is_unlabelled
 from bcn_keras.dataset.options import DataOptions
-from bcn_keras.dataset.questions import Choices
+from bcn_keras.dataset.questions import Choices, flag
 from bcn_keras.dataset.table import Record
 from bcn_keras.dataset.walk import find_files
 
@@ -32,6 +33,7 @@ class Reading(NamedTuple):
         choices: Where the labels might lie elsewhere, the flags that say where they do.
         question: What must be settled by one of those before the records count.
         labels_are_guessed: Neither a flag nor a usual heading says where they are.
+        others: Gives the further columns that could be labels, for where there is only one class.
     """
 
     layout: str
@@ -40,6 +42,7 @@ class Reading(NamedTuple):
     choices: Choices | None = None
     question: str = ""
     labels_are_guessed: bool = False
+    others: Callable[[], Choices] = dict
 
 
 @dataclass
@@ -53,6 +56,7 @@ class Location:
         locator: Finds the pictures that a file lists.
         split: Of the rows that name none, where the file's own name or place gives one.
         found_in: The folder that the user gave, if the file was found in it.
+        classes: Those of a run, which count whatever they are called.
     """
 
     path: Path
@@ -61,6 +65,15 @@ class Location:
     locator: Locator
     split: str | None = None
     found_in: Path | None = None
+    classes: Collection[str] = ()
+
+    def is_class(self, label: str) -> bool:
+        return not is_unlabelled(label) or label in self.classes
+
+    def flag_for(self, file: Path) -> str:
+        """Gives a file in this folder as `--data`, and still finds the same pictures."""
+        root = self.locator.root
+        return flag("data", file) + f" {flag('image_root', root)}" * (str(file.parent) != root)
 
     @functools.cached_property
     def files(self) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ from bcn_keras.dataset.lists.columns import (
     is_marked,
     marked_splits,
     named_labels,
+    other_labels,
 )
 from bcn_keras.dataset.lists.tabular import COLUMN_NAMES, Table, find_table, is_heading
 from bcn_keras.dataset.lists.text import NoLabelsError
@@ -54,7 +56,8 @@ def read(location: Location) -> Reading:
     choices = None if options.label_column else {table.flag("label", columns.label): labels}
     is_guessed = bool(choices) and not (table.header and named_labels(table))
     layout = f"a table with {', '.join(said)}"
-    return Reading(layout, records, TABLE_FLAGS, choices, labels_are_guessed=is_guessed)
+    others = functools.partial(other_labels, table, table.besides(*columns, boxes.columns))
+    return Reading(layout, records, TABLE_FLAGS, choices, "", is_guessed, others)
 
 
 def _entries(

@@ -1,16 +1,18 @@
 """A .zip or .tar as `--data`. It is unpacked into the cache, once."""
 
+import contextlib
 import lzma
 import shutil
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 
 from bcn_keras.cache.entries import cache_entry, cached_folder
 from bcn_keras.cache.stamps import stamp
 from bcn_keras.console import caveat, progress, some
+from bcn_keras.dataset.questions import QuestionError, flag, values_in
 from bcn_keras.errors import UserError, first_line
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
@@ -22,6 +24,37 @@ DAMAGED = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOF
 
 def is_packed(path: Path) -> bool:
     return path.name.lower().endswith(SUFFIXES) and path.is_file()
+
+
+def holding(path: Path) -> Path | None:
+    """The archive that `path` is, or leads into, as set.zip/labels.csv does."""
+    return next(filter(is_packed, (path, *path.parents)), None)
+
+
+def opened(path: Path) -> Path:
+    """Where it lies once any archive on the way is unpacked."""
+    archive = holding(path)
+    return unpack(archive) / path.relative_to(archive) if archive else path
+
+
+@contextlib.contextmanager
+def naming(archive: Path, folder: Path) -> Iterator[None]:
+    """Errors speak of the user's archive, and not of its `folder` in the cache."""
+
+    def named(text: str) -> str:
+        return text.replace(str(folder), str(archive))
+
+    def pasted(flags: str) -> str:
+        return " ".join(flag(name, named(value)) for name, value in values_in(flags).items())
+
+    try:
+        yield
+    except QuestionError as asked:
+        choices = {pasted(flags): own for flags, own in asked.choices.items()}
+        raise QuestionError(named(asked.problem), choices) from None
+    except UserError as error:
+        error.args = (named(str(error)),)
+        raise
 
 
 def unpack(path: Path) -> Path:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bcn_keras.dataset.lineages import Lineage
+from bcn_keras.dataset.lists.paths import shared_start
 from bcn_keras.dataset.lists.tabular import Table
 from bcn_keras.dataset.names import is_storage, split_of
 from bcn_keras.dataset.table import Record, class_name
@@ -45,11 +46,8 @@ def with_folders(records: list[Record]) -> list[Record]:
     named = {place for place in places if class_name(os.path.basename(place[0])) == place[1]}
     if 2 * len(named) <= len(places):
         return records
-    try:
-        above = os.path.commonpath([os.path.dirname(folder) for folder, _ in named])
-    except ValueError:  # They lie on several drives.
-        return records
-    lineages = {place: of_folders(Path(place[0]).relative_to(above).parts) for place in named}
+    above = len(shared_start(Path(folder).parts[:-1] for folder, _ in named))
+    lineages = {place: of_folders(Path(place[0]).parts[above:]) for place in named}
     if not _go_with_classes({(label, lineage) for (_, label), lineage in lineages.items()}):
         return records
     return [

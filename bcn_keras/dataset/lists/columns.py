@@ -32,7 +32,7 @@ NO_LABEL_WORDS = {
 }
 # Corners first: beside them, a width and a height are the whole picture's.
 BOX_FORMS = {
-    "corners": ("xmin ymin xmax ymax", "x1 y1 x2 y2", "left top right bottom"),
+    "corners": ("xmin ymin xmax ymax", "x1 y1 x2 y2", "x0 y0 x1 y1", "left top right bottom"),
     "centre and size": ("xcenter ycenter w h", "xcentre ycentre w h", "cx cy w h"),
     "corner and size": ("x y w h", "left top w h", "xmin ymin w h"),
 }
@@ -91,8 +91,10 @@ def find_columns(table: Table, named: Named, locator: Locator) -> Columns:
 
     if not roles["path"]:
         file = _file_column(table, free(), locator)
-        folders = table.named(FOLDER_NAMES, table.besides([file]))
         names = table.column(file)
+        # Where cameras have reused their names, any column may say in which folder each lies.
+        others = [i for i in free() if i != file and not boxes and len({*names}) < len(names)]
+        folders = table.named(FOLDER_NAMES, table.besides([file])) + others
         holding = (i for i in folders if any(map(locator.lies_in, table.column(i), names)))
         roles["path"] = [*islice(holding, 1), file]
     for role in named.keys() & {"group", "description"}:
@@ -207,7 +209,7 @@ def find_labels(table: Table, free: list[int]) -> list[int]:
     rows = zip(*map(table.column, marks), strict=True)
     single = sum(list(map(is_marked, row)).count(True) == 1 for row in rows)
     one_hot = marks if len(marks) > 1 and 3 * single >= 2 * len(table.rows) else []
-    readings = [[i] for i in free if i not in one_hot and _could_be_labels(table, i)]
+    readings = _likely_labels(table, [i for i in free if i not in one_hot])
     if not (readings or one_hot):
         others = listed(_choices(table, "label", [[i] for i in free[:12]]))
         mend = f"Add one, or name it:{others}" if free else "Add one."
@@ -220,13 +222,21 @@ def find_labels(table: Table, free: list[int]) -> list[int]:
     return only
 
 
-def _could_be_labels(table: Table, column: int) -> bool:
+def other_labels(table: Table, free: list[int]) -> Choices:
+    return _choices(table, "label", _likely_labels(table, free))
+
+
+def _likely_labels(table: Table, free: list[int]) -> list[list[int]]:
+    return [[i] for i in free if could_be_labels(table.name(i), table.column(i))]
+
+
+def could_be_labels(name: str, cells: Sequence[str]) -> bool:
     """Labels repeat, which captions and ids hardly do, and are no measurements, sites or dates."""
-    filled = list(filter(None, table.column(column)))
+    filled = list(filter(None, cells))
     return (
         1 < len({*filled}) <= max(0.8 * len(filled), 2)
         and not any(re.fullmatch(r"-?\d*[.,]\d*[1-9][\dEe+-]*", cell) for cell in filled[:SAMPLE])
-        and NO_LABEL_WORDS.isdisjoint(words_in(table.name(column)))
+        and NO_LABEL_WORDS.isdisjoint(words_in(name))
         and not resemblance({*filled})
     )
 

@@ -5,6 +5,7 @@ one rule for the whole list: they all lose the same start, and what is left ends
 """
 
 import copy
+import functools
 import itertools
 import os
 import re
@@ -72,17 +73,20 @@ class _Tree:
     """Some pictures by every ending of their paths, with and without the suffix."""
 
     def __init__(self, files: Iterable[Path]) -> None:
-        self._endings: dict[Parts, list[str]] = defaultdict(list)
-        for file in filter(is_picture_name, map(os.path.abspath, files)):
-            *folders, name = _parts(file)
-            stem = name.rpartition(".")[0]
-            for start in range(len(folders) + 1):
-                for last in {name, stem, _as_number(stem)}:
-                    self._endings[*folders[start:], last].append(file)
+        self._files = [(x, _parts(x)) for x in map(os.path.abspath, files) if is_picture_name(x)]
+        self._endings = functools.cache(self._of_length)
+
+    def _of_length(self, length: int) -> dict[Parts, list[str]]:
+        endings = defaultdict(list)
+        for file, parts in self._files:
+            stem = parts[-1].rpartition(".")[0]
+            for last in {parts[-1], stem, _as_number(stem)}:
+                endings[*parts[-length:-1], last].append(file)
+        return endings
 
     def ending_in(self, parts: Parts) -> list[str]:
-        as_number = (*parts[:-1], *map(_as_number, parts[-1:]))
-        return self._endings.get(parts) or self._endings.get(as_number, [])
+        endings, as_number = self._endings(len(parts)), (*parts[:-1], *map(_as_number, parts[-1:]))
+        return endings.get(parts) or endings.get(as_number, [])
 
 
 class Locator:
@@ -117,7 +121,7 @@ class Locator:
     ) -> list[str]:
         """A file for each path of `source`. One that nothing fits stays, to be named as missing."""
         fits = {path: self._as_written(path) for path in written}
-        mended = self._mended(source, fits)
+        mended = {} if all(fits.values()) else self._mended(source, fits)
         if written and not (mended or any(fits.values())):
             self._say_none_found(source, written[0])
         return [

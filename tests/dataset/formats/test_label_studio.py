@@ -59,3 +59,31 @@ def test_rectangles_are_boxes(tmp_path):
     box = {"x": 10, "y": 20, "width": 30, "height": 40}
     file = export(tmp_path, *({"kind": box | {"rectanglelabels": [x]}} for x in ("fox", "hare")))
     assert boxes(file)[1] == ("1.jpg", "hare", (0.1, 0.2, 0.3, 0.4), "train")
+
+
+PLACE = {"x": 10, "y": 20, "width": 30, "height": 40}
+
+
+@pytest.mark.parametrize(
+    "region",
+    [
+        lambda name: {"kind": PLACE | {"labels": [name]}},
+        lambda name: {"kind": {"points": [[10, 20], [40, 30], [20, 60]], "polygonlabels": [name]}},
+        lambda name: {"box": PLACE | {"rectanglelabels": ["animal"]}, "kind": {"choices": [name]}},
+    ],
+)
+def test_other_regions_are_boxes_too(tmp_path, region):
+    file = export(tmp_path, region("fox"), region("hare"))
+    put(file, file.read_text().replace('{"from_name"', '{"id": "one", "from_name"'))
+    assert boxes(file)[1] == ("1.jpg", "hare", (0.1, 0.2, 0.3, 0.4), "train")
+
+
+def test_rectangles_in_the_brief_form(tmp_path):
+    rows = [{"image": f"{x}.jpg", "label": [PLACE | {"rectanglelabels": [x]}]} for x in "ab"]
+    write(tmp_path, ["a.jpg", "b.jpg"], {"min.json": rows})
+    assert boxes(tmp_path)[1] == ("b.jpg", "b", (0.1, 0.2, 0.3, 0.4), "train")
+
+
+@pytest.mark.parametrize("kind", ["choices", "taxonomy"])
+def test_a_nested_choice_with_its_parent_ticked(tmp_path, kind):
+    assert labels(export(tmp_path, *({"kind": {kind: [x[:1], x]}} for x in BRANCHES))) == RIGHT
