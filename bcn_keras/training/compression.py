@@ -9,8 +9,7 @@ import numpy as np
 
 from bcn_keras.console import collecting_caveats, log, table
 from bcn_keras.dataset.identity import check_pictures
-from bcn_keras.dataset.options import DataOptions
-from bcn_keras.dataset.reading import read_dataset
+from bcn_keras.dataset.rereading import read_for_run
 from bcn_keras.errors import UserError
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.files import write_json
@@ -52,8 +51,8 @@ def compress(run: StoredRun, options: CompressOptions) -> None:
             f"--reduced_dim can be {channels} at most: the backbone has no more channels."
         )
     own = run.dataset(options.data)
-    other = DataOptions.of(run.record.flags | {"data": options.data})
-    split, pictures = chosen_split(read_dataset(other) if options.data else own, "auto")
+    given = read_for_run(options.data, run.record.flags, run.class_names) if options.data else own
+    split, pictures = chosen_split(given, "auto")
     if unknown := np.count_nonzero(pictures.relabelled(run.class_names).labels < 0):
         raise UserError(
             f"{unknown:,} pictures of --data belong to classes that the run does not know."

@@ -44,7 +44,7 @@ def gather(job: TrainOptions, origin: StoredRun | None) -> Gathered:
         dataset = _corrected(_with_old(old, job), job, old)
         _require_old_classes(old, dataset, job)
     else:
-        dataset = read_dataset(job.dataset)
+        dataset = read_dataset(job.dataset, for_training=not job.corrections)
         if job.init_from or job.corrections:
             dataset = _corrected(identified(dataset.records()), job, None)
     if job.rename:

@@ -18,8 +18,8 @@ from bcn_keras.workers import Workers
 
 
 def load_batches(options: BatchOptions) -> tf.data.Dataset:
-    dataset = read_dataset(options.dataset)
     is_training = options.split == "train"
+    dataset = read_dataset(options.dataset, for_training=is_training)
     if options.split not in dataset.splits:
         found = ", ".join(np.unique(dataset.splits))
         raise UserError(f"The data has no {options.split} split. It has: {found}.")
