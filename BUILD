@@ -4,6 +4,7 @@ COMMANDS = {
     "cache": "cache/__main__.py",
     "check_data": "check_data.py",
     "compress": "compress.py",
+    "distill": "distill.py",
     "count": "count.py",
     "evaluate": "evaluate.py",
     "explain": "explain.py",

@@ -9,6 +9,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+UNITS = {"days": 24 * 3600, "hours": 3600, "minutes": 60}
+
 log = logging.getLogger("bcn_keras")
 _shows_progress = contextvars.ContextVar("shows_progress", default=False)
 _caveats = contextvars.ContextVar[list[str]]("caveats")
@@ -72,6 +74,13 @@ def some(names: Sequence[object], shown: int = 5) -> str:
     """The first few of `names`, for a message."""
     rest = f" and {len(names) - shown} more" if len(names) > shown else ""
     return ", ".join(map(str, names[:shown])) + rest
+
+
+def in_words(seconds: float) -> str:
+    for unit, length in UNITS.items():
+        if seconds >= 2 * length:
+            return f"about {seconds / length:,.0f} {unit}"
+    return "under two minutes"
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

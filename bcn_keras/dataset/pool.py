@@ -49,7 +49,7 @@ def apart_from(pool: Dataset, tests: Dataset, of_pool: Vectors, of_tests: Vector
     is_linked = Splits.of(pool.followed_by(tests)).linked_to(is_tainted)[: len(pool)]
     if is_linked.any():
         log.info(
-            "%d unlabelled pictures are left out. Each is %s as one that tests the model: %s.",
+            "%d unlabelled pictures are left out, since a val or test picture is %s: %s.",
             *(is_linked.sum(), AS_SEEN, some(pool.paths[is_linked].tolist(), 3)),
         )
     return pool.take(~is_linked)

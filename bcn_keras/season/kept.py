@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     import keras
 
 CHUNK = 512  # Pictures whose features are made before any of them is answered.
+FIRST_CHUNKS = (16, 32)  # Small, so that the pace shows early.
 SHARE_OF_ROOM = 0.25  # A season that needs more of the cache is not kept.
 
 backbones = Deferred("bcn_keras.models.backbones")
@@ -86,6 +87,12 @@ def prepare(run: StoredRun) -> None:
         _Keeper(run).head  # noqa: B018
 
 
+def chunk_ends(count: int) -> list[int]:
+    """After how many of so many pictures the outputs have caught up with the work."""
+    ends = itertools.accumulate(itertools.chain(FIRST_CHUNKS, itertools.repeat(CHUNK)))
+    return [*itertools.takewhile(lambda end: end < count, ends), count]
+
+
 def _can_keep(run: StoredRun) -> bool:
     with contextlib.suppress(OSError):
         return not run.record.is_adopted and os.access(cache_folder("features"), os.W_OK)
@@ -106,9 +113,9 @@ class _Keeper:
         notes = []
         # Between the small products of one answer and the next, NumPy's threads would spin.
         with progress(doing, len(pictures)) as bar, threadpool_limits(1, "blas"):
-            for start in range(0, len(pictures), CHUNK):
+            for start, end in itertools.pairwise([0, *chunk_ends(len(pictures))]):
                 with showing_progress(False):
-                    chunk = with_digests(pictures[start : start + CHUNK])
+                    chunk = with_digests(pictures[start:end])
                 for picture, each in zip(chunk, self._chunk(chunk, bar), strict=True):
                     if doing and isinstance(each, dict) and each["note"]:
                         notes.append((picture.path, each["note"]))

@@ -18,6 +18,7 @@ from bcn_keras.inference.run import StoredRun, answered
 from bcn_keras.outputs import require_replaceable
 from bcn_keras.season import kept, sidecars, sorting
 from bcn_keras.season.audited import Audit, label_among
+from bcn_keras.season.forecast import with_forecast
 from bcn_keras.season.options import PredictOptions
 from bcn_keras.season.precision import audited_decision, tell_differences
 from bcn_keras.season.subjects import Subject, group_of, subjects_among
@@ -104,7 +105,8 @@ class _Table:
     def rows(self, decision: Decision, start: int) -> Iterator[tuple[Prediction, list[object]]]:
         left = self.subjects[start:]
         asked = [subject for subject in left if label_among(self.decided, subject) is None]
-        outputs = kept.outputs(self.run, [each for x in asked for each in x], "Predicting")
+        pictures = [each for subject in asked for each in subject]
+        outputs = with_forecast(kept.outputs(self.run, pictures, "Predicting"), self.run, pictures)
         answers = answered(asked, outputs, decision, self.top_k)
         for subject in left:
             if (label := label_among(self.decided, subject)) is None:

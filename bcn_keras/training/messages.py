@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 import tensorflow as tf
 
 from bcn_keras.cache.entries import cache_folder
-from bcn_keras.console import log
+from bcn_keras.console import in_words, log
 from bcn_keras.dataset.splits import FOLDS
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.features.engine import answering_precision
@@ -31,7 +31,6 @@ from bcn_keras.workers import device_names
 SHARE_OF_PEAK = 0.6  # What a transformer reaches of the speed of one large product.
 HALF_PRECISION = 0.6  # Its share of that time. int8 saves none on many CPUs.
 SEARCH_OPERATIONS = 1e5  # For a head and a pair of pictures.
-UNITS = {"days": 24 * 3600, "hours": 3600, "minutes": 60}
 FRAMINGS = {"crop": "cut to its centre", "stretch": "stretched square", "pad": "padded square"}
 
 
@@ -73,7 +72,7 @@ def tell_race(recipe: Recipe, entrants: Sequence[Recipe], pictures: int) -> None
         for spec in each.backbones
     }
     if work := sum(passes.values()) * pictures:
-        log.info("Choosing should take %s at most.", _duration(work))
+        log.info("Choosing should take %s, or less if some choices lose early.", _duration(work))
 
 
 def tell_work(
@@ -109,7 +108,7 @@ def tell_self_training(pictures: int, taught: Trial, rival: Trial, is_kept: bool
     log.info(
         "On the folds the head scores %.1f%% with %s unlabelled pictures, and %.1f%% without. %s.",
         *(100 * taught.held_out.accuracy(), f"{pictures:,}", 100 * rival.held_out.accuracy()),
-        "They are used" if is_kept else "They do not clearly help, and are not used",
+        "They are used" if is_kept else "They do not make its scores truer, and are not used",
     )
 
 
@@ -130,13 +129,6 @@ def tell_sizes(recipe: Recipe, origin: StoredRun | None, num_classes: int) -> No
 def operations(recipe: Recipe) -> float:
     """Of a frozen pass over one picture. Zero where they are not known."""
     return sum(_operations(spec, recipe) for spec in recipe.backbones)
-
-
-def in_words(seconds: float) -> str:
-    for unit, length in UNITS.items():
-        if seconds >= 2 * length:
-            return f"about {seconds / length:,.0f} {unit}"
-    return "under two minutes"
 
 
 def _seconds_to_solve(

@@ -27,12 +27,13 @@ from bcn_keras.training.examples import find_folds, load_examples, load_pool, lo
 from bcn_keras.training.journal import Journal
 from bcn_keras.training.messages import tell_head, tell_self_training
 from bcn_keras.training.recipe import Candidate, Recipe, Ridge
-from bcn_keras.training.search import Examples, Mix, Trial, choose, is_clearly_better
+from bcn_keras.training.search import Examples, Mix, Trial, choose
 from bcn_keras.training.self_training import SelfTrained, self_train
 from bcn_keras.training.symmetry import rows_to_turn
 from bcn_keras.workers import Workers
 
 UNTESTED_LOGIT_SCALE = 10.0  # For ridge scores, where no picture can be held out to fit one.
+SELF_TRAINING_L2 = 0.5  # Under a lower penalty a head clings to its wrong guesses.
 
 
 class Folds(NamedTuple):
@@ -140,7 +141,7 @@ def solve_head(
 def _with_views(
     best: Trial, recipe: Recipe, examples: Examples, store: FeatureStore, train: Dataset
 ) -> tuple[Trial, Examples]:
-    """With the rare classes' turned pictures, if they are asked for, or clearly help."""
+    """With the rare classes' turned pictures, if they are asked for, or help."""
     if not len(rows := rows_to_turn(recipe, store, train)):
         return best, examples
     more = load_views(examples, recipe, store, train, rows)
@@ -158,12 +159,13 @@ def _with_pool(
     dataset: Dataset,
     pictures: Dataset,
 ) -> SelfTrained | None:
-    """The best ridge head of the `trials`, self-trained, if it clearly beats the `best`."""
+    """The best ridge head of the `trials`, self-trained, if it beats the `best`."""
     ridge = [each for each in trials if isinstance(each.candidate.probe, Ridge)]
     if not (best and ridge):
         log.warning("--unlabelled is not used, since no labelled picture could test its gain.")
         return None
-    start = _winner(ridge, recipe, examples, store.workers)
+    firm = [each for each in ridge if each.candidate.probe.l2 >= SELF_TRAINING_L2]
+    start = _winner(firm or ridge, recipe, examples, store.workers)
     solved = recipe.solved_by(start.candidate)
     if not (pool := load_pool(examples, solved, store, dataset, pictures)):
         log.warning("--unlabelled is not used, since none of its pictures is left.")
@@ -175,8 +177,8 @@ def _with_pool(
 
 
 def _beats(trial: Trial, rival: Trial, workers: Workers) -> bool:
-    weights = rival.held_out.weights
-    return workers.on_chief(lambda: is_clearly_better(trial.errors, rival.errors, weights))
+    """Any lead will do, since the rival has had the luck of being the best of many."""
+    return workers.on_chief(lambda: trial.brier_score < rival.brier_score)
 
 
 def _final_fit(

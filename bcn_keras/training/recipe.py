@@ -38,7 +38,8 @@ class FeatureSpec(Options):
 
     backbone: str = option(
         "resnet50",
-        "resnet18 to resnet152, resnext50, resnext101, vgg16, vgg19, dinov2_small to "
+        "resnet18 to resnet152, resnext50, resnext101, vgg16, vgg19, mobilenet_v3, "
+        "dinov2_small to "
         "dinov2_giant, siglip2_base, siglip2_large, keras_cv:NAME, or a checkpoint's folder or "
         "handle, such as hf://google/vit-base-patch16-224.",
     )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from bcn_keras.console import in_silence, log, showing_progress
+from bcn_keras.console import in_silence, in_words, log, showing_progress
 from bcn_keras.dataset.pictures import glance_at
 from bcn_keras.dataset.table import Dataset, Record, random_rows
 from bcn_keras.features.store import FeatureStore
@@ -21,7 +21,7 @@ from bcn_keras.runtime import has_gpu
 from bcn_keras.training.automatic import Request
 from bcn_keras.training.building import Backbones, build_classifier
 from bcn_keras.training.journal import Journal
-from bcn_keras.training.messages import in_words, operations
+from bcn_keras.training.messages import operations
 from bcn_keras.training.race import ROUNDS, entrants
 from bcn_keras.training.recipe import Recipe
 from bcn_keras.training.stages import FrozenStage, StageSpec

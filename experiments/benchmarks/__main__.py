@@ -18,6 +18,7 @@ from experiments.benchmarks import (
     scale,
     season,
     speed,
+    students,
     trust,
 )
 
@@ -31,6 +32,7 @@ class BenchmarkOptions(Options):
     only: Literal[
         "all",
         "accuracy",
+        "students",
         "trust",
         "season",
         "speed",
@@ -56,6 +58,7 @@ def _main(given: dict[str, Any]) -> None:
         "speed": lambda: speed.against_peers(data, output, options.peer_python, options.repeats),
         "answering": lambda: answering.compare(data, output, options.repeats),
         "accuracy": lambda: end_to_end.compare(data, output, options.peer_python),
+        "students": lambda: students.compare(data, output),
         "recipes": lambda: recipes.compare(data, output),
         "season": lambda: season.compare(data, output),
         "trust": lambda: trust.compare(data, output),

@@ -20,6 +20,7 @@ DATA_SETS = {
     "plankton": ("plankton/long_tail.csv", 1),
     "grocery": ("grocery/long_tail.csv", 1),
     "birds": ("birds", 10),
+    "satellite": ("satellite/long_tail.csv", 1),
 }
 RECIPES = ("auto", "quick")
 PEERS = (("dinov2_small", "probe"), ("siglip2_base", "names"), ("siglip2_base", "probe"))
@@ -42,8 +43,7 @@ def run_ours(manifest: Path, recipe: str) -> dict[str, float]:
     if not run.with_suffix(".json").exists():  # Half a run would resume, and seem quick.
         remove(run)
         remove(run.with_suffix(".cache"))
-    flags = [f"--data={manifest}", f"--workdir={run}", f"--recipe={recipe}"]
-    command = [sys.executable, "-m", "bcn_keras.train", *flags]
+    command = [sys.executable, "-m", "experiments.benchmarks.costs", "train", manifest, run, recipe]
     cost = measure(run.with_suffix(".json"), command, BCN_KERAS_CACHE=run.with_suffix(".cache"))
     return cost | json.loads((run / "metrics.json").read_text(encoding="utf-8"))
 
@@ -63,6 +63,12 @@ def compare(data: Path, output: Path, python: str) -> str:
         costs = f"{run['seconds']:.0f}", f"{run['peak_gb']:.1f}"
         rows.append((name, f"--recipe={recipe}", f"{100 * run['balanced_accuracy']:.1f}", *costs))
 
+    spent = [("Data", "All passes", "The whole job", "Announced (s)", "Taken (s)")]
+    for name, manifest in manifests.items():
+        run = run_ours(manifest, "auto")
+        ratios = (f"{run[x] / run['winning_passes']:.2f}" for x in ("passes", "job"))
+        spent.append((name, *ratios, f"{run['announced']:.0f}", f"{run['taken']:.0f}"))
+
     command = [python, "-m", "experiments.benchmarks.peers", "passes"]
     speeds = measure(output / "passes.json", command, **KEEP_HEAP)
     for name, manifest in manifests.items():
@@ -73,4 +79,4 @@ def compare(data: Path, output: Path, python: str) -> str:
             rows.append(
                 (name, f"{backbone} {method}", accuracy, f"{pictures / speeds[backbone]:.0f}", "")
             )
-    return table(rows)
+    return f"{table(rows)}\n\nProcessor time over that of the winner's passes:\n{table(spent)}"

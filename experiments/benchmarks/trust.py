@@ -12,7 +12,9 @@ POOLS = {"cars": ("cars/all.csv", 25, 4), "plankton": ("plankton/large.csv", 250
 
 
 def compare(data: Path, output: Path) -> str:
-    manifests = {name: write_manifest(data, name, output) for name in DATA_SETS}
+    manifests = {
+        name: write_manifest(data, name, output) for name in DATA_SETS if name != "satellite"
+    }
 
     def figures(name: str, workload: str, *arguments: object) -> dict[str, float]:
         run = output / f"{name}-auto"

@@ -7,8 +7,8 @@ import pytest
 import tensorflow as tf
 
 import bcn_keras
+from bcn_keras.console import in_words
 from bcn_keras.training import job, loop, memory, rehearsal
-from bcn_keras.training.messages import in_words
 from tests.helpers import assert_same_state
 
 FLAGS = {"recipe": "none", "epochs": 1, "batch_size": 12, "freeze_batch_norm": True}

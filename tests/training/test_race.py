@@ -131,3 +131,18 @@ def test_the_default_recipe_goes_the_whole_way(
     assert all(words in caplog.text for words in ("padded square, at 48 pixels", "classes' names"))
     assert not re.search(r"--\w|Brier|\|", caplog.text)
     assert "--second_backbone" in (run.folder / "report.html").read_text()
+
+
+def test_only_entrants_that_may_yet_win_go_on():
+    weights, noise = np.full(200, 1 / 200), normal(4, 200)
+    noise -= noise.mean(axis=1, keepdims=True)
+    leader = np.full(200, 0.3)
+    hopeless, unclear, alike = 0.5 + 0.3 * noise[0], 0.3 + 0.3 * noise[1], 0.3 + 0.01 * noise[2]
+    assert race.contenders([hopeless, leader, unclear, alike], [0, 1, 2, 2], weights) == [1, 2]
+
+
+def test_a_clear_loser_sees_only_the_first_sample(train, wide_photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(race, "FEWEST", 12)
+    run = bcn_keras.open_run(train(tmp_path, data=wide_photos, recipe="auto", head="average"))
+    assert {x["flags"]["framing"]: x["pictures"] for x in run.record.race}["crop"] == 12
+    assert run.pictures.framing != "crop"

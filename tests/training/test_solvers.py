@@ -80,3 +80,15 @@ def test_the_probe_and_the_stages_minimise_one_objective(loss, weighting):
     value, slopes = softmax_loss(settings, counts).with_gradient(logits, LABELS)
     assert value == pytest.approx(float(total(logits)), rel=1e-5)
     np.testing.assert_allclose(slopes, gradient(total, logits), atol=1e-5)
+
+
+def test_kernel_ridge_is_scikit_learns_and_so_are_its_scores_of_rows_left_out():
+    targets, weights = normal(30, 3, seed=2), np.linspace(1, 3, 30) / 60
+    fit, left_out = solvers.kernel_ridge(DESIGN @ DESIGN.T, targets, weights, 2.0)
+
+    def reference(rows):
+        return Ridge(2.0).fit(DESIGN[rows], targets[rows], 30 * weights[rows]).predict(DESIGN)
+
+    np.testing.assert_allclose(fit(DESIGN @ DESIGN.T), reference(slice(None)), atol=1e-4)
+    each = [reference(np.arange(30) != row)[row] for row in range(30)]
+    np.testing.assert_allclose(left_out, each, atol=1e-4)
