@@ -116,24 +116,19 @@ def ridge(
 
 def kernel_ridge(
     kernel: np.ndarray, targets: np.ndarray, weights: np.ndarray, penalty: float
-) -> tuple[Linear, np.ndarray]:
+) -> Linear:
     """What `ridge` minimises, for any `targets`, and `weights` that sum to one.
 
-    It gives a classifier of a row's inner products with these rows, and each row's scores under
-    the fit that leaves it out.
+    It takes the rows' inner products, and gives a classifier of a row's products with them.
     """
     system = kernel.astype(np.float64)
     system[np.diag_indices_from(system)] += penalty / (len(weights) * weights)
-    factor = scipy.linalg.cholesky(system.T, lower=True, overwrite_a=True, check_finite=False)
+    factor = scipy.linalg.cho_factor(system.T, overwrite_a=True, check_finite=False)
     sides = np.column_stack([targets, np.ones(len(targets))])
-    solved = scipy.linalg.cho_solve((factor, True), sides, check_finite=False)
+    solved = scipy.linalg.cho_solve(factor, sides, check_finite=False)
     ones = solved[:, -1:]  # The bias has no penalty, so the coefficients must sum to zero.
     bias = solved[:, :-1].sum(axis=0) / ones.sum()
-    coefficients = solved[:, :-1] - ones * bias
-    inverse, _ = scipy.linalg.lapack.dtrtri(factor, lower=True, overwrite_c=True)
-    diagonal = np.einsum("ij,ij->j", inverse, inverse)[:, None] - ones**2 / ones.sum()
-    fit = Linear(coefficients.astype(np.float32), bias.astype(np.float32))
-    return fit, (targets - coefficients / diagonal).astype(np.float32)
+    return Linear((solved[:, :-1] - ones * bias).astype(np.float32), bias.astype(np.float32))
 
 
 class SoftmaxLoss(NamedTuple):

@@ -85,7 +85,7 @@ def tell_work(
         log.info(
             "Its features will take up to %.1f GB in %s.", size / 1e9, cache_folder("features")
         )
-    if store.use_cache and store.has_room(dataset, ["mean"]):
+    if store.use_cache and store.has_room(dataset, ["mean", *store.also]):
         seconds = _seconds_to_solve(recipe, dataset, pool, store)
         rest = "The features and the head's start" if recipe.stages else "The rest of the job"
         log.info("%s should take %s.", rest, in_words(seconds))
@@ -135,9 +135,9 @@ def _seconds_to_solve(
     recipe: Recipe, dataset: Dataset, pool: Dataset, store: FeatureStore
 ) -> float:
     """The passes are timed, and the search is reckoned from the machine's speed."""
-    answering = dataclasses.replace(store, precision=answering_precision(store.precision))
+    answering = dataclasses.replace(store, precision=answering_precision(store.precision), also=())
     train, tests = dataset.split("train"), dataset.take(dataset.splits != "train")
-    seconds = store.seconds_needed(train) + store.seconds_needed(pool)
+    seconds = store.seconds_needed(train) + dataclasses.replace(store, also=()).seconds_needed(pool)
     rare = train.take(rows_to_turn(recipe, store, train))
     seconds += sum(dataclasses.replace(store, view=x).seconds_needed(rare) for x in OF_RARE)
     if not recipe.tunes_backbone:

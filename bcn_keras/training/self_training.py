@@ -44,74 +44,67 @@ class SelfTrained(NamedTuple):
 def self_train(start: Trial, recipe: Recipe, examples: Examples, pool: Pool) -> SelfTrained:
     """From a ridge candidate's trial on `examples` that are loaded whole.
 
-    Each fold is answered by a head whose guesses owe nothing to that fold's labels.
+    A head is sure of the guesses that it has learnt, right or wrong, and users will ask about these
+    very pictures. So each fold holds out a part of the pool as well, and scores it. The final head
+    learns those scores, and no guess.
     """
     labels, names, both = examples.labels, examples.names, (examples.loaded.parts, pool.parts)
     design = np.concatenate([weighted(parts, start.candidate.shares) for parts in both])
-    cosines = pool.tokens @ names.classes.T if names else 0.0
+    unlabelled = np.arange(len(labels), len(design))
+    cosines = pool.tokens @ names.classes.T if names else np.zeros((len(unlabelled), 1))
     rounds = _Rounds(start, examples, design @ design.T, cosines)
     pairs = examples.pairs(recipe)
-    folds = progress("Learning from the unlabelled", len(pairs), "folds", iterable=pairs)
-    scores = np.concatenate([rounds.scores(rounds.run(train), test) for train, test in folds])
+    parts = np.random.default_rng(recipe.seed).permutation(len(unlabelled)) % len(pairs)
+    scores = np.zeros((len(design), len(examples.counts)), np.float32)
+    for fold in progress("Self-training", len(pairs), "folds", iterable=range(len(pairs))):
+        train, test = pairs[fold]
+        held = np.concatenate([test, unlabelled[parts == fold]])
+        scores[held] = rounds.run(train, unlabelled[parts != fold], held)
+
     tested = np.concatenate([test for _, test in pairs])
-    held_out = search.balanced(scores, labels, tested)
-    trial = search.mixed_trial(
-        recipe, start.candidate, held_out, examples.cosines(tested), examples.counts
-    )
-    whole = rounds.run(np.arange(len(labels)))
-    logits = trial.mix.logits(whole.for_pool, cosines, examples.counts)
-    fit = Linear(design[whole.rows].T @ whole.dual.weights, whole.dual.bias)
-    probabilities = scipy.special.softmax(logits / fit_temperature(trial.held_out), axis=1)
-    return SelfTrained(trial, fit, Guesses(pool.pictures, probabilities))
-
-
-class _Head(NamedTuple):
-    """Ridge regression on some `rows` of the kernel, and its scores `for_pool`.
-
-    A head is sure of the guesses that it has learnt, right or wrong. So each of those scores is
-    the one that it would give without that picture.
-    """
-
-    rows: np.ndarray
-    dual: Linear
-    for_pool: np.ndarray
+    held_out, counts = search.balanced(scores[tested], labels, tested), examples.counts
+    trial = search.mixed_trial(recipe, start.candidate, held_out, examples.cosines(tested), counts)
+    dual = rounds.fit(np.arange(len(labels)), unlabelled, scores[unlabelled])
+    logits = trial.mix.logits(scores[unlabelled], cosines, counts) / fit_temperature(trial.held_out)
+    guesses = Guesses(pool.pictures, scipy.special.softmax(logits, axis=1))
+    return SelfTrained(trial, Linear(design.T @ dual.weights, dual.bias), guesses)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Rounds:
+    """`kernel` has the inner products of all the rows, and `cosines` the pool's with the names."""
+
     start: Trial
     examples: Examples
     kernel: np.ndarray
-    cosines: np.ndarray | float
+    cosines: np.ndarray
 
-    def run(self, labelled: np.ndarray) -> _Head:
-        counts = self.examples.counts
-        head = self._fit(labelled, np.zeros(0, int), np.zeros((0, len(counts))))
-        for share in TRUSTED:
-            logits = self.start.mix.logits(head.for_pool, self.cosines, counts)
-            taken = surest(logits, share)
-            head = self._fit(labelled, taken, self._one_hot(logits[taken].argmax(axis=1)))
-        # Users will ask about these very pictures, so the last head learns scores and no guesses.
-        return self._fit(labelled, np.arange(len(head.for_pool)), head.for_pool)
+    def run(self, labelled: np.ndarray, pool: np.ndarray, asked: np.ndarray) -> np.ndarray:
+        """The scores of the rows that are `asked`, after the last round."""
+        cosines = self.cosines[pool - len(self.examples.labels)]
+        taken, guessed = pool[:0], self._one_hot(pool[:0])
+        for share in TRUSTED if len(pool) else ():
+            scores = self._scores(labelled, taken, guessed, pool)
+            logits = self.start.mix.logits(scores, cosines, self.examples.counts)
+            places = surest(logits, share)
+            taken, guessed = pool[places], self._one_hot(logits[places].argmax(axis=1))
+        return self._scores(labelled, taken, guessed, asked)
 
-    def scores(self, head: _Head, rows: np.ndarray) -> np.ndarray:
-        return head.dual(self.kernel[np.ix_(rows, head.rows)])
-
-    def _fit(self, labelled: np.ndarray, taken: np.ndarray, guessed: np.ndarray) -> _Head:
-        first = len(self.examples.labels)
-        rows = np.concatenate([labelled, first + taken])
+    def fit(self, labelled: np.ndarray, taken: np.ndarray, guessed: np.ndarray) -> Linear:
+        """Class-balanced, on the labels and on the targets that are `guessed` for those `taken`."""
+        rows = np.concatenate([labelled, taken])
         targets = np.concatenate([self._one_hot(self.examples.labels[labelled]), guessed])
-        classes, weights = targets.argmax(axis=1), np.where(rows < first, 1, GUESS_WEIGHT)
+        weights = np.repeat([1, GUESS_WEIGHT], [len(labelled), len(taken)])
+        classes = targets.argmax(axis=1)
         weights /= np.bincount(classes, weights)[classes]
-        dual, left_out = solvers.kernel_ridge(
-            self.kernel[np.ix_(rows, rows)],
-            targets,
-            weights / weights.sum(),
-            self.start.candidate.probe.l2,
-        )
-        for_pool = dual(self.kernel[first:, rows])
-        for_pool[taken] = left_out[len(labelled) :]
-        return _Head(rows, dual, for_pool)
+        kernel, penalty = self.kernel[np.ix_(rows, rows)], self.start.candidate.probe.l2
+        return solvers.kernel_ridge(kernel, targets, weights / weights.sum(), penalty)
+
+    def _scores(
+        self, labelled: np.ndarray, taken: np.ndarray, guessed: np.ndarray, asked: np.ndarray
+    ) -> np.ndarray:
+        products = self.kernel[np.ix_(asked, np.concatenate([labelled, taken]))]
+        return self.fit(labelled, taken, guessed)(products)
 
     def _one_hot(self, labels: np.ndarray) -> np.ndarray:
         return (labels[:, None] == np.arange(len(self.examples.counts))).astype(np.float32)

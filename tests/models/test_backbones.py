@@ -8,7 +8,7 @@ import safetensors.numpy
 
 from bcn_keras.errors import UserError
 from bcn_keras.models.backbones import build_backbone, describe, hub
-from bcn_keras.models.backbones.resnext import TIMM_NAMES
+from bcn_keras.models.backbones.timm import NAMES as TIMM_NAMES
 from bcn_keras.models.backbones.transformer import resampled
 from bcn_keras.models.graphs import for_inference, for_training
 from tests.helpers import normal, python

@@ -140,7 +140,7 @@ def test_a_flag_that_does_nothing_is_known(given, unused):
 def test_every_flag_is_taken_or_says_what_it_needs(given):
     request = request_of(**given)
     taken = {name for each in request.recipe().variants() for name in each.values()}
-    assert taken | request.idle(request.recipe()).keys() == Recipe.flags().keys()
+    assert taken | request.idle(request.recipe()).keys() - {"unlabelled"} == Recipe.flags().keys()
 
 
 @pytest.mark.parametrize(

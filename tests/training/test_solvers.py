@@ -82,13 +82,8 @@ def test_the_probe_and_the_stages_minimise_one_objective(loss, weighting):
     np.testing.assert_allclose(slopes, gradient(total, logits), atol=1e-5)
 
 
-def test_kernel_ridge_is_scikit_learns_and_so_are_its_scores_of_rows_left_out():
-    targets, weights = normal(30, 3, seed=2), np.linspace(1, 3, 30) / 60
-    fit, left_out = solvers.kernel_ridge(DESIGN @ DESIGN.T, targets, weights, 2.0)
-
-    def reference(rows):
-        return Ridge(2.0).fit(DESIGN[rows], targets[rows], 30 * weights[rows]).predict(DESIGN)
-
-    np.testing.assert_allclose(fit(DESIGN @ DESIGN.T), reference(slice(None)), atol=1e-4)
-    each = [reference(np.arange(30) != row)[row] for row in range(30)]
-    np.testing.assert_allclose(left_out, each, atol=1e-4)
+def test_kernel_ridge_is_scikit_learns():
+    targets, weights, kernel = normal(30, 3, seed=2), np.linspace(1, 3, 30) / 60, DESIGN @ DESIGN.T
+    reference = Ridge(2.0).fit(DESIGN, targets, 30 * weights).predict(DESIGN)
+    fit = solvers.kernel_ridge(kernel, targets, weights, 2.0)
+    np.testing.assert_allclose(fit(kernel), reference, atol=1e-4)
