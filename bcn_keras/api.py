@@ -303,7 +303,8 @@ def load_backbone(
     """A pretrained model from RGB pixels, (batch, size, size, 3) and 0 to 255, to named features.
 
     It gives a dict: `map` (batch, h, w, c), its `mean` (batch, c), an `earlier_map`, and for a
-    transformer its `token` (batch, c). The weights' own normalisation is inside.
+    transformer its `token` (batch, c) and its middle `blocks` (batch, 4c). The weights' own
+    normalisation is inside.
 
     Args:
         name: Anything that `--backbone` takes.

@@ -15,6 +15,7 @@ TIMM_NAMES = {
     "resnext50": "resnext50_32x4d",
     "resnext101": "resnext101_32x8d",
     "vgg16": "vgg16",
+    "mobilenet_v3": "mobilenetv3_large_100",
 }
 PIXELS = np.random.default_rng(0).uniform(0, 255, (2, 224, 224, 3)).astype(np.float32)
 TOLERANCE = 1e-4

@@ -96,7 +96,9 @@ def expanded(head: keras.Model) -> keras.Model:
 
 def sensitive_kernels(model: keras.Model) -> list[keras.Variable]:
     nested = (sensitive_kernels(x) for x in model.layers if isinstance(x, keras.Function))
-    own = (x.weights for x in model.layers if x.name in SENSITIVE)
+    # A depthwise kernel is tiny, and its channels differ too much in size to share a step.
+    depthwise = keras.layers.DepthwiseConv2D
+    own = (x.weights for x in model.layers if x.name in SENSITIVE or isinstance(x, depthwise))
     return [weight for each in (*own, *nested) for weight in each if weight.name == "kernel"]
 
 

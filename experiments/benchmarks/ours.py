@@ -13,6 +13,7 @@ from experiments.benchmarks.timing import (
     PASSES,
     RESNETS,
     SIZE,
+    STUDENT,
     TRANSFORMERS,
     seconds_per_call,
     serve,
@@ -76,6 +77,8 @@ def training(_: str) -> dict[str, float]:
     for name in RESNETS:
         model = for_training(_classifier(name).as_model())
         figures[f"training step, {name}"] = BATCH / _step(model, SGD(1e-4, 0.9, 1e-4))
+    student = for_training(_classifier(STUDENT).as_model())
+    figures[f"training step, {STUDENT}"] = BATCH / _step(student, AdamW(1e-4, 0.01))
     classifier = _classifier("dinov2_small")
     classifier.backbone.trainable = False
     adapted = [Adapted(block, ADAPTER_RANK, 0) for block in blocks_of(classifier.backbone)]

@@ -19,6 +19,7 @@ from experiments.benchmarks.timing import (
     PASSES,
     RESNETS,
     SIZE,
+    STUDENT,
     TRANSFORMERS,
     seconds_per_call,
     serve,
@@ -52,7 +53,8 @@ def _backbone(name: str) -> Any:
     if name in TRANSFORMERS:
         model = transformers.AutoModel.from_pretrained(TRANSFORMERS[name])
         return getattr(model, "vision_model", model)
-    model = timm.create_model(f"{name}.a1_in1k", pretrained=True)
+    tag = "mobilenetv3_large_100.ra_in1k" if name == STUDENT else f"{name}.a1_in1k"
+    model = timm.create_model(tag, pretrained=True)
     return model.to(memory_format=torch.channels_last)
 
 
@@ -87,7 +89,7 @@ def features(_: str) -> dict[str, float]:
 
 def _pixels(name: str) -> torch.Tensor:
     x = torch.randn(BATCH, 3, SIZE, SIZE)
-    return x.contiguous(memory_format=torch.channels_last) if name in RESNETS else x
+    return x if name in TRANSFORMERS else x.contiguous(memory_format=torch.channels_last)
 
 
 def training(_: str) -> dict[str, float]:
@@ -100,6 +102,9 @@ def training(_: str) -> dict[str, float]:
         model = _backbone(name)
         optimizer = torch.optim.SGD(model.parameters(), 1e-4, 0.9, weight_decay=1e-4)
         figures[f"training step, {name}"] = speed(name, model, optimizer)
+    student = _backbone(STUDENT)
+    optimizer = torch.optim.AdamW(student.parameters(), 1e-4)
+    figures[f"training step, {STUDENT}"] = speed(STUDENT, student, optimizer)
     backbone = _backbone("dinov2_small")
     head = torch.nn.Linear(backbone.config.hidden_size, CLASSES)
     adapted = peft.get_peft_model(

@@ -13,6 +13,7 @@ CLASSES = 1000  # As timm's classifier has.
 ADAPTER_RANK = 8
 PASSES = 12  # Over the camera-sized photos.
 RESNETS = ("resnet18", "resnet50")
+STUDENT = "mobilenet_v3"
 TRANSFORMERS = {
     "dinov2_small": "facebook/dinov2-small",
     "siglip2_base": "google/siglip2-base-patch16-224",

@@ -5,7 +5,9 @@ import keras_hub
 import numpy as np
 import pytest
 import safetensors.numpy
+from sklearn.neighbors import NearestCentroid
 
+import bcn_keras
 from bcn_keras.errors import UserError
 from bcn_keras.models.backbones import build_backbone, describe, hub
 from bcn_keras.models.backbones.timm import NAMES as TIMM_NAMES
@@ -175,3 +177,25 @@ def test_the_faster_graphs_compute_the_same(tiny_resnet):
     for stock, fused in zip(*outcomes, strict=True):
         # The fused op's running variance is the unbiased one, as PyTorch's is.
         np.testing.assert_allclose(fused, stock, rtol=0.01, atol=1e-4)
+
+
+def test_the_middle_blocks_are_means_of_standardised_tokens(tiny_dinov2):
+    backbone = build(tiny_dinov2)
+    trunk = backbone.get_layer("trunk")
+    inner = keras.Model(trunk.input, [trunk.get_layer(f"block_{i}").output for i in (0, 1)])
+    tokens = np.stack(inner(backbone.get_layer("normalize")(pixels())), axis=2)
+    expected = (tokens - tokens.mean(-1, keepdims=True)) / tokens.std(-1, keepdims=True)
+    blocks = backbone(pixels())["blocks"]
+    np.testing.assert_allclose(blocks, expected.mean(axis=1).reshape(2, 32), atol=1e-3)
+
+
+def test_mobilenet_has_timms_weights_and_tells_real_birds_apart(birds):
+    backbone = build("mobilenet_v3", 160)
+    assert backbone.count_params() == 2_971_952 + 24_400  # timm's, and the BatchNorm averages.
+
+    def seen(split):
+        batches = bcn_keras.load_dataset(birds, split, 160, 30, augmentation="none")
+        photos, labels = next(iter(batches))
+        return for_inference(backbone)(photos)["mean"].numpy(), labels.numpy()
+
+    assert NearestCentroid().fit(*seen("train")).score(*seen("test")) > 0.7
