@@ -96,9 +96,7 @@ def expanded(head: keras.Model) -> keras.Model:
 
 def sensitive_kernels(model: keras.Model) -> list[keras.Variable]:
     nested = (sensitive_kernels(x) for x in model.layers if isinstance(x, keras.Function))
-    # A depthwise kernel is tiny, and its channels differ too much in size to share a step.
-    depthwise = keras.layers.DepthwiseConv2D
-    own = (x.weights for x in model.layers if x.name in SENSITIVE or isinstance(x, depthwise))
+    own = (x.weights for x in model.layers if x.name in SENSITIVE)
     return [weight for each in (*own, *nested) for weight in each if weight.name == "kernel"]
 
 

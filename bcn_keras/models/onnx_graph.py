@@ -48,7 +48,8 @@ def to_onnx(model: keras.Model, int8: bool = False, small: bool = False) -> onnx
     graph, op = converted.graph, onnx_blocks.Writer(converted.graph)
     exact = set(map(id, sensitive_kernels(model)))
     for name, kernel in kernels.items():
-        is_small = small and id(kernel) not in exact
+        # A depthwise kernel is tiny, and its channels differ too much in size to share a step.
+        is_small = small and id(kernel) not in exact and kernel.shape[-1] > 1
         op.alias(name, op.as_int8(kernel.numpy()) if is_small else kernel.numpy())
     for node in graph.node:
         if node.op_type != MARK:

@@ -32,6 +32,7 @@ from bcn_keras.models.backbones.presets import PRESETS
 from bcn_keras.models.backbones.weights import UnavailableError
 from bcn_keras.options import Flags, as_flags
 from bcn_keras.season import kept
+from bcn_keras.training.options import PoolOptions
 from bcn_keras.training.recipe import Recipe
 
 RUN_FLAGS = "run.flags"
@@ -44,7 +45,7 @@ LOCK = ".lock"
 FREE_FLAGS = (
     *("data", "image_root", "corrections", "boxes", "strict_pictures", "checkpoint_minutes"),
     *("strategy", "cpu_replicas", "accumulation_steps", "xla", "model"),
-    *("classes", "unlabelled", "rename"),
+    *("classes", "unlabelled", "max_unlabelled", "rename"),
 )
 PATH_FLAGS = (
     *("data", "image_root", "backbone", "second_backbone", "weights"),
@@ -117,7 +118,8 @@ def differences(old: RunRecord, new: RunRecord) -> list[str]:
 
 def _idle(flags: Flags, recipe: Recipe) -> set[str]:
     """The flags that neither the `recipe` nor the reading of the data has taken."""
-    return (Recipe.flags().keys() - recipe.values().keys()) | DataOptions.of(flags).unread().keys()
+    unread = DataOptions.of(flags).unread() | PoolOptions.of(flags).unread()
+    return (Recipe.flags().keys() - recipe.values().keys()) | unread.keys()
 
 
 def _placeless(name: str, value: Any) -> Any:

@@ -30,7 +30,8 @@ from bcn_keras.workers import device_names
 
 SHARE_OF_PEAK = 0.6  # What a transformer reaches of the speed of one large product.
 HALF_PRECISION = 0.6  # Its share of that time. int8 saves none on many CPUs.
-SEARCH_OPERATIONS = 1e5  # For a head and a pair of pictures.
+SEARCH_OPERATIONS = 5e4  # For a head and a pair of pictures.
+SECONDS_TO_CONCLUDE = 20  # For the calibration, the report and the files.
 FRAMINGS = {"crop": "cut to its centre", "stretch": "stretched square", "pad": "padded square"}
 
 
@@ -85,7 +86,11 @@ def tell_work(
         log.info(
             "Its features will take up to %.1f GB in %s.", size / 1e9, cache_folder("features")
         )
-    if store.use_cache and store.has_room(dataset, ["mean", *store.also]):
+    if (
+        store.workers.is_alone
+        and store.use_cache
+        and store.has_room(dataset, ["mean", *store.also])
+    ):
         seconds = _seconds_to_solve(recipe, dataset, pool, store)
         rest = "The features and the head's start" if recipe.stages else "The rest of the job"
         log.info("%s should take %s.", rest, in_words(seconds))
@@ -145,7 +150,7 @@ def _seconds_to_solve(
     searches = 1 if len(tests) else 1 + FOLDS * (1 - 1 / FOLDS) ** 2  # The estimate repeats it.
     rows = min(len(train), MAX_ROWS)
     work = searches * len(recipe.candidates) * SEARCH_OPERATIONS * rows**2
-    return seconds + work / _operations_per_second()
+    return seconds + work / _operations_per_second() + SECONDS_TO_CONCLUDE
 
 
 def _seeing(recipe: Recipe) -> str:

@@ -176,7 +176,7 @@ def _mixed(stage: Stage, step: tf.Tensor, pixels: tf.Tensor, labels: tf.Tensor) 
     alpha = stage.spec.mixup
     draws = np.random.default_rng(stage.sampler.seed).beta(alpha, alpha, stage.steps)
     own = tf.gather(np.maximum(draws, 1 - draws).astype(np.float32), step)
-    rows = labels if stage.guesses else tf.one_hot(labels, stage.model.output.shape[-1])
+    rows = labels if len(labels.shape) == 2 else tf.one_hot(labels, stage.model.output.shape[-1])
     return [own * x + (1 - own) * tf.reverse(x, [0]) for x in (pixels, rows)]
 
 
