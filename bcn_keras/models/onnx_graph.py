@@ -5,6 +5,7 @@ It sees kernels as inputs, and transformer blocks as marks. Both are filled in a
 """
 
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from bcn_keras.models.graphs import SENSITIVE, for_converters, rewritten, sensit
 from bcn_keras.ops import Shape, Tensor
 
 CONVERTED_OPSET, OPSET, IR_VERSION = 18, 20, 9  # tf2onnx ends at 18, and Gelu begins at 20.
+EXACT_SHARE, MOST_EXACT = 1 / 6, 500_000  # Of the weights, where the others are stored as int8.
 MARK = "PreventGradient"  # An operator that carries a text, and that no model uses.
 
 logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
@@ -32,7 +34,7 @@ def to_onnx(model: keras.Model, int8: bool = False, small: bool = False) -> onnx
 
     Args:
         int8: Whether a transformer's blocks multiply in int8.
-        small: Whether all other kernels are stored as int8. They still run in float32.
+        small: Whether the other kernels, but for the smallest, are stored as int8. They still run in float32.
     """
     marks: list[_Mark] = []
 
@@ -46,10 +48,9 @@ def to_onnx(model: keras.Model, int8: bool = False, small: bool = False) -> onnx
     kernels = {f"kernel_{i}": w for i, w in enumerate(marked.weights) if w.name == "kernel"}
     converted = _convert(marked, kernels)
     graph, op = converted.graph, onnx_blocks.Writer(converted.graph)
-    exact = set(map(id, sensitive_kernels(model)))
+    exact = set(map(id, sensitive_kernels(model) + _smallest([*kernels.values()])))
     for name, kernel in kernels.items():
-        # A depthwise kernel is tiny, and its channels differ too much in size to share a step.
-        is_small = small and id(kernel) not in exact and kernel.shape[-1] > 1
+        is_small = small and id(kernel) not in exact
         op.alias(name, op.as_int8(kernel.numpy()) if is_small else kernel.numpy())
     for node in graph.node:
         if node.op_type != MARK:
@@ -66,6 +67,13 @@ def to_onnx(model: keras.Model, int8: bool = False, small: bool = False) -> onnx
     graph.input[0].type.tensor_type.shape.dim[0].dim_param = "pictures"
     converted.ir_version = IR_VERSION
     return converted
+
+
+def _smallest(kernels: list[keras.Variable]) -> list[keras.Variable]:
+    """Rounding a narrow or a depthwise convolution saves the least room, and harms the most."""
+    kernels = sorted(kernels, key=lambda kernel: math.prod(kernel.shape))
+    totals = np.cumsum([0, *(math.prod(kernel.shape) for kernel in kernels)])
+    return kernels[: np.sum(totals[1:] <= min(EXACT_SHARE * totals[-1], MOST_EXACT))]
 
 
 def _replace(field: Any, items: list[Any]) -> None:

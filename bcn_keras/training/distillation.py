@@ -49,7 +49,7 @@ TRAINING = {
     **{"optimizer": "adamw", "learning_rate": 1e-3, "weight_decay": 0.05},
 }
 SIDES, ENLARGEMENT = (96, 128, 160, 192), 1.5  # The network shrinks a picture 32 times.
-PIXELS = 40_000 * 128**2  # In all the steps: about a quarter of an hour on two cores.
+PIXELS = 32_000 * 128**2  # In all the steps, which then take minutes on two cores.
 FEWEST_EPOCHS, MOST_EPOCHS = 5, 40
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 250
 WARM_UP, MOST_TIMED, SECONDS_TIMED = 16, 2000, 5
