@@ -8,7 +8,7 @@ from bcn_keras.batches import in_batches
 from bcn_keras.console import caveat, log
 from bcn_keras.dataset.directions import unit_vectors
 from bcn_keras.dataset.pool import apart_from
-from bcn_keras.dataset.splits import FOLDS, Splits
+from bcn_keras.dataset.splits import BY_SIZE, FOLDS, Splits
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.features.engine import answering_precision
 from bcn_keras.features.names import class_vectors
@@ -82,7 +82,8 @@ def load_pool(
     pooling = build_classifier(solved, store, num_classes=2).pooling
     design = examples.design.over(reader(solved, store, pool))
     tokens = _text_tokens(solved, store, pool) if examples.names else None
-    return Pool(pool, design.load(np.arange(len(pool)), pooling.output), tokens)
+    units = Splits.of(pool, new[~is_foreign], BY_SIZE).units
+    return Pool(pool, units, design.load(np.arange(len(pool)), pooling.output), tokens)
 
 
 def reader(recipe: Recipe, store: FeatureStore, pictures: Dataset) -> Reader:

@@ -98,7 +98,7 @@ def tell_work(
         return
     if stage := recipe.adapters or recipe.full_stage:
         passes = stage.num_epochs * (2.2 if recipe.adapters else 3)
-        share = dataset.counts().sum() / store.workers.strategy.num_replicas_in_sync
+        share = (dataset.counts().sum() + len(pool)) / store.workers.strategy.num_replicas_in_sync
         work *= passes * share * _cost(stage.precision) / _cost(store.precision)
         log.info("The %s stage should take %s.", stage.NAME, _duration(work))
 

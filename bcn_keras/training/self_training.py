@@ -26,9 +26,10 @@ GUESS_WEIGHT = 0.3  # Against a label. At more, wrong guesses prop each other up
 
 
 class Pool(NamedTuple):
-    """Unlabelled `pictures`, their rows of the design, and where names count their unit tokens."""
+    """Unlabelled `pictures`, with their `units`, design rows, and where names count, `tokens`."""
 
     pictures: Dataset
+    units: np.ndarray
     parts: Parts
     tokens: np.ndarray | None
 
@@ -54,7 +55,9 @@ def self_train(start: Trial, recipe: Recipe, examples: Examples, pool: Pool) -> 
     cosines = pool.tokens @ names.classes.T if names else np.zeros((len(unlabelled), 1))
     rounds = _Rounds(start, examples, design @ design.T, cosines)
     pairs = examples.pairs(recipe)
-    parts = np.random.default_rng(recipe.seed).permutation(len(unlabelled)) % len(pairs)
+    parts = np.random.default_rng(recipe.seed).permutation(pool.units.max() + 1)[pool.units] % len(
+        pairs
+    )
     scores = np.zeros((len(design), len(examples.counts)), np.float32)
     for fold in progress("Self-training", len(pairs), "folds", iterable=range(len(pairs))):
         train, test = pairs[fold]

@@ -38,7 +38,9 @@ def taught(apart, pooled=(250, 100, 30, 20)):
         return design.over(lambda _: [{"vector": x}]).load(np.arange(len(x)), ["vector"])
 
     [start] = search.cross_validate(recipe, examples)
-    after = self_train(start, recipe, examples, Pool(NO_PICTURES, columns(others), None))
+    after = self_train(
+        start, recipe, examples, Pool(NO_PICTURES, np.arange(len(others)), columns(others), None)
+    )
     fits = search.solve(start.candidate, examples), after.fit
     return *(lambda x, fit=fit: fit(columns(x)["vector"]) for fit in fits), others, truth
 
