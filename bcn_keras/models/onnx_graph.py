@@ -34,7 +34,7 @@ def to_onnx(model: keras.Model, int8: bool = False, small: bool = False) -> onnx
 
     Args:
         int8: Whether a transformer's blocks multiply in int8.
-        small: Whether the other kernels, but for the smallest, are stored as int8. They still run in float32.
+        small: Whether the other large kernels are stored as int8. They still run in float32.
     """
     marks: list[_Mark] = []
 

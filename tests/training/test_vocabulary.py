@@ -48,7 +48,7 @@ def test_a_backbone_that_reads_no_text_is_refused(tiny_resnet, tmp_path):
         bcn_keras.fit(
             workdir=tmp_path / "run", classes=written(tmp_path, "a\nb"), backbone=tiny_resnet
         )
-    with pytest.raises(UserError, match="--unlabelled needs .* --classes"):
+    with pytest.raises(UserError, match=r"--unlabelled needs .* --classes"):
         bcn_keras.fit(workdir=tmp_path / "run", unlabelled=tmp_path)
 
 
