@@ -66,15 +66,10 @@ class _Layout(NamedTuple):
     weights: int
 
 
-def outputs(
-    run: StoredRun, pictures: Sequence[Record], doing: str | None, precision: str | None = None
-) -> Iterator[Output]:
-    """Like `StoredRun.outputs`, which stands in where nothing can be kept.
-
-    `precision` is the backbone's, if not that of the run's answers.
-    """
+def outputs(run: StoredRun, pictures: Sequence[Record], doing: str | None) -> Iterator[Output]:
+    """Like `StoredRun.outputs`, which stands in where nothing can be kept."""
     if pictures and _can_keep(run):
-        keeper = _Keeper(run, precision)
+        keeper = _Keeper(run)
         if (needed := len(pictures) * keeper.bytes_of_each()) <= SHARE_OF_ROOM * room():
             make_room(needed)
             return keeper.outputs(pictures, doing)
@@ -100,8 +95,8 @@ def _can_keep(run: StoredRun) -> bool:
 
 
 class _Keeper:
-    def __init__(self, run: StoredRun, precision: str | None = None) -> None:
-        self.run, self.precision = run, precision or answering_precision(run.record.precision)
+    def __init__(self, run: StoredRun) -> None:
+        self.run, self.precision = run, answering_precision(run.record.precision)
         self.layout = self._layout()
         self.looks = cache_entry("features", VERSION, "contrasts and notes", run.pictures)
         self._engine = functools.cache(self._open_backbone)

@@ -7,27 +7,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.special
 
 from bcn_keras.console import collecting_caveats, log, table
 from bcn_keras.dataset import pool as pools
 from bcn_keras.dataset.identity import check_pictures
 from bcn_keras.dataset.options import DataOptions
 from bcn_keras.dataset.pictures import sample_sizes
-from bcn_keras.dataset.pool import Guesses
 from bcn_keras.dataset.splits import for_fitting
 from bcn_keras.dataset.table import Dataset, Record, random_rows
 from bcn_keras.errors import UserError
 from bcn_keras.files import write_json
 from bcn_keras.images.framing import PictureSpec
 from bcn_keras.inference.record import MODEL
-from bcn_keras.inference.run import StoredRun, all_of
+from bcn_keras.inference.run import StoredRun
 from bcn_keras.models.backbones import describe
-from bcn_keras.models.graphs import has_bfloat16
 from bcn_keras.options import Flags
 from bcn_keras.reports.report import REPORT, write_results
 from bcn_keras.reports.scores import summarize
-from bcn_keras.season import kept
 from bcn_keras.training import folder
 from bcn_keras.training.automatic import Request
 from bcn_keras.training.building import Backbones
@@ -40,6 +36,7 @@ from bcn_keras.training.probe import Fitted
 from bcn_keras.training.recipe import WISHES
 from bcn_keras.training.starts import start_head
 from bcn_keras.training.symmetry import strongest_augmentation
+from bcn_keras.training.teaching import Teacher
 from bcn_keras.training.tuning import run_stages
 from bcn_keras.workers import Workers
 
@@ -63,7 +60,8 @@ def distill(teacher: StoredRun, options: DistillOptions) -> None:
     if output.resolve() == teacher.folder.resolve():
         raise UserError(f"--output={output} is the run itself. Give a new folder.")
     with explained(workers):
-        pictures = _pictures_of(teacher, options)
+        own = _pictures_of(teacher, options)
+        pictures = dataclasses.replace(own, seen_by=np.full_like(own.seen_by, ""))
         dataset = for_fitting(pictures)
         # The teacher's seed draws the pictures whose features its own job has cached.
         taken = {name: teacher.record.flags.get(name) for name in ("group_column", "seed")}
@@ -82,7 +80,7 @@ def distill(teacher: StoredRun, options: DistillOptions) -> None:
                 log.info("The run in %s is already finished.", output)
             else:
                 journal = Journal(output, workers)
-                fitted = _train(request, dataset, pool, teacher, journal)
+                fitted = _train(request, dataset, pool, Teacher(teacher, own), journal)
                 taken = record.request | folder.with_absolute_paths(fitted.recipe.values())
                 record = dataclasses.replace(record, flags=taken, history=journal.history)
                 run, marked, scored = conclude(fitted, record, pictures, output, origin=None)
@@ -93,14 +91,13 @@ def distill(teacher: StoredRun, options: DistillOptions) -> None:
 
 
 def _pictures_of(teacher: StoredRun, options: DistillOptions) -> Dataset:
-    """The teacher's table, none of which the student has seen yet."""
     own = teacher.dataset(options.data).relabelled(teacher.class_names)
     if not (own.labels >= 0).any():
         raise UserError(
             f"The run in {teacher.folder} has no labelled pictures, or they are gone. Say where "
             "they lie with --data, or label some with `review` and `train --add_to`."
         )
-    return check_pictures(dataclasses.replace(own, seen_by=np.full_like(own.seen_by, "")))
+    return check_pictures(own)
 
 
 def _flags(teacher: StoredRun, options: DistillOptions, dataset: Dataset, pool: Dataset) -> Flags:
@@ -128,11 +125,14 @@ def _side(options: DistillOptions, dataset: Dataset) -> int:
 
 
 def _train(
-    request: Request, dataset: Dataset, pool: Dataset, teacher: StoredRun, journal: Journal
+    request: Request, dataset: Dataset, pool: Dataset, teacher: Teacher, journal: Journal
 ) -> Fitted:
     store = Backbones().open(recipe := request.recipe())
     store = dataclasses.replace(store, use_cache=True)
-    dataset = with_hold_out(dataset, recipe, store)
+    if teacher.can_forget or not len(pool):
+        dataset = with_hold_out(dataset, recipe, store)
+    else:
+        dataset = teacher.with_own_hold_out(dataset)
     train, tests = dataset.split("train"), dataset.take(dataset.splits != "train")
     pool = pools.apart_from(pool, tests, store.vectors, store.vectors)
     augmentation = strongest_augmentation(store, train, recipe.seed)
@@ -144,19 +144,10 @@ def _train(
     )
     if not len(pool):
         log.warning("With no --unlabelled pictures, the student learns nothing from the teacher.")
-    guesses = _guesses(teacher, pool) if len(pool) else None
+    guesses = teacher.guesses(pool, train) if len(pool) else None
     classifier = start_head(recipe, store, train, origin=None)
     store = run_stages(recipe, classifier, store, dataset, journal, guesses)
     return Fitted(classifier, recipe, store, dataset, findings={"unlabelled_used": len(pool)})
-
-
-def _guesses(teacher: StoredRun, pool: Dataset) -> Guesses:
-    """In the precision that it was trained in, which is faster, and may be in the cache."""
-    is_rounded = teacher.record.precision == "bfloat16" and has_bfloat16()
-    records, precision = pool.records(), "bfloat16" if is_rounded else None
-    outputs = kept.outputs(teacher, records, "Asking the teacher", precision)
-    logits = np.stack([each["logits"] for each in all_of(records, outputs)])
-    return Guesses(pool, scipy.special.softmax(logits / teacher.record.temperature, axis=1))
 
 
 def _compare(teacher: StoredRun, student: StoredRun, train: Dataset) -> None:

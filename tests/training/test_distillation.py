@@ -1,5 +1,6 @@
 """`distill`, with a tiny student."""
 
+import dataclasses
 import shutil
 
 import numpy as np
@@ -7,9 +8,11 @@ import pytest
 from PIL import Image
 
 import bcn_keras
-from bcn_keras.dataset.pool import Guesses
+from bcn_keras.dataset.options import ImagesOptions
+from bcn_keras.dataset.pool import Guesses, read_pool
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.training import distillation, journal
+from bcn_keras.training.teaching import Teacher
 from tests.helpers import COLOURS, draw_classes, read_json, top_scores
 
 
@@ -75,3 +78,22 @@ def test_labels_are_certain_and_guesses_are_not():
     guesses = Guesses(pool, np.array([[0.6, 0.4], [0.1, 0.9]]))
     targets = guesses.targets(np.array([1, 0, 0, 1]), rows=np.array([3, 0, 2]))
     np.testing.assert_allclose(targets, [[0.1, 0.9], [0, 1], [0.6, 0.4]])
+
+
+def test_the_guesses_owe_nothing_to_a_held_out_picture(finished_run, season):
+    run = bcn_keras.open_run(finished_run)
+    table = run.dataset()
+    train = dataclasses.replace(table, seen_by=np.full_like(table.seen_by, "")).split("train")
+    pool = read_pool(ImagesOptions(str(season / "red")), None, table, 10, 0)
+    red, teacher = run.class_names.index("red"), Teacher(run, table)
+    assert (teacher.guesses(pool, train).probabilities.argmax(axis=1) == red).all()
+    # Held out, the red pictures must leave no trace.
+    without = teacher.guesses(pool, train.take(train.labels != red))
+    assert (without.probabilities.argmax(axis=1) != red).all()
+
+
+def test_a_tuned_teachers_student_holds_out_what_the_teacher_did(distill, season, tmp_path):
+    teacher = distill(tmp_path / "teacher", epochs=1)
+    small = {"backbone": teacher.record.flags["backbone"], "image_size": 32, "epochs": 1}
+    student = teacher.distill(tmp_path / "student", unlabelled=season, seed=5, **small)
+    np.testing.assert_array_equal(student.dataset().seen_by, teacher.dataset().seen_by)
