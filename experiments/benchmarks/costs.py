@@ -18,7 +18,7 @@ with loading_tensorflow():
 
 def train(data: str, workdir: str, recipe: str) -> dict[str, float]:
     """Seconds of processor time, but for those `announced` after the race, and then `taken`."""
-    spent, forecasts = collections.defaultdict(float), []
+    spent, forecasts = collections.defaultdict[object, float](float), []
     fill, reckon = store._Entry.fill, messages._seconds_to_solve
 
     def timed_fill(entry: Any, *arguments: Any) -> None:
@@ -35,6 +35,7 @@ def train(data: str, workdir: str, recipe: str) -> dict[str, float]:
         mock.patch.object(messages, "_seconds_to_solve", noted),
     ):
         run = bcn_keras.fit(data, workdir, recipe=recipe, progress=False)
+    assert run
     [(announced, said_at)] = forecasts
     figures = {"job": time.process_time(), "announced": announced}
     figures |= {"taken": time.perf_counter() - said_at, "passes": sum(spent.values())}

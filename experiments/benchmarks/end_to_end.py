@@ -63,7 +63,9 @@ def compare(data: Path, output: Path, python: str) -> str:
         costs = f"{run['seconds']:.0f}", f"{run['peak_gb']:.1f}"
         rows.append((name, f"--recipe={recipe}", f"{100 * run['balanced_accuracy']:.1f}", *costs))
 
-    spent = [("Data", "All passes", "The whole job", "Announced (s)", "Taken (s)")]
+    spent: list[tuple[str, ...]] = [
+        ("Data", "All passes", "The whole job", "Announced (s)", "Taken (s)")
+    ]
     for name, manifest in manifests.items():
         run = run_ours(manifest, "auto")
         ratios = (f"{run[x] / run['winning_passes']:.2f}" for x in ("passes", "job"))
