@@ -4,6 +4,7 @@ tf2onnx converts its shape, but is kept from the large weights, which it would c
 It sees kernels as inputs, and transformer blocks as marks. Both are filled in afterwards.
 """
 
+import itertools
 import logging
 import math
 from pathlib import Path
@@ -73,7 +74,8 @@ def _smallest(kernels: list[keras.Variable]) -> list[keras.Variable]:
     """Rounding a narrow or a depthwise convolution saves the least room, and harms the most."""
     kernels = sorted(kernels, key=lambda kernel: math.prod(kernel.shape))
     totals = np.cumsum([0, *(math.prod(kernel.shape) for kernel in kernels)])
-    return kernels[: np.sum(totals[1:] <= min(EXACT_SHARE * totals[-1], MOST_EXACT))]
+    is_exact = totals[1:] <= min(EXACT_SHARE * totals[-1], MOST_EXACT)
+    return list(itertools.compress(kernels, is_exact))
 
 
 def _replace(field: Any, items: list[Any]) -> None:
