@@ -33,10 +33,12 @@ def with_forecast(
 def _tell(run: StoredRun, left: Sequence[Record], pace: float) -> None:
     count, seconds = f"{len(left):,}", in_words(pace * len(left))
     log.info("The other %s pictures should take %s, less what is cached.", count, seconds)
+    if run.record.teacher:
+        return
     began = time.perf_counter()
     decoded = sum(1 for _ in run.inputs(left[: FIRST_CHUNKS[0]]))
     of_student = (time.perf_counter() - began) / decoded + STUDENT_SECONDS / cores()
-    if 2 * of_student < pace and not run.record.teacher:
+    if 2 * of_student < pace:
         log.info(
             "A small student of this run would take %s, and be less accurate. To train one: "
             "python -m bcn_keras.distill --workdir=%s --output=NEW --unlabelled=IMAGES",

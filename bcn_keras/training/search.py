@@ -82,17 +82,19 @@ class Examples:
 
     def take(self, rows: np.ndarray) -> "Examples":
         """Of a set that is loaded whole."""
-        names = self.names._replace(pictures=self.names.pictures[rows]) if self.names else None
-        kept = self.labels[rows], self.folds[rows], self.counts, np.arange(len(rows))
         views = int(np.sum(rows >= len(self.labels) - self.views))
-        return Examples(self.design, *kept, self.loaded.take(rows), names, views=views)
+        return self._of(rows, self.loaded.take(rows), views)
 
     def with_views(self, rows: np.ndarray, parts: Parts) -> "Examples":
         """With `parts` as further rows, each in the fold of the one of `rows` that it shows."""
         own = self.loaded.parts
         loaded = Loaded.of({name: np.concatenate([own[name], parts[name]]) for name in own})
-        every = self.take(np.concatenate([self.rows, rows]))
-        return dataclasses.replace(every, loaded=loaded, views=len(rows))
+        return self._of(np.concatenate([self.rows, rows]), loaded, views=len(rows))
+
+    def _of(self, rows: np.ndarray, loaded: Loaded, views: int) -> "Examples":
+        names = self.names._replace(pictures=self.names.pictures[rows]) if self.names else None
+        kept = self.labels[rows], self.folds[rows], self.counts, np.arange(len(rows))
+        return Examples(self.design, *kept, loaded, names, views=views)
 
     def pairs(self, recipe: Recipe, halved: bool = False) -> list[Pair]:
         """`fold_pairs` of the rows that are searched on."""

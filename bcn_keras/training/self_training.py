@@ -55,9 +55,8 @@ def self_train(start: Trial, recipe: Recipe, examples: Examples, pool: Pool) -> 
     cosines = pool.tokens @ names.classes.T if names else np.zeros((len(unlabelled), 1))
     rounds = _Rounds(start, examples, design @ design.T, cosines)
     pairs = examples.pairs(recipe)
-    parts = np.random.default_rng(recipe.seed).permutation(pool.units.max() + 1)[pool.units] % len(
-        pairs
-    )
+    order = np.random.default_rng(recipe.seed).permutation(pool.units.max() + 1)
+    parts = order[pool.units] % len(pairs)
     scores = np.zeros((len(design), len(examples.counts)), np.float32)
     for fold in progress("Self-training", len(pairs), "folds", iterable=range(len(pairs))):
         train, test = pairs[fold]
