@@ -1,12 +1,14 @@
 """A Keras model as an ONNX graph.
 
 tf2onnx converts its shape, but is kept from the large weights, which it would copy dozens of times.
-It sees kernels as inputs, and transformer blocks as marks. Both are filled in afterwards.
+It sees kernels as inputs, and the layers that are better written by hand as marks. Both are filled
+in afterwards.
 """
 
 import itertools
 import logging
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,8 @@ CONVERTED_OPSET, OPSET, IR_VERSION = 18, 20, 9  # tf2onnx ends at 18, and Gelu b
 EXACT_SHARE, MOST_EXACT = 1 / 6, 500_000  # Of the weights, where the others are stored as int8.
 MARK = "PreventGradient"  # An operator that carries a text, and that no model uses.
 
+Written = Callable[[onnx_blocks.Writer, str], str]  # Adds a layer's nodes, and gives their output.
+
 logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
 
 
@@ -37,13 +41,13 @@ def to_onnx(model: keras.Model, int8: bool = False, small: bool = False) -> onnx
         int8: Whether a transformer's blocks multiply in int8.
         small: Whether the other large kernels are stored as int8. They still run in float32.
     """
-    marks: list[_Mark] = []
+    marks: list[Written] = []
 
     def call(layer: keras.Layer, x: Tensor, **kwargs: object) -> Tensor:
-        if not isinstance(layer, TransformerBlock):
+        if not (written := _by_hand(layer, x, int8)):
             return layer(x, **kwargs)
-        marks.append(_Mark(len(marks), x.shape[1], layer))
-        return marks[-1](x)
+        marks.append(written)
+        return _Mark(len(marks) - 1)(x)
 
     marked = rewritten(for_converters(model), call)
     kernels = {f"kernel_{i}": w for i, w in enumerate(marked.weights) if w.name == "kernel"}
@@ -57,17 +61,32 @@ def to_onnx(model: keras.Model, int8: bool = False, small: bool = False) -> onnx
         if node.op_type != MARK:
             op.nodes.append(node)
             continue
-        mark = marks[int(helper.get_node_attr_value(node, "message"))]
-        is_rounded = int8 and mark.block().name not in SENSITIVE
-        product = onnx_blocks.int8_product if is_rounded else onnx_blocks.float_product
-        tokens = onnx_blocks.write_block(op, mark.block(), node.input[0], mark.length, product)
-        op.alias(node.output[0], tokens)
+        written = marks[int(helper.get_node_attr_value(node, "message"))]
+        op.alias(node.output[0], written(op, node.input[0]))
     _replace(graph.node, op.nodes)
     _replace(graph.input, [each for each in graph.input if each.name not in kernels])
     _replace(converted.opset_import, [helper.make_opsetid("", OPSET)])
     graph.input[0].type.tensor_type.shape.dim[0].dim_param = "pictures"
     converted.ir_version = IR_VERSION
     return converted
+
+
+def _by_hand(layer: keras.Layer, example: Tensor, int8: bool) -> Written | None:
+    if isinstance(layer, TransformerBlock):
+        is_rounded = int8 and layer.name not in SENSITIVE
+        product = onnx_blocks.int8_product if is_rounded else onnx_blocks.float_product
+        return lambda op, x: onnx_blocks.write_block(op, layer, x, example.shape[1], product)
+    # In pieces, these would each break a run of convolutions in ONNX Runtime's own layout.
+    activation = layer.activation if isinstance(layer, keras.layers.Activation) else None
+    if activation is keras.activations.hard_sigmoid:
+        return _hard_sigmoid
+    if activation is keras.activations.hard_silu:
+        return lambda op, x: op("Mul", x, _hard_sigmoid(op, x))
+    return None
+
+
+def _hard_sigmoid(op: onnx_blocks.Writer, x: str) -> str:
+    return op("HardSigmoid", x, alpha=1 / 6, beta=0.5)
 
 
 def _smallest(kernels: list[keras.Variable]) -> list[keras.Variable]:
@@ -117,10 +136,9 @@ def _erfc(graph: Any, node: Any, name: str, _: Any) -> None:
 
 
 class _Mark(keras.Layer):
-    def __init__(self, number: int, length: int, block: TransformerBlock) -> None:
+    def __init__(self, number: int) -> None:
         super().__init__()
-        self.number, self.length = number, length
-        self.block = lambda: block  # Or Keras would count its weights as this layer's.
+        self.number = number
         self.built = True
 
     def call(self, tokens: Tensor) -> Tensor:

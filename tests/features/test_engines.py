@@ -37,6 +37,17 @@ def transformer(depth=2, **options):
 
 
 @pytest.mark.usefixtures("_any_size")
+def test_hard_activations_are_one_operator_each():
+    pixels, x = keras.Input((33,), name="pixels"), np.linspace(-4, 4, 33)
+    names = "hard_sigmoid", "hard_silu"
+    model = keras.Model(pixels, {name: keras.layers.Activation(name)(pixels) for name in names})
+    [outputs] = engines.convert("", model, int8=False)([x])
+    np.testing.assert_allclose(outputs["hard_sigmoid"], np.clip(x + 3, 0, 6) / 6, atol=1e-6)
+    np.testing.assert_allclose(outputs["hard_silu"], x * np.clip(x + 3, 0, 6) / 6, atol=1e-6)
+    assert [each.op_type for each in onnx_graph.to_onnx(model).graph.node].count("HardSigmoid") == 2
+
+
+@pytest.mark.usefixtures("_any_size")
 @pytest.mark.parametrize("options", [{}, {"activation": "gelu_tanh"}, {"gated": True}], ids=str)
 def test_blocks_match_keras_and_int8_rounds_each_token_on_its_own(options):
     model, tokens = transformer(**options), 128 + 50 * normal(3, 5, 64)

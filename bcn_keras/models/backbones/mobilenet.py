@@ -65,4 +65,5 @@ def _gate(x: Tensor, name: str) -> Tensor:
     squeezed = 8 * math.ceil(width / 32)  # A quarter, in eights.
     x = layers.GlobalAveragePooling2D(keepdims=True)(x)
     x = layers.Conv2D(squeezed, 1, activation="relu", name=f"{name}.conv_reduce")(x)
-    return layers.Conv2D(width, 1, activation="hard_sigmoid", name=f"{name}.conv_expand")(x)
+    x = layers.Conv2D(width, 1, name=f"{name}.conv_expand")(x)
+    return layers.Activation("hard_sigmoid")(x)
