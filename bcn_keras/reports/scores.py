@@ -111,10 +111,14 @@ class Scored:
             },
         }
 
-    def _outlook(self) -> dict[str, float] | None:
+    def _outlook(self) -> dict[str, float | None] | None:
         trade_off = self.decision.trade_off
         outlook = trade_off and trade_off.outlook(self.record.flags["target_precision"])
-        return outlook._asdict() if outlook else None
+        if not (trade_off and outlook):
+            return None
+        # Folds grow with the training pictures. A val split does not, and replaces any hold-out.
+        val_size = len(trade_off.weights) + outlook.labels
+        return outlook._asdict() | {"val": val_size if self.record.calibrated_on == "val" else None}
 
     def _parent_figures(self, unsure: np.ndarray) -> dict[str, float | None]:
         hierarchy, levels = self.decision.hierarchy, self.answers.parent_levels
@@ -184,9 +188,11 @@ def against(metrics: dict[str, Any]) -> str:
 def more_labels(metrics: dict[str, Any]) -> str:
     if not (outlook := metrics["more_labels"]):
         return ""
+    val = outlook.get("val")
+    needed = f"a val split of about {val:,}" if val else f"about {outlook['labels']:,} more"
     return (
-        f" It has too few labels to prove more. With about {outlook['labels']:,} more, of other "
-        f"subjects or scenes, it could be sure of {outlook['coverage']:.0%}."
+        f" It has too few labels to prove more. With {needed}, of other subjects or scenes, it "
+        f"could be sure of {outlook['coverage']:.0%}."
     )
 
 

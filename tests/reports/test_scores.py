@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import scipy.special
@@ -9,8 +11,9 @@ from sklearn import metrics as reference
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.inference.calibration import HeldOut, fit_temperature
 from bcn_keras.inference.record import RunRecord
+from bcn_keras.inference.trade_off import TradeOff
 from bcn_keras.reports.report import write_predictions
-from bcn_keras.reports.scores import Scored, expected_calibration_error
+from bcn_keras.reports.scores import Scored, expected_calibration_error, more_labels
 from tests.helpers import normal, read_csv
 
 
@@ -103,3 +106,15 @@ def test_users_text_stays_text_in_a_spreadsheet(tmp_path):
         ["'@a.jpg", "'=1+1", "'=1+1", "0.731059", "true", ""],
         ["b.jpg", 'say "x", y', 'say "x", y', "0.731059", "true", ""],
     ]
+
+
+@pytest.mark.parametrize(
+    ("source", "advice"), [("folds", "With about 40 more,"), ("val", "a val split of about 60,")]
+)
+def test_it_says_where_more_labels_would_count(source, advice):
+    few = TradeOff(np.ones((20, 1)), np.ones((20, 1), bool), np.full(20, 0.05), np.arange(20))
+    own = scored([0, 1], np.eye(2), [10, 10])
+    flags = own.record.flags | {"target_precision": 0.95}
+    record = dataclasses.replace(own.record, flags=flags, calibrated_on=source)
+    own = Scored("test", own.pictures, own.answers, record, record.decision(None, few))
+    assert advice in more_labels(own.metrics)
