@@ -70,6 +70,12 @@ def progress(description: str | None, total: int, unit: str = "pictures", **opti
     )
 
 
+def interject(message: str, *values: object) -> None:
+    """Logs it on a line of its own, while a progress bar is drawn."""
+    with tqdm.external_write_mode():
+        log.info(message, *values)
+
+
 def some(names: Sequence[object], shown: int = 5) -> str:
     """The first few of `names`, for a message."""
     rest = f" and {len(names) - shown} more" if len(names) > shown else ""

@@ -18,12 +18,12 @@ Vectors = Callable[[Dataset], np.ndarray]  # A backbone's, for each picture.
 NO_PICTURES = Dataset.from_records([])
 
 
-def read_pool(
+def list_pool(
     images: ImagesOptions, group_column: str | None, table: Dataset, limit: int, seed: int
 ) -> Dataset:
-    """Up to `limit` checked pictures that are not in the `table`. A smaller limit gives a part.
+    """Up to `limit` pictures that are not in the `table`. A smaller limit gives a part.
 
-    Labels that their list gives are not read.
+    Neither their files nor the labels that their list gives are read.
     """
     known = {*zip(table.paths, table.boxes, strict=True)}
     listed = {each for each in list_images(images, group_column, "unlabelled") if not each.problem}
@@ -32,7 +32,13 @@ def read_pool(
         log.info("Taking %s of the %s unlabelled pictures.", f"{limit:,}", f"{len(new):,}")
     rows = np.random.default_rng(seed).permutation(len(new))[:limit]
     # Only pictures with a label are checked, so each gets the same.
-    pool = Dataset.from_records(new[i]._replace(label="?", split="train") for i in rows)
+    return Dataset.from_records(new[i]._replace(label="?", split="train") for i in rows)
+
+
+def check_pool(pool: Dataset, table: Dataset) -> Dataset:
+    """Those that can be read, and are no copy of another or of one in the checked `table`."""
+    if not len(pool):
+        return pool
     pool = check_pictures(pool).usable()
     pool = pool.take(pool.originals())
     keys = {*table.keys}
@@ -55,9 +61,9 @@ def apart_from(pool: Dataset, tests: Dataset, of_pool: Vectors, of_tests: Vector
     return pool.take(~is_linked)
 
 
-def fingerprint(pool: Dataset, *more: bytes) -> str:
+def fingerprint(pool: Dataset, *more: str) -> str:
     """Changes with its pictures' contents, but not their place."""
-    return digest_of(b"".join([*sorted(key.encode() for key in pool.keys), *more]))
+    return digest_of("".join([*sorted(pool.keys), *more]).encode())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,14 +3,14 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from bcn_keras.console import in_words, log
+from bcn_keras.console import in_words, interject
 from bcn_keras.dataset.table import Record
 from bcn_keras.hardware import cores
 from bcn_keras.inference.run import StoredRun
 from bcn_keras.season.kept import FIRST_CHUNKS, Output, chunk_ends
 
 LONG_JOB = 120  # Seconds.
-STUDENT_SECONDS = 0.008  # For a decoded picture on one core, at a student's largest usual size.
+STUDENT_SECONDS = 0.003  # For a decoded picture on one core, at a student's largest usual size.
 
 
 def with_forecast(
@@ -32,14 +32,14 @@ def with_forecast(
 
 def _tell(run: StoredRun, left: Sequence[Record], pace: float) -> None:
     count, seconds = f"{len(left):,}", in_words(pace * len(left))
-    log.info("The other %s pictures should take %s, less what is cached.", count, seconds)
+    interject("The other %s pictures should take %s, less what is cached.", count, seconds)
     if run.record.teacher:
         return
     began = time.perf_counter()
     decoded = sum(1 for _ in run.inputs(left[: FIRST_CHUNKS[0]]))
     of_student = (time.perf_counter() - began) / decoded + STUDENT_SECONDS / cores()
     if 2 * of_student < pace:
-        log.info(
+        interject(
             "A small student of this run would take %s, and be less accurate. To train one: "
             "python -m bcn_keras.distill --workdir=%s --output=NEW --unlabelled=IMAGES",
             *(in_words(of_student * len(left)), run.folder),

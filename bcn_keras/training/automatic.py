@@ -12,6 +12,7 @@ import numpy as np
 from bcn_keras.dataset.pictures import sample_sizes
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.errors import UserError
+from bcn_keras.images.framing import PictureSpec
 from bcn_keras.inference.run import StoredRun
 from bcn_keras.models.backbones import RANDOM_WEIGHTS, describe, is_checkpoint, require_size
 from bcn_keras.models.backbones.presets import PRESETS
@@ -72,6 +73,15 @@ class Request:
             sizes=self.sizes or sample_sizes(dataset),
             value_range=dataset.value_range(),
         )
+
+    def without_adapters(self) -> Self:
+        """The job that adapters must beat. Its features are the same."""
+        # Ridge regression takes no loss, so that was the adapters' alone.
+        unused = Objective.flags() if self.given.get("start") == "ridge" else ()
+        given = {name: value for name, value in self.given.items() if name not in unused}
+        of_features = "recipe", *FeatureSpec.flags(), *PictureSpec.flags()
+        begun = {name: value for name, value in self.begun.items() if name in of_features}
+        return dataclasses.replace(self, given=given | {"adapter_rank": 0}, begun=begun)
 
     @property
     def typical_side(self) -> float:

@@ -44,10 +44,11 @@ class Backbones:
             backbone, recipe.pictures, self.workers, cached, "plain", maps, precision, self.passes
         )
 
-    def keep_only(self, backbone: keras.Model) -> None:
-        """Lets go of the weights of the others."""
-        for key in [key for key, built in self.built.items() if built is not backbone]:
+    def keep_only(self, store: FeatureStore) -> None:
+        """Lets go of the weights and the engines of the other backbones."""
+        for key in [key for key, built in self.built.items() if built is not store.backbone]:
             del self.built[key]
+        store.close_other_passes()
 
     def _backbone(self, spec: BackboneSpec, recipe: Recipe) -> keras.Model:
         if not self.download and spec.weights.is_remote:

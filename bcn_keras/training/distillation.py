@@ -1,22 +1,19 @@
 """The `distill` job: a small network, the student, learns a run's labels and its guesses."""
 
 import dataclasses
-import itertools
-import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from bcn_keras.console import collecting_caveats, log, table
+from bcn_keras.console import collecting_caveats, log
 from bcn_keras.dataset import pool as pools
 from bcn_keras.dataset.identity import check_pictures
 from bcn_keras.dataset.options import DataOptions
 from bcn_keras.dataset.pictures import sample_sizes
 from bcn_keras.dataset.splits import for_fitting
-from bcn_keras.dataset.table import Dataset, Record, random_rows
+from bcn_keras.dataset.table import Dataset
 from bcn_keras.errors import UserError
-from bcn_keras.files import write_json
+from bcn_keras.files import file_digest
 from bcn_keras.images.framing import PictureSpec
 from bcn_keras.inference.record import MODEL
 from bcn_keras.inference.run import StoredRun
@@ -24,12 +21,13 @@ from bcn_keras.models.backbones import describe
 from bcn_keras.options import Flags
 from bcn_keras.reports.report import REPORT, write_results
 from bcn_keras.reports.scores import summarize
+from bcn_keras.reports.student import side_by_side
 from bcn_keras.training import folder
 from bcn_keras.training.automatic import Request
 from bcn_keras.training.building import Backbones
 from bcn_keras.training.conclusion import conclude
 from bcn_keras.training.fitting import with_hold_out
-from bcn_keras.training.job import explained, new_record, request_of
+from bcn_keras.training.job import as_trained, explained, new_record, request_of
 from bcn_keras.training.journal import Journal
 from bcn_keras.training.options import DistillOptions
 from bcn_keras.training.probe import Fitted
@@ -40,17 +38,16 @@ from bcn_keras.training.teaching import Teacher
 from bcn_keras.training.tuning import run_stages
 from bcn_keras.workers import Workers
 
-COMPARISON = "distillation.json"
 TRAINING = {
     **{"recipe": "none", "head": "average", "batch_size": 32, "warmup_epochs": 1.0},
-    **{"optimizer": "adamw", "learning_rate": 1e-3, "weight_decay": 0.05},
+    **{"optimizer": "adamw", "learning_rate": 2e-3, "weight_decay": 0.05},
 }
-SIDES, ENLARGEMENT = (96, 128, 160, 192), 1.5  # The network shrinks a picture 32 times.
-PIXELS = 32_000 * 128**2  # In all the steps, which then take minutes on two cores.
-FEWEST_EPOCHS, MOST_EPOCHS = 5, 40
-HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 250
-WARM_UP, MOST_TIMED, SECONDS_TIMED = 16, 2000, 5
-SPLITS = {"test": "test", "val": "held-out", "folds": "cross-validated", "train": "training"}
+# The network shrinks a picture 32 times. In the same time, more steps gain more than more pixels.
+SIDES, ENLARGEMENT = (96, 128), 1.5
+PIXELS = 64_000 * 128**2  # In all the steps, which then take a quarter of an hour on two cores.
+FEWEST_EPOCHS, MOST_EPOCHS = 5, 60
+HELD_OUT = 250  # Pictures.
+HELD_OUT_SHARES = 0.1, 0.2  # The least and the most of the labels that they may be.
 
 
 @collecting_caveats()
@@ -65,12 +62,12 @@ def distill(teacher: StoredRun, options: DistillOptions) -> None:
         dataset = for_fitting(pictures)
         # The teacher's seed draws the pictures whose features its own job has cached.
         taken = {name: teacher.record.flags.get(name) for name in ("group_column", "seed")}
-        pool = options.pool.read(options.values() | taken, pictures)
+        pool = pools.check_pool(options.pool.listed(options.values() | taken, pictures), pictures)
         request = request_of(_flags(teacher, options, dataset, pool), workers).with_data(dataset)
         request.recipe()  # Refuses bad flags before anything is written.
         record = dataclasses.replace(
             new_record(request, pictures),
-            pool_fingerprint=pools.fingerprint(pool, (teacher.folder / MODEL).read_bytes()),
+            pool_fingerprint=pools.fingerprint(pool, file_digest(teacher.folder / MODEL)),
             teacher=str(teacher.folder),
             named_classes=teacher.record.named_classes,
             renamed=teacher.record.renamed,
@@ -81,13 +78,13 @@ def distill(teacher: StoredRun, options: DistillOptions) -> None:
             else:
                 journal = Journal(output, workers)
                 fitted = _train(request, dataset, pool, Teacher(teacher, own), journal)
-                taken = record.request | folder.with_absolute_paths(fitted.recipe.values())
-                record = dataclasses.replace(record, flags=taken, history=journal.history)
+                record = as_trained(record, fitted.recipe, journal)
                 run, marked, scored = conclude(fitted, record, pictures, output, origin=None)
                 write_results(output, run, scored)
                 folder.finish(run, marked, fitted.recipe)
                 log.info("Finished. The report is %s.", output / REPORT)
-        _compare(teacher, StoredRun.open(output), dataset.split("train"))
+        student, train = StoredRun.open(output), dataset.split("train")
+        log.info("%s\n%s", summarize(student.metrics), side_by_side(teacher, student, train))
 
 
 def _pictures_of(teacher: StoredRun, options: DistillOptions) -> Dataset:
@@ -110,7 +107,7 @@ def _flags(teacher: StoredRun, options: DistillOptions, dataset: Dataset, pool: 
         "image_size": side,
         "epochs": options.epochs or int(np.clip(epochs, FEWEST_EPOCHS, MOST_EPOCHS)),
         "loss": "logit_adjusted" if old["goal"] == "balanced" else "cross_entropy",
-        "val_fraction": min(HELD_OUT_SHARE, MOST_HELD_OUT / max(labelled.sum(), 1)),
+        "val_fraction": float(np.clip(HELD_OUT / max(labelled.sum(), 1), *HELD_OUT_SHARES)),
     }
     named = {x: getattr(options, x) for x in ("backbone", "weights", "checkpoint_minutes", "seed")}
     return old | TRAINING | chosen | {name: x for name, x in named.items() if x is not None}
@@ -148,36 +145,3 @@ def _train(
     classifier = start_head(recipe, store, train, origin=None)
     store = run_stages(recipe, classifier, store, dataset, journal, guesses)
     return Fitted(classifier, recipe, store, dataset, findings={"unlabelled_used": len(pool)})
-
-
-def _compare(teacher: StoredRun, student: StoredRun, train: Dataset) -> None:
-    sample = train.take(random_rows(len(train), MOST_TIMED, 0)).records()
-    figures = {"teacher": _figures(teacher, sample), "student": _figures(student, sample)}
-    write_json(student.folder / COMPARISON, figures)
-    lines = {
-        "Balanced accuracy": lambda x: f"{x['balanced_accuracy']:.1%}",
-        "Measured on": lambda x: f"{x['num_images']:,} {SPLITS[x['split']]} pictures",
-        "Pictures a second": lambda x: f"{x['pictures_per_second']:,.1f}",
-        "Size (MB)": lambda x: f"{x['bytes'] / 1e6:,.1f}",
-    }
-    rows = [(title, *map(cell, figures.values())) for title, cell in lines.items()]
-    log.info("%s\n%s", summarize(student.metrics), table([("", "Teacher", "Student"), *rows]))
-
-
-def _figures(run: StoredRun, sample: list[Record]) -> dict[str, Any]:
-    own = {name: run.metrics[name] for name in ("balanced_accuracy", "split", "num_images")}
-    size = (run.folder / MODEL).stat().st_size
-    return own | {"pictures_per_second": _speed(run, sample), "bytes": size}
-
-
-def _speed(run: StoredRun, sample: list[Record]) -> float:
-    """From files to answers, once the model is loaded."""
-    groups = [[each] for each in itertools.islice(itertools.cycle(sample), MOST_TIMED)]
-    count, seconds = WARM_UP, 0.0
-    list(run.answers(groups[:2], top_k=1, doing=None))
-    while seconds < SECONDS_TIMED / 2 and count < MOST_TIMED:
-        count = min(round(count * SECONDS_TIMED / (seconds or SECONDS_TIMED)), MOST_TIMED)
-        began = time.perf_counter()
-        list(run.answers(groups[:count], top_k=1, doing=None))
-        seconds = time.perf_counter() - began
-    return count / seconds

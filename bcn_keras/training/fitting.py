@@ -4,14 +4,13 @@ import dataclasses
 
 import numpy as np
 
-from bcn_keras.console import log
+from bcn_keras.console import in_silence, log
 from bcn_keras.dataset.pool import NO_PICTURES
 from bcn_keras.dataset.splits import Splits
 from bcn_keras.dataset.table import Dataset, picture_weights, random_rows
 from bcn_keras.features.store import FeatureStore
-from bcn_keras.inference.calibration import HeldOut, fit_temperature, require_finite
+from bcn_keras.inference.calibration import HeldOut, require_finite
 from bcn_keras.inference.run import StoredRun
-from bcn_keras.models.classifier import Classifier
 from bcn_keras.ops.class_weights import log_prior
 from bcn_keras.training.automatic import Request
 from bcn_keras.training.building import Backbones
@@ -29,8 +28,9 @@ from bcn_keras.training.tuning import run_stages
 HOLD_OUT_CLUSTERS = 10
 MAX_CALIBRATION_LOGITS = 2**25
 
-# In standard errors. The hold-out is small, and a model with adapters never learns from it.
-ADAPTERS_LEAD = 2.0
+ADAPTERS_LEAD = 2.0  # In standard errors, since the hold-out is small.
+# In the Brier score. A model with adapters never learns from the hold-out, and has no folds.
+ADAPTERS_HANDICAP = 0.01
 ROUNDING_TESTED_ON = 16  # Pictures.
 # Of a calibrated logit. A score then moves by a quarter of that at most, and either way alike.
 MAX_DEVIATION = 0.25
@@ -48,17 +48,24 @@ def fit_classifier(
     Jobs that leave their backbone as it is can share their `backbones`. `pool` is unlabelled.
     """
     backbones = backbones or Backbones(journal.workers, request.origin)
-    race = Race(request, backbones, dataset.split("train"))
+    # Adapters narrow the search, so they must not have a say in the model that they are to beat.
+    is_on_trial = (asked := request.recipe()).probe and asked.adapters
+    plain = request.without_adapters() if is_on_trial else request
+    race = Race(plain, backbones, dataset.split("train"))
     if not request.origin:
-        rivals = [x.recipe for name in ROUNDS for x in entrants(request, race.recipe, name, {})]
+        rivals = [x.recipe for name in ROUNDS for x in entrants(plain, race.recipe, name, {})]
         tell_race(race.recipe, rivals, len(race.samples[-1]))
-    store = backbones.open(recipe := race.run(journal.fits))
-    backbones.keep_only(store.backbone)
-    store.close_other_passes()
-    tell_work(recipe, dataset, pool, store, bool(race.results))
-    while not (fitted := _fit(recipe, store, dataset, pool, journal, request.origin)):
-        without = dataclasses.replace(request, given=request.given | {"adapter_rank": 0}, begun={})
-        recipe = without.recipe(race.won)
+    store = backbones.open(winner := race.run(journal.fits))
+    backbones.keep_only(store)
+    tell_work(recipe := request.recipe(race.won), dataset, pool, store, bool(race.results))
+
+    def start(recipe: Recipe) -> Fitted:
+        held = with_hold_out(dataset, recipe, store)
+        return _start(recipe, store, held, pool, journal, request.origin)
+
+    adapted = is_on_trial and _with_adapters(start(recipe), winner, pool, journal)
+    fitted = adapted or _finished(start(winner), journal)
+    journal.workers.share(fitted.classifier.pooling.weights + fitted.classifier.scorer.weights)
     return fitted._replace(findings={**fitted.findings, "race": race.results})
 
 
@@ -68,31 +75,25 @@ def val_sample(fitted: Fitted) -> Dataset:
     return val.take(random_rows(len(val), limit, fitted.recipe.seed))
 
 
-def _fit(
+def _start(
     recipe: Recipe,
     store: FeatureStore,
     dataset: Dataset,
     pool: Dataset,
     journal: Journal,
     origin: StoredRun | None,
-) -> Fitted | None:
-    """`None` if its adapters are dropped."""
-    held = with_hold_out(dataset, recipe, store)
+) -> Fitted:
+    """The classifier before any gradient step."""
     if recipe.probe:
-        fitted = solve_head(recipe, store, held, pool, journal)
+        fitted = solve_head(recipe, store, dataset, pool, journal)
     else:
-        fitted = Fitted(start_head(recipe, store, held.split("train"), origin), recipe, store, held)
+        classifier = start_head(recipe, store, dataset.split("train"), origin)
+        fitted = Fitted(classifier, recipe, store, dataset)
     if store.precision != "float32" and not _rounding_is_harmless(fitted):
         features = dataclasses.replace(recipe.features, feature_precision="float32")
         recipe = dataclasses.replace(recipe, features=features)
-        store = _exact(store)
-        return _fit(recipe, store, dataset, pool, journal, origin)
-    fitted = fitted._replace(store=dataclasses.replace(store, also=()))
-    is_on_trial = recipe.probe and recipe.adapters and "val" in held.splits
-    if tuned := (_with_adapters if is_on_trial else _with_stages)(fitted, journal):
-        _correct(tuned.classifier, tuned.recipe, held.counts())
-        journal.workers.share(tuned.classifier.pooling.weights + tuned.classifier.scorer.weights)
-    return tuned
+        return _start(recipe, _exact(store), dataset, pool, journal, origin)
+    return fitted._replace(store=dataclasses.replace(store, also=()))
 
 
 def with_hold_out(dataset: Dataset, recipe: Recipe, store: FeatureStore) -> Dataset:
@@ -116,8 +117,7 @@ def _rounding_is_harmless(fitted: Fitted) -> bool:
     sample = train.take(random_rows(len(train), ROUNDING_TESTED_ON, 0))
     rounded = _tested(fitted, sample).logits
     exact = _tested(fitted._replace(store=_exact(store)), sample).logits
-    temperature = fit_temperature(fitted.folds.held_out) if fitted.folds else 1.0
-    if np.std(rounded - exact, axis=1).mean() / temperature <= MAX_DEVIATION:
+    if np.std(rounded - exact, axis=1).mean() / fitted.temperature() <= MAX_DEVIATION:
         return True
     log.warning("%s changes the answers here, so the work is redone in float32.", store.precision)
     return False
@@ -127,26 +127,29 @@ def _exact(store: FeatureStore) -> FeatureStore:
     return dataclasses.replace(store, precision="float32")
 
 
-def _with_stages(fitted: Fitted, journal: Journal) -> Fitted:
+def _finished(fitted: Fitted, journal: Journal) -> Fitted:
+    """After any gradient stages, and corrected."""
     classifier, recipe, store, dataset, *_ = fitted
-    if recipe.ends_with_probe:
-        return fitted
-    store = run_stages(recipe, classifier, store, dataset, journal, fitted.guesses)
-    return fitted._replace(store=store, folds=None)
+    if not recipe.ends_with_probe:
+        store = run_stages(recipe, classifier, store, dataset, journal, fitted.guesses)
+        fitted = fitted._replace(store=store, folds=None)
+    return _corrected(fitted)
 
 
-def _with_adapters(fitted: Fitted, journal: Journal) -> Fitted | None:
-    """`None`, with the backbone as it was, unless they clearly beat the probe on the val split."""
-    recipe = fitted.recipe
-    val = val_sample(fitted)
-    backbone = fitted.classifier.backbone
+def _with_adapters(fitted: Fitted, plain: Recipe, pool: Dataset, journal: Journal) -> Fitted | None:
+    """`None`, with the backbone as it was, unless they clearly beat `plain` on the val split."""
+    if not len(val := val_sample(fitted)):
+        return _finished(fitted, journal)
+    recipe, backbone = fitted.recipe, fitted.classifier.backbone
     if recipe.adapters and "augmentation" in recipe.auto:
         strongest = strongest_augmentation(fitted.store, fitted.dataset.split("train"), recipe.seed)
         adapters = dataclasses.replace(recipe.adapters, augmentation=strongest)
         fitted = fitted._replace(recipe=dataclasses.replace(recipe, adapters=adapters))
-    weights, before = backbone.get_weights(), _tested(fitted, val)
-    after = _tested(tuned := _with_stages(fitted, journal), val)
-    errors = after.squared_errors(), before.squared_errors()
+    with in_silence():
+        rival = solve_head(plain, fitted.store, fitted.dataset, pool, journal)
+    weights, before = backbone.get_weights(), _tested(_corrected(rival), val)
+    after = _tested(tuned := _finished(fitted, journal), val)
+    errors = after.squared_errors() + ADAPTERS_HANDICAP, before.squared_errors()
     is_kept = journal.workers.on_chief(
         lambda: is_clearly_better(*errors, after.weights, ADAPTERS_LEAD)
     )
@@ -162,13 +165,14 @@ def _with_adapters(fitted: Fitted, journal: Journal) -> Fitted | None:
 
 
 def _tested(fitted: Fitted, pictures: Dataset) -> HeldOut:
-    stream = fitted.store.through(pictures, fitted.classifier.pooling, fitted.classifier.scorer)
-    logits = require_finite(np.stack(list(stream.outputs("Testing"))))
+    logits = require_finite(fitted.logits(pictures, "Testing"))
     weights = picture_weights(pictures.labels, fitted.recipe.is_balanced)
     return HeldOut(logits, pictures.labels, weights)
 
 
-def _correct(classifier: Classifier, recipe: Recipe, counts: np.ndarray) -> None:
+def _corrected(fitted: Fitted) -> Fitted:
+    """For the long tail. Its classifier changes in place."""
+    classifier, recipe = fitted.classifier, fitted.recipe
     affine = classifier.scorer.get_layer("affine")
     if isinstance(recipe.rebalance, TauNorm):
         norms = classifier.class_norms()
@@ -176,4 +180,5 @@ def _correct(classifier: Classifier, recipe: Recipe, counts: np.ndarray) -> None
         affine.scale.assign((norms.mean() / np.maximum(norms, 1e-12)) ** recipe.rebalance.norm_tau)
         for bias in (w for w in classifier.scorer.weights if w.name == "bias"):
             bias.assign(np.zeros(bias.shape))
-    affine.shift.assign(-recipe.prior_correction * log_prior(counts))
+    affine.shift.assign(-recipe.prior_correction * log_prior(fitted.dataset.counts()))
+    return fitted

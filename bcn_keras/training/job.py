@@ -12,7 +12,7 @@ import tensorflow as tf
 from bcn_keras.audit.options import CheckOptions
 from bcn_keras.console import caveat, collecting_caveats, log, some
 from bcn_keras.dataset.identity import check_pictures
-from bcn_keras.dataset.pool import NO_PICTURES, fingerprint
+from bcn_keras.dataset.pool import NO_PICTURES, check_pool, fingerprint
 from bcn_keras.dataset.reading import NotDownloadedError
 from bcn_keras.dataset.splits import for_fitting
 from bcn_keras.dataset.table import Dataset, Record, digest_of
@@ -39,6 +39,7 @@ from bcn_keras.training.journal import Journal
 from bcn_keras.training.messages import tell_idle_flags, tell_plan, tell_sizes
 from bcn_keras.training.options import PoolOptions, TrainOptions
 from bcn_keras.training.race import ROUNDS, Race, entrants
+from bcn_keras.training.recipe import Recipe
 from bcn_keras.training.rehearsal import is_long, tell_time
 from bcn_keras.workers import Workers, make_strategy
 
@@ -66,17 +67,21 @@ def train(given: Flags) -> bool:
         # Before the pictures are checked, so that bad flags are refused at once.
         request = request.with_data(_trainable(table.usable(), job))
         recipe = request.recipe()
-        tell_idle_flags(job.pool.unread() | request.idle(recipe) | job.dataset.unread(), given)
+        idle = request.idle(recipe)
+        tell_idle_flags(job.pool.unread() | idle | job.dataset.unread(), given)
         contests = [name for name in ROUNDS if entrants(request, recipe, name, {})]
+        pool = NO_PICTURES if "unlabelled" in idle else _listed_pool(request.flags(), table)
         if job.dry_run:
             tell_plan(request, recipe, contests)
             tell_sizes(recipe, request.origin, len(table.class_names))
-            tell_time(recipe, request, table.usable(), workers)
+            tell_time(recipe, request, table.usable(), len(pool), workers)
             log.info("Dry run: no weights were downloaded, and nothing was trained or written.")
             return False
 
-        if workers.is_alone and is_long(recipe, request) and not folder.work_in(workdir):
-            tell_time(recipe, request, table.usable(), workers)  # The check alone can take an hour.
+        is_worth_timing = is_long(recipe, request.counts.sum() + len(pool))
+        if is_worth_timing and workers.is_alone and not folder.work_in(workdir):
+            # Before the check, which alone can take an hour.
+            tell_time(recipe, request, table.usable(), len(pool), workers)
         table = check_pictures(table, job.dataset.strict_pictures)
         if recipe.probe:  # It solves the head afresh, which forgets what the old one had learnt.
             seen_by = np.where(table.seen_by == "head", "", table.seen_by)
@@ -89,7 +94,7 @@ def train(given: Flags) -> bool:
             caveat(f"These classes are known by their names alone: {some(sorted(by_name))}.")
         if absent := sorted(_without_pictures(dataset) - by_name):
             caveat(f"These classes have no training picture, and cannot be learnt: {some(absent)}.")
-        pool = _pool(request, table)
+        pool = check_pool(pool, table)
         record = new_record(request, table, pool)
         record = dataclasses.replace(record, named_classes=named, renamed=renamed)
         _require_one_job(workers, record)
@@ -148,11 +153,14 @@ def new_record(request: Request, table: Dataset, pool: Dataset = NO_PICTURES) ->
     return dataclasses.replace(record, pool_fingerprint=fingerprint(pool) if len(pool) else None)
 
 
-def _pool(request: Request, table: Dataset) -> Dataset:
-    if "unlabelled" in request.idle(request.recipe()):
-        return NO_PICTURES
-    flags = request.flags()
-    return PoolOptions.of(flags).read(flags, table)
+def as_trained(record: RunRecord, recipe: Recipe, journal: Journal) -> RunRecord:
+    """With the flags that the job has ended on, and its epochs' figures."""
+    flags = record.request | folder.with_absolute_paths(recipe.values())
+    return dataclasses.replace(record, flags=flags, history=journal.history)
+
+
+def _listed_pool(flags: Flags, table: Dataset) -> Dataset:
+    return PoolOptions.of(flags).listed(flags, table)
 
 
 def vectors_to_check(options: CheckOptions, dataset: Dataset) -> np.ndarray:
@@ -175,8 +183,7 @@ def _run(
 ) -> None:
     began = time.monotonic()
     fitted = fit_classifier(request, dataset, journal, pool=pool)
-    flags = record.request | folder.with_absolute_paths(fitted.recipe.values())
-    record = dataclasses.replace(record, flags=flags, history=journal.history)
+    record = as_trained(record, fitted.recipe, journal)
     run, table, scored = conclude(fitted, record, table, journal.folder, request.origin)
     if journal.workers.is_chief:
         if (old := request.origin) and record.flags["add_to"]:

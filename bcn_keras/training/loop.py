@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import tensorflow as tf
 
-from bcn_keras.console import log, progress
+from bcn_keras.console import in_words, interject, log, progress
 from bcn_keras.errors import UserError
 from bcn_keras.training.journal import Journal
 from bcn_keras.training.memory import in_more_passes, within_main_memory
 from bcn_keras.training.step import Stage, make_step
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SECONDS_TIMED, WORTH_SAYING = 30, 120  # Of a stage's steps, and of what is left of it then.
 
 
 def run_stage(stage: Stage, journal: Journal, validate: Callable[[], dict[str, float]]) -> None:
@@ -27,6 +28,7 @@ def run_stage(stage: Stage, journal: Journal, validate: Callable[[], dict[str, f
     step = _Stepper(within_main_memory(stage), done)
     per_epoch, saved_at = stage.sampler.steps_per_epoch, time.monotonic()
     bar = progress(stage.spec.NAME.capitalize(), stage.steps, "steps", initial=done, delay=0)
+    forecast = _Forecast(stage.spec.NAME)
 
     with bar, _deferred_stop() as stop:
         while done < stage.steps:
@@ -37,6 +39,7 @@ def run_stage(stage: Stage, journal: Journal, validate: Callable[[], dict[str, f
             journal.record_step(loss, accuracy)
             bar.set_postfix(epoch=math.ceil(done / per_epoch), loss=loss, refresh=False)
             bar.update()
+            forecast.note(stage.steps - done)
 
             if done % per_epoch == 0:
                 figures = {"learning_rate": float(stage.optimizer.learning_rate), **validate()}
@@ -56,6 +59,22 @@ def run_stage(stage: Stage, journal: Journal, validate: Callable[[], dict[str, f
                 raise KeyboardInterrupt
     if stop.is_set():
         raise KeyboardInterrupt
+
+
+class _Forecast:
+    """Says once how long a stage will take, by its own pace."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.is_open = name, True
+        self.start: tuple[int, float] | None = None
+
+    def note(self, steps_left: int) -> None:
+        """After each step. The first is not timed, since it also builds the graph."""
+        self.start = steps, began = self.start or (steps_left, time.perf_counter())
+        if self.is_open and (seconds := time.perf_counter() - began) >= SECONDS_TIMED:
+            self.is_open = False
+            if (left := steps_left * seconds / max(steps - steps_left, 1)) >= WORTH_SAYING:
+                interject("The rest of the %s stage should take %s.", self.name, in_words(left))
 
 
 class _Stepper:

@@ -79,7 +79,7 @@ def tell_race(recipe: Recipe, entrants: Sequence[Recipe], pictures: int) -> None
 def tell_work(
     recipe: Recipe, dataset: Dataset, pool: Dataset, store: FeatureStore, has_raced: bool
 ) -> None:
-    """What has won, how much its features will weigh, and how long they and any tuning may take."""
+    """What has won, how much its features will weigh, and how long they may take."""
     if has_raced:
         log.info("Chosen: %s.", _seeing(recipe))
     if store.use_cache and (size := store.bytes_needed(dataset, ["mean", *store.also])) > 1e8:
@@ -94,13 +94,6 @@ def tell_work(
         seconds = _seconds_to_solve(recipe, dataset, pool, store)
         rest = "The features and the head's start" if recipe.stages else "The rest of the job"
         log.info("%s should take %s.", rest, in_words(seconds))
-    if not (work := operations(recipe)):
-        return
-    if stage := recipe.adapters or recipe.full_stage:
-        passes = stage.num_epochs * (2.2 if recipe.adapters else 3)
-        share = (dataset.counts().sum() + len(pool)) / store.workers.strategy.num_replicas_in_sync
-        work *= passes * share * _cost(stage.precision) / _cost(store.precision)
-        log.info("The %s stage should take %s.", stage.NAME, _duration(work))
 
 
 def tell_head(best: Trial, tried: int) -> None:
@@ -163,12 +156,9 @@ def _seeing(recipe: Recipe) -> str:
 
 def _operations(spec: BackboneSpec, recipe: Recipe) -> float:
     """In float32, or what takes as long."""
-    cost = (1 + recipe.features.mirror) * _cost(recipe.features.feature_precision)
+    is_halved = recipe.features.feature_precision == "bfloat16"
+    cost = (1 + recipe.features.mirror) * (HALF_PRECISION if is_halved else 1)
     return cost * (spec.operations(recipe.pictures.image_size) or 0)
-
-
-def _cost(precision: str) -> float:
-    return 1 if precision in ("float32", "int8") else HALF_PRECISION
 
 
 def _duration(work: float) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 
 from bcn_keras.console import collecting_caveats, log
 from bcn_keras.dataset.directions import centred_directions, near_duplicate_radius
-from bcn_keras.dataset.pool import NO_PICTURES
+from bcn_keras.dataset.pool import NO_PICTURES, check_pool
 from bcn_keras.dataset.vocabulary import read_class_names
 from bcn_keras.errors import UserError
 from bcn_keras.features.names import class_vectors
@@ -47,7 +47,7 @@ def train_from_names(given: Flags) -> bool:
         raise UserError(f"--classes={job.classes} names one class. It needs two or more.")
     # It tells the range of deep pictures, and what a near-duplicate is.
     few = dataclasses.replace(job.pool, max_unlabelled=LOOKED_AT)
-    sample = few.read(job.dataset.values(), NO_PICTURES)
+    sample = check_pool(few.listed(job.dataset.values(), NO_PICTURES), NO_PICTURES)
     fixed = {"recipe": "quick", "head": "token", "names_weight": LOGIT_SCALE}
     request = request_of(BY_NAMES | given | fixed, Workers()).with_data(sample)
     request = dataclasses.replace(request, counts=np.zeros(len(classes), int))

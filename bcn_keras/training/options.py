@@ -3,7 +3,7 @@
 from typing import Literal
 
 from bcn_keras.dataset.options import BOXES_HELP, IMAGE_ROOT_HELP, DataOptions, ImagesOptions
-from bcn_keras.dataset.pool import NO_PICTURES, read_pool
+from bcn_keras.dataset.pool import NO_PICTURES, list_pool
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.errors import UserError
 from bcn_keras.images.framing import AUGMENTATION_HELP, Augmentation, PictureSpec
@@ -30,13 +30,13 @@ class PoolOptions(Options):
     )
     max_unlabelled: int = option(4000, "If there are more of them, so many are drawn.", 1)
 
-    def read(self, flags: Flags, table: Dataset) -> Dataset:
+    def listed(self, flags: Flags, table: Dataset) -> Dataset:
         """`flags` say how lists are read, and give the seed."""
         if not self.unlabelled:
             return NO_PICTURES
         images = ImagesOptions.of(flags | {"images": self.unlabelled})
         group_column, seed = flags.get("group_column"), flags.get("seed") or 0
-        return read_pool(images, group_column, table, self.max_unlabelled, seed)
+        return list_pool(images, group_column, table, self.max_unlabelled, seed)
 
     def unread(self) -> dict[str, str]:
         return {} if self.unlabelled else {"max_unlabelled": "--unlabelled"}
@@ -101,9 +101,9 @@ class DistillOptions(Options):
     backbone: str = option("mobilenet_v3", "The student's network, named as for `train`.")
     weights: str | None = option(None, "Its starting weights, as for `train`.")
     image_size: int | None = option(
-        None, "Its input's side. Default: 96 to 192 pixels, by the size of the pictures.", 16, 2048
+        None, "Its input's side. Default: 96 or 128 pixels, by the size of the pictures.", 16, 2048
     )
-    epochs: int | None = option(None, "Default: 5 to 40, and fewer for more pictures.", 1)
+    epochs: int | None = option(None, "Default: 5 to 60, and fewer for more pictures.", 1)
     seed: int | None = option(None, "As for `train`. Default: the teacher's.", 0, 2**31 - 1)
     checkpoint_minutes: float = option(2.0, "The time between two checkpoints.", 0)
     data: str | None = option(None, "Where the teacher's pictures lie now, if they have moved.")

@@ -17,7 +17,7 @@ from bcn_keras.console import log
 from bcn_keras.dataset.pool import Guesses
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.features.store import FeatureStore
-from bcn_keras.inference.calibration import HeldOut
+from bcn_keras.inference.calibration import HeldOut, fit_temperature
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.models.heads import HeadSpec
 from bcn_keras.models.solvers import Linear
@@ -69,6 +69,14 @@ class Fitted(NamedTuple):
     folds: Folds | None = None
     findings: Mapping[str, Any] = MappingProxyType({})
     guesses: Guesses | None = None
+
+    def logits(self, pictures: Dataset, doing: str) -> np.ndarray:
+        stream = self.store.through(pictures, self.classifier.pooling, self.classifier.scorer)
+        return np.stack(list(stream.outputs(doing)))
+
+    def temperature(self) -> float:
+        """That of the folds, if there are any."""
+        return fit_temperature(self.folds.held_out) if self.folds else 1.0
 
 
 def solve_head(

@@ -36,12 +36,14 @@ PHOTO = (800, 600)  # What stands in for pictures that are not downloaded yet.
 DAY = 24 * 3600
 
 
-def is_long(recipe: Recipe, request: Request) -> bool:
+def is_long(recipe: Recipe, pictures: int) -> bool:
     stage = recipe.adapters or recipe.full_stage
-    return bool(stage and stage.num_epochs * request.counts.sum() >= LONG_JOB)
+    return bool(stage and stage.num_epochs * pictures >= LONG_JOB)
 
 
-def tell_time(recipe: Recipe, request: Request, dataset: Dataset, workers: Workers) -> None:
+def tell_time(
+    recipe: Recipe, request: Request, dataset: Dataset, unlabelled: int, workers: Workers
+) -> None:
     """It downloads no weights, and leaves those of an old run as they are."""
     if not workers.is_alone:  # Each would stop its steps at another moment.
         log.info("A job on several machines is not timed. Try it on one of them.")
@@ -54,11 +56,12 @@ def tell_time(recipe: Recipe, request: Request, dataset: Dataset, workers: Worke
         weights = store.backbone.get_weights()
         rates = [_seconds_to_learn(x, recipe, store, sample, Path(scratch)) for x in recipe.stages]
         store.backbone.set_weights(weights)
-    total, validated = looking * len(dataset), np.count_nonzero(dataset.splits == "val")
+    total, trained = looking * (len(dataset) + unlabelled), request.counts.sum() + unlabelled
+    validated = np.count_nonzero(dataset.splits == "val")
     log.info("Here the backbone sees %s pictures a second.", _figure(1 / looking))
     for stage, seconds in zip(recipe.stages, rates, strict=True):
         validating = 0 if _reads_cache(stage, store) else validated * looking
-        total += (taken := stage.num_epochs * (seconds * request.counts.sum() + validating))
+        total += (taken := stage.num_epochs * (seconds * trained + validating))
         step = _figure(seconds * stage.batch_size)
         log.info(
             "The %s stage takes %s s a step, and %s in all.", stage.NAME, step, in_words(taken)

@@ -14,12 +14,12 @@ import scipy.special
 from bcn_keras.console import in_silence
 from bcn_keras.dataset.pool import NO_PICTURES, Guesses
 from bcn_keras.dataset.table import Dataset
-from bcn_keras.inference.calibration import fit_temperature
 from bcn_keras.inference.run import StoredRun, all_of
 from bcn_keras.season import kept
 from bcn_keras.training.fitting import fit_classifier
 from bcn_keras.training.job import request_of
 from bcn_keras.training.journal import Journal
+from bcn_keras.training.recipe import Recipe
 from bcn_keras.workers import Workers
 
 ASKING = "Asking the teacher"
@@ -36,7 +36,8 @@ class Teacher:
     def can_forget(self) -> bool:
         """Whether all that it has learnt lies in a head that can be solved again."""
         record = self.run.record
-        return bool(record.search) and not record.history and "backbone" not in self.table.seen_by
+        is_solved = bool(record.search) and Recipe.of(record.flags).ends_with_probe
+        return is_solved and "backbone" not in self.table.seen_by
 
     def with_own_hold_out(self, dataset: Dataset) -> Dataset:
         """With the training pictures that it has not learnt from as the val split."""
@@ -65,6 +66,4 @@ class Teacher:
         own_pool = pool if record.unlabelled_used else NO_PICTURES
         with tempfile.TemporaryDirectory() as scratch, in_silence():
             fitted = fit_classifier(request, train, Journal(Path(scratch), workers), pool=own_pool)
-        head = fitted.classifier.pooling, fitted.classifier.scorer
-        logits = np.stack(list(fitted.store.through(pool, *head).outputs(ASKING)))
-        return logits / (fit_temperature(fitted.folds.held_out) if fitted.folds else 1.0)
+        return fitted.logits(pool, ASKING) / fitted.temperature()

@@ -9,9 +9,9 @@ from PIL import Image
 
 import bcn_keras
 from bcn_keras.dataset.options import ImagesOptions
-from bcn_keras.dataset.pool import Guesses, read_pool
+from bcn_keras.dataset.pool import Guesses, check_pool, list_pool
 from bcn_keras.dataset.table import Dataset, Record
-from bcn_keras.training import distillation, journal
+from bcn_keras.training import journal
 from bcn_keras.training.teaching import Teacher
 from tests.helpers import COLOURS, draw_classes, read_json, top_scores
 
@@ -27,7 +27,7 @@ def season(photos, tmp_path_factory):
 
 @pytest.fixture
 def distill(finished_run, tiny_resnet, season, monkeypatch):
-    monkeypatch.setattr(distillation, "MOST_TIMED", 20)
+    monkeypatch.setattr("bcn_keras.reports.student.MOST_TIMED", 20)
     monkeypatch.setattr("bcn_keras.reports.report.render", lambda *_: "")
     small = {"backbone": tiny_resnet, "image_size": 32, "epochs": 12, "unlabelled": season}
     return lambda output, **flags: bcn_keras.open_run(finished_run).distill(output, **small | flags)
@@ -84,7 +84,7 @@ def test_the_guesses_owe_nothing_to_a_held_out_picture(finished_run, season):
     run = bcn_keras.open_run(finished_run)
     table = run.dataset()
     train = dataclasses.replace(table, seen_by=np.full_like(table.seen_by, "")).split("train")
-    pool = read_pool(ImagesOptions(str(season / "red")), None, table, 10, 0)
+    pool = check_pool(list_pool(ImagesOptions(str(season / "red")), None, table, 10, 0), table)
     red, teacher = run.class_names.index("red"), Teacher(run, table)
     assert (teacher.guesses(pool, train).probabilities.argmax(axis=1) == red).all()
     # Held out, the red pictures must leave no trace.
@@ -97,3 +97,10 @@ def test_a_tuned_teachers_student_holds_out_what_the_teacher_did(distill, season
     small = {"backbone": teacher.record.flags["backbone"], "image_size": 32, "epochs": 1}
     student = teacher.distill(tmp_path / "student", unlabelled=season, seed=5, **small)
     np.testing.assert_array_equal(student.dataset().seen_by, teacher.dataset().seen_by)
+
+
+def test_a_teacher_whose_adapters_were_dropped_can_forget(train, tiny_siglip, tmp_path):
+    flags = {"backbone": tiny_siglip, "head": "token", "adapter_rank": 2, "adapter_epochs": 1}
+    run = bcn_keras.open_run(train(tmp_path, learning_rate=0, **flags))
+    assert run.record.history
+    assert Teacher(run, run.dataset()).can_forget

@@ -9,7 +9,7 @@ import tensorflow as tf
 import bcn_keras
 from bcn_keras.console import in_words
 from bcn_keras.training import job, loop, memory, rehearsal
-from tests.helpers import assert_same_state
+from tests.helpers import assert_same_state, draw_classes
 
 FLAGS = {"recipe": "none", "epochs": 1, "batch_size": 12, "freeze_batch_norm": True}
 
@@ -77,6 +77,15 @@ def test_a_dry_run_times_every_stage_without_the_data(tiny_resnet, tmp_path, mon
     assert not list(tmp_path.iterdir())
 
 
+def test_a_dry_run_counts_the_unlabelled_pictures(train, photos, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(rehearsal, "_seconds_to_learn", lambda *_: 86400)
+    season = draw_classes(tmp_path / "season", {"red": 60})
+    labelled = len([*photos.glob("train/*/*.jpg")])
+    with caplog.at_level("INFO", "bcn_keras"):
+        train(tmp_path / "run", epochs=1, unlabelled=season, max_unlabelled=50, dry_run=True)
+    assert f"about {labelled + 50} days in all" in caplog.text
+
+
 def test_a_long_job_is_timed_before_its_pictures_are_checked(train, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(rehearsal, "SECONDS", 0)
     monkeypatch.setattr(job, "check_pictures", lambda *_: 1 / 0)
@@ -89,3 +98,13 @@ def test_a_duration_in_words():
     assert list(map(in_words, (100, 600, 9000, 4e8))) == [
         *("under two minutes", "about 10 minutes", "about 2 hours", "about 4,630 days")
     ]
+
+
+def test_a_long_stage_says_once_how_long_it_will_take(monkeypatch, caplog):
+    clock, forecast = [500.0], loop._Forecast("full")
+    monkeypatch.setattr(loop.time, "perf_counter", lambda: clock[0])
+    with caplog.at_level("INFO", "bcn_keras"):
+        for left in range(610, 0, -1):
+            forecast.note(left)
+            clock[0] += 3
+    assert caplog.messages == ["The rest of the full stage should take about 30 minutes."]

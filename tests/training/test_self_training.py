@@ -8,10 +8,10 @@ import scipy.special
 
 import bcn_keras
 from bcn_keras.dataset.options import ImagesOptions
-from bcn_keras.dataset.pool import NO_PICTURES, apart_from, read_pool
+from bcn_keras.dataset.pool import NO_PICTURES, Guesses, apart_from, check_pool, list_pool
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.inference.novelty import LabelledVectors, are_unlike
-from bcn_keras.training import probe, search
+from bcn_keras.training import fitting, probe, search
 from bcn_keras.training.automatic import Request
 from bcn_keras.training.design import Design
 from bcn_keras.training.self_training import Pool, self_train, surest
@@ -77,7 +77,9 @@ def test_a_pool_holds_nothing_of_a_test_pictures_group(tmp_path):
     rows = "".join(f"{file.name},{'ab'[i % 2]}\n" for i, file in enumerate(files))
     (tmp_path / "pool.csv").write_text(f"path,group\n{rows}")
     tests = Dataset.from_records([Record(str(files[0]), "x", "test", "a")])
-    pool = read_pool(ImagesOptions(str(tmp_path / "pool.csv")), None, tests, 100, 0)
+    pool = check_pool(
+        list_pool(ImagesOptions(str(tmp_path / "pool.csv")), None, tests, 100, 0), tests
+    )
     assert len(pool) == 5
 
     def vectors(part):
@@ -123,3 +125,17 @@ def test_views_train_but_are_never_tested(train, tiny_dinov2, tmp_path):
     assert run.metrics["num_images"] == run.record.labels_checked == 37
     assert run.model.get_layer("scorer").get_layer("block_linear").kernel.numpy().any()
     assert [each.label for each in run.predict(more / "red")] == ["red"] * 3
+
+
+def test_adapters_learn_the_guesses_too(train, tiny_siglip, tmp_path, monkeypatch):
+    monkeypatch.setattr(probe, "_beats", lambda *_: True)
+    monkeypatch.setattr(fitting, "is_clearly_better", lambda *_: True)
+    learnt, targets = [], Guesses.targets
+    monkeypatch.setattr(Guesses, "targets", lambda *x: learnt.append(targets(*x)) or learnt[-1])
+    season = draw_classes(tmp_path / "season", dict.fromkeys(COLOURS, 6), seed=7)
+    flags = {"backbone": tiny_siglip, "adapter_rank": 2, "adapter_epochs": 1, "head": "token"}
+    run = bcn_keras.open_run(train(tmp_path / "run", unlabelled=season, **flags))
+    assert run.record.flags["adapter_rank"] == 2
+    assert run.record.calibrated_on == "val"
+    guessed = [row for row in np.concatenate(learnt) if np.count_nonzero(row) > 1]
+    assert len(np.unique(guessed, axis=0)) == run.record.unlabelled_used > 0

@@ -6,16 +6,17 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from PIL import Image
 
 import bcn_keras
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.models.heads import Average
-from bcn_keras.training import fitting, step, tuning
+from bcn_keras.training import fitting, search, step, tuning
 from bcn_keras.training.blocks import Adapted, Skipped, blocks_of, wrapped
 from bcn_keras.training.journal import Journal
 from bcn_keras.training.optimizers import build_optimizer
 from bcn_keras.training.stages import FullStage
-from tests.helpers import normal, read_json
+from tests.helpers import draw_classes, normal, read_json
 
 PIXELS = 128 + 50 * normal(3, 32, 32, 3)
 
@@ -123,3 +124,41 @@ def test_adapters_that_do_not_beat_the_probe_are_dropped(train, tiny_siglip, tmp
     )
     assert read_json(run / "run.json")["flags"]["adapter_rank"] == 0
     np.testing.assert_allclose(bcn_keras.load_model(run)(PIXELS), probed(PIXELS), atol=1e-4)
+
+
+def test_adapters_must_beat_the_head_that_the_job_would_have_without_them(
+    train, tiny_siglip, tmp_path, monkeypatch
+):
+    searched, cross_validate = [], search.cross_validate
+
+    def watched(recipe, examples, **options):
+        searched.append((bool(recipe.adapters), len(examples.labels)))
+        return cross_validate(recipe, examples, **options)
+
+    monkeypatch.setattr(search, "cross_validate", watched)
+    wide = tmp_path / "photos"
+    for file in draw_classes(wide, {"blue": 20, "green": 12, "red": 8}).rglob("*.jpg"):
+        Image.open(file).resize((64, 32)).save(file)
+    flags = {"data": wide, "backbone": tiny_siglip, "recipe": "auto", "head": "token"}
+    plain = read_json(train(tmp_path / "plain", **flags) / "run.json")
+    searched.clear()
+    idle = {"adapter_rank": 2, "adapter_epochs": 1, "learning_rate": 0}
+    dropped = read_json(train(tmp_path / "dropped", **flags, **idle) / "run.json")
+    assert dropped["race"] == plain["race"] != []
+    assert dropped["search"] == plain["search"]
+    [start] = {size for has_adapters, size in searched if has_adapters}
+    assert start < 40
+    assert (False, start) in searched
+
+
+def test_a_run_with_adapters_repeats_from_its_flags(train, tiny_siglip, tmp_path, monkeypatch):
+    monkeypatch.setattr(fitting, "is_clearly_better", lambda *_: True)
+    flags = {"backbone": tiny_siglip, "head": "token", "start": "ridge", "adapter_epochs": 1}
+    first = train(tmp_path / "first", adapter_rank=2, **flags)
+    stored = bcn_keras.open_run(first).record.flags
+    assert (stored["adapter_rank"], stored["loss"]) == (2, "logit_adjusted")
+    names = [line[2:].split("=")[0] for line in (first / "run.flags").read_text().splitlines()]
+    again = train(tmp_path / "again", **{name: stored[name] for name in names})
+    np.testing.assert_allclose(
+        *(bcn_keras.load_model(x)(PIXELS) for x in (first, again)), atol=1e-3
+    )
