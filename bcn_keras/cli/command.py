@@ -27,7 +27,9 @@ def run(
         given = flags.parse(options, sys.argv[1:])
         options.of(given)  # Refuses a bad value before the slow imports.
         _log_to_terminal()
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stops as cleanly as Ctrl-C.
+        signal.signal(signal.SIGTERM, _stop)
+        if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # As it is for a background job.
+            signal.signal(signal.SIGINT, _stop)
         os.environ["KERAS_BACKEND"] = "tensorflow"
         with as_user_errors():
             main(given)
@@ -41,6 +43,13 @@ def run(
 def on_run(method: str) -> Callable[[dict[str, Any]], object]:
     """A `main` that opens `--workdir`, and calls the run's `method` with the other flags."""
     return lambda given: getattr(bcn_keras.open_run(given.pop("workdir", "")), method)(**given)
+
+
+def _stop(*_: object) -> None:
+    """Raises only once: an interrupted wait for the engines' threads would end in a crash."""
+    signal.signal(signal.SIGTERM, lambda *_: None)  # `timeout` sends it twice.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second Ctrl-C ends it at once.
+    raise KeyboardInterrupt
 
 
 def _log_to_terminal() -> None:
