@@ -163,27 +163,32 @@ class Loaded:
         kernels = {name: kernel[np.ix_(rows, rows)] for name, kernel in self.kernels.items()}
         return Loaded({name: part[rows] for name, part in self.parts.items()}, kernels)
 
-    def coordinates(self, shares: Shares) -> np.ndarray:
-        """Rows with the design's inner products, in no more columns than there are rows."""
-        if not self._is_wide(shares):
-            return weighted(self.parts, shares)
+    def kernel(self, shares: Shares) -> np.ndarray:
+        """The inner products of the design's rows."""
         kernel = np.zeros_like(next(iter(self.kernels.values())), np.float64)
         for name, share in shares.items():
             kernel += share * self.kernels[name]
         kernel[np.diag_indices_from(kernel)] += JITTER
-        return scipy.linalg.cholesky(kernel, lower=True, overwrite_a=True).astype(np.float32)
+        return kernel
+
+    def coordinates(self, shares: Shares) -> np.ndarray:
+        """Rows with the design's inner products, in no more columns than there are rows."""
+        if not self.is_wide(shares):
+            return weighted(self.parts, shares)
+        root = scipy.linalg.cholesky(self.kernel(shares), lower=True, overwrite_a=True)
+        return root.astype(np.float32)
 
     def design_weights(
         self, shares: Shares, coordinates: np.ndarray, weights: np.ndarray
     ) -> np.ndarray:
         """Weights on the design's own columns that score as `weights` do on `coordinates`."""
-        if not self._is_wide(shares):
+        if not self.is_wide(shares):
             return weights
         dual = scipy.linalg.solve_triangular(coordinates, weights, lower=True, trans="T")
         return np.concatenate(
             [share**0.5 * self.parts[name].T @ dual for name, share in shares.items()]
         )
 
-    def _is_wide(self, shares: Shares) -> bool:
+    def is_wide(self, shares: Shares) -> bool:
         rows = len(next(iter(self.parts.values())))
         return sum(self.parts[name].shape[1] for name in shares) > rows

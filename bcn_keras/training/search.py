@@ -4,7 +4,6 @@ Arrays in and out. Each fit is a convex problem on a `Design`, cheap enough to t
 """
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -160,22 +159,39 @@ def cross_validate(recipe: Recipe, examples: Examples, halved: bool = False) -> 
     cosines = examples.cosines(examples.rows[tested], classes)
     counts = examples.counts[classes]
 
-    def answer(group: list[Candidate], design: np.ndarray, pair: Pair) -> list[np.ndarray]:
-        train, test = pair
-        fits = _fit([each.probe for each in group], [design[train]], labels[train], len(classes))
-        return [fit(design[test]) for fit in fits]
-
     trials = []
     alike = itertools.groupby(recipe.candidates, lambda c: (c.shares, type(c.probe)))
     with progress("Trying heads", len(recipe.candidates), "heads") as bar:
-        for (shares, _), same in alike:
-            group, design = list(same), examples.loaded.coordinates(shares)
-            by_fold = for_each_fold(functools.partial(answer, group, design), pairs)
+        for _, same in alike:
+            group = list(same)
+            by_fold = for_each_fold(_tester(group, examples.loaded, labels, len(classes)), pairs)
             for candidate, *parts in zip(group, *by_fold, strict=True):
                 scores = balanced(np.concatenate(parts), labels, tested)
                 trials.append(mixed_trial(recipe, candidate, scores, cosines, counts))
             bar.update(len(group))
     return trials
+
+
+def _tester(
+    alike: Sequence[Candidate], loaded: Loaded, labels: np.ndarray, num_classes: int
+) -> Callable[[Pair], list[np.ndarray]]:
+    """It fits the candidates on a fold's training rows, and gives their scores for its others."""
+    shares, probes = alike[0].shares, [each.probe for each in alike]
+    is_dual = isinstance(probes[0], Ridge) and loaded.is_wide(shares)  # Then it is the faster.
+    rows = loaded.kernel(shares) if is_dual else loaded.coordinates(shares)
+
+    def primal(pair: Pair) -> list[np.ndarray]:
+        train, test = pair
+        return [fit(rows[test]) for fit in _fit(probes, [rows[train]], labels[train], num_classes)]
+
+    def dual(pair: Pair) -> list[np.ndarray]:
+        train, test = pair
+        kernel, products = rows[np.ix_(train, train)], np.float32(rows[np.ix_(test, train)])
+        targets = labels[train, None] == np.arange(num_classes)
+        weights = picture_weights(labels[train], balanced=True)
+        return [solvers.kernel_ridge(kernel, targets, weights, x.l2)(products) for x in probes]
+
+    return dual if is_dual else primal
 
 
 def for_each_fold(work: Callable[[Pair], Result], pairs: Sequence[Pair]) -> list[Result]:

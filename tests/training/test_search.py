@@ -3,6 +3,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from sklearn import linear_model
+from sklearn.utils import compute_sample_weight
 
 from bcn_keras.dataset.splits import Splits
 from bcn_keras.dataset.table import Dataset, Record
@@ -42,6 +44,21 @@ def recipe_of(*candidates):
 
 def unit(x):
     return x / np.linalg.norm(x, axis=1, keepdims=True)
+
+
+@pytest.mark.parametrize("width", [8, 200], ids=["narrow", "wider than long"])
+def test_held_out_ridge_scores_are_scikit_learns(width):
+    labels = np.repeat([0, 1, 2], [25, 10, 5])
+    vectors = normal(40, width) + 0.3 * normal(3, width, seed=1)[labels]
+    examples = examples_of({"vector": vectors}, labels=labels)
+    [(_, mix, held_out, _)] = search.cross_validate(recipe_of(ridge()), examples)
+    x, expected = examples.loaded.parts["vector"], np.zeros((40, 3))
+    for tested in examples.folds == np.arange(5)[:, None]:
+        known, weights = labels[~tested], compute_sample_weight("balanced", labels[~tested])
+        peer = linear_model.Ridge(0.5).fit(x[~tested], np.eye(3)[known], weights)
+        expected[tested] = peer.predict(x[tested])
+    logits = mix.logits(expected[held_out.rows], 0.0, examples.counts)
+    np.testing.assert_allclose(held_out.logits, logits, atol=2e-3 * mix.logit_scale)
 
 
 def test_a_few_labelled_classes_do_not_swallow_those_that_have_only_names():
