@@ -13,7 +13,7 @@ from bcn_keras.dataset.pool import Guesses
 from bcn_keras.dataset.table import Dataset, picture_weights
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.features.stream import Stream
-from bcn_keras.models.backbones import SECOND
+from bcn_keras.models.backbones import SECOND, SECOND_TOKEN
 from bcn_keras.models.classifier import SCORERS, Classifier, chain
 from bcn_keras.models.graphs import for_training
 from bcn_keras.training.blocks import Adapted, Skipped, blocks_of, wrapped
@@ -90,7 +90,9 @@ def run_stages(
                     model, inputs = held.enter_context(setup)
                 run(spec, model, inputs)
         if isinstance(spec, BackboneStage):
-            store = dataclasses.replace(store, use_cache=False, precision="float32")
+            # The cache knows a backbone by its weights, so a frozen second one need not run again.
+            is_cached = store.use_cache and SECOND_TOKEN in classifier.backbone.output
+            store = dataclasses.replace(store, use_cache=is_cached, precision="float32")
     return store
 
 

@@ -1,5 +1,6 @@
 """Adapters, and the parts of a modern full fine-tune."""
 
+import shutil
 import types
 
 import keras
@@ -16,7 +17,7 @@ from bcn_keras.training.blocks import Adapted, Skipped, blocks_of, wrapped
 from bcn_keras.training.journal import Journal
 from bcn_keras.training.optimizers import build_optimizer
 from bcn_keras.training.stages import FullStage
-from tests.helpers import draw_classes, normal, read_json
+from tests.helpers import draw_classes, normal, read_csv, read_json
 
 PIXELS = 128 + 50 * normal(3, 32, 32, 3)
 
@@ -162,3 +163,18 @@ def test_a_run_with_adapters_repeats_from_its_flags(train, tiny_siglip, tmp_path
     np.testing.assert_allclose(
         *(bcn_keras.load_model(x)(PIXELS) for x in (first, again)), atol=1e-3
     )
+
+
+def test_after_adapters_only_the_tuned_backbone_runs_again(
+    train, tiny_dinov2, tiny_siglip, tmp_path, monkeypatch, empty_cache
+):
+    monkeypatch.setattr(fitting, "is_clearly_better", lambda *_: True)
+    flags = {"backbone": tiny_dinov2, "second_backbone": tiny_siglip, "head": "token", "l2": 0.5}
+    run = bcn_keras.open_run(train(tmp_path / "run", adapter_rank=2, adapter_epochs=1, **flags))
+    shelves = [entry for entry in empty_cache.glob("features/*") if any(entry.rglob("*.token"))]
+    pictures = sorted(len([*entry.rglob("*.token")]) for entry in shelves)
+    assert pictures[-3:] == [len(run.dataset().split("train")), *[len(run.dataset())] * 2]
+    rows = read_csv(run.folder / "predictions.csv")
+    shutil.rmtree(empty_cache)
+    afresh = [each.scores[0] for each in run.predict([row["path"] for row in rows])]
+    np.testing.assert_allclose([float(row["score"]) for row in rows], afresh, atol=1e-4)
