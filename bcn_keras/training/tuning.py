@@ -90,8 +90,9 @@ def run_stages(
                     model, inputs = held.enter_context(setup)
                 run(spec, model, inputs)
         if isinstance(spec, BackboneStage):
-            # The cache knows a backbone by its weights, so a frozen second one need not run again.
-            is_cached = store.use_cache and SECOND_TOKEN in classifier.backbone.output
+            # A frozen second backbone need not run again, unless a later stage augments.
+            has_second = SECOND_TOKEN in classifier.backbone.output
+            is_cached = store.use_cache and has_second and spec == recipe.stages[-1]
             store = dataclasses.replace(store, use_cache=is_cached, precision="float32")
     return store
 
