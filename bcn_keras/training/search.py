@@ -186,7 +186,7 @@ def _tester(
 
     def dual(pair: Pair) -> list[np.ndarray]:
         train, test = pair
-        kernel, products = rows[np.ix_(train, train)], np.float32(rows[np.ix_(test, train)])
+        kernel, products = rows[np.ix_(train, train)], rows[np.ix_(test, train)].astype(np.float32)
         targets = labels[train, None] == np.arange(num_classes)
         weights = picture_weights(labels[train], balanced=True)
         return [solvers.kernel_ridge(kernel, targets, weights, x.l2)(products) for x in probes]
