@@ -1,12 +1,15 @@
 """The one cache of results that can be made again.
 
 An entry is a folder that is named by all that decides its contents. Its files appear by rename and
-have checksums, so jobs can share it, and what is damaged is made again.
+have checksums, so jobs can share it, and what is damaged is made again. The checksums also prove
+which folders are entries, since the cache may share its place with a user's own files.
 """
 
 import contextlib
 import hashlib
+import itertools
 import os
+import re
 import shutil
 import time
 import zlib
@@ -20,6 +23,12 @@ from bcn_keras.options import Options, option
 
 CHECKSUM = 4  # Bytes.
 SEAL = ".checksums"
+SEAL_LINES = re.compile(rb"([0-9a-f]{8} [^\n]+\n)+")
+ENTRY_NAME = re.compile("[0-9a-f]{16}")
+DRAFT_NAME = re.compile(r"\.draft-[0-9a-f]{8}")  # An entry that a killed job left half made.
+FACTS_NAME = re.compile(r"facts-\d+\.sqlite")
+FACTS_TABLE = "facts (stamp BLOB PRIMARY KEY, json, checksum)"
+FILES_TRIED = 8  # For one with a checksum. The first may be damaged.
 
 CAP_VARIABLE, DEFAULT_CAP = "BCN_KERAS_CACHE_GB", 100
 SHARE_OF_FREE_SPACE = 0.5
@@ -38,7 +47,7 @@ CAPPED = ("features", "engines", "names")  # The others hold pictures that a job
 class CacheOptions(Options):
     TITLE = "Cache"
 
-    clear: bool = option(False, "Delete all of it. Do that only while no job runs.")
+    clear: bool = option(False, "Delete all that it has written. Do that only while no job runs.")
 
 
 def cache_folder(name: str = "") -> Path:
@@ -118,7 +127,7 @@ def room() -> float:
 
 def make_room(needed: int) -> None:
     """Deletes the entries that have gone unused the longest, to leave `needed` bytes of the cap."""
-    entries = sorted((x for k in CAPPED for x in cache_folder(k).iterdir()), key=os.path.getmtime)
+    entries = sorted((x for kind in CAPPED for x in _entries_of(kind)), key=os.path.getmtime)
     idle = [each for each in entries if time.time() - os.path.getmtime(each) > IN_USE_SECONDS]
     sizes = {each: size_of(each) for each in entries} if idle else {}
     for each in idle:
@@ -129,12 +138,48 @@ def make_room(needed: int) -> None:
 
 
 def show_cache(clear: bool = False) -> None:
-    """The `cache` command. It touches only the folders that this package makes."""
-    root = cache_folder()
-    rows = [(name, f"{size_of(root / name) / 1e9:.2f}", what) for name, what in KINDS.items()]
-    log.info("The cache is %s. Features and models are capped at %g GB.", root, cap() / 1e9)
+    """Says what the cache holds, and deletes that if asked. All other files stay."""
+    entries = {kind: _entries_of(kind) for kind in KINDS}
+    rows = [
+        (kind, f"{sum(map(size_of, entries[kind])) / 1e9:.2f}", description)
+        for kind, description in KINDS.items()
+    ]
+    log.info(
+        "The cache is %s. Features and models are capped at %g GB.", cache_folder(), cap() / 1e9
+    )
     log.info("%s", table([("Folder", "GB", "Holds"), *rows]))
     if clear:
-        for name in KINDS:
-            remove(root / name)
+        for entry in itertools.chain(*entries.values()):
+            remove(entry)
         log.info("All of that has been deleted.")
+
+
+def _entries_of(kind: str) -> list[Path]:
+    """Lists what the cache can prove that it wrote into the folder of one of the `KINDS`."""
+    entries = []
+    for path in (cache_folder() / kind).glob("*"):
+        with contextlib.suppress(OSError):  # Another job may have removed it.
+            if _is_entry(path):
+                entries.append(path)
+    return entries
+
+
+def _is_entry(path: Path) -> bool:
+    if path.is_symlink():
+        return False
+    if path.is_file():
+        return bool(FACTS_NAME.fullmatch(path.name)) and _holds_facts(path)
+    if DRAFT_NAME.fullmatch(path.name):
+        return True
+    if not ENTRY_NAME.fullmatch(path.name):
+        return False
+    if (path / SEAL).is_file():
+        return bool(SEAL_LINES.match((path / SEAL).read_bytes()))
+    files = filter(Path.is_file, path.rglob("[!.]*"))
+    return any(map(read_checked, itertools.islice(files, FILES_TRIED)))
+
+
+def _holds_facts(database: Path) -> bool:
+    """Whether an SQLite file's first page, which lists its tables, has the cache's table."""
+    with database.open("rb") as file:
+        return FACTS_TABLE.encode() in file.read(2**16)

@@ -8,11 +8,11 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bcn_keras.cache.entries import cache_folder
+from bcn_keras.cache.entries import FACTS_TABLE, cache_folder
 from bcn_keras.errors import UserError
 
 VERSION = 4  # Rises when the same file would get other facts.
-CREATE = "CREATE TABLE IF NOT EXISTS facts (stamp BLOB PRIMARY KEY, json, checksum)"
+CREATE = f"CREATE TABLE IF NOT EXISTS {FACTS_TABLE}"
 
 
 def stamp(path: str) -> bytes:
@@ -54,8 +54,8 @@ class FileFacts:
         except sqlite3.DatabaseError as error:
             if error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                 raise UserError(
-                    f"The cache in {self._file.parent} cannot be used: {error}. Delete it, or set "
-                    "BCN_KERAS_CACHE to another folder."
+                    f"The cache's file {self._file} cannot be used: {error}. Delete that file, or "
+                    "set BCN_KERAS_CACHE to another folder."
                 ) from None
         self.close()
         self._file.unlink(missing_ok=True)

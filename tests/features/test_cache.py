@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import time
 from types import SimpleNamespace
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import bcn_keras
+from bcn_keras.cache.entries import KINDS, cache_entry, write_checked
 from bcn_keras.dataset.identity import check_pictures
 from bcn_keras.dataset.options import DataOptions
 from bcn_keras.dataset.reading import read_dataset
@@ -65,18 +67,53 @@ def test_a_picture_that_changes_after_its_check_stores_nothing(tiny_resnet, tmp_
     assert not list(empty_cache.rglob(f"{index.digests[1]}.*"))
 
 
+USERS_FILES = [
+    *(f"{kind}/{name}" for kind in KINDS for name in ("mine.txt", "holiday/1.jpg")),
+    "features/0123456789abcdef/ab/mine.npy",
+    "pictures/facts-1.sqlite",
+    "mine.txt",
+]
+
+
+def age(path, days):
+    os.utime(path, (time.time() - days * 86400,) * 2)
+
+
+def fill_with_users_files(cache):
+    for name in USERS_FILES:
+        (cache / name).parent.mkdir(parents=True, exist_ok=True)
+        (cache / name).write_bytes(b"mine" * 10**5)
+    for path in cache.rglob("*"):
+        age(path, days=100)
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
 def test_the_entries_unused_the_longest_make_room(photos, tiny_resnet, empty_cache, monkeypatch):
-    for name, days in {"engines/oldest": 3, "features/old": 2, "features/in_use": 0}.items():
-        (folder := empty_cache / name).mkdir(parents=True)
-        (folder / "a").write_bytes(bytes(10**6))
-        os.utime(folder, (time.time() - days * 86400,) * 2)
+    fill_with_users_files(empty_cache)
+    for kind, name, days in ("engines", "oldest", 3), ("names", "old", 2), ("names", "in_use", 0):
+        write_checked(cache_entry(kind, name) / f"{name}.a", bytes(10**6))
+        age(cache_entry(kind, name), days)
     monkeypatch.setenv("BCN_KERAS_CACHE_GB", "0.0025")
     store_of(tiny_resnet).vectors(check_pictures(read_dataset(DataOptions(str(photos)))))
-    assert {path.parent.name for path in empty_cache.glob("*/*/a")} == {"old", "in_use"}
+    assert {path.stem for path in empty_cache.glob("*/*/*.a")} == {"old", "in_use"}
+    assert files_in(empty_cache) >= {*USERS_FILES}
 
 
-def test_the_command_shows_and_clears_only_its_own(empty_cache):
-    touch(empty_cache, "features/a/b", "mine.txt")
-    os.truncate(empty_cache / "features/a/b", 30_000_000)
-    assert "features | 0.03" in python("-m", "bcn_keras.cache", "--clear").stdout
-    assert [path.name for path in empty_cache.iterdir()] == ["mine.txt"]
+def test_the_command_shows_and_clears_only_what_the_cache_wrote(
+    train, photos, tmp_path, empty_cache
+):
+    fill_with_users_files(empty_cache)
+    packed = shutil.make_archive(tmp_path / "packed", "zip", photos)
+    run = bcn_keras.open_run(train(tmp_path / "run", data=packed, head="average"))
+    run.review(draw(tmp_path / "new.jpg", seed=99), tmp_path / "page.html")
+    write_checked(cache_entry("names", "large") / "a", bytes(30_000_000))
+    touch(empty_cache, "unpacked/.draft-0123abcd/half.jpg")
+    written = {name.split("/")[0] for name in files_in(empty_cache) - {*USERS_FILES}}
+    assert written == KINDS.keys() - {"tfds"}
+
+    printed = python("-m", "bcn_keras.cache", "--clear").stdout
+    assert re.search(r"names +\| 0.03", printed)
+    assert files_in(empty_cache) == {*USERS_FILES}
