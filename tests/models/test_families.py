@@ -2,6 +2,7 @@
 
 import errno
 import json
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -96,6 +97,33 @@ def test_unknown_preprocessing_is_named(tmp_path, caplog):
     Path(checkpoints.save_vit(tmp_path), "preprocessor_config.json").unlink()
     bcn_keras.load_backbone(tmp_path)
     assert "does not say how to normalise" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "expected"),
+    [
+        ("notes.json", {}, lambda x: (x / 255 - 0.5) / 0.5),
+        (
+            "processor_config.json",
+            {"image_processor": {"image_mean": [0.1, 0.2, 0.3], "image_std": 0.4}},
+            lambda x: (x / 255 - [0.1, 0.2, 0.3]) / 0.4,
+        ),
+        ("processor_config.json", {"image_processor": {"do_normalize": False}}, lambda x: x / 255),
+        (
+            "preprocessor_config.json",
+            {"do_normalize": False, "image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+            lambda x: x / 255,
+        ),
+        ("preprocessor_config.json", {"do_rescale": False}, lambda x: (x - 0.5) / 0.5),
+    ],
+)
+def test_siglip_is_normalised_by_its_processor(tiny_siglip, tmp_path, file, settings, expected):
+    ignored = shutil.ignore_patterns("preprocessor_config.json")
+    folder = shutil.copytree(tiny_siglip, tmp_path / "siglip", ignore=ignored)
+    (folder / file).write_text(json.dumps(settings))
+    scale, offset = describe(str(folder)).read_rescaling()
+    pixel = np.array([0.0, 100.0, 255.0])
+    np.testing.assert_allclose(pixel * scale + offset, expected(pixel), atol=1e-6)
 
 
 def refusal(kind, status):

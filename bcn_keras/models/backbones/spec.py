@@ -31,7 +31,11 @@ class Rescaling(NamedTuple):
         return cls([1 / (255 * s) for s in std], [-m / s for m, s in zip(mean, std, strict=True)])
 
 
-IMAGENET = Rescaling.standardizing((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+IMAGENET_STATISTICS = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
+IMAGENET = Rescaling.standardizing(*IMAGENET_STATISTICS.values())
+# The families of transformers' models that take pixels from -1 to 1. Others take ImageNet's.
+HALVES = {"image_mean": (0.5, 0.5, 0.5), "image_std": (0.5, 0.5, 0.5)}
+TAKE_HALVES = ("siglip", "siglip_vision_model", "vit")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,14 +85,37 @@ class BackboneSpec:
         if "mean" in (timm := self.config.get("pretrained_cfg", {})):
             return Rescaling.standardizing(timm["mean"], timm["std"])
         if "model_type" in self.config:
-            if "image_mean" in (processor := self.weights.read_json("preprocessor_config.json")):
-                return Rescaling.standardizing(processor["image_mean"], processor["image_std"])
-        elif converter := self.weights.read_json("image_converter.json").get("config"):
+            usual = HALVES if self.config["model_type"] in TAKE_HALVES else IMAGENET_STATISTICS
+            return _rescaling_by(usual | self._image_processor())
+        if converter := self.weights.read_json("image_converter.json").get("config"):
             return Rescaling(converter.get("scale") or 1.0, converter.get("offset") or 0.0)
-        log.warning(
-            "%s does not say how to normalise a picture, so ImageNet's mean and deviation are "
-            "used. If the weights expect others, put the checkpoint's preprocessor_config.json "
-            "(image_converter.json for KerasHub) beside its config.json.",
-            self.weights.source,
-        )
+        self._warn_of_guess("ImageNet's mean and deviation", "image_converter.json")
         return IMAGENET
+
+    def _image_processor(self) -> Config:
+        """Reads its settings, which transformers 5 saves inside those of the whole processor."""
+        settings = self.weights.read_json("preprocessor_config.json")
+        if not settings:
+            settings = self.weights.read_json("processor_config.json").get("image_processor", {})
+        if not settings:
+            self._warn_of_guess("its family's usual values", "preprocessor_config.json")
+        return {name: value for name, value in settings.items() if value is not None}
+
+    def _warn_of_guess(self, values: str, file: str) -> None:
+        log.warning(
+            "%s does not say how to normalise a picture, so %s are used. If the weights expect "
+            "others, put the checkpoint's %s beside its config.json.",
+            *(self.weights.source, values, file),
+        )
+
+
+def _rescaling_by(processor: Config) -> Rescaling:
+    """Gives what an image processor of transformers does to the pixels."""
+    factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1.0
+    if not processor.get("do_normalize", True):
+        return Rescaling(factor)
+    white = 255 * factor
+    mean, std = (
+        np.broadcast_to(processor[name], 3) / white for name in ("image_mean", "image_std")
+    )
+    return Rescaling.standardizing(mean.tolist(), std.tolist())
