@@ -48,10 +48,7 @@ def for_inference(model: keras.Model, precision: str = "float32") -> keras.Model
             return _FoldedConvolution(convolution, layer)(source)
         if type(layer) is not keras.layers.Conv2D:
             return layer(x, **kwargs)
-        is_grouped = layer.groups > 1
-        output = (
-            layer.activation(_FoldedConvolution(layer)(x)) if is_grouped else layer(x, **kwargs)
-        )
+        output = _FoldedConvolution(layer)(x) if layer.groups > 1 else layer(x, **kwargs)
         if layer.activation is keras.activations.linear:
             convolutions[id(output)] = (output, layer, x)  # Holding `output` keeps its id taken.
         return output
@@ -158,6 +155,7 @@ class _FoldedConvolution(keras.Layer):
             "padding": convolution.padding.upper(),
             "dilations": list(convolution.dilation_rate),
         }
+        self.is_grouped, self.activation = convolution.groups > 1, convolution.activation
         # The bound method, not the layer, whose weights would be tracked as this one's.
         self.compute_output_shape = convolution.compute_output_shape
 
@@ -166,7 +164,10 @@ class _FoldedConvolution(keras.Layer):
 
     def call(self, x: Tensor) -> Tensor:
         # Not Keras's convolution: for groups that needs XLA, which TF Serving lacks.
-        return tf.nn.bias_add(tf.nn.conv2d(x, self.kernel, **self.geometry), self.bias)
+        convolved = tf.nn.conv2d(x, self.kernel, **self.geometry)
+        if self.is_grouped:  # Without oneDNN, `bias_add` is fused into an op that has no groups.
+            return self.activation(convolved + self.bias)
+        return self.activation(tf.nn.bias_add(convolved, self.bias))
 
 
 class _Accompanied(keras.Layer):
