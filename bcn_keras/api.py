@@ -8,7 +8,7 @@ import contextlib
 import functools
 import html
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -40,10 +40,14 @@ PathLike = str | os.PathLike[str]
 @contextlib.contextmanager
 def _job(progress: bool, tensorflow: bool = True) -> Iterator[None]:
     """Jobs are imported inside, so that answering need not wait for TensorFlow to load."""
-    if tensorflow:
-        load_tensorflow()
-    with showing_progress(progress), as_user_errors(), in_full_precision():
-        yield
+    with contextlib.ExitStack() as restored:
+        if tensorflow:
+            load_tensorflow()
+            from bcn_keras.seeding import keeping_random_state
+
+            restored.enter_context(keeping_random_state())
+        with showing_progress(progress), as_user_errors(), in_full_precision():
+            yield
 
 
 class Run(StoredRun):
@@ -240,17 +244,20 @@ def adopt(
     workdir: PathLike,
     *,
     progress: bool = True,
+    class_names: Iterable[object] | PathLike | None = None,
     **flags: Any,
 ) -> Run | None:
     """Makes a whole run of a model that you have trained, and changes none of its weights.
 
     Args:
-        model: From RGB pixels (0 to 255) to a logit for each class of `data`, in the order of
-            `load_dataset`'s `class_names`. Or its `.keras` file.
+        model: From RGB pixels (0 to 255) to a logit for each class of `data`, or to one logit
+            for the second of two. Or its `.keras` file.
         data: As for `fit`. Its train split is what the model has learnt from. Its val split
             calibrates the scores, and its test split gives the figures.
         workdir: The run folder to write.
         progress: Whether to show a progress bar.
+        class_names: In the order of the model's outputs, or a file with one on each line. By
+            default they are sorted as `load_dataset` sorts them, or are a TFDS set's own.
         **flags: `train`'s flags for data and pictures, as they were given to `load_dataset`, and
             `goal`, `target_precision` and `group_thresholds`.
 
@@ -262,11 +269,17 @@ def adopt(
     """
     is_file = isinstance(model, str | os.PathLike)
     named = {"data": data, "workdir": workdir, "model": model if is_file else None}
+    names = None
+    if isinstance(class_names, str | os.PathLike):
+        named["class_names"] = class_names
+    elif class_names is not None:
+        names = list(map(str, class_names))
     given = TrainOptions.given(flags | named)
     with _job(progress):
         from bcn_keras.training import adoption
 
-        return Run.open(workdir) if adoption.adopt(given, None if is_file else model) else None
+        is_written = adoption.adopt(given, None if is_file else model, names)
+        return Run.open(workdir) if is_written else None
 
 
 def open_run(workdir: PathLike) -> Run:

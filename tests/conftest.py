@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import hypothesis
@@ -32,6 +33,15 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["BCN_KERAS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded_layers():
+    """So that no test's weights depend on which tests ran before it."""
+    if "keras" in sys.modules:
+        from bcn_keras.seeding import seed_new_layers
+
+        seed_new_layers(0)
 
 
 @pytest.fixture

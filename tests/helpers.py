@@ -39,6 +39,21 @@ def dated(path, time):
     return path
 
 
+def retag(path, *kinds):
+    """Gives a JPEG new `xmp` or `exif`, as a tagging tool does: its image data stays."""
+    contents = path.read_bytes()
+    exif, note = Image.Exif(), f"tagged {len(contents)}"
+    exif[ExifTags.Base.Artist] = note
+    xmp = f'http://ns.adobe.com/xap/1.0/\0<x:xmpmeta xmlns:x="adobe:ns:meta/" note="{note}"/>'
+    for kind in kinds:
+        payload = {"xmp": xmp.encode(), "exif": exif.tobytes()}[kind]
+        end_of_jfif = 4 + int.from_bytes(contents[4:6])
+        segment = b"\xff\xe1" + (len(payload) + 2).to_bytes(2) + payload
+        contents = contents[:end_of_jfif] + segment + contents[end_of_jfif:]
+    path.write_bytes(contents)
+    return path
+
+
 def draw_classes(folder, counts, seed=0):
     for name, count in counts.items():
         for number in range(count):

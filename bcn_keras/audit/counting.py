@@ -19,8 +19,8 @@ from bcn_keras.inference.run import StoredRun, answered
 from bcn_keras.outputs import claimed, replacing, require_replaceable
 from bcn_keras.reports import drawing, plots
 from bcn_keras.season import kept
-from bcn_keras.season.audited import DRAW_ONE, Audit, label_among
-from bcn_keras.season.subjects import Subject, subjects_among
+from bcn_keras.season.audited import DRAW_ONE, Audit
+from bcn_keras.season.subjects import Subject, label_among, subjects_among
 from bcn_keras.spreadsheets import writing_rows
 
 COLUMNS = ("label", "predicted", "count", "low", "high")
@@ -42,6 +42,7 @@ def count(run: StoredRun, options: CountOptions) -> list[dict[str, Any]]:
     audit = None
     if options.audited:
         audit = Audit.read(run, options.audited, pictures, options.pictures.image_root)
+        subjects = audit.without_discards(subjects)
 
     outputs = kept.outputs(run, [each for subject in subjects for each in subject], "Predicting")
     answers = list(answered(subjects, outputs, run.decision, TOP_K))

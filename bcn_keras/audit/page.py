@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bcn_keras.dataset.table import Dataset, Record, digest_of, rows_by_class
+from bcn_keras.dataset.table import Dataset, Record, rows_by_class
 from bcn_keras.files import printable
 from bcn_keras.images.boxes import box_text
+from bcn_keras.images.digests import digest_of
 from bcn_keras.images.framing import PictureSpec
 from bcn_keras.inference.run import StoredRun
 from bcn_keras.reports import drawing
@@ -58,6 +59,7 @@ def render(
     key = digest_of(repr([(x["digest"], x["box"]) for x in pictures]).encode())[:16]
     data = {
         "key": key,
+        "auditKey": digest_of(repr(run.class_names).encode())[:16],
         "classes": run.class_names,
         "pictures": pictures,
         "examples": _examples(cards, train, run.pictures),

@@ -15,15 +15,16 @@ from bcn_keras.audit.page import Card, render
 from bcn_keras.batches import Arrays
 from bcn_keras.console import log, some
 from bcn_keras.dataset.directions import centred_directions
-from bcn_keras.dataset.identity import identified, with_digests
+from bcn_keras.dataset.identity import identified, recognised_table, with_digests
 from bcn_keras.dataset.lists.paths import paths_in
 from bcn_keras.dataset.options import ImagesOptions
-from bcn_keras.dataset.table import Dataset, Record, digest_of
+from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.dataset.unlabelled import list_images, named_in
 from bcn_keras.errors import UserError
 from bcn_keras.files import write_text
 from bcn_keras.images.boxes import box_text
 from bcn_keras.images.decoding import UnreadableError
+from bcn_keras.images.digests import digest_of
 from bcn_keras.inference.decision import Prediction
 from bcn_keras.inference.run import StoredRun
 from bcn_keras.options import as_flags
@@ -72,8 +73,9 @@ def review(run: StoredRun, options: ReviewOptions) -> Path:
 
 def _sample(own: Dataset, listed: list[Record], size: int) -> list[Record]:
     """The contents decide, so any run draws the same sample, and a larger one begins with it."""
-    settled = settled_in(own)
-    rest = {x.key: x for x in with_digests(listed) if not x.problem and x.key not in settled}
+    listed = with_digests(listed)
+    settled = settled_in(recognised_table(own, listed))
+    rest = {x.key: x for x in listed if not x.problem and x.key not in settled}
     return [rest[key] for key in sorted(rest, key=lambda key: digest_of(key.encode()))[:size]]
 
 
@@ -88,7 +90,7 @@ def _picks(run: StoredRun, own: Dataset, options: ReviewOptions) -> list[Card]:
     doubts = _doubts(run, own)
     listed = list_images(options.pictures) if options.pictures.images or not doubts else []
     new = _new_to(own, identified([each for each in listed if not each.problem]))
-    audited = drawn_for_audits(run.folder)
+    audited = drawn_for_audits(run.folder, new)
     if len(free := [each for each in new if each.key not in audited]) < len(new):
         log.info("Left out %d pictures that serve as the audit.", len(new) - len(free))
     cards = _new_cards(run, free, options.limit)
@@ -99,6 +101,7 @@ def _picks(run: StoredRun, own: Dataset, options: ReviewOptions) -> list[Card]:
 
 def _new_to(own: Dataset, pictures: list[Record]) -> list[Record]:
     """One of each that nobody has labelled or discarded, and that is no part of a test picture."""
+    own = recognised_table(own, pictures)
     settled = {*own.keys[(own.labels >= 0) | (own.labelled_by == "review")]}
     held_out = {*own.digests[own.splits != "train"]} - {""}
     unique = {each.key: each for each in reversed(pictures)}
@@ -113,7 +116,7 @@ def _doubts(run: StoredRun, own: Dataset) -> list[Card]:
     pairs = [
         (picture, doubt)
         for picture in own.usable().records()
-        for name in (picture.digest, picture.path)
+        for name in (picture.digest, *picture.file_digests, picture.path)
         if picture.labelled_by != "review" and (doubt := doubted.pop((name, picture.box), None))
     ]
     pairs.sort(key=lambda pair: run.record.doubted_labels.index(pair[1]))
@@ -191,10 +194,15 @@ def _choices(answer: Prediction) -> list[tuple[str, str]]:
 
 
 def _write_list(output: Path, pictures: Sequence[Record]) -> None:
-    has_boxes = any(each.box for each in pictures)
-    with writing_rows(output, ["path", "label", *["box"] * has_boxes]) as write:
-        for each in pictures:
-            write([os.path.abspath(each.path), "", *[box_text(each.box)] * has_boxes])
+    """The digests keep its labels off any later picture that gets one of these paths."""
+    columns = ["path", "label", "digest"]
+    if any(picture.box for picture in pictures):
+        columns.insert(2, "box")
+    with writing_rows(output, columns) as write:
+        for picture in pictures:
+            path, box = os.path.abspath(picture.path), box_text(picture.box)
+            cells = {"path": path, "label": "", "box": box, "digest": picture.digest}
+            write([cells[name] for name in columns])
 
 
 def _next_command(run: StoredRun, options: ReviewOptions) -> str:

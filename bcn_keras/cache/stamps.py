@@ -11,7 +11,7 @@ from typing import Any
 from bcn_keras.cache.entries import FACTS_TABLE, cache_folder
 from bcn_keras.errors import UserError
 
-VERSION = 4  # Rises when the same file would get other facts.
+VERSION = 5  # Rises when the same file would get other facts.
 CREATE = f"CREATE TABLE IF NOT EXISTS {FACTS_TABLE}"
 
 

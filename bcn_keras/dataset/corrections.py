@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bcn_keras.console import caveat, some
@@ -10,11 +10,14 @@ from bcn_keras.dataset.identity import followed, identified
 from bcn_keras.dataset.lists.columns import find_box_columns
 from bcn_keras.dataset.lists.paths import Locator, paths_in, picture_folder
 from bcn_keras.dataset.lists.tabular import COLUMN_NAMES, find_table
+from bcn_keras.dataset.names import is_one_slip_from, is_unlabelled
+from bcn_keras.dataset.renaming import Vocabulary
 from bcn_keras.dataset.table import Record
 from bcn_keras.errors import UserError
 from bcn_keras.spreadsheets import as_read
 
 COLUMNS: dict[str, str | None] = {"path": None, "label": None}
+DISCARD = re.compile("discard(ed)?", re.IGNORECASE)
 
 
 def files_in(flag: str) -> list[Path]:
@@ -22,15 +25,13 @@ def files_in(flag: str) -> list[Path]:
 
 
 def read_corrections(
-    files: Sequence[Path],
-    image_root: str | None,
-    spelt: Callable[[str], str],
-    flag: str = "corrections",
+    files: Sequence[Path], image_root: str | None, vocabulary: Vocabulary, flag: str = "corrections"
 ) -> list[Record]:
-    """One identified record for each picture, with no label for a discard. A later file wins."""
+    """Gives a record for each picture, with no label for a discard. A later file wins."""
     for file in (each for each in files if not each.is_file()):
         raise UserError(f"--{flag}={file} is not a file. Give the CSV that the review saves.")
-    return list({x.key: x for file in files for x in _read(file, image_root, spelt)}.values())
+    decisions = (record for file in files for record in _read(file, image_root, vocabulary))
+    return list({record.key: record for record in decisions}.values())
 
 
 def is_of_picks(file: Path) -> bool:
@@ -39,17 +40,18 @@ def is_of_picks(file: Path) -> bool:
     return {"action", "box", "digest"} <= {*keys} and "audit" not in keys
 
 
-def _read(file: Path, image_root: str | None, spelt: Callable[[str], str]) -> list[Record]:
+def _read(file: Path, image_root: str | None, vocabulary: Vocabulary) -> list[Record]:
     folder = picture_folder(image_root, file.parent)
     # A few rows prove no rule, and a label on a namesake would last.
     locator = Locator(folder, may_shorten=bool(image_root))
-    lines = _filled_in(file, dict(_rows(file, locator)))
+    lines = _filled_in(file, dict(_rows(file, locator, vocabulary)))
+    translation = vocabulary.translation(record.label for record in lines.values())
     unproven = [each.path for each in lines.values() if not each.digest]
     found = dict(zip(unproven, locator.locate(file, unproven), strict=True))
     records = [
         each._replace(
             path=found.get(each.path) or os.path.join(folder, each.path.replace("\\", "/")),
-            label=each.label and spelt(each.label),
+            label=each.label and translation[each.label],
         )
         for each in lines.values()
     ]
@@ -78,8 +80,10 @@ def _filled_in(file: Path, lines: dict[int, Record | None]) -> dict[int, Record]
     return filled
 
 
-def _rows(file: Path, locator: Locator) -> Iterator[tuple[int, Record | None]]:
-    """`None` for one that is not decided."""
+def _rows(
+    file: Path, locator: Locator, vocabulary: Vocabulary
+) -> Iterator[tuple[int, Record | None]]:
+    """Gives each line's number and its decision, which is `None` where it has none."""
     table = find_table(file, COLUMNS, locator)
     names = (COLUMN_NAMES["path"], COLUMN_NAMES["label"], "action", "digest")
     places = [next(iter(table.named(each)), None) for each in names]
@@ -87,10 +91,14 @@ def _rows(file: Path, locator: Locator) -> Iterator[tuple[int, Record | None]]:
         raise UserError(f"{file} needs a header with the columns path and label.")
     boxes = find_box_columns(table)
     columns = map(table.column, places)
-    for row, path, label, action, digest in zip(table.rows, *columns, strict=True):
-        where, is_discarded = f"{file}, line {row[0]}", action.lower() == "discard"
-        if action.lower() not in ("", "keep", "discard"):
-            raise UserError(f"{where}: the action is {action!r}. It must be keep or discard.")
+    rows = list(zip(table.rows, *columns, strict=True))
+    # Those that are known, that the user says are new, or that have been checked for slips.
+    accepted = {vocabulary.spelt(as_read(row[2])) for row in rows if row[3].lower() == "new"}
+    accepted |= vocabulary.every_name
+    for row, path, label, action, digest in rows:
+        where = f"{file}, line {row[0]}"
+        if action.lower() not in ("", "keep", "new", "discard"):
+            raise UserError(f"{where}: the action is {action!r}. It must be keep, new or discard.")
         if "\n" in path + label:
             raise UserError(f"{where}: a path or label spans several lines. Remove the line break.")
         if not path:
@@ -99,6 +107,23 @@ def _rows(file: Path, locator: Locator) -> Iterator[tuple[int, Record | None]]:
             raise UserError(
                 f"{where}: the digest {digest!r} is not as the review saved it. Empty it."
             )
-        label = "" if is_discarded else as_read(label)
+        is_discarded = action.lower() == "discard"
+        label = "" if is_discarded else vocabulary.spelt(as_read(label))
+        if label and label not in accepted:
+            is_discarded = bool(DISCARD.fullmatch(label))
+            if is_discarded or is_unlabelled(label):
+                label = ""
+            else:
+                _require_no_slip(label, vocabulary, where)
+                accepted.add(label)
         record = Record(as_read(path), label, box=boxes.box(row), digest=digest.lower())
         yield row[0], record._replace(labelled_by="review") if label or is_discarded else None
+
+
+def _require_no_slip(label: str, vocabulary: Vocabulary, where: str) -> None:
+    if alike := sorted(name for name in vocabulary.class_names if is_one_slip_from(label, name)):
+        raise UserError(
+            f"{where}: {label!r} is no class. Did you mean {' or '.join(map(repr, alike[:3]))}? If "
+            "so, mend the label. If it is a new class, write new beside it, in a column named "
+            "action."
+        )

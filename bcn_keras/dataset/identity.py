@@ -1,4 +1,4 @@
-"""A picture is its contents: which one a path leads to, if it opens, and where it has moved."""
+"""A picture is its image data: which one a path leads to, if it opens, and where it has moved."""
 
 import contextlib
 import dataclasses
@@ -13,12 +13,13 @@ import numpy as np
 from bcn_keras.cache.stamps import FileFacts, stamp
 from bcn_keras.console import caveat, log, progress, some
 from bcn_keras.dataset.pictures import REPLACED
-from bcn_keras.dataset.table import Dataset, Record, digest_of
+from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.errors import UserError
 from bcn_keras.hardware import in_parallel
 from bcn_keras.images.boxes import Box, box_text
 from bcn_keras.images.decoding import UnreadableError, decode, read_file
 from bcn_keras.images.depth import Extent
+from bcn_keras.images.digests import file_digests, picture_digest
 
 CHUNK = 512  # Pictures between two writes to the cache.
 PROBES = 5  # Lost pictures to look for. Some may have been deleted, and not moved.
@@ -31,14 +32,21 @@ class Inspection(NamedTuple):
     is_decoded: bool = False
     extent: Sequence[Any] | None = None
     problem: str = ""
+    file_digests: Sequence[str] = ()
+
+    def is_of(self, digest: str) -> bool:
+        """Whether the file holds the picture that some run, of any format, knows by `digest`."""
+        return digest == self.digest or digest in self.file_digests
 
 
 def identified(records: Sequence[Record]) -> list[Record]:
     """Each with its `digest`, or a `problem` if its path leads to no file or to other contents."""
     found = _inspected([(each.path, (), each.digest) for each in records], decodes=False)
     return [
-        each._replace(digest=own.digest, problem=own.problem)
-        for own, each in zip(found, records, strict=True)
+        record._replace(
+            digest=file.digest, problem=file.problem, file_digests=(*file.file_digests,)
+        )
+        for file, record in zip(found, records, strict=True)
     ]
 
 
@@ -48,17 +56,41 @@ def with_digests(listed: Sequence[Record]) -> list[Record]:
     return [each if each.problem or each.digest else next(found) for each in listed]
 
 
+def current_digests(pictures: Iterable[Record]) -> dict[str, str]:
+    """Maps what older runs and corrections know some identified pictures by to their digests."""
+    return {old: picture.digest for picture in pictures for old in picture.file_digests}
+
+
+def recognised(stored: Iterable[Record], pictures: Iterable[Record]) -> list[Record]:
+    """Gives today's digest to each `stored` record that knows one of `pictures` by its file's.
+
+    That finds a picture which is no longer where it was stored, but has turned up elsewhere.
+    """
+    digests = current_digests(pictures)
+    return [record._replace(digest=digests.get(record.digest, record.digest)) for record in stored]
+
+
+def recognised_table(stored: Dataset, pictures: Iterable[Record]) -> Dataset:
+    """Does what `recognised` does, for a run's whole table."""
+    current = current_digests(pictures)
+    digests = np.array([current.get(digest, digest) for digest in stored.digests], object)
+    return dataclasses.replace(stored, digests=digests)
+
+
 def sort_out(dataset: Dataset) -> Dataset:
     """Decodes each labelled picture once, and fills in the `digests`, `problems` and `extents`."""
-    digests = dataset.digests.copy()
-    problems = dataset.problems.copy()
-    extents = dataset.extents.copy()
+    columns = {
+        name: getattr(dataset, name).copy()
+        for name in ("digests", "file_digests", "problems", "extents")
+    }
     rows = np.flatnonzero(dataset.labels >= 0)
-    files = list(zip(dataset.paths[rows], dataset.boxes[rows], digests[rows], strict=True))
+    files = list(zip(dataset.paths[rows], dataset.boxes[rows], dataset.digests[rows], strict=True))
     for found, row in zip(_inspected(files, decodes=True), rows, strict=True):
-        digests[row], problems[row] = found.digest, found.problem
-        extents[row] = found.extent and Extent(*found.extent)
-    return dataclasses.replace(dataset, digests=digests, problems=problems, extents=extents)
+        columns["digests"][row] = found.digest
+        columns["file_digests"][row] = tuple(found.file_digests)
+        columns["problems"][row] = found.problem
+        columns["extents"][row] = found.extent and Extent(*found.extent)
+    return dataclasses.replace(dataset, **columns)
 
 
 def check_pictures(dataset: Dataset, strict: bool = False) -> Dataset:
@@ -88,7 +120,7 @@ def _inspected(files: Sequence[tuple[str, Box, str]], decodes: bool) -> Iterator
             facts.add({stamps[each]: found[each] for each in new if not found[each].problem})
             for path, box, digest in chunk:
                 own = found[path, box]
-                is_same = digest in ("", own.digest)
+                is_same = not digest or own.is_of(digest)
                 yield own if is_same else Inspection(digest, problem=own.problem or REPLACED)
             bar.update(len(chunk))
 
@@ -100,7 +132,9 @@ def _inspect(picture: tuple[str, Box], decodes: bool = False) -> Inspection:
         extent = decode(contents, box=box, min_side=1).extent if decodes else None
     except UnreadableError as error:
         return Inspection(problem=str(error))
-    return Inspection(digest_of(contents), decodes, extent)
+    return Inspection(
+        picture_digest(contents), decodes, extent, file_digests=file_digests(contents)
+    )
 
 
 class Move(NamedTuple):
@@ -132,7 +166,7 @@ def likely_moves(records: Sequence[Record], folders: Iterable[Path]) -> dict[Mov
 def followed(records: Sequence[Record], folders: Iterable[Path]) -> list[Record]:
     """With the new paths of pictures whose folder has moved, where a digest proves that."""
     for move, found in likely_moves([each for each in records if each.digest], folders).items():
-        if _inspect((found.path, ())).digest == found.digest:
+        if _inspect((found.path, ())).is_of(found.digest):
             log.info("The pictures of %s are now in %s.", *move)
             return [move.applied(each) if each.digest else each for each in records]
     return list(records)

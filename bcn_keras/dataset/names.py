@@ -37,9 +37,10 @@ DATE = re.compile(
 SITE_WORDS = {"site", "station", "camera", "cam", "location", "deployment", "plot", "haul", "card"}
 UNLABELLED = re.compile(
     r"[\W_]*((un|no|not|to)[ _-]?(label(s|l?ed)?|tag(s|ged)?|sort(ed)?|class(ified)?|annotated?"
-    r"|categori[sz]ed)|unsure)[\W_\d]*",
+    r"|categori[sz]ed)|unsure)[\W_\d]*|\?+",
     re.IGNORECASE,
 )
+MARKS = re.compile(r"\d+|(?<![^\W\d])[^\W\d]{1,2}(?![^\W\d])")  # Numbers, and words of 2 letters.
 
 
 def is_container(name: str) -> bool:
@@ -120,20 +121,36 @@ def split_on_the_way(folders: Collection[str]) -> str | None:
 
 def speller(known: Collection[str]) -> Callable[[str], str]:
     """Gives a label as the known classes spell it, whatever its case, word breaks and zeros."""
-
-    def folded(name: str) -> str:
-        spaced = re.sub(r"(?<=[^\W_])[\s_-]+(?=[^\W_])", " ", name.casefold())
-        return re.sub(r"^0+(?=\d+$)", "", " ".join(spaced.split()))
-
     exact, spellings = {*known}, defaultdict(list)
     for name in known:
-        spellings[folded(name)].append(name)
+        spellings[_folded(name)].append(name)
 
     def spelt(written: str) -> str:
         name = class_name(written)
-        fits = [name] if name in exact else spellings.setdefault(folded(name), [name])
+        fits = [name] if name in exact else spellings.setdefault(_folded(name), [name])
         if len(fits) > 1:
             raise UserError(f"The label {name!r} could mean {' or '.join(fits)}. Spell it as one.")
         return fits[0]
 
     return spelt
+
+
+def is_one_slip_from(written: str, known: str) -> bool:
+    """Whether one wrong, missing, extra or swapped letter is all that parts two names.
+
+    A number or a letter that stands alone, as in `grade 2` or `type b`, is never taken for a slip.
+    """
+    written, known = _folded(written), _folded(known)
+    if abs(len(written) - len(known)) > 1 or written == known:
+        return False
+    if MARKS.findall(written) != MARKS.findall(known):
+        return False
+    while written[:1] == known[:1]:
+        written, known = written[1:], known[1:]
+    swapped = written[1:2] + written[:1] + written[2:]
+    return known in (written[1:], swapped) or known[1:] in (written, written[1:])
+
+
+def _folded(name: str) -> str:
+    spaced = re.sub(r"(?<=[^\W_])[\s_-]+(?=[^\W_])", " ", name.casefold())
+    return re.sub(r"^0+(?=\d+$)", "", " ".join(spaced.split()))

@@ -7,10 +7,11 @@ from typing import TypeAlias
 import numpy as np
 
 from bcn_keras.console import caveat, some
-from bcn_keras.dataset.table import Dataset, Record, digest_of
+from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.hardware import Result, in_parallel
 from bcn_keras.images.decoding import Image, Source, UnreadableError, decode, read_file
 from bcn_keras.images.depth import Decoded
+from bcn_keras.images.digests import picture_digest
 from bcn_keras.images.framing import PictureSpec, contrast, framed
 
 Picture: TypeAlias = Record | Source
@@ -32,7 +33,7 @@ def open_picture(picture: Picture, spec: PictureSpec, min_side: int = 0) -> Deco
     if picture.problem:
         raise UnreadableError(picture.problem)
     contents = read_file(picture.path)
-    if picture.digest and picture.digest != digest_of(contents):
+    if picture.digest and picture.digest != picture_digest(contents):
         raise UnreadableError(REPLACED)
     return decode(contents, spec.levels, picture.box, min_side)
 

@@ -9,9 +9,10 @@ from bcn_keras.console import log, some
 from bcn_keras.dataset.identity import check_pictures
 from bcn_keras.dataset.options import ImagesOptions
 from bcn_keras.dataset.splits import AS_SEEN, Splits
-from bcn_keras.dataset.table import Dataset, digest_of
+from bcn_keras.dataset.table import Dataset
 from bcn_keras.dataset.twins import Twins, sketched
 from bcn_keras.dataset.unlabelled import list_images
+from bcn_keras.images.digests import digest_of
 
 Vectors = Callable[[Dataset], np.ndarray]  # A backbone's, for each picture.
 

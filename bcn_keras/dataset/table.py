@@ -13,6 +13,7 @@ from bcn_keras.dataset.lineages import Lineage, agreed_lineages
 from bcn_keras.errors import UserError
 from bcn_keras.images.boxes import Box, box_text
 from bcn_keras.images.depth import range_for
+from bcn_keras.images.digests import digest_of
 
 MAX_CLASSES = 100_000
 SPLIT_NAMES = {
@@ -32,11 +33,13 @@ class Record(NamedTuple):
         description: What its class looks like.
         lineage: What its class is a kind of.
         columns: The further cells of its row in a table, as (heading, cell).
-        digest: Of its file's contents, once they have been read.
+        digest: Which picture its file holds, once that has been read. Metadata plays no part.
         labelled_by: The `data`, a `review`, or an `old run` that did not keep which it was.
         seen_by: The deepest part of the model that has learnt from it.
         archive: If its file is only a copy in the cache: the archive, and its name in there.
         problem: Why it cannot be used now.
+        file_digests: What older runs and corrections know it by, once its file has been read. They
+            are not stored.
     """
 
     path: str
@@ -52,6 +55,7 @@ class Record(NamedTuple):
     seen_by: Literal["", "head", "backbone"] = ""
     archive: tuple[str, ...] = ()
     problem: str = ""
+    file_digests: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:
@@ -64,10 +68,6 @@ def class_name(text: str) -> str:
     return unicodedata.normalize("NFC", text.replace("\N{NO-BREAK SPACE}", " ").strip())
 
 
-def digest_of(contents: bytes) -> str:
-    return hashlib.sha256(contents).hexdigest()[:32]
-
-
 # The array that holds each field of the records. Those of a class are kept once for the class.
 ARRAYS = {
     "path": "paths",
@@ -76,7 +76,7 @@ ARRAYS = {
     "digest": "digests",
     "archive": "archives",
     "problem": "problems",
-    **{name: name for name in ("columns", "labelled_by", "seen_by")},
+    **{name: name for name in ("columns", "labelled_by", "seen_by", "file_digests")},
 }
 
 
@@ -105,6 +105,7 @@ class Dataset:
     seen_by: np.ndarray
     archives: np.ndarray
     problems: np.ndarray
+    file_digests: np.ndarray
 
     @classmethod
     def from_records(cls, records: Iterable[Record]) -> Self:
@@ -225,6 +226,10 @@ class Dataset:
         for column in (usable.labels, usable.splits, _positions(usable.groups.tolist(), groups)):
             digest.update(column.tobytes())
         return digest.hexdigest()
+
+    def decisions_fingerprint(self) -> str:
+        """Changes with which pictures a person has corrected, confirmed or discarded."""
+        return digest_of(repr(sorted(self.keys[self.labelled_by == "review"])).encode())
 
 
 def _positions(names: Sequence[str], vocabulary: Sequence[str]) -> np.ndarray:

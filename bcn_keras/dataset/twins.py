@@ -4,6 +4,7 @@ Neither sign is enough alone. A backbone can take two empty seas for the same, a
 was saved smaller for another. Thumbnails miss a burst's next frame, and all agree on a fixed rig.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -53,6 +54,14 @@ class Twins(NamedTuple):
         radius = near_duplicate_radius(directions, train.labels)
         thumbnails = np.stack([drawn[key] for key in keys])
         return cls(keys, thumbnails, directions.astype(np.float16), centre, radius)
+
+    def shows(self, keys: Sequence[str], pictures: Dataset) -> list[bool]:
+        """Says of each key whether its thumbnail is exactly that of the picture in its place."""
+        stored = dict(zip(self.keys.astype(str), self.thumbnails, strict=True))
+        return [
+            key in stored and thumbnail.any() and np.array_equal(stored[key], thumbnail)
+            for key, thumbnail in zip(keys, _thumbnails(pictures), strict=True)
+        ]
 
     def among(self, pictures: Dataset, sketches: np.ndarray) -> np.ndarray:
         """A mask of the checked `pictures` that have a twin, mirrored or not."""

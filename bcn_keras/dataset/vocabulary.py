@@ -12,17 +12,27 @@ from bcn_keras.dataset.table import MAX_CLASSES, Record, class_name
 from bcn_keras.errors import UserError
 from bcn_keras.spreadsheets import as_read
 
+NAME_HEADINGS = ("name", "classes", "classnames")
+
 
 def read_class_names(flag: str, known: Collection[str] = ()) -> list[str]:
-    """One on each line. Those of the `known` classes get their spelling."""
+    """Gives the sorted names of `--classes`. Those of the `known` classes get their spelling."""
+    return sorted({*map(speller(known), names_in(flag, "classes"))})
+
+
+def names_in(flag: str, flag_name: str) -> list[str]:
+    """Reads a file with a class's name on each line, in its order."""
     # A spreadsheet ends each line in any empty cells, and quotes a name with a comma.
-    lines = [line for each in read_lines(_file("classes", flag)) if (line := each.rstrip(",;\t"))]
-    if lines and (is_heading(lines[0], "label") or header_key(lines[0]) in ("name", "classes")):
+    lines = [line.rstrip(",;\t") for line in read_lines(_file(flag_name, flag))]
+    lines = list(filter(None, lines))
+    if lines and (is_heading(lines[0], "label") or header_key(lines[0]) in NAME_HEADINGS):
         del lines[0]
     unquoted = (x[1:-1].replace('""', '"') if x[:1] == x[-1:] == '"' else x for x in lines)
-    names = sorted({*map(speller(known), filter(None, map(class_name, unquoted)))})
+    names = list(filter(None, map(class_name, unquoted)))
     if not names or len(names) > MAX_CLASSES:
-        raise UserError(f"--classes={flag} must have from 1 to {MAX_CLASSES:,} names, one a line.")
+        raise UserError(
+            f"--{flag_name}={flag} must have from 1 to {MAX_CLASSES:,} names, one a line."
+        )
     return names
 
 
@@ -45,11 +55,20 @@ def read_renames(flag: str, known: Collection[str]) -> dict[str, str]:
     return renames
 
 
+def renames_in(flag: str, known: Collection[str]) -> dict[str, str]:
+    """Gives a file's rows as they stand, but in the spelling of the `known` classes."""
+    spelt = speller(known)
+    return {spelt(old): spelt(new) for _, (old, new) in _pairs(_file("rename", flag))}
+
+
 def renamed(records: Iterable[Record], renames: Mapping[str, str]) -> list[Record]:
     """A description may not fit the new name, so it goes."""
+    changed = {old: new for old, new in renames.items() if new != old}
     return [
-        each._replace(label=renames[each.label], description="") if each.label in renames else each
-        for each in records
+        record._replace(label=changed[record.label], description="")
+        if record.label in changed
+        else record
+        for record in records
     ]
 
 

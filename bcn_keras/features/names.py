@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from bcn_keras.cache.entries import cache_entry, read_checked, write_checked
-from bcn_keras.dataset.table import digest_of
 from bcn_keras.files import printable
+from bcn_keras.images.digests import digest_of
 from bcn_keras.models.backbones.spec import BackboneSpec
 
 LEADING_NUMBER = re.compile(r"^\d+[._)]\s*(?=[^\W\d])")  # As in 003.Ivory_Gull, and not 7-Up.

@@ -23,6 +23,11 @@ def to_srgb(picture: Image.Image) -> Image.Image:
     return shown
 
 
+def changes_colours(profile: bytes) -> bool:
+    """Whether a profile is one that `to_srgb` applies."""
+    return _transform(profile) is not None
+
+
 def _in_mode(picture: Image.Image, mode: str) -> Image.Image:
     """`convert` would copy one that is in it already."""
     return picture if picture.mode == mode else picture.convert(mode)

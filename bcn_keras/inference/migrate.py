@@ -1,13 +1,15 @@
 """The door for stored runs: any format in, the newest out. A run's folder is never changed.
 
-No other module knows of an older format. Formats 1 and 2 knew a picture by its path. They stored a
-table only after `--add_to` or `--corrections`, and then without digests, discards or who gave each
-label.
+Formats 1 and 2 knew a picture by its path. They stored a table only after `--add_to` or
+`--corrections`, and then without digests, discards or who gave each label. Format 3 knew a picture
+by the hash of its whole file. Where that file is not at hand, the old digest stays in the table,
+until `identity.recognised` meets the picture again.
 """
 
 import contextlib
 import csv
 import dataclasses
+import itertools
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -16,19 +18,31 @@ from typing import Any
 
 import numpy as np
 
-from bcn_keras.console import caveat, in_silence, log
+from bcn_keras.console import caveat, in_silence, log, some
 from bcn_keras.dataset.corrections import files_in, read_corrections
-from bcn_keras.dataset.identity import Move, followed, identified, likely_moves, sort_out
+from bcn_keras.dataset.identity import (
+    Move,
+    current_digests,
+    followed,
+    identified,
+    likely_moves,
+    recognised,
+    sort_out,
+)
 from bcn_keras.dataset.layouts import packed
 from bcn_keras.dataset.names import splits_among
 from bcn_keras.dataset.options import DataOptions
 from bcn_keras.dataset.reading import unpacked
+from bcn_keras.dataset.renaming import Vocabulary
 from bcn_keras.dataset.rereading import each_reading
-from bcn_keras.dataset.table import Dataset, Record, class_name, digest_of
+from bcn_keras.dataset.table import Dataset, Record, class_name
+from bcn_keras.dataset.twins import Twins
+from bcn_keras.dataset.vocabulary import renames_in
 from bcn_keras.dataset.walk import is_picture_name
 from bcn_keras.errors import UserError, first_line
 from bcn_keras.images.boxes import box_text
 from bcn_keras.images.decoding import read_file
+from bcn_keras.images.digests import digest_of
 from bcn_keras.inference.record import (
     FORMAT_VERSION,
     METRICS,
@@ -36,6 +50,7 @@ from bcn_keras.inference.record import (
     PREDICTIONS,
     RECORD,
     TRADE_OFF,
+    TWINS,
     RunRecord,
     read_arrays,
     read_pictures,
@@ -43,7 +58,7 @@ from bcn_keras.inference.record import (
 from bcn_keras.inference.trade_off import NEVER, Thresholds, TradeOff
 from bcn_keras.spreadsheets import TEXT
 
-STORES_PICTURES = 3  # The first format that does.
+STORES_PICTURES, IGNORES_METADATA, KEEPS_EACH_RENAME = 3, 4, 4  # The first formats that do.
 # What a run did before it had these flags, and figures.
 EARLIER_FLAGS = {
     **dict.fromkeys(("second_backbone", "add_to", "corrections")),
@@ -65,6 +80,8 @@ def read_record(folder: Path, flag: str = "workdir") -> RunRecord:
             stored |= {name: EARLIER_FLAGS | stored[name] for name in ("request", "flags")}
             for doubt in stored.get("doubted_labels", ()):
                 doubt.setdefault("digest", doubt["path"])
+            if version < KEEPS_EACH_RENAME:
+                stored["renames"] = _renames(stored)
             known = {field.name for field in dataclasses.fields(RunRecord)}
             return RunRecord(**{name: stored[name] for name in known & stored.keys()})
     except (KeyError, TypeError, ValueError) as error:
@@ -73,6 +90,22 @@ def read_record(folder: Path, flag: str = "workdir") -> RunRecord:
         f"{folder} has run-folder format {version}, and this bcn_keras reads up to "
         f"{FORMAT_VERSION}. Upgrade to a newer bcn_keras."
     )
+
+
+def _renames(stored: dict[str, Any]) -> list[dict[str, str]]:
+    """Format 3 forgot each old name that had passed to another class. Its files still tell."""
+    remembered: dict[str, str] = stored.get("renamed", {})
+    lost, flags, visited = dict[str, str](), stored["flags"], set()
+    with contextlib.suppress(UserError, OSError, KeyError, ValueError):
+        while True:
+            if flags.get("rename"):
+                lost = renames_in(flags["rename"], stored["class_names"]) | lost
+            if not (origin := flags.get("add_to")) or origin in visited:
+                break
+            visited.add(origin)
+            flags = json.loads(Path(origin, RECORD).read_text(encoding="utf-8"))["flags"]
+    lost = {old: new for old, new in lost.items() if {old, new} <= {*stored["class_names"]}}
+    return [lost | remembered] if lost or remembered else []
 
 
 def read_metrics(folder: Path) -> dict[str, Any]:
@@ -102,8 +135,13 @@ def read_dataset_of(folder: Path, hints: Sequence[str | None] = ()) -> Dataset:
     """A run's table. `hints` are the user's flags that may say where its pictures are now."""
     record = read_record(folder)
     if record.format_version >= STORES_PICTURES:
-        records = unpacked(read_pictures(folder))
-        return Dataset.from_records(followed(records, _places(folder, hints)))
+        places = _places(folder, hints)
+        records = followed(unpacked(read_pictures(folder)), places)
+        if record.format_version < IGNORES_METADATA:
+            twins = read_arrays(folder / TWINS, Twins) if (folder / TWINS).exists() else None
+            records = _followed_by_looks(records, places, twins)
+            records = _with_picture_digests(records, folder, twins)
+        return Dataset.from_records(records)
     records = (_from_list if (folder / PICTURES).exists() else _from_data)(folder, record, hints)
     is_tuned = any(x.flags["epochs"] or x.flags["adapter_rank"] for x in _ancestry(record))
     held_out = _held_out(folder, record)
@@ -116,15 +154,75 @@ def read_dataset_of(folder: Path, hints: Sequence[str | None] = ()) -> Dataset:
 
 
 def comparable(record: RunRecord, stored: RunRecord | None, table: Dataset) -> RunRecord:
-    """A new job's record, with its fingerprint as the `stored` job would have computed it."""
-    if stored is None or stored.format_version >= STORES_PICTURES:
+    """Gives a new job's record the table's fingerprints that the `stored` job's release would."""
+    if stored is None or stored.format_version >= IGNORES_METADATA:
         return record
-    return dataclasses.replace(record, data_fingerprint=_old_fingerprint(table))
+    if stored.format_version < STORES_PICTURES:
+        return dataclasses.replace(record, data_fingerprint=_old_fingerprint(table))
+    table = as_known_to(stored, table)
+    return dataclasses.replace(
+        record,
+        data_fingerprint=table.fingerprint(),
+        decisions_fingerprint=record.decisions_fingerprint and table.decisions_fingerprint(),
+    )
+
+
+def as_known_to(stored: RunRecord | None, pictures: Dataset) -> Dataset:
+    """Gives checked pictures the digests that the `stored` job's release would."""
+    if stored is None or stored.format_version >= IGNORES_METADATA:
+        return pictures
+    return _with_file_digests(pictures)
+
+
+def _with_file_digests(pictures: Dataset) -> Dataset:
+    digests = pictures.digests.copy()
+    for row, old in enumerate(pictures.file_digests):
+        if old:
+            digests[row] = old[0]
+    return dataclasses.replace(pictures, digests=digests)
+
+
+def _followed_by_looks(
+    stored: list[Record], places: list[Path], twins: Twins | None
+) -> list[Record]:
+    """Finds a folder that has moved, where no hash can prove that since its files have new EXIF."""
+    trained = [record for record in stored if record.label and record.split == "train"]
+    for move, found in likely_moves(trained, places).items():
+        if twins and twins.shows([found.key], Dataset.from_records([found._replace(digest="")]))[0]:
+            return list(map(move.applied, stored))
+    return stored
+
+
+def _with_picture_digests(stored: list[Record], folder: Path, twins: Twins | None) -> list[Record]:
+    """Replaces the hashes of whole files, wherever a file proves to hold the same picture."""
+    files = identified([record._replace(digest="") for record in stored])
+    changed = [
+        (record, file)
+        for record, file in zip(stored, files, strict=True)
+        if record.digest and file.digest and record.digest not in (file.digest, *file.file_digests)
+    ]
+    if changed and twins:  # A tool may have rewritten their EXIF, which no hash can see through.
+        changed.sort(key=lambda pair: pair[1])  # The order of a table.
+        now = Dataset.from_records(file for _, file in changed)
+        is_same = twins.shows([record.key for record, _ in changed], now)
+        for record, file in itertools.compress(changed, is_same):
+            files.append(file._replace(file_digests=(record.digest,)))
+
+    digests = current_digests(files)
+    undone = [x.path for x, _ in changed if x.labelled_by == "review" and x.digest not in digests]
+    if undone:
+        caveat(
+            f"{len(undone):,} files have changed since they were corrected or discarded for "
+            f"{folder}, which is too old to tell if only their metadata has. If so, decide on "
+            f"them again: {some(undone)}."
+        )
+    by_digest = {file.digest: file.file_digests for file in reversed(files)}
+    return [x._replace(file_digests=by_digest.get(x.digest, ())) for x in recognised(stored, files)]
 
 
 def _old_fingerprint(table: Dataset) -> str:
     """A box's digest was that of its file's contents and its numbers together."""
-    digests = table.digests.copy()
+    digests = _with_file_digests(table).digests
     for row in np.flatnonzero(table.is_usable & table.boxes.astype(bool)):
         digests[row] = digest_of(read_file(table.paths[row]) + box_text(table.boxes[row]).encode())
     boxes = np.fromiter([()] * len(table), object, len(table))
@@ -218,7 +316,7 @@ def _decisions(flag: str) -> list[Record]:
     for file in files_in(flag):
         try:
             with in_silence():
-                decisions += read_corrections([file], None, str)
+                decisions += read_corrections([file], None, Vocabulary(()))
         except UserError:
             log.warning("%s cannot be read, so what it discarded may come back as new.", file)
     return decisions
@@ -227,9 +325,11 @@ def _decisions(flag: str) -> list[Record]:
 def _is_its_data(record: RunRecord, listed: list[Record], move: Move) -> bool:
     table = Dataset.from_records(listed)  # In the old paths' order, as the fingerprint was.
     found = identified(list(map(move.applied, table.records())))
-    paths, digests = np.array([(each.path, each.digest) for each in found], object).T
+    if not all(each.digest for each in found):
+        return False
+    paths, digests = np.array([(each.path, each.file_digests[0]) for each in found], object).T
     table = dataclasses.replace(table, paths=paths, digests=digests)
-    return all(digests) and _old_fingerprint(table) == record.data_fingerprint
+    return _old_fingerprint(table) == record.data_fingerprint
 
 
 def _places(folder: Path, hints: Sequence[str | None]) -> list[Path]:

@@ -14,7 +14,7 @@ import numpy as np
 
 import bcn_keras
 from bcn_keras.batches import Arrays
-from bcn_keras.dataset.names import speller
+from bcn_keras.dataset.renaming import Vocabulary
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.dataset.twins import Twins
 from bcn_keras.errors import UserError, first_line
@@ -25,7 +25,7 @@ from bcn_keras.inference.novelty import Novelty
 from bcn_keras.inference.trade_off import NEVER, Thresholds, TradeOff
 from bcn_keras.options import whole_numbers
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 RECORD = "run.json"
 MODEL = "model.keras"
 METRICS = "metrics.json"
@@ -58,7 +58,7 @@ class RunRecord:
     decisions_fingerprint: str | None = None
     given: list[str] = field(default_factory=list)
     named_classes: list[str] = field(default_factory=list)
-    renamed: dict[str, str] = field(default_factory=dict)
+    renames: list[dict[str, str]] = field(default_factory=list)
     model_fingerprint: str | None = None
     pool_fingerprint: str | None = None
     teacher: str | None = None
@@ -93,10 +93,9 @@ class RunRecord:
     def is_adopted(self) -> bool:
         return self.model_fingerprint is not None
 
-    def speller(self, others: Collection[str] = ()) -> Callable[[str], str]:
-        """Gives a label as this run names its class, after any `--rename`, or as `others` do."""
-        spelt = speller({*self.class_names, *self.renamed, *others})
-        return lambda label: self.renamed.get(name := spelt(label), name)
+    def vocabulary(self, others: Collection[str] = ()) -> Vocabulary:
+        """Gives the run's class names with their past, and any `others` that it is to have."""
+        return Vocabulary({*self.class_names, *others}, self.renames)
 
     def write(self, folder: Path) -> None:
         write_json(folder / RECORD, dataclasses.asdict(self))
@@ -110,7 +109,11 @@ class RunRecord:
 
 
 def write_pictures(folder: Path, pictures: Dataset) -> None:
-    lines = (json.dumps(record._asdict()) + "\n" for record in pictures.records())
+    lines = []
+    for record in pictures.records():
+        fields = record._asdict()
+        del fields["file_digests"]
+        lines.append(json.dumps(fields) + "\n")
     write_text(folder / PICTURES, "".join(lines))
 
 

@@ -69,6 +69,7 @@ def as_classifier(model: keras.Model, side: int) -> Classifier:
     for layer in model._flatten_layers():
         if layer.compute_dtype in ("float16", "bfloat16"):
             layer.dtype_policy = "float32"
+    _drop_lone_sigmoid(model)
     pictures = keras.Input((side, side, 3))
     try:
         steps = _Inlined(model, pictures).steps
@@ -79,9 +80,10 @@ def as_classifier(model: keras.Model, side: int) -> Classifier:
         ) from None
     logits = _logits(steps[-1])
     # Not what an unused output of a nested backbone alone needs.
-    used = set(map(id, keras.Model(pictures, logits).operations))
+    used = set(map(id, _operations_behind(logits)))
     tensors = [x for x in keras.tree.flatten(steps) if id(x._keras_history.operation) in used]
     features = _features(tensors, logits)
+    _name_apart(_operations_behind(features))
     trunk = keras.Model(pictures, features, name="trunk")
 
     pixels = keras.Input((side, side, 3), name="pixels")
@@ -100,7 +102,6 @@ class _Inlined:
     """
 
     def __init__(self, model: keras.Model, pictures: Tensor) -> None:
-        self._owners: dict[str, keras.Operation] = {}
         self.steps: list[Any] = []
         self.steps.append(self._call(model, self._call(keras.layers.Identity(), pictures)))
 
@@ -109,10 +110,29 @@ class _Inlined:
         if type(operation).call in PLAIN_CALLS and args:
             graph = getattr(operation, "_functional", None) or operation
             return graph._run_through_graph(args[0], lambda inner: inner, self._call)
-        while self._owners.setdefault(operation.name, operation) is not operation:
-            operation.name += "_"  # Two nested models may each have a layer of one name.
         self.steps.append(operation(*args, **kwargs))
         return self.steps[-1]
+
+
+def _operations_behind(outputs: Any) -> list[keras.Operation]:
+    """Lists the layers and operations that some tensors are computed by."""
+    waiting, seen, operations = keras.tree.flatten(outputs), set(), {}
+    while waiting:
+        operation, node, _ = waiting.pop()._keras_history
+        if (id(operation), node) not in seen:
+            seen.add((id(operation), node))
+            operations[id(operation)] = operation
+            waiting += operation._inbound_nodes[node].input_tensors
+    return list(operations.values())
+
+
+def _name_apart(operations: list[keras.Operation]) -> None:
+    """Keras needs unique names, and those of two nested models, or ours, may be the same."""
+    taken = set()
+    for operation in operations:
+        while operation.name in taken:
+            operation.name += "_"
+        taken.add(operation.name)
 
 
 def _logits(outputs: Any) -> Tensor:
@@ -125,7 +145,20 @@ def _logits(outputs: Any) -> Tensor:
             f"The model ends in a {activation}, so it gives probabilities, and calibration needs "
             "logits. Take that activation off its last layer."
         )
+    if logits.shape[1] == 1:  # The softmax of 0 and a logit is the sigmoid of that logit.
+        return ops.pad(logits, [(0, 0), (1, 0)])
     return logits
+
+
+def _drop_lone_sigmoid(model: keras.Model) -> None:
+    """Makes a yes-or-no model give its logit, which says the same as its probability."""
+    outputs = getattr(model, "outputs", None) or []
+    if len(outputs) == 1 and outputs[0].shape[1:] == (1,):
+        last = outputs[0]._keras_history.operation
+        if isinstance(last, keras.Model):
+            _drop_lone_sigmoid(last)
+        elif getattr(last, "activation", None) is keras.activations.sigmoid:
+            last.activation = keras.activations.linear
 
 
 def _features(tensors: list[Tensor], logits: Tensor) -> dict[str, Tensor]:

@@ -10,10 +10,10 @@ import numpy as np
 
 from bcn_keras.batches import Arrays, in_batches
 from bcn_keras.console import caveat, caveats, collecting_caveats, in_silence, log, some
-from bcn_keras.dataset.identity import check_pictures
+from bcn_keras.dataset.identity import check_pictures, recognised_table
 from bcn_keras.dataset.reading import read_dataset
 from bcn_keras.dataset.splits import AS_SEEN, Splits
-from bcn_keras.dataset.table import Dataset
+from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.dataset.twins import sketched
 from bcn_keras.dataset.vocabulary import renamed
 from bcn_keras.errors import UserError
@@ -40,7 +40,7 @@ def evaluate(run: StoredRun, options: EvaluateOptions) -> dict[str, Any]:
     files = [output / name for name in (*RESULTS, *[CHANGES] * bool(other))]
     require_replaceable(files, [data])
     own = run.dataset(data, options.dataset.image_root)
-    split, pictures = chosen_split(_labelled(run, options) if data else own, options.split)
+    split, pictures = chosen_split(_labelled(run, own, options) if data else own, options.split)
     pictures = check_pictures(pictures, options.dataset.strict_pictures)
     _report_unknown(pictures.usable(), run.record)
 
@@ -63,13 +63,17 @@ def evaluate(run: StoredRun, options: EvaluateOptions) -> dict[str, Any]:
 
 def compared(scored: Scored, other: StoredRun, hint: str | None) -> Scored:
     """With the `other` run's answers for the pictures that it has not trained on either."""
-    renames, pictures = scored.record.renamed, scored.pictures
-    known = {*scored.record.class_names, *(renames.get(x, x) for x in other.class_names)}
+    pictures, their_table = scored.pictures, other.dataset(hint)
+    # A class may have no picture in the table, and must be translated all the same.
+    listed = their_table.records() + [Record("", name) for name in other.class_names]
+    with in_silence():
+        renames = scored.record.vocabulary().translation_of_data(listed, pictures)
+    known = {*scored.record.class_names, *(renames[name] for name in other.class_names)}
     pictures = pictures.take(pictures.relabelled(sorted(known)).labels >= 0)
     split = "all" if scored.split == "train" else scored.split
     with in_silence():
         outputs_of = functools.partial(_outputs, other)
-        theirs = _answered(other, split, pictures, other.dataset(hint), outputs_of)
+        theirs = _answered(other, split, pictures, their_table, outputs_of)
     if not theirs:
         return scored
     before = {key: renames.get(label, label) for key, label in theirs.labels_by_key().items()}
@@ -77,11 +81,14 @@ def compared(scored: Scored, other: StoredRun, hint: str | None) -> Scored:
     return dataclasses.replace(scored, comparison=comparison)
 
 
-def _labelled(run: StoredRun, options: EvaluateOptions) -> Dataset:
-    """With its classes called as the run calls them."""
-    dataset, spelt = read_dataset(options.dataset), run.record.speller()
-    changed = {old: new for old in dataset.class_names if (new := spelt(old)) != old}
-    return Dataset.from_records(renamed(dataset.records(), changed)) if changed else dataset
+def _labelled(run: StoredRun, table: Dataset, options: EvaluateOptions) -> Dataset:
+    """Reads `--data`, with its classes called as the run calls them."""
+    dataset = read_dataset(options.dataset)
+    records = dataset.records()
+    translation = run.record.vocabulary().translation_of_data(records, table)
+    if all(label == name for label, name in translation.items()):
+        return dataset
+    return Dataset.from_records(renamed(records, translation))
 
 
 def _outputs(run: StoredRun, pictures: Dataset) -> Iterator[Arrays]:
@@ -130,6 +137,7 @@ def _answered(
     outputs_of: Callable[[Dataset], Iterable[Arrays]],
 ) -> Scored | None:
     usable, parts, sketches = pictures.usable(), [], []
+    own = recognised_table(own, usable.records())
     is_seen = Splits.used_by(own, usable, split == "test") & (split != "train")
     if len(fresh := usable.take(~is_seen)):
         for batch in in_batches(outputs_of(fresh), AT_ONCE):

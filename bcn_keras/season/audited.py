@@ -4,7 +4,6 @@ Only a sample that is random, and that the model has not learnt from, speaks for
 """
 
 import dataclasses
-from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Self
 
@@ -12,11 +11,12 @@ import numpy as np
 
 from bcn_keras.console import log
 from bcn_keras.dataset.corrections import files_in, is_of_picks, read_corrections
+from bcn_keras.dataset.identity import recognised, recognised_table
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.errors import UserError
 from bcn_keras.inference.run import StoredRun
 from bcn_keras.season.draws import read_draws
-from bcn_keras.season.subjects import Subject
+from bcn_keras.season.subjects import Subject, label_among, without_discards
 
 BY_CHANCE = 1e-5  # How often each test refuses a sample that is random.
 DRAW_ONE = "`review --audit=100` draws one."
@@ -43,7 +43,8 @@ class Audit:
     def read(cls, run: StoredRun, flag: str, season: Sequence[Record], root: str | None) -> Self:
         """`season` is identified, and `root` is `--image_root`."""
         files = files_in(flag)
-        decisions = read_corrections(files, root, run.record.speller(), "audited")
+        decisions = read_corrections(files, root, run.record.vocabulary(), "audited")
+        decisions = recognised(decisions, season)
         if any(map(is_of_picks, files)):
             raise _not_random(flag, "the ordinary review has picked its pictures")
         keys = {each.key for each in season if not each.problem}
@@ -55,9 +56,8 @@ class Audit:
                 "%d pictures of the audit are not among --images, and are left out.", others
             )
 
-        settled = {
-            key: label for key, label in settled_in(run.dataset(root)).items() if key in keys
-        }
+        table = recognised_table(run.dataset(root), season)
+        settled = {key: label for key, label in settled_in(table).items() if key in keys}
         if labels.keys() <= settled.keys() or _overlap_too_much(labels, settled, len(keys)):
             raise UserError(
                 f"--audited={flag} is no audit of this run, which has trained on "
@@ -66,7 +66,7 @@ class Audit:
             )
         labels = {key: label for key, label in labels.items() if key not in settled}
         rest = keys - settled.keys()
-        for picks in read_draws(run.folder, "picks"):
+        for picks in read_draws(run.folder, "picks", season):
             if _overlap_too_much(labels, [x for x in picks if x in rest][: len(labels)], len(rest)):
                 raise _not_random(flag, "the ordinary review has picked its pictures")
         places = [x.key in labels for x in season if x.key in rest]
@@ -76,6 +76,10 @@ class Audit:
                 "random from all of them, its figures do not hold."
             )
         return cls(flag, labels, settled, len(labels) / len(rest))
+
+    def without_discards(self, subjects: Sequence[Subject]) -> list[Subject]:
+        """Takes the frames that the audit or the run has discarded out of their bursts."""
+        return without_discards(subjects, self.labels | self.settled)
 
     def label_of(self, subject: Subject) -> str | None:
         return label_among(self.labels, subject)
@@ -102,12 +106,6 @@ def settled_in(table: Dataset) -> dict[str, str]:
     """The labels of a run's training pictures and discards."""
     is_decided = (table.labels >= 0) | (table.labelled_by == "review")
     return {x.key: x.label for x in table.take(is_decided & (table.splits == "train")).records()}
-
-
-def label_among(labels: dict[str, str], subject: Subject) -> str | None:
-    """The commonest of its pictures'. It is a discard only if all that have a label are."""
-    given = Counter(labels[each.key] for each in subject if each.key in labels)
-    return max(given, key=lambda label: (bool(label), given[label]), default=None)
 
 
 def _not_random(flag: str, why: str) -> UserError:

@@ -28,6 +28,7 @@ def audited_decision(
 ) -> tuple[Decision, str]:
     """The run's, with thresholds from the audit alone, and what that shows, in words."""
     decision, numbers = run.decision, {name: i for i, name in enumerate(run.class_names)}
+    subjects = audit.without_discards(subjects)
     sample = [x for x in subjects if audit.label_of(x) is not None and not audit.is_settled(x)]
     outputs, rows = kept.outputs(run, [each for x in sample for each in x], "Auditing"), []
     for subject in sample:

@@ -9,7 +9,7 @@ from pathlib import Path
 from bcn_keras.cache.stamps import stamp
 from bcn_keras.console import log
 from bcn_keras.dataset.corrections import files_in, read_corrections
-from bcn_keras.dataset.identity import with_digests
+from bcn_keras.dataset.identity import recognised, with_digests
 from bcn_keras.dataset.table import Record
 from bcn_keras.dataset.unlabelled import list_images, named_in
 from bcn_keras.images.boxes import box_text
@@ -17,11 +17,17 @@ from bcn_keras.inference.decision import Decision, Prediction
 from bcn_keras.inference.run import StoredRun, answered
 from bcn_keras.outputs import require_replaceable
 from bcn_keras.season import kept, sidecars, sorting
-from bcn_keras.season.audited import Audit, label_among
+from bcn_keras.season.audited import Audit
 from bcn_keras.season.forecast import with_forecast
 from bcn_keras.season.options import PredictOptions
 from bcn_keras.season.precision import audited_decision, tell_differences
-from bcn_keras.season.subjects import Subject, group_of, subjects_among
+from bcn_keras.season.subjects import (
+    Subject,
+    group_of,
+    label_among,
+    subjects_among,
+    without_discards,
+)
 from bcn_keras.spreadsheets import FORMULA_STARTS, as_read, resuming_rows
 
 VERDICTS = ("unsure", "error", "novel", "parent", "parent_score")
@@ -36,8 +42,8 @@ def predict(run: StoredRun, options: PredictOptions) -> None:
     if options.sort_into:
         sorting.require_apart(options.sort_into, named_in(options.pictures))
     pictures = with_digests(pictures) if labels else pictures
-    subjects = subjects_among(pictures, options.subjects)
     decided = _decided(run, options, pictures)
+    subjects = without_discards(subjects_among(pictures, options.subjects), decided)
     audit = options.audited and Audit.read(run, options.audited, pictures, root)
     if audit:
         precision = options.target_precision
@@ -65,11 +71,24 @@ def predict(run: StoredRun, options: PredictOptions) -> None:
         log.info("%s", findings)
     else:
         tell_differences(run, [each for each in answers if each.scores])
-    filed = [(x.path, answer) for own, answer in zip(subjects, answers, strict=True) for x in own]
+    # A frame that a person has decided on keeps that, whatever its burst is.
+    decisions = [(x.path, decided[x.key]) for x in pictures if x.key in decided]
+    guesses = [
+        (picture.path, answer)
+        for subject, answer in zip(subjects, answers, strict=True)
+        for picture in subject
+        if picture.key not in decided
+    ]
     if options.sort_into:
+        filed = guesses + [(path, _as_answer(path, label)) for path, label in decisions]
         sorting.sort_into(Path(options.sort_into).expanduser(), filed, options.copy)
     if options.xmp:
-        sidecars.write_keywords(filed)
+        sidecars.write_keywords(guesses, decisions)
+
+
+def _as_answer(path: str, label: str) -> Prediction:
+    """Gives a person's label, or a discard's empty one, as an answer with no score."""
+    return Prediction(path, (label,) if label else (), unsure=False)
 
 
 def _decided(run: StoredRun, options: PredictOptions, pictures: list[Record]) -> dict[str, str]:
@@ -77,7 +96,8 @@ def _decided(run: StoredRun, options: PredictOptions, pictures: list[Record]) ->
     if not options.corrections:
         return {}
     files, keys = files_in(options.corrections), {each.key for each in pictures}
-    decisions = read_corrections(files, options.pictures.image_root, run.record.speller())
+    decisions = read_corrections(files, options.pictures.image_root, run.record.vocabulary())
+    decisions = recognised(decisions, pictures)
     decided = {each.key: each.label for each in decisions if each.key in keys}
     if others := len(decisions) - len(decided):
         log.warning("%d of the corrections are of pictures that are not among --images.", others)
@@ -113,7 +133,7 @@ class _Table:
                 answer = next(answers)
                 cells = ranked_cells(answer.labels, answer.scores)
             else:
-                answer = Prediction(subject[0].path, (label,) * bool(label), unsure=False)
+                answer = _as_answer(subject[0].path, label)
                 cells = [label]
             about = {
                 "group": group_of(subject[0]),

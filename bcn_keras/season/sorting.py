@@ -11,10 +11,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from bcn_keras.console import log, progress
-from bcn_keras.dataset.table import digest_of
+from bcn_keras.dataset.guesses import mark_as_guesses
 from bcn_keras.dataset.walk import find_files
 from bcn_keras.errors import UserError
 from bcn_keras.files import atomic
+from bcn_keras.images.digests import digest_of
 from bcn_keras.inference.decision import Prediction
 
 UNSURE = "unsure"
@@ -45,6 +46,7 @@ def sort_into(folder: Path, answers: Sequence[tuple[str, Prediction]], copies: b
                 f"--sort_into={folder} holds {file.relative_to(folder)}, which is not of this "
                 "sort. Give a new folder."
             )
+    mark_as_guesses(folder)
     for place, photo in progress("Sorting", len(places), iterable=places.items()):
         if not place.exists():
             _put(photo, place, copies)

@@ -2,8 +2,8 @@
 
 import datetime
 import os
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 
 from bcn_keras.console import log, progress, some
 from bcn_keras.dataset.table import Record
@@ -19,6 +19,28 @@ def subjects_among(pictures: list[Record], options: SubjectOptions) -> list[Subj
     if options.burst_seconds is not None:
         return _bursts(pictures, options.burst_seconds)
     return _groups(pictures) if options.per_group else [[each] for each in pictures]
+
+
+def label_among(labels: Mapping[str, str], subject: Subject) -> str | None:
+    """Gives the commonest label of a subject's pictures, or `None` if they have none.
+
+    An empty label is a discard. A burst is discarded only if every frame of it is.
+    """
+    given = Counter(labels[picture.key] for picture in subject if labels.get(picture.key))
+    if given:
+        return given.most_common(1)[0][0]
+    readable = [picture for picture in subject if not picture.problem]
+    return "" if readable and all(picture.key in labels for picture in readable) else None
+
+
+def without_discards(subjects: Iterable[Subject], labels: Mapping[str, str]) -> list[Subject]:
+    """Takes the discarded frames out of each burst that has others, so that they have no say."""
+    return [
+        subject
+        if label_among(labels, subject) == ""
+        else [picture for picture in subject if labels.get(picture.key) != ""] or subject
+        for subject in subjects
+    ]
 
 
 def group_of(picture: Record) -> str:

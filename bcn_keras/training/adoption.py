@@ -4,6 +4,7 @@ The model counts as having learnt from the data's train split, so only its val s
 """
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import keras
@@ -16,10 +17,12 @@ from bcn_keras.dataset.options import DataOptions
 from bcn_keras.dataset.reading import read_dataset
 from bcn_keras.dataset.splits import for_fitting
 from bcn_keras.dataset.table import Dataset, random_rows
+from bcn_keras.dataset.vocabulary import names_in
 from bcn_keras.errors import UserError
 from bcn_keras.features.store import FeatureStore
+from bcn_keras.files import write_text
 from bcn_keras.images.framing import PictureSpec
-from bcn_keras.inference.migrate import read_metrics
+from bcn_keras.inference.migrate import comparable, read_metrics
 from bcn_keras.inference.record import MODEL, RunRecord
 from bcn_keras.models import adopted
 from bcn_keras.models.classifier import Classifier, load_model
@@ -27,26 +30,35 @@ from bcn_keras.options import Flags
 from bcn_keras.reports.report import REPORT, write_results
 from bcn_keras.reports.scores import summarize
 from bcn_keras.training import folder
+from bcn_keras.training.class_order import orders_to_try, tested_order
 from bcn_keras.training.conclusion import conclude
 from bcn_keras.training.options import TrainOptions
 from bcn_keras.training.probe import Fitted
 from bcn_keras.training.recipe import WISHES, Recipe
 
-FLAGS = ("model", *DataOptions.flags(), *PictureSpec.flags(), *WISHES)
+CLASS_NAMES = "class_names.txt"
+FLAGS = ("model", "class_names", *DataOptions.flags(), *PictureSpec.flags(), *WISHES)
 TRIED_ON = 64  # Training pictures.
 LEAST_LEARNT = 0.25  # Of the way from chance to no mistake, on those.
 
 
 @collecting_caveats()
-def adopt(given: Flags, model: keras.Model | None = None) -> bool:
-    """Of `model`, or else of the file that the flags name. Gives whether a run was written."""
+def adopt(
+    given: Flags, model: keras.Model | None = None, class_names: Sequence[str] | None = None
+) -> bool:
+    """Makes a run of a model, and gives whether one was written.
+
+    `model` and `class_names` stand in for the files that the flags of those names would give.
+    """
     job = _options(given)
     model = _loaded(Path(job.model).expanduser()) if job.model else adopted.copied(model)
     model = adopted.with_preprocessing(model)
     side = _side(model, given)
     classifier = adopted.as_classifier(model, side)
     table = read_dataset(job.dataset)
-    _require_fit(classifier, table, job)
+    names = names_in(job.class_names, "class_names") if job.class_names else class_names
+    orders = orders_to_try(table, job.dataset.data, names)
+    orders = _fitting(orders, classifier, table, job)
     if job.dry_run:
         log.info("Dry run: the model fits the data, and nothing was written.")
         return False
@@ -56,11 +68,16 @@ def adopt(given: Flags, model: keras.Model | None = None) -> bool:
     workdir = Path(job.workdir).expanduser()
     flags = {name: TrainOptions.flags()[name].default for name in FLAGS}
     flags |= {"model": str(workdir.absolute() / MODEL), "value_range": dataset.value_range()}
+    if names is not None:
+        flags["class_names"] = str(workdir.absolute() / CLASS_NAMES)
     flags |= {name: given[name] for name in FLAGS if name in given} | {"image_size": side}
     flags = folder.with_absolute_paths(flags)
     recipe = Recipe.of(flags)  # By default it trains every weight, as the user may have.
     store = FeatureStore(classifier.backbone, recipe.pictures, use_cache=False)
-    logits = _tried(classifier, store, dataset.split("train"))
+    sample, logits = _tried(store, dataset.split("train"))
+    order = tested_order(orders, store, dataset.split("train"), is_given=names is not None)
+    table, dataset = table.relabelled(order), dataset.relabelled(order)
+    _warn_unless_learnt(sample.relabelled(order), logits)
     record = RunRecord(
         *(flags, flags, table.fingerprint(), list(table.class_names), dataset.counts().tolist()),
         given=sorted(given.keys() & flags.keys()),
@@ -70,13 +87,15 @@ def adopt(given: Flags, model: keras.Model | None = None) -> bool:
         log.warning(
             "Only a script that defines %s can open this run. Its exports need none.", some(own)
         )
-    with folder.claim(workdir, record) as stored:
+    with folder.claim(workdir, comparable(record, folder.work_in(workdir), table)) as stored:
         if stored.finished:
             log.info("The run in %s is already finished.", workdir)
         else:
             fitted = Fitted(classifier, recipe, store, dataset)
             run, table, scored = conclude(fitted, record, table, workdir, None)
             write_results(workdir, run, scored)
+            if names is not None:
+                write_text(workdir / CLASS_NAMES, "\n".join(["class", *order, ""]))
             folder.finish(run, table, recipe)
             log.info("The report is %s.", workdir / REPORT)
     log.info("%s", summarize(read_metrics(workdir)))
@@ -116,19 +135,25 @@ def _side(model: keras.Model, given: Flags) -> int:
     return side
 
 
-def _require_fit(classifier: Classifier, table: Dataset, job: TrainOptions) -> None:
-    outputs, classes = classifier.scorer.output.shape[1], table.class_names
-    if outputs != len(classes) or outputs < 2:
+def _fitting(
+    orders: list[list[str]], classifier: Classifier, table: Dataset, job: TrainOptions
+) -> list[list[str]]:
+    """Keeps those `orders` that have a class for each of the model's outputs."""
+    outputs, data = classifier.scorer.output.shape[1], job.dataset.data
+    fitting = [order for order in orders if len(order) == outputs]
+    if not fitting:
         raise UserError(
-            f"The model has {outputs} outputs, and --data={job.dataset.data} has {len(classes)} "
-            f"classes: {some(classes)}. It needs a logit for each of two or more, in that order."
+            f"The model tells {outputs} classes apart, and there are "
+            f"{len(orders[0])} classes: {some(orders[0])}. It needs a logit for each, or one logit "
+            f"for two. If --data={data} lacks some classes, name all of them as --class_names."
         )
     if not table.counts().any():
-        raise UserError(f"--data={job.dataset.data} needs the pictures that the model trained on.")
+        raise UserError(f"--data={data} needs the pictures that the model trained on.")
+    return fitting
 
 
-def _tried(classifier: Classifier, store: FeatureStore, train: Dataset) -> np.ndarray:
-    """The outputs for some training pictures, if they can be logits of these classes."""
+def _tried(store: FeatureStore, train: Dataset) -> tuple[Dataset, np.ndarray]:
+    """Gives some training pictures and the model's outputs for them, which must be logits."""
     sample = train.take(random_rows(len(train), TRIED_ON, 0))
     logits = store.vectors(sample, "logits")
     if not np.isfinite(logits).all():
@@ -137,14 +162,17 @@ def _tried(classifier: Classifier, store: FeatureStore, train: Dataset) -> np.nd
         raise UserError(
             "The model gives probabilities, and calibration needs logits. Take off its softmax."
         )
+    return sample, logits
+
+
+def _warn_unless_learnt(sample: Dataset, logits: np.ndarray) -> None:
     accuracy, chance = np.mean(logits.argmax(axis=1) == sample.labels), 1 / logits.shape[1]
     if accuracy < chance + LEAST_LEARNT * (1 - chance):
         caveat(
             f"The model is right on only {accuracy:.0%} of its own training pictures. It must take "
             f"RGB pixels from 0 to 255, and give its classes in this order: "
-            f"{some(train.class_names)}."
+            f"{some(sample.class_names)}."
         )
-    return logits
 
 
 def _fingerprint(model: keras.Model, logits: np.ndarray) -> str:

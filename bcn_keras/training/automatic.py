@@ -50,6 +50,7 @@ class Request:
         value_range: That of the deep pictures, once they are checked.
         has_bfloat16: Whether a frozen transformer would be faster in it.
         origin: The run of `--init_from` or `--add_to`.
+        chosen_before: Those of the inherited flags that a recipe has chosen, and no user.
         begun: What was chosen for the job that is in the run folder. That is not chosen again.
     """
 
@@ -63,6 +64,7 @@ class Request:
     has_bfloat16: bool = False
     replicas: int = 1
     origin: StoredRun | None = None
+    chosen_before: frozenset[str] = frozenset()
     begun: Flags = dataclasses.field(default_factory=dict)
 
     def with_data(self, dataset: Dataset) -> Self:

@@ -9,6 +9,7 @@ from bcn_keras.inference.run import StoredRun
 from bcn_keras.models.backbones import build_backbone, join
 from bcn_keras.models.backbones.spec import BackboneSpec
 from bcn_keras.models.classifier import Classifier
+from bcn_keras.seeding import seed_new_layers
 from bcn_keras.training.recipe import Recipe
 from bcn_keras.workers import Workers
 
@@ -29,14 +30,14 @@ class Backbones:
     passes: dict[str, Pass] = dataclasses.field(default_factory=dict)
 
     def open(self, recipe: Recipe) -> FeatureStore:
-        keras.utils.set_random_seed(recipe.seed)
+        seed_new_layers(recipe.seed)
         with self.workers.strategy.scope():
             if self.origin:
                 backbone = self.origin.model.get_layer("backbone")
             else:
                 first, *second = (self._backbone(spec, recipe) for spec in recipe.backbones)
                 backbone = join(first, *second) if second else first
-        keras.utils.set_random_seed(recipe.seed)  # The head's, whether or not a backbone was built.
+        seed_new_layers(recipe.seed)  # The head's, whether or not a backbone was built.
         # Whichever step makes the first pass, it caches what any of the heads will read too.
         maps = tuple(sorted({name for each in recipe.variants() for name in each.head.maps()}))
         cached, precision = recipe.features.cache_features, recipe.features.feature_precision

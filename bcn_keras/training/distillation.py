@@ -15,6 +15,7 @@ from bcn_keras.dataset.table import Dataset
 from bcn_keras.errors import UserError
 from bcn_keras.files import file_digest
 from bcn_keras.images.framing import PictureSpec
+from bcn_keras.inference.migrate import as_known_to, comparable
 from bcn_keras.inference.record import MODEL
 from bcn_keras.inference.run import StoredRun
 from bcn_keras.models.backbones import describe
@@ -22,6 +23,7 @@ from bcn_keras.options import Flags
 from bcn_keras.reports.report import REPORT, write_results
 from bcn_keras.reports.scores import summarize
 from bcn_keras.reports.student import side_by_side
+from bcn_keras.season.draws import inherit_draws
 from bcn_keras.training import folder
 from bcn_keras.training.automatic import Request
 from bcn_keras.training.building import Backbones
@@ -65,14 +67,20 @@ def distill(teacher: StoredRun, options: DistillOptions) -> None:
         pool = pools.check_pool(options.pool.listed(options.values() | taken, pictures), pictures)
         request = request_of(_flags(teacher, options, dataset, pool), workers).with_data(dataset)
         request.recipe()  # Refuses bad flags before anything is written.
+        teachers_model = file_digest(teacher.folder / MODEL)
         record = dataclasses.replace(
             new_record(request, pictures),
-            pool_fingerprint=pools.fingerprint(pool, file_digest(teacher.folder / MODEL)),
+            pool_fingerprint=pools.fingerprint(pool, teachers_model),
             teacher=str(teacher.folder),
             named_classes=teacher.record.named_classes,
-            renamed=teacher.record.renamed,
+            renames=teacher.record.renames,
         )
-        with folder.claim(output, record, "output") as stored:
+        begun = folder.work_in(output)
+        same_way = dataclasses.replace(
+            comparable(record, begun, pictures),
+            pool_fingerprint=pools.fingerprint(as_known_to(begun, pool), teachers_model),
+        )
+        with folder.claim(output, same_way, "output") as stored:
             if stored.finished:
                 log.info("The run in %s is already finished.", output)
             else:
@@ -81,6 +89,7 @@ def distill(teacher: StoredRun, options: DistillOptions) -> None:
                 record = as_trained(record, fitted.recipe, journal)
                 run, marked, scored = conclude(fitted, record, pictures, output, origin=None)
                 write_results(output, run, scored)
+                inherit_draws(teacher.folder, output)
                 folder.finish(run, marked, fitted.recipe)
                 log.info("Finished. The report is %s.", output / REPORT)
         student, train = StoredRun.open(output), dataset.split("train")

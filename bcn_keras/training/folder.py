@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import glob
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any
 import filelock
 
 from bcn_keras.dataset.corrections import files_in
+from bcn_keras.dataset.lists.paths import paths_in
 from bcn_keras.dataset.options import DataOptions
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.errors import UserError
@@ -45,11 +48,11 @@ LOCK = ".lock"
 FREE_FLAGS = (
     *("data", "image_root", "corrections", "boxes", "strict_pictures", "checkpoint_minutes"),
     *("strategy", "cpu_replicas", "accumulation_steps", "xla", "model"),
-    *("classes", "unlabelled", "max_unlabelled", "rename"),
+    *("classes", "unlabelled", "max_unlabelled", "rename", "class_names"),
 )
 PATH_FLAGS = (
     *("data", "image_root", "backbone", "second_backbone", "weights"),
-    *("init_from", "add_to", "model", "classes", "unlabelled", "rename"),
+    *("init_from", "add_to", "model", "classes", "class_names", "unlabelled", "rename"),
 )
 
 
@@ -164,6 +167,14 @@ def with_absolute_paths(flags: Flags) -> Flags:
         is_name = takes_names and flags[name] in (RANDOM_WEIGHTS, *PRESETS)
         if not is_name and (path := Path(flags[name]).expanduser()).exists():
             flags[name] = str(path.absolute())
+    if flags.get("unlabelled"):
+        flags["unlabelled"] = ",".join(map(_absolute_pattern, paths_in(flags["unlabelled"])))
     if flags.get("corrections"):
         flags["corrections"] = ",".join(map(str, files_in(flags["corrections"])))
     return flags
+
+
+def _absolute_pattern(pattern: str) -> str:
+    """Anchors a path or a pattern. A bracket in the working directory's name is no wildcard."""
+    here = os.getcwd()
+    return os.path.join(here if os.path.exists(pattern) else glob.escape(here), pattern)

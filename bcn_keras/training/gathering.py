@@ -1,6 +1,7 @@
 """A job's table: its `--data`, joined to the pictures of `--add_to`, under its `--corrections`."""
 
 import itertools
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,12 +10,15 @@ import numpy as np
 from bcn_keras.console import log, some
 from bcn_keras.dataset import revisions
 from bcn_keras.dataset.corrections import files_in, read_corrections
-from bcn_keras.dataset.identity import identified
+from bcn_keras.dataset.guesses import question_about
+from bcn_keras.dataset.identity import identified, recognised, recognised_table
 from bcn_keras.dataset.layouts import label_files
 from bcn_keras.dataset.lineages import grafted
-from bcn_keras.dataset.names import is_container, speller
+from bcn_keras.dataset.names import is_container, is_unlabelled
 from bcn_keras.dataset.options import DataOptions
+from bcn_keras.dataset.questions import QuestionError, flag
 from bcn_keras.dataset.reading import read_dataset
+from bcn_keras.dataset.renaming import Vocabulary
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.dataset.vocabulary import read_class_names, read_renames, renamed
 from bcn_keras.dataset.walk import find_files, is_picture_name
@@ -33,13 +37,13 @@ class Gathered(NamedTuple):
 
     table: Dataset
     named_classes: list[str]
-    renamed: dict[str, str]
+    renames: list[dict[str, str]]
 
 
 def gather(job: TrainOptions, origin: StoredRun | None) -> Gathered:
     """It opens no picture unless it has to match some with an old run's, or with corrections."""
     old = origin if job.add_to else None
-    named, renames = (old.record.named_classes, old.record.renamed) if old else ([], {})
+    named, renames = (old.record.named_classes, old.record.renames) if old else ([], [])
     if old:
         dataset = _corrected(_with_old(old, job), job, old)
         _require_old_classes(old, dataset, job)
@@ -47,11 +51,12 @@ def gather(job: TrainOptions, origin: StoredRun | None) -> Gathered:
         dataset = read_dataset(job.dataset, for_training=not job.corrections)
         if job.init_from or job.corrections:
             dataset = _corrected(identified(dataset.records()), job, None)
+    now: dict[str, str] = {}
     if job.rename:
         now = read_renames(job.rename, {*dataset.class_names, *named})
         dataset = Dataset.from_records(renamed(dataset.records(), now))
         named = [now.get(name, name) for name in named]
-        renames = {name: now.get(new, new) for name, new in renames.items()} | now
+        renames = [*renames, now]
     if job.classes:
         named = named + read_class_names(job.classes, {*dataset.class_names, *named})
     if origin and not old:
@@ -59,23 +64,22 @@ def gather(job: TrainOptions, origin: StoredRun | None) -> Gathered:
         dataset = _knowing(dataset, origin.dataset(job.dataset.data))
     dataset = dataset.relabelled(sorted({*dataset.class_names, *named}))
     if old:
-        added = sorted({*dataset.class_names} - {renames.get(x, x) for x in old.class_names})
+        added = sorted({*dataset.class_names} - {now.get(x, x) for x in old.class_names})
         log.info("Together: %s New classes: %s.", dataset.describe(), some(added, 20) or "none")
-    # A name that is a class's again means that class.
-    renames = {name: new for name, new in renames.items() if name not in dataset.class_names}
     return Gathered(dataset, sorted({*named}), renames)
 
 
 def _corrected(records: list[Record], job: TrainOptions, old: StoredRun | None) -> Dataset:
     if not job.corrections:
         return Dataset.from_records(records)
-    classes = {each.label for each in records} - {""}
-    files, image_root = files_in(job.corrections), job.dataset.image_root
-    decisions = read_corrections(
-        files, image_root, old.record.speller(classes) if old else speller(classes)
-    )
+    classes = {record.label for record in records} - {""}
+    # What --classes names is no slip, however like another name it is.
+    known = classes.union(read_class_names(job.classes, classes) if job.classes else ())
+    vocabulary = old.record.vocabulary(known) if old else Vocabulary(known)
+    decisions = read_corrections(files_in(job.corrections), job.dataset.image_root, vocabulary)
+    records, decisions = recognised(records, decisions), recognised(decisions, records)
     after = Dataset.from_records(revisions.corrected(records, decisions))
-    if audited := old and drawn_for_audits(old.folder) & {each.key for each in decisions}:
+    if audited := old and drawn_for_audits(old.folder, decisions):
         log.warning(
             "%d of the corrections are pictures of an audit. The new run trains on them, so it "
             "will need another.",
@@ -100,6 +104,7 @@ def _warn_of_dropped_classes(origin: StoredRun, dataset: Dataset) -> None:
 
 def _knowing(dataset: Dataset, old: Dataset) -> Dataset:
     """With what the old weights have learnt from. Pictures that `dataset` lacks get no label."""
+    old = recognised_table(old, dataset.records())
     seen = {each.key: each for each in old.take(old.seen_by != "").records()}
     own = [
         x._replace(seen_by=seen[x.key].seen_by) if x.key in seen else x for x in dataset.records()
@@ -117,8 +122,9 @@ def _with_old(run: StoredRun, job: TrainOptions) -> list[Record]:
             "--rename."
         )
     old = run.dataset(job.dataset.data, job.dataset.image_root)
-    new = _fitted_to(_new_records(job.dataset), old, run) if job.dataset.data else []
-    return revisions.extended(identified(old.records()), identified(new))
+    listed = _new_records(job.dataset, run.class_names) if job.dataset.data else []
+    new = _fitted_to(identified(listed), old, run)
+    return revisions.extended(recognised(identified(old.records()), new), new)
 
 
 def _require_old_classes(origin: StoredRun, dataset: Dataset, job: TrainOptions) -> None:
@@ -135,14 +141,18 @@ def _require_old_classes(origin: StoredRun, dataset: Dataset, job: TrainOptions)
         )
 
 
-def _new_records(options: DataOptions) -> list[Record]:
+def _new_records(options: DataOptions, classes: Collection[str]) -> list[Record]:
     """A folder of pictures with no folders or labels in it is one class, named after it."""
     folder = Path(options.data).expanduser().absolute()
-    files = list(find_files(folder)) if folder.is_dir() and not is_container(folder.name) else []
+    says_no_class = is_container(folder.name) or is_unlabelled(folder.name)
+    is_class = folder.name in classes or not says_no_class
+    files = list(find_files(folder)) if folder.is_dir() and is_class else []
     is_plain = all(
         x.parent == folder and x.suffix.lower() not in label_files.SUFFIXES for x in files
     )
     if is_plain and (pictures := [file for file in files if is_picture_name(file.name)]):
+        if not options.class_depth and (question := question_about(folder, files)):
+            raise QuestionError(question, {flag("class_depth", 1): [folder.name]})
         log.info("Read %s as %d pictures of the class %s.", folder, len(pictures), folder.name)
         return [Record(str(file), folder.name) for file in pictures]
     return read_dataset(options).records()
@@ -150,6 +160,6 @@ def _new_records(options: DataOptions) -> list[Record]:
 
 def _fitted_to(new: list[Record], old: Dataset, run: StoredRun) -> list[Record]:
     """With the old spellings and parents."""
-    spelt = run.record.speller()
+    names = run.record.vocabulary().translation_of_data(new, old)
     lineages = {each: grafted(each, old.lineages) for each in {record.lineage for record in new}}
-    return [r._replace(label=spelt(r.label), lineage=lineages[r.lineage]) for r in new]
+    return [r._replace(label=names[r.label], lineage=lineages[r.lineage]) for r in new]

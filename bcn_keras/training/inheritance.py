@@ -2,11 +2,12 @@
 
 import dataclasses
 import os
-from typing import Any
 
 import keras
 
-from bcn_keras.dataset.lists.paths import paths_in
+from bcn_keras.console import log
+from bcn_keras.dataset.options import ImagesOptions
+from bcn_keras.dataset.unlabelled import named_in
 from bcn_keras.errors import UserError
 from bcn_keras.images.framing import PictureSpec
 from bcn_keras.inference.run import StoredRun
@@ -16,16 +17,20 @@ from bcn_keras.models.backbones.presets import PRESETS
 from bcn_keras.models.backbones.spec import TRANSFORMER, BackboneSpec
 from bcn_keras.models.backbones.weights import Weights
 from bcn_keras.models.heads import HEADS
+from bcn_keras.options import Flags
 from bcn_keras.training.options import PoolOptions
-from bcn_keras.training.recipe import WISHES
+from bcn_keras.training.recipe import WISHES, Recipe
 
 # They are part of the old backbone's graph.
 FIXED = ("backbone", "second_backbone", "mirror", "image_size")
 SHARES = {"token_share", "block_share"}  # Each search chooses them anew.
+OF_HEADS = {"head", *(name for head in HEADS.values() for name in head.flags())} - SHARES
+# With other values of these, the search would still choose as it did.
+BESIDE_THE_SEARCH = {"target_precision", "group_thresholds", "seed", "feature_precision"}
 
 
-def with_inherited_flags(given: dict[str, Any], origin: StoredRun) -> dict[str, Any]:
-    """The old run's model flags, wherever the user set no other."""
+def inherited_flags(given: Flags, origin: StoredRun) -> Flags:
+    """Gives the old run's flags that hold wherever the user has `given` no other."""
     flag = "--add_to" if given.get("add_to") else "--init_from"
     if given.get("weights"):
         raise UserError(f"{flag} and --weights both name the starting weights. Give one.")
@@ -33,22 +38,53 @@ def with_inherited_flags(given: dict[str, Any], origin: StoredRun) -> dict[str, 
     for name in FIXED:
         if given.get(name, old[name]) != old[name]:
             raise UserError(f"{flag} needs the old run's --{name}={old[name]}. Leave it out.")
-    of_heads = {name for head in HEADS.values() for name in head.flags()} - SHARES
-    inherited = {*FIXED, "head", *of_heads, *PictureSpec.flags()}
-    flags = {name: value for name, value in old.items() if name in inherited and value is not None}
+    of_head = OF_HEADS if _keeps_the_head(given, origin) else OF_HEADS & {*origin.record.given}
+    names = {*FIXED, *of_head, *PictureSpec.flags()}
+    flags = {name: value for name, value in old.items() if name in names and value is not None}
     if given.get("add_to"):
         flags |= {name: old[name] for name in WISHES}
-        if origin.record.unlabelled_used and all(
-            map(os.path.exists, paths_in(old["unlabelled"] or ""))
-        ):
-            flags |= {name: old[name] for name in PoolOptions.flags() if old[name]}
-        if given.keys().isdisjoint({"recipe", "start", "loss", "regularizer", "unlabelled"}):
+        if "unlabelled" not in given:
+            flags |= _pool(origin)
+        if not _trains_otherwise(given, origin) and "unlabelled" not in given:
             # What suited a few labels beside the names does not suit twice as many.
             flags |= {"start": "ridge"} if origin.record.named_classes else _winner(origin)
-    return flags | given
+    return flags
 
 
-def _winner(origin: StoredRun) -> dict[str, Any]:
+def _trains_otherwise(given: Flags, origin: StoredRun) -> bool:
+    """Whether the user asks for a recipe, or for anything that the old search did not go by."""
+    names = given.keys() & Recipe.flags().keys() - BESIDE_THE_SEARCH
+    return "recipe" in given or any(given[x] != origin.record.flags.get(x) for x in names)
+
+
+def _keeps_the_head(given: Flags, origin: StoredRun) -> bool:
+    """Whether the head stays as the old recipe has shaped it."""
+    old = origin.record
+    if given.get("head", old.flags["head"]) != old.flags["head"]:
+        return False
+    takes_its_weights = (
+        given.get("head_epochs") or given.get("start") == "data" or given.get("recipe") == "none"
+    )
+    if takes_its_weights or old.named_classes or not given.get("add_to"):
+        return True
+    return not _trains_otherwise(given, origin)
+
+
+def _pool(origin: StoredRun) -> Flags:
+    """Gives the flags of any unlabelled pictures that the old run has learnt from."""
+    old = origin.record.flags
+    if not (origin.record.unlabelled_used and old["unlabelled"]):
+        return {}
+    if not all(map(os.path.exists, named_in(ImagesOptions(old["unlabelled"])))):
+        log.warning(
+            "The old run has learnt from --unlabelled=%s, which is gone. Give its new place.",
+            old["unlabelled"],
+        )
+        return {}
+    return {name: old[name] for name in PoolOptions.flags() if old[name]}
+
+
+def _winner(origin: StoredRun) -> Flags:
     """The head that the old search chose, so that none is needed. A new `--recipe` has one."""
     record = origin.record
     if not record.search:

@@ -15,10 +15,10 @@ from bcn_keras.dataset.identity import check_pictures
 from bcn_keras.dataset.pool import NO_PICTURES, check_pool, fingerprint
 from bcn_keras.dataset.reading import NotDownloadedError
 from bcn_keras.dataset.splits import for_fitting
-from bcn_keras.dataset.table import Dataset, Record, digest_of
+from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.errors import UserError, first_line
 from bcn_keras.files import NO_ROOM
-from bcn_keras.inference.migrate import comparable, read_metrics
+from bcn_keras.inference.migrate import as_known_to, comparable, read_metrics
 from bcn_keras.inference.record import RunRecord
 from bcn_keras.inference.run import StoredRun
 from bcn_keras.models.graphs import has_bfloat16
@@ -34,7 +34,7 @@ from bcn_keras.training.building import Backbones
 from bcn_keras.training.conclusion import conclude
 from bcn_keras.training.fitting import fit_classifier
 from bcn_keras.training.gathering import BY_NAMES, Gathered, gather
-from bcn_keras.training.inheritance import with_inherited_flags
+from bcn_keras.training.inheritance import inherited_flags
 from bcn_keras.training.journal import Journal
 from bcn_keras.training.messages import tell_idle_flags, tell_plan, tell_sizes
 from bcn_keras.training.options import PoolOptions, TrainOptions
@@ -57,11 +57,13 @@ def train(given: Flags) -> bool:
     job = TrainOptions.of(given)
     if not (job.workdir or job.dry_run):
         raise UserError("--workdir is missing. Give a new folder for the run.")
+    if job.class_names:
+        raise UserError("--class_names names the outputs of a --model. Did you mean --classes?")
     workers = Workers(make_strategy(job.devices.strategy, job.devices.cpu_replicas))
     workdir = Path(job.workdir).expanduser()
     with explained(workers), collecting_caveats(), contextlib.ExitStack() as held:
         request = request_of(given, workers)
-        table, named, renamed = _gathered(job, request.origin)
+        table, named, renames = _gathered(job, request.origin)
         if not request.origin and _without_pictures(table).intersection(named):
             request = dataclasses.replace(request, given=BY_NAMES | request.given)
         # Before the pictures are checked, so that bad flags are refused at once.
@@ -96,11 +98,12 @@ def train(given: Flags) -> bool:
             caveat(f"These classes have no training picture, and cannot be learnt: {some(absent)}.")
         pool = check_pool(pool, table)
         record = new_record(request, table, pool)
-        record = dataclasses.replace(record, named_classes=named, renamed=renamed)
+        record = dataclasses.replace(record, named_classes=named, renames=renames)
         _require_one_job(workers, record)
 
         def is_finished() -> bool:
-            same_way = comparable(record, folder.work_in(workdir), table)
+            stored = folder.work_in(workdir)
+            same_way = _with_pool(comparable(record, stored, table), as_known_to(stored, pool))
             return held.enter_context(folder.claim(workdir, same_way)).finished
 
         if workers.on_chief(is_finished):
@@ -133,8 +136,11 @@ def request_of(given: Flags, workers: Workers) -> Request:
     if origin:
         with workers.strategy.scope():
             origin.model  # noqa: B018  (its weights must be made on every replica)
+    inherited = inherited_flags(given, origin) if origin else {}
+    chosen_before = inherited.keys() - given.keys() - {*(origin.record.given if origin else ())}
     return Request(
-        with_inherited_flags(given, origin) if origin else given,
+        inherited | given,
+        chosen_before=frozenset(chosen_before),
         on_gpu=has_gpu(),
         has_bfloat16=workers.is_alone and has_bfloat16(),  # Other machines may lack it.
         replicas=workers.strategy.num_replicas_in_sync,
@@ -146,10 +152,14 @@ def request_of(given: Flags, workers: Workers) -> Request:
 def new_record(request: Request, table: Dataset, pool: Dataset = NO_PICTURES) -> RunRecord:
     flags = folder.with_absolute_paths(request.flags())
     del flags["workdir"], flags["dry_run"]
-    given = sorted(request.given.keys() & flags.keys())
-    decisions = digest_of(repr(sorted(table.keys[table.labelled_by == "review"])).encode())
+    given = sorted((request.given.keys() - request.chosen_before) & flags.keys())
+    decisions = table.decisions_fingerprint()
     classes = list(table.class_names), request.counts.tolist()
     record = RunRecord(flags, flags, table.fingerprint(), *classes, decisions, given)
+    return _with_pool(record, pool)
+
+
+def _with_pool(record: RunRecord, pool: Dataset) -> RunRecord:
     return dataclasses.replace(record, pool_fingerprint=fingerprint(pool) if len(pool) else None)
 
 
@@ -220,7 +230,7 @@ def _gathered(job: TrainOptions, origin: StoredRun | None) -> Gathered:
         log.warning("%s This dry run makes up its pictures.", missing)
         classes, pictures = missing.benchmark.num_classes, missing.benchmark.num_pictures
         one_each = Dataset.from_records(Record("", str(i)) for i in range(classes))
-        return Gathered(one_each.take(np.arange(pictures) % classes), [], {})
+        return Gathered(one_each.take(np.arange(pictures) % classes), [], [])
 
 
 def _trainable(dataset: Dataset, job: TrainOptions) -> Dataset:

@@ -70,6 +70,9 @@ class TrainOptions(Options):
     model: str | None = option(
         None, "A .keras file of your own model from pixels to logits, to adopt without training."
     )
+    class_names: str | None = option(
+        None, "For --model: a file with a class's name on each line, in the order of its outputs."
+    )
     dry_run: bool = option(
         False,
         "Check the flags, print the plan, time a few steps to say how long it takes, and stop.",

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from bcn_keras.dataset.layouts.benchmarks import BENCHMARKS
+from bcn_keras.dataset.layouts.tfds import class_order
 from bcn_keras.errors import UserError
 from tests.dataset.reading import PETS, PETS_WITH_VAL, found, read, write
 from tests.helpers import COLOURS, draw, touch
@@ -163,3 +164,4 @@ def test_a_real_tfds_builder(tmp_path, monkeypatch, hides_test_labels):
     for path, label in zip(index.paths, index.labels, strict=True):
         colour = np.asarray(Image.open(path)).mean(axis=(0, 1))
         assert colour.argmax() == np.argmax(COLOURS[index.class_names[label]])
+    assert class_order(Swatches.name) == list(COLOURS)

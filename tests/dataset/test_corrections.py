@@ -2,8 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from bcn_keras.dataset.table import digest_of
+from bcn_keras.dataset.names import is_one_slip_from
 from bcn_keras.errors import UserError
+from bcn_keras.images.digests import digest_of
 from bcn_keras.training.gathering import gather
 from bcn_keras.training.options import TrainOptions
 from tests.dataset.reading import put
@@ -49,6 +50,32 @@ def test_a_list_of_picks_may_be_filled_in_part(apply, caplog):
     assert "has no label on line 2" in caplog.text
 
 
+@pytest.mark.parametrize("word", ["unsure", "Unlabeled", "no_label", "?", "???"])
+def test_a_word_for_no_label_is_no_class_and_discard_is_a_discard(apply, word):
+    after = apply(f"path,label\n1.jpg,{word}\n5.jpg,{word}\n2.jpg,Discard\n6.jpg,wren")
+    assert {name: label for name, (label, _) in after.items()} == {
+        "1": "007",
+        **dict.fromkeys("346", "Wren"),
+    }
+
+
+def test_a_name_that_looks_like_a_slip_can_be_declared_new(apply):
+    after = apply("path,label,action\n5.jpg,wrens,\n6.jpg,Wrens,new")
+    assert after["5"] == after["6"] == ("Wrens", "train")
+
+
+@pytest.mark.parametrize("written", ["hreon", "herron", "heon", "heran", "eron", "Herons"])
+def test_slips(written):
+    assert is_one_slip_from(written, "Heron")
+
+
+@pytest.mark.parametrize(
+    "names", ["heron,Heron", "heron,hern o", "grade 2,grade 3", "type a,type b", "m6 nut,m8 nut"]
+)
+def test_names_that_are_no_slips(names):
+    assert not is_one_slip_from(*names.split(","))
+
+
 def test_a_later_file_overrules_and_a_link_is_its_picture(apply, tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "data")
     after = apply("path,label\ndata/train/007/2.jpg,a", "path,label\nlink/train/007/2.jpg,b")
@@ -60,7 +87,9 @@ def test_a_later_file_overrules_and_a_link_is_its_picture(apply, tmp_path):
     [
         ("path,label\n5.jpg,a\n5.jpg,b", "lines 2 and 3 disagree"),
         ("path,label\n5.jpg,", "line 2: the label is empty"),
-        ("path,label,action\n5.jpg,a,maybe", "must be keep or discard"),
+        ("path,label,action\n5.jpg,a,maybe", "must be keep, new or discard"),
+        ("path,label\n5.jpg,wern", "line 2: 'wern' is no class. Did you mean 'Wren'"),
+        ("path,label\n5.jpg,unsure", "line 2: the label is empty"),
         ('path,label\n5.jpg,"a\nb"', "spans several lines"),
         ("5.jpg,a", "needs a header"),
         ("path,label,digest\n5.jpg,a,1.2E+31", "line 2: the digest"),

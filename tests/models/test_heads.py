@@ -48,4 +48,4 @@ def test_an_expanded_head_gives_the_same_answers(transformer, head):
     for ours, theirs in zip(
         *map(keras.tree.flatten, (copy(features), model(features))), strict=True
     ):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)

@@ -66,11 +66,11 @@ def covers(new, old):
         return [flag, default] == now[:3:2] and {*kinds.split("|")} <= {*now[1].split("|")}
     # A comma before the first argument too, so that all of them match alike.
     new, old = (line.replace("(", "(, ", 1).replace("(, )", "()") for line in (new, old))
-    start, end = re.fullmatch(r"(.*?)(, \*\*kwargs\)|\)|)", old).groups()
+    start, end = re.fullmatch(r"(.*?)(, \*\*\w+\)|\)|)", old).groups()
     return re.fullmatch(re.escape(start) + r"(, \w+=[^,]+)*" + re.escape(end), new)
 
 
-@pytest.mark.parametrize("release", ["format_1", "format_2"])
+@pytest.mark.parametrize("release", ["format_1", "format_2", "format_3"])
 def test_all_of_the_released_surface_is_kept(release):
     today, released = (
         (Path(__file__).parent / name).read_text().splitlines()

@@ -3,7 +3,8 @@
 The first holds drawn photos, a tiny random transformer, a finished run, a run that was stopped in
 its full stage, a model of every public layer, and the answers that each gave when it was written.
 The second holds a run on those photos with parents, a box and corrections, and its answers.
-The third holds one with a discard and a changed label, and its answers.
+The third holds one with a discard and a changed label, and its answers. Its `with_metadata/` holds
+another on photos with EXIF, whose green became lime and whose blue became green.
 """
 
 import hashlib
@@ -24,9 +25,10 @@ from bcn_keras.cli import flags
 from bcn_keras.dataset.identity import identified
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.inference.migrate import comparable, read_dataset_of
+from bcn_keras.inference.record import FORMAT_VERSION
 from bcn_keras.training import job
 from bcn_keras.training.options import TrainOptions
-from tests.helpers import draw, normal, python, read_csv, read_json
+from tests.helpers import draw, normal, python, read_csv, read_json, retag
 
 STORED = Path(__file__).absolute().with_name("format_1")
 PROGRAMS = STORED.with_name("programs")
@@ -130,7 +132,7 @@ def test_a_run_of_format_2_keeps_its_labels_when_its_pictures_come_again(answers
     run = bcn_keras.fit("red", "third", add_to="second")
     now = {(os.path.relpath(x.path), x.label, x.split) for x in run.dataset().records()}
     assert now == expected | {("red/new.png", "red", "train")}
-    assert run.record.format_version == 3
+    assert run.record.format_version == FORMAT_VERSION
 
 
 def test_a_run_of_format_2_gets_its_discards_back_but_takes_no_namesakes(answers):
@@ -164,6 +166,50 @@ def test_a_run_of_format_3_keeps_its_decisions_and_knows_its_twins(answers):
     table = bcn_keras.fit("photos/train", "fourth", add_to="third").dataset().records()
     decided = {os.path.relpath(x.path): x.label for x in table if x.labelled_by == "review"}
     assert decided == {"photos/train/blue/0.png": "", "photos/train/blue/1.png": "green"}
+
+
+@pytest.fixture
+def with_metadata(answers):
+    shutil.copytree(STORED.with_name("format_3") / "with_metadata", ".", dirs_exist_ok=True)
+    record = read_json(Path("renamed/run.json"))
+    record["flags"]["rename"] = os.path.abspath("names.csv")
+    Path("renamed/run.json").write_text(json.dumps(record))
+
+
+def decisions_of(run):
+    table = run.dataset().records()
+    assert not any(record.problem for record in table)
+    return {os.path.relpath(x.path): x.label for x in table if x.labelled_by == "review"}
+
+
+@pytest.mark.parametrize("changed", [(), ("xmp",), ("xmp", "exif")])
+def test_a_run_of_format_3_keeps_its_decisions_when_its_photos_are_tagged(with_metadata, changed):
+    for photo in Path("tagged").rglob("*.jpg"):
+        is_discard = photo == Path("tagged/train/blue/0.jpg")  # It has no thumbnail to go by.
+        retag(photo, *changed[:1] if is_discard or "test" in photo.parts else changed)
+    old = bcn_keras.open_run("renamed")
+    run = bcn_keras.fit("tagged", "later", add_to="renamed")
+    assert decisions_of(run) == {"tagged/train/blue/0.jpg": "", "tagged/train/blue/1.jpg": "red"}
+    assert (run.class_names, run.record.class_counts) == (["green", "lime", "red"], [2, 4, 5])
+    assert (run.record.class_counts, len(run.dataset())) == (old.record.class_counts, 15)
+
+
+def test_corrections_and_draws_of_format_3_hold_for_photos_that_have_been_tagged(with_metadata):
+    for photo in (*Path("tagged").rglob("*.jpg"), *Path("card").iterdir()):
+        retag(photo, "xmp")
+    flags = {"backbone": "backbone", "image_size": 16, "recipe": "quick", "head": "token"}
+    run = bcn_keras.fit("tagged", "afresh", corrections="tagged.csv", **flags)
+    assert decisions_of(run) == {"tagged/train/blue/0.jpg": "", "tagged/train/blue/1.jpg": "red"}
+    picks = read_csv(bcn_keras.open_run("renamed").review("card", "picks.csv"))
+    assert sum("card" in row["path"] for row in picks) == 1  # The audit has the other two.
+
+
+def test_a_job_of_format_3_on_photos_with_exif_is_still_that_job(with_metadata, caplog):
+    given = flags.parse(TrainOptions, ["--flagfile=renamed/run.flags", "--workdir=renamed"])
+    given |= {"data": "tagged", "backbone": "backbone"}
+    with caplog.at_level("INFO", "bcn_keras"):
+        job.train(given | {"corrections": "tagged.csv", "rename": "names.csv"})
+    assert "already finished" in caplog.text
 
 
 def test_a_job_that_began_on_whole_pictures_is_that_job_without_its_boxes(answers, caplog):

@@ -48,7 +48,7 @@ def test_a_larger_audit_begins_with_the_smaller_and_no_later_review_picks_from_i
     small, large = (read_csv(run.review(season, tmp_path / f"{n}.csv", audit=n)) for n in (9, 60))
     assert (small, list(small[0]), {x["label"] for x in large}) == (
         large[:9],
-        ["path", "label"],
+        ["path", "label", "digest"],
         {""},
     )
     picks = filled(run.review(season, tmp_path / "picks.csv", limit=5))
@@ -59,6 +59,35 @@ def test_a_larger_audit_begins_with_the_smaller_and_no_later_review_picks_from_i
     assert len(later) > 20
     assert not {x["path"] for x in large} & {x["path"] for x in later + read_csv(picks)}
     assert second.count(season, tmp_path / "counts.csv", audited=filled(tmp_path / "60.csv"))
+
+
+def test_a_lists_labels_stay_off_the_next_cards_namesakes(run, train, tmp_path):
+    card = tmp_path / "card"
+    photos = [draw(card / f"IMG_{i}.JPG", COLOURS[x], 700) for i, x in enumerate(["green", "red"])]
+    picks = run.review(card, tmp_path / "picks.csv")
+    picks.write_text(picks.read_text().replace(".JPG,,", ".JPG,red,"))
+    draw(photos[0], COLOURS["blue"], 800)
+    run.write_predictions(card, tmp_path / "out.csv", corrections=picks)
+    rows = [(row["label"], row["labelled_by"]) for row in read_csv(tmp_path / "out.csv")]
+    assert rows == [("blue", "model"), ("red", "person")]
+
+
+def test_a_discarded_frame_leaves_its_burst_in_the_count(run, train, tmp_path):
+    bursts = [
+        [draw(tmp_path / f"card/{i}/{j}.jpg", COLOURS["red"], 900 + 3 * i + j) for j in range(3)]
+        for i in range(4)
+    ]
+    (discards := tmp_path / "discards.csv").write_text(f"path,label\n{bursts[0][0]},discard")
+    run = bcn_keras.open_run(
+        train(tmp_path / "2", data="", add_to=run.folder, corrections=discards)
+    )
+    audit = run.review(tmp_path / "card", tmp_path / "audit.csv", audit=11)
+    rows = read_csv(audit)
+    gone = {str(bursts[1][0]), *map(str, bursts[2])}
+    lines = (f"{row['path']},{'discard' if row['path'] in gone else 'red'}" for row in rows)
+    audit.write_text("\n".join(["path,label", *lines]))
+    red = run.count(tmp_path / "card", tmp_path / "counts.csv", audited=audit, per_group=True)[-1]
+    assert (red["label"], red["count"]) == ("red", 3)
 
 
 def test_picks_and_what_was_trained_on_are_refused(run, train, season, tmp_path):

@@ -6,12 +6,16 @@ from xml.etree import ElementTree
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
+from PIL import Image
 
 import bcn_keras
+from bcn_keras.dataset.formats.xmp import keywords_of
+from bcn_keras.dataset.walk import find_files
 from bcn_keras.errors import UserError
 from bcn_keras.inference.decision import Prediction
 from bcn_keras.season.sidecars import write_keywords
 from bcn_keras.season.sorting import folder_names, sort_into
+from tests.dataset.reading import read
 from tests.helpers import COLOURS, draw
 
 SIDECAR = """<?xpacket begin="" id="W5M0MpCehiHzreSzNTczkc9d"?>
@@ -33,7 +37,7 @@ def answer(label, unsure=False, novel=False):
 
 
 def files_in(folder):
-    return {str(x.relative_to(folder)): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
+    return {str(x.relative_to(folder)): x.read_bytes() for x in find_files(folder)}
 
 
 def keywords(file, field="subject"):
@@ -75,6 +79,21 @@ def test_a_folder_that_holds_another_sort_is_left_as_it_is(tmp_path):
     assert files_in(out) == {"unsure/fox/1.jpg": b"edited"}
 
 
+def test_a_sorted_folder_gives_labels_only_when_the_user_says_so(finished_run, tmp_path):
+    out, photos = (
+        tmp_path / "project/out",
+        [str(draw(tmp_path / f"{i}.jpg", seed=i)) for i in (0, 1)],
+    )
+    sort_into(out, list(zip(photos, map(answer, ["fox", "owl"]), strict=True)), copies=False)
+    for data in (out, out.parent):
+        with pytest.raises(UserError, match=r"hold a model's guesses(.|\n)*--class_depth=\d"):
+            read(data)
+    with pytest.raises(UserError, match="hold a model's guesses"):
+        bcn_keras.fit(out / "fox", tmp_path / "run", add_to=finished_run)
+    assert read(out, class_depth=1).class_names == ("fox", "owl")
+    assert len(bcn_keras.open_run(finished_run).predict(out)) == 2
+
+
 @given(st.sets(st.text(min_size=1)))
 @example(
     {"..", "../up", "/etc", "a/b", "a%2Fb", "Fox", "fox", "Unsure", "NUL.txt", "é" * 300, "a."}
@@ -108,3 +127,95 @@ def test_a_raw_files_sidecar_gets_them_too_and_a_damaged_one_is_left(tmp_path, c
     assert keywords(tmp_path / "1.xmp") == ["fox"]
     assert (tmp_path / "1.jpg.xmp").read_text() == SIDECAR[:-60]
     assert "1 sidecars are left as they were" in caplog.text
+
+
+@pytest.fixture
+def photo(tmp_path):
+    return str(draw(tmp_path / "1.jpg"))
+
+
+@pytest.fixture
+def sidecar(photo):
+    return Path(f"{photo}.xmp")
+
+
+def edit(sidecar, old, new):
+    """As a program does, which leaves our own fields as they are. They come after its lists."""
+    text = sidecar.read_text()
+    assert old in text
+    sidecar.write_text(text.replace(old, new, 1))
+
+
+def labels_of(photo):
+    return keywords_of(Path(photo), [Path(f"{photo}.xmp")])
+
+
+def test_a_new_sidecar_starts_from_the_photos_own_xmp(tmp_path, photo, sidecar):
+    Image.new("RGB", (8, 8)).save(photo, xmp=SIDECAR.encode())
+    (tmp_path / "1.NEF").write_bytes(
+        b"II*\0" + SIDECAR.replace('g="4"', 'g="2"').encode() + b"\xff"
+    )
+    write_keywords([(photo, answer("cat"))])
+    assert keywords(sidecar) == keywords(tmp_path / "1.xmp") == ["Holiday", "fox", "cat"]
+    assert 'xmp:Rating="4"' in sidecar.read_text()
+    assert 'xmp:Rating="2"' in (tmp_path / "1.xmp").read_text()
+
+
+def test_line_breaks_in_other_fields_survive(photo, sidecar):
+    noted = (
+        'xmp:Label="a&#xA;b&#xD;&#xA;c&#9;d"><xmp:Nickname>e&#xD;\nf</xmp:Nickname></r:Description>'
+    )
+    sidecar.write_text(SIDECAR.replace('xmp:Rating="4"/>', noted))
+    write_keywords([(photo, answer("cat"))])
+    description = ElementTree.parse(sidecar).find(".//{*}Description")
+    assert "cat" in keywords(sidecar)
+    assert ("a\nb\r\nc\td" in description.attrib.values(), description[0].text) == (True, "e\r\nf")
+
+
+@pytest.mark.parametrize("label", ["Heron", "Egret", "Gull, Herring", "a|b"])
+def test_a_persons_label_is_replaced_by_a_correction_alone(photo, sidecar, label):
+    write_keywords([(photo, answer("Heron", unsure=True))])
+    write_keywords([], [(photo, label)])
+    write_keywords([(photo, answer("Stork"))])
+    assert (keywords(sidecar), labels_of(photo)) == ([label], {(label,)})
+    write_keywords([], [(photo, "Crane")])
+    assert (keywords(sidecar), labels_of(photo)) == (["Crane"], {("Crane",)})
+
+
+def test_a_deleted_keyword_never_comes_back(photo, sidecar):
+    write_keywords([(photo, answer("Heron", unsure=True))])
+    edit(sidecar, "<rdf:li>Heron</rdf:li>", "")
+    for guess, expected in (("Heron", []), ("Stork", ["Stork"]), ("Heron", [])):
+        write_keywords([(photo, answer(guess))])
+        assert keywords(sidecar) == expected
+    write_keywords([], [(photo, "Heron")])
+    edit(sidecar, "<rdf:li>Heron</rdf:li>", "")
+    write_keywords([], [(photo, "Heron")])
+    assert (keywords(sidecar), labels_of(photo)) == ([], set())
+
+
+def test_a_guess_that_a_person_has_put_in_a_branch_is_theirs(photo, sidecar):
+    sidecar.write_text(SIDECAR.replace("<r:li>fox</r:li>", ""))
+    write_keywords([(photo, answer("Heron"))])
+    assert labels_of(photo) == {("Trips", "Holiday")}
+    edit(sidecar, "<r:li>Heron</r:li></r:Seq>", "<r:li>Birds/Heron</r:li></r:Seq>")
+    assert ("Birds", "Heron") in labels_of(photo)
+    write_keywords([(photo, answer("Stork"))])
+    assert keywords(sidecar) == ["Holiday", "Heron", "Stork"]
+    assert labels_of(photo) == {("Trips", "Holiday"), ("Birds", "Heron")}
+
+
+def test_the_halves_that_darktable_makes_are_still_our_keyword(photo, sidecar):
+    def split():
+        edit(sidecar, "Gull, Herring", "Gull</rdf:li><rdf:li>Herring")
+
+    write_keywords([(photo, answer("Gull, Herring"))])
+    split()
+    assert labels_of(photo) == set()
+    write_keywords([(photo, answer("Gull, Herring"))])
+    assert labels_of(photo) == set()
+    write_keywords([(photo, answer("Stork"))])
+    assert keywords(sidecar) == ["Stork"]
+    write_keywords([], [(photo, "Gull, Herring")])
+    split()
+    assert labels_of(photo) == {("Gull, Herring",)}

@@ -6,9 +6,11 @@ import keras
 import keras_hub
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 import bcn_keras
+from bcn_keras.cli import flags
 from bcn_keras.dataset.pictures import read_pixels
 from bcn_keras.inference.calibration import HeldOut, fit_temperature
 from bcn_keras.layers import BCNRegularizer
@@ -16,7 +18,8 @@ from bcn_keras.models import adopted
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.models.heads import Average, Token
 from bcn_keras.reports.saliency import Saliency
-from tests.helpers import COLOURS, draw, draw_classes, normal, read_json
+from bcn_keras.training.options import TrainOptions
+from tests.helpers import COLOURS, draw, draw_classes, normal, python, read_json
 
 PIXELS = 128 + 50 * normal(2, 32, 32, 3)
 
@@ -98,13 +101,132 @@ def test_with_no_val_split_it_calibrates_on_nothing_and_says_so(photos, tmp_path
     assert "not calibrated" in run.metrics["caveats"][0]
     assert f"--model={file}" in (run.folder / "run.flags").read_text()
 
-    (other := by_colour()).layers[-1].kernel.assign(np.roll(np.tile(np.eye(3), (3, 1)), 1, 1))
+    other = red_first()
+    names = ["red", "blue", "green"]
     with pytest.raises(bcn_keras.UserError, match="another run: its model is another"):
-        bcn_keras.adopt(other, photos, run.folder)
-    bcn_keras.adopt(other, photos / "train", tmp_path / "mixed_up")
+        bcn_keras.adopt(other, photos, run.folder, class_names=names)
+    bcn_keras.adopt(other, photos / "train", tmp_path / "mixed_up", class_names=sorted(names))
     metrics = read_json(tmp_path / "mixed_up/metrics.json")
     assert metrics["split"] == "train"
-    assert "only 0% of its own training pictures" in metrics["caveats"][0]
+    assert "answers contradict this order" in metrics["caveats"][0]
+    assert "only 0% of its own training pictures" in metrics["caveats"][1]
+
+
+def red_first():
+    """Its outputs are red, blue and green."""
+    model = by_colour()
+    model.layers[-1].kernel.assign(np.roll(np.tile(np.eye(3), (3, 1)), 1, 1))
+    return model
+
+
+def test_an_order_that_the_answers_contradict_is_refused(photos, tmp_path):
+    with pytest.raises(bcn_keras.UserError, match="output 1 for blue, output 2 for green"):
+        bcn_keras.adopt(red_first(), photos, tmp_path / "run")
+    assert not list(tmp_path.iterdir())
+
+
+def test_names_in_the_models_order_hold_at_every_door(data, tmp_path, tiny_resnet):
+    names = ["red", "blue", "green"]
+    run = bcn_keras.adopt(red_first(), data, tmp_path / "run", class_names=["Red", *names[1:]])
+    assert (run.class_names, run.record.class_counts) == (names, [4, 24, 10])
+    assert (run.metrics["top1"], run.evaluate(data)["top1"], run.evaluate()["top1"]) == (1, 1, 1)
+    assert run.metrics["per_class"]["red"]["training_images"] == 4
+    new = draw_classes(tmp_path / "new", {"red": 3, "green": 1}, seed=31)
+    assert [answer.label for answer in run.predict(new)] == ["green", "red", "red", "red"]
+    counts = {row["label"]: row["count"] for row in run.count(new, tmp_path / "counts.csv")}
+    assert counts == {"blue": 0, "green": 1, "red": 3}
+    served = tf.saved_model.load(run.export()).signatures["serving_default"]
+    assert (
+        served(image_bytes=tf.io.read_file(str(new / "red/0.jpg"))[None])["labels"][0, 0] == "red"
+    )
+    student = run.distill(tmp_path / "student", backbone=tiny_resnet, image_size=32, epochs=1)
+    assert student.metrics["per_class"]["red"]["training_images"] == 4
+    assert student.metrics["balanced_accuracy"] > 0.9
+
+    given = flags.parse(TrainOptions, [f"--flagfile={run.folder / 'run.flags'}"])
+    again = bcn_keras.fit(**given, workdir=tmp_path / "again")
+    assert (again.class_names, again.metrics["top1"]) == (names, 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "names"), [(red_first, ["red", "blue", "green"]), (by_colour, sorted(COLOURS))]
+)
+def test_a_tfds_set_has_its_own_order_or_load_datasets(
+    photos, tmp_path, no_report, monkeypatch, make, names
+):
+    tfds = pytest.importorskip("tensorflow_datasets")
+
+    class Colours(tfds.core.GeneratorBasedBuilder):
+        name = f"{names[0]}_first"
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            label = tfds.features.ClassLabel(names=["red", "blue", "green"])
+            features = tfds.features.FeaturesDict({"image": tfds.features.Image(), "label": label})
+            return tfds.core.DatasetInfo(builder=self, features=features)
+
+        def _split_generators(self, _):
+            return {split: self._generate_examples(split) for split in ("train", "test")}
+
+        def _generate_examples(self, split):
+            for path in photos.glob(f"{split}/*/*.jpg"):
+                yield str(path), {"image": path, "label": path.parent.name}
+
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    run = bcn_keras.adopt(make(), f"tfds:{Colours.name}", tmp_path / "run")
+    assert (run.class_names, run.metrics["top1"]) == (names, 1)
+
+
+def test_the_names_may_include_classes_that_the_data_lacks(photos, tmp_path, no_report):
+    data = shutil.copytree(photos, tmp_path / "data", ignore=shutil.ignore_patterns("blue"))
+    run = bcn_keras.adopt(red_first(), data, tmp_path / "run", class_names=["red", "blue", "green"])
+    assert (run.record.class_counts, run.metrics["top1"]) == ([4, 0, 10], 1)
+
+
+@pytest.mark.parametrize("activation", [None, "sigmoid"])
+def test_one_output_is_the_second_classs_logit(photos, tmp_path, no_report, activation):
+    data = shutil.copytree(photos, tmp_path / "data", ignore=shutil.ignore_patterns("green"))
+    model = by_colour(layers.Dense(1, activation))
+    model.layers[-1].kernel.assign([[-1.0], [0.0], [1.0]])
+    run = bcn_keras.adopt(model, data, tmp_path / "run")
+    files = [str(data / f"test/{name}/0.jpg") for name in ("blue", "red")]
+    output = model(np.stack([read_pixels(file, run.pictures) for file in files]) * 1.0).numpy()
+    of_red = output[:, 0] if activation else 1 / (1 + np.exp(-output[:, 0]))
+    blue, red = run.predict(files)
+    assert (blue.label, red.label) == ("blue", "red")
+    assert [1 - blue.score, red.score] == pytest.approx(of_red, abs=1e-4)
+    assert all(any(run.export(format=name).iterdir()) for name in ("saved_model", "onnx", "litert"))
+
+
+def test_a_model_that_is_built_on_a_runs_output_is_adopted(finished_run, photos, tmp_path):
+    base = bcn_keras.load_model(finished_run)
+    keras.utils.clear_session()  # As in a new script, whose first `mean` is named like the run's.
+    model = keras.Model(base.input, layers.Rescaling(2.0)(base.output))
+    run = bcn_keras.adopt(model, photos, tmp_path / "run")
+    np.testing.assert_allclose(run.model(PIXELS), 2 * base(PIXELS), atol=1e-4)
+    assert run.metrics["top1"] == bcn_keras.open_run(finished_run).metrics["top1"]
+    assert any(run.export().iterdir())
+
+
+GROUPED = """
+import sys, keras, tensorflow as tf, bcn_keras
+from keras import layers
+stack = [keras.Input((32, 32, 3)), layers.Rescaling(1 / 255), layers.Conv2D(8, 4, 4)]
+stack += [layers.Conv2D(8, 3, groups=8, activation="relu"), layers.Conv2D(8, 3, groups=2)]
+stack += [layers.BatchNormalization(), layers.ReLU(), layers.GlobalAveragePooling2D()]
+model = keras.Sequential([*stack, layers.Dense(3)])
+run = bcn_keras.adopt(model, sys.argv[1], sys.argv[2], class_names=["blue", "green", "red"])
+photo = sys.argv[1] + "/test/red/0.jpg"
+served = tf.saved_model.load(run.export()).signatures["serving_default"]
+print(served(image_bytes=tf.io.read_file(photo)[None])["scores"][0, 0].numpy())
+print(run.predict(photo)[0].score)
+"""
+
+
+def test_grouped_convolutions_need_no_onednn(photos, tmp_path, monkeypatch):
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
+    served, predicted = python("-c", GROUPED, photos, tmp_path / "run").stdout.split()
+    assert float(served) == pytest.approx(float(predicted), abs=1e-2)
 
 
 def test_a_model_of_a_class_of_ones_own_works_in_that_script(data, tmp_path, no_report, caplog):
@@ -124,7 +246,7 @@ def own_softmax():
 @pytest.mark.parametrize(
     ("make", "flags", "message"),
     [
-        (lambda: by_colour(classes=4), {}, "has 4 outputs.* 3 classes: blue, green, red"),
+        (lambda: by_colour(classes=4), {}, "tells 4 classes apart.* 3 classes: blue, green, red"),
         (lambda: by_colour(layers.Softmax()), {}, "ends in a softmax"),
         (lambda: by_colour(layers.Activation("sigmoid")), {}, "ends in a sigmoid"),
         (own_softmax, {}, "gives probabilities"),
@@ -135,6 +257,10 @@ def own_softmax():
         (lambda: by_colour(side=None), {}, "any size. Give the --image_size"),
         (by_colour, {"image_size": 64}, "differs from the model's 32"),
         (by_colour, {"val_fraction": 0.1}, "that the model has trained on"),
+        (by_colour, {"class_names": ["red", "green"]}, "lacks these classes.*: blue"),
+        (by_colour, {"class_names": ["red", "Red", "blue", "green"]}, "repeats red"),
+        (by_colour, {"class_names": "missing.txt"}, "--class_names=missing.txt is not a file"),
+        (lambda: by_colour(layers.Dense(1)), {}, "tells 2 classes apart"),
         (by_colour, {"epochs": 1}, "leave out --epochs"),
         (keras.Sequential, {}, "not built"),
         (lambda: "missing.keras", {}, "missing.keras is no file"),

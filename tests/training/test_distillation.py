@@ -13,7 +13,7 @@ from bcn_keras.dataset.pool import Guesses, check_pool, list_pool
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.training import journal
 from bcn_keras.training.teaching import Teacher
-from tests.helpers import COLOURS, draw_classes, read_json, top_scores
+from tests.helpers import COLOURS, draw_classes, read_csv, read_json, top_scores
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +66,15 @@ def test_a_stopped_job_goes_on_to_the_same_student(distill, tmp_path, monkeypatc
         resumed = distill(tmp_path / "cut", epochs=2)
     assert "checkpoint at step 1." in caplog.text
     np.testing.assert_allclose(top_scores(resumed.folder), top_scores(whole.folder), atol=1e-3)
+
+
+def test_a_student_remembers_its_teachers_audit(finished_run, tiny_resnet, season, tmp_path):
+    teacher = bcn_keras.open_run(shutil.copytree(finished_run, tmp_path / "teacher"))
+    audit = read_csv(teacher.review(season, tmp_path / "audit.csv", audit=5))
+    student = teacher.distill(tmp_path / "student", backbone=tiny_resnet, image_size=32, epochs=1)
+    picks = read_csv(student.review(season, tmp_path / "picks.csv"))
+    assert picks
+    assert not {row["digest"] for row in audit} & {row["digest"] for row in picks}
 
 
 def test_the_teachers_folder_is_never_written_to(distill, finished_run):

@@ -11,11 +11,12 @@ from PIL import Image
 
 import bcn_keras
 from bcn_keras.cache.entries import show_cache
-from bcn_keras.dataset.table import digest_of
+from bcn_keras.dataset.formats.xmp import keywords_of
 from bcn_keras.errors import UserError
+from bcn_keras.images.digests import picture_digest
 from bcn_keras.reports import report
 from bcn_keras.training import conclusion
-from tests.helpers import COLOURS, draw, draw_classes, read_csv
+from tests.helpers import COLOURS, draw, draw_classes, read_csv, retag
 
 QUICK = {"head": "average", "l2": 0.5, "fit_mirrored": False}
 
@@ -50,7 +51,7 @@ def add(tmp_path, monkeypatch):
 
 
 def digest(path):
-    return digest_of(Path(path).read_bytes())
+    return picture_digest(Path(path).read_bytes())
 
 
 def offered(run, images, page):
@@ -156,7 +157,10 @@ def test_nothing_that_the_backbone_has_seen_calibrates(start, tmp_path, add, mon
 
 
 class World:
-    """A user's folders, and what should be true of them, kept by the files' digests."""
+    """A user's folders, and what should be true of them, kept by the pictures' digests.
+
+    The folders keep their colours' names, whatever the classes are renamed to.
+    """
 
     def __init__(self, run, add, data, seed):
         self.run, self.add_to, self.data, self.rng = run, add, data, np.random.default_rng(seed)
@@ -164,6 +168,8 @@ class World:
         self.labels = {digest(file): file.parent.name for file in data.rglob("*.jpg")}
         self.tested = set(map(digest, data.glob("test/*/*.jpg")))
         self.trained = self.labels.keys() - self.tested
+        self.names = {colour: colour for colour in COLOURS}
+        self.decided, self.in_sidecars = {}, {}
         for _ in range(4):
             self.photograph(self.pool)
 
@@ -194,18 +200,67 @@ class World:
 
     def add(self):
         colour = self.pick(COLOURS)
-        self.labels[digest(self.photograph(self.data / "train" / colour, colour))] = colour
+        photo = self.photograph(self.data / "train" / colour, colour)
+        self.labels[digest(photo)] = self.names[colour]
         self.run = self.add_to(self.run, self.data)
 
     def correct(self, label=None):
-        file, label = self.pick(self.files()), self.pick(COLOURS) if label is None else label
+        file, label = (
+            self.pick(self.files()),
+            self.pick(self.names.values()) if label is None else label,
+        )
         is_test_label = digest(file) in self.tested and self.labels[digest(file)] != label
-        self.labels[digest(file)] = label
-        self.run = self.add_to(self.run, corrections=[(file, label), ("gone/0.jpg", "green")])
+        self.labels[digest(file)] = self.decided[digest(file)] = label
+        self.run = self.add_to(
+            self.run, corrections=[(file, label), ("gone/0.jpg", self.names["red"])]
+        )
         assert is_test_label == any("test labels" in x for x in self.run.metrics["caveats"])
 
     def discard(self):
         self.correct("")
+
+    def rename(self):
+        """One class takes the name of another, which gets a new one or the first one's."""
+        one, other = self.rng.choice(sorted(self.names.values()), 2, replace=False)
+        self.made += 1
+        renames = {one: other, other: self.pick([one, f"kind {self.made}"])}
+        rows = (f"{old},{new}" for old, new in renames.items())
+        (file := self.root / f"names-{self.made}.csv").write_text("\n".join(["old,new", *rows]))
+        for labels in (self.names, self.labels, self.decided):
+            labels.update({key: renames.get(label, label) for key, label in labels.items()})
+        self.run = self.add_to(self.run, rename=file)
+
+    def tag(self):
+        for file in self.files():
+            retag(file, self.pick(["xmp", "exif"]))
+
+    def corrections_of(self, labels):
+        rows = (f"{file},{label or 'discard'}" for file, label in labels.items())
+        (file := self.root / "decided.csv").write_text("\n".join(["path,label", *rows]))
+        return file
+
+    def file(self):
+        """A label goes into a sidecar, and outlasts the guesses of this and every later run."""
+        photo, label = self.pick(self.pool.rglob("*.jpg")), self.pick(self.names.values())
+        self.in_sidecars[photo] = label
+        for corrections in (self.corrections_of({photo: label}), None):
+            output = self.root / "answers.csv"
+            self.run.write_predictions(self.pool, output, corrections=corrections, xmp=True)
+
+    def burst(self):
+        """A discarded frame leaves the answer to the others, until all are discarded."""
+        first = self.photograph(self.root / "bursts", "blue")
+        others = [draw(first.with_name(f"next{i}.jpg"), COLOURS["red"], i) for i in range(2)]
+
+        def label(images, discarded):
+            output, discards = self.root / "burst.csv", dict.fromkeys(discarded, "")
+            flags = {"corrections": self.corrections_of(discards)} if discards else {}
+            self.run.write_predictions(images, output, per_group=True, **flags)
+            [row] = read_csv(output)
+            return row["label"], row["score"]
+
+        assert label(first.parent, [first]) == label(",".join(map(str, others)), [])
+        assert label(first.parent, [first, *others]) == ("", "")
 
     def review(self):
         paths = offered(self.run, f"{self.pool},{self.data}", self.root / "page.html")
@@ -230,12 +285,17 @@ class World:
         self.trained = {key for key, label in self.labels.items() if label} - self.tested
         assert sum(self.run.record.class_counts) == len(self.trained)
         self.assert_fair(self.run.folder)
+        assert {x.digest: x.label for x in table if x.labelled_by == "review"} == self.decided
+        for photo in self.pool.rglob("*.jpg"):
+            expected = {(self.in_sidecars[photo],)} if photo in self.in_sidecars else set()
+            assert keywords_of(photo, [*photo.parent.glob(f"{photo.name}.xmp")]) == expected
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_any_sequence_keeps_the_splits_the_decisions_and_the_labels(start, add, data, seed):
     world = World(start(), add, data, seed)
     steps = ["copy", "copy", "move", "correct", "correct", "discard", "add", "review", "evaluate"]
+    steps += ["rename", "rename", "tag", "tag", "file", "file", "burst"]
     for step in (*world.rng.permutation(steps), "add", "review"):
         getattr(world, step)()
         world.check()

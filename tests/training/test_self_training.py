@@ -91,11 +91,12 @@ def test_a_pool_holds_nothing_of_a_test_pictures_group(tmp_path):
 def test_a_pool_is_used_only_where_the_folds_gain(train, photos, tmp_path, monkeypatch, caplog):
     season = draw_classes(tmp_path / "season", dict.fromkeys(COLOURS, 6), seed=7)
     shutil.copy(photos / "test/red/0.jpg", season / "copy.jpg")
-    runs = {}
+    monkeypatch.chdir(tmp_path)
+    runs, pattern = {}, "season/**/*.jpg"
     for helps in (True, False):
         monkeypatch.setattr(probe, "_beats", lambda *_, helps=helps: helps)
         with caplog.at_level("INFO", "bcn_keras"):
-            runs[helps] = bcn_keras.open_run(train(tmp_path / str(helps), unlabelled=season))
+            runs[helps] = bcn_keras.open_run(train(tmp_path / str(helps), unlabelled=pattern))
         assert runs[helps].metrics["balanced_accuracy"] > 0.9
         assert runs[helps].metrics["num_images"] == 35
     assert 12 <= runs[True].record.unlabelled_used <= 18
@@ -103,8 +104,9 @@ def test_a_pool_is_used_only_where_the_folds_gain(train, photos, tmp_path, monke
     assert "are not used" in caplog.text
 
     draw(tmp_path / "more/red/new.jpg", COLOURS["red"], 99)
+    monkeypatch.chdir(season)
     later = bcn_keras.fit(tmp_path / "more", tmp_path / "later", add_to=runs[True].folder)
-    assert later.record.flags["unlabelled"] == str(season)
+    assert later.record.flags["unlabelled"] == str(tmp_path / pattern)
     draw(season / "one_more.jpg")
     with pytest.raises(bcn_keras.UserError, match="the unlabelled pictures differ"):
         train(tmp_path / "True", unlabelled=season)

@@ -97,7 +97,7 @@ def test_the_run_folder(train, tmp_path, photos, tiny_resnet):
     flags = {"head_epochs": 2, "epochs": 2, "val_fraction": 0.2, "frozen_fraction": 0.5}
     run = train(tmp_path, recipe="none", reference_batch_size=16, regularizer="bcn", **flags)
     record, metrics = read_json(run / "run.json"), read_json(run / "metrics.json")
-    assert (record["format_version"], record["calibrated_on"]) == (3, "val")
+    assert (record["format_version"], record["calibrated_on"]) == (4, "val")
     assert [(e["stage"], e["epoch"]) for e in record["history"]] == [
         (s, e) for s in ("head", "full") for e in (1, 2)
     ]
@@ -219,7 +219,7 @@ def test_a_newer_or_damaged_run_is_refused(finished_run, tmp_path):
     (run / "model.keras").write_bytes(b"junk")
     with pytest.raises(UserError, match="cannot be loaded"):
         bcn_keras.load_model(run)
-    (run / "run.json").write_text(json.dumps({"format_version": 4}))
+    (run / "run.json").write_text(json.dumps({"format_version": 5}))
     with pytest.raises(UserError, match="Upgrade"):
         bcn_keras.load_model(run)
 

@@ -1,9 +1,12 @@
 """`--classes` and `--rename`."""
 
+import shutil
+
 import numpy as np
 import pytest
 
 import bcn_keras
+from bcn_keras.dataset.renaming import Vocabulary
 from bcn_keras.dataset.vocabulary import read_class_names, read_renames
 from bcn_keras.errors import UserError
 from bcn_keras.features.names import class_vectors
@@ -63,6 +66,40 @@ def test_classes_are_renamed_and_merged_for_good(finished_run, train, photos, tm
     assert (later.class_names, later.record.class_counts) == (["Rot", "cold"], [5, 36])
     later.evaluate(photos, output=tmp_path / "out")
     assert {x["true_label"] for x in read_csv(tmp_path / "out/predictions.csv")} == {"Rot", "cold"}
+
+
+def test_a_name_that_has_passed_to_another_class_merges_nothing(
+    finished_run, train, photos, tmp_path
+):
+    rename = written(tmp_path, "old,new\ngreen,lime\nblue,green")
+    run = bcn_keras.open_run(train(tmp_path / "2", data="", add_to=finished_run, rename=rename))
+    grown = shutil.copytree(photos, tmp_path / "grown")
+    draw(grown / "train/green/new.jpg", COLOURS["green"], 88)
+    later = bcn_keras.fit(grown, tmp_path / "3", add_to=run.folder)
+    assert (later.class_names, later.record.class_counts) == (["green", "lime", "red"], [24, 11, 4])
+    assert later.evaluate(photos, against=finished_run)["against"]["mended"] == 0
+    assert later.metrics["top1"] == later.evaluate(photos)["top1"] == 1
+
+    for split in grown.iterdir():  # The user brings the folders up to date.
+        (split / "green").rename(split / "lime")
+        (split / "blue").rename(split / "green")
+    assert bcn_keras.fit(grown, tmp_path / "4", add_to=later.folder).record.class_counts[:2] == [
+        24,
+        11,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("labels", "meanings"),
+    [
+        (["river", "Sea_Lake"], ["canal", "river"]),
+        (["river", "canal"], ["river", "canal"]),
+        (["river", "field"], ["river", "field"]),
+    ],
+)
+def test_a_name_that_is_out_of_use_dates_its_file(labels, meanings):
+    vocabulary = Vocabulary(["canal", "river"], [{"river": "canal", "sea lake": "river"}])
+    assert list(vocabulary.translation(labels).values()) == meanings
 
 
 @pytest.mark.parametrize(

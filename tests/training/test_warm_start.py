@@ -8,7 +8,7 @@ import bcn_keras
 from bcn_keras.errors import UserError
 from bcn_keras.reports import report
 from bcn_keras.training import job
-from tests.helpers import draw, draw_classes, normal, read_json
+from tests.helpers import COLOURS, draw, draw_classes, normal, read_json
 
 
 @pytest.fixture(scope="module")
@@ -88,3 +88,27 @@ def test_adding_keeps_every_class_and_choice_however_often(finished_run, tmp_pat
         bcn_keras.fit(
             draw_classes(tmp_path / "more", {"red": 1}), tmp_path / "no", add_to=run.folder
         )
+
+
+@pytest.mark.parametrize("flags", [{"goal": "plain"}, {"epochs": 1}, {"head": "bilinear"}])
+def test_adding_under_other_flags_chooses_as_a_new_job_would(finished_run, train, tmp_path, flags):
+    def plan(run):
+        record = bcn_keras.open_run(run).record
+        names = ("head", "start", "loss", "regularizer", "l2", "prior_correction", "goal")
+        return [record.flags[name] for name in names], len(record.search)
+
+    whole = shutil.copytree(bcn_keras.open_run(finished_run).record.flags["data"], tmp_path / "all")
+    draw(whole / "train/red/new.jpg", COLOURS["red"], 99)
+    added = tmp_path / "added"
+    bcn_keras.fit(whole, added, add_to=finished_run, batch_size=8, **flags)
+    assert plan(added) == plan(train(tmp_path / "afresh", data=whole, **flags))
+    if "epochs" in flags:
+        assert bcn_keras.open_run(added).record.flags["loss"] == "logit_adjusted"
+
+
+def test_a_head_that_the_user_chose_outlasts_other_flags(train, photos, tmp_path):
+    first = train(tmp_path / "1", head="lrbp", rank=4)
+    second = bcn_keras.fit(photos, tmp_path / "2", add_to=first)
+    third = bcn_keras.fit(photos, tmp_path / "3", add_to=second.folder, goal="plain")
+    assert (third.record.flags["head"], third.record.flags["rank"]) == ("lrbp", 4)
+    assert third.record.flags["prior_correction"] <= 0

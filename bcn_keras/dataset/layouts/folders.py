@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bcn_keras.console import caveat, in_silence, log, some
+from bcn_keras.dataset.guesses import question_about
 from bcn_keras.dataset.layouts import ranks
 from bcn_keras.dataset.layouts.layout import Location, Reading
 from bcn_keras.dataset.lists.paths import shared_start
@@ -60,8 +61,10 @@ def read(location: Location) -> Reading | None:
     is_crossed = is_numbered or 2 * len(namesakes) > len(labels)
     if namesakes and not is_crossed:
         log.warning("Folders of one name are read as different classes: %s.", some(namesakes))
-    question = f"The same folders lie inside several others in {location.options.data}."
-    return Reading(layout, records, ("class_depth",), _choices(places), question * is_crossed)
+    question = question_about(location.path, [paths[0] for paths in pictures.values()])
+    if is_crossed and not question:
+        question = f"The same folders lie inside several others in {location.options.data}."
+    return Reading(layout, records, ("class_depth",), _choices(places), question)
 
 
 def likely_readings(location: Location) -> tuple[dict[str, Record], Choices]:

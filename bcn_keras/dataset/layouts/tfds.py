@@ -17,6 +17,31 @@ PREFIX = "tfds:"
 
 def read_tfds(name: str) -> list[Record]:
     """Without labelled test pictures, the validation split is the one that is reported."""
+    builder, image, label = _prepared(name)
+    folder = cache_entry("tfds", builder.data_dir, str(builder.info.splits))
+    cached_folder(folder, lambda draft: _copy_pictures(builder, image, label, draft))
+    names = builder.info.features[label].names
+    rows = json.loads((folder / "index.json").read_text())
+    if not rows:
+        raise UserError(f"--data=tfds:{name} has no labelled train, validation or test split.")
+    reported = "test" if any(split == "test" for *_, split in rows) else "val"
+    return [
+        Record(
+            *(str(folder / path), names[number], "test" if split == reported else split),
+            archive=(PREFIX + name, path),
+        )
+        for path, number, split in rows
+    ]
+
+
+def class_order(name: str) -> list[str]:
+    """Gives a set's class names in the order of its labels' numbers."""
+    builder, _, label = _prepared(name)
+    return list(builder.info.features[label].names)
+
+
+def _prepared(name: str) -> tuple[Any, str, str]:
+    """Gives a set's builder, and the names of its features that hold the picture and the class."""
     try:
         import tensorflow_datasets as tfds
     except ImportError:
@@ -39,26 +64,13 @@ def read_tfds(name: str) -> list[Record]:
         for key, kind in zip(keys, kinds, strict=False)
     ):
         raise UserError(f"--data=tfds:{name} does not give one picture and one class per example.")
-
-    folder = cache_entry("tfds", builder.data_dir, str(builder.info.splits))
-    undecoded = tfds.decode.SkipDecoding()
-    cached_folder(folder, lambda draft: _copy_pictures(builder, keys[0], keys[1], undecoded, draft))
-    names = features[keys[1]].names
-    rows = json.loads((folder / "index.json").read_text())
-    if not rows:
-        raise UserError(f"--data=tfds:{name} has no labelled train, validation or test split.")
-    reported = "test" if any(split == "test" for *_, split in rows) else "val"
-    return [
-        Record(
-            *(str(folder / path), names[label], "test" if split == reported else split),
-            archive=(PREFIX + name, path),
-        )
-        for path, label, split in rows
-    ]
+    return builder, keys[0], keys[1]
 
 
-def _copy_pictures(builder: Any, image: str, label: str, undecoded: Any, folder: Path) -> None:
-    rows = []
+def _copy_pictures(builder: Any, image: str, label: str, folder: Path) -> None:
+    import tensorflow_datasets as tfds
+
+    rows, undecoded = [], tfds.decode.SkipDecoding()
     for part, info in builder.info.splits.items():
         if part not in SPLIT_NAMES:
             continue

@@ -1,0 +1,79 @@
+"""Reading labels that were written before or after a run's classes were renamed.
+
+A name can pass from one class to another, as `river` does when `river` becomes `canal` and `sea
+lake` becomes `river`. What it means in a user's folder or file is then settled by evidence.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from bcn_keras.console import log
+from bcn_keras.dataset.identity import recognised_table, with_digests
+from bcn_keras.dataset.names import speller
+from bcn_keras.dataset.table import Dataset, Record
+
+
+class Vocabulary:
+    """A run's class names, and the renames that led to them, from the oldest on."""
+
+    def __init__(
+        self, class_names: Collection[str], renames: Sequence[Mapping[str, str]] = ()
+    ) -> None:
+        self.class_names, self.renames = {*class_names}, renames
+        self.every_name = self.class_names.union(*renames)
+        self.spelt = speller(self.every_name)
+
+    def translation(self, labels: Iterable[str]) -> dict[str, str]:
+        """Maps the labels of one file or folder to the classes that they mean today.
+
+        If one of them has gone out of use, they all date from before that happened.
+        """
+        spellings = {label: self.spelt(label) for label in dict.fromkeys(labels) if label}
+        retired = {*spellings.values()} - self.class_names
+        last_uses = {name: step for step, renames in enumerate(self.renames) for name in renames}
+        age = min((last_uses[x] for x in retired if x in last_uses), default=len(self.renames))
+        return {label: self._meaning(name, age) for label, name in spellings.items()}
+
+    def translation_of_data(self, listed: Sequence[Record], table: Dataset) -> dict[str, str]:
+        """Does what `translation` does, but asks the pictures first: the run's `table` has some."""
+        translation = self.translation(record.label for record in listed)
+        for label in translation:
+            meanings = self._meanings(self.spelt(label))
+            if len(meanings) > 1:
+                pictures = [record for record in listed if record.label == label and record.path]
+                shown = _class_shown_by(with_digests(pictures), table, meanings)
+                if shown:
+                    translation[label] = shown
+                else:
+                    log.warning(
+                        "The name %s has been that of several classes. Its new pictures are taken "
+                        "for today's %s.",
+                        *(label, translation[label]),
+                    )
+        return translation
+
+    def _meaning(self, name: str, age: int) -> str:
+        """Gives today's name of the class that had `name` before rename number `age`."""
+        for renames in self.renames[age:]:
+            name = renames.get(name, name)
+        return name
+
+    def _meanings(self, name: str) -> set[str]:
+        ages = range(len(self.renames) + 1)
+        return {self._meaning(name, age) for age in ages} & self.class_names
+
+
+def _class_shown_by(pictures: list[Record], table: Dataset, classes: set[str]) -> str | None:
+    """Gives that of `classes` which most of the `pictures` are in, or which is mostly among them.
+
+    A few known pictures among many new ones show nothing, since a person may have moved them there.
+    """
+    table = recognised_table(table, pictures)
+    keys = {picture.key for picture in pictures}
+    stored = [record for record in table.records() if record.label in classes]
+    sizes = Counter(record.label for record in stored)
+    votes = Counter(record.label for record in stored if record.key in keys)
+    if not votes:
+        return None
+    [(name, count)] = votes.most_common(1)
+    return name if 2 * count > min(len(keys), sizes[name]) else None

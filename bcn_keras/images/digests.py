@@ -1,0 +1,53 @@
+"""Digests that tell which picture a file holds, whatever keywords or ratings it has been given."""
+
+import hashlib
+import io
+import re
+
+from PIL import ExifTags
+
+from bcn_keras.images.containers import Piece, earlier_versions, parted
+from bcn_keras.images.decoding import Image
+from bcn_keras.images.profiles import changes_colours
+
+DIGITS = 32
+TURNS = range(2, 9)  # The orientations that turn or mirror a picture.
+# Only such metadata can hold an orientation or a profile. To look costs a PNG a whole decoding.
+MAY_CHANGE_THE_VIEW = re.compile(rb"exif|xmp|icc|orientation", re.IGNORECASE)
+
+
+def digest_of(*pieces: Piece) -> str:
+    """Hashes any bytes."""
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()[:DIGITS]
+
+
+def picture_digest(contents: bytes) -> str:
+    """Hashes a file's image data, with any orientation or profile that changes how it looks."""
+    image_data, metadata = parted(contents)
+    if any(map(MAY_CHANGE_THE_VIEW.search, metadata)):
+        return digest_of(*image_data, _view(contents))
+    return digest_of(*image_data)
+
+
+def file_digests(contents: bytes) -> tuple[str, ...]:
+    """Gives what runs up to format 3, which hashed whole files, may know this picture by.
+
+    The first is the file's as it is. Any others are those from before metadata was added to it.
+    """
+    alike = (old for old in earlier_versions(contents) if _view(old) == _view(contents))
+    return digest_of(contents), *map(digest_of, alike)
+
+
+def _view(contents: bytes) -> bytes:
+    """Spells out the turn and profile that decoding applies. It is empty for a plain picture."""
+    try:
+        with Image.open(io.BytesIO(contents)) as picture:
+            orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
+            profile = picture.info.get("icc_profile")
+    except Exception:  # Each of Pillow's decoders fails in a way of its own.
+        return contents  # What cannot be read is never the same as what can.
+    turn = b"orientation %d" % int(orientation) if orientation in TURNS else b""
+    return turn + (profile if isinstance(profile, bytes) and changes_colours(profile) else b"")
