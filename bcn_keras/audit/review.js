@@ -1,6 +1,9 @@
 const $ = selector => document.querySelector(selector);
-const { key, classes, pictures, examples, command, isAudit } = JSON.parse($("#data").textContent);
+const { key, auditKey, classes, pictures, examples, command, isAudit } = JSON.parse($("#data").textContent);
 const MATCHES = 200, TILES = 24, STORED = `bcn_keras.review.${key}`;
+const OF_AUDITS = `bcn_keras.audit.${auditKey}`;
+// The milliseconds that it takes to see what has just appeared.
+const TO_SEE_ONE = 250, TO_SEE_A_GRID = 600;
 // In place of a label. The last two leave a picture undecided.
 const DISCARDED = null, UNTICKED = false, WITHDRAWN = 0;
 const known = new Set(classes), everyPlace = [...pictures.keys()];
@@ -16,12 +19,13 @@ const state = {
   // A later one overrules, and undo takes the last off.
   steps: [],
   own: [],  // The classes named here. Each keeps its place, and so its number key.
+  unticked: [],  // The pictures whose tick has been taken off in the grid.
   place: 0,
   pile: 0,
   inGrid: piles.length > 0 && piles.every(isCluster),
   saved: {},  // The name of the last file, and the decisions that it holds.
 };
-let decisions, tiles = [], offered = new Map(), asking;
+let decisions, tiles = [], offered = new Map(), asking, lastKey = {};
 
 // The work
 
@@ -30,14 +34,41 @@ function storing(action) {
 }
 
 function load() {
-  storing(storage => Object.assign(state, JSON.parse(storage.getItem(STORED))));
+  storing(storage => {
+    Object.assign(state, JSON.parse(storage.getItem(STORED)));
+    if (isAudit) takeOver(JSON.parse(storage.getItem(OF_AUDITS)) ?? {});
+  });
   draw();
 }
 
 function change(changes) {
   Object.assign(state, changes);
   draw();
-  storing(storage => storage.setItem(STORED, JSON.stringify(state)));
+  store();
+}
+
+function store() {
+  storing(storage => {
+    // First, since another tab reads both as soon as either changes.
+    if (isAudit) storage.setItem(OF_AUDITS, JSON.stringify(handOn(JSON.parse(storage.getItem(OF_AUDITS)) ?? {})));
+    storage.setItem(STORED, JSON.stringify(state));
+  });
+}
+
+// A larger audit begins with the smaller one, so the pages of audits share their labels by picture.
+const identity = at => pictures[at].digest + pictures[at].box;
+
+function takeOver(labels) {
+  takeStock();
+  const others = everyPlace.filter(at => identity(at) in labels && labels[identity(at)] !== decisions.get(at));
+  state.steps.push(...others.map(at => [at, labels[identity(at)], false]));
+  takeStock();
+  if (others.length) state.place = undecidedFrom(0);
+}
+
+function handOn(labels) {
+  for (const at of everyPlace) labels[identity(at)] = decisions.get(at);  // JSON drops the undecided.
+  return labels;
 }
 
 function record(steps) {
@@ -55,6 +86,7 @@ function takeStock() {
   }
 }
 
+const isTicked = at => !state.unticked.includes(at);
 const placesOf = name => [...decisions].filter(([, label]) => label === name).map(([at]) => at);
 const ownClasses = () => state.own.filter(name => placesOf(name).length);
 const undecidedFrom = start => everyPlace.find(at => at >= start && !decisions.has(at)) ?? pictures.length;
@@ -62,8 +94,7 @@ const undecidedFrom = start => everyPlace.find(at => at >= start && !decisions.h
 function decide(label) {
   if (label === undefined) return;
   if (state.inGrid) {
-    const ticks = [...document.querySelectorAll("#tiles input")];
-    record(tiles.map((at, i) => [at, ticks[i].checked ? label : UNTICKED]));
+    record(tiles.map(at => [at, isTicked(at) ? label : UNTICKED]));
     const waiting = waitingByPile(), next = piles.findIndex((pile, i) => i >= state.pile && waiting.has(pile));
     change({ pile: next < 0 ? Math.max(piles.findIndex(pile => waiting.has(pile)), 0) : next });
   } else if (state.place < pictures.length) {
@@ -170,7 +201,8 @@ function drawOne() {
   $("#path").textContent = $("#path").title = picture.path;
   $("#decided").className = label === undefined ? "" : "made";
   $("#decided").textContent =
-    label === undefined ? "Which is it? Enter takes the first." : label === DISCARDED ? "You discarded it." : `You chose ${label}.`;
+    label === undefined ? "Which is it? Enter takes the first."
+      : `${label === DISCARDED ? "You discarded it" : `You chose ${label}`}. Enter keeps that.`;
   offered = new Map([
     ...picture.choices.map((choice, i) => [i + 1, choice]),
     ...own.map(name => [FIRST_OWN_KEY + state.own.indexOf(name), [name, "new class"]]),
@@ -182,6 +214,7 @@ function drawOne() {
     make("span", {}, make("b", {}, name), make("small", {}, note)),
     ...examplesOf(name),
   )));
+  $("#choices").scrollTop = 0;  // Enter takes the first, so that must be in sight.
 }
 
 // What has been unticked is left for the view of one picture.
@@ -199,7 +232,7 @@ function drawGrid() {
   tiles = (waiting.get(pile) ?? []).sort((a, b) => pictures[a].distance - pictures[b].distance).slice(0, TILES);
   $("#tiles").replaceChildren(...tiles.map(at => make(
     "div", { title: pictures[at].path },
-    make("label", {}, make("input", { type: "checkbox", checked: true }), make("img", { src: pictures[at].src, alt: fileName(at) })),
+    make("label", {}, make("input", { type: "checkbox", checked: isTicked(at) }), make("img", { src: pictures[at].src, alt: fileName(at) })),
     make("button", { ariaLabel: "Look closer", onclick: () => zoom(at) }, "+"),
   )));
   if (!tiles.length) $("#tiles").append(make("p", {}, "None is left here. Unticked ones wait in the view of one picture."));
@@ -225,7 +258,14 @@ function drawAccept() {
 function tickAll() {
   const ticks = [...document.querySelectorAll("#tiles input")], checked = !ticks.every(tick => tick.checked);
   ticks.forEach(tick => tick.checked = checked);
+  noteTicks();
+}
+
+function noteTicks() {
+  const ticks = document.querySelectorAll("#tiles input");
+  state.unticked = [...state.unticked.filter(at => !tiles.includes(at)), ...tiles.filter((_, i) => !ticks[i].checked)];
   drawAccept();
+  store();
 }
 
 // The dialogs
@@ -261,6 +301,7 @@ function ask(question, mayBeNew, then) {
   $("#asking input").value = "";
   search();
   $("#asking").showModal();
+  $("#matches").scrollTop = 0;
 }
 
 function askForLabel(question, mayBeNew) {
@@ -276,7 +317,7 @@ function search() {
   const isNewFirst = asking.mayBeNew !== "last";
   asking.matches = [...isNewFirst ? fresh : [], ...[...found].slice(0, MATCHES), ...isNewFirst ? [] : fresh];
   $("#found").textContent = `${found.size} of ${all.length} classes${found.size > MATCHES ? `. The first ${MATCHES} are listed: type more.` : ""}`;
-  mark(typed || !asking.mayBeNew ? 0 : -1);
+  mark(folded(typed) ? 0 : -1);
 }
 
 function mark(next) {
@@ -299,7 +340,8 @@ function take(name) {
 
 function accept() {
   const pile = piles[state.pile];
-  if (!state.inGrid) decide(offered.get(1)?.[0]);
+  if (!state.inGrid && decisions.has(state.place)) move(1);
+  else if (!state.inGrid) decide(offered.get(1)?.[0]);
   else if (isCluster(pile)) askForLabel("Their class, or a new one's name", "last");
   else decide(pile);
 }
@@ -337,8 +379,18 @@ function onKey(event) {
   const isOnControl = event.target.closest?.(pressed === "enter" ? "button, select" : "select");
   if (!action || isOnControl || event.altKey || event.isComposing) return;
   event.preventDefault();
-  // A key that is held down must not label pictures unseen.
-  if (!event.repeat || pressed.startsWith("arrow")) action();
+  if (isTooSoon(name, event)) return;
+  const stepsBefore = state.steps.length;
+  action();
+  lastKey = state.steps.length > stepsBefore ? { name, time: event.timeStamp } : {};
+}
+
+// A key that is held down, or struck twice, must not label pictures unseen.
+function isTooSoon(name, event) {
+  if (event.repeat) return !name.startsWith("arrow");
+  if (name !== lastKey.name) return false;
+  const waited = event.timeStamp - lastKey.time;
+  return state.inGrid ? waited < TO_SEE_A_GRID : name === "enter" && waited < TO_SEE_ONE;
 }
 
 // The second click of a double click would land on a picture that nobody has seen.
@@ -372,6 +424,6 @@ requestAnimationFrame(() => {
   $("#asking input").oninput = search;
   $("#photo").onclick = actions.get("z");
   $("#zoom img").onclick = onZoomClick;
-  $("#tiles").onchange = drawAccept;
+  $("#tiles").onchange = noteTicks;
   $("#piles").onchange = ({ target }) => (change({ pile: target.selectedIndex }), target.blur());
 });

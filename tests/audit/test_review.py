@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +15,8 @@ from selenium.webdriver import ActionChains, Keys
 import bcn_keras
 from bcn_keras.audit.page import Card, render
 from bcn_keras.cli import flags
-from bcn_keras.dataset.table import Dataset, Record, digest_of
+from bcn_keras.dataset.table import Dataset, Record
+from bcn_keras.images.digests import digest_of
 from bcn_keras.images.framing import PictureSpec
 from bcn_keras.training.options import TrainOptions
 from tests.browsing import fits, in_view, resize, select, texts, until
@@ -135,8 +137,9 @@ def opened(browser, tmp_path, request):
 
     def open_page(piles):
         choices = [(name, "20%") for name in CLASSES[1:6]]
-        size = 600, request.param[1]  # Other pictures, or the browser would find its work on them.
-        files = [draw(tmp_path / f"{i}.jpg", seed=i, size=size) for i in range(len(piles))]
+        # Other pictures in each test, or the browser would find its work on them.
+        first, size = zlib.crc32(request.node.name.encode()), (600, request.param[1])
+        files = [draw(tmp_path / f"{i}.jpg", seed=first + i, size=size) for i in range(len(piles))]
         records = (Record(str(file), digest=digest_of(file.read_bytes())) for file in files)
         cards = [Card(x, "Why", choices, pile) for x, pile in zip(records, piles, strict=True)]
         (page := tmp_path / "review.html").write_text(page_of("run", CLASSES, cards))
@@ -217,6 +220,76 @@ def test_the_grid_accepts_all_but_the_unticked_at_once(browser, opened, tmp_path
     press(browser, "u")
     assert texts(browser, "#count") == ["2 of 6 decided"]
     assert browser.get_log("browser") == []
+
+
+def ticks(browser):
+    return [tick.is_selected() for tick in select(browser, "#tiles input")]
+
+
+def test_an_unticked_picture_stays_unticked(browser, opened, tmp_path):
+    opened(["kind 1"] * 3 + ["kind 2"])
+    press(browser, "g")
+    select(browser, "#tiles img")[1].click()
+    press(browser, Keys.RIGHT, Keys.LEFT)
+    assert ticks(browser) == [True, False, True]
+    browser.refresh()
+    drawn(browser)
+    saved(browser, tmp_path)
+    assert ticks(browser) == [True, False, True]
+    press(browser, Keys.ENTER)
+    assert labels_in(saved(browser, tmp_path)) == {"0": "kind 1", "2": "kind 1"}
+
+
+def test_enter_keeps_a_label_and_takes_no_class_that_nobody_has_seen(browser, opened, tmp_path):
+    opened([None] * 3)
+    press(browser, "3", Keys.LEFT, Keys.ENTER)
+    assert shown(browser).endswith("1.jpg")
+    press(browser, "c", Keys.ENTER)
+    assert (len(select(browser, "dialog[open]")), texts(browser, "#count")) == (
+        1,
+        ["1 of 3 decided"],
+    )
+    click(browser, "Cancel")
+
+    resize(browser, 640, 360)
+    scroll = "arguments[0].scrollTop = 999; return arguments[0].scrollTop"
+    assert browser.execute_script(scroll, select(browser, "#choices")[0])
+    press(browser, "5")
+    assert in_view(browser, "#choices button:first-child")
+    assert labels_in(saved(browser, tmp_path)) == {"0": "kind 2", "1": "kind 4"}
+
+
+def strike_enter(browser, *milliseconds):
+    """At those times, however busy the machine is."""
+    script = """
+    for (const value of arguments[0]) {
+      const event = new KeyboardEvent("keydown", { key: "Enter" });
+      dispatchEvent(Object.defineProperty(event, "timeStamp", { value }));
+    }"""
+    browser.execute_script(script, milliseconds)
+
+
+def test_a_quick_second_enter_accepts_nothing(browser, opened):
+    opened(["kind 1", "kind 1", "kind 2", "kind 3", "kind 4", "kind 5"])
+    strike_enter(browser, 0, 150)
+    assert texts(browser, "#count") == ["1 of 6 decided"]
+    strike_enter(browser, 400)
+    press(browser, "g", Keys.RIGHT)
+    strike_enter(browser, 2000, 2400)
+    assert texts(browser, "#count") == ["3 of 6 decided"]
+    strike_enter(browser, 3000)
+    assert texts(browser, "#count") == ["4 of 6 decided"]
+
+
+def test_a_larger_audit_has_the_smaller_ones_labels(browser, finished_run, tmp_path):
+    run = bcn_keras.open_run(shutil.copytree(finished_run, tmp_path / "run"))
+    new = draw_classes(tmp_path / "a", {"red": 6}, seed=62)
+    visit(browser, run.review(new, tmp_path / "audit.html", audit=3))
+    press(browser, "2", "d", "n", "fig", Keys.ENTER)
+    small = labels_in(saved(browser, tmp_path / "small"))
+    visit(browser, run.review(new, tmp_path / "larger.html", audit=5))
+    assert (texts(browser, "#count"), texts(browser, "#reason")[0][0]) == (["3 of 5 decided"], "4")
+    assert labels_in(saved(browser, tmp_path / "large")) == small
 
 
 def test_the_grid_accepts_no_picture_that_is_out_of_sight(browser, opened):
