@@ -22,6 +22,15 @@ def is_own(file: Path) -> bool:
     return ledger.is_file() and _entry(file) in ledger.read_bytes().splitlines(keepends=True)
 
 
+def own_files_in(folder: Path) -> list[Path]:
+    """Lists the files of a folder for which `is_own` holds."""
+    if not os.path.isfile(folder / LEDGER):
+        return []
+    lines = (folder / LEDGER).read_bytes().splitlines()
+    files = {folder / os.fsdecode(line.partition(b" ")[2]) for line in lines}
+    return [file for file in files if file.is_file() and is_own(file)]
+
+
 def require_replaceable(
     paths: Iterable[Path], inputs: Sequence[str | None] = (), flag: str = "output"
 ) -> None:

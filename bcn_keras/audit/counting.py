@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,8 +10,9 @@ from bcn_keras.audit.divisions import Part, parts_of
 from bcn_keras.audit.estimates import UNLABELLED, Counts, Season, estimated, tallied
 from bcn_keras.audit.options import CountOptions
 from bcn_keras.console import log, some, table
-from bcn_keras.dataset.corrections import files_in
+from bcn_keras.dataset.corrections import CANNOT_TELL, files_in
 from bcn_keras.dataset.identity import with_digests
+from bcn_keras.dataset.table import Record
 from bcn_keras.dataset.unlabelled import list_images, named_in
 from bcn_keras.errors import UserError
 from bcn_keras.inference.decision import Prediction
@@ -20,7 +21,9 @@ from bcn_keras.outputs import claimed, replacing, require_replaceable
 from bcn_keras.reports import drawing, plots
 from bcn_keras.season import kept
 from bcn_keras.season.audited import DRAW_ONE, Audit
-from bcn_keras.season.subjects import Subject, label_among, subjects_among
+from bcn_keras.season.decided import decided_among
+from bcn_keras.season.precision import warn_of_drift
+from bcn_keras.season.subjects import Subject, label_among, subjects_among, without_discards
 from bcn_keras.spreadsheets import writing_rows
 
 COLUMNS = ("label", "predicted", "count", "low", "high")
@@ -34,26 +37,31 @@ def count(run: StoredRun, options: CountOptions) -> list[dict[str, Any]]:
         output /= "counts.csv"
     if (plot := output.with_suffix(".png")) == output or {*options.divisions} & {*COLUMNS}:
         raise UserError(f"--output must be a CSV file, and --by none of {', '.join(COLUMNS)}.")
-    require_replaceable([output, plot], [*named, *map(str, files_in(options.audited or ""))])
-    pictures = list_images(options.pictures, options.subjects.group_column)
-    pictures = with_digests(pictures) if options.audited else pictures
-    subjects = subjects_among(pictures, options.subjects)
-    parts = parts_of([subject[0] for subject in subjects], options.divisions, named)
-    audit = None
-    if options.audited:
-        audit = Audit.read(run, options.audited, pictures, options.pictures.image_root)
+    labels = [*files_in(options.audited or ""), *files_in(options.corrections or "")]
+    require_replaceable([output, plot], [*named, *map(str, labels)])
+    root = options.pictures.image_root
+    listed = with_digests(list_images(options.pictures, options.subjects.group_column))
+    pictures = _without_copies(listed)
+    decided = decided_among(pictures, run, options.corrections, root)
+    subjects = without_discards(subjects_among(pictures, options.subjects), decided)
+    audit = Audit.read(run, options.audited, pictures, root) if options.audited else None
+    if audit:
         subjects = audit.without_discards(subjects)
+    firsts = [subject[0] for subject in subjects]
+    parts = parts_of(firsts, options.divisions, named, options.subjects.date_order)
 
     outputs = kept.outputs(run, [each for subject in subjects for each in subject], "Predicting")
     answers = list(answered(subjects, outputs, run.decision, TOP_K))
     if audit:
         audit.require_typical(subjects, [each.score for each in answers])
     counted = _counted(answers, options)
-    subjects, parts = [subjects[i] for i in counted], [parts[i] for i in counted]
-    answers = [answers[i] for i in counted]
-    distinct = sorted({*parts})
+    # A site where nothing was found has its rows too. A bad row's empty cells name no site.
+    distinct = sorted({parts[i] for i in counted} | {part for part in parts if all(part)})
     numbers = {part: i for i, part in enumerate(distinct)}
-    names, season = _season(run, subjects, answers, [numbers[each] for each in parts], audit)
+    subjects, answers = [subjects[i] for i in counted], [answers[i] for i in counted]
+    known = [_known_of(subject, audit, decided) for subject in subjects]
+    in_parts = np.array([numbers[parts[i]] for i in counted])
+    names, season = _season(run, known, answers, in_parts, len(distinct))
     in_all, by_part = estimated(season) if audit else tallied(season)
 
     rows = _rows(options.divisions, distinct, names, by_part)
@@ -64,6 +72,8 @@ def count(run: StoredRun, options: CountOptions) -> list[dict[str, Any]]:
             for row in rows:
                 write(row.values())
         drawing.save(plots.counts(rows, options.divisions, noun), plot)
+    if not audit:
+        warn_of_drift(run, answers, "the plain tally may be far off")
     _tell(_rows((), [()], names, in_all), answers, noun, audit)
     log.info("Wrote %s and %s.", output, plot)
     return rows
@@ -79,35 +89,56 @@ def _counted(answers: Sequence[Prediction], options: CountOptions) -> list[int]:
     return [i for i, each in enumerate(answers) if not each.error]
 
 
+def _without_copies(pictures: list[Record]) -> list[Record]:
+    """Keeps the first of each picture, since a card is often downloaded twice."""
+    firsts: dict[str, Record] = {}
+    copies = [x for x in pictures if firsts.setdefault(x.key, x) is not x and not x.problem]
+    if copies:
+        log.warning(
+            "%d pictures are copies of others, and count once: %s.",
+            *(len(copies), some([copy.path for copy in copies], 3)),
+        )
+    return [x for x in pictures if x.problem or firsts[x.key] is x]
+
+
+class _Known(NamedTuple):
+    """Any label that a person has given a subject, and its weight in the audit's sample."""
+
+    label: str | None
+    weight: float = 0.0
+
+
+def _known_of(subject: Subject, audit: Audit | None, decided: dict[str, str]) -> _Known:
+    if audit and not audit.is_settled(subject):
+        label = audit.label_of(subject)
+        if label is not None:
+            return _Known(label, audit.weight_of(subject))
+    corrected = label_among(decided, subject)
+    if corrected is None and audit:
+        return _Known(label_among(audit.settled, subject))
+    return _Known(corrected)
+
+
 def _season(
     run: StoredRun,
-    subjects: Sequence[Subject],
+    known: Sequence[_Known],
     answers: Sequence[Prediction],
-    parts: Sequence[int],
-    audit: Audit | None,
+    parts: np.ndarray,
+    num_parts: int,
 ) -> tuple[list[str], Season]:
     """The names end in any classes that the model lacks. The empty one is for discards."""
-    labels, weights = zip(*(_known_of(each, audit) for each in subjects), strict=True)
-    names = [*run.class_names, *sorted({x for x in labels if x is not None} - {*run.class_names})]
-    numbers = {name: i for i, name in enumerate(names)}
+    given = {label for label, _ in known if label is not None} - {CANNOT_TELL}
+    names = [*run.class_names, *sorted(given - {*run.class_names})]
+    numbers: dict[str | None, int] = {name: i for i, name in enumerate(names)}
     return names, Season(
-        classes=np.array([[numbers[name] for name in each.labels] for each in answers]),
-        scores=np.array([each.scores for each in answers]),
-        labels=np.array([UNLABELLED if each is None else numbers[each] for each in labels]),
-        weights=np.array(weights),
-        parts=np.array(parts),
+        classes=np.array([[numbers[name] for name in answer.labels] for answer in answers]),
+        scores=np.array([answer.scores for answer in answers]),
+        labels=np.array([numbers.get(label, UNLABELLED) for label, _ in known]),
+        weights=np.array([weight for _, weight in known]),
+        parts=parts,
         trained_on=np.pad(run.record.class_counts, (0, len(names) - len(run.class_names))),
+        num_parts=num_parts,
     )
-
-
-def _known_of(subject: Subject, audit: Audit | None) -> tuple[str | None, float]:
-    """Any label that a person has given it, and its weight in the sample."""
-    if not audit:
-        return None, 0.0
-    if audit.is_settled(subject):
-        return label_among(audit.settled, subject), 0.0
-    label = audit.label_of(subject)
-    return label, 0.0 if label is None else audit.weight_of(subject)
 
 
 def _rows(
@@ -137,6 +168,8 @@ def _tell(
             "between their low and high.",
             len(audit.labels),
         )
+        if untold := sum(label == CANNOT_TELL for label in audit.labels.values()):
+            log.info("The intervals are wider for the %d pictures that you could not tell.", untold)
         return
     novel = sum(bool(each.novel) for each in answers)
     log.info(

@@ -6,7 +6,7 @@ shift of its own, beside those that its share of the training pictures and of th
 A count is the sum of the refitted scores, and its interval comes from draws of the fit.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import scipy.linalg
@@ -15,6 +15,8 @@ import scipy.special
 
 UNLABELLED = -1
 DRAWS, QUANTILES = 400, (0.05, 0.95)
+# The fit shifts each class as a whole, which is too simple. So its draws lie too close together.
+STRETCH = 1.15
 POWERS = 10  # Draws with nearly the same weights of the log scores share them, which saves work.
 SCORES_AT_ONCE = 2**22
 LEAST_SCORE = 0.001  # In all, for the classes that the model rules out or lacks.
@@ -26,6 +28,7 @@ PRIOR = {
 }
 # The deviations of a class's own shifts. The sample says how likely each of the first is.
 SHIFTS, SHIFT_IN_PART = (0.5, 1.0, 1.5), 0.6
+PLAUSIBLE = 3  # Of the model's classes, for a row that the person could not tell.
 TOUCHED = 0.01  # A class that the sample's scores give less in all keeps its prior.
 
 
@@ -36,9 +39,11 @@ class Season(NamedTuple):
         classes: The model's best few, from the first down.
         scores: Their probabilities.
         labels: A person's, or `UNLABELLED`.
-        weights: How many rows each one of the sample stands for, and 0 for the others.
+        weights: How many rows each one of the sample stands for, and 0 for the others. One of the
+            sample that has no label is one that the person could not tell.
         parts: The number of the site or period that it is counted in.
         trained_on: Each class's training pictures. It lists those that only a person has named too.
+        num_parts: How many parts there are, with any that have no row.
     """
 
     classes: np.ndarray
@@ -47,12 +52,13 @@ class Season(NamedTuple):
     weights: np.ndarray
     parts: np.ndarray
     trained_on: np.ndarray
+    num_parts: int
 
     def totals(
         self, rows: np.ndarray, classes: np.ndarray, weights: np.ndarray | float
     ) -> np.ndarray:
         """(parts, classes): the sum of the `weights` of those rows, under their `classes`."""
-        totals = np.zeros((self.parts.max() + 1, len(self.trained_on)))
+        totals = np.zeros((self.num_parts, len(self.trained_on)))
         np.add.at(totals, (self.parts[rows, None], classes), weights)
         return totals
 
@@ -74,9 +80,12 @@ class Counts(NamedTuple):
 
 
 def tallied(season: Season) -> tuple[Counts, Counts]:
-    """In all, and by part."""
-    tally = season.totals(np.arange(len(season.parts)), season.classes[:, :1], 1).astype(int)
-    return Counts(*[tally.sum(axis=0, keepdims=True)] * 2), Counts(tally, tally)
+    """Counts the model's answers, or a person's where there is one. In all, and by part."""
+    every, firsts = np.arange(len(season.parts)), season.classes[:, :1]
+    labels = np.where(season.labels[:, None] == UNLABELLED, firsts, season.labels[:, None])
+    predicted, count = (season.totals(every, x, 1).astype(int) for x in (firsts, labels))
+    in_all = Counts(predicted.sum(axis=0, keepdims=True), count.sum(axis=0, keepdims=True))
+    return in_all, Counts(predicted, count)
 
 
 def estimated(season: Season) -> tuple[Counts, Counts]:
@@ -84,7 +93,7 @@ def estimated(season: Season) -> tuple[Counts, Counts]:
     rng, is_open = np.random.default_rng(0), season.labels == UNLABELLED
     known = season.totals(np.flatnonzero(~is_open), season.labels[~is_open, None], 1)
     shares = _log_shares(season)
-    rows = np.flatnonzero(season.weights)
+    rows = np.flatnonzero(season.weights * ~is_open)
     features = np.dstack([season.log_scores(rows), shares[season.parts[rows]]])
     sample = _Sample(features, season.labels[rows], season.weights[rows])
     means, deviations = np.array([*PRIOR.values()]).T
@@ -95,6 +104,7 @@ def estimated(season: Season) -> tuple[Counts, Counts]:
     drawn = drawn[drawn[:, 0].argsort()]
 
     total, counts, bounds = np.zeros((DRAWS, 1), int), [], []
+    doubt = _Doubt.of(season)
     for part, labelled in enumerate(known):
         powers, weights, shifts = np.split(drawn, [1, len(PRIOR)], axis=1)
         shifts = shifts + weights @ shares[part].T
@@ -104,13 +114,74 @@ def estimated(season: Season) -> tuple[Counts, Counts]:
         draws = labelled + _drawn_counts(season, own, powers, shifts, rng)
         total = total + draws
         counts.append(_rounded(draws.mean(axis=0), len(own) + int(labelled.sum())))
-        bounds.append(_bounds(draws))
+        bounds.append(_widened(_bounds(draws), counts[-1], labelled, season, own, doubt))
     in_all, by_part = tallied(season)
-    of_all = _bounds(total)[:, None]
+    count, open_rows = np.sum(counts, axis=0), np.flatnonzero(is_open)
+    of_all = _widened(_bounds(total), count, known.sum(axis=0), season, open_rows, doubt)[:, None]
     return (
-        _counts(in_all.predicted, np.sum(counts, axis=0)[None], of_all),
+        _counts(in_all.predicted, count[None], of_all),
         _counts(by_part.predicted, np.array(counts), np.stack(bounds, axis=1)),
     )
+
+
+class _Doubt(NamedTuple):
+    """What the rows that the person could not tell, and those that they stand for, may be.
+
+    Attributes:
+        fewer: For each class, the share of its count that may be such rows, and of another class.
+        more: For each class, the share of all open rows that may be such rows, and of this class.
+    """
+
+    fewer: np.ndarray
+    more: np.ndarray
+
+    @classmethod
+    def of(cls, season: Season) -> Self:
+        """Takes each such row to be of any of the model's first few classes for it."""
+        is_open = season.labels == UNLABELLED
+        rows, open_rows = np.flatnonzero(season.weights * is_open), np.flatnonzero(is_open)
+        classes, scores, weights = season.classes[rows], season.scores[rows], season.weights[rows]
+        expected = season.totals(rows, classes, weights[:, None] * scores).sum(axis=0)
+        whole = season.totals(open_rows, season.classes[open_rows], season.scores[open_rows])
+        unexpected = weights[:, None] * (1 - scores[:, :PLAUSIBLE])
+        possible = season.totals(rows, classes[:, :PLAUSIBLE], unexpected).sum(axis=0)
+        return cls(expected / whole.sum(axis=0).clip(1), possible / max(len(open_rows), 1))
+
+
+def _widened(
+    bounds: np.ndarray,
+    count: np.ndarray,
+    labelled: np.ndarray,
+    season: Season,
+    rows: np.ndarray,
+    doubt: _Doubt,
+) -> np.ndarray:
+    """Widens a part's bounds for what the fit cannot rule out, since its odds are never zero.
+
+    Args:
+        bounds: (2, classes): the fit's.
+        count: Of each class, by the fit.
+        labelled: How many of each class a person has seen in the part.
+        season: The whole season.
+        rows: Those of the part that have no label.
+        doubt: What the person could not tell.
+    """
+    low, high = bounds
+    # A class that nobody has seen there may be absent, however much the model sees of it.
+    low = np.where(labelled > 0, low, 0)
+    # If every such class is, the others have its rows. Good and Turing's estimate of what a sample
+    # has missed is the share of the classes that it met once.
+    if len(rows) and np.sum(labelled == 1) <= 1:
+        is_present = labelled > 0 if labelled.any() else count == count.max()
+        blocks = np.array_split(rows, 1 + len(rows) * len(count) // SCORES_AT_ONCE)
+        logs = (np.where(is_present, season.log_scores(block), -np.inf) for block in blocks)
+        inherited = sum(scipy.special.softmax(block, axis=1).sum(axis=0) for block in logs)
+        high = np.maximum(
+            high, np.minimum(labelled + np.rint(inherited), high + count @ ~is_present)
+        )
+    low = np.maximum(np.floor(low - doubt.fewer * count), labelled)
+    high = np.minimum(np.ceil(high + doubt.more * len(rows)), labelled + len(rows))
+    return np.array([low, high], int)
 
 
 class _Posterior(NamedTuple):
@@ -208,6 +279,8 @@ def _drawn_counts(
 
 def _bounds(draws: np.ndarray) -> np.ndarray:
     """A whole number is inside if its middle is. Plain quantiles would hold far more than asked."""
+    mean = draws.mean(axis=0)
+    draws = mean + STRETCH * (draws - mean)
     spread = (
         draws + np.linspace(-0.5, 0.5, DRAWS)[np.random.default_rng(0).permutation(DRAWS), None]
     )

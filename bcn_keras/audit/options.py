@@ -3,9 +3,10 @@
 from typing import Literal
 
 from bcn_keras.dataset.options import DataOptions, ImagesOptions
+from bcn_keras.errors import UserError
 from bcn_keras.inference.options import RunOptions
 from bcn_keras.options import Options, option, part
-from bcn_keras.season.options import AUDITED_HELP, SubjectOptions
+from bcn_keras.season.options import AUDITED_HELP, CORRECTIONS_HELP, SubjectOptions
 
 
 class CheckOptions(Options):
@@ -39,9 +40,16 @@ class ReviewOptions(RunOptions):
         0,
         10_000,
     )
+    audited: str | None = option(
+        None, "An earlier audit's labels, which the new one starts with, to top that up."
+    )
     limit: int = option(2000, "The most pictures to show. Each adds about 30 kB.", 1, 10_000)
 
     pictures: ImagesOptions = part(ImagesOptions)
+
+    def __post_init__(self) -> None:
+        if self.audited and not self.audit:
+            raise UserError("--audited tops up an audit. Give its size too, as in --audit=100.")
 
 
 class CountOptions(RunOptions):
@@ -49,6 +57,7 @@ class CountOptions(RunOptions):
 
     output: str = option("counts.csv", "The CSV file to write. A plot of its name goes beside it.")
     audited: str | None = option(None, f"{AUDITED_HELP} They correct the counts.")
+    corrections: str | None = option(None, CORRECTIONS_HELP)
     by: str | None = option(
         None,
         "What to count by, with commas between: a column of the list, folder, a level of folders "

@@ -1,8 +1,9 @@
 """The review's page: one file that holds its pictures."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -36,9 +37,18 @@ class Card(NamedTuple):
 
 
 def render(
-    run: StoredRun, cards: Sequence[Card], train: Dataset, command: str, is_audit: bool
+    run: StoredRun,
+    cards: Sequence[Card],
+    train: Dataset,
+    command: str,
+    is_audit: bool,
+    labels: Mapping[str, str] = MappingProxyType({}),
 ) -> str:
-    """`command` is the one to run next, up to the name of the file that the page saves."""
+    """Gives the page's HTML.
+
+    `command` is the one to run next, up to the name of the file that the page saves. `labels` are
+    those that an audit has already, by the pictures' keys, and an empty one is a discard.
+    """
     urls = drawing.kept_thumbnails([card.picture for card in cards], run.pictures, SIDE)
     pictures = [
         {
@@ -65,6 +75,7 @@ def render(
         "examples": _examples(cards, train, run.pictures),
         "command": command,
         "isAudit": is_audit,
+        "given": {key: label or None for key, label in labels.items()},
     }
     template = drawing.templates("bcn_keras.audit").get_template("review.html")
     title = f"{'Audit' if is_audit else 'Review'}: {run.folder.name}"

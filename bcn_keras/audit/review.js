@@ -1,11 +1,12 @@
 const $ = selector => document.querySelector(selector);
-const { key, auditKey, classes, pictures, examples, command, isAudit } = JSON.parse($("#data").textContent);
+const { key, auditKey, classes, pictures, examples, command, isAudit, given } = JSON.parse($("#data").textContent);
 const MATCHES = 200, TILES = 24, STORED = `bcn_keras.review.${key}`;
 const OF_AUDITS = `bcn_keras.audit.${auditKey}`;
 // The milliseconds that it takes to see what has just appeared.
 const TO_SEE_ONE = 250, TO_SEE_A_GRID = 600;
 // In place of a label. The last two leave a picture undecided.
 const DISCARDED = null, UNTICKED = false, WITHDRAWN = 0;
+const CANNOT_TELL = "?";  // An audit's answer for a hard picture, which must not be skipped.
 const known = new Set(classes), everyPlace = [...pictures.keys()];
 const FIRST_OWN_KEY = pictures.reduce((most, each) => Math.max(most, each.choices.length), 0) + 1;
 
@@ -34,6 +35,7 @@ function storing(action) {
 }
 
 function load() {
+  if (!state.steps.length) takeOver(given);
   storing(storage => {
     Object.assign(state, JSON.parse(storage.getItem(STORED)));
     if (isAudit) takeOver(JSON.parse(storage.getItem(OF_AUDITS)) ?? {});
@@ -80,7 +82,7 @@ function takeStock() {
   decisions = new Map([...new Map(state.steps)].filter(([, label]) => label || label === DISCARDED));
   const used = new Set(decisions.values());
   for (const label of used) {
-    if (label === DISCARDED || known.has(label) || state.own.includes(label)) continue;
+    if (label === DISCARDED || label === CANNOT_TELL || known.has(label) || state.own.includes(label)) continue;
     const free = state.own.findIndex(name => !used.has(name));
     state.own[free < 0 ? state.own.length : free] = label;
   }
@@ -116,6 +118,7 @@ function undo() {
 
 function move(by) {
   if (state.inGrid) change({ pile: (state.pile + by + piles.length) % piles.length });
+  else if (isAudit && by > 0 && !decisions.has(state.place)) decide(CANNOT_TELL);
   else change({ place: by < 0 ? Math.max(state.place - 1, 0) : undecidedFrom(state.place + 1) });
 }
 
@@ -202,7 +205,7 @@ function drawOne() {
   $("#decided").className = label === undefined ? "" : "made";
   $("#decided").textContent =
     label === undefined ? "Which is it? Enter takes the first."
-      : `${label === DISCARDED ? "You discarded it" : `You chose ${label}`}. Enter keeps that.`;
+      : `${label === DISCARDED ? "You discarded it" : label === CANNOT_TELL ? "You could not tell" : `You chose ${label}`}. Enter keeps that.`;
   offered = new Map([
     ...picture.choices.map((choice, i) => [i + 1, choice]),
     ...own.map(name => [FIRST_OWN_KEY + state.own.indexOf(name), [name, "new class"]]),

@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +14,9 @@ from bcn_keras.audit.ordering import Pool, clusters, review_order
 from bcn_keras.audit.page import Card, render
 from bcn_keras.batches import Arrays
 from bcn_keras.console import log, some
+from bcn_keras.dataset.corrections import CANNOT_TELL, files_in, read_corrections
 from bcn_keras.dataset.directions import centred_directions
-from bcn_keras.dataset.identity import identified, recognised_table, with_digests
+from bcn_keras.dataset.identity import identified, recognised, recognised_table, with_digests
 from bcn_keras.dataset.lists.paths import paths_in
 from bcn_keras.dataset.options import ImagesOptions
 from bcn_keras.dataset.table import Dataset, Record
@@ -24,14 +25,19 @@ from bcn_keras.errors import UserError
 from bcn_keras.files import write_text
 from bcn_keras.images.boxes import box_text
 from bcn_keras.images.decoding import UnreadableError
-from bcn_keras.images.digests import digest_of
 from bcn_keras.inference.decision import Prediction
 from bcn_keras.inference.run import StoredRun
 from bcn_keras.options import as_flags
 from bcn_keras.outputs import replacing, require_replaceable
 from bcn_keras.season import kept
-from bcn_keras.season.audited import settled_in
-from bcn_keras.season.draws import drawn_for_audits, note_draw
+from bcn_keras.season.draws import (
+    drawn_for_audits,
+    in_audit_order,
+    note_draw,
+    read_draws,
+    settled_in,
+    spent,
+)
 from bcn_keras.spreadsheets import writing_rows
 
 CHOICES = 5
@@ -45,10 +51,10 @@ def review(run: StoredRun, options: ReviewOptions) -> Path:
     output = Path(options.output).expanduser()
     if output.is_dir() or not output.suffix:
         output /= "review.html"
-    require_replaceable([output], named_in(options.pictures))
+    require_replaceable([output], [*named_in(options.pictures), *paths_in(options.audited or "")])
     own, is_list = run.dataset(options.pictures.image_root), output.suffix.lower() == ".csv"
     if options.audit:
-        sample = _sample(own, list_images(options.pictures), options.audit)
+        sample = _sample(run, own, options)
         cards = [Card(x, "", ()) for x in sample] if is_list else _audit_cards(run, sample)
     else:
         cards = _picks(run, own, options)
@@ -56,27 +62,36 @@ def review(run: StoredRun, options: ReviewOptions) -> Path:
         raise UserError(
             f"--images={options.pictures.images} holds no new picture that can be read."
         )
-    command = _next_command(run, options)
+    command, labels = _next_command(run, options), _earlier_labels(run, options, cards)
     with replacing(output):
         if is_list:
-            _write_list(output, [card.picture for card in cards])
+            _write_list(output, [card.picture for card in cards], labels)
         else:
             train = own.usable().split("train")
-            write_text(output, render(run, cards, train, command, bool(options.audit)))
-    note_draw(run.folder, "audit" if options.audit else "picks", [x.picture.key for x in cards])
+            write_text(output, render(run, cards, train, command, bool(options.audit), labels))
+    note_draw(run.folder, "audit" if options.audit else "picks", [x.picture for x in cards])
     advice = "Open it, and it will say what to run next."
     if is_list:
-        advice = f"Fill in the labels, and run:\n{command}{shlex.quote(str(output))}"
+        doubts = ", with ? where you cannot tell" if options.audit else ""
+        advice = f"Fill in the labels{doubts}, and run:\n{command}{shlex.quote(str(output))}"
     log.info("Wrote %s, with %d pictures. %s", output, len(cards), advice)
     return output
 
 
-def _sample(own: Dataset, listed: list[Record], size: int) -> list[Record]:
-    """The contents decide, so any run draws the same sample, and a larger one begins with it."""
-    listed = with_digests(listed)
-    settled = settled_in(recognised_table(own, listed))
-    rest = {x.key: x for x in listed if not x.problem and x.key not in settled}
-    return [rest[key] for key in sorted(rest, key=lambda key: digest_of(key.encode()))[:size]]
+def _sample(run: StoredRun, table: Dataset, options: ReviewOptions) -> list[Record]:
+    """Draws the audit, from the pictures that the run has not learnt from."""
+    listed = with_digests(list_images(options.pictures))
+    settled = settled_in(recognised_table(table, listed))
+    used_up = spent(read_draws(run.folder, "audit", listed), settled)
+    return in_audit_order(listed, settled.keys() | used_up)[: options.audit]
+
+
+def _earlier_labels(run: StoredRun, options: ReviewOptions, cards: list[Card]) -> dict[str, str]:
+    """Gives the labels of `--audited` by the pictures' keys, as a person would write them."""
+    files, root = files_in(options.audited or ""), options.pictures.image_root
+    decisions = read_corrections(files, root, run.record.vocabulary(), "audited")
+    decisions = recognised(decisions, [card.picture for card in cards])
+    return {x.key: "?" if x.label == CANNOT_TELL else x.label for x in decisions}
 
 
 def _audit_cards(run: StoredRun, sample: list[Record]) -> list[Card]:
@@ -193,7 +208,7 @@ def _choices(answer: Prediction) -> list[tuple[str, str]]:
     return [(x, f"{score:.0%}") for x, score in zip(answer.labels, answer.scores, strict=True)]
 
 
-def _write_list(output: Path, pictures: Sequence[Record]) -> None:
+def _write_list(output: Path, pictures: Sequence[Record], labels: Mapping[str, str]) -> None:
     """The digests keep its labels off any later picture that gets one of these paths."""
     columns = ["path", "label", "digest"]
     if any(picture.box for picture in pictures):
@@ -201,7 +216,8 @@ def _write_list(output: Path, pictures: Sequence[Record]) -> None:
     with writing_rows(output, columns) as write:
         for picture in pictures:
             path, box = os.path.abspath(picture.path), box_text(picture.box)
-            cells = {"path": path, "label": "", "box": box, "digest": picture.digest}
+            label = (labels[picture.key] or "discard") if picture.key in labels else ""
+            cells = {"path": path, "label": label, "box": box, "digest": picture.digest}
             write([cells[name] for name in columns])
 
 

@@ -18,6 +18,8 @@ from bcn_keras.spreadsheets import as_read
 
 COLUMNS: dict[str, str | None] = {"path": None, "label": None}
 DISCARD = re.compile("discard(ed)?", re.IGNORECASE)
+DOUBT = re.compile(r"(?i)(can ?not|can\W?t|do not|don\W?t)[ _-](tell|say|know)|not[ _-]sure")
+CANNOT_TELL = "\0"  # In place of an audit's label. No class has this name.
 
 
 def files_in(flag: str) -> list[Path]:
@@ -27,10 +29,14 @@ def files_in(flag: str) -> list[Path]:
 def read_corrections(
     files: Sequence[Path], image_root: str | None, vocabulary: Vocabulary, flag: str = "corrections"
 ) -> list[Record]:
-    """Gives a record for each picture, with no label for a discard. A later file wins."""
+    """Gives a record for each picture, with no label for a discard. A later file wins.
+
+    In an audit, a word for no label is `CANNOT_TELL`. Elsewhere its row is passed over.
+    """
     for file in (each for each in files if not each.is_file()):
         raise UserError(f"--{flag}={file} is not a file. Give the CSV that the review saves.")
-    decisions = (record for file in files for record in _read(file, image_root, vocabulary))
+    no_label = CANNOT_TELL if flag == "audited" else ""
+    decisions = (x for file in files for x in _read(file, image_root, vocabulary, no_label))
     return list({record.key: record for record in decisions}.values())
 
 
@@ -40,11 +46,13 @@ def is_of_picks(file: Path) -> bool:
     return {"action", "box", "digest"} <= {*keys} and "audit" not in keys
 
 
-def _read(file: Path, image_root: str | None, vocabulary: Vocabulary) -> list[Record]:
+def _read(
+    file: Path, image_root: str | None, vocabulary: Vocabulary, no_label: str
+) -> list[Record]:
     folder = picture_folder(image_root, file.parent)
     # A few rows prove no rule, and a label on a namesake would last.
     locator = Locator(folder, may_shorten=bool(image_root))
-    lines = _filled_in(file, dict(_rows(file, locator, vocabulary)))
+    lines = _filled_in(file, dict(_rows(file, locator, vocabulary, no_label)))
     translation = vocabulary.translation(record.label for record in lines.values())
     unproven = [each.path for each in lines.values() if not each.digest]
     found = dict(zip(unproven, locator.locate(file, unproven), strict=True))
@@ -81,7 +89,7 @@ def _filled_in(file: Path, lines: dict[int, Record | None]) -> dict[int, Record]
 
 
 def _rows(
-    file: Path, locator: Locator, vocabulary: Vocabulary
+    file: Path, locator: Locator, vocabulary: Vocabulary, no_label: str
 ) -> Iterator[tuple[int, Record | None]]:
     """Gives each line's number and its decision, which is `None` where it has none."""
     table = find_table(file, COLUMNS, locator)
@@ -111,8 +119,8 @@ def _rows(
         label = "" if is_discarded else vocabulary.spelt(as_read(label))
         if label and label not in accepted:
             is_discarded = bool(DISCARD.fullmatch(label))
-            if is_discarded or is_unlabelled(label):
-                label = ""
+            if is_discarded or is_unlabelled(label) or DOUBT.fullmatch(label):
+                label = "" if is_discarded else no_label
             else:
                 _require_no_slip(label, vocabulary, where)
                 accepted.add(label)

@@ -22,6 +22,11 @@ class DataOptions(Options):
     )
     split_column: str | None = option(None, "The table's column of train, val and test.")
     group_column: str | None = option(None, "The table's column of subjects, sites or bursts.")
+    find_groups: bool = option(
+        True,
+        "Measure the model on sites, subjects, days or cameras that it has not seen, where a "
+        "column names those or the pictures show that they matter.",
+    )
     fold: int = option(1, "Which of DTD's ten folds to read.", 1, 10)
     imbalance_ratio: float = option(
         1.0, "Cuts the training split to a long tail with this ratio of largest to smallest.", 1

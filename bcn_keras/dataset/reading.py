@@ -9,6 +9,7 @@ import numpy as np
 from bcn_keras.console import log, some
 from bcn_keras.dataset import formats
 from bcn_keras.dataset.formats import keywords, parquet
+from bcn_keras.dataset.grouping import grouped_by_columns
 from bcn_keras.dataset.layouts import folders, label_files, manifest, packed, tfds
 from bcn_keras.dataset.layouts.benchmarks import BENCHMARKS, Benchmark
 from bcn_keras.dataset.layouts.layout import LAYOUT_FLAGS, Location, OnConflict, Reading
@@ -45,6 +46,8 @@ def read_dataset(
     """Lists the pictures of `options.data`, and says how it read them. `classes` are a run's."""
     reading = _read_data(options, on_conflict, classes)
     labelled = [record for record in reading.records if record.label]
+    if reading.lacks_groups and options.find_groups and not reading.question:
+        labelled = grouped_by_columns(labelled)
     dataset, layout = Dataset.from_records(labelled), reading.layout
     choices = reading.choices or {}
     if for_training and len(dataset.class_names) == 1:

@@ -58,7 +58,7 @@ def corrected(old: Sequence[Record], decisions: Sequence[Record]) -> list[Record
     decided = {each.key: each for each in decisions if each.digest}
     records = [_decided(own, decided[own.key]) if own.key in decided else own for own in old]
     known = {each.key for each in old}
-    added = [each for key, each in decided.items() if key not in known]
+    added = [x._replace(is_picked=True) for key, x in decided.items() if key not in known]
     changed = [now for own, now in zip(old, records, strict=True) if now.label != own.label]
     log.info(
         "The corrections add %d pictures, relabel %d and take out %d.",

@@ -30,6 +30,8 @@ BURST = 0.82
 MAX_CLUSTERED = 1000  # Further pictures of a class join the nearest of these.
 FOLDS = 5
 BY_SIZE, BURST_SIZE = 0, 5  # In place of a number of clusters: one for so many pictures.
+FEWEST_TO_HOLD_OUT, LONGEST_CHAIN = 10, 30  # Clusters of a class, and pictures.
+DRAWS, MOST_COMPARED = 20, 20_000  # Of a hold-out. Among more pictures, any draw is typical.
 NO_FOLD = -1  # Always trained on, and never tested.
 AS_SEEN = "a copy, a near-duplicate, a box of the same photo or a picture of the same group"
 
@@ -47,6 +49,7 @@ class Splits:
         pictures: Dataset,
         descriptors: np.ndarray | None = None,
         clusters: int = MAX_CLUSTERED,
+        fewest: int = 1,
     ) -> Self:
         """Finds the units.
 
@@ -54,11 +57,32 @@ class Splits:
             pictures: Checked pictures.
             descriptors: A vector for each. Without them, only copies, boxes and groups link.
             clusters: The most units that a class of bursts is divided into, or `BY_SIZE`.
+            fewest: The fewest that `BY_SIZE` gives.
         """
         links = [_links_among(pictures.digests), _links_among(pictures.groups)]
         if descriptors is not None:
             vectors = centred_directions(descriptors)
-            links += _likeness_links(pictures, vectors, clusters)
+            links += _likeness_links(pictures, vectors, clusters, fewest)
+        return cls(pictures, _components(np.concatenate(links, axis=1), len(pictures)))
+
+    @classmethod
+    def for_hold_out(cls, pictures: Dataset, descriptors: np.ndarray | None) -> Self:
+        """Finds units that are small enough for a few of them to resemble their class.
+
+        On a fixed rig, near-duplicates chain all the pictures of one kind of part together. Such a
+        chain is cut into clusters, and scoring still leaves out any true near-duplicate.
+        """
+        splits = cls.of(pictures, descriptors, BY_SIZE, FEWEST_TO_HOLD_OUT)
+        if descriptors is None:
+            return splits
+        vectors, sizes = centred_directions(descriptors), np.bincount(pictures.labels)
+        links = [_links_among(pictures.digests), _links_among(pictures.groups)]
+        for rows in rows_by_class(splits.units):
+            longest = max(LONGEST_CHAIN, sizes[pictures.labels[rows[0]]] / FEWEST_TO_HOLD_OUT)
+            if len(rows) > longest and not pictures.groups[rows].any():
+                links.append(rows[_cluster_links(vectors[rows], len(rows) // BURST_SIZE)])
+            else:
+                links.append(_links(rows, splits.units[rows]))
         return cls(pictures, _components(np.concatenate(links, axis=1), len(pictures)))
 
     @classmethod
@@ -97,14 +121,34 @@ class Splits:
         """Each picture's fold, or `NO_FOLD`."""
         folds, free = np.full(len(self.units), NO_FOLD), self._free()
         if free.any():
-            folds[free] = _assign_folds(self.pictures.labels[free], self.units[free], count, seed)
+            folds[free] = assign_folds(self.pictures.labels[free], self.units[free], count, seed)
         return folds
 
-    def hold_out(self, fraction: float, seed: int) -> np.ndarray:
-        """A mask of about `fraction` of each class. It never takes a class's last picture."""
+    def hold_out(self, fraction: float, seed: int, vectors: np.ndarray | None = None) -> np.ndarray:
+        """A mask of about `fraction` of each class. It never takes a class's last picture.
+
+        Given the pictures' `vectors`, it is the one of several draws that is most like the whole.
+        """
+        rng = np.random.default_rng(seed)
+        if vectors is None or len(vectors) > MOST_COMPARED:
+            return self._drawn(fraction, rng)
+        draws = [self._drawn(fraction, rng) for _ in range(DRAWS)]
+        directions, labels = centred_directions(vectors), self.pictures.labels
+        return min(draws, key=lambda held: _unlikeness(held, directions, labels))
+
+    def smallest_unit(self) -> np.ndarray:
+        """A mask of the smallest unit that can be held out, and is none of its classes' last."""
+        labels, free = self.pictures.labels, self._free()
+        counts = np.bincount(labels)
+        for rows in sorted(rows_by_class(self.units), key=len):
+            classes, sizes = np.unique(labels[rows], return_counts=True)
+            if free[rows[0]] and np.all(counts[classes] > sizes):
+                return self.units == self.units[rows[0]]
+        return np.zeros(len(labels), bool)
+
+    def _drawn(self, fraction: float, rng: np.random.Generator) -> np.ndarray:
         labels = self.pictures.labels
         free = self._free()
-        rng = np.random.default_rng(seed)
         counts = np.bincount(labels)
         left, held = counts.copy(), np.zeros(len(labels), bool)
         # Rounded at random, so that small classes are held out in their share too.
@@ -127,12 +171,27 @@ class Splits:
         return free & (free.all() or len(np.unique(self.pictures.labels[free])) > 1)
 
 
+def _unlikeness(held: np.ndarray, directions: np.ndarray, labels: np.ndarray) -> float:
+    """Measures how far each class's held-out pictures lie from all of it, on average.
+
+    It is scaled to what a random sample of their number would have, or large draws would win.
+    """
+    gaps = []
+    for rows in rows_by_class(labels):
+        if 0 < (count := held[rows].sum()) < len(rows):
+            gap = directions[rows[held[rows]]].mean(axis=0) - directions[rows].mean(axis=0)
+            gaps.append(count * (gap @ gap) / (directions[rows].var(axis=0).sum() or 1))
+    return float(np.mean(gaps)) if gaps else np.inf
+
+
 def for_fitting(table: Dataset) -> Dataset:
     """The usable pictures, less any val or test one whose unit is trained on."""
     return table.take(table.is_usable & ~Splits.of(table).leaked())
 
 
-def _likeness_links(pictures: Dataset, vectors: np.ndarray, clusters: int) -> list[np.ndarray]:
+def _likeness_links(
+    pictures: Dataset, vectors: np.ndarray, clusters: int, fewest: int
+) -> list[np.ndarray]:
     """Near-duplicates link across groups too. Clusters only stand in where no group is named."""
     labels, loose = pictures.labels, np.flatnonzero(pictures.groups == "")
     radius = near_duplicate_radius(vectors, labels)
@@ -140,7 +199,10 @@ def _likeness_links(pictures: Dataset, vectors: np.ndarray, clusters: int) -> li
     links = [rows[_close_links(vectors[rows], radius)] for rows in classes]
     if come_in_bursts(vectors[loose], labels[loose]):
         classes = [loose[rows] for rows in rows_by_class(labels[loose]) if len(rows) > 1]
-        links += [rows[_cluster_links(vectors[rows], clusters)] for rows in classes]
+        for rows in classes:
+            by_size = max(math.ceil(len(rows) / BURST_SIZE), fewest)
+            count = by_size if clusters == BY_SIZE else clusters
+            links.append(rows[_cluster_links(vectors[rows], count)])
     return links
 
 
@@ -177,7 +239,7 @@ def _components(links: np.ndarray, count: int) -> np.ndarray:
 
 
 def _cluster_links(vectors: np.ndarray, clusters: int) -> np.ndarray:
-    rows, clusters = np.arange(len(vectors)), clusters or -(-len(vectors) // BURST_SIZE)
+    rows = np.arange(len(vectors))
     core = np.unique(np.linspace(0, len(rows) - 1, min(len(rows), MAX_CLUSTERED)).astype(int))
     similarity = vectors @ vectors[core].T
     tree = hierarchy.ward(distance.squareform(gaps_from(similarity[core]), checks=False))
@@ -185,7 +247,7 @@ def _cluster_links(vectors: np.ndarray, clusters: int) -> np.ndarray:
     return np.concatenate([in_clusters, [rows, core[similarity.argmax(axis=1)]]], axis=1)
 
 
-def _assign_folds(labels: np.ndarray, units: np.ndarray, folds: int, seed: int) -> np.ndarray:
+def assign_folds(labels: np.ndarray, units: np.ndarray, folds: int, seed: int) -> np.ndarray:
     """Each row's fold. Every class is spread as evenly as its units allow, the smallest first."""
     rng = np.random.default_rng(seed)
     fold_of_unit = np.full(units.max() + 1, -1)

@@ -35,6 +35,7 @@ class Record(NamedTuple):
         columns: The further cells of its row in a table, as (heading, cell).
         digest: Which picture its file holds, once that has been read. Metadata plays no part.
         labelled_by: The `data`, a `review`, or an `old run` that did not keep which it was.
+        is_picked: Whether a review has brought it in, so that it is no fair sample.
         seen_by: The deepest part of the model that has learnt from it.
         archive: If its file is only a copy in the cache: the archive, and its name in there.
         problem: Why it cannot be used now.
@@ -55,6 +56,7 @@ class Record(NamedTuple):
     seen_by: Literal["", "head", "backbone"] = ""
     archive: tuple[str, ...] = ()
     problem: str = ""
+    is_picked: bool = False
     file_digests: tuple[str, ...] = ()
 
     @property
@@ -76,7 +78,7 @@ ARRAYS = {
     "digest": "digests",
     "archive": "archives",
     "problem": "problems",
-    **{name: name for name in ("columns", "labelled_by", "seen_by", "file_digests")},
+    **{name: name for name in ("columns", "labelled_by", "seen_by", "is_picked", "file_digests")},
 }
 
 
@@ -105,6 +107,7 @@ class Dataset:
     seen_by: np.ndarray
     archives: np.ndarray
     problems: np.ndarray
+    is_picked: np.ndarray
     file_digests: np.ndarray
 
     @classmethod

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import dateutil.parser
 
-from bcn_keras.console import caveat
+from bcn_keras.dataset.questions import QuestionError, flag
 
 # The parser fills in what a cell lacks, so a whole date comes out the same from both.
 DEFAULTS = datetime.datetime(2000, 1, 1), datetime.datetime(2004, 3, 3)
@@ -17,8 +17,11 @@ def has_clock(cell: str) -> bool:
     return bool(re.search(r"\d:\d\d|T\d{4}", cell))
 
 
-def read_times(cells: Iterable[str]) -> dict[str, datetime.datetime]:
-    """Those of one column's cells that hold a date. Together they tell if the day comes first."""
+def read_times(cells: Iterable[str], order: str | None = None) -> dict[str, datetime.datetime]:
+    """Reads those of one column's cells that hold a date.
+
+    Together they usually tell if the day comes first. Otherwise `order` must: `dmy` or `mdy`.
+    """
     distinct = set(cells) - {""}
     times = {cell: time for cell in distinct if (time := _year_first(cell))}
     others = sorted(distinct - times.keys())
@@ -27,12 +30,18 @@ def read_times(cells: Iterable[str]) -> dict[str, datetime.datetime]:
     clear = {cell: time for cell, time in by_month.items() if by_day.get(cell) == time}
     firsts = (re.match(r"(\d\d?)[./-]\d", cell) for cell, time in clear.items() if time.day > 12)
     orders = {int(first[1]) > 12 for first in firsts if first}
+    if order:
+        orders = {order == "dmy"}
     if unclear and len(orders) != 1:
-        caveat(
-            f"Times such as {unclear[0]} are not used, since the day or the month could come "
-            "first. Write them as 2024-05-31 14:00:00."
+        example = unclear[0]
+        raise QuestionError(
+            f"In dates such as {example}, the day or the month could come first.",
+            {
+                flag("date_order", name): [f"{read[example]:%Y-%m-%d}"]
+                for name, read in (("dmy", by_day), ("mdy", by_month))
+                if example in read
+            },
         )
-        return times | clear
     return times | (by_day if True in orders else by_month)
 
 

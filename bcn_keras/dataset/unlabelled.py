@@ -3,7 +3,7 @@
 import glob
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -24,6 +24,7 @@ from bcn_keras.dataset.table import Record
 from bcn_keras.dataset.walk import is_picture_name, name_passed_over
 from bcn_keras.errors import UserError
 from bcn_keras.images.boxes import Box
+from bcn_keras.outputs import own_files_in
 
 Images: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Iterable[Any]
 
@@ -82,11 +83,19 @@ def list_images(
     pictures = [
         picture for each in named for picture in _pictures_in(Path(each), options, group_column)
     ]
+    pictures = _without_outputs(pictures, paths_in(options.images))
     if not pictures:
         raise UserError(f"--{flag}={options.images} holds no pictures.")
     if len(named) == 1 and not os.path.exists(named[0]):
         raise UserError(f"--{flag}={options.images} does not exist.")
     return pictures
+
+
+def _without_outputs(pictures: list[Record], given: Sequence[str]) -> list[Record]:
+    """Leaves out plots and heat maps that the commands have drawn, unless they are `given`."""
+    folders = {os.path.dirname(picture.path) for picture in pictures}
+    drawn = {str(file) for folder in folders for file in own_files_in(Path(folder))} - {*given}
+    return [x for x in pictures if str(Path(x.path)) not in drawn] if drawn else pictures
 
 
 def named_in(options: ImagesOptions) -> list[str]:

@@ -34,6 +34,12 @@ def export_run(run: StoredRun, options: ExportOptions) -> Path:
         with atomic(folder := next_version(folder)) as draft:
             write_saved_model(run, draft, options.top_k)
             try_out(run, open_saved_model(run, draft), draft, options)
+    metrics = run.metrics
+    if metrics["num_images"]:
+        log.info(
+            "The run's own balanced accuracy is %.1f%%, on %s pictures (%s). Its report says more.",
+            *(100 * metrics["balanced_accuracy"], f"{metrics['num_images']:,}", metrics["split"]),
+        )
     log.info("Exported to %s", folder)
     return folder
 

@@ -137,23 +137,25 @@ def _stricter(decision: Decision, by: float) -> Decision:
     thresholds, novelty = decision.thresholds, decision.novelty
     thresholds = thresholds._replace(unsure_below=thresholds.unsure_below + by)
     if novelty:
-        threshold, reach = novelty.threshold - by, novelty.reach - by
-        blank_below = novelty.blank_below + 100 * by  # It counts levels of 255.
-        novelty = novelty._replace(threshold=threshold, reach=reach, blank_below=blank_below)
+        novelty = novelty._replace(
+            threshold=novelty.threshold - by,
+            reach=novelty.reach - by,
+            outside_from=novelty.outside_from - by,
+            blank_below=novelty.blank_below + 100 * by,  # It counts levels of 255.
+        )
     return dataclasses.replace(decision, thresholds=thresholds, novelty=novelty)
 
 
 def _loss(tried: _Tried, own_scores: np.ndarray) -> float:
-    """The points of accuracy that the export lacks."""
+    """Gives the points of accuracy that the export lacks.
+
+    Only the difference means anything, since the model may have trained on these pictures.
+    """
     if not (is_real := tried.labels >= 0).any():
         return 0
     labels, expected = tried.labels[is_real], own_scores[is_real].argmax(axis=1)
     answers = np.nan_to_num(tried.exported["scores"][is_real]).argmax(axis=1)
     pairs = (answers, expected), (answers, labels), (expected, labels)
     agreement, accuracy, own = (100 * np.mean(np.equal(*pair)) for pair in pairs)
-    log.info(
-        "On %d pictures it agrees with the Keras model on %.1f%%, and is right on %.1f%% against "
-        "that model's %.1f%%.",
-        *(len(labels), agreement, accuracy, own),
-    )
+    log.info("On %d pictures it agrees with the Keras model on %.1f%%.", len(labels), agreement)
     return round(own - accuracy, 7)

@@ -6,6 +6,7 @@ import numpy as np
 import scipy.optimize
 import scipy.special
 
+from bcn_keras.dataset.table import picture_weights
 from bcn_keras.errors import UserError
 
 LOG_TEMPERATURES = (-7.0, 7.0)
@@ -21,6 +22,11 @@ class HeldOut(NamedTuple):
 
     def accuracy(self) -> float:
         return float(self.weights @ (self.logits.argmax(axis=1) == self.labels))
+
+    def balanced_accuracy(self) -> float:
+        """Gives the mean recall of its classes, whatever the weights."""
+        is_right = self.logits.argmax(axis=1) == self.labels
+        return float(picture_weights(self.labels, balanced=True) @ is_right)
 
     def squared_errors(self) -> np.ndarray:
         """Each picture's, once calibrated. Their mean is the Brier score."""

@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+from bcn_keras.batches import Arrays
 from bcn_keras.console import caveat, in_silence, log, some
 from bcn_keras.dataset.corrections import files_in, read_corrections
 from bcn_keras.dataset.identity import (
@@ -35,6 +36,7 @@ from bcn_keras.dataset.options import DataOptions
 from bcn_keras.dataset.reading import unpacked
 from bcn_keras.dataset.renaming import Vocabulary
 from bcn_keras.dataset.rereading import each_reading
+from bcn_keras.dataset.splits import Splits
 from bcn_keras.dataset.table import Dataset, Record, class_name
 from bcn_keras.dataset.twins import Twins
 from bcn_keras.dataset.vocabulary import renames_in
@@ -43,9 +45,11 @@ from bcn_keras.errors import UserError, first_line
 from bcn_keras.images.boxes import box_text
 from bcn_keras.images.decoding import read_file
 from bcn_keras.images.digests import digest_of
+from bcn_keras.inference.novelty import Novelty
 from bcn_keras.inference.record import (
     FORMAT_VERSION,
     METRICS,
+    NOVELTY,
     PICTURES,
     PREDICTIONS,
     RECORD,
@@ -58,14 +62,16 @@ from bcn_keras.inference.record import (
 from bcn_keras.inference.trade_off import NEVER, Thresholds, TradeOff
 from bcn_keras.spreadsheets import TEXT
 
-STORES_PICTURES, IGNORES_METADATA, KEEPS_EACH_RENAME = 3, 4, 4  # The first formats that do.
+# The first formats of which each is true.
+STORES_PICTURES = 3
+IGNORES_METADATA = KEEPS_EACH_RENAME = TYPICAL_HOLD_OUT = 4
 # What a run did before it had these flags, and figures.
 EARLIER_FLAGS = {
     **dict.fromkeys(("second_backbone", "add_to", "corrections")),
     **{"framing": "crop", "boxes": False, "adapter_rank": 0, "rare_views": False},
 }
 EARLIER_METRICS = {
-    **dict.fromkeys(("parent_precision", "unknown_novel", "more_labels", "against")),
+    **dict.fromkeys(("parent_precision", "unknown_novel", "more_labels", "against", "places")),
     **{"left_out": {}, "unscored_classes": 0, "unknown_classes": {}},
 }
 
@@ -120,6 +126,19 @@ def read_trade_off(folder: Path) -> TradeOff | None:
     return read_arrays(file, TradeOff, lambda own: {"units": np.arange(len(own["weights"]))} | own)
 
 
+def read_novelty(folder: Path) -> Novelty:
+    """A run from before the test of what lies outside its pictures' plane finds nothing there."""
+
+    def completed(arrays: Arrays) -> Arrays:
+        no_plane = {
+            "axes": np.zeros_like(arrays["centre"][:, None]),
+            "outside_from": np.array(np.inf),
+        }
+        return no_plane | arrays
+
+    return read_arrays(folder / NOVELTY, Novelty, completed)
+
+
 def with_thresholds(record: RunRecord, trade_off: TradeOff | None) -> RunRecord:
     """By today's rule, whichever rule fitted the stored ones."""
     precision = record.flags["target_precision"]
@@ -141,6 +160,8 @@ def read_dataset_of(folder: Path, hints: Sequence[str | None] = ()) -> Dataset:
             twins = read_arrays(folder / TWINS, Twins) if (folder / TWINS).exists() else None
             records = _followed_by_looks(records, places, twins)
             records = _with_picture_digests(records, folder, twins)
+            # It did not keep which corrected pictures its data had listed too.
+            records = [x._replace(is_picked=x.labelled_by == "review") for x in records]
         return Dataset.from_records(records)
     records = (_from_list if (folder / PICTURES).exists() else _from_data)(folder, record, hints)
     is_tuned = any(x.flags["epochs"] or x.flags["adapter_rank"] for x in _ancestry(record))
@@ -172,6 +193,28 @@ def as_known_to(stored: RunRecord | None, pictures: Dataset) -> Dataset:
     if stored is None or stored.format_version >= IGNORES_METADATA:
         return pictures
     return _with_file_digests(pictures)
+
+
+def has_begun_in_older_format(folder: Path) -> bool:
+    """Whether a folder holds a job whose checkpoints go by `hold_out_of_format_3`."""
+    return (folder / RECORD).is_file() and read_record(folder).format_version < TYPICAL_HOLD_OUT
+
+
+def hold_out_of_format_3(
+    train: Dataset, vectors: np.ndarray | None, fraction: float, seed: int
+) -> np.ndarray:
+    """Masks what a job of that format has held out. It has trained on any other picture."""
+    return Splits.of(train, vectors, clusters=10).hold_out(fraction, seed)
+
+
+def audit_order_of_format_3(pictures: Sequence[Record]) -> list[Record]:
+    """Sorts identified pictures as that format's audits drew them: by their whole files."""
+
+    def place(picture: Record) -> str:
+        old = picture._replace(digest=(*picture.file_digests, picture.digest)[0])
+        return digest_of(old.key.encode())
+
+    return sorted(pictures, key=place)
 
 
 def _with_file_digests(pictures: Dataset) -> Dataset:

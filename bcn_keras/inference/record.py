@@ -70,6 +70,10 @@ class RunRecord:
     parent_from: float = 0.95
     novel_parent_from: float = 0.95
     knows_novel: bool = False
+    place_column: str | None = None
+    holds_out_places: bool = False
+    place_accuracies: dict[str, float] = field(default_factory=dict)
+    one_place_classes: list[str] = field(default_factory=list)
     novel_caught: float | None = None
     near_duplicate_radius: float = 0.25
     precision: str = "float32"

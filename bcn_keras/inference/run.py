@@ -26,12 +26,12 @@ from bcn_keras.inference.decision import Decision, Prediction
 from bcn_keras.inference.migrate import (
     read_dataset_of,
     read_metrics,
+    read_novelty,
     read_record,
     read_trade_off,
     with_thresholds,
 )
-from bcn_keras.inference.novelty import Novelty
-from bcn_keras.inference.record import MODEL, NOVELTY, TWINS, RunRecord, read_arrays
+from bcn_keras.inference.record import MODEL, TWINS, RunRecord, read_arrays
 from bcn_keras.runtime import Deferred, has_gpu
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class StoredRun:
         record = read_record(folder, flag)
         if not record.finished:
             raise UserError(f"The run in {folder} has not finished. Its command will resume it.")
-        novelty = read_arrays(folder / NOVELTY, Novelty) if record.knows_novel else None
+        novelty = read_novelty(folder) if record.knows_novel else None
         trade_off = read_trade_off(folder)
         record = with_thresholds(record, trade_off)
         return cls(folder.absolute(), record, record.decision(novelty, trade_off))

@@ -76,16 +76,23 @@ class TradeOff(NamedTuple):
         # The held-out pictures are of known classes, so for a new one they earn no lower score.
         return Thresholds(unsure_below, parent_from, max(parent_from, precision))
 
-    def outlook(self, precision: float) -> Outlook | None:
-        """`None` unless it is the evidence that is short, and not the model's accuracy."""
-        now, *later = (
-            float(self.weights @ (self.scores[:, 0] >= self._lowest_sure_score(precision, growth)))
-            for growth in (1, *GROWTHS)
-        )
-        if later[-1] < now + WORTH_SAYING:
+    def coverage(self, precision: float, growth: float = 1) -> float:
+        """Gives the share of the answers that would be sure with `growth` times the labels."""
+        is_sure = self.scores[:, 0] >= self._lowest_sure_score(precision, growth)
+        return float(self.weights @ is_sure)
+
+    def outlook(self, precision: float, unlabelled: float = np.inf) -> Outlook | None:
+        """Says how many more labels would help, if there are so many `unlabelled` pictures.
+
+        It is `None` unless it is the evidence that is short, and not the model's accuracy.
+        """
+        count, now = len(self.weights), self.coverage(precision)
+        more = {int(min(np.ceil(count * (growth - 1)), unlabelled)) for growth in GROWTHS}
+        outlooks = [Outlook(n, self.coverage(precision, 1 + n / count)) for n in sorted(more)]
+        gain = outlooks[-1].coverage - now
+        if gain < WORTH_SAYING:
             return None
-        place = next(i for i, each in enumerate(later) if each - now >= 0.8 * (later[-1] - now))
-        return Outlook(int(np.ceil(len(self.weights) * (GROWTHS[place] - 1))), later[place])
+        return next(each for each in outlooks if each.coverage - now >= 0.8 * gain)
 
     def _lowest_sure_score(self, precision: float, growth: float = 1) -> float:
         curve = precision_curve(self.scores[:, 0], self.right[:, 0], self.weights, self.units)

@@ -8,6 +8,7 @@ import numpy as np
 
 from bcn_keras.console import some
 from bcn_keras.inference.record import RunRecord
+from bcn_keras.reports import places
 from bcn_keras.reports.scores import LEFT_OUT, Scored
 
 CLASSES, PAIRS, LABELS = 5, 3, 3
@@ -24,8 +25,11 @@ SCORED_ON = {
 
 def sentences(record: RunRecord, scored: Scored) -> dict[str, str]:
     """Each under its heading."""
-    return {
-        "More pictures": _more_pictures(record, scored.metrics),
+    if more_places := places.advice(scored.metrics):
+        first = {"More places": more_places}
+    else:
+        first = {"More pictures": _more_pictures(record, scored.metrics)}
+    return first | {
         "Look-alikes": _pairs(scored),
         "Labels": _labels(record),
         "The headline": _headline(scored.metrics),

@@ -1,7 +1,9 @@
 """Scoring a run on labelled pictures, less those that would flatter it, and the `evaluate` job."""
 
+import csv
 import dataclasses
 import functools
+import io
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,22 +12,27 @@ import numpy as np
 
 from bcn_keras.batches import Arrays, in_batches
 from bcn_keras.console import caveat, caveats, collecting_caveats, in_silence, log, some
-from bcn_keras.dataset.identity import check_pictures, recognised_table
+from bcn_keras.dataset.identity import check_pictures, recognised, recognised_table
+from bcn_keras.dataset.places import without_places
 from bcn_keras.dataset.reading import read_dataset
-from bcn_keras.dataset.splits import AS_SEEN, Splits
+from bcn_keras.dataset.splits import AS_SEEN, BY_SIZE, Splits
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.dataset.twins import sketched
 from bcn_keras.dataset.vocabulary import renamed
 from bcn_keras.errors import UserError
+from bcn_keras.images.boxes import box_text
 from bcn_keras.inference.decision import Answers
-from bcn_keras.inference.record import METRICS, RECORD, RunRecord
+from bcn_keras.inference.migrate import STORES_PICTURES
+from bcn_keras.inference.record import METRICS, PREDICTIONS, RECORD, RunRecord, read_pictures
 from bcn_keras.inference.run import StoredRun, all_of
 from bcn_keras.outputs import claimed, replacing, require_replaceable
 from bcn_keras.reports.comparison import CHANGES, Comparison
 from bcn_keras.reports.options import EvaluateOptions
+from bcn_keras.reports.places import scored_places
 from bcn_keras.reports.report import REPORT, RESULTS, write_results
 from bcn_keras.reports.scores import TOP_K, Scored, summarize
 from bcn_keras.season import kept
+from bcn_keras.spreadsheets import TEXT, as_read
 
 AT_ONCE = 256  # Pictures, so that pictures × classes are never held whole.
 
@@ -70,15 +77,31 @@ def compared(scored: Scored, other: StoredRun, hint: str | None) -> Scored:
         renames = scored.record.vocabulary().translation_of_data(listed, pictures)
     known = {*scored.record.class_names, *(renames[name] for name in other.class_names)}
     pictures = pictures.take(pictures.relabelled(sorted(known)).labels >= 0)
-    split = "all" if scored.split == "train" else scored.split
-    with in_silence():
-        outputs_of = functools.partial(_outputs, other)
-        theirs = _answered(other, split, pictures, their_table, outputs_of)
-    if not theirs:
-        return scored
-    before = {key: renames.get(label, label) for key, label in theirs.labels_by_key().items()}
+    if scored.split == "folds":
+        theirs = _answers_on_folds(other, their_table)
+    else:
+        split = "all" if scored.split == "train" else scored.split
+        with in_silence():
+            outputs_of = functools.partial(_outputs, other)
+            answered = _answered(other, split, pictures, their_table, outputs_of)
+        theirs = answered.labels_by_key() if answered else {}
+    before = {key: renames.get(label, label) for key, label in theirs.items()}
     comparison = Comparison.of(other.folder, pictures, before, scored.labels_by_key())
     return dataclasses.replace(scored, comparison=comparison)
+
+
+def _answers_on_folds(run: StoredRun, table: Dataset) -> dict[str, str]:
+    """Gives a run's stored answers by the pictures' keys, if it was scored on its folds."""
+    if run.metrics["split"] != "folds" or not (run.folder / PREDICTIONS).is_file():
+        return {}
+    records = table.records()
+    if run.record.format_version >= STORES_PICTURES:  # With the paths from before any move.
+        records = recognised(read_pictures(run.folder), records)
+    keys = {(record.path, box_text(record.box)): record.key for record in records}
+    text = (run.folder / PREDICTIONS).read_bytes().decode(**TEXT)
+    stored = csv.DictReader(io.StringIO(text, newline=""))
+    rows = [((as_read(row["path"]), row.get("box", "")), row["label"]) for row in stored]
+    return {keys[picture]: as_read(label) for picture, label in rows if picture in keys}
 
 
 def _labelled(run: StoredRun, table: Dataset, options: EvaluateOptions) -> Dataset:
@@ -138,7 +161,10 @@ def _answered(
 ) -> Scored | None:
     usable, parts, sketches = pictures.usable(), [], []
     own = recognised_table(own, usable.records())
-    is_seen = Splits.used_by(own, usable, split == "test") & (split != "train")
+    both = own, usable
+    if column := run.record.place_column:  # New pictures of a known place count, with a note.
+        both = without_places(own, column), without_places(usable, column)
+    is_seen = Splits.used_by(*both, split == "test") & (split != "train")
     if len(fresh := usable.take(~is_seen)):
         for batch in in_batches(outputs_of(fresh), AT_ONCE):
             parts.append(run.decision.answers(run.decision.evidence(batch), TOP_K))
@@ -160,7 +186,11 @@ def _answered(
     unreadable = int(np.sum(pictures.labels >= 0)) - len(usable)
     left_out = {"unreadable": unreadable, "seen_in_training": int(is_seen.sum())}
     answers = Answers.joined(parts).take(~is_twin)
-    return Scored(split, left, answers, run.record, run.decision, left_out, caveats())
+    return Scored(
+        *(split, left, answers, run.record, run.decision, left_out, caveats()),
+        units=Splits.of(left, np.concatenate(sketches)[~is_twin], BY_SIZE).units,
+        places=scored_places(run.record, left, own),
+    )
 
 
 def _report_unknown(pictures: Dataset, record: RunRecord) -> None:

@@ -1,18 +1,21 @@
 """The figures of `metrics.json`, all as fractions."""
 
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import scipy.special
 
-from bcn_keras.dataset.table import Dataset
+from bcn_keras.dataset.table import Dataset, picture_weights
 from bcn_keras.inference.decision import Answers, Decision
 from bcn_keras.inference.hierarchy import NO_PARENT
 from bcn_keras.inference.record import RunRecord
 from bcn_keras.reports.comparison import Z_95, Comparison
+from bcn_keras.reports.places import ScoredPlaces, in_words
 
 TOP_K = 5
 CALIBRATION_BINS = 15
@@ -20,6 +23,7 @@ GROUPS = ("rare", "common", "frequent")
 LEFT_OUT = {
     "unreadable": "cannot be read",
     "seen_in_training": "are training pictures, or too close to some",
+    "picked": "the review has picked, which are no fair sample",
 }
 UNTESTED = (
     "The model knows its classes by their names alone. Nothing has measured its accuracy, and none "
@@ -36,6 +40,8 @@ class Scored:
         left_out: How many more pictures were meant to be scored, by the reasons of `LEFT_OUT`.
         caveats: The job's warnings that bear on the figures.
         comparison: With another run, on these pictures.
+        units: Each picture's. Those of one unit share their mistakes.
+        places: Each picture's, if the run has a column of them.
     """
 
     split: str
@@ -46,6 +52,8 @@ class Scored:
     left_out: Mapping[str, int] = dataclasses.field(default_factory=dict)
     caveats: Sequence[str] = ()
     comparison: Comparison | None = None
+    units: np.ndarray | None = None
+    places: ScoredPlaces | None = None
 
     @cached_property
     def labels(self) -> np.ndarray:
@@ -78,14 +86,16 @@ class Scored:
         return {
             "split": self.split,
             "num_images": len(labels),
-            "left_out": {reason: self.left_out.get(reason, 0) for reason in LEFT_OUT},
+            "left_out": {"unreadable": 0, "seen_in_training": 0}
+            | {reason: count for reason, count in self.left_out.items() if count},
             "caveats": list(self.caveats),
             "top1": _mean(right),
             "top5": _mean((classes[:, :TOP_K] == labels[:, None]).any(axis=1)),
             "balanced_accuracy": _mean(recalls),
-            "balanced_accuracy_interval": _interval(recalls, sizes[sizes > 0])
+            "balanced_accuracy_interval": interval(labels, right, self._units()[known])
             if len(labels)
             else None,
+            "places": self.places and self.places.figures(self.record, known, self.right),
             **{group: _mean(recalls[groups == group]) for group in reversed(GROUPS)},
             "unscored_classes": int(np.sum(sizes == 0)),
             "ece": expected_calibration_error(scores[:, 0], right) if len(labels) else None,
@@ -111,6 +121,14 @@ class Scored:
             },
         }
 
+    def _units(self) -> np.ndarray:
+        """Gives the pictures' units, with each place as one wherever there are several."""
+        units = np.arange(len(self.pictures)) if self.units is None else self.units
+        if self.places and len({*self.places.names} - {""}) > 1:
+            numbers = np.unique(self.places.names, return_inverse=True)[1]
+            return np.where(self.places.names == "", len(units) + units, numbers)
+        return units
+
     def _outlook(self) -> dict[str, float | None] | None:
         trade_off = self.decision.trade_off
         outlook = trade_off and trade_off.outlook(self.record.flags["target_precision"])
@@ -118,7 +136,11 @@ class Scored:
             return None
         # Folds grow with the training pictures. A val split does not, and replaces any hold-out.
         val_size = len(trade_off.weights) + outlook.labels
-        return outlook._asdict() | {"val": val_size if self.record.calibrated_on == "val" else None}
+        needed = {"val": val_size if self.record.calibrated_on == "val" else None}
+        if self.record.holds_out_places:  # More pictures of the same places would prove nothing.
+            growth = outlook.labels / len(trade_off.weights)
+            needed["places"] = math.ceil(growth * len({*trade_off.units}))
+        return outlook._asdict() | needed
 
     def _parent_figures(self, unsure: np.ndarray) -> dict[str, float | None]:
         hierarchy, levels = self.decision.hierarchy, self.answers.parent_levels
@@ -136,12 +158,28 @@ def _mean(values: np.ndarray) -> float | None:
     return float(values.mean()) if len(values) else None
 
 
-def _interval(recalls: np.ndarray, sizes: np.ndarray) -> list[float]:
-    """Wilson's 95% interval, at the number of equal pictures that is worth as much (Kish's)."""
-    mean = recalls.mean()
-    spread = Z_95**2 * np.sum(1 / sizes) / len(sizes) ** 2
+def interval(labels: np.ndarray, right: np.ndarray, units: np.ndarray) -> list[float]:
+    """Gives Wilson's 95% interval of the balanced accuracy, for what the pictures are worth.
+
+    That is Kish's number of equal pictures, less what they lose by sharing `units`.
+    """
+    weights = picture_weights(labels, balanced=True)
+    mean = float(np.clip(weights @ right, 0, 1))
+    spread = Z_95**2 * (weights @ weights) * _design_effect(weights * (right - mean), units)
     reach = np.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
     return ((mean + spread / 2 + np.array([-reach, reach])) / (1 + spread)).clip(0, 1).tolist()
+
+
+def _design_effect(residuals: np.ndarray, units: np.ndarray) -> float:
+    """Gives the factor by which shared units raise the variance, as Korn and Graubard do."""
+    pictures, count = len(units), len(np.unique(units))
+    if count in (1, pictures):
+        return 1.0
+    apart = residuals @ residuals * pictures / (pictures - 1)
+    together = np.square(np.bincount(units, residuals)).sum() * count / (count - 1)
+    # A few units tell their own spread poorly.
+    few, many = scipy.special.stdtrit([count - 1, pictures - 1], 0.975)
+    return float(max(together / apart if apart > 1e-20 else 1, 1) * (few / many) ** 2)
 
 
 def calibration_bins(scores: np.ndarray) -> np.ndarray:
@@ -160,16 +198,28 @@ def summarize(metrics: dict[str, Any]) -> str:
     low, high = metrics["balanced_accuracy_interval"]
     groups = [name for name in reversed(GROUPS) if metrics[name] is not None]
     precision = metrics["sure_precision"]
+    beside = "".join(f"{line}\n" for line in (under_chance(metrics), in_words(metrics)) if line)
     return (
         f"Balanced accuracy {metrics['balanced_accuracy']:.1%} (95% interval {low:.1%} to "
         f"{high:.1%}) on {metrics['num_images']:,} pictures ({metrics['split']}).\n"
-        f"{_left_out(metrics)}{_unscored(metrics)}"
+        f"{beside}{_left_out(metrics)}{_unscored(metrics)}"
         f"Its first answer is right for {metrics['top1']:.1%} of the pictures. It finds "
         f"{', '.join(f'{metrics[name]:.1%} in the {name} classes' for name in groups)}.\n"
         f"It is sure of {metrics['sure_coverage']:.1%} of the pictures"
         f"{'' if precision is None else f', and right on {precision:.1%} of those'}."
         f"{more_labels(metrics)}{_parents(metrics)}{_unknown(metrics)}\n{against(metrics)}"
     ).strip()
+
+
+def under_chance(metrics: dict[str, Any]) -> str:
+    """Says so if the headline is no better than guessing."""
+    chance = 1 / len(metrics["per_class"])
+    if metrics["balanced_accuracy"] > chance + 1e-9:
+        return ""
+    return (
+        f"That is no better than guessing, which gets {chance:.1%}. Either the model has learnt "
+        "nothing, or these pictures are unlike those that it has learnt from. Do not rely on it."
+    )
 
 
 def against(metrics: dict[str, Any]) -> str:
@@ -189,6 +239,11 @@ def more_labels(metrics: dict[str, Any]) -> str:
     if not (outlook := metrics["more_labels"]):
         return ""
     val = outlook.get("val")
+    if places := outlook.get("places"):
+        return (
+            f" It has seen too few places to prove more. With {places:,} more values of "
+            f"{metrics['places']['column']!r}, it could be sure of {outlook['coverage']:.0%}."
+        )
     needed = f"a val split of about {val:,}" if val else f"about {outlook['labels']:,} more"
     return (
         f" It has too few labels to prove more. With {needed}, of other subjects or scenes, it "

@@ -10,6 +10,7 @@ from bcn_keras.dataset.table import Dataset, Record, random_rows
 from bcn_keras.files import write_json
 from bcn_keras.inference.record import MODEL
 from bcn_keras.inference.run import StoredRun
+from bcn_keras.reports.scores import under_chance
 
 COMPARISON = "distillation.json"
 WARM_UP, MOST_TIMED, SECONDS_TIMED = 16, 2000, 5
@@ -30,7 +31,10 @@ def side_by_side(teacher: StoredRun, student: StoredRun, pictures: Dataset) -> s
         write_json(file, {role: _figures(run, sample) for role, run in runs.items()})
     both = json.loads(file.read_bytes()).values()
     rows = [(title, *map(cell, both)) for title, cell in LINES.items()]
-    return table([("", "Teacher", "Student"), *rows])
+    text = table([("", "Teacher", "Student"), *rows])
+    if under_chance(student.metrics):
+        return f"{text}\nThe student's figure is no better than guessing. Do not rely on it."
+    return text
 
 
 def _figures(run: StoredRun, sample: list[Record]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from bcn_keras.batches import stacked
 from bcn_keras.console import log
+from bcn_keras.dataset.corrections import CANNOT_TELL
 from bcn_keras.errors import UserError
 from bcn_keras.inference.calibration import HeldOut
 from bcn_keras.inference.decision import Decision, Prediction
@@ -15,7 +16,7 @@ from bcn_keras.inference.novelty import KEPT
 from bcn_keras.inference.run import StoredRun
 from bcn_keras.inference.trade_off import TradeOff, effective_units, lower_bound
 from bcn_keras.season import kept
-from bcn_keras.season.audited import DRAW_ONE, Audit
+from bcn_keras.season.audited import Audit
 from bcn_keras.season.subjects import Subject
 
 FEWEST = 30  # Answers, to tell anything of a season.
@@ -37,52 +38,61 @@ def audited_decision(
             is_barred = pooled.novel[0] or decision.is_disputed(evidence)
             label = numbers.get(audit.label_of(subject) or "", -1)
             weight, photo = audit.weight_of(subject), subject[0].digest
-            rows.append((pooled.logits[0], label, weight, is_barred, photo))
+            could_not_tell = audit.label_of(subject) == CANNOT_TELL
+            rows.append((pooled.logits[0], label, weight, is_barred, could_not_tell, photo))
     if not rows:
         raise UserError(f"--audited={audit.flag} labels nothing that the model can answer for.")
-    logits, labels, weights, is_barred, photos = map(np.array, zip(*rows, strict=True))
+    logits, labels, weights, is_barred, is_untold, photos = map(np.array, zip(*rows, strict=True))
     held_out = HeldOut(logits, labels, weights / weights.sum())
     units = np.unique(photos, return_inverse=True)[1]  # Copies, and boxes of one photo.
     answers = TradeOff.of(held_out, units, decision.temperature, decision.hierarchy)
     answers.scores[is_barred, 0] = -1  # No threshold makes them sure.
     decision = dataclasses.replace(decision, trade_off=answers).at_precision(precision)
-    return decision, _findings(answers, decision.thresholds.unsure_below, precision)
+    unsure_below = decision.thresholds.unsure_below
+    return decision, _findings(answers, is_untold, unsure_below, precision, audit.unlabelled)
 
 
-def _findings(answers: TradeOff, unsure_below: float, precision: float) -> str:
-    text = f"Of the audit's {len(answers.weights):,} answers, {_precision_of(answers)} are right. "
-    if len((sure := answers.take(answers.scores[:, 0] >= unsure_below)).weights):
+def _findings(
+    answers: TradeOff, is_untold: np.ndarray, unsure_below: float, precision: float, unlabelled: int
+) -> str:
+    """Words what an audit shows. The season has so many `unlabelled` pictures left to add to it."""
+    total, is_sure = len(answers.weights), answers.scores[:, 0] >= unsure_below
+    text = f"Of the audit's {total:,} answers, {_precision_of(answers, is_untold)} are right. "
+    if is_untold.any():
         text += (
-            f"The {len(sure.weights):,} that score {unsure_below:.3f} or more are sure, and their "
-            f"precision is {_precision_of(sure)}."
+            f"The {is_untold.sum():,} that you could not tell count as wrong, except in the upper "
+            "end of an interval. "
+        )
+    if is_sure.any():
+        text += (
+            f"The {is_sure.sum():,} that score {unsure_below:.3f} or more are sure, and their "
+            f"precision is {_precision_of(answers.take(is_sure), is_untold[is_sure])}."
         )
     else:
         text += f"It proves a precision of {precision:.0%} for no score, so no answer is sure."
-    if outlook := answers.outlook(precision):
+    if outlook := answers.outlook(precision, unlabelled):
         return (
             f"{text} With about {outlook.labels:,} more pictures in the audit, "
             f"{outlook.coverage:.0%} of the answers could be sure."
         )
-    return text + " A lower --target_precision may be proven." * (not len(sure.weights))
+    return text if is_sure.any() else f"{text} A lower --target_precision may be proven."
 
 
-def _precision_of(answers: TradeOff) -> str:
+def _precision_of(answers: TradeOff, is_untold: np.ndarray) -> str:
     weights, right = answers.weights / answers.weights.sum(), answers.right[:, 0]
-    share, units = weights @ right, effective_units(weights, answers.units)
-    low = lower_bound(share, units, 0.95) if right.any() else 0
-    high = 1 if right.all() else 1 - lower_bound(1 - share, units, 0.95)
-    return f"{share:.1%} (90% interval {low:.1%} to {high:.1%})"
+    units, is_wrong = effective_units(weights, answers.units), ~right & ~is_untold
+    low = lower_bound(weights @ right, units, 0.95) if right.any() else 0
+    high = 1 - lower_bound(weights @ is_wrong, units, 0.95) if is_wrong.any() else 1
+    return f"{weights @ right:.1%} (90% interval {low:.1%} to {high:.1%})"
 
 
-def tell_differences(run: StoredRun, answers: Sequence[Prediction]) -> None:
-    """For a season that has no audit. `answers` are the model's own."""
+def warn_of_drift(run: StoredRun, answers: Sequence[Prediction], consequence: str) -> None:
+    """Says how a season differs from the training pictures, going by the model's own `answers`."""
     if len(answers) >= FEWEST and (differences := list(_differences(run, answers))):
         log.warning(
-            "These pictures differ from the training pictures: %s. So the sure answers may be "
-            "right less often than in the report.",
-            "; ".join(differences),
+            "These pictures differ from the training pictures: %s. So %s.",
+            *("; ".join(differences), consequence),
         )
-    log.info("No precision is promised for these pictures without an audit. %s", DRAW_ONE)
 
 
 def _differences(run: StoredRun, answers: Sequence[Prediction]) -> Iterator[str]:

@@ -8,19 +8,19 @@ from pathlib import Path
 
 from bcn_keras.cache.stamps import stamp
 from bcn_keras.console import log
-from bcn_keras.dataset.corrections import files_in, read_corrections
-from bcn_keras.dataset.identity import recognised, with_digests
-from bcn_keras.dataset.table import Record
+from bcn_keras.dataset.corrections import files_in
+from bcn_keras.dataset.identity import with_digests
 from bcn_keras.dataset.unlabelled import list_images, named_in
 from bcn_keras.images.boxes import box_text
 from bcn_keras.inference.decision import Decision, Prediction
 from bcn_keras.inference.run import StoredRun, answered
 from bcn_keras.outputs import require_replaceable
 from bcn_keras.season import kept, sidecars, sorting
-from bcn_keras.season.audited import Audit
+from bcn_keras.season.audited import DRAW_ONE, Audit
+from bcn_keras.season.decided import decided_among
 from bcn_keras.season.forecast import with_forecast
 from bcn_keras.season.options import PredictOptions
-from bcn_keras.season.precision import audited_decision, tell_differences
+from bcn_keras.season.precision import audited_decision, warn_of_drift
 from bcn_keras.season.subjects import (
     Subject,
     group_of,
@@ -42,7 +42,7 @@ def predict(run: StoredRun, options: PredictOptions) -> None:
     if options.sort_into:
         sorting.require_apart(options.sort_into, named_in(options.pictures))
     pictures = with_digests(pictures) if labels else pictures
-    decided = _decided(run, options, pictures)
+    decided = decided_among(pictures, run, options.corrections, root)
     subjects = without_discards(subjects_among(pictures, options.subjects), decided)
     audit = options.audited and Audit.read(run, options.audited, pictures, root)
     if audit:
@@ -63,14 +63,16 @@ def predict(run: StoredRun, options: PredictOptions) -> None:
         for answer, row in table.rows(decision, len(done)):
             write(row)
             answers.append(answer)
-        if audit and not decided:  # The scores of what a person has decided are not at hand.
-            audit.require_typical(subjects, [each.score for each in answers])
+        if audit and not audit.is_drawn:
+            audit.require_typical(subjects, _models_scores(run, subjects, answers))
 
     _tell_tally(output, answers, run.record.knows_novel)
     if audit:
         log.info("%s", findings)
     else:
-        tell_differences(run, [each for each in answers if each.scores])
+        models = [answer for answer in answers if answer.scores]
+        warn_of_drift(run, models, "the sure answers may be right less often than in the report")
+        log.info("No precision is promised for these pictures without an audit. %s", DRAW_ONE)
     # A frame that a person has decided on keeps that, whatever its burst is.
     decisions = [(x.path, decided[x.key]) for x in pictures if x.key in decided]
     guesses = [
@@ -86,22 +88,22 @@ def predict(run: StoredRun, options: PredictOptions) -> None:
         sidecars.write_keywords(guesses, decisions)
 
 
+def _models_scores(
+    run: StoredRun, subjects: list[Subject], answers: list[Prediction]
+) -> list[float | None]:
+    """Gives the model's score for each subject, even where a person's label has gone before it."""
+    rows = [row for row, answer in enumerate(answers) if not (answer.scores or answer.error)]
+    decided, scores = [subjects[row] for row in rows], [answer.score for answer in answers]
+    if decided:
+        outputs = kept.outputs(run, [x for subject in decided for x in subject], "Auditing")
+        for row, answer in zip(rows, answered(decided, outputs, run.decision, 1), strict=True):
+            scores[row] = answer.score
+    return scores
+
+
 def _as_answer(path: str, label: str) -> Prediction:
     """Gives a person's label, or a discard's empty one, as an answer with no score."""
     return Prediction(path, (label,) if label else (), unsure=False)
-
-
-def _decided(run: StoredRun, options: PredictOptions, pictures: list[Record]) -> dict[str, str]:
-    """The labels of `--corrections`, by the pictures' keys."""
-    if not options.corrections:
-        return {}
-    files, keys = files_in(options.corrections), {each.key for each in pictures}
-    decisions = read_corrections(files, options.pictures.image_root, run.record.vocabulary())
-    decisions = recognised(decisions, pictures)
-    decided = {each.key: each.label for each in decisions if each.key in keys}
-    if others := len(decisions) - len(decided):
-        log.warning("%d of the corrections are of pictures that are not among --images.", others)
-    return decided
 
 
 class _Table:

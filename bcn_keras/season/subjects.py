@@ -2,22 +2,28 @@
 
 import datetime
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 from bcn_keras.console import log, progress, some
+from bcn_keras.dataset.lists.tabular import header_key
 from bcn_keras.dataset.table import Record
 from bcn_keras.dataset.times import has_clock, read_times
 from bcn_keras.hardware import in_parallel
-from bcn_keras.images.times import time_taken
+from bcn_keras.images.exif import time_taken
 from bcn_keras.season.options import SubjectOptions
 
 Subject = list[Record]
 
+TIME_HEADINGS = ("time", "datetime", "timestamp")
+CLOCK_ALONE = re.compile(r"\d\d?:\d\d(:[\d.]+)? ?([ap]\.?m\.?)?", re.IGNORECASE)
+DATE_AT_MIDNIGHT = re.compile("[ T]00:00(:00)?$")  # As a spreadsheet's cell of a date is read.
+
 
 def subjects_among(pictures: list[Record], options: SubjectOptions) -> list[Subject]:
     if options.burst_seconds is not None:
-        return _bursts(pictures, options.burst_seconds)
+        return _bursts(pictures, options.burst_seconds, options.date_order)
     return _groups(pictures) if options.per_group else [[each] for each in pictures]
 
 
@@ -48,14 +54,15 @@ def group_of(picture: Record) -> str:
 
 
 def times_of(
-    pictures: Iterable[Record], otherwise: str, needs_clock: bool = True
+    pictures: Iterable[Record], otherwise: str, date_order: str | None, needs_clock: bool = True
 ) -> dict[str, datetime.datetime | None]:
-    """By path: the `time` in its list, where a wrong clock may have been mended, or else by EXIF.
+    """Gives each path's time by its list, where a wrong clock may have been mended, or by EXIF.
 
     A warning names the photos that have none, and says what is done `otherwise`.
     """
-    cells = {each.path: dict(each.columns).get("time", "") for each in pictures}
-    listed = read_times(cell for cell in cells.values() if has_clock(cell) or not needs_clock)
+    cells = {picture.path: _time_cell(picture) for picture in pictures}
+    usable = (cell for cell in cells.values() if has_clock(cell) or not needs_clock)
+    listed = read_times(usable, date_order)
     paths = [path for path, cell in cells.items() if cell not in listed]
     found = progress("Reading the times", len(paths), iterable=in_parallel(time_taken, paths))
     times = dict(zip(paths, found, strict=True))
@@ -66,6 +73,16 @@ def times_of(
             *(len(timeless), otherwise, some(timeless, 3)),
         )
     return times
+
+
+def _time_cell(picture: Record) -> str:
+    """Gives a picture's date and time as its list has them, in one column or in two."""
+    cells = {header_key(heading): cell for heading, cell in picture.columns}
+    time = next(filter(None, map(cells.get, TIME_HEADINGS)), "")
+    date = cells.get("date", "")
+    if date and (not time or CLOCK_ALONE.fullmatch(time)):
+        return f"{DATE_AT_MIDNIGHT.sub('', date)} {time}" if time else date
+    return time
 
 
 def _groups(pictures: list[Record]) -> list[Subject]:
@@ -87,9 +104,9 @@ def _camera_of(picture: Record) -> tuple[str, str]:
     return os.path.dirname(picture.path), dict(picture.columns).get("site", "")
 
 
-def _bursts(pictures: list[Record], seconds: float) -> list[Subject]:
+def _bursts(pictures: list[Record], seconds: float, date_order: str | None) -> list[Subject]:
     """Each in the order of its times, and named after its first photo."""
-    times = times_of(pictures, "each stands alone")
+    times = times_of(pictures, "each stands alone", date_order)
     timed = [(_camera_of(x), time, x) for x in pictures if (time := times[x.path])]
     firsts = {each.path: each.path for each in pictures}
     bursts: dict[str, Subject] = {path: [] for path in firsts}

@@ -14,6 +14,7 @@ import tensorflow as tf
 from bcn_keras.console import caveat, collecting_caveats, log, some
 from bcn_keras.dataset.identity import check_pictures
 from bcn_keras.dataset.options import DataOptions
+from bcn_keras.dataset.places import Places, site_column
 from bcn_keras.dataset.reading import read_dataset
 from bcn_keras.dataset.splits import for_fitting
 from bcn_keras.dataset.table import Dataset, random_rows
@@ -91,7 +92,8 @@ def adopt(
         if stored.finished:
             log.info("The run in %s is already finished.", workdir)
         else:
-            fitted = Fitted(classifier, recipe, store, dataset)
+            places = Places(site_column(dataset) if job.dataset.find_groups else None)
+            fitted = Fitted(classifier, recipe, store, dataset, places=places)
             run, table, scored = conclude(fitted, record, table, workdir, None)
             write_results(workdir, run, scored)
             if names is not None:

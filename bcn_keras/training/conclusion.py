@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from bcn_keras.batches import stacked
-from bcn_keras.console import caveat, caveats, log
+from bcn_keras.console import caveat, caveats, log, some
 from bcn_keras.dataset.directions import near_duplicate_radius
 from bcn_keras.dataset.pictures import contrasts
+from bcn_keras.dataset.places import classes_of_one_place, places_of
 from bcn_keras.dataset.splits import BY_SIZE, FOLDS, Splits
 from bcn_keras.dataset.table import Dataset, picture_weights, rows_by_class
 from bcn_keras.dataset.twins import Twins, sketched
@@ -24,6 +25,7 @@ from bcn_keras.inference.run import StoredRun
 from bcn_keras.inference.trade_off import Thresholds, TradeOff
 from bcn_keras.models.classifier import vector_model
 from bcn_keras.reports.evaluation import score
+from bcn_keras.reports.places import scored_places
 from bcn_keras.reports.scores import TOP_K, Scored
 from bcn_keras.training.fitting import val_sample
 from bcn_keras.training.probe import Fitted
@@ -33,7 +35,7 @@ from bcn_keras.training.recipe import Recipe
 ENOUGH_TO_CALIBRATE = 200
 FOR_MEANS, FOR_CONTRAST = 30_000, 300  # Training pictures.
 FEWEST_PER_CLASS = 2
-MUCH_PICKED = 0.25
+FEWEST_FAIR = 20  # Pictures, to give a headline.
 
 
 class _Unseen(NamedTuple):
@@ -55,7 +57,8 @@ def conclude(
     fitted: Fitted, record: RunRecord, table: Dataset, folder: Path, origin: StoredRun | None
 ) -> tuple[StoredRun, Dataset, Scored]:
     """The calibrated run, its table, and its answers for the most independent pictures."""
-    classifier, recipe, store, dataset, folds, findings, _ = fitted
+    fitted = fitted._replace(dataset=fitted.places.grouped(fitted.dataset))
+    classifier, recipe, store, dataset, folds, findings, *_ = fitted
     train = dataset.split("train")
     rows = _each_class(train.labels, FOR_MEANS, recipe.seed)
     vectors, sketches = _vectors(fitted, train, rows)
@@ -77,11 +80,29 @@ def conclude(
         near_duplicate_radius=near_duplicate_radius(detector.centred(vectors), known.labels),
         **thresholds._asdict(),
         **findings,
+        **_of_places(train, fitted.places.column),
     )
     decision = record.decision(detector, trade_off)
     run = StoredRun(folder, record, decision, classifier.as_model(), twins)
     table = _marked_as_seen(table, train, "backbone" if recipe.tunes_backbone else "head")
     return run, table, _scored(run, fitted, table, is_novel)
+
+
+def _of_places(train: Dataset, column: str | None) -> dict[str, Any]:
+    """Gives the record's fields about places, and warns of classes that have only one."""
+    if not column:
+        return {}
+    places = places_of(train, column)
+    confined = classes_of_one_place(train, places)
+    if len({*places} - {""}) == 1:
+        caveat(f"All the pictures have one {column!r}, so nothing shows how it does at another.")
+    elif confined:
+        caveat(
+            f"The pictures of these classes each come from one {column!r}, so the model may have "
+            f"learnt that and not the class: {some(confined, 20)}."
+        )
+    is_held_out = bool(np.any((train.groups == places) & (places != "")))
+    return {"place_column": column, "holds_out_places": is_held_out, "one_place_classes": confined}
 
 
 def _calibration(
@@ -137,6 +158,8 @@ def _vectors(fitted: Fitted, part: Dataset, rows: np.ndarray) -> tuple[np.ndarra
 
 def _held_out(fitted: Fitted, train: Dataset, twins: Twins) -> _Unseen | None:
     val, folds = val_sample(fitted), fitted.folds
+    if folds and fitted.places.is_blamed:  # The folds are of new places, and so must it be.
+        val = val.take(~np.isin(val.groups, train.groups[train.groups != ""]))
     # With no test split, val is what gets reported, so the folds are used where there are any.
     is_free = len(val) and (folds is None or "test" in fitted.dataset.splits)
     is_enough = folds is None or len(val) >= min(len(folds.held_out.labels), ENOUGH_TO_CALIBRATE)
@@ -160,24 +183,45 @@ def _scored(run: StoredRun, fitted: Fitted, table: Dataset, novel_in_folds: np.n
     """On the test split; failing that val, then the folds, then the training pictures."""
     train = fitted.dataset.split("train")
     outputs_of = functools.partial(fitted.store.answers, classifier=fitted.classifier)
-    parts = [("test", table.split("test")), ("val", table.split("val"))]
-    parts += [("val", fitted.dataset.split("val"))] * bool(fitted.recipe.val_fraction)
-    for split, part in parts:
-        if scored := score(run, split, part, table, outputs_of):
+    for split in ("test", "val"):
+        if scored := score(run, split, table.split(split), table, outputs_of):
             return scored
+    if fitted.recipe.val_fraction and len(held := fitted.dataset.split("val")):
+        is_fair = _fair_sample(held)
+        if scored := score(run, "val", held.take(is_fair), table, outputs_of):
+            left_out = {**scored.left_out, "picked": int(np.sum(~is_fair))}
+            return dataclasses.replace(scored, left_out=left_out)
     if fitted.folds and (detector := run.decision.novelty):
         _, held_out, estimate = fitted.folds
         logits = estimate().logits * run.record.temperature if estimate else held_out.logits
         tested = train.take(np.asarray(held_out.rows))
-        if np.mean(tested.labelled_by == "review") > MUCH_PICKED:
-            caveat(
-                "The figures rest on pictures that the review has picked, which can be far harder "
-                "or easier than the rest. `review --audit=100` draws a fair sample."
-            )
+        is_fair = _fair_sample(tested)
+        tested, logits, is_novel = tested.take(is_fair), logits[is_fair], novel_in_folds[is_fair]
         is_blank = detector.is_blank(np.fromiter(contrasts(tested, run.pictures), float))
-        answers = run.decision.answers(Evidence(logits, novel_in_folds | is_blank, is_blank), TOP_K)
-        return Scored("folds", tested, answers, run.record, run.decision, caveats=caveats())
+        answers = run.decision.answers(Evidence(logits, is_novel | is_blank, is_blank), TOP_K)
+        units = Splits.of(tested, fitted.store.vectors(tested), BY_SIZE).units
+        places = scored_places(run.record, tested, None)
+        return Scored(
+            *("folds", tested, answers, run.record, run.decision),
+            left_out={"picked": int(np.sum(~is_fair))},
+            caveats=caveats(),
+            units=units,
+            places=places,
+        )
     log.warning("No picture could be held out: the figures are those of the training pictures.")
     scored = score(run, "train", train, table, outputs_of)
     assert scored
     return scored
+
+
+def _fair_sample(pictures: Dataset) -> np.ndarray:
+    """Masks the pictures that no review has picked, or all of them if too few are such."""
+    is_fair = ~pictures.is_picked.astype(bool)
+    if is_fair.sum() >= FEWEST_FAIR and len({*pictures.labels[is_fair]}) > 1:
+        return is_fair
+    if not is_fair.all():
+        caveat(
+            "The figures rest on pictures that the review has picked, which can be far harder "
+            "or easier than the rest. `review --audit=100` draws a fair sample."
+        )
+    return np.ones(len(pictures), bool)

@@ -10,6 +10,7 @@ from bcn_keras.dataset import pool as pools
 from bcn_keras.dataset.identity import check_pictures
 from bcn_keras.dataset.options import DataOptions
 from bcn_keras.dataset.pictures import sample_sizes
+from bcn_keras.dataset.places import Places
 from bcn_keras.dataset.splits import for_fitting
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.errors import UserError
@@ -135,8 +136,9 @@ def _train(
 ) -> Fitted:
     store = Backbones().open(recipe := request.recipe())
     store = dataclasses.replace(store, use_cache=True)
+    places = Places(teacher.run.record.place_column, teacher.run.record.holds_out_places)
     if teacher.can_forget or not len(pool):
-        dataset = with_hold_out(dataset, recipe, store)
+        dataset = with_hold_out(dataset, recipe, store, journal, places)
     else:
         dataset = teacher.with_own_hold_out(dataset)
     train, tests = dataset.split("train"), dataset.take(dataset.splits != "train")
@@ -153,4 +155,5 @@ def _train(
     guesses = teacher.guesses(pool, train) if len(pool) else None
     classifier = start_head(recipe, store, train, origin=None)
     store = run_stages(recipe, classifier, store, dataset, journal, guesses)
-    return Fitted(classifier, recipe, store, dataset, findings={"unlabelled_used": len(pool)})
+    findings = {"unlabelled_used": len(pool)}
+    return Fitted(classifier, recipe, store, dataset, findings=findings, places=places)

@@ -5,17 +5,20 @@ import dataclasses
 import numpy as np
 
 from bcn_keras.console import in_silence, log
+from bcn_keras.dataset.places import NO_PLACES, Places, site_column
 from bcn_keras.dataset.pool import NO_PICTURES
 from bcn_keras.dataset.splits import Splits
 from bcn_keras.dataset.table import Dataset, picture_weights, random_rows
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.inference.calibration import HeldOut, require_finite
+from bcn_keras.inference.migrate import has_begun_in_older_format, hold_out_of_format_3
 from bcn_keras.inference.run import StoredRun
 from bcn_keras.ops.class_weights import log_prior
 from bcn_keras.training.automatic import Request
 from bcn_keras.training.building import Backbones
 from bcn_keras.training.journal import Journal
 from bcn_keras.training.messages import tell_race, tell_work
+from bcn_keras.training.place_test import find_place_column
 from bcn_keras.training.probe import Fitted, solve_head
 from bcn_keras.training.race import ROUNDS, Race, entrants
 from bcn_keras.training.recipe import Recipe
@@ -25,7 +28,6 @@ from bcn_keras.training.starts import start_head
 from bcn_keras.training.symmetry import strongest_augmentation
 from bcn_keras.training.tuning import run_stages
 
-HOLD_OUT_CLUSTERS = 10
 MAX_CALIBRATION_LOGITS = 2**25
 
 ADAPTERS_LEAD = 2.0  # In standard errors, since the hold-out is small.
@@ -59,14 +61,25 @@ def fit_classifier(
     backbones.keep_only(store)
     tell_work(recipe := request.recipe(race.won), dataset, pool, store, bool(race.results))
 
+    places = find_places(request, dataset.split("train"), recipe, store)
+
     def start(recipe: Recipe) -> Fitted:
-        held = with_hold_out(dataset, recipe, store)
-        return _start(recipe, store, held, pool, journal, request.origin)
+        held = with_hold_out(dataset, recipe, store, journal, places)
+        return _start(recipe, store, held, pool, journal, request.origin, places)
 
     adapted = is_on_trial and _with_adapters(start(recipe), winner, pool, journal)
     fitted = adapted or _finished(start(winner), journal)
     journal.workers.share(fitted.classifier.pooling.weights + fitted.classifier.scorer.weights)
     return fitted._replace(findings={**fitted.findings, "race": race.results})
+
+
+def find_places(request: Request, train: Dataset, recipe: Recipe, store: FeatureStore) -> Places:
+    """Finds the column that matters for new pictures, by its name or else by the evidence."""
+    if not request.given.get("find_groups", True):
+        return NO_PLACES
+    if recipe.features.is_pretrained and (column := find_place_column(train, store, recipe.seed)):
+        return Places(column, is_blamed=True)
+    return Places(site_column(train))
 
 
 def val_sample(fitted: Fitted) -> Dataset:
@@ -82,27 +95,37 @@ def _start(
     pool: Dataset,
     journal: Journal,
     origin: StoredRun | None,
+    places: Places,
 ) -> Fitted:
     """The classifier before any gradient step."""
     if recipe.probe:
-        fitted = solve_head(recipe, store, dataset, pool, journal)
+        fitted = solve_head(recipe, store, dataset, pool, journal, places)
     else:
         classifier = start_head(recipe, store, dataset.split("train"), origin)
-        fitted = Fitted(classifier, recipe, store, dataset)
+        fitted = Fitted(classifier, recipe, store, dataset, places=places)
     if store.precision != "float32" and not _rounding_is_harmless(fitted):
         features = dataclasses.replace(recipe.features, feature_precision="float32")
         recipe = dataclasses.replace(recipe, features=features)
-        return _start(recipe, _exact(store), dataset, pool, journal, origin)
+        return _start(recipe, _exact(store), dataset, pool, journal, origin, places)
     return fitted._replace(store=dataclasses.replace(store, also=()))
 
 
-def with_hold_out(dataset: Dataset, recipe: Recipe, store: FeatureStore) -> Dataset:
+def with_hold_out(
+    dataset: Dataset, recipe: Recipe, store: FeatureStore, journal: Journal, places: Places
+) -> Dataset:
+    """Moves the recipe's `val_fraction` of the training pictures to the val split."""
     if not recipe.val_fraction:
         return dataset
     rows = np.flatnonzero(dataset.splits == "train")
     train, splits = dataset.take(rows), dataset.splits.copy()
     vectors = store.vectors(train) if recipe.features.is_pretrained else None
-    held = Splits.of(train, vectors, HOLD_OUT_CLUSTERS).hold_out(recipe.val_fraction, recipe.seed)
+    if journal.workers.on_chief(lambda: has_begun_in_older_format(journal.folder)):
+        held = hold_out_of_format_3(train, vectors, recipe.val_fraction, recipe.seed)
+    else:
+        units = Splits.for_hold_out(places.grouped(train), vectors)
+        held = units.hold_out(recipe.val_fraction, recipe.seed, vectors)
+        if not held.any() and places.column:  # Each place is more than that share of its classes.
+            held = units.smallest_unit()
     splits[rows[held]] = "val"
     log.info("Holding out %d of the %d training pictures.", held.sum(), len(rows))
     return dataclasses.replace(dataset, splits=splits)

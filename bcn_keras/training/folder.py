@@ -48,7 +48,7 @@ LOCK = ".lock"
 FREE_FLAGS = (
     *("data", "image_root", "corrections", "boxes", "strict_pictures", "checkpoint_minutes"),
     *("strategy", "cpu_replicas", "accumulation_steps", "xla", "model"),
-    *("classes", "unlabelled", "max_unlabelled", "rename", "class_names"),
+    *("classes", "unlabelled", "max_unlabelled", "rename", "class_names", "find_groups"),
 )
 PATH_FLAGS = (
     *("data", "image_root", "backbone", "second_backbone", "weights"),

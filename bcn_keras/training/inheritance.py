@@ -43,6 +43,7 @@ def inherited_flags(given: Flags, origin: StoredRun) -> Flags:
     flags = {name: value for name, value in old.items() if name in names and value is not None}
     if given.get("add_to"):
         flags |= {name: old[name] for name in WISHES}
+        flags["find_groups"] = old.get("find_groups", True)
         if "unlabelled" not in given:
             flags |= _pool(origin)
         if not _trains_otherwise(given, origin) and "unlabelled" not in given:

@@ -207,7 +207,7 @@ def _run(
 
 
 def _before_and_after(scored: Scored, origin: StoredRun, data: str) -> Scored:
-    if scored.split in ("test", "val"):
+    if scored.split in ("test", "val", "folds"):
         # Opened again, since tuning has changed the weights that are loaded.
         scored = compared(scored, StoredRun.open(origin.folder), data)
     if not scored.comparison:

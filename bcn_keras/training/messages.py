@@ -102,11 +102,11 @@ def tell_head(best: Trial, tried: int) -> None:
     log.info("%s works on %s%s.", among, best.candidate.head.WORDS, names)
 
 
-def tell_self_training(pictures: int, taught: Trial, rival: Trial, is_kept: bool) -> None:
+def tell_self_training(pictures: int, taught: Trial, rival: Trial, objection: str) -> None:
     log.info(
         "On the folds the head scores %.1f%% with %s unlabelled pictures, and %.1f%% without. %s.",
         *(100 * taught.held_out.accuracy(), f"{pictures:,}", 100 * rival.held_out.accuracy()),
-        "They are used" if is_kept else "They do not make its scores truer, and are not used",
+        f"They {objection}, and are not used" if objection else "They are used",
     )
 
 

@@ -14,10 +14,14 @@ import numpy as np
 
 from bcn_keras.audit.likeness import doubted_labels
 from bcn_keras.console import log
+from bcn_keras.dataset.places import NO_PLACES, Places, without_places
 from bcn_keras.dataset.pool import Guesses
+from bcn_keras.dataset.splits import BY_SIZE, Splits
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.inference.calibration import HeldOut, fit_temperature
+from bcn_keras.inference.hierarchy import Hierarchy
+from bcn_keras.inference.trade_off import TradeOff
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.models.heads import HeadSpec
 from bcn_keras.models.solvers import Linear
@@ -27,13 +31,14 @@ from bcn_keras.training.examples import find_folds, load_examples, load_pool, lo
 from bcn_keras.training.journal import Journal
 from bcn_keras.training.messages import tell_head, tell_self_training
 from bcn_keras.training.recipe import Candidate, Recipe, Ridge
-from bcn_keras.training.search import Examples, Mix, Trial, choose
+from bcn_keras.training.search import Examples, Mix, Trial, choose, is_clearly_better
 from bcn_keras.training.self_training import SelfTrained, self_train
 from bcn_keras.training.symmetry import rows_to_turn
 from bcn_keras.workers import Workers
 
 UNTESTED_LOGIT_SCALE = 10.0  # For ridge scores, where no picture can be held out to fit one.
 SELF_TRAINING_L2 = 0.5  # Under a lower penalty a head clings to its wrong guesses.
+SURE_NOISE = 0.02  # The share of the answers by which a threshold moves for one picture or two.
 
 
 class Folds(NamedTuple):
@@ -60,6 +65,7 @@ class Fitted(NamedTuple):
         folds: `None` if there were none, or later steps have outdated them.
         findings: What the race and the folds showed, as fields of the run's record.
         guesses: Those for the unlabelled pictures, if it has learnt from any.
+        places: The column that new pictures may differ in.
     """
 
     classifier: Classifier
@@ -69,6 +75,7 @@ class Fitted(NamedTuple):
     folds: Folds | None = None
     findings: Mapping[str, Any] = MappingProxyType({})
     guesses: Guesses | None = None
+    places: Places = NO_PLACES
 
     def logits(self, pictures: Dataset, doing: str) -> np.ndarray:
         stream = self.store.through(pictures, self.classifier.pooling, self.classifier.scorer)
@@ -80,7 +87,12 @@ class Fitted(NamedTuple):
 
 
 def solve_head(
-    recipe: Recipe, store: FeatureStore, dataset: Dataset, pool: Dataset, journal: Journal
+    recipe: Recipe,
+    store: FeatureStore,
+    dataset: Dataset,
+    pool: Dataset,
+    journal: Journal,
+    places: Places = NO_PLACES,
 ) -> Fitted:
     """Cross-validates the recipe's candidates, and solves the best on all training pictures.
 
@@ -128,12 +140,12 @@ def solve_head(
     if examples.names and mix.names_weight:
         classifier.add_cosines(mix.names_weight * examples.names.classes)
     if not best:
-        return Fitted(classifier, solved, store, dataset)
+        return Fitted(classifier, solved, store, dataset, places=places)
 
     tell_head(best, len(trials))
     rivals = sorted((t for t in trials if t.candidate != candidate), key=lambda t: t.brier_score)
     first_trial = next(trial for trial in trials if trial.candidate == candidate)
-    findings = {
+    findings: dict[str, Any] = {
         "search": [each.summary() for each in (best, *rivals)],
         "labels_checked": len(best.held_out.labels),
         "doubted_labels": doubted_labels(train, best.held_out),
@@ -143,7 +155,35 @@ def solve_head(
     estimate = functools.partial(search.estimate, best, recipe, examples)
     is_nested = examples.is_whole and not taught
     folds = Folds(plain.folds, best.held_out, estimate if is_nested else None)
-    return Fitted(classifier, solved, store, dataset, folds, findings, taught and taught.guesses)
+
+    def on_folds_of(pictures: Dataset) -> Folds | None:
+        numbers = find_folds(recipe, store, pictures)
+        held_out = search.retested(first_trial, recipe, dataclasses.replace(plain, folds=numbers))
+        return held_out and Folds(numbers, held_out, None)
+
+    folds, findings["place_accuracies"] = _at_new_places(folds, train, places, on_folds_of)
+    guesses = taught.guesses if taught else None
+    return Fitted(classifier, solved, store, dataset, folds, findings, guesses, places)
+
+
+def _at_new_places(
+    folds: Folds, train: Dataset, places: Places, on_folds_of: Callable[[Dataset], Folds | None]
+) -> tuple[Folds, dict[str, float]]:
+    """Gives the folds to calibrate on, and the accuracy at new and at familiar places.
+
+    The head has been chosen on the usual `folds`. Those by place may test only a few classes.
+    """
+    new, familiar = None, None
+    if places.is_blamed:
+        new, familiar = on_folds_of(places.grouped(train)), folds
+    elif places.column:
+        mixed = without_places(train, places.column)
+        if np.any(mixed.groups != train.groups):
+            new, familiar = folds, on_folds_of(mixed)
+    if not (new and familiar):
+        return folds, {}
+    accuracies = {"new": new.held_out, "familiar": familiar.held_out}
+    return new, {name: held_out.balanced_accuracy() for name, held_out in accuracies.items()}
 
 
 def _with_views(
@@ -179,9 +219,26 @@ def _with_pool(
         log.warning("--unlabelled is not used, since none of its pictures is left.")
         return None
     taught = self_train(start, recipe, examples, pool)
-    is_kept = _beats(taught.trial, best, store.workers)
-    tell_self_training(len(pool.pictures), taught.trial, best, is_kept)
-    return taught if is_kept else None
+    tested = dataset.split("train").take(np.asarray(best.held_out.rows))
+    units = Splits.of(tested, store.vectors(tested), BY_SIZE).units
+    objection = store.workers.on_chief(
+        lambda: objection_to_pool(taught.trial.held_out, best.held_out, units, recipe)
+    )
+    tell_self_training(len(pool.pictures), taught.trial, best, objection)
+    return None if objection else taught
+
+
+def objection_to_pool(taught: HeldOut, rival: HeldOut, units: np.ndarray, recipe: Recipe) -> str:
+    """Says why a self-trained head should not replace its `rival`, or nothing if it should."""
+    if not is_clearly_better(taught.squared_errors(), rival.squared_errors(), rival.weights):
+        return "bring no clear gain"
+
+    def sure_share(held_out: HeldOut) -> float:
+        no_parents = Hierarchy([()] * held_out.logits.shape[1])
+        answers = TradeOff.of(held_out, units, fit_temperature(held_out), no_parents)
+        return answers.coverage(recipe.target_precision)
+
+    return "would cost sure answers" if sure_share(taught) < sure_share(rival) - SURE_NOISE else ""
 
 
 def _beats(trial: Trial, rival: Trial, workers: Workers) -> bool:

@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from bcn_keras.console import progress, showing_progress
 from bcn_keras.dataset.splits import FOLDS, NO_FOLD
-from bcn_keras.dataset.table import picture_weights, rows_by_class
+from bcn_keras.dataset.table import picture_weights, random_rows, rows_by_class
 from bcn_keras.hardware import Result, cores, in_parallel
 from bcn_keras.inference.calibration import HeldOut, fit_temperature
 from bcn_keras.models import solvers
@@ -265,6 +265,30 @@ def estimate(winner: Trial, recipe: Recipe, examples: Examples) -> HeldOut:
         mixed = mix.logits(scores, examples.cosines(test), examples.counts)
         logits.append(mixed / fit_temperature(held_out))
     return winner.held_out._replace(logits=np.concatenate(logits))
+
+
+def retested(trial: Trial, recipe: Recipe, examples: Examples) -> HeldOut | None:
+    """Gives a trial's logits on other folds, those of `examples`. Nothing is chosen again."""
+    candidate, shares = trial.candidate, trial.candidate.shares
+    pairs = fold_pairs(examples.labels, examples.folds, tests_all=recipe.relies_on_names)
+    logits, tested = [], []
+    for train, test in pairs:
+        if examples.is_whole:
+            fit = solve(candidate, examples.take(train))
+            blocks: Iterable[np.ndarray] = [weighted(examples.take(test).loaded.parts, shares)]
+        else:
+            test = test[random_rows(len(test), MAX_ROWS // FOLDS, recipe.seed)]
+            fit = _fit_streamed(candidate, examples, train, [examples.design])
+            blocks = examples.design.blocks(test, shares)
+        fit = examples.design.at_rank(fit, shares, candidate.rank)
+        scores = np.concatenate([fit(block) for block in blocks])
+        logits.append(trial.mix.logits(scores, examples.cosines(test), examples.counts))
+        tested.append(test)
+    if not tested:
+        return None
+    rows = np.concatenate(tested)
+    weights = picture_weights(examples.labels[rows], recipe.is_balanced)
+    return HeldOut(np.concatenate(logits), examples.labels[rows], weights, rows)
 
 
 def errors_after_doubling(trial: Trial, recipe: Recipe, examples: Examples) -> float:

@@ -13,6 +13,7 @@ SURE = ("satellite", "cars", "plankton", "grocery", "birds")
 WORKLOADS = {
     "sure": SURE,
     "counts": SURE[:3],
+    "random_columns": SURE,
     "from_names": ("cars", "grocery with names"),
     "small_runs": ("grocery", "cars", "plankton"),
 }

@@ -27,6 +27,7 @@ with loading_tensorflow():
     from bcn_keras.dataset.table import Dataset, picture_weights, rows_by_class
     from bcn_keras.inference.trade_off import NEVER, precision_curve
     from bcn_keras.training.naming import LOGIT_SCALE
+    from bcn_keras.training.place_test import blamed
     from experiments.benchmarks.cached import Cached
 
 DINO, SIGLIP = {"backbone": "dinov2_small"}, {"backbone": "siglip2_base", "framing": "stretch"}
@@ -49,6 +50,7 @@ SETS: dict[str, tuple[DataOptions, str, dict[str, Any]]] = {
 }
 PRECISION, RESAMPLES = 0.95, 50
 DRAWS, AUDITED, SITES = 300, 100, 4
+RARE_SHARE, RANDOM_COLUMNS = 0.03, 200
 ROUNDS, PER_ROUND, AT_RANDOM, SEEDS, TILES = 4, 25, 300, 5, 24
 SMALL_RUNS, SMALL_CLASSES, SMALL_EACH = 30, 14, 5
 
@@ -115,30 +117,64 @@ def sure(data: str, name: str) -> dict[str, float]:
 
 def counts(data: str, name: str) -> dict[str, float]:
     """The error is the share of the pictures that is counted under the wrong class."""
-    rows, figures, rng = Rows.of(data, name), defaultdict(list), np.random.default_rng(0)
-    truths, trained_on = rows.labels[rows.unused], np.bincount(rows.labels[rows.train])
-    every = softmax(
-        rows.cached.answers(rows.train, rows.unused).evidence.logits.astype(float), axis=1
-    )
-    best = np.argsort(-every, axis=1)[:, :TOP_K]
-    scores, total = np.take_along_axis(every, best, axis=1), len(truths)
-    for draw in range(DRAWS + DRAWS // 5):
-        sites, prefix = (1, "") if draw < DRAWS else (SITES, f"At {SITES} sites, ")
-        shares = rng.dirichlet(np.ones(sites), len(trained_on))  # Each site has a mix of its own.
-        parts = rng.multinomial(1, shares[truths]).argmax(axis=1)
+    rows = Rows.of(data, name)
+    logits = rows.cached.answers(rows.train, rows.unused).evidence.logits
+    return count_figures(logits, rows.labels[rows.unused], np.bincount(rows.labels[rows.train]))
+
+
+def count_figures(
+    logits: np.ndarray, labels: np.ndarray, trained_on: np.ndarray
+) -> dict[str, float]:
+    """Audits a season many times: as it is, less some classes, and dealt to made-up sites."""
+    figures, rng = defaultdict(list), np.random.default_rng(0)
+    every, classes = softmax(logits.astype(float), axis=1), len(trained_on)
+
+    def audited(prefix: str, kept: np.ndarray, parts: np.ndarray, skips: bool = False) -> None:
+        truths, best = labels[kept], np.argsort(-every[kept], axis=1)[:, :TOP_K]
+        scores, total = np.take_along_axis(every[kept], best, axis=1), len(truths)
         is_audited = rng.permutation(total) < AUDITED
-        labels = np.where(is_audited, truths, estimates.UNLABELLED)
-        season = estimates.Season(best, scores, labels, 1.0 * is_audited, parts, trained_on)
+        # The worst that a person can do is to give up on just the model's mistakes.
+        is_told = is_audited & ~(skips & (best[:, 0] != truths))
+        given = np.where(is_told, truths, estimates.UNLABELLED)
+        weights, sites = is_audited * total / AUDITED, parts.max() + 1
+        season = estimates.Season(best, scores, given, weights, parts, trained_on, sites)
         true = season.totals(np.arange(total), truths[:, None], 1)
         alone = season.totals(np.flatnonzero(is_audited), truths[is_audited, None], total / AUDITED)
         _, found = estimates.estimated(season)
+        assert found.low is not None
+        assert found.high is not None
         ways = {"the plain tally": found.predicted, "the labels alone": alone, "count": found.count}
         for way, counted in ways.items():
             figures[f"{prefix}error of {way}"].append(np.abs(counted - true).sum() / 2 / total)
-        figures[f"{prefix}intervals that hold"].append(
-            np.mean((found.low <= true) & (true <= found.high))
-        )
-    return _means(figures)
+        holds, shares = (found.low <= true) & (true <= found.high), true / true.sum(axis=1)[:, None]
+        kinds = {"all": true >= 0, "absent": true == 0, "common": shares >= RARE_SHARE}
+        for kind, is_such in (kinds | {"rare": (true > 0) & (shares < RARE_SHARE)}).items():
+            figures[f"{prefix}intervals that hold, {kind}"] += holds[is_such].tolist()
+        figures[f"{prefix}width of the intervals"].append(np.sum(found.high - found.low) / total)
+
+    whole, one_part = np.ones(len(labels), bool), np.zeros(len(labels), int)
+    for _ in range(DRAWS):
+        audited("", whole, one_part)
+    for _ in range(DRAWS // 5):
+        shares = rng.dirichlet(np.ones(SITES), classes)  # Each site has a mix of its own.
+        audited(f"At {SITES} sites, ", whole, rng.multinomial(1, shares[labels]).argmax(axis=1))
+        kept = np.isin(labels, rng.permutation(classes)[classes // 3 :])
+        audited("Less a third of the classes, ", kept, one_part[kept])
+        kept = np.isin(labels, rng.choice(labels, SITES))
+        audited("One class at each site, ", kept, np.unique(labels[kept], return_inverse=True)[1])
+        audited("Mistakes untold, ", whole, one_part, skips=True)
+    return _means({key: values or [np.nan] for key, values in figures.items()})
+
+
+def random_columns(data: str, name: str) -> dict[str, float]:
+    """How often a column of random values is taken for one that matters."""
+    rows, rng, alarms = Rows.of(data, name), np.random.default_rng(0), []
+    pictures, vectors = rows.cached.dataset.take(rows.train), rows.cached.vectors[rows.train]
+    for seed in range(RANDOM_COLUMNS):
+        shares = rng.dirichlet(np.full(rng.choice([2, 3, 5, 10, 30]), 2))
+        values = rng.choice(len(shares), len(pictures), p=shares).astype(str).astype(object)
+        alarms.append(bool(blamed({"random": values}, pictures, vectors, seed)))
+    return _means({"A random column is blamed": alarms})
 
 
 def from_names(data: str, name: str) -> dict[str, float]:
@@ -228,4 +264,4 @@ def _means(figures: dict[str, list]) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    serve(sure, counts, from_names, small_runs)
+    serve(sure, counts, random_columns, from_names, small_runs)

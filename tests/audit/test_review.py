@@ -292,6 +292,19 @@ def test_a_larger_audit_has_the_smaller_ones_labels(browser, finished_run, tmp_p
     assert labels_in(saved(browser, tmp_path / "large")) == small
 
 
+def test_an_audit_has_no_skipping_and_starts_from_given_labels(browser, finished_run, tmp_path):
+    run = bcn_keras.open_run(shutil.copytree(finished_run, tmp_path / "run"))
+    new = draw_classes(tmp_path / "a", {"red": 6}, seed=63)
+    first = run.review(new, tmp_path / "first.csv", audit=1)
+    first.write_text(first.read_text().replace(".jpg,,", ".jpg,green,"))
+    visit(browser, run.review(new, tmp_path / "audit.html", audit=3, audited=first))
+    click(browser, "Cannot tell")
+    press(browser, "1")
+    file = saved(browser, tmp_path)
+    assert list(labels_in(file).values()) == ["green", "?", "red"]
+    assert "?" not in [row["label"] for row in run.count(new, tmp_path / "n.csv", audited=file)]
+
+
 def test_the_grid_accepts_no_picture_that_is_out_of_sight(browser, opened):
     opened([0] * 25)
     assert in_view(browser, "#tiles img")

@@ -1,6 +1,7 @@
 import pytest
 
 from bcn_keras.dataset.times import read_times
+from bcn_keras.errors import UserError
 
 
 @pytest.mark.parametrize(
@@ -18,6 +19,12 @@ def test_spellings(cells):
     assert f"{read_times(cells)[cells[0]]:%Y-%m-%d %H:%M}" == "2024-05-02 09:15"
 
 
-def test_what_is_no_whole_date_or_could_be_two_is_left_out(caplog):
-    assert read_times(["2024", "2024-05", "09:15:00", "dusk", "", "02/05/2024 09:15"]) == {}
-    assert "the day or the month could come first" in caplog.text
+def test_what_is_no_whole_date_is_left_out():
+    assert read_times(["2024", "2024-05", "09:15:00", "dusk", ""]) == {}
+
+
+def test_a_date_that_could_be_two_is_asked_about():
+    cell = "02/05/2024 09:15"
+    with pytest.raises(UserError, match=r"--date_order=dmy +gives 2024-05-02"):
+        read_times([cell])
+    assert [read_times([cell], order)[cell].month for order in ("dmy", "mdy")] == [5, 2]

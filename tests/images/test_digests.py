@@ -59,9 +59,6 @@ def test_a_tagged_jpeg_is_known_by_the_hash_of_its_file_before():
     plain = hashlib.sha256(saved("jpeg")).hexdigest()[:32]
     assert plain in file_digests(after)
     assert plain not in file_digests(saved("jpeg", orientation=6))
-    plain = hashlib.sha256(saved("jpeg")).hexdigest()[:32]
-    assert plain in file_digests(after)
-    assert plain not in file_digests(saved("jpeg", orientation=6))
 
 
 @given(st.sampled_from(KINDS), st.integers(0, 2000), st.binary(max_size=8), st.booleans())

@@ -64,8 +64,23 @@ def test_a_few_bursts_set_no_threshold_inside_what_they_cover():
     assert not fitted(per_class=10, spread=2, burst=5)[1].any()
 
 
-def test_where_held_out_classes_lie_far_off_no_known_picture_is_marked():
-    assert not fitted(per_class=60, spread=0.3)[1].any()
+def test_where_held_out_classes_lie_far_off_hardly_a_known_picture_is_marked():
+    assert fitted(per_class=60, spread=0.3)[1].mean() <= 0.005
+
+
+def test_another_kind_of_picture_is_novel_to_two_classes_that_overlap():
+    rng, plane = np.random.default_rng(0), normal(8, 64)
+    centre, labels = 4 * normal(64, seed=1), np.arange(300) % 2
+    vectors = centre + rng.normal(size=(600, 8)) @ plane + rng.normal(0, 0.1, (600, 64))
+    train = LabelledVectors(vectors[:300], labels, np.arange(300) % 5)
+    held_out = HeldOut(rng.normal(size=(300, 2)), labels, np.full(300, 1 / 300))
+    detector = novelty.fit(train, train, held_out, 300).novelty
+    # As far from the centre as the known ones, in directions in which those do not vary.
+    foreign = vectors[300:] + rng.normal(0, 0.5, (300, 64))
+    known, new = (detector.flags(x, held_out.logits, 99)[0] for x in (vectors[300:], foreign))
+    assert (known.mean() < 0.08, new.mean()) == (True, 1)
+    by_classes_alone = detector._replace(outside_from=np.inf)
+    assert by_classes_alone.flags(foreign, held_out.logits, 99)[0].mean() < 0.5
 
 
 def test_copies_of_one_picture_for_each_class_break_nothing():

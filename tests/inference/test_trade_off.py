@@ -73,6 +73,8 @@ def test_with_too_few_labels_it_is_sure_of_nothing_and_says_how_many_would_help(
     few = of_scores([1.0] * 20, [True] * 20)
     assert few.thresholds(0.95).unsure_below > 1
     assert few.outlook(0.95) == (40, pytest.approx(1))
+    assert few.outlook(0.95, unlabelled=35).labels == 35
+    assert few.outlook(0.95, unlabelled=10) is None
     enough = of_scores([1.0] * 60, [True] * 60)
     assert (enough.thresholds(0.95).unsure_below, enough.outlook(0.95)) == (1, None)
     assert of_scores([1.0] * 60, [True] * 60, np.arange(60) // 2).thresholds(0.95).unsure_below > 1

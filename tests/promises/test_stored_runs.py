@@ -28,7 +28,7 @@ from bcn_keras.inference.migrate import comparable, read_dataset_of
 from bcn_keras.inference.record import FORMAT_VERSION
 from bcn_keras.training import job
 from bcn_keras.training.options import TrainOptions
-from tests.helpers import draw, normal, python, read_csv, read_json, retag
+from tests.helpers import draw, draw_classes, normal, python, read_csv, read_json, retag
 
 STORED = Path(__file__).absolute().with_name("format_1")
 PROGRAMS = STORED.with_name("programs")
@@ -210,6 +210,21 @@ def test_a_job_of_format_3_on_photos_with_exif_is_still_that_job(with_metadata, 
     with caplog.at_level("INFO", "bcn_keras"):
         job.train(given | {"corrections": "tagged.csv", "rename": "names.csv"})
     assert "already finished" in caplog.text
+
+
+def test_a_stopped_job_of_format_3_keeps_the_hold_out_that_it_has_not_trained_on(
+    train, tmp_path, monkeypatch
+):
+    flags = {"data": draw_classes(tmp_path / "data", {"red": 60, "blue": 60}), "head_epochs": 1}
+    monkeypatch.setattr("bcn_keras.training.fitting.has_begun_in_older_format", lambda _: True)
+    first = train(tmp_path / "run", **flags)
+    held_out = [row["path"] for row in read_csv(first / "predictions.csv")]
+    monkeypatch.undo()
+    record = read_json(first / "run.json") | {"finished": False, "format_version": 3}
+    (first / "run.json").write_text(json.dumps(record))
+    resumed, new = (train(tmp_path / name, **flags) for name in ("run", "new"))
+    assert [row["path"] for row in read_csv(resumed / "predictions.csv")] == held_out
+    assert [row["path"] for row in read_csv(new / "predictions.csv")] != held_out
 
 
 def test_a_job_that_began_on_whole_pictures_is_that_job_without_its_boxes(answers, caplog):

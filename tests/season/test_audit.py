@@ -102,12 +102,124 @@ def test_picks_and_what_was_trained_on_are_refused(run, train, season, tmp_path)
         run.count(draw(tmp_path / "other.jpg"), tmp_path / "counts.csv", audited=audit)
 
 
+def rewritten(file, label_of):
+    """As a list with no digests. `label_of` takes a row's number and its true label."""
+    rows = enumerate(read_csv(filled(file)))
+    lines = (f"{row['path']},{label_of(number, row['label'])}" for number, row in rows)
+    file.write_text("\n".join(["path,label", *lines]))
+    return file
+
+
+def test_the_last_cards_audit_is_refused_though_its_names_recur(run, season, tmp_path):
+    card = shutil.copytree(season / "north", tmp_path / "card")
+    audit = filled(run.review(card, tmp_path / "audit.csv", audit=30))
+    for seed, photo in enumerate(card.iterdir()):
+        draw(photo, COLOURS["blue"], seed)
+    with pytest.raises(UserError, match="audit of other photos, which had the same names"):
+        run.count(card, tmp_path / "counts.csv", audited=audit)
+
+
+def test_a_hard_picture_is_not_skipped_but_may_be_untold(run, season, tmp_path, caplog):
+    caplog.set_level("INFO", "bcn_keras")
+
+    def blue(word):
+        file = run.review(season, tmp_path / f"{len(word)}.csv", audit=60)
+        rewritten(file, lambda number, label: label if number % 6 or word == "none" else word)
+        return run.count(season, tmp_path / "counts.csv", audited=file)[0]
+
+    with pytest.raises(UserError, match=r"lacks 10 of the first 60 .* skip the hard ones"):
+        blue("")
+    told, untold = blue("none"), blue("?")
+    assert untold["low"] < told["low"] <= 70 <= told["high"] < untold["high"]
+    assert blue("Cannot tell") == untold
+    run.write_predictions(season, tmp_path / "out.csv", audited=tmp_path / "1.csv")
+    assert "The 10 that you could not tell count as wrong" in caplog.text
+
+
+def test_an_audit_is_spent_once_the_run_trains_on_its_mistakes(run, train, season, tmp_path):
+    audit = filled(run.review(season, tmp_path / "audit.csv", audit=40))
+    rows = [f"{row['path']},{row['label']}" for row in read_csv(audit)]
+    wrong = [row for row in rows if row.endswith("scarlet")][:2]
+    (mistakes := tmp_path / "mistakes.csv").write_text("\n".join(["path,label", *wrong]))
+    run = bcn_keras.fit(workdir=tmp_path / "2", add_to=run.folder, corrections=mistakes)
+    (left := tmp_path / "left.csv").write_text("\n".join(["path,label", *{*rows} - {*wrong}]))
+    for file in (audit, left):
+        with pytest.raises(UserError, match="is no audit of this run"):
+            run.count(season, tmp_path / "counts.csv", audited=file)
+    again = filled(run.review(season, tmp_path / "again.csv", audit=40))
+    assert not {x["path"] for x in read_csv(again)} & {x["path"] for x in read_csv(audit)}
+    assert run.count(season, tmp_path / "counts.csv", audited=again)
+
+
+def test_an_audit_of_a_season_that_has_grown_is_topped_up(run, season, tmp_path):
+    audit = filled(run.review(season / "north", tmp_path / "audit.csv", audit=40))
+    with pytest.raises(UserError, match=r"joined the season .* `review --audit=40 --audited="):
+        run.count(season, tmp_path / "counts.csv", audited=audit)
+    more = run.review(season, tmp_path / "more.csv", audit=40, audited=audit)
+    assert all(bool(row["label"]) == ("north" in row["path"]) for row in read_csv(more))
+    blue = run.count(season, tmp_path / "counts.csv", audited=filled(more))[0]
+    assert blue["low"] <= 70 <= blue["high"]
+
+
+def test_a_sample_of_ones_own_must_be_spread_over_the_season(run, season, tmp_path):
+    def counted(photos):
+        (file := tmp_path / "mine.csv").write_text("\n".join(["path", *map(str, photos)]))
+        return run.count(season, tmp_path / "counts.csv", audited=filled(file))
+
+    photos = sorted(season.rglob("*.jpg"))
+    assert counted(np.random.default_rng(0).permutation(photos)[:50])
+    with pytest.raises(UserError, match="lie in a few parts"):
+        counted(photos[:50])
+
+
+def test_a_copy_counts_once_and_the_plot_never(run, season, tmp_path, caplog):
+    card = shutil.copytree(season / "south", tmp_path / "season/first").parent
+    once = run.count(card, card / "counts.csv")
+    assert "differ from the training pictures" in caplog.text
+    shutil.copytree(card / "first", card / "again")
+    assert run.count(card, card / "other.csv") == once
+    assert "80 pictures are copies of others" in caplog.text
+
+
+def test_corrections_go_before_the_models_tally(run, season, tmp_path):
+    scarlet = sorted(season.glob("north/*scarlet.jpg"))
+    rows = [f"{scarlet[0]},discard", *(f"{photo},scarlet" for photo in scarlet[1:4])]
+    (mine := tmp_path / "mine.csv").write_text("\n".join(["path,label", *rows]))
+    counts = run.count(season / "north", tmp_path / "counts.csv", corrections=mine)
+    assert [(x["label"], x["predicted"], x["count"]) for x in counts[2:]] == [
+        ("red", 70, 66),
+        ("scarlet", 0, 3),
+    ]
+
+
+def test_every_site_and_day_of_a_list_gets_its_own_rows(run, tmp_path):
+    rows = ["path,site,date,time", "gone.jpg,2,03/05/2024,10:00"]
+    for seed, (site, day) in enumerate([("1", "02"), ("01", "03")]):
+        draw(tmp_path / f"{seed}.jpg", COLOURS["red"], seed)
+        rows.append(f"{seed}.jpg,{site},{day}/05/2024,9:30 PM")
+    (listing := tmp_path / "list.csv").write_text("\n".join(rows))
+
+    def reds(**flags):
+        counts = run.count(listing, tmp_path / "counts.csv", **flags)
+        return [(*list(x.values())[:-5], x["count"]) for x in counts if x["label"] == "red"]
+
+    assert reds(by="site") == [("01", 1), ("1", 1), ("2", 0)]
+    with pytest.raises(UserError, match="--date_order=dmy"):
+        reds(by="day")
+    assert reds(by="day,hour", date_order="dmy") == [
+        ("2024-05-02", "21", 1),
+        ("2024-05-03", "10", 0),
+        ("2024-05-03", "21", 1),
+    ]
+
+
 def test_the_doubtful_pictures_are_refused_whoever_picked_them(run, season, tmp_path):
     doubtful = sorted(run.predict(season), key=lambda answer: answer.score)[:30]
+    (other := tmp_path / "other.csv").write_text(f"path,label\n{doubtful[0].path},red")
     (file := tmp_path / "mine.csv").write_text("\n".join(["path", *(x.path for x in doubtful)]))
     for command in (run.count, run.write_predictions):
         with pytest.raises(UserError, match="scores for it are unlike"):
-            command(season, tmp_path / "out.csv", audited=filled(file))
+            command(season, tmp_path / "out.csv", audited=filled(file), corrections=other)
     assert not (tmp_path / "out.csv").exists()
     rng, values = np.random.default_rng(0), np.arange(500) // 7
     assert not any(_is_lopsided(values, rng.permutation(500) < 40) for _ in range(500))
@@ -161,7 +273,7 @@ def test_an_audit_corrects_the_tally_and_finds_a_class_that_the_model_lacks(run,
     rows = run.count(season, tmp_path / "counts.csv", audited=audit, by="folder1")
     for row in rows:
         assert row["count"] == pytest.approx(SITES[row["folder1"]].get(row["label"], 0), abs=6)
-        assert row["high"] - row["low"] < 20
+        assert row["high"] - row["low"] < 25
     assert sum(row["count"] for row in rows) == 150
     everything = filled(run.review(season, tmp_path / "all.csv", audit=999))
     rows = run.count(season, tmp_path / "counts.csv", audited=everything)

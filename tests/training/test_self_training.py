@@ -10,10 +10,12 @@ import bcn_keras
 from bcn_keras.dataset.options import ImagesOptions
 from bcn_keras.dataset.pool import NO_PICTURES, Guesses, apart_from, check_pool, list_pool
 from bcn_keras.dataset.table import Dataset, Record
+from bcn_keras.inference.calibration import HeldOut
 from bcn_keras.inference.novelty import LabelledVectors, are_unlike
 from bcn_keras.training import fitting, probe, search
 from bcn_keras.training.automatic import Request
 from bcn_keras.training.design import Design
+from bcn_keras.training.recipe import Recipe
 from bcn_keras.training.self_training import Pool, self_train, surest
 from bcn_keras.training.symmetry import rarest
 from tests.helpers import COLOURS, draw, draw_classes, normal
@@ -88,13 +90,37 @@ def test_a_pool_holds_nothing_of_a_test_pictures_group(tmp_path):
     assert [*apart_from(pool, tests, vectors, vectors).paths] == list(map(str, files[1::2]))
 
 
-def test_a_pool_is_used_only_where_the_folds_gain(train, photos, tmp_path, monkeypatch, caplog):
+def answers(right, confidence):
+    """Held-out answers for two classes, each with the logit that it gives its own answer."""
+    labels = np.arange(len(right)) % 2
+    chosen = np.where(right, labels, 1 - labels)
+    logits = np.eye(2)[chosen] * np.reshape(confidence, (-1, 1))
+    return HeldOut(logits, labels, np.full(len(labels), 1 / len(labels)))
+
+
+def test_a_pool_needs_a_clear_lead_and_may_not_cost_the_sure_answers():
+    rows = np.arange(400)
+    is_easy = rows < 200
+    confidence = np.where(is_easy, 6.0, 0.5)
+    before = answers(is_easy | (rows % 5 > 1), confidence)
+
+    def objection(taught):
+        return probe.objection_to_pool(taught, before, rows, Recipe.of({}))
+
+    swapped = answers(is_easy | (rows % 5 < 3) | (rows == 399), confidence)
+    assert objection(swapped) == "bring no clear gain"
+    assert objection(answers(is_easy | (rows % 5 > 0), np.where(is_easy, 6.0, 1.5))) == ""
+    assert objection(answers(rows % 12 > 0, np.full(400, 3.0))) == "would cost sure answers"
+
+
+def test_a_run_keeps_or_drops_its_pool_whole(train, photos, tmp_path, monkeypatch, caplog):
     season = draw_classes(tmp_path / "season", dict.fromkeys(COLOURS, 6), seed=7)
     shutil.copy(photos / "test/red/0.jpg", season / "copy.jpg")
     monkeypatch.chdir(tmp_path)
     runs, pattern = {}, "season/**/*.jpg"
     for helps in (True, False):
-        monkeypatch.setattr(probe, "_beats", lambda *_, helps=helps: helps)
+        objection = "" if helps else "bring no clear gain"
+        monkeypatch.setattr(probe, "objection_to_pool", lambda *_, said=objection: said)
         with caplog.at_level("INFO", "bcn_keras"):
             runs[helps] = bcn_keras.open_run(train(tmp_path / str(helps), unlabelled=pattern))
         assert runs[helps].metrics["balanced_accuracy"] > 0.9
@@ -130,7 +156,7 @@ def test_views_train_but_are_never_tested(train, tiny_dinov2, tmp_path):
 
 
 def test_adapters_learn_the_guesses_too(train, tiny_siglip, tmp_path, monkeypatch):
-    monkeypatch.setattr(probe, "_beats", lambda *_: True)
+    monkeypatch.setattr(probe, "objection_to_pool", lambda *_: "")
     monkeypatch.setattr(fitting, "is_clearly_better", lambda *_: True)
     learnt, targets = [], Guesses.targets
     monkeypatch.setattr(Guesses, "targets", lambda *x: learnt.append(targets(*x)) or learnt[-1])

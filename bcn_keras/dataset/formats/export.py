@@ -11,13 +11,14 @@ from typing import NamedTuple
 from bcn_keras.console import caveat, some
 from bcn_keras.dataset.formats.downloads import name_of
 from bcn_keras.dataset.formats.sheets import Row
-from bcn_keras.dataset.formats.sites import grouped_by_site
+from bcn_keras.dataset.grouping import grouped_by_site
 from bcn_keras.dataset.layouts import ranks
 from bcn_keras.dataset.layouts.entries import Entry, to_records
 from bcn_keras.dataset.layouts.layout import TABLE_FLAGS, Location, Reading
 from bcn_keras.dataset.lineages import Lineage
 from bcn_keras.dataset.lists.columns import could_be_labels, is_marked
 from bcn_keras.dataset.lists.text import NoLabelsError
+from bcn_keras.dataset.names import split_of
 from bcn_keras.dataset.options import DataOptions
 from bcn_keras.dataset.questions import Choices, QuestionError, flag
 from bcn_keras.dataset.table import Record, class_name
@@ -37,6 +38,7 @@ class Annotation(NamedTuple):
         rows: All the cells that bear on it. The user's column flags choose among these.
         is_confirmed: Not if the label is only a machine's guess.
         event: The burst, sequence or specimen that the picture is one of.
+        further: Cells that may say what else pictures share, as (heading, cell).
         problem: Why this row is skipped.
     """
 
@@ -51,6 +53,7 @@ class Annotation(NamedTuple):
     time: str = ""
     site: str = ""
     event: str = ""
+    further: tuple[tuple[str, str], ...] = ()
     problem: str = ""
 
     def get(self, name: str) -> str:
@@ -104,6 +107,9 @@ def to_reading(location: Location, exports: Sequence[Export]) -> Reading:
     """The labelled pictures and the unlabelled, of one export or of a folder's several."""
     options, sources = location.options, dict[str, Path]()
     records, unlabelled = list[Record](), list[str]()
+    listed = exports
+    if not options.split_column:
+        exports = _in_known_splits(location, exports)
     for export in exports:
         if export.doubt and not options.label_column:
             raise export.doubt
@@ -123,14 +129,40 @@ def to_reading(location: Location, exports: Sequence[Export]) -> Reading:
             f"{location.path}, read as {layout}, gives no picture a label that a person has "
             f"confirmed. Label some, and export it again.{other}"
         )
-    if unlabelled := unlabelled + _unlisted(location, exports):
+    if unlabelled := unlabelled + _unlisted(location, listed):
         names = [each.removeprefix(location.locator.root + os.sep) for each in unlabelled]
         caveat(f"Left out, since no person has given them a label: {some(names, 6)}.")
     # One split's file cannot tell whether the others share its sites.
-    if not (options.group_column or location.split or any(x.has("group") for x in exports)):
+    has_groups = options.group_column or any(export.has("group") for export in exports)
+    if options.find_groups and not (has_groups or location.split):
         records = grouped_by_site(records)
     reading = Reading(layout, [*records, *map(Record, unlabelled)], TABLE_FLAGS)
     return reading._replace(others=lambda: _other_fields(exports))
+
+
+def _in_known_splits(location: Location, exports: Sequence[Export]) -> Sequence[Export]:
+    """Where the export says which pictures are for training, leaves out those in no split.
+
+    They may be further tests, such as altered copies of the test pictures.
+    """
+    if not any(split_of(x.split) == "train" for export in exports for x in export.annotations):
+        return exports
+
+    def is_stray(annotation: Annotation) -> bool:
+        return bool(annotation.label) and not (annotation.split or annotation.get("split"))
+
+    strays = [(x, export) for export in exports for x in export.annotations if is_stray(x)]
+    if strays:
+        files = dict.fromkeys(str(export.archive or x.path) for x, export in strays)
+        names = [name.removeprefix(location.locator.root + os.sep) for name in files]
+        caveat(
+            f"Left out {len({x.path for x, _ in strays}):,} pictures, since they are in none of "
+            f"the splits train, val and test: {some(names)}."
+        )
+    return [
+        export._replace(annotations=[x for x in export.annotations if not is_stray(x)])
+        for export in exports
+    ]
 
 
 def _which_file(location: Location, exports: Sequence[Export], problem: str) -> UserError:
@@ -213,7 +245,7 @@ def _entry(annotations: Sequence[Annotation]) -> Entry:
         group=first.event,
         lineage=first.lineage,
         box=first.box,
-        columns=_facts(first),
+        columns=(*first.further, *_facts(first)),
         problem=first.problem,
     )
     return Entry(first.place, sorted({each.label for each in annotations if each.label}), record)

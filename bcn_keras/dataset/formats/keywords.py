@@ -9,9 +9,12 @@ from bcn_keras.console import caveat, log, progress, some
 from bcn_keras.dataset.formats.class_folders import pure_folders
 from bcn_keras.dataset.formats.export import Annotation, Branch, Export, names_of, to_reading
 from bcn_keras.dataset.formats.xmp import keywords_of
+from bcn_keras.dataset.grouping import SITES, SUBJECTS, folder_among
 from bcn_keras.dataset.layouts.folders import likely_readings
 from bcn_keras.dataset.layouts.layout import Location, Reading
+from bcn_keras.dataset.lists.paths import shared_start
 from bcn_keras.dataset.names import resemblance
+from bcn_keras.dataset.options import DataOptions
 from bcn_keras.dataset.questions import Choices, QuestionError, flag
 from bcn_keras.dataset.table import class_name
 from bcn_keras.dataset.walk import is_picture_name
@@ -56,13 +59,25 @@ def read(location: Location) -> Reading | None:
     if others := {each for own in tagged.values() for each in own} - chosen:
         log.info("Other keywords are no labels: %s.", some(sorted(map("|".join, others))))
     names = names_of(chosen)
+    depth = len(shared_start(photo.parent.parts for photo in photos))
     annotations = [
-        Annotation(photo.name, str(photo), names.get(each, ""), lineage=each[:-1])
+        _in_its_folders(photo, depth, location.options)._replace(
+            label=names.get(each, ""), lineage=each[:-1]
+        )
         for photo, own in tagged.items()
         for each in sorted(own & chosen) or [()]
     ]
     export = Export("photos with XMP keywords", location.path, annotations)
     return to_reading(location, [export])._replace(flags=("keywords",))
+
+
+def _in_its_folders(photo: Path, depth: int, options: DataOptions) -> Annotation:
+    """Gives a photo with any site or subject that its folders name. All share the first `depth`."""
+    folders = photo.parent.parts[depth:]
+    site = folder_among(folders, SITES)
+    subject = folder_among(folders, SUBJECTS) if options.find_groups else ""
+    event = f"{site}/{subject}" if site and subject else subject
+    return Annotation(photo.name, str(photo), site=site, event=event)
 
 
 def _spread(photos: Sequence[Path], count: int) -> Sequence[Path]:

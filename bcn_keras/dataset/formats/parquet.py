@@ -13,6 +13,7 @@ from bcn_keras.cache.stamps import stamp
 from bcn_keras.console import progress, some
 from bcn_keras.dataset.formats.export import Annotation, Export, which_field
 from bcn_keras.dataset.formats.sheets import Row
+from bcn_keras.dataset.grouping import SITES, SUBJECTS, heading_among
 from bcn_keras.dataset.layouts.layout import Location
 from bcn_keras.dataset.lists.tabular import is_heading
 from bcn_keras.dataset.names import split_on_the_way
@@ -100,6 +101,8 @@ def _export(file: Path, split: str) -> Export | None:
         }
     fields = [x for x in plain if x in ("label", "labels")] or [*classes]
     fields = fields or [name for name in plain if is_heading(name, "label")]
+    site, subject = (heading_among({*plain} - {*fields}, kinds) for kinds in (SITES, SUBJECTS))
+    others = [name for name in plain if name not in (*fields, site, subject)]
     folder, annotations = unpack(file), []
     for number, cells in enumerate(rows):
         written = (cells[column] or {}).get("path")
@@ -110,7 +113,17 @@ def _export(file: Path, split: str) -> Export | None:
             cells[name] = names[cells[name]] if cells[name] in range(len(names)) else None
         row = Row.of(cells)
         found = str(path) if path.is_file() else written or ""
-        annotations.append(Annotation(f"row {number}", found, row.get(*fields), [row], split=split))
+        annotations.append(
+            Annotation(
+                *(f"row {number}", found, row.get(*fields), [row]),
+                split=split,
+                site=row.get(*filter(None, [site])),
+                event=row.get(*filter(None, [subject])),
+                further=tuple((name, cell) for name in others if (cell := row.get(name))),
+            )
+        )
     values = {name: {each.get(name) for each in annotations} - {""} for name in fields or plain}
     doubt = None if len(fields) == 1 else which_field(file, values)
+    if len({(x.label, x.event) for x in annotations}) == len({x.label for x in annotations}):
+        annotations = [x._replace(event="") for x in annotations]  # It only restates the class.
     return Export(LAYOUT, file, annotations, doubt, archive=file)

@@ -50,15 +50,22 @@ def find(location: Location) -> list[Export]:
         names, splits = _names(settings), _splits(settings, root, source.parent)
     if not names:
         caveat(f"{root} has no data.yaml or classes.txt, so its classes go by their numbers.")
-    annotations = []
+    named = {picture: _named_split(picture, splits) for picture in texts}
+    annotations, names_training = [], "train" in named.values()
     for picture, text in texts.items():
-        folders = picture.relative_to(root).parts[:-1]
-        places = (os.path.abspath(each) for each in (picture, *picture.parents))
-        split = next(filter(None, map(splits.get, places)), "") or split_on_the_way(folders) or ""
+        split = named[picture] or split_on_the_way(picture.relative_to(root).parts[:-1]) or ""
+        if split == "train" and names_training:
+            split = named[picture]  # A folder such as train_old may hold anything.
         whole = Annotation(picture.name, os.path.abspath(picture), split=split)
         boxes = _boxes(whole, text, root, names, "kpt_shape" in settings) if text else ()
         annotations += list(boxes) or [whole]
     return unless_class_folders(location, Export(LAYOUT, path, annotations), "class")
+
+
+def _named_split(picture: Path, splits: dict[str, str]) -> str:
+    """Gives the split that data.yaml puts a picture or one of its folders in, if it does."""
+    places = (os.path.abspath(place) for place in (picture, *picture.parents))
+    return next(filter(None, map(splits.get, places)), "")
 
 
 def _root(location: Location, settings: dict[str, Any]) -> Path:

@@ -34,6 +34,7 @@ class Reading(NamedTuple):
         question: What must be settled by one of those before the records count.
         labels_are_guessed: Neither a flag nor a usual heading says where they are.
         others: Gives the further columns that could be labels, for where there is only one class.
+        lacks_groups: Whether it is a plain table with no column of groups, so others may give them.
     """
 
     layout: str
@@ -43,6 +44,7 @@ class Reading(NamedTuple):
     question: str = ""
     labels_are_guessed: bool = False
     others: Callable[[], Choices] = dict
+    lacks_groups: bool = False
 
 
 @dataclass

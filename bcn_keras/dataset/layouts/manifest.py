@@ -57,7 +57,7 @@ def read(location: Location) -> Reading:
     is_guessed = bool(choices) and not (table.header and named_labels(table))
     layout = f"a table with {', '.join(said)}"
     others = functools.partial(other_labels, table, table.besides(*columns, boxes.columns))
-    return Reading(layout, records, TABLE_FLAGS, choices, "", is_guessed, others)
+    return Reading(layout, records, TABLE_FLAGS, choices, "", is_guessed, others, not columns.group)
 
 
 def _entries(

@@ -6,6 +6,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from bcn_keras.audit.divisions import parts_of
 from bcn_keras.dataset.reading import unpacked
 from bcn_keras.errors import UserError
 from tests.dataset.exports import listed, records
@@ -60,3 +61,16 @@ def test_two_columns_of_classes_are_a_question(tmp_path):
 def test_a_pointer_of_git_lfs_is_named(tmp_path):
     with pytest.raises(UserError, match="cannot be read as parquet"):
         read(put(tmp_path / "train.parquet", "version https://git-lfs"))
+
+
+def test_a_shard_of_an_unknown_split_is_not_trained_on(tmp_path, caplog):
+    for split in ("train", "test", "ood"):
+        shard(tmp_path / f"{split}-00000-of-00001.parquet", [split], label=(["fox"], [0]))
+    assert contents(records(tmp_path)) == [("test", "fox", "test"), ("train", "fox", "train")]
+    assert "in none of the splits train, val and test: ood-0" in caplog.text
+
+
+def test_its_pictures_lie_in_no_folders_to_count_by(tmp_path):
+    shard(tmp_path / "all.parquet", ["a"], label=(["fox"], [0]))
+    with pytest.raises(UserError, match="--by=folder needs pictures in folders"):
+        parts_of(listed(tmp_path), ["folder"], [str(tmp_path)])

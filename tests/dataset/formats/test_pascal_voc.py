@@ -45,3 +45,11 @@ def test_class_folders_go_before_a_coarser_name(tmp_path):
         "a.jpg": "collie",
         "b.jpg": "pug",
     }
+
+
+def test_a_picture_in_no_list_is_not_trained_on(tmp_path, caplog):
+    files = {f"Annotations/{name}.xml": annotation("fox") for name in "abc"}
+    files |= {"ImageSets/Main/train.txt": "a", "ImageSets/Main/test.txt": "b"}
+    write(tmp_path, [f"JPEGImages/{name}.jpg" for name in "abc"], files)
+    assert labels(tmp_path).keys() == {"a.jpg", "b.jpg"}
+    assert "in none of the splits train, val and test: JPEGImages/c.jpg" in caplog.text

@@ -42,6 +42,7 @@ def test_no_site_lies_on_both_sides_of_a_fold(tmp_path):
     ],
 )
 def test_where_sites_cannot_be_held_out_sequences_are(tmp_path, site_of, more, reason, caplog):
+    caplog.set_level("INFO", "bcn_keras")
     splits = Splits.of(read(traps(tmp_path, site_of, more)))
     assert splits.units.tolist() == [i // 2 for i in range(16)]
     assert not splits.leaked().any()

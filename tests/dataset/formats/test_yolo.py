@@ -85,3 +85,12 @@ def test_class_folders_with_boxes_or_captions_stay_class_folders(tmp_path):
 def test_faulty_settings(tmp_path, settings, message):
     with pytest.raises(UserError, match=message):
         read(one_folder(tmp_path, settings, a=f"0 {BOX}"))
+
+
+def test_a_folder_that_the_settings_do_not_name_is_not_trained_on(tmp_path, caplog):
+    folders = ("train", "val", "night", "train_2")
+    files = {f"labels/{name}/{name}.txt": f"0 {BOX}" for name in folders}
+    files["data.yaml"] = "train: images/train\nval: images/val\nnames: [fox]"
+    write(tmp_path, [f"images/{name}/{name}.jpg" for name in folders], files)
+    assert labels(tmp_path).keys() == {"train.jpg", "val.jpg"}
+    assert "Left out 2 pictures, since they are in none of the splits" in caplog.text

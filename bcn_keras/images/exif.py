@@ -1,4 +1,4 @@
-"""When a photo was taken, by its camera's clock."""
+"""What a photo's EXIF says of when it was taken, and with which camera."""
 
 import contextlib
 import datetime
@@ -20,3 +20,15 @@ def time_taken(path: str) -> datetime.datetime | None:
         written = (original or exif[ExifTags.Base.DateTime]).strip("\0 ")
         return datetime.datetime.fromisoformat(written[:10].replace(":", "-") + written[10:19])
     return None
+
+
+def camera_of(path: str) -> str:
+    """Gives the camera's make, model and serial number, as far as the photo's EXIF has them."""
+    if not os.path.isfile(path):
+        return ""
+    with contextlib.suppress(Exception), Image.open(path) as picture:
+        exif = picture.getexif()
+        serial = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.BodySerialNumber)
+        names = exif.get(ExifTags.Base.Make), exif.get(ExifTags.Base.Model), serial
+        return " ".join(str(name).strip("\0 ") for name in names if name)
+    return ""

@@ -1,0 +1,117 @@
+"""A picture's place: its value in some column, which new pictures may not share.
+
+It is often a site, but may be a day, a camera or anything else. Beside a table's own columns, the
+photos' EXIF and folders give three more.
+"""
+
+import dataclasses
+import os
+import re
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from bcn_keras.dataset.grouping import SITES, heading_among
+from bcn_keras.dataset.names import split_of
+from bcn_keras.dataset.splits import Splits
+from bcn_keras.dataset.table import Dataset, class_name
+from bcn_keras.hardware import in_parallel
+from bcn_keras.images.exif import camera_of, time_taken
+
+DAY, CAMERA, FOLDER = "EXIF day", "EXIF camera", "picture's folder"
+CLOCK = re.compile(r"(?<=\d)[ T]\d\d?:\d\d.*")  # After a date, whose day is what pictures share.
+
+
+class Places(NamedTuple):
+    """The column that gives a run's places, if it has one.
+
+    Attributes:
+        is_blamed: Whether the model has proven worse at new values of it, which the data's own
+            groups do not hold out.
+    """
+
+    column: str | None = None
+    is_blamed: bool = False
+
+    def grouped(self, pictures: Dataset) -> Dataset:
+        """Gives the pictures in the groups that are to be held out together."""
+        if self.column and self.is_blamed:
+            return grouped_by_place(pictures, self.column)
+        return pictures
+
+
+NO_PLACES = Places()
+
+
+def columns_of(pictures: Dataset) -> list[str]:
+    """Lists all that could give the pictures' places."""
+    return [*_headings(pictures), DAY, CAMERA, FOLDER]
+
+
+def site_column(pictures: Dataset) -> str | None:
+    """Finds the column whose heading says that it holds sites."""
+    return heading_among(_headings(pictures), SITES)
+
+
+def places_of(pictures: Dataset, column: str) -> np.ndarray:
+    """Gives each picture's value in the column. It is empty where it is not known."""
+    if column == DAY:
+        times = in_parallel(time_taken, pictures.paths)
+        places = [time.date().isoformat() if time else "" for time in times]
+    elif column == CAMERA:
+        places = list(in_parallel(camera_of, pictures.paths))
+    elif column == FOLDER:
+        places = _folders(pictures)
+    else:
+        places = [CLOCK.sub("", dict(cells).get(column, "")) for cells in pictures.columns]
+    return np.array(places, object)
+
+
+def grouped_by_place(pictures: Dataset, column: str) -> Dataset:
+    """Makes a group of each place. A unit that spans several goes to its commonest."""
+    places = commonest_in_unit(places_of(pictures, column), Splits.of(pictures).units)
+    return dataclasses.replace(pictures, groups=np.where(places == "", pictures.groups, places))
+
+
+def without_places(pictures: Dataset, column: str) -> Dataset:
+    """Gives the pictures whose group is their place the group of their event, if they have one."""
+    if not pictures.groups.any():
+        return pictures
+    is_place = pictures.groups == places_of(pictures, column)
+    groups = np.where(is_place, places_of(pictures, "event"), pictures.groups)
+    return dataclasses.replace(pictures, groups=groups)
+
+
+def commonest_in_unit(values: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Replaces each picture's value with the commonest in its unit."""
+    tallies = defaultdict[int, Counter](Counter)
+    for unit, value in zip(units.tolist(), values.tolist(), strict=True):
+        tallies[unit][value] += 1
+    commonest = {unit: tally.most_common(1)[0][0] for unit, tally in tallies.items()}
+    return np.array([commonest[unit] for unit in units.tolist()], values.dtype)
+
+
+def classes_of_one_place(pictures: Dataset, places: np.ndarray) -> list[str]:
+    """Names the classes all of whose pictures are known to come from a single place."""
+    found = defaultdict(set)
+    for label, place in zip(pictures.labels.tolist(), places, strict=True):
+        found[pictures.class_names[label]].add(place)
+    return sorted(name for name, seen in found.items() if len(seen) == 1 and "" not in seen)
+
+
+def _headings(pictures: Dataset) -> list[str]:
+    return list(dict.fromkeys(heading for cells in pictures.columns for heading, _ in cells))
+
+
+def _folders(pictures: Dataset) -> list[str]:
+    """Leaves out the folders that name a picture's class or split, since those are no places."""
+    names = [*pictures.class_names, ""]
+    labels = (names[label] for label in pictures.labels)
+    pairs = list(zip(map(os.path.dirname, pictures.paths), labels, strict=True))
+    places = {}
+    for folder, label in set(pairs):
+        kept = (x for x in Path(folder).parts if class_name(x) != label and not split_of(x))
+        places[folder, label] = str(Path(*kept))
+    return [places[pair] for pair in pairs]
