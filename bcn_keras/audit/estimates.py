@@ -27,7 +27,7 @@ PRIOR = {
     "log share in the part": (0.5, 0.4),
 }
 # The deviations of a class's own shifts. The sample says how likely each of the first is.
-SHIFTS, SHIFT_IN_PART = (0.5, 1.0, 1.5), 0.6
+SHIFTS, SHIFT_IN_PART = (0.5, 1.0, 1.5), 0.8
 PLAUSIBLE = 3  # Of the model's classes, for a row that the person could not tell.
 TOUCHED = 0.01  # A class that the sample's scores give less in all keeps its prior.
 

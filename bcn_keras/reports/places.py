@@ -63,13 +63,13 @@ def in_words(metrics: dict[str, Any]) -> str:
     column, shared, new = places["column"], places["shared_with_training"], places["new"]
     if shared:
         text = (
-            f"{shared:.0%} of those pictures share their {column!r} with training pictures, so at "
-            "a new one the model may do worse."
+            f"{shared:.0%} of the scored pictures share their {column!r} with training pictures, "
+            "so at a new one the model may do worse."
         )
         return text if new is None else f"{text} On the folds it gets {new:.1%} at a new one."
     if not places["per_place"]:
         return ""
-    text = f"Each of those pictures has a {column!r} that is new to the model."
+    text = f"Each scored picture has a {column!r} that is new to the model."
     if new is None:
         return text
     return (

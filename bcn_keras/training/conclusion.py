@@ -12,7 +12,7 @@ from bcn_keras.console import caveat, caveats, log, some
 from bcn_keras.dataset.directions import near_duplicate_radius
 from bcn_keras.dataset.pictures import contrasts
 from bcn_keras.dataset.places import classes_of_one_place, places_of
-from bcn_keras.dataset.splits import BY_SIZE, FOLDS, Splits
+from bcn_keras.dataset.splits import BURST_SIZE, BY_SIZE, FOLDS, Splits
 from bcn_keras.dataset.table import Dataset, picture_weights, rows_by_class
 from bcn_keras.dataset.twins import Twins, sketched
 from bcn_keras.inference import novelty
@@ -67,7 +67,7 @@ def conclude(
     twins = Twins.of(train, sketches, origin.twins if origin else None)
     unseen = _held_out(fitted, train, twins)
     temperature, trade_off, thresholds = _calibration(recipe, train, unseen)
-    detector, is_novel, caught = _detector(recipe, train, known, unseen)
+    detector, is_novel, caught = _detector(fitted, train, known, unseen)
     record = dataclasses.replace(
         record,
         class_norms=np.round(classifier.class_norms(), 6).tolist(),
@@ -121,10 +121,14 @@ def _calibration(
 
 
 def _detector(
-    recipe: Recipe, train: Dataset, known: LabelledVectors, unseen: _Unseen | None
+    fitted: Fitted, train: Dataset, known: LabelledVectors, unseen: _Unseen | None
 ) -> Tested:
+    recipe = fitted.recipe
     if unseen:
-        tested = novelty.fit(known, unseen.vectors, unseen.held_out, len({*unseen.units}))
+        units = len({*unseen.units})
+        if fitted.places.column:  # A place has many scenes. As one unit, nothing would be novel.
+            units = max(units, len(unseen.units) // BURST_SIZE)
+        tested = novelty.fit(known, unseen.vectors, unseen.held_out, units)
     else:
         tested = Tested(novelty.fit_untested(known), np.zeros(0, bool), None)
     sample = train.take(_each_class(train.labels, FOR_CONTRAST, recipe.seed))

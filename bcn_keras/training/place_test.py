@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 import scipy.stats
+from threadpoolctl import threadpool_limits
 
 from bcn_keras.console import log
 from bcn_keras.dataset.directions import centred_directions
@@ -71,9 +72,11 @@ def blamed(
 ) -> str | None:
     """Picks the one of the `columns`, each with the pictures' places, that matters most."""
     units, rows = Splits.of(pictures, vectors, BY_SIZE).units, _principal_parts(vectors)
-    drops = {
-        name: _drop(places, pictures.labels, units, rows, seed) for name, places in columns.items()
-    }
+    with threadpool_limits(1, "blas"):  # On fits this small, its threads would only spin.
+        drops = {
+            name: _drop(places, pictures.labels, units, rows, seed)
+            for name, places in columns.items()
+        }
     clear = {
         name: drop.points
         for name, drop in drops.items()
@@ -97,7 +100,9 @@ def _drop(
 ) -> Drop:
     numbers = np.unique(places, return_inverse=True)[1]
     numbers = np.where(places == "", len(places) + units, numbers)  # Unknown ones stand alone.
-    folds = assign_folds(labels, commonest_in_unit(numbers, units), FOLDS, seed)
+    # A unit goes by its first picture. By the commonest, large units would gather in one fold.
+    firsts = np.unique(units, return_index=True)[1]
+    folds = assign_folds(labels, numbers[firsts][units], FOLDS, seed)
     if not (pairs := fold_pairs(labels, folds)):
         return Drop(0.0, 1.0)
     tested = np.concatenate([test for _, test in pairs])

@@ -16,7 +16,7 @@ from bcn_keras.audit.likeness import doubted_labels
 from bcn_keras.console import log
 from bcn_keras.dataset.places import NO_PLACES, Places, without_places
 from bcn_keras.dataset.pool import Guesses
-from bcn_keras.dataset.splits import BY_SIZE, Splits
+from bcn_keras.dataset.splits import BY_SIZE, NO_FOLD, Splits
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.inference.calibration import HeldOut, fit_temperature
@@ -158,6 +158,8 @@ def solve_head(
 
     def on_folds_of(pictures: Dataset) -> Folds | None:
         numbers = find_folds(recipe, store, pictures)
+        if not (plain.is_whole or places.is_blamed):  # A figure on the side is worth one large fit.
+            numbers = np.where(numbers == 0, 0, NO_FOLD)
         held_out = search.retested(first_trial, recipe, dataclasses.replace(plain, folds=numbers))
         return held_out and Folds(numbers, held_out, None)
 

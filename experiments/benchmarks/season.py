@@ -16,6 +16,7 @@ WORKLOADS = {
     "random_columns": SURE,
     "from_names": ("cars", "grocery with names"),
     "small_runs": ("grocery", "cars", "plankton"),
+    "broad_classes": ("satellite", "plankton"),
 }
 PHOTOS = 2000
 

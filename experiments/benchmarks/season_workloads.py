@@ -53,6 +53,7 @@ DRAWS, AUDITED, SITES = 300, 100, 4
 RARE_SHARE, RANDOM_COLUMNS = 0.03, 200
 ROUNDS, PER_ROUND, AT_RANDOM, SEEDS, TILES = 4, 25, 300, 5, 24
 SMALL_RUNS, SMALL_CLASSES, SMALL_EACH = 30, 14, 5
+BROAD_LABELS = 400
 
 
 class Rows(NamedTuple):
@@ -256,6 +257,24 @@ def small_runs(data: str, name: str) -> dict[str, float]:
         figures["New classes caught"].append(novel[is_new].mean())
         figures["What the report expects"].append(answers.caught)
         figures["New classes called sure"].append(is_sure[is_new].mean())
+    return _means(figures) | {"Kept in the worst run": float(min(figures["Known pictures kept"]))}
+
+
+def broad_classes(data: str, name: str) -> dict[str, float]:
+    """Deals a set's kinds to two classes, and asks about the other small set's test pictures."""
+    rows, figures = Rows.of(data, name), defaultdict(list)
+    other = Rows.of(data, "satellite" if name == "plankton" else "plankton")
+    vectors = np.concatenate([rows.cached.vectors, other.cached.vectors[other.test]])
+    foreign = np.arange(len(rows.labels), len(vectors))
+    for seed in range(SMALL_RUNS):
+        rng = np.random.default_rng(seed)
+        halves = (rng.permutation(rows.labels.max() + 1) % 2)[rows.labels]
+        dataset = dataclasses.replace(rows.cached.dataset, labels=halves)
+        cached = dataclasses.replace(rows.cached, dataset=dataset, parts={"vector": vectors})
+        train = np.sort(rng.permutation(np.append(rows.train, rows.unused))[:BROAD_LABELS])
+        novel = cached.answers(train, np.append(rows.test, foreign), seed).evidence.novel
+        figures["Known pictures kept"].append(1 - novel[: len(rows.test)].mean())
+        figures["Another kind caught"].append(novel[len(rows.test) :].mean())
     return _means(figures)
 
 
@@ -264,4 +283,4 @@ def _means(figures: dict[str, list]) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    serve(sure, counts, random_columns, from_names, small_runs)
+    serve(sure, counts, random_columns, from_names, small_runs, broad_classes)

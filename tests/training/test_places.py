@@ -59,10 +59,18 @@ def test_the_headline_is_that_of_a_new_place(train, table_of, tmp_path, column):
     assert (plain["places"], plain["balanced_accuracy"] > 0.9) == (None, True)
 
 
+@pytest.mark.parametrize("column", ["batch", "site"])
+def test_a_large_set_is_measured_at_new_places_too(train, table_of, tmp_path, monkeypatch, column):
+    monkeypatch.setattr("bcn_keras.training.search.MAX_ROWS", 60)
+    run = bcn_keras.open_run(train(tmp_path / "run", data=table_of(tmp_path, column)))
+    assert run.record.labels_checked < 60
+    assert run.metrics["balanced_accuracy"] < 0.6 < run.metrics["places"]["familiar"]
+
+
 def test_a_test_split_that_shares_places_is_scored_and_says_so(train, table_of, tmp_path):
     run = bcn_keras.open_run(train(tmp_path / "run", data=table_of(tmp_path, "site", tested=3)))
     assert (run.metrics["split"], run.metrics["num_images"]) == ("test", 21)
-    assert "100% of those pictures share their 'site' with training pictures" in repr(run)
+    assert "100% of the scored pictures share their 'site' with training pictures" in repr(run)
     assert run.metrics["places"]["new"] < 0.5 < run.metrics["balanced_accuracy"]
     assert run.metrics["sure_coverage"] == 0
 
