@@ -3,7 +3,7 @@
 import re
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from bcn_keras.console import log
 from bcn_keras.dataset.names import words_in
@@ -32,6 +32,12 @@ def heading_among(headings: Iterable[str], kinds: Iterable[str]) -> str | None:
 def folder_among(folders: Iterable[str], kinds: Iterable[str]) -> str:
     """Finds the outermost folder, such as cam_01 or Station north, that is one of the `kinds`."""
     return next((name for name in folders if not {*kinds}.isdisjoint(words_in(name))), "")
+
+
+def restates_class(pairs: Iterable[tuple[Hashable, str]]) -> bool:
+    """Whether each class has a single value, given each picture's label and value."""
+    distinct = set(pairs)
+    return len(distinct) == len({label for label, _ in distinct})
 
 
 def grouped_by_columns(records: list[Record]) -> list[Record]:
@@ -67,9 +73,9 @@ def grouped_by_site(records: list[Record], column: str = "site") -> list[Record]
 
 def _grouped_by_subject(records: list[Record], column: str) -> list[Record]:
     subjects = [dict(record.columns).get(column, "") for record in records]
-    pairs = {(x.label, subject) for x, subject in zip(records, subjects, strict=True) if subject}
-    if len(pairs) == len({label for label, _ in pairs}):
-        return records  # It only restates the class, as a subject "bird" does.
+    pairs = zip(records, subjects, strict=True)
+    if restates_class((record.label, subject) for record, subject in pairs if subject):
+        return records  # As a subject "bird" does.
     log.info(
         "Each value of %r is a group, and lies on one side of every fold. --find_groups=false "
         "turns that off.",

@@ -84,6 +84,12 @@ def without_places(pictures: Dataset, column: str) -> Dataset:
     return dataclasses.replace(pictures, groups=groups)
 
 
+def place_numbers(places: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Numbers the pictures' places. Where that is not known, its unit is a place of its own."""
+    numbers = np.unique(places, return_inverse=True)[1]
+    return np.where(places == "", len(places) + units, numbers)
+
+
 def commonest_in_unit(values: np.ndarray, units: np.ndarray) -> np.ndarray:
     """Replaces each picture's value with the commonest in its unit."""
     tallies = defaultdict[int, Counter](Counter)

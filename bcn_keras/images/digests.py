@@ -37,8 +37,11 @@ def file_digests(contents: bytes) -> tuple[str, ...]:
 
     The first is the file's as it is. Any others are those from before metadata was added to it.
     """
-    alike = (old for old in earlier_versions(contents) if _view(old) == _view(contents))
-    return digest_of(contents), *map(digest_of, alike)
+    earlier = earlier_versions(contents)
+    if not earlier:
+        return (digest_of(contents),)
+    view = _view(contents)
+    return digest_of(contents), *(digest_of(old) for old in earlier if _view(old) == view)
 
 
 def _view(contents: bytes) -> bytes:

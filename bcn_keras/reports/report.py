@@ -17,8 +17,7 @@ from bcn_keras.options import as_flags
 from bcn_keras.reports import advice, drawing, plots
 from bcn_keras.reports.comparison import CHANGES
 from bcn_keras.reports.mistakes import Mistakes, confusion_matrix
-from bcn_keras.reports.places import in_words
-from bcn_keras.reports.scores import UNTESTED, Scored, against, more_labels, under_chance
+from bcn_keras.reports.scores import UNTESTED, Scored, against, beside_headline, more_labels
 from bcn_keras.season.prediction import ranked_cells, ranked_columns
 from bcn_keras.spreadsheets import writing_rows
 
@@ -89,7 +88,7 @@ def render(run: StoredRun, scored: Scored) -> str:
         coverage_plot=plots.precision_by_coverage(
             scores, scored.right[known], scored.answers.novel[known], metrics
         ),
-        beside=list(filter(None, [under_chance(metrics), in_words(metrics)])),
+        beside=beside_headline(metrics),
         more_labels=more_labels(metrics),
         against=against(metrics),
         pairs=examples.pairs(),

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import scipy.special
 
+from bcn_keras.dataset.places import place_numbers
 from bcn_keras.dataset.table import Dataset, picture_weights
 from bcn_keras.inference.decision import Answers, Decision
 from bcn_keras.inference.hierarchy import NO_PARENT
@@ -125,8 +126,7 @@ class Scored:
         """Gives the pictures' units, with each place as one wherever there are several."""
         units = np.arange(len(self.pictures)) if self.units is None else self.units
         if self.places and len({*self.places.names} - {""}) > 1:
-            numbers = np.unique(self.places.names, return_inverse=True)[1]
-            return np.where(self.places.names == "", len(units) + units, numbers)
+            return place_numbers(self.places.names, units)
         return units
 
     def _outlook(self) -> dict[str, float | None] | None:
@@ -198,7 +198,7 @@ def summarize(metrics: dict[str, Any]) -> str:
     low, high = metrics["balanced_accuracy_interval"]
     groups = [name for name in reversed(GROUPS) if metrics[name] is not None]
     precision = metrics["sure_precision"]
-    beside = "".join(f"{line}\n" for line in (under_chance(metrics), in_words(metrics)) if line)
+    beside = "".join(f"{line}\n" for line in beside_headline(metrics))
     return (
         f"Balanced accuracy {metrics['balanced_accuracy']:.1%} (95% interval {low:.1%} to "
         f"{high:.1%}) on {metrics['num_images']:,} pictures ({metrics['split']}).\n"
@@ -209,6 +209,11 @@ def summarize(metrics: dict[str, Any]) -> str:
         f"{'' if precision is None else f', and right on {precision:.1%} of those'}."
         f"{more_labels(metrics)}{_parents(metrics)}{_unknown(metrics)}\n{against(metrics)}"
     ).strip()
+
+
+def beside_headline(metrics: dict[str, Any]) -> list[str]:
+    """Lists what a reader must know to take the headline rightly."""
+    return [line for line in (under_chance(metrics), in_words(metrics)) if line]
 
 
 def under_chance(metrics: dict[str, Any]) -> str:

@@ -117,9 +117,10 @@ def _update(sidecar: Path, keywords: _Keywords) -> None:
     packet = Packet(contents) if contents else _copy_of_inside(keywords.photo)
     before = packet.to_bytes()
     _revise(packet, keywords)
-    if packet.to_bytes() != before:
+    after = packet.to_bytes()
+    if after != before:
         with atomic(sidecar.resolve(), durable=sidecar.exists()) as draft:
-            draft.write_bytes(packet.to_bytes())
+            draft.write_bytes(after)
             if sidecar.exists():
                 shutil.copymode(sidecar, draft)
 

@@ -14,8 +14,15 @@ from threadpoolctl import threadpool_limits
 
 from bcn_keras.console import log
 from bcn_keras.dataset.directions import centred_directions
-from bcn_keras.dataset.grouping import FEWEST_SITES
-from bcn_keras.dataset.places import FOLDER, columns_of, commonest_in_unit, places_of, site_column
+from bcn_keras.dataset.grouping import FEWEST_SITES, restates_class
+from bcn_keras.dataset.places import (
+    FOLDER,
+    columns_of,
+    commonest_in_unit,
+    place_numbers,
+    places_of,
+    site_column,
+)
 from bcn_keras.dataset.splits import BY_SIZE, FOLDS, Splits, assign_folds
 from bcn_keras.dataset.table import Dataset, picture_weights, rows_by_class
 from bcn_keras.features.store import FeatureStore
@@ -61,10 +68,9 @@ def find_place_column(train: Dataset, store: FeatureStore, seed: int) -> str | N
 def can_be_tested(places: np.ndarray, pictures: Dataset) -> bool:
     """Whether most pictures have a place that others share, and some class lies in several."""
     is_known = places != ""
-    pairs = set(zip(pictures.labels[is_known].tolist(), places[is_known], strict=True))
+    pairs = zip(pictures.labels[is_known].tolist(), places[is_known], strict=True)
     repeats = 2 * len({*places[is_known]}) <= is_known.sum()
-    is_spread = len(pairs) > len({label for label, _ in pairs})
-    return bool(is_known.mean() >= 0.5 and repeats and is_spread)
+    return bool(is_known.mean() >= 0.5 and repeats and not restates_class(pairs))
 
 
 def blamed(
@@ -98,8 +104,7 @@ def _principal_parts(vectors: np.ndarray) -> np.ndarray:
 def _drop(
     places: np.ndarray, labels: np.ndarray, units: np.ndarray, rows: np.ndarray, seed: int
 ) -> Drop:
-    numbers = np.unique(places, return_inverse=True)[1]
-    numbers = np.where(places == "", len(places) + units, numbers)  # Unknown ones stand alone.
+    numbers = place_numbers(places, units)
     # A unit goes by its first picture. By the commonest, large units would gather in one fold.
     firsts = np.unique(units, return_index=True)[1]
     folds = assign_folds(labels, numbers[firsts][units], FOLDS, seed)

@@ -13,7 +13,7 @@ from bcn_keras.cache.stamps import stamp
 from bcn_keras.console import progress, some
 from bcn_keras.dataset.formats.export import Annotation, Export, which_field
 from bcn_keras.dataset.formats.sheets import Row
-from bcn_keras.dataset.grouping import SITES, SUBJECTS, heading_among
+from bcn_keras.dataset.grouping import SITES, SUBJECTS, heading_among, restates_class
 from bcn_keras.dataset.layouts.layout import Location
 from bcn_keras.dataset.lists.tabular import is_heading
 from bcn_keras.dataset.names import split_on_the_way
@@ -124,6 +124,6 @@ def _export(file: Path, split: str) -> Export | None:
         )
     values = {name: {each.get(name) for each in annotations} - {""} for name in fields or plain}
     doubt = None if len(fields) == 1 else which_field(file, values)
-    if len({(x.label, x.event) for x in annotations}) == len({x.label for x in annotations}):
-        annotations = [x._replace(event="") for x in annotations]  # It only restates the class.
+    if restates_class((x.label, x.event) for x in annotations):
+        annotations = [x._replace(event="") for x in annotations]
     return Export(LAYOUT, file, annotations, doubt, archive=file)
