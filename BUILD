@@ -1,7 +1,7 @@
 load("@rules_python//python:defs.bzl", "py_binary", "py_library", "py_test")
 
 COMMANDS = {
-    "cache": "cache/__main__.py",
+    "cache": "cache.py",
     "check_data": "check_data.py",
     "compress": "compress.py",
     "distill": "distill.py",
@@ -82,8 +82,8 @@ py_library(
         "tests/browsing.py",
         "tests/checkpoints.py",
         "tests/conftest.py",
-        "tests/dataset/exports.py",
-        "tests/dataset/reading.py",
+        "tests/readers/exports.py",
+        "tests/readers/reading.py",
         "tests/helpers.py",
     ],
     data = glob([

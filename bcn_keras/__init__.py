@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from bcn_keras.errors import UserError
+from bcn_keras.common.errors import UserError
 
 if TYPE_CHECKING:
     from bcn_keras.api import (

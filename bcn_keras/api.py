@@ -14,21 +14,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bcn_keras.audit.findings import Finding
-from bcn_keras.audit.options import CheckOptions, CountOptions, ReviewOptions
-from bcn_keras.console import showing_progress
-from bcn_keras.dataset.unlabelled import Images, each_picture
-from bcn_keras.errors import as_user_errors
+from bcn_keras.checks.findings import Finding
+from bcn_keras.checks.options import CheckOptions
+from bcn_keras.common.console import showing_progress
+from bcn_keras.common.errors import as_user_errors
+from bcn_keras.common.runtime import Deferred, in_float32, load_tensorflow
 from bcn_keras.export.options import ExportOptions
 from bcn_keras.inference.decision import Prediction
-from bcn_keras.inference.options import ServeOptions
-from bcn_keras.inference.run import StoredRun, all_of
+from bcn_keras.jobs.options import CompressOptions, DistillOptions
+from bcn_keras.readers.unlabelled import Images, each_picture
 from bcn_keras.reports.options import EvaluateOptions, ExplainOptions
 from bcn_keras.reports.scores import summarize
-from bcn_keras.runtime import Deferred, in_full_precision, load_tensorflow
+from bcn_keras.runs.stored_run import StoredRun, all_of
 from bcn_keras.season import prediction
-from bcn_keras.season.options import PredictOptions
-from bcn_keras.training.options import BatchOptions, CompressOptions, DistillOptions, TrainOptions
+from bcn_keras.season.options import CountOptions, PredictOptions, ReviewOptions
+from bcn_keras.server.options import ServeOptions
+from bcn_keras.training.recipe.options import BatchOptions, TrainOptions
 
 if TYPE_CHECKING:
     import keras
@@ -43,10 +44,10 @@ def _job(progress: bool, tensorflow: bool = True) -> Iterator[None]:
     with contextlib.ExitStack() as restored:
         if tensorflow:
             load_tensorflow()
-            from bcn_keras.seeding import keeping_random_state
+            from bcn_keras.common.seeding import keeping_random_state
 
             restored.enter_context(keeping_random_state())
-        with showing_progress(progress), as_user_errors(), in_full_precision():
+        with showing_progress(progress), as_user_errors(), in_float32():
             yield
 
 
@@ -124,7 +125,7 @@ class Run(StoredRun):
         """Writes a page for labelling the pictures most worth it, or an `audit`. Gives its path."""
         asked = ReviewOptions.from_keywords(flags | {"images": images, "output": output})
         with _job(progress, tensorflow=False):
-            from bcn_keras.audit.review import review
+            from bcn_keras.season.review import review
 
             return review(self, asked)
 
@@ -144,7 +145,7 @@ class Run(StoredRun):
         """
         asked = CountOptions.from_keywords(flags | {"images": images, "output": output})
         with _job(progress, tensorflow=False):
-            from bcn_keras.audit.counting import count
+            from bcn_keras.season.counting import count
 
             return count(self, asked)
 
@@ -174,7 +175,7 @@ class Run(StoredRun):
         """
         asked = DistillOptions.from_keywords(flags | {"output": output, "workdir": self.folder})
         with _job(progress):
-            from bcn_keras.training.distillation import distill
+            from bcn_keras.jobs.distill import distill
 
             distill(self, asked)
             return Run.open(output)
@@ -183,7 +184,7 @@ class Run(StoredRun):
         """Turns a full bilinear head into a low-rank one, and gives the new run in `output`."""
         asked = CompressOptions.from_keywords(flags | {"output": output, "workdir": self.folder})
         with _job(progress):
-            from bcn_keras.training.compression import compress
+            from bcn_keras.jobs.compress import compress
 
             compress(self, asked)
             return Run.open(output)
@@ -202,7 +203,7 @@ class Run(StoredRun):
         """Answers requests over HTTP until it is stopped."""
         asked = ServeOptions.from_keywords(flags)
         with _job(progress=False, tensorflow=False):
-            from bcn_keras.inference.server.app import serve
+            from bcn_keras.server.app import serve
 
             serve(self, asked, _heat_map)
 
@@ -231,10 +232,14 @@ def fit(
     """
     given = TrainOptions.given(flags | {"data": data, "workdir": workdir})
     with _job(progress):
-        from bcn_keras.training import adoption, job, naming
+        from bcn_keras.jobs import adopt, from_names, train
 
-        train = naming.train_from_names if TrainOptions.of(given).has_names_alone else job.train
-        is_here = adoption.adopt(given) if given.get("model") else train(given)
+        if given.get("model"):
+            is_here = adopt.adopt(given)
+        elif TrainOptions.of(given).has_names_alone:
+            is_here = from_names.train_from_names(given)
+        else:
+            is_here = train.train(given)
         return Run.open(workdir) if is_here else None
 
 
@@ -276,9 +281,9 @@ def adopt(
         names = list(map(str, class_names))
     given = TrainOptions.given(flags | named)
     with _job(progress):
-        from bcn_keras.training import adoption
+        from bcn_keras.jobs import adopt
 
-        is_written = adoption.adopt(given, None if is_file else model, names)
+        is_written = adopt.adopt(given, None if is_file else model, names)
         return Run.open(workdir) if is_written else None
 
 
@@ -304,8 +309,8 @@ def check(
     """
     asked = CheckOptions.from_keywords(flags | {"data": data, "output": output or ""})
     with _job(progress):
-        from bcn_keras.audit.checking import check_data
-        from bcn_keras.training.job import vectors_to_check
+        from bcn_keras.checks.job import check_data
+        from bcn_keras.jobs.train import vectors_to_check
 
         return check_data(asked, functools.partial(vectors_to_check, asked))
 
@@ -362,7 +367,7 @@ def load_dataset(
     named = {"data": data, "split": split, "image_size": image_size, "batch_size": batch_size}
     asked = BatchOptions.from_keywords(flags | named)
     with _job(progress):
-        from bcn_keras.training.tf_dataset import load_batches
+        from bcn_keras.training.tuning.tf_dataset import load_batches
 
         return load_batches(asked)
 

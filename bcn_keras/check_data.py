@@ -6,7 +6,7 @@ python -m bcn_keras.check_data --data=photos --output=checks
 from typing import Any
 
 import bcn_keras
-from bcn_keras.audit.options import CheckOptions
+from bcn_keras.checks.options import CheckOptions
 from bcn_keras.cli import command
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ python -m bcn_keras.compress --workdir=runs/bilinear --output=runs/low_rank --ra
 """
 
 from bcn_keras.cli import command
-from bcn_keras.training.options import CompressOptions
+from bcn_keras.jobs.options import CompressOptions
 
 if __name__ == "__main__":
     command.run(command.on_run("compress"), CompressOptions, __doc__)

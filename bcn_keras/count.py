@@ -3,8 +3,8 @@
 python -m bcn_keras.count --workdir=runs/photos --images=season --audited=audit.csv --by=folder
 """
 
-from bcn_keras.audit.options import CountOptions
 from bcn_keras.cli import command
+from bcn_keras.season.options import CountOptions
 
 if __name__ == "__main__":
     command.run(command.on_run("count"), CountOptions, __doc__)

@@ -4,7 +4,7 @@ python -m bcn_keras.distill --workdir=runs/photos --output=runs/small --unlabell
 """
 
 from bcn_keras.cli import command
-from bcn_keras.training.options import DistillOptions
+from bcn_keras.jobs.options import DistillOptions
 
 if __name__ == "__main__":
     command.run(command.on_run("distill"), DistillOptions, __doc__)

@@ -3,8 +3,8 @@
 python -m bcn_keras.review --workdir=runs/photos --images=new_photos --output=review.html
 """
 
-from bcn_keras.audit.options import ReviewOptions
 from bcn_keras.cli import command
+from bcn_keras.season.options import ReviewOptions
 
 if __name__ == "__main__":
     command.run(command.on_run("review"), ReviewOptions, __doc__)

@@ -4,7 +4,7 @@ python -m bcn_keras.serve --workdir=runs/photos
 """
 
 from bcn_keras.cli import command
-from bcn_keras.inference.options import ServeOptions
+from bcn_keras.server.options import ServeOptions
 
 if __name__ == "__main__":
     command.run(command.on_run("serve"), ServeOptions, __doc__)

@@ -8,7 +8,7 @@ you do not set, and the run's run.flags lists them.
 
 import bcn_keras
 from bcn_keras.cli import command
-from bcn_keras.training.options import TrainOptions
+from bcn_keras.training.recipe.options import TrainOptions
 
 if __name__ == "__main__":
     command.run(lambda given: bcn_keras.fit(**given), TrainOptions, __doc__)

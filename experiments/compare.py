@@ -10,9 +10,9 @@ given here come last. Finished runs are kept, so the command resumes.
 from typing import Any
 
 from bcn_keras.cli import command
-from bcn_keras.console import showing_progress
-from bcn_keras.runtime import Deferred
-from bcn_keras.training.options import TrainOptions
+from bcn_keras.common.console import showing_progress
+from bcn_keras.common.runtime import Deferred
+from bcn_keras.training.recipe.options import TrainOptions
 from experiments.comparison.options import CompareOptions
 
 

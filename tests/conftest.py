@@ -9,7 +9,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from bcn_keras.runtime import ENVIRONMENT
+from bcn_keras.common.runtime import ENVIRONMENT
 from tests import helpers
 
 os.environ.update(ENVIRONMENT)
@@ -39,7 +39,7 @@ def _private_cache(tmp_path_factory):
 def _seeded_layers():
     """So that no test's weights depend on which tests ran before it."""
     if "keras" in sys.modules:
-        from bcn_keras.seeding import seed_new_layers
+        from bcn_keras.common.seeding import seed_new_layers
 
         seed_new_layers(0)
 

@@ -11,10 +11,10 @@ import tensorflow as tf
 from starlette.testclient import TestClient
 
 import bcn_keras
+from bcn_keras.common.files import write_json
 from bcn_keras.export.verdicts import description
-from bcn_keras.files import write_json
 from bcn_keras.images.decoding import Image, decode
-from bcn_keras.inference.server.app import Server
+from bcn_keras.server.app import Server
 from tests.helpers import ROOT, blocks, python, read_json
 
 TOLERANCE = 0.002  # The manual promises ten times that.

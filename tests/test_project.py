@@ -11,24 +11,14 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from bcn_keras.hardware import cores
+from bcn_keras.common.hardware import cores
 from tests.helpers import ROOT, TWO_CPUS, python
 
 # Each package may import only those after it.
 LAYERING = [
-    *(
-        "cli",
-        "api",
-        "training",
-        "audit",
-        "reports",
-        "export",
-        "season",
-        "inference",
-        "features",
-        "models",
-    ),
-    *("dataset", "images", "cache", "layers", "losses", "ops"),
+    *("cli", "api", "jobs", "training", "checks", "season", "reports", "export", "server", "runs"),
+    *("inference", "features", "models", "readers", "dataset", "images"),
+    *("layers", "losses", "ops", "common"),
 ]
 IN_SCOPE = """
 with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
@@ -78,7 +68,7 @@ def test_the_layering_names_every_package():
 @pytest.mark.parametrize("package", LAYERING)
 def test_imports_point_down(package):
     above = [f"bcn_keras.{name}" for name in LAYERING[: LAYERING.index(package)]]
-    if package in LAYERING[-3:]:
+    if package in ("layers", "losses", "ops"):
         above.append("tensorflow")
     for path in (ROOT / "bcn_keras" / package).rglob("*.py"):
         if path.name == "__main__.py":  # A command, which stands above all.

@@ -9,9 +9,9 @@ from typing import Any
 
 import bcn_keras
 from bcn_keras.cli import flags
-from bcn_keras.console import log
-from bcn_keras.errors import UserError, as_user_errors
-from bcn_keras.options import Options
+from bcn_keras.common.console import log
+from bcn_keras.common.errors import UserError, as_user_errors
+from bcn_keras.common.options import Options
 
 
 def run(

@@ -10,9 +10,9 @@ from typing import Any
 
 from absl import flags
 
-from bcn_keras.dataset.lists.text import read_text
-from bcn_keras.errors import UserError
-from bcn_keras.options import Flag, Options
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.options import Flag, Options
+from bcn_keras.readers.lists.text import read_text
 
 DEFINERS = {bool: flags.DEFINE_bool, int: flags.DEFINE_integer, float: flags.DEFINE_float}
 

@@ -2,15 +2,16 @@
 
 import importlib
 
-from bcn_keras.audit.options import CheckOptions, CountOptions, ReviewOptions
-from bcn_keras.cache.entries import CacheOptions
+from bcn_keras.checks.options import CheckOptions
 from bcn_keras.cli import flags
+from bcn_keras.common.cache import CacheOptions
+from bcn_keras.common.options import Options
 from bcn_keras.export.options import ExportOptions
-from bcn_keras.inference.options import ServeOptions
-from bcn_keras.options import Options
+from bcn_keras.jobs.options import CompressOptions, DistillOptions
 from bcn_keras.reports.options import EvaluateOptions, ExplainOptions
-from bcn_keras.season.options import PredictOptions
-from bcn_keras.training.options import CompressOptions, DistillOptions, TrainOptions
+from bcn_keras.season.options import CountOptions, PredictOptions, ReviewOptions
+from bcn_keras.server.options import ServeOptions
+from bcn_keras.training.recipe.options import TrainOptions
 
 COMMANDS: dict[str, type[Options]] = {
     "check_data": CheckOptions,

@@ -1,1 +1,1 @@
-"""The table of a job's pictures, its splits, and a reader for each layout that gives one."""
+"""The table of a job's pictures, with their identity and their splits."""

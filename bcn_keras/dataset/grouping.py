@@ -5,7 +5,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 
-from bcn_keras.console import log
+from bcn_keras.common.console import log
 from bcn_keras.dataset.names import words_in
 from bcn_keras.dataset.table import Record
 

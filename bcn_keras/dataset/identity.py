@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bcn_keras.cache.stamps import FileFacts, stamp
-from bcn_keras.console import caveat, log, progress, some
+from bcn_keras.common.console import caveat, log, progress, some
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.hardware import in_parallel
+from bcn_keras.common.stamps import FileFacts, stamp
 from bcn_keras.dataset.pictures import REPLACED
 from bcn_keras.dataset.table import Dataset, Record
-from bcn_keras.errors import UserError
-from bcn_keras.hardware import in_parallel
 from bcn_keras.images.boxes import Box, box_text
 from bcn_keras.images.decoding import UnreadableError, decode, read_file
 from bcn_keras.images.depth import Extent

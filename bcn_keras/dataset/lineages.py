@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from bcn_keras.console import log, some
+from bcn_keras.common.console import log, some
 
 Lineage = tuple[str, ...]  # A class's ancestors from the broadest down, such as (family, genus).
 

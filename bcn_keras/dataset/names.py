@@ -5,8 +5,8 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
+from bcn_keras.common.errors import UserError
 from bcn_keras.dataset.table import SPLIT_NAMES, class_name
-from bcn_keras.errors import UserError
 
 SPLIT_WORDS = {
     **SPLIT_NAMES,

@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from bcn_keras.console import caveat, some
+from bcn_keras.common.console import caveat, some
+from bcn_keras.common.hardware import Result, in_parallel
 from bcn_keras.dataset.table import Dataset, Record
-from bcn_keras.hardware import Result, in_parallel
 from bcn_keras.images.decoding import Image, Source, UnreadableError, decode, read_file
 from bcn_keras.images.depth import Decoded
 from bcn_keras.images.digests import picture_digest

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bcn_keras.common.hardware import in_parallel
 from bcn_keras.dataset.grouping import SITES, heading_among
 from bcn_keras.dataset.names import split_of
 from bcn_keras.dataset.splits import Splits
 from bcn_keras.dataset.table import Dataset, class_name
-from bcn_keras.hardware import in_parallel
 from bcn_keras.images.exif import camera_of, time_taken
 
 DAY, CAMERA, FOLDER = "EXIF day", "EXIF camera", "picture's folder"

@@ -5,35 +5,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bcn_keras.console import log, some
+from bcn_keras.common.console import log, some
 from bcn_keras.dataset.identity import check_pictures
-from bcn_keras.dataset.options import ImagesOptions
+from bcn_keras.dataset.near_duplicates import NearDuplicateIndex, sketched
 from bcn_keras.dataset.splits import AS_SEEN, Splits
 from bcn_keras.dataset.table import Dataset
-from bcn_keras.dataset.twins import Twins, sketched
-from bcn_keras.dataset.unlabelled import list_images
 from bcn_keras.images.digests import digest_of
 
 Vectors = Callable[[Dataset], np.ndarray]  # A backbone's, for each picture.
 
 NO_PICTURES = Dataset.from_records([])
-
-
-def list_pool(
-    images: ImagesOptions, group_column: str | None, table: Dataset, limit: int, seed: int
-) -> Dataset:
-    """Up to `limit` pictures that are not in the `table`. A smaller limit gives a part.
-
-    Neither their files nor the labels that their list gives are read.
-    """
-    known = {*zip(table.paths, table.boxes, strict=True)}
-    listed = {each for each in list_images(images, group_column, "unlabelled") if not each.problem}
-    new = sorted(each for each in listed if (each.path, each.box) not in known)
-    if len(new) > limit:
-        log.info("Taking %s of the %s unlabelled pictures.", f"{limit:,}", f"{len(new):,}")
-    rows = np.random.default_rng(seed).permutation(len(new))[:limit]
-    # Only pictures with a label are checked, so each gets the same.
-    return Dataset.from_records(new[i]._replace(label="?", split="train") for i in rows)
 
 
 def check_pool(pool: Dataset, table: Dataset) -> Dataset:
@@ -50,7 +31,7 @@ def apart_from(pool: Dataset, tests: Dataset, of_pool: Vectors, of_tests: Vector
     """The `pool`, less all that shares a unit with any of the `tests`."""
     if not (len(pool) and len(tests)):
         return pool
-    twins = Twins.of(tests, sketched(of_tests(tests)))
+    twins = NearDuplicateIndex.of(tests, sketched(of_tests(tests)))
     is_twin = twins.among(pool, sketched(of_pool(pool)))
     is_tainted = np.concatenate([is_twin, np.ones(len(tests), bool)])
     is_linked = Splits.of(pool.followed_by(tests)).linked_to(is_tainted)[: len(pool)]
@@ -68,7 +49,7 @@ def fingerprint(pool: Dataset, *more: str) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class Guesses:
+class PseudoLabels:
     """Unlabelled `pictures`, with a model's `probabilities` for each, (pictures, classes)."""
 
     pictures: Dataset

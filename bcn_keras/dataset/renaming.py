@@ -7,7 +7,7 @@ lake` becomes `river`. What it means in a user's folder or file is then settled 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from bcn_keras.console import log
+from bcn_keras.common.console import log
 from bcn_keras.dataset.identity import recognised_table, with_digests
 from bcn_keras.dataset.names import speller
 from bcn_keras.dataset.table import Dataset, Record

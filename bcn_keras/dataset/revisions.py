@@ -6,9 +6,9 @@ A picture stays in the split that it first had, and only a correction overrules 
 from collections import defaultdict
 from collections.abc import Sequence
 
-from bcn_keras.console import caveat, log, some
+from bcn_keras.common.console import caveat, log, some
+from bcn_keras.common.errors import UserError
 from bcn_keras.dataset.table import Record
-from bcn_keras.errors import UserError
 
 
 def extended(old: Sequence[Record], new: Sequence[Record]) -> list[Record]:

@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
+from bcn_keras.common.errors import UserError
 from bcn_keras.dataset.lineages import Lineage, agreed_lineages
-from bcn_keras.errors import UserError
 from bcn_keras.images.boxes import Box, box_text
 from bcn_keras.images.depth import range_for
 from bcn_keras.images.digests import digest_of

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from bcn_keras.console import log
-from bcn_keras.errors import UserError, first_line
+from bcn_keras.common.console import log
+from bcn_keras.common.errors import UserError, first_line
+from bcn_keras.common.files import as_json, atomic, write_json
+from bcn_keras.common.outputs import claimed, replacing
 from bcn_keras.export.options import ExportOptions
 from bcn_keras.export.portable import FORMATS
 from bcn_keras.export.saved_model import next_version, open_saved_model, write_saved_model
 from bcn_keras.export.trial import try_out
 from bcn_keras.export.verdicts import DESCRIPTION, description
-from bcn_keras.files import as_json, atomic, write_json
 from bcn_keras.images.framing import framed
-from bcn_keras.inference.run import StoredRun
-from bcn_keras.outputs import claimed, replacing
+from bcn_keras.runs.stored_run import StoredRun
 
 FLAG = "export_dir"
 

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from bcn_keras.errors import UserError
-from bcn_keras.inference.options import RunOptions
-from bcn_keras.options import option
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.options import option
+from bcn_keras.runs.options import RunOptions
 
 
 class ExportOptions(RunOptions):

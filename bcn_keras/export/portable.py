@@ -11,14 +11,14 @@ import numpy as np
 import onnxruntime
 import tensorflow as tf
 
-from bcn_keras.batches import Arrays
-from bcn_keras.errors import UserError
+from bcn_keras.common.batches import Arrays
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.hardware import cores
+from bcn_keras.common.runtime import silenced
 from bcn_keras.export.verdicts import deciding_model
-from bcn_keras.hardware import cores
-from bcn_keras.inference.run import StoredRun
 from bcn_keras.models.graphs import for_converters, sensitive_kernels
 from bcn_keras.models.onnx_graph import to_onnx
-from bcn_keras.runtime import silenced
+from bcn_keras.runs.stored_run import StoredRun
 
 MAX_BYTES = 2**31 - 2**24  # Both formats end at 2 GB.
 

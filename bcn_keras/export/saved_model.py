@@ -8,14 +8,14 @@ import tensorflow as tf
 from google.protobuf.wrappers_pb2 import BytesValue
 from PIL import Image
 
-from bcn_keras.batches import Arrays
-from bcn_keras.errors import UserError, first_line
+from bcn_keras.common.batches import Arrays
+from bcn_keras.common.errors import UserError, first_line
+from bcn_keras.common.files import printable, write_json
 from bcn_keras.export.decoding import UNREADABLE, decode_in_graph, frame_in_graph
 from bcn_keras.export.verdicts import DESCRIPTION, deciding_model, description
-from bcn_keras.files import printable, write_json
 from bcn_keras.images.framing import PictureSpec
-from bcn_keras.inference.run import StoredRun
 from bcn_keras.models.graphs import accompanied, for_inference
+from bcn_keras.runs.stored_run import StoredRun
 
 BYTES = tf.TensorSpec([None], tf.string, "image_bytes")
 PIXELS = tf.TensorSpec([None, None, None, 3], tf.uint8, "pixels")

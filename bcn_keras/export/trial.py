@@ -11,20 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bcn_keras.batches import Arrays, stacked
-from bcn_keras.console import log, progress
+from bcn_keras.common.batches import Arrays, stacked
+from bcn_keras.common.console import log, progress
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.files import size_of
 from bcn_keras.dataset.pictures import Picture, open_picture
-from bcn_keras.dataset.rereading import read_for_run
 from bcn_keras.dataset.table import Record
-from bcn_keras.errors import UserError
 from bcn_keras.export.options import ExportOptions
 from bcn_keras.features.keras_engine import KerasEngine
-from bcn_keras.files import size_of
 from bcn_keras.images.decoding import Image, UnreadableError
 from bcn_keras.images.framing import contrast, framed
 from bcn_keras.inference.decision import Decision
-from bcn_keras.inference.run import StoredRun
 from bcn_keras.models.graphs import for_inference
+from bcn_keras.readers.rereading import read_for_run
+from bcn_keras.runs.stored_run import StoredRun
 
 # A float32 export gives the model's own answers unless it is broken, which a few pictures show.
 TRIED, TRIED_FOR_INT8 = 32, 600

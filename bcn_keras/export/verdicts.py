@@ -5,8 +5,8 @@ from keras import ops
 
 from bcn_keras.images.framing import contrast
 from bcn_keras.inference.decision import Decision
-from bcn_keras.inference.run import StoredRun
 from bcn_keras.ops import Tensor
+from bcn_keras.runs.stored_run import StoredRun
 
 DESCRIPTION = "model.json"
 

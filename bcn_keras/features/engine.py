@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bcn_keras.batches import Arrays, by_name, stacked
-from bcn_keras.cache.entries import cache_entry, cached_folder, is_intact, make_room
-from bcn_keras.console import log
-from bcn_keras.errors import first_line
-from bcn_keras.hardware import in_parallel
-from bcn_keras.runtime import Deferred, has_gpu, set_environment
+from bcn_keras.common.batches import Arrays, by_name, stacked
+from bcn_keras.common.cache import cache_entry, cached_folder, is_intact, make_room
+from bcn_keras.common.console import log
+from bcn_keras.common.errors import first_line
+from bcn_keras.common.hardware import in_parallel
+from bcn_keras.common.runtime import Deferred, has_gpu, set_environment
 
 if TYPE_CHECKING:
     import keras
 
-    from bcn_keras.workers import Workers
+    from bcn_keras.common.workers import Workers
 
 # From single pictures' inputs to each one's outputs, in order.
 Engine = Callable[[Iterable[Any]], Iterator[Any]]
@@ -37,7 +37,7 @@ WORTH_CONVERTING = 10**6  # Weights.
 TOLERANCE = 1e-3  # Of an output's size.
 
 
-def answering_precision(trained_in: str) -> str:
+def answering_dtype(trained_in: str) -> str:
     """Answers are in float32, as the exports' are, unless the user has asked for int8."""
     return "int8" if trained_in == "int8" else "float32"
 

@@ -9,12 +9,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bcn_keras.batches import each_row, stacked
-from bcn_keras.console import log
-from bcn_keras.errors import UserError
+from bcn_keras.common.batches import each_row, stacked
+from bcn_keras.common.console import log
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.runtime import has_gpu
+from bcn_keras.common.workers import Workers
 from bcn_keras.models.graphs import for_inference
-from bcn_keras.runtime import has_gpu
-from bcn_keras.workers import Workers
 
 # On a CPU a larger batch only falls out of the processor's cache.
 CPU_BATCH, GPU_BATCH = 16, 64

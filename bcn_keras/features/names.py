@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bcn_keras.cache.entries import cache_entry, read_checked, write_checked
-from bcn_keras.files import printable
+from bcn_keras.common.cache import cache_entry, read_checked, write_checked
+from bcn_keras.common.files import printable
 from bcn_keras.images.digests import digest_of
 from bcn_keras.models.backbones.spec import BackboneSpec
 

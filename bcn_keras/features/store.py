@@ -11,30 +11,30 @@ from collections.abc import Collection, Iterable, Iterator
 import keras
 import numpy as np
 
-from bcn_keras.batches import Arrays
-from bcn_keras.cache.entries import (
+from bcn_keras.common.batches import Arrays
+from bcn_keras.common.cache import (
     make_room,
     room,
 )
-from bcn_keras.console import log
+from bcn_keras.common.console import log
+from bcn_keras.common.hardware import in_parallel
+from bcn_keras.common.runtime import has_gpu
+from bcn_keras.common.workers import Workers
 from bcn_keras.dataset.pictures import contrasts
 from bcn_keras.dataset.table import Dataset
-from bcn_keras.features.engine import Engine, answering_precision, open_engine
+from bcn_keras.features.cache import BackboneSignature, FeatureCache
+from bcn_keras.features.engine import Engine, answering_dtype, open_engine
 from bcn_keras.features.keras_engine import CPU_BATCH, GPU_BATCH
-from bcn_keras.features.shelf import Maker, Shelf
-from bcn_keras.features.stream import Stream
-from bcn_keras.hardware import in_parallel
+from bcn_keras.features.pipeline import InputPipeline
 from bcn_keras.images.framing import Augmentation, PictureSpec, View
 from bcn_keras.models.backbones import members
 from bcn_keras.models.classifier import Classifier, vector_model, vector_name
 from bcn_keras.models.graphs import for_inference
-from bcn_keras.runtime import has_gpu
-from bcn_keras.workers import Workers
 
 WRITTEN_BEHIND = 128  # Pictures that may wait for the disk before the pass does.
 
 
-class Pass:
+class TimedEngine:
     """One backbone's engine in one precision, and the `seconds` that it took for each picture."""
 
     def __init__(self, engine: Engine) -> None:
@@ -67,7 +67,7 @@ class FeatureStore:
     view: View = "plain"
     also: tuple[str, ...] = ()
     precision: str = "float32"
-    passes: dict[str, Pass] = dataclasses.field(default_factory=dict, compare=False)
+    passes: dict[str, TimedEngine] = dataclasses.field(default_factory=dict, compare=False)
 
     def seconds_needed(self, dataset: Dataset) -> float:
         """For the pictures that the cache lacks. It times the first few, which it caches."""
@@ -89,7 +89,7 @@ class FeatureStore:
 
     def read(
         self, dataset: Dataset, names: Collection[str], augmentation: Augmentation = "none"
-    ) -> Stream:
+    ) -> InputPipeline:
         """Rows with at least these features. Cached ones are never augmented."""
         if self.use_cache:
             for kept in ([*names, *self.also], names):
@@ -102,10 +102,12 @@ class FeatureStore:
             backbone = for_inference(self.backbone, self.precision)
         return self.pixels(dataset, augmentation).then(backbone)
 
-    def pixels(self, dataset: Dataset, augmentation: Augmentation = "none") -> Stream:
-        return Stream.of_pictures(dataset, self.pictures, self.workers, self.view, augmentation)
+    def pixels(self, dataset: Dataset, augmentation: Augmentation = "none") -> InputPipeline:
+        return InputPipeline.of_pictures(
+            dataset, self.pictures, self.workers, self.view, augmentation
+        )
 
-    def through(self, dataset: Dataset, *head: keras.Model) -> Stream:
+    def through(self, dataset: Dataset, *head: keras.Model) -> InputPipeline:
         """The outputs of models that follow the backbone."""
         return self.read(dataset, head[0].input).then(*head)
 
@@ -116,35 +118,37 @@ class FeatureStore:
 
     def answers(self, dataset: Dataset, classifier: Classifier) -> Iterator[Arrays]:
         """Each picture's `logits`, `vector` and `contrast`, as a stored run will give them."""
-        store = dataclasses.replace(self, precision=answering_precision(self.precision))
+        store = dataclasses.replace(self, precision=answering_dtype(self.precision))
         rows = store.through(dataset, classifier.answering_head()).outputs("Scoring")
         pairs = zip(rows, contrasts(dataset, self.pictures), strict=True)
         return (row | {"contrast": contrast} for row, contrast in pairs)
 
     @functools.cached_property
-    def _entries(self) -> list[tuple["_Entry", dict[str, str]]]:
+    def _entries(self) -> list[tuple["_CachedBackbone", dict[str, str]]]:
         """One for each of two joined backbones, so that neither runs twice on a picture."""
-        return [(_Entry(self, member), names) for member, names in members(self.backbone)]
+        return [(_CachedBackbone(self, member), names) for member, names in members(self.backbone)]
 
-    def _by_entry(self, names: Collection[str]) -> list[tuple["_Entry", dict[str, str]]]:
+    def _by_entry(self, names: Collection[str]) -> list[tuple["_CachedBackbone", dict[str, str]]]:
         wanted = [(x, {k: own[k] for k in own if k in names}) for x, own in self._entries]
         return [(entry, own) for entry, own in wanted if own]
 
-    def _cached(self, dataset: Dataset, names: Collection[str]) -> Stream:
+    def _cached(self, dataset: Dataset, names: Collection[str]) -> InputPipeline:
         entries, keys = self._by_entry(names), dataset.keys
 
         def load(row: int, _: object) -> Arrays:
             return {name: x.shelf.load(keys[row], own[name]) for x, own in entries for name in own}
 
-        return Stream(len(dataset), load, self.workers)
+        return InputPipeline(len(dataset), load, self.workers)
 
 
-class _Entry:
+class _CachedBackbone:
     """Fills one backbone's shelf, for its weights as they are now."""
 
     def __init__(self, store: FeatureStore, backbone: keras.Model) -> None:
         self.store, self.backbone = store, backbone
-        self.shelf = Shelf(Maker.of(backbone), store.pictures, store.view, store.precision)
+        self.shelf = FeatureCache(
+            BackboneSignature.of(backbone), store.pictures, store.view, store.precision
+        )
         self.key = repr((self.shelf.maker.identity, store.precision))
 
     def bytes_needed(self, dataset: Dataset, names: Collection[str]) -> int:
@@ -165,11 +169,11 @@ class _Entry:
         self.fill(missing.take(slice(timed)), names)
         return (len(missing) - timed) * self._pass().seconds
 
-    def _pass(self) -> Pass:
+    def _pass(self) -> TimedEngine:
         store, identity = self.store, self.shelf.maker.identity
         if self.key not in store.passes:
             engine = open_engine(identity, lambda: self.backbone, store.precision, store.workers)
-            store.passes[self.key] = Pass(engine)
+            store.passes[self.key] = TimedEngine(engine)
         return store.passes[self.key]
 
     def _missing(self, dataset: Dataset, names: Collection[str]) -> Dataset:

@@ -14,7 +14,7 @@ import numpy as np
 import pi_heif
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from bcn_keras.errors import first_line
+from bcn_keras.common.errors import first_line
 from bcn_keras.images.boxes import Box, cut_out
 from bcn_keras.images.depth import Decoded, ValueRange, to_8_bits
 from bcn_keras.images.profiles import to_srgb

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bcn_keras.errors import UserError
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.options import Options, option
 from bcn_keras.images.decoding import Image
 from bcn_keras.images.depth import ValueRange
-from bcn_keras.options import Options, option
 
 Size = tuple[int, int]  # Width and height.
 Corners = tuple[int, int, int, int]  # Left, top, right and bottom.

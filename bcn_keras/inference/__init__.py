@@ -1,1 +1,1 @@
-"""A stored run, and its answers. Nothing here imports TensorFlow until a Keras model is needed."""
+"""The rules that turn a model's outputs into answers: calibration, thresholds and novelty."""

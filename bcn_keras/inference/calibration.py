@@ -6,8 +6,8 @@ import numpy as np
 import scipy.optimize
 import scipy.special
 
+from bcn_keras.common.errors import UserError
 from bcn_keras.dataset.table import picture_weights
-from bcn_keras.errors import UserError
 
 LOG_TEMPERATURES = (-7.0, 7.0)
 

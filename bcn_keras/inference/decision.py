@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import scipy.special
 
-from bcn_keras.batches import Arrays, stacked
-from bcn_keras.console import log
-from bcn_keras.errors import UserError
+from bcn_keras.common.batches import Arrays, stacked
+from bcn_keras.common.console import log
+from bcn_keras.common.errors import UserError
 from bcn_keras.inference.calibration import require_finite
 from bcn_keras.inference.hierarchy import NO_PARENT, Hierarchy
 from bcn_keras.inference.novelty import Novelty

@@ -41,7 +41,7 @@ class LabelledVectors(NamedTuple):
     folds: np.ndarray
 
 
-class _Stored(NamedTuple):
+class _NoveltyArrays(NamedTuple):
     """What a run keeps of a `Novelty`.
 
     Attributes:
@@ -69,7 +69,7 @@ class _Stored(NamedTuple):
     outside_from: float = np.inf
 
 
-class Novelty(_Stored):
+class Novelty(_NoveltyArrays):
     """Its size depends on the classes alone, and not on how many pictures they have."""
 
     @classmethod

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from bcn_keras.errors import UserError, first_line
+from bcn_keras.common.errors import UserError, first_line
 from bcn_keras.layers.base import squashing_activation
 from bcn_keras.models.classifier import Classifier, inputs_like, load_model
 from bcn_keras.ops import Tensor

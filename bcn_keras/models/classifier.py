@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from bcn_keras import layers
-from bcn_keras.errors import UserError, first_line
+from bcn_keras.common.errors import UserError, first_line
 from bcn_keras.layers.class_affine import ClassAffine
 from bcn_keras.models.backbones import SECOND_TOKEN
 from bcn_keras.models.heads import Features, HeadSpec, LowRank

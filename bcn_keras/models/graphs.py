@@ -11,13 +11,13 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
+from bcn_keras.common.runtime import has_gpu
 from bcn_keras.layers.low_rank_bilinear import LowRankBilinear
 from bcn_keras.layers.tensor_sketch import TensorSketch
 from bcn_keras.layers.transformer_block import TransformerBlock
 from bcn_keras.ops import Shape, Tensor
 from bcn_keras.ops.normalization import root_l2_normalize
 from bcn_keras.ops.pooling import flatten_locations
-from bcn_keras.runtime import has_gpu
 
 MOST_EXPANDED = 2**24  # Weights.
 CPU_INFO = Path("/proc/cpuinfo")

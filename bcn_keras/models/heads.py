@@ -7,10 +7,10 @@ which a `LowRankBilinear` layer scores, or both. A new head is a class here, lis
 from collections.abc import Collection
 from typing import ClassVar, Literal
 
-from bcn_keras.errors import UserError
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.options import Options, option, part
+from bcn_keras.common.runtime import Deferred
 from bcn_keras.ops import Tensor
-from bcn_keras.options import Options, option, part
-from bcn_keras.runtime import Deferred
 
 keras, layers = Deferred("keras"), Deferred("bcn_keras.layers")
 
@@ -192,7 +192,7 @@ class Maclaurin(HeadSpec):
         return UNIT_LENGTH_RATES
 
 
-class Sketch(Maclaurin):
+class TensorSketchHead(Maclaurin):
     def pool(self, features: Features) -> Features:
         layer = layers.TensorSketch(self.sketch_dim, name="pool")
         return {"vector": layer(features[self.map_name])}
@@ -229,7 +229,7 @@ HEADS: dict[str, type[HeadSpec]] = {
     "fused": Fused,
     "bilinear": Bilinear,
     "maclaurin": Maclaurin,
-    "tensor_sketch": Sketch,
+    "tensor_sketch": TensorSketchHead,
     "isqrt_cov": Covariance,
     "fisher": Fisher,
     "fc": FullyConnected,

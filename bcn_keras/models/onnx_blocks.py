@@ -45,7 +45,7 @@ class Writer:
         return name
 
 
-Product = Callable[[Writer, str, np.ndarray, np.ndarray], str]
+WriteProduct = Callable[[Writer, str, np.ndarray, np.ndarray], str]
 
 
 def float_product(op: Writer, x: str, kernel: np.ndarray, bias: np.ndarray) -> str:
@@ -68,7 +68,7 @@ def _quantized(kernel: np.ndarray, largest: int) -> tuple[np.ndarray, np.ndarray
 
 
 def write_block(
-    op: Writer, block: TransformerBlock, tokens: str, length: int, product: Product
+    op: Writer, block: TransformerBlock, tokens: str, length: int, product: WriteProduct
 ) -> str:
     width = block.query.units
     heads, depth = block.num_heads, width // block.num_heads

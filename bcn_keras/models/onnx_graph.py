@@ -19,7 +19,7 @@ import tensorflow as tf
 import tf2onnx
 from onnx import helper, numpy_helper
 
-from bcn_keras.batches import by_name
+from bcn_keras.common.batches import by_name
 from bcn_keras.layers.transformer_block import TransformerBlock
 from bcn_keras.models import onnx_blocks
 from bcn_keras.models.graphs import SENSITIVE, for_converters, rewritten, sensitive_kernels

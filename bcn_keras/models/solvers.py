@@ -16,9 +16,9 @@ import scipy.optimize
 import scipy.sparse
 import scipy.special
 
-from bcn_keras.console import log, progress
+from bcn_keras.common.console import log, progress
+from bcn_keras.common.files import atomic
 from bcn_keras.dataset.table import picture_weights
-from bcn_keras.files import atomic
 
 ITERATIONS = 40
 CURVATURE = 0.02  # A typical p(1 − p) near the optimum. It only preconditions.

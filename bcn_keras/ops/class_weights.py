@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bcn_keras.errors import UserError
+from bcn_keras.common.errors import UserError
 
 Counts = ArrayLike | Mapping[int, float]
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from bcn_keras.console import some
-from bcn_keras.inference.record import RunRecord
+from bcn_keras.common.console import some
 from bcn_keras.reports import places
 from bcn_keras.reports.scores import LEFT_OUT, Scored
+from bcn_keras.runs.record import RunRecord
 
 CLASSES, PAIRS, LABELS = 5, 3, 3
 FEW_PICTURES = 5  # To judge one class by.

@@ -6,10 +6,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from bcn_keras.common.spreadsheets import writing_rows
 from bcn_keras.dataset.splits import Splits
 from bcn_keras.dataset.table import Dataset, picture_weights
 from bcn_keras.images.boxes import box_text
-from bcn_keras.spreadsheets import writing_rows
 
 CHANGES = "changes.csv"
 Z_95 = 1.959964

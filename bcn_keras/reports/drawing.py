@@ -14,11 +14,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from bcn_keras.cache.entries import cache_entry, read_checked, write_checked
-from bcn_keras.console import progress
+from bcn_keras.common.cache import cache_entry, read_checked, write_checked
+from bcn_keras.common.console import progress
+from bcn_keras.common.files import atomic, printable
 from bcn_keras.dataset.pictures import Picture, glance_at
 from bcn_keras.dataset.table import Record
-from bcn_keras.files import atomic, printable
 from bcn_keras.images.digests import digest_of
 from bcn_keras.images.framing import PictureSpec
 

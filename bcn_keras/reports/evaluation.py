@@ -10,29 +10,29 @@ from typing import Any
 
 import numpy as np
 
-from bcn_keras.batches import Arrays, in_batches
-from bcn_keras.console import caveat, caveats, collecting_caveats, in_silence, log, some
+from bcn_keras.common.batches import Arrays, in_batches
+from bcn_keras.common.console import caveat, caveats, collecting_caveats, in_silence, log, some
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.outputs import claimed, replacing, require_replaceable
+from bcn_keras.common.spreadsheets import TEXT, as_read
 from bcn_keras.dataset.identity import check_pictures, recognised, recognised_table
+from bcn_keras.dataset.near_duplicates import sketched
 from bcn_keras.dataset.places import without_places
-from bcn_keras.dataset.reading import read_dataset
 from bcn_keras.dataset.splits import AS_SEEN, BY_SIZE, Splits
 from bcn_keras.dataset.table import Dataset, Record
-from bcn_keras.dataset.twins import sketched
-from bcn_keras.dataset.vocabulary import renamed
-from bcn_keras.errors import UserError
 from bcn_keras.images.boxes import box_text
 from bcn_keras.inference.decision import Answers
-from bcn_keras.inference.migrate import STORES_PICTURES
-from bcn_keras.inference.record import METRICS, PREDICTIONS, RECORD, RunRecord, read_pictures
-from bcn_keras.inference.run import StoredRun, all_of
-from bcn_keras.outputs import claimed, replacing, require_replaceable
+from bcn_keras.readers.class_lists import renamed
+from bcn_keras.readers.reading import read_dataset
 from bcn_keras.reports.comparison import CHANGES, Comparison
 from bcn_keras.reports.options import EvaluateOptions
 from bcn_keras.reports.places import scored_places
 from bcn_keras.reports.report import REPORT, RESULTS, write_results
 from bcn_keras.reports.scores import TOP_K, Scored, summarize
-from bcn_keras.season import kept
-from bcn_keras.spreadsheets import TEXT, as_read
+from bcn_keras.runs import cached_outputs
+from bcn_keras.runs.migrate import STORES_PICTURES
+from bcn_keras.runs.record import METRICS, PREDICTIONS, RECORD, RunRecord, read_pictures
+from bcn_keras.runs.stored_run import StoredRun, all_of
 
 AT_ONCE = 256  # Pictures, so that pictures × classes are never held whole.
 
@@ -115,7 +115,7 @@ def _labelled(run: StoredRun, table: Dataset, options: EvaluateOptions) -> Datas
 
 
 def _outputs(run: StoredRun, pictures: Dataset) -> Iterator[Arrays]:
-    return all_of(records := pictures.records(), kept.outputs(run, records, "Scoring"))
+    return all_of(records := pictures.records(), cached_outputs.outputs(run, records, "Scoring"))
 
 
 def chosen_split(dataset: Dataset, split: str) -> tuple[str, Dataset]:

@@ -9,18 +9,18 @@ import numpy as np
 import scipy.special
 from matplotlib.figure import Figure
 
-from bcn_keras.console import log, progress, some
+from bcn_keras.common.console import log, progress, some
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.outputs import replacing, require_replaceable
 from bcn_keras.dataset.pictures import open_picture, warn_of_notes
 from bcn_keras.dataset.table import class_name
-from bcn_keras.dataset.unlabelled import list_images
-from bcn_keras.errors import UserError
 from bcn_keras.images.decoding import UnreadableError
 from bcn_keras.images.framing import framed
-from bcn_keras.inference.run import StoredRun
-from bcn_keras.outputs import replacing, require_replaceable
+from bcn_keras.readers.unlabelled import list_images
 from bcn_keras.reports import drawing
 from bcn_keras.reports.options import ExplainOptions
 from bcn_keras.reports.saliency import Saliency
+from bcn_keras.runs.stored_run import StoredRun
 
 TITLES = {
     "gradcam": "Grad-CAM",

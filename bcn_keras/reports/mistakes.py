@@ -11,10 +11,10 @@ from scipy.spatial import distance
 
 from bcn_keras.dataset.pictures import read_pixels
 from bcn_keras.images.framing import PictureSpec
-from bcn_keras.inference.run import StoredRun
 from bcn_keras.reports import drawing
 from bcn_keras.reports.saliency import Saliency
 from bcn_keras.reports.scores import Scored
+from bcn_keras.runs.stored_run import StoredRun
 
 MAX_IN_MATRIX = 300
 PER_CELL, MAX_THUMBNAILS, SIDE = 8, 600, 192
@@ -22,7 +22,7 @@ PER_CELL, MAX_THUMBNAILS, SIDE = 8, 600, 192
 PAIRS, MISTAKES = 6, 6
 
 
-class Pair(NamedTuple):
+class ConfusedPair(NamedTuple):
     """`mistakes` of the `total` pictures of one class were taken for another."""
 
     label: str
@@ -51,7 +51,7 @@ class Mistakes:
         truths, answers = scored.labels[self._wrong], scored.answers.classes[self._wrong, 0]
         self._confusions = list(zip(truths.tolist(), answers.tolist(), strict=True))
 
-    def pairs(self) -> list[Pair]:
+    def pairs(self) -> list[ConfusedPair]:
         labels, names = self.scored.labels, self.scored.record.class_names
         pairs = []
         for (label, answer), count in Counter(self._confusions).most_common(PAIRS):
@@ -62,7 +62,7 @@ class Mistakes:
             left = drawing.picture(self._pixels(mistaken))
             right = None if other is None else drawing.picture(self._pixels(other))
             total = np.count_nonzero(labels == label)
-            pairs.append(Pair(names[label], names[answer], count, int(total), left, right))
+            pairs.append(ConfusedPair(names[label], names[answer], count, int(total), left, right))
         return pairs
 
     def surest(self) -> list[Mistake]:

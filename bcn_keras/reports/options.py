@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from bcn_keras.dataset.options import DataOptions, ImagesOptions
-from bcn_keras.inference.options import RunOptions
-from bcn_keras.options import option, part
+from bcn_keras.common.options import option, part
+from bcn_keras.readers.options import DataOptions, ImagesOptions
+from bcn_keras.runs.options import RunOptions
 
 
 class EvaluateOptions(RunOptions):

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bcn_keras.console import some
+from bcn_keras.common.console import some
 from bcn_keras.dataset.places import FOLDER, places_of
 from bcn_keras.dataset.table import Dataset
-from bcn_keras.inference.record import RunRecord
+from bcn_keras.runs.record import RunRecord
 
 MOST_LISTED = 100
 WORTH_TELLING = 0.03  # A drop in accuracy.

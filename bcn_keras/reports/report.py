@@ -7,19 +7,19 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
+from bcn_keras.common.files import printable, write_json, write_text
+from bcn_keras.common.options import as_flags
+from bcn_keras.common.spreadsheets import writing_rows
 from bcn_keras.dataset.table import Dataset
-from bcn_keras.files import printable, write_json, write_text
 from bcn_keras.images.boxes import box_text
 from bcn_keras.inference.decision import Answers
-from bcn_keras.inference.record import METRICS, PREDICTIONS
-from bcn_keras.inference.run import StoredRun
-from bcn_keras.options import as_flags
 from bcn_keras.reports import advice, drawing, plots
+from bcn_keras.reports.columns import ranked_cells, ranked_columns
 from bcn_keras.reports.comparison import CHANGES
 from bcn_keras.reports.mistakes import Mistakes, confusion_matrix
 from bcn_keras.reports.scores import UNTESTED, Scored, against, beside_headline, more_labels
-from bcn_keras.season.prediction import ranked_cells, ranked_columns
-from bcn_keras.spreadsheets import writing_rows
+from bcn_keras.runs.record import METRICS, PREDICTIONS
+from bcn_keras.runs.stored_run import StoredRun
 
 REPORT = "report.html"
 RESULTS = (METRICS, PREDICTIONS, REPORT)

@@ -14,9 +14,9 @@ from bcn_keras.dataset.places import place_numbers
 from bcn_keras.dataset.table import Dataset, picture_weights
 from bcn_keras.inference.decision import Answers, Decision
 from bcn_keras.inference.hierarchy import NO_PARENT
-from bcn_keras.inference.record import RunRecord
 from bcn_keras.reports.comparison import Z_95, Comparison
 from bcn_keras.reports.places import ScoredPlaces, in_words
+from bcn_keras.runs.record import RunRecord
 
 TOP_K = 5
 CALIBRATION_BINS = 15

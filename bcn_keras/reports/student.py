@@ -5,12 +5,12 @@ import json
 import time
 from typing import Any
 
-from bcn_keras.console import table
+from bcn_keras.common.console import table
+from bcn_keras.common.files import write_json
 from bcn_keras.dataset.table import Dataset, Record, random_rows
-from bcn_keras.files import write_json
-from bcn_keras.inference.record import MODEL
-from bcn_keras.inference.run import StoredRun
 from bcn_keras.reports.scores import under_chance
+from bcn_keras.runs.record import MODEL
+from bcn_keras.runs.stored_run import StoredRun
 
 COMPARISON = "distillation.json"
 WARM_UP, MOST_TIMED, SECONDS_TIMED = 16, 2000, 5

@@ -1,1 +1,1 @@
-"""Many new pictures at once: their answers, their audit, and where they are filed."""
+"""The commands for a season, a large batch of new pictures: `predict`, `review` and `count`."""

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from bcn_keras.console import log
-from bcn_keras.dataset.corrections import files_in, read_corrections
+from bcn_keras.common.console import log
 from bcn_keras.dataset.identity import recognised
 from bcn_keras.dataset.table import Record
-from bcn_keras.inference.run import StoredRun
+from bcn_keras.readers.corrections import files_in, read_corrections
+from bcn_keras.runs.stored_run import StoredRun
 
 
 def decided_among(

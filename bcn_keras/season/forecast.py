@@ -3,19 +3,19 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from bcn_keras.console import in_words, interject
+from bcn_keras.common.console import in_words, interject
+from bcn_keras.common.hardware import cores
 from bcn_keras.dataset.table import Record
-from bcn_keras.hardware import cores
-from bcn_keras.inference.run import StoredRun
-from bcn_keras.season.kept import FIRST_CHUNKS, Output, chunk_ends
+from bcn_keras.runs.cached_outputs import FIRST_CHUNKS, PictureOutput, chunk_ends
+from bcn_keras.runs.stored_run import StoredRun
 
 LONG_JOB = 120  # Seconds.
 STUDENT_SECONDS = 0.003  # For a decoded picture on one core, at a student's largest usual size.
 
 
 def with_forecast(
-    outputs: Iterator[Output], run: StoredRun, pictures: Sequence[Record]
-) -> Iterator[Output]:
+    outputs: Iterator[PictureOutput], run: StoredRun, pictures: Sequence[Record]
+) -> Iterator[PictureOutput]:
     """Passes the `outputs` on. It speaks once, as soon as their pace shows a long job."""
     ends, last = {*chunk_ends(len(pictures))}, None
     for done, each in enumerate(outputs, 1):

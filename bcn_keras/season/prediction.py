@@ -3,24 +3,27 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-from bcn_keras.cache.stamps import stamp
-from bcn_keras.console import log
-from bcn_keras.dataset.corrections import files_in
+from bcn_keras.common.console import log
+from bcn_keras.common.outputs import require_replaceable
+from bcn_keras.common.spreadsheets import FORMULA_STARTS, as_read, resuming_rows
+from bcn_keras.common.stamps import stamp
 from bcn_keras.dataset.identity import with_digests
-from bcn_keras.dataset.unlabelled import list_images, named_in
 from bcn_keras.images.boxes import box_text
 from bcn_keras.inference.decision import Decision, Prediction
-from bcn_keras.inference.run import StoredRun, answered
-from bcn_keras.outputs import require_replaceable
-from bcn_keras.season import kept, sidecars, sorting
-from bcn_keras.season.audited import DRAW_ONE, Audit
+from bcn_keras.readers.corrections import files_in
+from bcn_keras.readers.unlabelled import list_images, named_in
+from bcn_keras.reports.columns import ranked_cells, ranked_columns
+from bcn_keras.runs import cached_outputs
+from bcn_keras.runs.stored_run import StoredRun, answered
+from bcn_keras.season import sidecars, sorting
+from bcn_keras.season.audit import DRAW_ONE, Audit
+from bcn_keras.season.audited_precision import audited_decision, warn_of_drift
 from bcn_keras.season.decided import decided_among
 from bcn_keras.season.forecast import with_forecast
 from bcn_keras.season.options import PredictOptions
-from bcn_keras.season.precision import audited_decision, warn_of_drift
 from bcn_keras.season.subjects import (
     Subject,
     group_of,
@@ -28,7 +31,6 @@ from bcn_keras.season.subjects import (
     subjects_among,
     without_discards,
 )
-from bcn_keras.spreadsheets import FORMULA_STARTS, as_read, resuming_rows
 
 VERDICTS = ("unsure", "error", "novel", "parent", "parent_score")
 
@@ -52,7 +54,7 @@ def predict(run: StoredRun, options: PredictOptions) -> None:
     else:
         decision, findings = run.decision.at_precision(options.target_precision), ""
 
-    table = _Table(run, options, subjects, decided)
+    table = _PredictionRows(run, options, subjects, decided)
     job = hashlib.sha256(repr((run.record, table.header, decision.thresholds, decided)).encode())
     for subject in subjects:
         job.update(repr(subject).encode() + b"".join(stamp(each.path) for each in subject))
@@ -95,7 +97,9 @@ def _models_scores(
     rows = [row for row, answer in enumerate(answers) if not (answer.scores or answer.error)]
     decided, scores = [subjects[row] for row in rows], [answer.score for answer in answers]
     if decided:
-        outputs = kept.outputs(run, [x for subject in decided for x in subject], "Auditing")
+        outputs = cached_outputs.outputs(
+            run, [x for subject in decided for x in subject], "Auditing"
+        )
         for row, answer in zip(rows, answered(decided, outputs, run.decision, 1), strict=True):
             scores[row] = answer.score
     return scores
@@ -106,7 +110,7 @@ def _as_answer(path: str, label: str) -> Prediction:
     return Prediction(path, (label,) if label else (), unsure=False)
 
 
-class _Table:
+class _PredictionRows:
     """The output's rows. The answers that it gives back hold the first label alone."""
 
     def __init__(
@@ -128,7 +132,9 @@ class _Table:
         left = self.subjects[start:]
         asked = [subject for subject in left if label_among(self.decided, subject) is None]
         pictures = [each for subject in asked for each in subject]
-        outputs = with_forecast(kept.outputs(self.run, pictures, "Predicting"), self.run, pictures)
+        outputs = with_forecast(
+            cached_outputs.outputs(self.run, pictures, "Predicting"), self.run, pictures
+        )
         answers = answered(asked, outputs, decision, self.top_k)
         for subject in left:
             if (label := label_among(self.decided, subject)) is None:
@@ -177,13 +183,3 @@ def _tell_tally(output: Path, answers: list[Prediction], knows_novel: bool) -> N
         *(tally["sure"], tally["unsure"] + tally["novel"]),
         *(f" ({tally['novel']} of them novel)" * knows_novel, tally["error"]),
     )
-
-
-def ranked_columns(top_k: int) -> list[str]:
-    suffixes = ["", *(f"_{place}" for place in range(2, top_k + 1))]
-    return [f"{column}{suffix}" for suffix in suffixes for column in ("label", "score")]
-
-
-def ranked_cells(labels: Iterable[str], scores: Iterable[float]) -> list[str | float]:
-    """What stands under `ranked_columns`."""
-    return [cell for pair in zip(labels, map(float, scores), strict=True) for cell in pair]

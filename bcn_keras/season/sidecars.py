@@ -8,9 +8,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.parsers.expat import ExpatError
 
-from bcn_keras.console import log, progress, some
-from bcn_keras.dataset.formats.markup import MAX_BYTES
-from bcn_keras.dataset.formats.xmp import (
+from bcn_keras.common.console import log, progress, some
+from bcn_keras.common.errors import first_line
+from bcn_keras.common.files import NO_ROOM, atomic, printable
+from bcn_keras.inference.decision import Prediction
+from bcn_keras.readers.formats.markup import MAX_BYTES
+from bcn_keras.readers.formats.xmp import (
     GUESSES,
     LABELS,
     REJECTED,
@@ -19,10 +22,7 @@ from bcn_keras.dataset.formats.xmp import (
     embedded_packet,
     pieces_of,
 )
-from bcn_keras.errors import first_line
-from bcn_keras.files import NO_ROOM, atomic, printable
-from bcn_keras.inference.decision import Prediction
-from bcn_keras.season.packets import Packet
+from bcn_keras.season.xmp_packet import Packet
 
 NOT_IN_XML = re.compile("[\x00-\x1f\ufffe\uffff]")
 RAW_SUFFIXES = (".arw", ".cr2", ".cr3", ".nef", ".orf", ".pef", ".raf", ".rw2")

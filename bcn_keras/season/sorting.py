@@ -10,13 +10,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from bcn_keras.console import log, progress
-from bcn_keras.dataset.guesses import mark_as_guesses
-from bcn_keras.dataset.walk import find_files
-from bcn_keras.errors import UserError
-from bcn_keras.files import atomic
+from bcn_keras.common.console import log, progress
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.files import atomic
 from bcn_keras.images.digests import digest_of
 from bcn_keras.inference.decision import Prediction
+from bcn_keras.readers.sorted_mark import mark_as_guesses
+from bcn_keras.readers.walk import find_files
 
 UNSURE = "unsure"
 # What a folder's name cannot hold, begin with, end in or be, on one system or another.

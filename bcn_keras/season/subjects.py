@@ -6,12 +6,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
-from bcn_keras.console import log, progress, some
-from bcn_keras.dataset.lists.tabular import header_key
+from bcn_keras.common.console import log, progress, some
+from bcn_keras.common.hardware import in_parallel
 from bcn_keras.dataset.table import Record
-from bcn_keras.dataset.times import has_clock, read_times
-from bcn_keras.hardware import in_parallel
 from bcn_keras.images.exif import time_taken
+from bcn_keras.readers.lists.tabular import header_key
+from bcn_keras.readers.times import has_clock, read_times
 from bcn_keras.season.options import SubjectOptions
 
 Subject = list[Record]

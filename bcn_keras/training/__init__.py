@@ -1,1 +1,1 @@
-"""From flags and pictures to a run: the recipe, the race, the probe, tuning and calibration."""
+"""Training a classifier: `fitting.py` follows a recipe through the probe and the tuning."""

@@ -4,29 +4,29 @@ import dataclasses
 
 import numpy as np
 
-from bcn_keras.console import in_silence, log
+from bcn_keras.common.console import in_silence, log
 from bcn_keras.dataset.places import NO_PLACES, Places, site_column
 from bcn_keras.dataset.pool import NO_PICTURES
 from bcn_keras.dataset.splits import Splits
 from bcn_keras.dataset.table import Dataset, picture_weights, random_rows
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.inference.calibration import HeldOut, require_finite
-from bcn_keras.inference.migrate import has_begun_in_older_format, hold_out_of_format_3
-from bcn_keras.inference.run import StoredRun
 from bcn_keras.ops.class_weights import log_prior
-from bcn_keras.training.automatic import Request
-from bcn_keras.training.building import Backbones
-from bcn_keras.training.journal import Journal
+from bcn_keras.runs.migrate import has_begun_in_older_format, hold_out_of_format_3
+from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.training.messages import tell_race, tell_work
-from bcn_keras.training.place_test import find_place_column
-from bcn_keras.training.probe import Fitted, solve_head
-from bcn_keras.training.race import ROUNDS, Race, entrants
-from bcn_keras.training.recipe import Recipe
-from bcn_keras.training.search import is_clearly_better
-from bcn_keras.training.stages import TauNorm
-from bcn_keras.training.starts import start_head
-from bcn_keras.training.symmetry import strongest_augmentation
-from bcn_keras.training.tuning import run_stages
+from bcn_keras.training.probe.place_test import find_place_column
+from bcn_keras.training.probe.race import ROUNDS, Race, entrants
+from bcn_keras.training.probe.search import is_clearly_better
+from bcn_keras.training.probe.solving import Fitted, solve_head
+from bcn_keras.training.probe.symmetry import strongest_augmentation
+from bcn_keras.training.recipe.automatic import Request
+from bcn_keras.training.recipe.building import Backbones
+from bcn_keras.training.recipe.recipe import Recipe
+from bcn_keras.training.recipe.stages import TauNorm
+from bcn_keras.training.tuning.checkpoints import Checkpointer
+from bcn_keras.training.tuning.fine_tuning import run_stages
+from bcn_keras.training.tuning.head_start import start_head
 
 MAX_CALIBRATION_LOGITS = 2**25
 
@@ -41,7 +41,7 @@ MAX_DEVIATION = 0.25
 def fit_classifier(
     request: Request,
     dataset: Dataset,
-    journal: Journal,
+    checkpointer: Checkpointer,
     backbones: Backbones | None = None,
     pool: Dataset = NO_PICTURES,
 ) -> Fitted:
@@ -49,7 +49,7 @@ def fit_classifier(
 
     Jobs that leave their backbone as it is can share their `backbones`. `pool` is unlabelled.
     """
-    backbones = backbones or Backbones(journal.workers, request.origin)
+    backbones = backbones or Backbones(checkpointer.workers, request.origin)
     # Adapters narrow the search, so they must not have a say in the model that they are to beat.
     is_on_trial = (asked := request.recipe()).probe and asked.adapters
     plain = request.without_adapters() if is_on_trial else request
@@ -57,19 +57,19 @@ def fit_classifier(
     if not request.origin:
         rivals = [x.recipe for name in ROUNDS for x in entrants(plain, race.recipe, name, {})]
         tell_race(race.recipe, rivals, len(race.samples[-1]))
-    store = backbones.open(winner := race.run(journal.fits))
+    store = backbones.open(winner := race.run(checkpointer.fits))
     backbones.keep_only(store)
     tell_work(recipe := request.recipe(race.won), dataset, pool, store, bool(race.results))
 
     places = find_places(request, dataset.split("train"), recipe, store)
 
     def start(recipe: Recipe) -> Fitted:
-        held = with_hold_out(dataset, recipe, store, journal, places)
-        return _start(recipe, store, held, pool, journal, request.origin, places)
+        held = with_hold_out(dataset, recipe, store, checkpointer, places)
+        return _start(recipe, store, held, pool, checkpointer, request.origin, places)
 
-    adapted = is_on_trial and _with_adapters(start(recipe), winner, pool, journal)
-    fitted = adapted or _finished(start(winner), journal)
-    journal.workers.share(fitted.classifier.pooling.weights + fitted.classifier.scorer.weights)
+    adapted = is_on_trial and _with_adapters(start(recipe), winner, pool, checkpointer)
+    fitted = adapted or _finished(start(winner), checkpointer)
+    checkpointer.workers.share(fitted.classifier.pooling.weights + fitted.classifier.scorer.weights)
     return fitted._replace(findings={**fitted.findings, "race": race.results})
 
 
@@ -93,25 +93,29 @@ def _start(
     store: FeatureStore,
     dataset: Dataset,
     pool: Dataset,
-    journal: Journal,
+    checkpointer: Checkpointer,
     origin: StoredRun | None,
     places: Places,
 ) -> Fitted:
     """The classifier before any gradient step."""
     if recipe.probe:
-        fitted = solve_head(recipe, store, dataset, pool, journal, places)
+        fitted = solve_head(recipe, store, dataset, pool, checkpointer, places)
     else:
         classifier = start_head(recipe, store, dataset.split("train"), origin)
         fitted = Fitted(classifier, recipe, store, dataset, places=places)
     if store.precision != "float32" and not _rounding_is_harmless(fitted):
         features = dataclasses.replace(recipe.features, feature_precision="float32")
         recipe = dataclasses.replace(recipe, features=features)
-        return _start(recipe, _exact(store), dataset, pool, journal, origin, places)
+        return _start(recipe, _exact(store), dataset, pool, checkpointer, origin, places)
     return fitted._replace(store=dataclasses.replace(store, also=()))
 
 
 def with_hold_out(
-    dataset: Dataset, recipe: Recipe, store: FeatureStore, journal: Journal, places: Places
+    dataset: Dataset,
+    recipe: Recipe,
+    store: FeatureStore,
+    checkpointer: Checkpointer,
+    places: Places,
 ) -> Dataset:
     """Moves the recipe's `val_fraction` of the training pictures to the val split."""
     if not recipe.val_fraction:
@@ -119,7 +123,7 @@ def with_hold_out(
     rows = np.flatnonzero(dataset.splits == "train")
     train, splits = dataset.take(rows), dataset.splits.copy()
     vectors = store.vectors(train) if recipe.features.is_pretrained else None
-    if journal.workers.on_chief(lambda: has_begun_in_older_format(journal.folder)):
+    if checkpointer.workers.on_chief(lambda: has_begun_in_older_format(checkpointer.folder)):
         held = hold_out_of_format_3(train, vectors, recipe.val_fraction, recipe.seed)
     else:
         units = Splits.for_hold_out(places.grouped(train), vectors)
@@ -150,30 +154,32 @@ def _exact(store: FeatureStore) -> FeatureStore:
     return dataclasses.replace(store, precision="float32")
 
 
-def _finished(fitted: Fitted, journal: Journal) -> Fitted:
+def _finished(fitted: Fitted, checkpointer: Checkpointer) -> Fitted:
     """After any gradient stages, and corrected."""
     classifier, recipe, store, dataset, *_ = fitted
     if not recipe.ends_with_probe:
-        store = run_stages(recipe, classifier, store, dataset, journal, fitted.guesses)
+        store = run_stages(recipe, classifier, store, dataset, checkpointer, fitted.guesses)
         fitted = fitted._replace(store=store, folds=None)
     return _corrected(fitted)
 
 
-def _with_adapters(fitted: Fitted, plain: Recipe, pool: Dataset, journal: Journal) -> Fitted | None:
+def _with_adapters(
+    fitted: Fitted, plain: Recipe, pool: Dataset, checkpointer: Checkpointer
+) -> Fitted | None:
     """`None`, with the backbone as it was, unless they clearly beat `plain` on the val split."""
     if not len(val := val_sample(fitted)):
-        return _finished(fitted, journal)
+        return _finished(fitted, checkpointer)
     recipe, backbone = fitted.recipe, fitted.classifier.backbone
     if recipe.adapters and "augmentation" in recipe.auto:
         strongest = strongest_augmentation(fitted.store, fitted.dataset.split("train"), recipe.seed)
         adapters = dataclasses.replace(recipe.adapters, augmentation=strongest)
         fitted = fitted._replace(recipe=dataclasses.replace(recipe, adapters=adapters))
     with in_silence():
-        rival = solve_head(plain, fitted.store, fitted.dataset, pool, journal)
+        rival = solve_head(plain, fitted.store, fitted.dataset, pool, checkpointer)
     weights, before = backbone.get_weights(), _tested(_corrected(rival), val)
-    after = _tested(tuned := _finished(fitted, journal), val)
+    after = _tested(tuned := _finished(fitted, checkpointer), val)
     errors = after.squared_errors() + ADAPTERS_HANDICAP, before.squared_errors()
-    is_kept = journal.workers.on_chief(
+    is_kept = checkpointer.workers.on_chief(
         lambda: is_clearly_better(*errors, after.weights, ADAPTERS_LEAD)
     )
     log.info(

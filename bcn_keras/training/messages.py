@@ -11,22 +11,22 @@ from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
-from bcn_keras.cache.entries import cache_folder
-from bcn_keras.console import in_words, log
+from bcn_keras.common.cache import cache_folder
+from bcn_keras.common.console import in_words, log
+from bcn_keras.common.runtime import has_gpu
+from bcn_keras.common.workers import device_names
 from bcn_keras.dataset.splits import FOLDS
 from bcn_keras.dataset.table import Dataset
-from bcn_keras.features.engine import answering_precision
+from bcn_keras.features.engine import answering_dtype
 from bcn_keras.features.store import FeatureStore
-from bcn_keras.inference.run import StoredRun
 from bcn_keras.models.backbones.spec import BackboneSpec
-from bcn_keras.runtime import has_gpu
-from bcn_keras.training.automatic import Request
-from bcn_keras.training.building import Backbones, build_classifier
-from bcn_keras.training.recipe import MAX_ROWS, Recipe
-from bcn_keras.training.search import Trial
-from bcn_keras.training.stages import TauNorm
-from bcn_keras.training.symmetry import OF_RARE, rows_to_turn
-from bcn_keras.workers import device_names
+from bcn_keras.runs.stored_run import StoredRun
+from bcn_keras.training.probe.search import Trial
+from bcn_keras.training.probe.symmetry import OF_RARE, rows_to_turn
+from bcn_keras.training.recipe.automatic import Request
+from bcn_keras.training.recipe.building import Backbones, build_classifier
+from bcn_keras.training.recipe.recipe import MAX_ROWS, Recipe
+from bcn_keras.training.recipe.stages import TauNorm
 
 SHARE_OF_PEAK = 0.6  # What a transformer reaches of the speed of one large product.
 HALF_PRECISION = 0.6  # Its share of that time. int8 saves none on many CPUs.
@@ -133,7 +133,7 @@ def _seconds_to_solve(
     recipe: Recipe, dataset: Dataset, pool: Dataset, store: FeatureStore
 ) -> float:
     """The passes are timed, and the search is reckoned from the machine's speed."""
-    answering = dataclasses.replace(store, precision=answering_precision(store.precision), also=())
+    answering = dataclasses.replace(store, precision=answering_dtype(store.precision), also=())
     train, tests = dataset.split("train"), dataset.take(dataset.splits != "train")
     seconds = store.seconds_needed(train) + dataclasses.replace(store, also=()).seconds_needed(pool)
     rare = train.take(rows_to_turn(recipe, store, train))

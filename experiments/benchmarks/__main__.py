@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from bcn_keras.cli import command
-from bcn_keras.console import log
-from bcn_keras.errors import UserError
-from bcn_keras.options import Options, option
+from bcn_keras.common.console import log
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.options import Options, option
 from experiments.benchmarks import (
     answering,
     duplicates,

@@ -8,8 +8,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from bcn_keras.console import table
-from bcn_keras.files import remove
+from bcn_keras.common.console import table
+from bcn_keras.common.files import remove
 from experiments.benchmarks import overload
 from experiments.benchmarks.measurements import measure, median_and_range
 from experiments.benchmarks.timing import serve

@@ -5,10 +5,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from bcn_keras.common.options import Flags
 from bcn_keras.dataset.directions import unit_vectors
 from bcn_keras.dataset.identity import check_pictures
-from bcn_keras.dataset.options import DataOptions
-from bcn_keras.dataset.reading import read_dataset
 from bcn_keras.dataset.splits import BY_SIZE, FOLDS, Splits
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.features.names import class_vectors
@@ -17,16 +16,17 @@ from bcn_keras.inference import novelty
 from bcn_keras.inference.calibration import fit_temperature
 from bcn_keras.inference.decision import Evidence
 from bcn_keras.inference.hierarchy import Hierarchy
-from bcn_keras.inference.run import StoredRun
 from bcn_keras.inference.trade_off import TradeOff
 from bcn_keras.models.backbones import members
-from bcn_keras.options import Flags
-from bcn_keras.training import search
-from bcn_keras.training.automatic import Request
-from bcn_keras.training.building import Backbones
-from bcn_keras.training.design import Design, Reader, weighted
-from bcn_keras.training.examples import folds_for
-from bcn_keras.training.recipe import Recipe
+from bcn_keras.readers.options import DataOptions
+from bcn_keras.readers.reading import read_dataset
+from bcn_keras.runs.stored_run import StoredRun
+from bcn_keras.training.probe import search
+from bcn_keras.training.probe.design import DescriptorReader, Design, weighted
+from bcn_keras.training.probe.examples import folds_for
+from bcn_keras.training.recipe.automatic import Request
+from bcn_keras.training.recipe.building import Backbones
+from bcn_keras.training.recipe.recipe import Recipe
 
 SEARCH = {"recipe": "quick", "head": "token", "start": "ridge"}
 
@@ -114,5 +114,5 @@ class Cached:
             caught,
         )
 
-    def _reader(self, own: np.ndarray) -> Reader:
+    def _reader(self, own: np.ndarray) -> DescriptorReader:
         return lambda rows: [{name: part[own[rows]] for name, part in self.parts.items()}]

@@ -4,8 +4,8 @@ import time
 
 import numpy as np
 
-from bcn_keras.audit.likeness import near_duplicates
-from bcn_keras.console import table
+from bcn_keras.checks.likeness import near_duplicates
+from bcn_keras.common.console import table
 from bcn_keras.dataset.directions import centred_directions
 from bcn_keras.dataset.table import Dataset, Record
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from bcn_keras.console import table
-from bcn_keras.dataset.options import DataOptions
-from bcn_keras.dataset.reading import read_dataset
-from bcn_keras.files import remove
+from bcn_keras.common.console import table
+from bcn_keras.common.files import remove
+from bcn_keras.readers.options import DataOptions
+from bcn_keras.readers.reading import read_dataset
 from experiments.benchmarks.measurements import KEEP_HEAP, measure
 
 # Under the folder of data sets: the source, and the imbalance ratio to cut it to.

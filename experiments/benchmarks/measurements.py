@@ -9,9 +9,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from bcn_keras.console import log
-from bcn_keras.errors import UserError
-from bcn_keras.files import write_json
+from bcn_keras.common.console import log
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.files import write_json
 
 # PyTorch hands large tensors back to the kernel after each use, which can halve its speed on a
 # virtual machine. The peers get glibc's setting against that, and this package runs without.

@@ -5,7 +5,7 @@ import itertools
 import time
 from pathlib import Path
 
-from bcn_keras.runtime import loading_tensorflow
+from bcn_keras.common.runtime import loading_tensorflow
 from experiments.benchmarks.timing import (
     ADAPTER_RANK,
     BATCH,
@@ -24,21 +24,21 @@ with loading_tensorflow():
     import numpy as np
     import tensorflow as tf
 
+    from bcn_keras.common.workers import Workers
     from bcn_keras.dataset.identity import identified
     from bcn_keras.dataset.table import Dataset, Record
     from bcn_keras.features.engine import Engine, OnnxEngine, open_engine
-    from bcn_keras.features.stream import Stream
+    from bcn_keras.features.pipeline import InputPipeline
     from bcn_keras.images.framing import PictureSpec
     from bcn_keras.models.backbones import build_backbone, describe
     from bcn_keras.models.classifier import Classifier
     from bcn_keras.models.graphs import for_training, has_bfloat16
     from bcn_keras.models.heads import Average, Token
-    from bcn_keras.training.blocks import Adapted, blocks_of, wrapped
-    from bcn_keras.training.optimizers import SGD, AdamW
-    from bcn_keras.training.sampling import Sampler
-    from bcn_keras.training.stages import FullStage
-    from bcn_keras.training.step import BatchLoss, Stage, make_step
-    from bcn_keras.workers import Workers
+    from bcn_keras.training.recipe.stages import FullStage
+    from bcn_keras.training.tuning.blocks import Adapted, blocks_of, wrapped
+    from bcn_keras.training.tuning.optimizers import SGD, AdamW
+    from bcn_keras.training.tuning.sampling import Sampler
+    from bcn_keras.training.tuning.step import BatchLoss, Stage, make_step
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (BATCH, SIZE, SIZE, 3), np.uint8)
 
@@ -86,14 +86,16 @@ def training(_: str) -> dict[str, float]:
     return figures | {"adapter step, dinov2_small": BATCH / _step(model, AdamW(1e-4, 0.01))}
 
 
-def _stage(stream: Stream, model: keras.Model, optimizer: keras.optimizers.Optimizer) -> Stage:
+def _stage(
+    stream: InputPipeline, model: keras.Model, optimizer: keras.optimizers.Optimizer
+) -> Stage:
     spec, labels = FullStage(batch_size=BATCH), np.zeros(stream.count, np.int32)
     loss = BatchLoss(spec.objective, np.ones(CLASSES))
     return Stage(spec, stream, Sampler(labels, BATCH), model, loss, optimizer)
 
 
 def _step(model: keras.Model, optimizer: keras.optimizers.Optimizer) -> float:
-    stage = _stage(Stream(BATCH, lambda row, _: PIXELS[row], Workers()), model, optimizer)
+    stage = _stage(InputPipeline(BATCH, lambda row, _: PIXELS[row], Workers()), model, optimizer)
     optimizer.build(stage.trained)
     step, batches = make_step(stage), stage.batches(0)
     return seconds_per_call(lambda: step(batches, tf.constant(0.0)))
@@ -103,7 +105,9 @@ def pipeline(photos: str) -> dict[str, float]:
     # With their digests, since training checks a file against its own at each read.
     records = identified([Record(str(path), "photo") for path in Path(photos).iterdir()])
     pictures = Dataset.from_records(records * PASSES)
-    stream = Stream.of_pictures(pictures, PictureSpec(SIZE), Workers(), augmentation="resized_crop")
+    stream = InputPipeline.of_pictures(
+        pictures, PictureSpec(SIZE), Workers(), augmentation="resized_crop"
+    )
     stage = _stage(stream, model=None, optimizer=None)
     batches = itertools.islice(stage.batches(0), stage.sampler.steps_per_epoch)
     start = time.perf_counter()

@@ -7,7 +7,7 @@ They get the data, framing and precision of that run, and its features where the
 
 import dataclasses
 
-from bcn_keras.runtime import loading_tensorflow
+from bcn_keras.common.runtime import loading_tensorflow
 from experiments.benchmarks.timing import SIZE, serve
 
 with loading_tensorflow():
@@ -18,8 +18,8 @@ with loading_tensorflow():
 
     from bcn_keras.features.names import class_vectors
     from bcn_keras.features.store import FeatureStore
-    from bcn_keras.inference.run import StoredRun
     from bcn_keras.models.backbones import build_backbone, describe
+    from bcn_keras.runs.stored_run import StoredRun
 
 
 def probes(folder: str) -> dict[str, float]:

@@ -5,12 +5,12 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from bcn_keras.console import table
-from bcn_keras.dataset.options import DataOptions
-from bcn_keras.dataset.reading import read_dataset
-from bcn_keras.errors import UserError
-from bcn_keras.files import remove
-from bcn_keras.spreadsheets import writing_rows
+from bcn_keras.common.console import table
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.files import remove
+from bcn_keras.common.spreadsheets import writing_rows
+from bcn_keras.readers.options import DataOptions
+from bcn_keras.readers.reading import read_dataset
 from experiments.benchmarks.measurements import measure
 
 EXPERIMENTS = Path(__file__).parents[1]
@@ -114,7 +114,7 @@ def _pictures(run: ShortRun, data: Path, folder: Path) -> Path:
 def _train(workdir: str, *arguments: str) -> None:
     import bcn_keras
     from bcn_keras.cli import flags
-    from bcn_keras.training.options import TrainOptions
+    from bcn_keras.training.recipe.options import TrainOptions
 
     try:
         run = bcn_keras.fit(**flags.parse(TrainOptions, [*arguments, f"--workdir={workdir}"]))

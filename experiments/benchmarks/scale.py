@@ -9,13 +9,13 @@ from unittest import mock
 import numpy as np
 from PIL import Image
 
-from bcn_keras.cache.stamps import FileFacts, stamp
 from bcn_keras.cli import flags
-from bcn_keras.console import table
+from bcn_keras.common.console import table
+from bcn_keras.common.runtime import loading_tensorflow
+from bcn_keras.common.stamps import FileFacts, stamp
 from bcn_keras.dataset import pictures
 from bcn_keras.dataset.identity import Inspection
-from bcn_keras.runtime import loading_tensorflow
-from bcn_keras.training.options import TrainOptions
+from bcn_keras.training.recipe.options import TrainOptions
 from experiments.benchmarks.measurements import measure
 from experiments.benchmarks.timing import BATCH, serve
 
@@ -84,8 +84,8 @@ def prepare(folder: str, count: str) -> dict[str, float]:
 
 def first_step(folder: str, _: str) -> None:
     with loading_tensorflow():
-        from bcn_keras.training.job import train
-        from bcn_keras.training.journal import Journal
+        from bcn_keras.jobs.train import train
+        from bcn_keras.training.tuning.checkpoints import Checkpointer
 
     def stop(*_: object) -> None:
         print("{}", flush=True)
@@ -94,7 +94,7 @@ def first_step(folder: str, _: str) -> None:
     given = flags.parse(TrainOptions, [f"--flagfile={RECIPE}", f"--batch_size={BATCH}"])
     # The digests are made up, so that the few files count as different pictures.
     any_digest = mock.patch.object(pictures, "digest_of", return_value=mock.ANY)
-    with any_digest, mock.patch.object(Journal, "record_step", stop):
+    with any_digest, mock.patch.object(Checkpointer, "record_step", stop):
         train(given | {"data": f"{folder}/index.csv", "workdir": f"{folder}/run"})
 
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from bcn_keras.runtime import loading_tensorflow
+from bcn_keras.common.runtime import loading_tensorflow
 from experiments.benchmarks.scale import CLASSES, ROWS, class_sizes
 from experiments.benchmarks.timing import serve
 
@@ -16,9 +16,9 @@ with loading_tensorflow():
     from bcn_keras.dataset.splits import FOLDS
     from bcn_keras.models import solvers
     from bcn_keras.models.heads import Token
-    from bcn_keras.training.design import Design, Parts
-    from bcn_keras.training.recipe import Candidate, Recipe, Ridge
-    from bcn_keras.training.search import Examples, choose, confirm, cross_validate, solve
+    from bcn_keras.training.probe.design import Design, Parts
+    from bcn_keras.training.probe.search import Examples, choose, confirm, cross_validate, solve
+    from bcn_keras.training.recipe.recipe import Candidate, Recipe, Ridge
 
 WIDTH = 384
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from random import Random
 
-from bcn_keras.console import table
-from bcn_keras.options import as_flags
+from bcn_keras.common.console import table
+from bcn_keras.common.options import as_flags
 from experiments.benchmarks.measurements import measure
 
 SURE = ("satellite", "cars", "plankton", "grocery", "birds")

@@ -8,7 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from bcn_keras.runtime import loading_tensorflow
+from bcn_keras.common.runtime import loading_tensorflow
 from experiments.benchmarks.timing import serve
 
 with loading_tensorflow():
@@ -16,18 +16,18 @@ with loading_tensorflow():
     from scipy.special import softmax
     from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
-    from bcn_keras.audit import estimates
-    from bcn_keras.audit.counting import TOP_K
-    from bcn_keras.audit.ordering import Pool, review_order
-    from bcn_keras.audit.review import CHOICES
     from bcn_keras.dataset.directions import centred_directions
     from bcn_keras.dataset.identity import check_pictures
-    from bcn_keras.dataset.options import DataOptions
-    from bcn_keras.dataset.reading import read_dataset
     from bcn_keras.dataset.table import Dataset, picture_weights, rows_by_class
     from bcn_keras.inference.trade_off import NEVER, precision_curve
-    from bcn_keras.training.naming import LOGIT_SCALE
-    from bcn_keras.training.place_test import blamed
+    from bcn_keras.jobs.from_names import LOGIT_SCALE
+    from bcn_keras.readers.options import DataOptions
+    from bcn_keras.readers.reading import read_dataset
+    from bcn_keras.season import count_estimates
+    from bcn_keras.season.counting import TOP_K
+    from bcn_keras.season.review import CHOICES
+    from bcn_keras.season.review_order import Unreviewed, review_order
+    from bcn_keras.training.probe.place_test import blamed
     from experiments.benchmarks.cached import Cached
 
 DINO, SIGLIP = {"backbone": "dinov2_small"}, {"backbone": "siglip2_base", "framing": "stretch"}
@@ -136,12 +136,12 @@ def count_figures(
         is_audited = rng.permutation(total) < AUDITED
         # The worst that a person can do is to give up on just the model's mistakes.
         is_told = is_audited & ~(skips & (best[:, 0] != truths))
-        given = np.where(is_told, truths, estimates.UNLABELLED)
+        given = np.where(is_told, truths, count_estimates.UNLABELLED)
         weights, sites = is_audited * total / AUDITED, parts.max() + 1
-        season = estimates.Season(best, scores, given, weights, parts, trained_on, sites)
+        season = count_estimates.Season(best, scores, given, weights, parts, trained_on, sites)
         true = season.totals(np.arange(total), truths[:, None], 1)
         alone = season.totals(np.flatnonzero(is_audited), truths[is_audited, None], total / AUDITED)
-        _, found = estimates.estimated(season)
+        _, found = count_estimates.estimated(season)
         assert found.low is not None
         assert found.high is not None
         ways = {"the plain tally": found.predicted, "the labels alone": alone, "count": found.count}
@@ -212,22 +212,28 @@ def from_names(data: str, name: str) -> dict[str, float]:
 
 def _pool(
     cached: Cached, train: np.ndarray, left: np.ndarray, by_names: np.ndarray, seed: int
-) -> Pool:
+) -> Unreviewed:
     logits, novel = by_names[left], np.zeros(len(left), bool)
     directions = centred_directions(cached.vectors[left])
     if len(train):
         (logits, novel, _), _, directions, *_ = cached.answers(train, left, seed, all_classes=True)
     best = np.argsort(-logits, axis=1)[:, :CHOICES]
-    return Pool(directions, best, np.take_along_axis(softmax(logits, axis=1), best, axis=1), novel)
+    return Unreviewed(
+        directions, best, np.take_along_axis(softmax(logits, axis=1), best, axis=1), novel
+    )
 
 
-def _one_by_one(pool: Pool, labels: np.ndarray, train: np.ndarray, left: np.ndarray) -> list[int]:
+def _one_by_one(
+    pool: Unreviewed, labels: np.ndarray, train: np.ndarray, left: np.ndarray
+) -> list[int]:
     return review_order(pool, np.bincount(labels[train], minlength=labels.max() + 1), PER_ROUND, 0)[
         0
     ]
 
 
-def _in_the_grid(pool: Pool, labels: np.ndarray, train: np.ndarray, left: np.ndarray) -> list[int]:
+def _in_the_grid(
+    pool: Unreviewed, labels: np.ndarray, train: np.ndarray, left: np.ndarray
+) -> list[int]:
     """It takes the first screen of each class, the smallest first. To untick is a decision too."""
     counts, accepted, spent = np.bincount(labels[train], minlength=labels.max() + 1), [], 0
     for label in np.argsort(counts, kind="stable"):

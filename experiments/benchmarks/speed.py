@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from bcn_keras.console import table
+from bcn_keras.common.console import table
 from experiments.benchmarks.measurements import KEEP_HEAP, measure, median_and_range
 from experiments.benchmarks.timing import BATCH
 

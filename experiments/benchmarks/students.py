@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from bcn_keras.console import table
+from bcn_keras.common.console import table
 from experiments.benchmarks.end_to_end import run_ours, write_manifest
 from experiments.benchmarks.measurements import measure
 

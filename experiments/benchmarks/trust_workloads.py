@@ -6,7 +6,7 @@ python -m experiments.benchmarks.trust_workloads withheld RUN
 import itertools
 from collections import defaultdict
 
-from bcn_keras.runtime import loading_tensorflow
+from bcn_keras.common.runtime import loading_tensorflow
 from experiments.benchmarks.timing import serve
 
 with loading_tensorflow():
@@ -16,12 +16,12 @@ with loading_tensorflow():
     from sklearn.preprocessing import normalize
 
     import bcn_keras
-    from bcn_keras.audit.ordering import Pool, review_order
-    from bcn_keras.audit.review import CHOICES
-    from bcn_keras.dataset.options import DataOptions
-    from bcn_keras.dataset.reading import read_dataset
     from bcn_keras.dataset.table import rows_by_class
     from bcn_keras.inference.decision import Evidence
+    from bcn_keras.readers.options import DataOptions
+    from bcn_keras.readers.reading import read_dataset
+    from bcn_keras.season.review import CHOICES
+    from bcn_keras.season.review_order import Unreviewed, review_order
     from experiments.benchmarks.cached import Cached
 
 STRANGERS, BURST, SEEDS = 70, 3, 3
@@ -107,7 +107,9 @@ def picks(folder: str, manifest: str, per_round: str, rounds: str) -> dict[str, 
             best = np.argsort(-logits, axis=1, kind="stable")[:, :CHOICES]
             scores = np.take_along_axis(softmax(logits, axis=1), best, axis=1)
             counts, radius = np.bincount(dataset.labels[train]), run.record.near_duplicate_radius
-            order, _ = review_order(Pool(directions, best, scores, novel), counts, step, radius)
+            order, _ = review_order(
+                Unreviewed(directions, best, scores, novel), counts, step, radius
+            )
             train, pool = np.append(train, pool[order]), np.delete(pool, order)
     return {key: float(np.mean(values)) for key, values in figures.items()}
 

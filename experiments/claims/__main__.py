@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from bcn_keras.cli import command
-from bcn_keras.errors import UserError
-from bcn_keras.options import Options, option
-from bcn_keras.runtime import Deferred
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.options import Options, option
+from bcn_keras.common.runtime import Deferred
 
 Part = Literal["all", "heads", "long_tail", "balanced"]
 

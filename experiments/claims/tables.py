@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 import bcn_keras
-from bcn_keras.console import log, table
-from bcn_keras.dataset.options import DataOptions
-from bcn_keras.files import write_text
-from bcn_keras.options import Flags
-from bcn_keras.spreadsheets import writing_rows
+from bcn_keras.common.console import log, table
+from bcn_keras.common.files import write_text
+from bcn_keras.common.options import Flags
+from bcn_keras.common.spreadsheets import writing_rows
+from bcn_keras.readers.options import DataOptions
 from experiments.comparison.options import CompareOptions
 from experiments.comparison.report import Outcomes, percent
 from experiments.comparison.runs import divided

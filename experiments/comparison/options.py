@@ -1,8 +1,8 @@
 """The flags of `experiments.compare`."""
 
-from bcn_keras.errors import UserError
-from bcn_keras.options import Options, option, part
-from bcn_keras.training.options import TrainOptions
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.options import Options, option, part
+from bcn_keras.training.recipe.options import TrainOptions
 
 
 class CompareOptions(Options):

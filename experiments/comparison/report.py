@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from bcn_keras.console import log, table
-from bcn_keras.files import write_text
-from bcn_keras.options import Flags
+from bcn_keras.common.console import log, table
+from bcn_keras.common.files import write_text
+from bcn_keras.common.options import Flags
 from bcn_keras.reports.drawing import literal
 from experiments.comparison.runs import Result
 from experiments.comparison.schedules import Schedule

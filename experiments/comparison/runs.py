@@ -14,25 +14,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.special
 
-from bcn_keras.console import showing_progress
+from bcn_keras.common.console import showing_progress
+from bcn_keras.common.files import write_json
+from bcn_keras.common.options import Flags
+from bcn_keras.common.workers import Workers
 from bcn_keras.dataset.identity import check_pictures
-from bcn_keras.dataset.options import DataOptions
-from bcn_keras.dataset.reading import read_dataset
 from bcn_keras.dataset.splits import Splits, for_fitting
 from bcn_keras.dataset.table import Dataset, picture_weights, rows_by_class
-from bcn_keras.files import write_json
 from bcn_keras.inference.calibration import HeldOut
-from bcn_keras.options import Flags
+from bcn_keras.jobs.train import new_record, request_of
+from bcn_keras.readers.options import DataOptions
+from bcn_keras.readers.reading import read_dataset
 from bcn_keras.reports.scores import TOP_K, Scored
-from bcn_keras.training.automatic import Request
-from bcn_keras.training.building import Backbones
 from bcn_keras.training.fitting import fit_classifier
-from bcn_keras.training.job import new_record, request_of
-from bcn_keras.training.journal import Journal, Variables
-from bcn_keras.training.loop import DivergedError
-from bcn_keras.training.probe import Fitted
-from bcn_keras.training.stages import HeadStage
-from bcn_keras.workers import Workers
+from bcn_keras.training.probe.solving import Fitted
+from bcn_keras.training.recipe.automatic import Request
+from bcn_keras.training.recipe.building import Backbones
+from bcn_keras.training.recipe.stages import HeadStage
+from bcn_keras.training.tuning.checkpoints import Checkpointer, Variables
+from bcn_keras.training.tuning.loop import DivergedError
 
 Result = dict[str, Any]
 
@@ -103,12 +103,12 @@ class Runs:
         # Runs that differ only in the backbone's schedule go on from one head stage.
         shared = self._name({k: x for k, x in given.items() if k not in BACKBONE_SCHEDULE})
         is_shared = recipe.tunes_backbone and "head_learning_rate" in given
-        journal = _Journal(Path(self._heads.name, shared), self.workers, is_shared)
+        checkpointer = _Journal(Path(self._heads.name, shared), self.workers, is_shared)
         stays = recipe.features.is_pretrained and not (recipe.tunes_backbone or request.origin)
         backbones = self._frozen if stays else None
         start = time.perf_counter()
-        fitted = fit_classifier(request, self._to_fit(given), journal, backbones)
-        losses = [epoch["loss"] for epoch in journal.history]
+        fitted = fit_classifier(request, self._to_fit(given), checkpointer, backbones)
+        losses = [epoch["loss"] for epoch in checkpointer.history]
         return _Trained(fitted, losses, time.perf_counter() - start)
 
     def _to_fit(self, given: Flags) -> Dataset:
@@ -137,7 +137,7 @@ class _Trained(NamedTuple):
     seconds: float
 
 
-class _Journal(Journal):
+class _Journal(Checkpointer):
     """It stores the head stage at most. Many a checkpoint takes longer to write than its run."""
 
     savepoints = None

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Self
 
-from bcn_keras.console import log
-from bcn_keras.errors import UserError
-from bcn_keras.options import Flags
+from bcn_keras.common.console import log
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.options import Flags
 from experiments.comparison.runs import Runs
 
 RATE_FACTOR, MOST_RATE_STEPS = 3, 6

@@ -4,12 +4,12 @@ import shlex
 from pathlib import Path
 
 from bcn_keras.cli import flags
-from bcn_keras.console import log
-from bcn_keras.dataset.lists.text import read_text
-from bcn_keras.errors import UserError
-from bcn_keras.options import Flags, whole_numbers
-from bcn_keras.training.options import DeviceOptions, TrainOptions
-from bcn_keras.workers import Workers, make_strategy
+from bcn_keras.common.console import log
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.options import Flags, whole_numbers
+from bcn_keras.common.workers import Workers, make_strategy
+from bcn_keras.readers.lists.text import read_text
+from bcn_keras.training.recipe.options import DeviceOptions, TrainOptions
 from experiments.comparison.options import CompareOptions
 from experiments.comparison.report import Outcome, write_report
 from experiments.comparison.runs import Runs

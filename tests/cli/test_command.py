@@ -7,7 +7,7 @@ from tests.helpers import python
 STOPPED_TWICE = """
 import signal
 from bcn_keras.cli import command
-from bcn_keras.training.options import PoolOptions
+from bcn_keras.training.recipe.options import PoolOptions
 
 def main(_):
     try:

@@ -4,9 +4,9 @@ import pytest
 
 from bcn_keras.cli import flags
 from bcn_keras.cli.reference import COMMANDS
-from bcn_keras.errors import UserError
-from bcn_keras.options import as_flags
-from bcn_keras.training.options import TrainOptions
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.options import as_flags
+from bcn_keras.training.recipe.options import TrainOptions
 from tests.helpers import python
 
 

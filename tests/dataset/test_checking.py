@@ -3,9 +3,9 @@ import zlib
 
 import pytest
 
+from bcn_keras.common.errors import UserError
 from bcn_keras.dataset import identity
 from bcn_keras.dataset.table import Dataset, Record
-from bcn_keras.errors import UserError
 from tests.helpers import draw
 
 

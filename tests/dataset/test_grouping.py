@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.dataset.formats.test_keywords import KINDS, album
-from tests.dataset.reading import read, write
+from tests.readers.formats.test_keywords import KINDS, album
+from tests.readers.reading import read, write
 
 
 def grouped(folder, columns, **flags):

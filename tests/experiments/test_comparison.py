@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bcn_keras.dataset.options import DataOptions
-from bcn_keras.errors import UserError
-from bcn_keras.training.options import TrainOptions
-from bcn_keras.workers import Workers
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.workers import Workers
+from bcn_keras.readers.options import DataOptions
+from bcn_keras.training.recipe.options import TrainOptions
 from experiments.comparison import runs, schedules
 from experiments.comparison.options import CompareOptions
 from experiments.comparison.schedules import Schedule, best_rate, converged

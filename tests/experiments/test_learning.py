@@ -8,19 +8,19 @@ import pytest
 
 import bcn_keras
 from bcn_keras.cli import flags
+from bcn_keras.common.workers import Workers
 from bcn_keras.dataset.identity import check_pictures
-from bcn_keras.dataset.options import DataOptions
-from bcn_keras.dataset.reading import read_dataset
 from bcn_keras.features import engine
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.models.heads import Average
-from bcn_keras.training import building
-from bcn_keras.training.automatic import Request
+from bcn_keras.readers.options import DataOptions
+from bcn_keras.readers.reading import read_dataset
 from bcn_keras.training.fitting import fit_classifier
-from bcn_keras.training.journal import Journal
-from bcn_keras.training.options import TrainOptions
-from bcn_keras.training.starts import silence_residual_branches
-from bcn_keras.workers import Workers
+from bcn_keras.training.recipe import building
+from bcn_keras.training.recipe.automatic import Request
+from bcn_keras.training.recipe.options import TrainOptions
+from bcn_keras.training.tuning.checkpoints import Checkpointer
+from bcn_keras.training.tuning.head_start import silence_residual_branches
 from experiments.benchmarks.recipes import SHORT_RUNS
 from tests.helpers import ROOT, normal
 
@@ -30,7 +30,7 @@ FROZEN = "--epochs=0 --cache_features --augmentation=none"
 @pytest.fixture
 def trained(birds, tmp_path, monkeypatch):
     """Gives a classifier of five species, and each epoch's loss."""
-    monkeypatch.setattr(Journal, "save", lambda *_: None)  # VGG weighs half a gigabyte.
+    monkeypatch.setattr(Checkpointer, "save", lambda *_: None)  # VGG weighs half a gigabyte.
     monkeypatch.setattr(engine, "WORTH_CONVERTING", math.inf)  # Not for so few pictures.
     built, build = [], building.build_backbone
 
@@ -45,9 +45,9 @@ def trained(birds, tmp_path, monkeypatch):
         arguments = [f"--flagfile={ROOT}/experiments/{recipe}.flags", f"--data={birds}"]
         given = flags.parse(TrainOptions, [*arguments, *FROZEN.split(), *more.split()])
         dataset = check_pictures(read_dataset(DataOptions.of(given)))
-        journal = Journal(tmp_path, Workers())
-        fitted = fit_classifier(Request(given).with_data(dataset), dataset, journal)
-        return fitted, [epoch["loss"] for epoch in journal.history]
+        checkpointer = Checkpointer(tmp_path, Workers())
+        fitted = fit_classifier(Request(given).with_data(dataset), dataset, checkpointer)
+        return fitted, [epoch["loss"] for epoch in checkpointer.history]
 
     return of
 

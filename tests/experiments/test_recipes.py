@@ -4,9 +4,10 @@ import keras
 import pytest
 
 from bcn_keras.cli import flags
-from bcn_keras.errors import UserError
-from bcn_keras.training import building, job
-from bcn_keras.training.options import TrainOptions
+from bcn_keras.common.errors import UserError
+from bcn_keras.jobs import train
+from bcn_keras.training.recipe import building
+from bcn_keras.training.recipe.options import TrainOptions
 from tests.helpers import ROOT
 
 RECIPES = sorted((ROOT / "experiments").rglob("*.flags"))
@@ -29,11 +30,11 @@ def test_every_recipe_describes_itself_and_passes_a_dry_run(recipe, tmp_path, mo
     assert all(f"# {title}: " in text for title in ("Data", "The paper's figure", "Status"))
 
     monkeypatch.setattr(building, "build_backbone", build_once)
-    monkeypatch.setattr(job, "tell_time", lambda *_: None)
+    monkeypatch.setattr(train, "tell_time", lambda *_: None)
     monkeypatch.chdir(tmp_path)
     # In this scope no weight gets a value. A dry run needs only their shapes.
     with caplog.at_level("INFO", "bcn_keras"), keras.StatelessScope(initialize_variables=False):
-        job.train(flags.parse(TrainOptions, [f"--flagfile={recipe}", "--dry_run"]))
+        train.train(flags.parse(TrainOptions, [f"--flagfile={recipe}", "--dry_run"]))
     assert "the head weighs" in caplog.text
     assert "No effect" not in caplog.text or recipe.parent.name == "variants"
     assert not list(tmp_path.iterdir())
@@ -42,4 +43,4 @@ def test_every_recipe_describes_itself_and_passes_a_dry_run(recipe, tmp_path, mo
 def test_without_its_data_the_missions_command_says_what_to_download(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=r"data/inat2018\. Download train_val2018\.tar\.gz"):
-        job.train(flags.parse(TrainOptions, [f"--flagfile={ROOT}/experiments/inat.flags"]))
+        train.train(flags.parse(TrainOptions, [f"--flagfile={ROOT}/experiments/inat.flags"]))

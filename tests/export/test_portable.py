@@ -12,15 +12,15 @@ import scipy.special
 from ai_edge_litert.interpreter import Interpreter
 
 import bcn_keras
-from bcn_keras.batches import stacked
+from bcn_keras.common.batches import stacked
 from bcn_keras.dataset.pictures import read_pixels
 from bcn_keras.export import portable
 from bcn_keras.images.framing import contrast
-from bcn_keras.inference.record import RunRecord
-from bcn_keras.inference.run import StoredRun
 from bcn_keras.models.backbones import describe, join
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.models.heads import HEADS
+from bcn_keras.runs.record import RunRecord
+from bcn_keras.runs.stored_run import StoredRun
 from tests.helpers import draw, normal, read_json
 
 FORMATS = list(portable.FORMATS)

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 import bcn_keras
-from bcn_keras.cache.entries import KINDS, cache_entry, write_checked
+from bcn_keras.common.cache import KINDS, cache_entry, write_checked
+from bcn_keras.common.errors import UserError
 from bcn_keras.dataset.identity import check_pictures
-from bcn_keras.dataset.options import DataOptions
-from bcn_keras.dataset.reading import read_dataset
-from bcn_keras.errors import UserError
+from bcn_keras.features.pipeline import InputPipeline
 from bcn_keras.features.store import FeatureStore
-from bcn_keras.features.stream import Stream
 from bcn_keras.images.framing import PictureSpec
+from bcn_keras.readers.options import DataOptions
+from bcn_keras.readers.reading import read_dataset
 from tests.helpers import draw, draw_classes, python, touch
 
 
@@ -23,13 +23,13 @@ def test_it_computes_what_is_new_or_damaged_and_nothing_else(
     photos, tiny_resnet, empty_cache, monkeypatch
 ):
     index = check_pictures(read_dataset(DataOptions(str(photos)))).split("train")
-    outputs, computed = Stream.outputs, []
+    outputs, computed = InputPipeline.outputs, []
 
     def counted(stream, doing=None, rows=None, engine=None):
         computed.extend([stream.count] * bool(engine))
         return outputs(stream, doing, rows, engine)
 
-    monkeypatch.setattr(Stream, "outputs", counted)
+    monkeypatch.setattr(InputPipeline, "outputs", counted)
 
     def maps(rows=slice(None), change=lambda model: None, use_cache=True, size=32, **pictures):
         change(backbone := bcn_keras.load_backbone(tiny_resnet, size))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from bcn_keras.errors import UserError
+from bcn_keras.common.errors import UserError
 from bcn_keras.images.framing import PictureSpec, augmented, framed
 
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 100, 3), np.uint8))

@@ -8,7 +8,7 @@ import safetensors.numpy
 from sklearn.neighbors import NearestCentroid
 
 import bcn_keras
-from bcn_keras.errors import UserError
+from bcn_keras.common.errors import UserError
 from bcn_keras.models.backbones import build_backbone, describe, hub
 from bcn_keras.models.backbones.timm import NAMES as TIMM_NAMES
 from bcn_keras.models.backbones.transformer import resampled

@@ -15,7 +15,7 @@ import tensorflow as tf
 from huggingface_hub import errors
 
 import bcn_keras
-from bcn_keras.errors import UserError
+from bcn_keras.common.errors import UserError
 from bcn_keras.models.backbones import describe
 from bcn_keras.models.backbones.transformer import resampled
 from tests import checkpoints

@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 
-from bcn_keras.errors import UserError
+from bcn_keras.common.errors import UserError
 from bcn_keras.layers.low_rank_bilinear import LowRankBilinear
 from bcn_keras.models.backbones import build_backbone, describe
 from bcn_keras.models.classifier import Classifier

@@ -24,10 +24,10 @@ import bcn_keras
 from bcn_keras.cli import flags
 from bcn_keras.dataset.identity import identified
 from bcn_keras.dataset.table import Dataset, Record
-from bcn_keras.inference.migrate import comparable, read_dataset_of
-from bcn_keras.inference.record import FORMAT_VERSION
-from bcn_keras.training import job
-from bcn_keras.training.options import TrainOptions
+from bcn_keras.jobs import train
+from bcn_keras.runs.migrate import comparable, read_dataset_of
+from bcn_keras.runs.record import FORMAT_VERSION
+from bcn_keras.training.recipe.options import TrainOptions
 from tests.helpers import draw, draw_classes, normal, python, read_csv, read_json, retag
 
 STORED = Path(__file__).absolute().with_name("format_1")
@@ -58,7 +58,7 @@ def test_a_finished_run_predicts_and_evaluates_as_it_did(answers):
 
 def test_a_stopped_run_resumes_to_the_same_answers(answers, caplog):
     with caplog.at_level("INFO", "bcn_keras"):
-        job.train(flags.parse(TrainOptions, ["--flagfile=stopped.flags", "--workdir=stopped"]))
+        train.train(flags.parse(TrainOptions, ["--flagfile=stopped.flags", "--workdir=stopped"]))
     assert "Going on from the checkpoint at step 3" in caplog.text
     assert_answers("stopped", answers["stopped"])
 
@@ -208,7 +208,7 @@ def test_a_job_of_format_3_on_photos_with_exif_is_still_that_job(with_metadata, 
     given = flags.parse(TrainOptions, ["--flagfile=renamed/run.flags", "--workdir=renamed"])
     given |= {"data": "tagged", "backbone": "backbone"}
     with caplog.at_level("INFO", "bcn_keras"):
-        job.train(given | {"corrections": "tagged.csv", "rename": "names.csv"})
+        train.train(given | {"corrections": "tagged.csv", "rename": "names.csv"})
     assert "already finished" in caplog.text
 
 
@@ -233,9 +233,9 @@ def test_a_job_that_began_on_whole_pictures_is_that_job_without_its_boxes(answer
     given = flags.parse(TrainOptions, ["--flagfile=finished/run.flags", "--workdir=finished"])
     given |= {"data": "boxes.csv", "backbone": "backbone"}
     with pytest.raises(bcn_keras.UserError, match="pictures, labels or splits have changed"):
-        job.train(given)
+        train.train(given)
     with caplog.at_level("INFO", "bcn_keras"):
-        job.train(given | {"boxes": False})
+        train.train(given | {"boxes": False})
     assert "already finished" in caplog.text
 
 

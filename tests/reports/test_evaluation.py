@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import bcn_keras
+from bcn_keras.common.errors import UserError
 from bcn_keras.dataset.table import Dataset, Record
-from bcn_keras.errors import UserError
 from bcn_keras.reports.comparison import Comparison
 from tests.helpers import COLOURS, draw, draw_classes, read_csv, read_json
 

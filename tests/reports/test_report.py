@@ -9,14 +9,14 @@ import bcn_keras
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.images.framing import PictureSpec
 from bcn_keras.inference.decision import Answers
-from bcn_keras.inference.record import RunRecord
-from bcn_keras.inference.run import StoredRun
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.models.heads import Average
 from bcn_keras.reports import advice, plots
 from bcn_keras.reports.mistakes import confusion_matrix
 from bcn_keras.reports.report import render
 from bcn_keras.reports.scores import Scored
+from bcn_keras.runs.record import RunRecord
+from bcn_keras.runs.stored_run import StoredRun
 from tests.browsing import select, texts
 from tests.helpers import COLOURS, draw, read_json
 

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import bcn_keras
-from bcn_keras.errors import UserError
+from bcn_keras.common.errors import UserError
 from bcn_keras.models import backbones
 from bcn_keras.models.backbones.spec import BackboneSpec, Rescaling
 from bcn_keras.reports.saliency import Saliency

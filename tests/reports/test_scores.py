@@ -10,10 +10,10 @@ from sklearn import metrics as reference
 
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.inference.calibration import HeldOut, fit_temperature
-from bcn_keras.inference.record import RunRecord
 from bcn_keras.inference.trade_off import TradeOff
 from bcn_keras.reports.report import write_predictions
 from bcn_keras.reports.scores import Scored, expected_calibration_error, more_labels
+from bcn_keras.runs.record import RunRecord
 from tests.helpers import normal, read_csv
 
 

@@ -10,8 +10,8 @@ import pytest
 import scipy.stats
 
 import bcn_keras
-from bcn_keras.errors import UserError
-from bcn_keras.season.audited import _is_lopsided
+from bcn_keras.common.errors import UserError
+from bcn_keras.season.audit import _is_lopsided
 from tests.helpers import COLOURS, dated, draw, read_csv
 
 # What each site has. The model takes scarlet, which it does not know, for red.

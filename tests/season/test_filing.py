@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import bcn_keras
-from bcn_keras.dataset.formats.xmp import keywords_of
-from bcn_keras.dataset.walk import find_files
-from bcn_keras.errors import UserError
+from bcn_keras.common.errors import UserError
 from bcn_keras.inference.decision import Prediction
+from bcn_keras.readers.formats.xmp import keywords_of
+from bcn_keras.readers.walk import find_files
 from bcn_keras.season.sidecars import write_keywords
 from bcn_keras.season.sorting import folder_names, sort_into
-from tests.dataset.reading import read
 from tests.helpers import COLOURS, draw
+from tests.readers.reading import read
 
 SIDECAR = """<?xpacket begin="" id="W5M0MpCehiHzreSzNTczkc9d"?>
 <x:xmpmeta xmlns:x="adobe:ns:meta/"><!-- mine -->

@@ -7,14 +7,14 @@ import pytest
 from PIL import Image
 
 import bcn_keras
-from bcn_keras.dataset.options import DataOptions
-from bcn_keras.dataset.reading import read_dataset
-from bcn_keras.errors import UserError
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.outputs import LEDGER
 from bcn_keras.images import decoding
 from bcn_keras.inference.decision import Evidence
 from bcn_keras.inference.novelty import Novelty
-from bcn_keras.outputs import LEDGER
-from bcn_keras.season import kept
+from bcn_keras.readers.options import DataOptions
+from bcn_keras.readers.reading import read_dataset
+from bcn_keras.runs import cached_outputs
 from tests.helpers import COLOURS, dated, draw, draw_classes, read_csv
 
 
@@ -43,7 +43,7 @@ def test_bad_pictures_get_a_row_and_the_rest_an_answer(finished_run, tmp_path, m
 
 def test_a_stopped_job_leaves_no_output_and_goes_on(finished_run, photos, tmp_path, monkeypatch):
     monkeypatch.setenv("BCN_KERAS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(kept, "CHUNK", 8)
+    monkeypatch.setattr(cached_outputs, "CHUNK", 8)
     (tmp_path := tmp_path / "out").mkdir()
     read_file, read = decoding.read_file, []
 
@@ -174,12 +174,12 @@ def test_a_new_head_answers_from_the_kept_features_alone(
 ):
     new = draw_classes(tmp_path / "new", {"red": 3, "blue": 2}, seed=41)
     monkeypatch.setattr("bcn_keras.features.engine.WORTH_CONVERTING", 0)
-    monkeypatch.setattr(kept, "WORTH_CONVERTING", 0)
+    monkeypatch.setattr(cached_outputs, "WORTH_CONVERTING", 0)
     first, second = (train(tmp_path / x, head="fused", l2=float(x)) for x in ("1", "9"))
     expected = bcn_keras.open_run(second).predict(new)
     predict(first, new, tmp_path / "out.csv")
-    monkeypatch.setattr("bcn_keras.inference.run.StoredRun._read", None)
-    monkeypatch.setattr("bcn_keras.inference.run.StoredRun.model", None)
+    monkeypatch.setattr("bcn_keras.runs.stored_run.StoredRun._read", None)
+    monkeypatch.setattr("bcn_keras.runs.stored_run.StoredRun.model", None)
     rows = predict(second, shutil.move(new, tmp_path / "moved"), tmp_path / "out.csv")
     for row, answer in zip(rows, expected, strict=True):
         assert (row["label"], row["novel"]) == (answer.label, str(answer.novel).lower())

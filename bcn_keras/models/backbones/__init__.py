@@ -14,7 +14,8 @@ from pathlib import Path
 
 import keras
 
-from bcn_keras.errors import UserError
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.options import unknown_name
 from bcn_keras.models.backbones import (
     dinov2,
     hub,
@@ -30,7 +31,6 @@ from bcn_keras.models.backbones.presets import PRESETS
 from bcn_keras.models.backbones.spec import BackboneSpec, Config
 from bcn_keras.models.backbones.weights import Weights
 from bcn_keras.ops import Tensor
-from bcn_keras.options import unknown_name
 
 RANDOM_WEIGHTS = "none"
 SECOND, SECOND_TOKEN = "second", "second_token"

@@ -12,7 +12,7 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from bcn_keras.errors import UserError, first_line
+from bcn_keras.common.errors import UserError, first_line
 from bcn_keras.models.backbones.spec import TRANSFORMER, BackboneSpec, Config
 from bcn_keras.models.backbones.weights import TENSORS, Weights
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import keras
 
-from bcn_keras.errors import UserError, first_line
+from bcn_keras.common.errors import UserError, first_line
+from bcn_keras.common.options import unknown_name
 from bcn_keras.models.backbones import hub
 from bcn_keras.models.backbones.spec import BackboneSpec, Rescaling
 from bcn_keras.models.backbones.weights import Weights
-from bcn_keras.options import unknown_name
 
 PREFIX = "keras_cv:"
 RESNET_BLOCKS = {

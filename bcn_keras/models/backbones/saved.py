@@ -9,7 +9,7 @@ from pathlib import Path
 import h5py
 import keras
 
-from bcn_keras.errors import UserError
+from bcn_keras.common.errors import UserError
 from bcn_keras.models.backbones.transformer import resampled
 from bcn_keras.models.backbones.weights import Weights
 

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import layers
 
-from bcn_keras.console import progress
+from bcn_keras.common.console import progress
 from bcn_keras.layers.transformer_block import ACTIVATIONS
 from bcn_keras.models.backbones import transformer
 from bcn_keras.models.backbones.spec import BackboneSpec, Config

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import keras
 import numpy as np
 
-from bcn_keras.console import log
+from bcn_keras.common.console import log
 from bcn_keras.models.backbones.weights import Weights
 
 Config = dict[str, Any]

@@ -12,8 +12,8 @@ import numpy as np
 import safetensors
 from huggingface_hub import errors as hub_errors
 
-from bcn_keras.errors import UserError, first_line
-from bcn_keras.files import NO_ROOM
+from bcn_keras.common.errors import UserError, first_line
+from bcn_keras.common.files import NO_ROOM
 
 HUB = "hf://"
 TENSORS = "model.safetensors"

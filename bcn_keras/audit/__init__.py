@@ -1,1 +1,0 @@
-"""What is wrong with a set of pictures, and which ones to label next."""

@@ -1,0 +1,1 @@
+"""Helpers that every package uses: errors, files, the console, options, hardware and the cache."""

@@ -1,0 +1,185 @@
+"""The one cache of results that can be made again.
+
+An entry is a folder that is named by all that decides its contents. Its files appear by rename and
+have checksums, so jobs can share it, and what is damaged is made again. The checksums also prove
+which folders are entries, since the cache may share its place with a user's own files.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import re
+import shutil
+import time
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+from bcn_keras.common.console import log, table
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.files import atomic, remove, size_of
+from bcn_keras.common.options import Options, option
+
+CHECKSUM = 4  # Bytes.
+SEAL = ".checksums"
+SEAL_LINES = re.compile(rb"([0-9a-f]{8} [^\n]+\n)+")
+ENTRY_NAME = re.compile("[0-9a-f]{16}")
+DRAFT_NAME = re.compile(r"\.draft-[0-9a-f]{8}")  # An entry that a killed job left half made.
+FACTS_NAME = re.compile(r"facts-\d+\.sqlite")
+FACTS_TABLE = "facts (stamp BLOB PRIMARY KEY, json, checksum)"
+FILES_TRIED = 8  # For one with a checksum. The first may be damaged.
+
+CAP_VARIABLE, DEFAULT_CAP = "BCN_KERAS_CACHE_GB", 100
+SHARE_OF_FREE_SPACE = 0.5
+IN_USE_SECONDS = 6 * 3600  # A job may still be reading an entry that it asked for so recently.
+KINDS = {
+    "features": "A backbone's features, and the review's small pictures",
+    "engines": "Models, converted for ONNX Runtime",
+    "names": "Class names, as a backbone reads them",
+    "pictures": "Which pictures can be read",
+    "unpacked": "Unpacked archives",
+    "tfds": "Copies of TFDS sets",
+}
+CAPPED = ("features", "engines", "names")  # The others hold pictures that a job reads for days.
+
+
+class CacheOptions(Options):
+    TITLE = "Cache"
+
+    clear: bool = option(False, "Delete all that it has written. Do that only while no job runs.")
+
+
+def cache_folder(name: str = "") -> Path:
+    """The cache, or its folder for one of the `KINDS`. `BCN_KERAS_CACHE` moves it."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bcn_keras"
+    folder = Path(os.environ.get("BCN_KERAS_CACHE") or default).absolute() / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def cache_entry(kind: str, *identity: object) -> Path:
+    """The entry's folder, which may not exist yet. Asking for it counts as using it."""
+    folder = cache_folder(kind) / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    with contextlib.suppress(OSError):
+        os.utime(folder)
+    return folder
+
+
+def write_checked(path: Path, contents: bytes) -> None:
+    with atomic(path) as draft:
+        draft.write_bytes(contents + zlib.crc32(contents).to_bytes(CHECKSUM))
+
+
+def read_checked(path: Path) -> bytes | None:
+    """What `write_checked` wrote. `None` if the file is missing or damaged."""
+    stored = path.read_bytes() if path.is_file() else b""
+    contents, checksum = stored[:-CHECKSUM], int.from_bytes(stored[-CHECKSUM:])
+    return contents if contents and zlib.crc32(contents) == checksum else None
+
+
+def cached_folder(folder: Path, fill: Callable[[Path], None]) -> Path:
+    """`folder` as `fill` made it, now or earlier. One that has changed since is made again."""
+    if folder.exists():
+        if is_intact(folder):
+            return folder
+        remove(folder)
+    try:
+        with atomic(folder) as draft:
+            draft.mkdir()
+            fill(draft)
+            (draft / SEAL).write_bytes(_checksums(draft))
+    except OSError:
+        if not folder.exists():  # Otherwise another job has just made it.
+            raise
+    return folder
+
+
+def is_intact(folder: Path) -> bool:
+    """Whether a `cached_folder` is there, and as it was made."""
+    return (folder / SEAL).is_file() and (folder / SEAL).read_bytes() == _checksums(folder)
+
+
+def _checksums(folder: Path) -> bytes:
+    lines = []
+    for path in sorted(folder.rglob("[!.]*")):
+        if path.is_file():
+            checksum = 0
+            with path.open("rb") as file:
+                while block := file.read(2**20):
+                    checksum = zlib.crc32(block, checksum)
+            lines.append(f"{checksum:08x} {path.relative_to(folder)}\n")
+    return os.fsencode("".join(lines))
+
+
+def cap() -> float:
+    """The most bytes that the `CAPPED` entries may hold."""
+    try:
+        return 1e9 * float(os.environ.get(CAP_VARIABLE) or DEFAULT_CAP)
+    except ValueError:
+        raise UserError(f"{CAP_VARIABLE} must be a number of gigabytes.") from None
+
+
+def room() -> float:
+    """The bytes that new entries may take."""
+    return min(cap(), SHARE_OF_FREE_SPACE * shutil.disk_usage(cache_folder()).free)
+
+
+def make_room(needed: int) -> None:
+    """Deletes the entries that have gone unused the longest, to leave `needed` bytes of the cap."""
+    entries = sorted((x for kind in CAPPED for x in _entries_of(kind)), key=os.path.getmtime)
+    idle = [each for each in entries if time.time() - os.path.getmtime(each) > IN_USE_SECONDS]
+    sizes = {each: size_of(each) for each in entries} if idle else {}
+    for each in idle:
+        if sum(sizes.values()) + needed > cap() or needed > room():
+            with contextlib.suppress(OSError):  # Another job may be doing the same.
+                remove(each)
+            del sizes[each]
+
+
+def show_cache(clear: bool = False) -> None:
+    """Says what the cache holds, and deletes that if asked. All other files stay."""
+    entries = {kind: _entries_of(kind) for kind in KINDS}
+    rows = [
+        (kind, f"{sum(map(size_of, entries[kind])) / 1e9:.2f}", description)
+        for kind, description in KINDS.items()
+    ]
+    log.info(
+        "The cache is %s. Features and models are capped at %g GB.", cache_folder(), cap() / 1e9
+    )
+    log.info("%s", table([("Folder", "GB", "Holds"), *rows]))
+    if clear:
+        for entry in itertools.chain(*entries.values()):
+            remove(entry)
+        log.info("All of that has been deleted.")
+
+
+def _entries_of(kind: str) -> list[Path]:
+    """Lists what the cache can prove that it wrote into the folder of one of the `KINDS`."""
+    entries = []
+    for path in (cache_folder() / kind).glob("*"):
+        with contextlib.suppress(OSError):  # Another job may have removed it.
+            if _is_entry(path):
+                entries.append(path)
+    return entries
+
+
+def _is_entry(path: Path) -> bool:
+    if path.is_symlink():
+        return False
+    if path.is_file():
+        return bool(FACTS_NAME.fullmatch(path.name)) and _holds_facts(path)
+    if DRAFT_NAME.fullmatch(path.name):
+        return True
+    if not ENTRY_NAME.fullmatch(path.name):
+        return False
+    if (path / SEAL).is_file():
+        return bool(SEAL_LINES.match((path / SEAL).read_bytes()))
+    files = filter(Path.is_file, path.rglob("[!.]*"))
+    return any(map(read_checked, itertools.islice(files, FILES_TRIED)))
+
+
+def _holds_facts(database: Path) -> bool:
+    """Whether an SQLite file's first page, which lists its tables, has the cache's table."""
+    with database.open("rb") as file:
+        return FACTS_TABLE.encode() in file.read(2**16)

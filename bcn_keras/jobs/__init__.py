@@ -1,0 +1,1 @@
+"""The jobs that write a run folder, and the ending that they share."""

@@ -1,0 +1,77 @@
+"""Users' text files."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+
+from bcn_keras.common.console import log
+from bcn_keras.common.errors import UserError, first_line
+
+MAX_BYTES = 2 * 1024**3
+ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+
+
+class NoLabelsError(UserError):
+    """A file is no list of labelled pictures at all, as against one with a fault in it."""
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or what Excel and Notepad save otherwise. Every line ends in a line feed alone."""
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is over the limit of 2 GB for a list of pictures.")
+    # These settings keep the library from judging the language: the first that fits wins.
+    match = charset_normalizer.from_bytes(
+        path.read_bytes(),
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        cp_isolation=ENCODINGS,
+        preemptive_behaviour=False,
+    ).best()
+    mend = 'save it as UTF-8 ("CSV UTF-8" in a spreadsheet)'
+    if match is None or "\0" in str(match):
+        raise UserError(f"{path} is not text in a known encoding. If it is a list, {mend}.")
+    if match.encoding == "cp1252":
+        log.info("%s is read as Windows-1252. If its names look wrong, %s.", path, mend)
+    return str(match).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_lines(path: Path) -> list[str]:
+    """The lines that are not blank, stripped."""
+    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, path: Path, start_line: int = 1) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        line = start_line + error.lineno - 1
+        raise UserError(f"{path}, line {line} is not valid JSON: {error.msg}. Mend it.") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to be a list of pictures.") from None
+
+
+@contextlib.contextmanager
+def parsing_as(layout: str, path: Path, mend: str, fault: str = "") -> Iterator[None]:
+    """Turns a missing or mistyped field into a `UserError`, which names the `fault` if given."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (FileNotFoundError, LookupError, TypeError, ValueError, AttributeError) as error:
+        if isinstance(error, FileNotFoundError):
+            problem = f"{error.filename} is missing"
+        elif fault:
+            problem = f"{fault} ({first_line(error)})"
+        else:
+            problem = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+        raise UserError(f"{path} looks like {layout}, but {problem}. {mend}") from None

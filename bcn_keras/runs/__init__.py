@@ -1,0 +1,1 @@
+"""A stored run: its record, its migration from older formats, and its answers."""

@@ -1,0 +1,1 @@
+"""Everything that is solved on frozen features: the race, the search and self-training."""

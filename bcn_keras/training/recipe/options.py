@@ -1,0 +1,109 @@
+"""The flags of `train` and `load_dataset`."""
+
+from typing import Literal
+
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.options import Flags, Options, option, part
+from bcn_keras.dataset.pool import NO_PICTURES
+from bcn_keras.dataset.table import Dataset
+from bcn_keras.images.framing import AUGMENTATION_HELP, Augmentation, PictureSpec
+from bcn_keras.readers.options import DataOptions, ImagesOptions
+from bcn_keras.readers.unlabelled import list_pool
+from bcn_keras.training.recipe.recipe import Recipe
+
+
+class DeviceOptions(Options):
+    TITLE = "Hardware"
+
+    strategy: Literal["auto", "single", "mirrored", "multi_worker"] = option(
+        "auto",
+        "auto is mirrored where there are several GPUs or CPU replicas. multi_worker spans the "
+        "machines that TF_CONFIG names.",
+    )
+    cpu_replicas: int = option(1, "Splits the CPU into this many logical devices.", 1, 64)
+
+
+class PoolOptions(Options):
+    TITLE = "Unlabelled pictures"
+
+    unlabelled: str | None = option(
+        None, "More pictures of your classes to learn from, given as for `predict --images`."
+    )
+    max_unlabelled: int = option(4000, "If there are more of them, so many are drawn.", 1)
+
+    def listed(self, flags: Flags, table: Dataset) -> Dataset:
+        """`flags` say how lists are read, and give the seed."""
+        if not self.unlabelled:
+            return NO_PICTURES
+        images = ImagesOptions.of(flags | {"images": self.unlabelled})
+        group_column, seed = flags.get("group_column"), flags.get("seed") or 0
+        return list_pool(images, group_column, table, self.max_unlabelled, seed)
+
+    def unread(self) -> dict[str, str]:
+        return {} if self.unlabelled else {"max_unlabelled": "--unlabelled"}
+
+
+class TrainOptions(Options):
+    """`asked` is the recipe as the flags alone give it, before anything is chosen."""
+
+    TITLE = "Job"
+    MOST_USED = (
+        *("data", "workdir", "unlabelled", "recipe", "backbone", "image_size"),
+        *("epochs", "target_precision", "add_to", "corrections", "seed", "dry_run"),
+    )
+
+    workdir: str = option("", "The run folder to write.")
+    init_from: str | None = option(
+        None, "A finished run whose weights to start from. Only the classes of --data are kept."
+    )
+    add_to: str | None = option(
+        None, "A finished run whose pictures, classes and choices to keep, and add --data to."
+    )
+    corrections: str | None = option(
+        None, "The CSV file that review.html saves, or several with commas between."
+    )
+    classes: str | None = option(
+        None, "A file with a class's name on each line. Classes with no pictures go by their names."
+    )
+    rename: str | None = option(
+        None, "A CSV file with the columns old and new. Classes that get one name are merged."
+    )
+    model: str | None = option(
+        None, "A .keras file of your own model from pixels to logits, to adopt without training."
+    )
+    class_names: str | None = option(
+        None, "For --model: a file with a class's name on each line, in the order of its outputs."
+    )
+    dry_run: bool = option(
+        False,
+        "Check the flags, print the plan, time a few steps to say how long it takes, and stop.",
+    )
+    dataset: DataOptions = part(DataOptions)
+    pool: PoolOptions = part(PoolOptions)
+    asked: Recipe = part(Recipe)
+    devices: DeviceOptions = part(DeviceOptions)
+
+    @property
+    def has_names_alone(self) -> bool:
+        return bool(self.classes and not (self.dataset.data or self.add_to or self.model))
+
+    def __post_init__(self) -> None:
+        if self.pool.unlabelled and not (self.classes or self.dataset.data or self.add_to):
+            raise UserError(
+                "--unlabelled needs labelled pictures as --data, or --classes: a file with a "
+                "class's name on each line."
+            )
+        if self.init_from and self.add_to:
+            raise UserError("--init_from and --add_to both name the run to start from. Give one.")
+
+
+class BatchOptions(Options):
+    """The keywords of `load_dataset`."""
+
+    split: Literal["train", "val", "test"] = option("train", "The part to read.")
+    batch_size: int = option(32, "Pictures in a batch.", 1)
+    seed: int = option(0, "Decides the order and the augmentation.", 0)
+
+    dataset: DataOptions = part(DataOptions)
+    pictures: PictureSpec = part(PictureSpec)
+    augmentation: Augmentation = option("crop", AUGMENTATION_HELP)

@@ -1,0 +1,189 @@
+"""The gradient stages: what each trains, and its options. `tuning.py` runs them."""
+
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.options import Options, option, part
+from bcn_keras.images.framing import AUGMENTATION_HELP, Augmentation
+from bcn_keras.training.recipe.objective import Objective, PairConfusion
+
+
+class StageSpec(Options):
+    """What all stages share.
+
+    Attributes:
+        NAME: In messages and in the history.
+        NUMBER: Its place among the stages, by which its checkpoints are named.
+        WORDS: What it does, for a message.
+        EPOCHS: The flag that says how long it is.
+    """
+
+    TITLE = "Gradient stages"
+    NAME: ClassVar[str]
+    NUMBER: ClassVar[int]
+    WORDS: ClassVar[str]
+    EPOCHS: ClassVar[str]
+    # Options only in the stages that declare them again.
+    sampler, objective = "class_balanced", Objective()
+    mixup, precision, layer_decay, average_decay = 0.0, "float32", 1.0, 0.0
+
+    batch_size: int = option(32, "Pictures per step, over all replicas.", 1)
+    optimizer: Literal["sgd", "adamw"] = option("sgd", "Each makes the same update as PyTorch's.")
+    learning_rate: float = option(0.01, "The peak rate, from which a cosine falls to zero.", 0)
+    reference_batch_size: int | None = option(
+        None, "If set, the rates scale by --batch_size over this.", 1
+    )
+    warmup_epochs: float = option(0.0, "A linear rise to the peak rate, in each stage.", 0)
+    momentum: float = option(0.9, "SGD's momentum.", 0, 0.9999)
+    weight_decay: float = option(1e-4, "Added to the gradient by sgd, decoupled in adamw.", 0)
+    augmentation: Augmentation = option("crop", AUGMENTATION_HELP)
+    accumulation_steps: int = option(
+        1, "Takes each batch in this many passes, to fit a small memory.", 1
+    )
+    checkpoint_minutes: float = option(10.0, "The time between two checkpoints.", 0)
+
+    @property
+    def num_epochs(self) -> int:
+        return getattr(self, self.EPOCHS)
+
+    @property
+    def peak_rate(self) -> float:
+        return self._rate() * self.batch_size / (self.reference_batch_size or self.batch_size)
+
+    def check(self, counts: np.ndarray, replicas: int) -> None:
+        """Raises `UserError` unless its batches can be drawn, and divided."""
+        size = self.batch_size
+        parts = replicas * self.accumulation_steps
+        classes = np.count_nonzero(counts)
+        if size % parts:
+            raise UserError(
+                f"--batch_size={size} must be a multiple of {parts}: the {replicas} replica(s) "
+                "times --accumulation_steps."
+            )
+        if isinstance(self.objective.regularizer, PairConfusion) and size < 2 * parts:
+            raise UserError(
+                "--regularizer=pc needs two pictures in each pass of a replica. Raise --batch_size."
+            )
+        if self.sampler == "distinct" and size > classes:
+            raise UserError(
+                f"--sampler=distinct cannot fill a batch of {size} from {classes} classes. Lower "
+                "--batch_size."
+            )
+
+    def unread(self) -> dict[str, str]:
+        return {} if self.optimizer == "sgd" else {"momentum": "--optimizer=sgd"}
+
+    def _rate(self) -> float:
+        return self.learning_rate
+
+
+class MainStage(StageSpec):
+    """One that minimises the user's objective."""
+
+    sampler: Literal["instance", "class_balanced", "sqrt", "distinct"] = option(
+        "instance",
+        "Every picture alike, every class alike, classes by the root of their size, or no label "
+        "twice in a batch.",
+    )
+    objective: Objective = part(Objective)
+
+
+class FrozenStage(StageSpec):
+    """One on a frozen backbone's features."""
+
+    head_learning_rate: float | None = option(
+        None,
+        "The peak rate while the backbone is frozen. Default: --learning_rate, or without that "
+        "one that suits the head.",
+        0,
+    )
+
+    def unread(self) -> dict[str, str]:
+        has_own = self.head_learning_rate is not None
+        return super().unread() | ({"learning_rate": "--epochs"} if has_own else {})
+
+    def _rate(self) -> float:
+        return self.learning_rate if self.head_learning_rate is None else self.head_learning_rate
+
+
+class HeadStage(FrozenStage, MainStage):
+    NAME, NUMBER, WORDS = "head", 0, "train the head"
+    SWITCH = EPOCHS = "head_epochs"
+
+    head_epochs: int = option(0, "Epochs with a frozen backbone.", 0)
+
+
+class BackboneStage(MainStage):
+    """One that changes the backbone, on augmented pictures."""
+
+    NUMBER = 1
+
+    mixup: float = option(0.0, "α of mixup, which blends pairs of pictures and their labels.", 0)
+    precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] = option(
+        "float32", "The arithmetic of the backbone and the gate in the full stage."
+    )
+    xla: bool | None = option(
+        None, "Compile the full stage's step with XLA. Default: on one GPU alone, as Keras does."
+    )
+
+
+class AdapterStage(BackboneStage):
+    NAME, WORDS = "adapters", "train small adapters inside the backbone"
+    SWITCH, EPOCHS = "adapter_rank", "adapter_epochs"
+
+    adapter_rank: int = option(
+        0,
+        "If set, adapters of this rank tune a transformer, and are merged into its weights.",
+        0,
+        256,
+    )
+    adapter_epochs: int = option(8, "The epochs of those adapters.", 1)
+
+
+class FullStage(BackboneStage):
+    NAME, WORDS = "full", "train everything"
+    SWITCH = EPOCHS = "epochs"
+
+    epochs: int = option(30, "Epochs that train everything.", 0)
+    layer_decay: float = option(
+        1.0, "Each of the backbone's blocks gets this share of the rate of the one above it.", 0, 1
+    )
+    stochastic_depth: float = option(
+        0.0,
+        "The chance of skipping a transformer's last block. It falls to 0 at the first.",
+        0,
+        0.9,
+    )
+    average_decay: float = option(
+        0.0, "If set, a running average of the weights is kept, with this decay, and stored.", 0, 1
+    )
+    frozen_fraction: float = option(
+        0.0, "The share of the backbone's layers, from the input on, that never trains.", 0, 1
+    )
+    freeze_batch_norm: bool = option(False, "Keep the backbone's BatchNorm layers as they are.")
+
+
+class RetrainingStage(FrozenStage):
+    """cRT (Kang et al. 2020)."""
+
+    NAME, NUMBER, WORDS = "rebalance", 2, "retrain the classifier on balanced batches"
+    EPOCHS = "rebalance_epochs"
+
+    rebalance_epochs: int = option(10, "The epochs of crt and lws.", 1)
+
+
+class ScalingStage(RetrainingStage):
+    """LWS, of the same paper."""
+
+    WORDS = "train a scale per class on balanced batches"
+
+
+class TauNorm(Options):
+    """That paper's rebalancing without any step."""
+
+    norm_tau: float = option(1.0, "τ of tau_norm.", 0)
+
+
+REBALANCINGS = {"none": None, "crt": RetrainingStage, "lws": ScalingStage, "tau_norm": TauNorm}

@@ -1,0 +1,1 @@
+"""Training by gradient steps: stages, batches, optimisers and checkpoints."""

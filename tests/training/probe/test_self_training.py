@@ -1,0 +1,176 @@
+"""Learning from unlabelled pictures, and from other views of the labelled ones."""
+
+import shutil
+
+import numpy as np
+import pytest
+import scipy.special
+
+import bcn_keras
+from bcn_keras.dataset.pool import NO_PICTURES, PseudoLabels, apart_from, check_pool
+from bcn_keras.dataset.table import Dataset, Record
+from bcn_keras.inference.calibration import HeldOut
+from bcn_keras.inference.novelty import LabelledVectors, are_unlike
+from bcn_keras.readers.options import ImagesOptions
+from bcn_keras.readers.unlabelled import list_pool
+from bcn_keras.training import fitting
+from bcn_keras.training.probe import search, solving
+from bcn_keras.training.probe.design import Design
+from bcn_keras.training.probe.self_training import UnlabelledExamples, self_train, surest
+from bcn_keras.training.probe.symmetry import rarest
+from bcn_keras.training.recipe.automatic import Request
+from bcn_keras.training.recipe.recipe import Recipe
+from tests.helpers import COLOURS, draw, draw_classes, normal
+
+CLASSES, WIDTH = 4, 150
+
+
+def clusters(each, seed, apart):
+    labels = np.repeat(np.arange(CLASSES), each)
+    return normal(len(labels), WIDTH, seed=seed) + apart * normal(CLASSES, WIDTH)[labels], labels
+
+
+def taught(apart, pooled=(250, 100, 30, 20)):
+    """A head on five labels a class, before and after a pool of another mix."""
+    (vectors, labels), (others, truth) = clusters(5, 1, apart), clusters(pooled, 2, apart)
+    flags = {"recipe": "quick", "head": "token", "start": "ridge", "l2": 0.5}
+    recipe = Request(flags, counts := np.bincount(labels)).recipe()
+    design = Design.fit(lambda rows: [{"vector": vectors[rows]}], len(labels), 0, 0)
+    examples = search.Examples.load(design, labels, np.arange(20) % 5, counts, None, 0)
+
+    def columns(x):
+        return design.over(lambda _: [{"vector": x}]).load(np.arange(len(x)), ["vector"])
+
+    [start] = search.cross_validate(recipe, examples)
+    after = self_train(
+        start,
+        recipe,
+        examples,
+        UnlabelledExamples(NO_PICTURES, np.arange(len(others)), columns(others), None),
+    )
+    fits = search.solve(start.candidate, examples), after.fit
+    return *(lambda x, fit=fit: fit(columns(x)["vector"]) for fit in fits), others, truth
+
+
+def test_a_pool_of_another_mix_lifts_the_accuracy():
+    before, after, *_ = taught(apart=0.35, pooled=(150, 100, 70, 50))
+    new, labels = clusters(200, 3, 0.35)
+    assert np.mean(after(new).argmax(1) == labels) > np.mean(before(new).argmax(1) == labels) + 0.05
+
+
+def test_the_head_is_no_surer_of_the_pool_than_of_new_pictures():
+    """Where the classes cannot be told apart, any lead is one that it has talked itself into."""
+    _, after, pool, _ = taught(apart=0.0, pooled=25)
+    sure = [
+        scipy.special.softmax(8 * after(x), 1).max(1).mean() for x in (pool, clusters(99, 3, 0)[0])
+    ]
+    assert sure[0] < sure[1] + 0.08
+
+
+def test_each_class_keeps_its_share_of_the_surest_guesses():
+    logits = np.array([[9, 0], [8, 0], [7, 0], [6, 0], [0, 1], [0, 2]])
+    assert sorted(surest(logits, 0.5)) == [0, 1, 5]
+
+
+def test_things_of_no_class_are_found():
+    vectors, labels = clusters(30, 1, 1.0)
+    known = LabelledVectors(vectors, labels, np.arange(len(labels)) % 5)
+    assert are_unlike(known, clusters(50, 2, 1.0)[0]).mean() < 0.1
+    assert are_unlike(known, normal(50, WIDTH, seed=3) + normal(WIDTH, seed=4)).all()
+
+
+def test_a_pool_holds_nothing_of_a_test_pictures_group(tmp_path):
+    files = [draw(tmp_path / f"{i}.jpg", seed=i) for i in range(6)]
+    rows = "".join(f"{file.name},{'ab'[i % 2]}\n" for i, file in enumerate(files))
+    (tmp_path / "pool.csv").write_text(f"path,group\n{rows}")
+    tests = Dataset.from_records([Record(str(files[0]), "x", "test", "a")])
+    pool = check_pool(
+        list_pool(ImagesOptions(str(tmp_path / "pool.csv")), None, tests, 100, 0), tests
+    )
+    assert len(pool) == 5
+
+    def vectors(part):
+        return normal(len(part), 64, seed=len(part))
+
+    assert [*apart_from(pool, tests, vectors, vectors).paths] == list(map(str, files[1::2]))
+
+
+def answers(right, confidence):
+    """Held-out answers for two classes, each with the logit that it gives its own answer."""
+    labels = np.arange(len(right)) % 2
+    chosen = np.where(right, labels, 1 - labels)
+    logits = np.eye(2)[chosen] * np.reshape(confidence, (-1, 1))
+    return HeldOut(logits, labels, np.full(len(labels), 1 / len(labels)))
+
+
+def test_a_pool_needs_a_clear_lead_and_may_not_cost_the_sure_answers():
+    rows = np.arange(400)
+    is_easy = rows < 200
+    confidence = np.where(is_easy, 6.0, 0.5)
+    before = answers(is_easy | (rows % 5 > 1), confidence)
+
+    def objection(taught):
+        return solving.objection_to_pool(taught, before, rows, Recipe.of({}))
+
+    swapped = answers(is_easy | (rows % 5 < 3) | (rows == 399), confidence)
+    assert objection(swapped) == "bring no clear gain"
+    assert objection(answers(is_easy | (rows % 5 > 0), np.where(is_easy, 6.0, 1.5))) == ""
+    assert objection(answers(rows % 12 > 0, np.full(400, 3.0))) == "would cost sure answers"
+
+
+def test_a_run_keeps_or_drops_its_pool_whole(train, photos, tmp_path, monkeypatch, caplog):
+    season = draw_classes(tmp_path / "season", dict.fromkeys(COLOURS, 6), seed=7)
+    shutil.copy(photos / "test/red/0.jpg", season / "copy.jpg")
+    monkeypatch.chdir(tmp_path)
+    runs, pattern = {}, "season/**/*.jpg"
+    for helps in (True, False):
+        objection = "" if helps else "bring no clear gain"
+        monkeypatch.setattr(solving, "objection_to_pool", lambda *_, said=objection: said)
+        with caplog.at_level("INFO", "bcn_keras"):
+            runs[helps] = bcn_keras.open_run(train(tmp_path / str(helps), unlabelled=pattern))
+        assert runs[helps].metrics["balanced_accuracy"] > 0.9
+        assert runs[helps].metrics["num_images"] == 35
+    assert 12 <= runs[True].record.unlabelled_used <= 18
+    assert runs[False].record.unlabelled_used == 0
+    assert "are not used" in caplog.text
+
+    draw(tmp_path / "more/red/new.jpg", COLOURS["red"], 99)
+    monkeypatch.chdir(season)
+    later = bcn_keras.fit(tmp_path / "more", tmp_path / "later", add_to=runs[True].folder)
+    assert later.record.flags["unlabelled"] == str(tmp_path / pattern)
+    draw(season / "one_more.jpg")
+    with pytest.raises(bcn_keras.UserError, match="the unlabelled pictures differ"):
+        train(tmp_path / "True", unlabelled=season)
+
+
+def test_the_rarest_classes_fill_a_tenth():
+    labels = np.repeat([0, 1, 2, 3], [80, 3, 6, 11])
+    assert {*labels[rarest(labels)]} == {1, 2}
+    assert len(rarest(np.arange(100) % 20)) == 0
+
+
+def test_views_train_but_are_never_tested(train, tiny_dinov2, tmp_path):
+    more = draw_classes(tmp_path / "photos", {"blue": 24, "green": 10, "red": 3})
+    flags = {"data": more, "backbone": tiny_dinov2, "head": "token", "block_share": 0.5}
+    run = bcn_keras.open_run(train(tmp_path / "run", rare_views=True, **flags))
+    assert run.record.flags["rare_views"]
+    assert run.metrics["split"] == "folds"
+    assert run.metrics["num_images"] == run.record.labels_checked == 37
+    assert run.model.get_layer("scorer").get_layer("block_linear").kernel.numpy().any()
+    assert [each.label for each in run.predict(more / "red")] == ["red"] * 3
+
+
+def test_adapters_learn_the_guesses_too(train, tiny_siglip, tmp_path, monkeypatch):
+    monkeypatch.setattr(solving, "objection_to_pool", lambda *_: "")
+    monkeypatch.setattr(fitting, "is_clearly_better", lambda *_: True)
+    learnt, targets = [], PseudoLabels.targets
+    monkeypatch.setattr(
+        PseudoLabels, "targets", lambda *x: learnt.append(targets(*x)) or learnt[-1]
+    )
+    season = draw_classes(tmp_path / "season", dict.fromkeys(COLOURS, 6), seed=7)
+    flags = {"backbone": tiny_siglip, "adapter_rank": 2, "adapter_epochs": 1, "head": "token"}
+    run = bcn_keras.open_run(train(tmp_path / "run", unlabelled=season, **flags))
+    assert run.record.flags["adapter_rank"] == 2
+    assert run.record.calibrated_on == "val"
+    guessed = [row for row in np.concatenate(learnt) if np.count_nonzero(row) > 1]
+    assert len(np.unique(guessed, axis=0)) == run.record.unlabelled_used > 0

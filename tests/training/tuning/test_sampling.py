@@ -1,0 +1,78 @@
+import itertools
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.workers import Workers
+from bcn_keras.dataset.table import Dataset, Record
+from bcn_keras.features.pipeline import InputPipeline
+from bcn_keras.images.framing import PictureSpec
+from bcn_keras.readers.reading import cut_long_tail
+from bcn_keras.training.tuning.sampling import Sampler
+from tests.helpers import draw
+
+COUNTS = np.array([900, 0, 100, 25])
+LABELS = np.random.default_rng(0).permutation(np.repeat(np.arange(4, dtype=np.int32), COUNTS))
+KINDS = ["instance", "class_balanced", "sqrt", "distinct"]
+
+
+@pytest.mark.parametrize(("kind", "power"), [("instance", 1), ("sqrt", 0.5), ("class_balanced", 0)])
+def test_class_frequencies(kind, power):
+    rows = np.concatenate([Sampler(LABELS, 25, kind).epoch(n).ravel() for n in range(20)])
+    expected = (COUNTS > 0) * COUNTS**power
+    np.testing.assert_allclose(
+        np.bincount(LABELS[rows]) / len(rows), expected / expected.sum(), atol=0.01
+    )
+    assert len(np.unique(rows)) > 1000
+
+
+@given(st.integers(1, 2000))
+def test_an_epoch_shows_every_picture_in_full_batches(batch_size):
+    epoch = Sampler(LABELS, batch_size).epoch(3)
+    assert epoch.shape[1] == batch_size
+    assert len(np.unique(epoch)) == len(LABELS) > epoch.size - batch_size
+
+
+def test_distinct_labels_at_inaturalists_size():
+    labels = np.repeat(np.arange(8142), np.geomspace(20, 2, 8142).astype(int))
+    assert all(len(set(labels[rows])) == 512 for rows in Sampler(labels, 512, "distinct").epoch(0))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_restart_draws_the_same_batches(kind):
+    def draws(seed, first):
+        return np.array(
+            list(itertools.islice(Sampler(LABELS[:40], 2, kind, seed).batches(first), 50 - first))
+        )
+
+    np.testing.assert_array_equal(draws(0, 27), draws(0, 0)[27:])
+    assert not np.array_equal(draws(0, 0), draws(1, 0))
+
+
+def test_a_row_that_vanishes_does_not_end_training_but_many_do(tmp_path, caplog):
+    files = [draw(tmp_path / f"{number}.jpg") for number in range(4)]
+    pictures = Dataset.from_records(Record(str(file), "a") for file in files)
+    stream = InputPipeline.of_pictures(pictures, PictureSpec(16), Workers())
+    files[1].unlink()
+    drawn = [(row, (0, 0)) for row in (0, 1, 2, 1, 3)]
+    assert [row for _, row in stream.surviving(drawn, 2)] == [0, 2, 3]
+    assert caplog.text.count("1.jpg has gone") == 1
+    shutil.rmtree(tmp_path)
+    with pytest.raises(UserError, match="has changed while the job ran"):
+        list(stream.surviving(drawn, 2))
+
+
+def test_the_long_tailed_cut():
+    splits = ["train"] * 100 + ["test"] * 5
+    index = Dataset.from_records(
+        Record(f"{c}{i}", c, s) for c in "abc" for i, s in enumerate(splits)
+    )
+    cut = cut_long_tail(index, ratio=25, seed=0)
+    assert sorted(cut.counts()) == [4, 20, 100]
+    assert len(cut.split("test")) == 15
+    assert list(cut.paths) == list(cut_long_tail(index, 25, 0).paths)
+    assert list(cut.paths) != list(cut_long_tail(index, 25, 1).paths)

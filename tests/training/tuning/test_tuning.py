@@ -1,0 +1,182 @@
+"""Adapters, and the parts of a modern full fine-tune."""
+
+import shutil
+import types
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+import bcn_keras
+from bcn_keras.models.classifier import Classifier
+from bcn_keras.models.heads import Average
+from bcn_keras.training import fitting
+from bcn_keras.training.probe import search
+from bcn_keras.training.recipe.stages import FullStage
+from bcn_keras.training.tuning import fine_tuning, step
+from bcn_keras.training.tuning.blocks import Adapted, Skipped, blocks_of, wrapped
+from bcn_keras.training.tuning.checkpoints import Checkpointer
+from bcn_keras.training.tuning.optimizers import build_optimizer
+from tests.helpers import draw_classes, normal, read_csv, read_json
+
+PIXELS = 128 + 50 * normal(3, 32, 32, 3)
+
+
+def test_merged_adapters_compute_what_they_did_apart(tiny_siglip):
+    backbone = bcn_keras.load_backbone(tiny_siglip)
+    adapted = [Adapted(block, rank=2, seed=0) for block in blocks_of(backbone)]
+    before, model = backbone(PIXELS)["token"], wrapped(backbone, adapted)
+    np.testing.assert_allclose(model(PIXELS)["token"], before, atol=1e-5)
+    for block in adapted:
+        block.block.mlp_scale.gain.assign(normal(16))
+        for _, up in block.factors.values():
+            up.assign(0.1 * normal(*up.shape))
+    apart = model(PIXELS)["token"]
+    for block in adapted:
+        block.merge()
+    np.testing.assert_allclose(backbone(PIXELS)["token"], apart, atol=1e-4)
+
+
+def test_a_picture_skips_a_block_whole_and_only_in_training(tiny_siglip):
+    [block, _], x = blocks_of(bcn_keras.load_backbone(tiny_siglip)), normal(1, 16, 16).repeat(40, 0)
+    skipped, change = Skipped(block, 0.5, seed=0), (block(x) - x)[0]
+    np.testing.assert_allclose(skipped(x), x + change, atol=1e-5)
+    gains = np.sum((skipped(x, training=True) - x) * change, axis=(1, 2)) / np.sum(change**2)
+    assert set(gains.round(3)) == {0, 2}
+
+
+def test_each_block_has_a_share_of_the_rate_above_it(tiny_siglip):
+    backbone = bcn_keras.load_backbone(tiny_siglip)
+    rates = fine_tuning._layer_rates(Classifier.build(backbone, Average(), 2), 0.5)
+    layers = map(backbone.get_layer("trunk").get_layer, ("embedding", "block_0", "block_1", "norm"))
+    assert [rates[id(layer.weights[0])] for layer in layers] == [0.125, 0.25, 0.5, 1]
+
+
+def test_rates_and_the_running_average():
+    slow, fast = (keras.Variable(np.zeros(1, "f")) for _ in range(2))
+    spec = FullStage(learning_rate=1.0, momentum=0, weight_decay=0, average_decay=0.3)
+    optimizer, average = build_optimizer(spec, 10**6, 1, {id(slow): 0.5}), 0
+    for done in range(8):
+        optimizer.apply([-np.ones(1, "f")] * 2, [slow, fast])
+        decay = min(0.3, done / (done + 9))
+        average = decay * average + (1 - decay) * (done + 1)
+    optimizer.take_averages()
+    np.testing.assert_allclose([slow[0], fast[0]], [average / 2, average], rtol=1e-5)
+
+
+def test_mixup_blends_pictures_and_labels_alike():
+    stage = types.SimpleNamespace(
+        sampler=types.SimpleNamespace(seed=0),
+        spec=types.SimpleNamespace(mixup=1.0),
+        steps=3,
+        model=types.SimpleNamespace(output=np.zeros((1, 4))),
+    )
+    pixels, targets = step._mixed(stage, tf.constant(2), tf.eye(4), tf.range(4))
+    np.testing.assert_array_equal(pixels, targets)
+    assert 0.5 < targets[0, 0] < 1
+    assert float(targets[0, 0] + targets[0, 3]) == pytest.approx(1)
+
+
+MODERN = {"epochs": 2, "layer_decay": 0.7, "stochastic_depth": 0.3, "mixup": 0.4}
+MODERN |= {"label_smoothing": 0.1, "average_decay": 0.9}
+
+
+@pytest.mark.parametrize(
+    "flags", [MODERN, {"adapter_rank": 2, "adapter_epochs": 2}], ids=["modern", "adapters"]
+)
+def test_it_learns_and_resumes_to_the_same_plain_model(
+    train, tiny_siglip, tmp_path, monkeypatch, flags
+):
+    monkeypatch.setattr(fitting, "is_clearly_better", lambda *_: True)
+    flags = flags | {"backbone": tiny_siglip, "head": "token", "start": "ridge", "l2": 0.1}
+    flags |= {"checkpoint_minutes": 0, "val_fraction": 0.2}
+    whole, save = bcn_keras.open_run(train(tmp_path / "whole", **flags)), Checkpointer.save
+
+    def save_and_stop(checkpointer, stage, step, state):
+        save(checkpointer, stage, step, state)
+        if step == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Checkpointer, "save", save_and_stop)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path / "cut", **flags)
+    resumed = bcn_keras.load_model(train(tmp_path / "cut", **flags))
+    np.testing.assert_allclose(resumed(PIXELS), whole.model(PIXELS), atol=1e-4)
+    assert whole.metrics["top1"] > 0.9
+    before, after = bcn_keras.load_backbone(tiny_siglip), resumed.get_layer("backbone")
+    changed = {
+        new.name
+        for old, new in zip(before.weights, after.weights, strict=True)
+        if np.any(old.numpy() != new.numpy())
+    }
+    assert changed == {"kernel"} if "adapter_rank" in flags else changed > {"kernel", "bias"}
+
+
+def test_adapters_that_do_not_beat_the_probe_are_dropped(train, tiny_siglip, tmp_path):
+    flags = {"backbone": tiny_siglip, "head": "token", "l2": 0.1}
+    probed = bcn_keras.load_model(train(tmp_path / "probe", **flags))
+    run = train(
+        tmp_path / "run",
+        adapter_rank=2,
+        adapter_epochs=1,
+        optimizer="adamw",
+        learning_rate=0.3,
+        **flags,
+    )
+    assert read_json(run / "run.json")["flags"]["adapter_rank"] == 0
+    np.testing.assert_allclose(bcn_keras.load_model(run)(PIXELS), probed(PIXELS), atol=1e-4)
+
+
+def test_adapters_must_beat_the_head_that_the_job_would_have_without_them(
+    train, tiny_siglip, tmp_path, monkeypatch
+):
+    searched, cross_validate = [], search.cross_validate
+
+    def watched(recipe, examples, **options):
+        searched.append((bool(recipe.adapters), len(examples.labels)))
+        return cross_validate(recipe, examples, **options)
+
+    monkeypatch.setattr(search, "cross_validate", watched)
+    wide = tmp_path / "photos"
+    for file in draw_classes(wide, {"blue": 20, "green": 12, "red": 8}).rglob("*.jpg"):
+        Image.open(file).resize((64, 32)).save(file)
+    flags = {"data": wide, "backbone": tiny_siglip, "recipe": "auto", "head": "token"}
+    plain = read_json(train(tmp_path / "plain", **flags) / "run.json")
+    searched.clear()
+    idle = {"adapter_rank": 2, "adapter_epochs": 1, "learning_rate": 0}
+    dropped = read_json(train(tmp_path / "dropped", **flags, **idle) / "run.json")
+    assert dropped["race"] == plain["race"] != []
+    assert dropped["search"] == plain["search"]
+    [start] = {size for has_adapters, size in searched if has_adapters}
+    assert start < 40
+    assert (False, start) in searched
+
+
+def test_a_run_with_adapters_repeats_from_its_flags(train, tiny_siglip, tmp_path, monkeypatch):
+    monkeypatch.setattr(fitting, "is_clearly_better", lambda *_: True)
+    flags = {"backbone": tiny_siglip, "head": "token", "start": "ridge", "adapter_epochs": 1}
+    first = train(tmp_path / "first", adapter_rank=2, **flags)
+    stored = bcn_keras.open_run(first).record.flags
+    assert (stored["adapter_rank"], stored["loss"]) == (2, "logit_adjusted")
+    names = [line[2:].split("=")[0] for line in (first / "run.flags").read_text().splitlines()]
+    again = train(tmp_path / "again", **{name: stored[name] for name in names})
+    np.testing.assert_allclose(
+        *(bcn_keras.load_model(x)(PIXELS) for x in (first, again)), atol=1e-3
+    )
+
+
+def test_after_adapters_only_the_tuned_backbone_runs_again(
+    train, tiny_dinov2, tiny_siglip, tmp_path, monkeypatch, empty_cache
+):
+    monkeypatch.setattr(fitting, "is_clearly_better", lambda *_: True)
+    flags = {"backbone": tiny_dinov2, "second_backbone": tiny_siglip, "head": "token", "l2": 0.5}
+    run = bcn_keras.open_run(train(tmp_path / "run", adapter_rank=2, adapter_epochs=1, **flags))
+    shelves = [entry for entry in empty_cache.glob("features/*") if any(entry.rglob("*.token"))]
+    pictures = sorted(len([*entry.rglob("*.token")]) for entry in shelves)
+    assert pictures[-3:] == [len(run.dataset().split("train")), *[len(run.dataset())] * 2]
+    rows = read_csv(run.folder / "predictions.csv")
+    shutil.rmtree(empty_cache)
+    afresh = [each.scores[0] for each in run.predict([row["path"] for row in rows])]
+    np.testing.assert_allclose([float(row["score"]) for row in rows], afresh, atol=1e-4)
