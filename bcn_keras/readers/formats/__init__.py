@@ -1,4 +1,4 @@
-"""What the field's own tools export: one reader for each, by its specification."""
+"""Readers for the exports of the field's tools, each written to its format's specification."""
 
 from bcn_keras.common.console import some
 from bcn_keras.dataset.table import Record
@@ -19,30 +19,56 @@ from bcn_keras.readers.formats.export import Export, to_listing, to_reading
 from bcn_keras.readers.layouts.layout import Location, Reading
 from bcn_keras.readers.lists.text import NoLabelsError
 
-# Each has a `find(location)`, which gives no exports for a file or folder that is not its own.
+# These are tried in order. Each has a `find(location)`, which returns no exports for a file or
+# folder in another format.
 FORMATS = (
-    *(camtrap_dp, wildlife_insights, timelapse, ecotaxa, darwin_core),
-    *(yolo, pascal_voc, parquet, detectors, coco, label_studio),
+    camtrap_dp,
+    wildlife_insights,
+    timelapse,
+    ecotaxa,
+    darwin_core,
+    yolo,
+    pascal_voc,
+    parquet,
+    detectors,
+    coco,
+    label_studio,
 )
 
 
 def read(location: Location) -> Reading | None:
-    """For `--data`. In a folder, a column that the export lacks may be another table's."""
-    exports, options = _exports(location), location.options
-    for flag, named in (("label", options.label_column), ("path", options.path_column)):
-        fitting = [x for x in exports if not named or all(map(x.has, named.split(",")))]
+    """Reads the exports that `--data` points at, or returns `None` if there are none.
+
+    In a folder, an export that lacks a column which a flag names is passed over, since the column
+    may be another table's.
+
+    Raises:
+        NoLabelsError: The location is a single export, and it lacks such a column.
+    """
+    exports = _find_exports(location)
+    options = location.options
+    for role, columns in (("label", options.label_column), ("path", options.path_column)):
+        if not columns:
+            continue
+        names = columns.split(",")
+        fitting = [export for export in exports if all(map(export.has_column, names))]
         if exports and not fitting and location.path.is_file():
-            columns = some(exports[0].columns(), 40)
-            raise NoLabelsError(f"{location.path}: --{flag}_column={named} is not among {columns}.")
+            known = some(exports[0].columns(), 40)
+            raise NoLabelsError(f"{location.path}: --{role}_column={columns} is not among {known}.")
         exports = fitting
     return to_reading(location, exports) if exports else None
 
 
 def list_pictures(location: Location) -> list[Record]:
-    """For `--images`: all the pictures of an export, and none if it is no export."""
-    exports = _exports(location) or coco.find_in_folder(location)
-    return [each for export in exports for each in to_listing(location, export)]
+    """Lists all the pictures of the exports that `--images` points at, if there are any."""
+    exports = _find_exports(location) or coco.find_in_folder(location)
+    return [record for export in exports for record in to_listing(location, export)]
 
 
-def _exports(location: Location) -> list[Export]:
-    return next(filter(None, (each.find(location) for each in FORMATS)), [])
+def _find_exports(location: Location) -> list[Export]:
+    """Returns the exports of the first format that recognises the location."""
+    for reader in FORMATS:
+        exports: list[Export] = reader.find(location)
+        if exports:
+            return exports
+    return []

@@ -1,24 +1,25 @@
-"""Camtrap DP (camtrap-dp.tdwg.org): tables of deployments, media and observations."""
+"""Reads Camtrap DP (camtrap-dp.tdwg.org): tables of deployments, media and observations."""
 
 import bisect
 import dataclasses
 import datetime
+import operator
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from bcn_keras.common.errors import UserError
 from bcn_keras.dataset.lineages import Lineage
 from bcn_keras.dataset.table import class_name
-from bcn_keras.readers.formats.downloads import name_of, one_file_each
+from bcn_keras.readers.formats.downloads import file_key, match_single_downloads
 from bcn_keras.readers.formats.export import Annotation, Export
 from bcn_keras.readers.formats.sheets import (
     Sheet,
     SheetRow,
+    has_columns,
     sheet_beside,
     sheets_among,
     tables_at,
-    way_to,
 )
 from bcn_keras.readers.layouts import ranks
 from bcn_keras.readers.layouts.layout import Location
@@ -28,136 +29,208 @@ from bcn_keras.readers.times import read_times
 
 LAYOUT = "a Camtrap DP package"
 DESCRIPTOR = "datapackage.json"
-MEDIA = "mediaID filePath"
-OBSERVATIONS = "observationID|mediaID observationType|scientificName"
-DEPLOYMENTS = "deploymentID deploymentStart|start|locationID|locationName"
-BOX = ("bboxX", "bboxY", "bboxWidth", "bboxHeight")
+MEDIA_COLUMNS = "mediaID filePath"
+OBSERVATION_COLUMNS = "observationID|mediaID observationType|scientificName"
+DEPLOYMENT_COLUMNS = "deploymentID deploymentStart|start|locationID|locationName"
+BOX_COLUMNS = ("bboxX", "bboxY", "bboxWidth", "bboxHeight")
 TYPES_THAT_ARE_CLASSES = ("blank", "human", "vehicle")
 
 
 def find(location: Location) -> list[Export]:
-    """From the folder, its descriptor or any of its tables."""
-    path, files = location.path, tables_at(location)
-    tables = sheets_among(files, MEDIA)
-    if not tables and path.is_file():
-        is_part = path.name.lower() in (DESCRIPTOR, "deployments.csv")
-        if is_part or any(way_to(file, OBSERVATIONS) is not None for file in files):
-            tables = sheets_among(tables_at(dataclasses.replace(location, path=path.parent)), MEDIA)
-    if not (tables or location.options.path_column):
-        for alone in sheets_among(files, f"{OBSERVATIONS} mediaID observationLevel"):
-            raise UserError(f"{alone.file} is part of {LAYOUT}. Put a sound media.csv beside it.")
-    return [export for media in tables if (export := _package(location, media))]
+    """Finds the packages, given their folder, a descriptor or any of their tables.
+
+    Raises:
+        UserError: There is a table of observations, but none of media.
+    """
+    files = tables_at(location)
+    media_tables = sheets_among(files, MEDIA_COLUMNS)
+    if not media_tables and _is_part_of_package(location.path, files):
+        folder = dataclasses.replace(location, path=location.path.parent)
+        media_tables = sheets_among(tables_at(folder), MEDIA_COLUMNS)
+    if not (media_tables or location.options.path_column):
+        orphans = sheets_among(files, f"{OBSERVATION_COLUMNS} mediaID observationLevel")
+        if orphans:
+            raise UserError(
+                f"{orphans[0].file} is part of {LAYOUT}. Put a sound media.csv beside it."
+            )
+    exports = (_read_package(location, media) for media in media_tables)
+    return [export for export in exports if export]
 
 
-def _package(location: Location, media: Sheet) -> Export | None:
-    given = sheets_among(tables_at(location), OBSERVATIONS) if location.path.is_file() else []
-    beside = (sheet_beside(media.file, start, OBSERVATIONS) for start in ("observations", ""))
-    observations = given[0] if given else next(filter(None, beside), None)
+def _is_part_of_package(path: Path, tables: list[Path]) -> bool:
+    """Returns whether the path is a package's descriptor, deployments or observations."""
+    if not path.is_file():
+        return False
+    if path.name.lower() in (DESCRIPTOR, "deployments.csv"):
+        return True
+    return any(has_columns(table, OBSERVATION_COLUMNS) for table in tables)
+
+
+def _read_package(location: Location, media: Sheet) -> Export | None:
+    """Reads the package around a table of media, or returns `None` if it belongs to none."""
+    observations = _find_observations(location, media)
     if not (observations or media.header.has("filePublic|fileMediatype")):
         return None
-    deployments = sheet_beside(media.file, "deployment", DEPLOYMENTS)
-    annotations = _annotations(
-        _pictures(location, media, deployments.by("deploymentID") if deployments else {}),
+    deployment_table = sheet_beside(media.file, "deployment", DEPLOYMENT_COLUMNS)
+    deployments = deployment_table.group_by("deploymentID") if deployment_table else {}
+    annotations = _annotate(
+        _read_media(location, media, deployments),
         observations.rows if observations else [],
-        _lineages(media.file),
+        _read_lineages(media.file),
     )
     if observations:
         return Export(LAYOUT, observations.file, list(annotations))
-    doubt = UserError(f"{media.file} is part of {LAYOUT}. Put a sound observations.csv beside it.")
-    return Export(LAYOUT, media.file, list(annotations), doubt)
+    error = UserError(f"{media.file} is part of {LAYOUT}. Put a sound observations.csv beside it.")
+    return Export(LAYOUT, media.file, list(annotations), label_error=error)
 
 
-def _pictures(
+def _find_observations(location: Location, media: Sheet) -> Sheet | None:
+    """Returns the table of observations that the user gave, or else one beside the media."""
+    if location.path.is_file():
+        given = sheets_among(tables_at(location), OBSERVATION_COLUMNS)
+        if given:
+            return given[0]
+    usual = sheet_beside(media.file, "observations", OBSERVATION_COLUMNS)
+    return usual or sheet_beside(media.file, "", OBSERVATION_COLUMNS)
+
+
+def _read_media(
     location: Location, media: Sheet, deployments: dict[str, list[SheetRow]]
 ) -> dict[str, Annotation | None]:
-    """By `mediaID`, with `None` for a video or a sound."""
-    remote = {row.get("mediaID"): row for row in media.rows if is_url(row.get("filePath"))}
-    namings = (
-        {key: name_of(row.get(name), row.get(folder)) for key, row in remote.items()}
-        for name in ("mediaID", "filePath", "fileName")
-        for folder in ("deploymentID", "")
-    )
-    files = one_file_each(location, namings) if remote else {}
+    """Returns an unlabelled annotation for each `mediaID`, or `None` for a video or a sound."""
+    downloads = _find_downloads(location, media)
 
-    def picture(row: SheetRow) -> Annotation | None:
+    def read_picture(row: SheetRow) -> Annotation | None:
         if row.get("fileMediatype").startswith(("video", "audio")):
             return None
-        deployment = deployments.get(row.get("deploymentID"), [])[:1]
-        site = "".join(each.get("locationName", "locationID") for each in deployment)
+        deployment_rows = deployments.get(row.get("deploymentID"), [])[:1]
+        site = deployment_rows[0].get("locationName", "locationID") if deployment_rows else ""
         return Annotation(
-            f"{row.place} of {media.file.name}",
-            files.get(row.get("mediaID")) or row.get("filePath"),
-            rows=(row, *deployment),
+            place=f"{row.place} of {media.file.name}",
+            path=downloads.get(row.get("mediaID")) or row.get("filePath"),
+            rows=(row, *deployment_rows),
             time=row.get("timestamp"),
             site=site or row.get("deploymentID"),
             event=row.get("eventID", "sequenceID"),
         )
 
-    return {row.get("mediaID") or row.place: picture(row) for row in media.rows}
+    return {row.get("mediaID") or row.place: read_picture(row) for row in media.rows}
 
 
-def _annotations(
+def _find_downloads(location: Location, media: Sheet) -> dict[str, str]:
+    """Returns the local files of the media whose paths are URLs, by `mediaID`."""
+    remote = {row.get("mediaID"): row for row in media.rows if is_url(row.get("filePath"))}
+    if not remote:
+        return {}
+    schemes = (
+        {media_id: file_key(row.get(name), row.get(folder)) for media_id, row in remote.items()}
+        for name in ("mediaID", "filePath", "fileName")
+        for folder in ("deploymentID", "")
+    )
+    return match_single_downloads(location, schemes)
+
+
+def _annotate(
     media: dict[str, Annotation | None], observations: list[SheetRow], lineages: dict[str, Lineage]
 ) -> Iterator[Annotation]:
-    """What a person said of a picture itself goes before what one said of its whole event."""
-    pictures = {key: each for key, each in media.items() if each}
-    own = defaultdict(list)
+    """Yields each picture once for each observation that applies, or unlabelled if none does.
+
+    What a person said of the picture itself goes before what one said of its whole event. Failing
+    both, the picture's other observations apply, such as a machine's guesses.
+    """
+    by_media = defaultdict(list)
     for row in observations:
-        own[key := row.get("mediaID")].append(row)
-        if key and key not in media:
-            yield Annotation(row.place, "", problem=f"the media have no mediaID {key}")
-    pictures = {key: _in_event(picture, own[key]) for key, picture in pictures.items()}
-    of_events = _of_events(pictures, own[""])
-    for key, picture in pictures.items():
-        picture, said = _in_event(picture, of_events[key]), (own[key], of_events[key])
-        confirmed = ([x for x in rows if _label(x) and _is_by_a_person(x)] for rows in said)
-        rows = next(filter(None, confirmed), own[key])
+        media_id = row.get("mediaID")
+        by_media[media_id].append(row)
+        if media_id and media_id not in media:
+            yield Annotation(row.place, "", problem=f"the media have no mediaID {media_id}")
+    pictures = {
+        media_id: _with_event(picture, by_media[media_id])
+        for media_id, picture in media.items()
+        if picture
+    }
+    # An observation that names no media is of a whole event.
+    via_event = _spread_event_observations(pictures, by_media[""])
+    for media_id, picture in pictures.items():
+        picture = _with_event(picture, via_event[media_id])
+        rows = (
+            _labelled_by_a_person(by_media[media_id])
+            or _labelled_by_a_person(via_event[media_id])
+            or by_media[media_id]
+        )
         for row in rows:
-            yield picture._replace(
-                place=row.place,
-                label=_label(row),
-                rows=(row, *picture.rows),
-                is_confirmed=_is_by_a_person(row),
-                lineage=lineages.get(_label(row), ()),
-            ).with_box([row.get(name) for name in BOX], "corner and size")
+            yield _with_observation(picture, row, lineages)
         if not rows:
             yield picture
 
 
-def _in_event(picture: Annotation, observations: list[SheetRow]) -> Annotation:
+def _with_event(picture: Annotation, observations: list[SheetRow]) -> Annotation:
+    """Gives a picture that has no event the first one that its observations name."""
     events = (picture.event, *(row.get("eventID") for row in observations))
     return picture._replace(event=next(filter(None, events), ""))
 
 
-def _of_events(
+def _with_observation(
+    picture: Annotation, observation: SheetRow, lineages: dict[str, Lineage]
+) -> Annotation:
+    """Gives a picture the label and box of an observation."""
+    label = _label_of(observation)
+    labelled = picture._replace(
+        place=observation.place,
+        label=label,
+        rows=(observation, *picture.rows),
+        is_confirmed=_is_by_a_person(observation),
+        lineage=lineages.get(label, ()),
+    )
+    return labelled.with_box([observation.get(name) for name in BOX_COLUMNS], "corner and size")
+
+
+def _spread_event_observations(
     pictures: dict[str, Annotation], observations: list[SheetRow]
-) -> dict[str, list[SheetRow]]:
-    """An event holds its deployment's media from its start to its end, and those with its id."""
-    ends = (row.get(name) for row in observations for name in ("eventStart", "eventEnd"))
-    times = read_times([*ends, *(x.time for x in pictures.values())] if observations else [])
-    times = {cell: x.replace(tzinfo=x.tzinfo or datetime.UTC) for cell, x in times.items()}
-    by_event, timelines = defaultdict(list), defaultdict(list)
-    for key, picture in pictures.items():
-        by_event[picture.event].append(key)
+) -> defaultdict[str, list[SheetRow]]:
+    """Returns the observations of whole events that cover each picture, by `mediaID`.
+
+    An event holds the media with its id, and its deployment's media from its start to its end.
+    """
+    times = _read_event_times(pictures.values(), observations)
+    media_by_event = defaultdict(list)
+    timelines = defaultdict(list)  # Each deployment's (time, mediaID), in order.
+    for media_id, picture in pictures.items():
+        media_by_event[picture.event].append(media_id)
         if picture.time in times:
-            timelines[picture.get("deploymentID")].append((times[picture.time], key))
+            timelines[picture.get("deploymentID")].append((times[picture.time], media_id))
     for timeline in timelines.values():
         timeline.sort()
-    found = defaultdict(list)
+
+    covering = defaultdict(list)
     for row in observations:
-        event, timeline = row.get("eventID", "sequenceID"), timelines[row.get("deploymentID")]
-        keys = set(by_event[event] if event else ())
-        start, end = times.get(row.get("eventStart")), times.get(row.get("eventEnd"))
+        event = row.get("eventID", "sequenceID")
+        media_ids = set(media_by_event[event]) if event else set()
+        start = times.get(row.get("eventStart"))
+        end = times.get(row.get("eventEnd"))
         if start and end:
-            first = bisect.bisect_left(timeline, start, key=lambda each: each[0])
-            last = bisect.bisect_right(timeline, end, key=lambda each: each[0])
-            keys |= {key for _, key in timeline[first:last]}
-        for key in keys:
-            found[key].append(row)
-    return found
+            timeline = timelines[row.get("deploymentID")]
+            first = bisect.bisect_left(timeline, start, key=operator.itemgetter(0))
+            stop = bisect.bisect_right(timeline, end, key=operator.itemgetter(0))
+            media_ids |= {media_id for _, media_id in timeline[first:stop]}
+        for media_id in media_ids:
+            covering[media_id].append(row)
+    return covering
 
 
-def _label(observation: SheetRow) -> str:
+def _read_event_times(
+    pictures: Iterable[Annotation], observations: list[SheetRow]
+) -> dict[str, datetime.datetime]:
+    """Parses the cells that time the events and the pictures. A time with no zone counts as UTC."""
+    cells = [row.get(name) for row in observations for name in ("eventStart", "eventEnd")]
+    if observations:  # The pictures' times serve only to place them in events.
+        cells += [picture.time for picture in pictures]
+    times = read_times(cells)
+    return {cell: time.replace(tzinfo=time.tzinfo or datetime.UTC) for cell, time in times.items()}
+
+
+def _label_of(observation: SheetRow) -> str:
+    """Returns the species, a type such as "blank", or an empty string if it is unidentified."""
     kind = observation.get("observationType").lower()
     if kind in TYPES_THAT_ARE_CLASSES:
         return kind
@@ -168,10 +241,15 @@ def _is_by_a_person(observation: SheetRow) -> bool:
     return observation.get("classificationMethod").lower() != "machine"
 
 
-def _lineages(table: Path) -> dict[str, Lineage]:
-    """From the descriptor, which lies beside the tables or above their folder."""
-    places = (folder / DESCRIPTOR for folder in table.parents[:2])
-    if not (descriptor := next(filter(Path.is_file, places), None)):
+def _labelled_by_a_person(observations: list[SheetRow]) -> list[SheetRow]:
+    return [row for row in observations if _label_of(row) and _is_by_a_person(row)]
+
+
+def _read_lineages(table: Path) -> dict[str, Lineage]:
+    """Reads the taxa's lineages from the descriptor, which lies beside a table or one folder up."""
+    candidates = (folder / DESCRIPTOR for folder in table.parents[:2])
+    descriptor = next(filter(Path.is_file, candidates), None)
+    if descriptor is None:
         return {}
     lineages = {}
     with parsing_as(LAYOUT, descriptor, "Export it again.", fault="its taxa are incomplete"):

@@ -1,4 +1,4 @@
-"""Darwin Core (dwc.tdwg.org/text), as GBIF's downloads have it: occurrences and their media."""
+"""Reads Darwin Core (dwc.tdwg.org/text) as GBIF's downloads have it: occurrences and media."""
 
 import csv
 import functools
@@ -12,17 +12,17 @@ from xml.etree.ElementTree import Element
 
 from bcn_keras.common.console import log
 from bcn_keras.readers.formats.class_folders import unless_class_folders
-from bcn_keras.readers.formats.downloads import Name, downloaded, name_of, pictures_at
+from bcn_keras.readers.formats.downloads import FileKey, file_key, match_downloads, pictures_at
 from bcn_keras.readers.formats.export import Annotation, Export
 from bcn_keras.readers.formats.markup import read_xml
 from bcn_keras.readers.formats.sheets import (
     Header,
     Sheet,
     SheetRow,
+    has_columns,
+    parse_sheet,
     read_sheet,
-    sheet_of,
     tables_at,
-    way_to,
 )
 from bcn_keras.readers.layouts import ranks
 from bcn_keras.readers.layouts.layout import Location
@@ -33,179 +33,254 @@ from bcn_keras.readers.walk import is_picture_name
 
 LAYOUT = "Darwin Core occurrences"
 DESCRIPTOR = "meta.xml"
-OCCURRENCES = "gbifID|occurrenceID species|scientificName"
-MEDIA = "gbifID|coreid|id|occurrenceID identifier|accessURI"
-PARTS = (DESCRIPTOR, "occurrence.txt", "multimedia.txt")
-KEYS = ("gbifID", "coreid", "id", "occurrenceID")
+ARCHIVE_FILES = (DESCRIPTOR, "occurrence.txt", "multimedia.txt")
+OCCURRENCE_COLUMNS = "gbifID|occurrenceID species|scientificName"
+MEDIA_COLUMNS = "gbifID|coreid|id|occurrenceID identifier|accessURI"
+ID_COLUMNS = ("gbifID", "coreid", "id", "occurrenceID")
 RANKS = ("kingdom", "phylum", "class", "order", "family", "genus")
-GUESSED = re.compile("machine|predict|automat", re.IGNORECASE)
+GUESSED_STATUS = re.compile("machine|predict|automat", re.IGNORECASE)
 
 
 def find(location: Location) -> list[Export]:
+    """Finds the tables of occurrences whose pictures have been downloaded."""
     if location.options.path_column not in (None, "gbifID"):
         return []
     exports = []
-    for table in filter(None, map(_occurrences, _candidates(location))):
-        if export := _export(location, table):
+    for file in _candidate_tables(location):
+        table = _read_occurrences(file)
+        if table is None:
+            continue
+        export = _to_export(location, table)
+        if export:
             exports += unless_class_folders(location, export, _label_column(table))
     return exports
 
 
-def _candidates(location: Location) -> list[Path]:
-    """An archive's table of occurrences, whichever part of it was given, or else any table."""
+def _candidate_tables(location: Location) -> list[Path]:
+    """Returns an archive's occurrences, whichever part of it was given, or else all the tables."""
     files = location.files if location.path.is_dir() else [location.path]
-    archives = sorted({file.parent for file in files if file.name.lower() in PARTS})
-    tables = [_file_of(folder, "Occurrence", "occurrence.txt") for folder in archives]
+    archives = sorted({file.parent for file in files if file.name.lower() in ARCHIVE_FILES})
+    tables = [_table_file(folder, "Occurrence", "occurrence.txt") for folder in archives]
     return [file for file in tables if file.is_file()] or tables_at(location)
 
 
-def _occurrences(file: Path) -> Sheet | None:
-    """One to which somebody has added their own paths or labels is a table like any other."""
-    table = _sheet(file, OCCURRENCES, "Occurrence")
-    if not (table and table.header.has("species|scientificName")) or "label" in table.header:
+def _read_occurrences(file: Path) -> Sheet | None:
+    """Reads a table of occurrences, or returns `None` for any other file.
+
+    A table to which somebody has added a column of paths or labels counts as a plain table.
+    """
+    table = _read_table(file, OCCURRENCE_COLUMNS, "Occurrence")
+    if table is None or not table.header.has("species|scientificName"):
         return None
-    return None if any(is_heading(name, "path") for name in table.header.names) else table
+    if "label" in table.header or any(is_heading(name, "path") for name in table.header.names):
+        return None
+    return table
 
 
 def _label_column(table: Sheet) -> str:
-    """GBIF's `scientificName` has authors and subspecies, and may be of any rank."""
+    """Returns the column of labels, which is `species` if the table has it.
+
+    GBIF's `scientificName` includes authors and subspecies, and may be of any rank.
+    """
     return "species" if "species" in table.header else "scientificName"
 
 
-def _export(location: Location, table: Sheet) -> Export | None:
-    occurrences = {key: row for row in table.rows if (key := row.get(*KEYS))}
-    files = _files(location, occurrences, _addresses(table, occurrences))
+def _to_export(location: Location, table: Sheet) -> Export | None:
+    """Annotates each occurrence's pictures, or returns `None` if none of them is there."""
+    occurrences = {row.get(*ID_COLUMNS): row for row in table.rows}
+    occurrences.pop("", None)
+    files = _find_downloads(location, occurrences, _media_addresses(table, occurrences))
     if not files:
-        _say_none_found(location, table)
+        _report_no_pictures(location, table)
         return None
-    if lacking := len(occurrences) - len(files):
-        log.info("%d occurrences of %s have no picture here.", lacking, table.file)
-    column = _label_column(table)
+    num_lacking = len(occurrences) - len(files)
+    if num_lacking:
+        log.info("%d occurrences of %s have no picture here.", num_lacking, table.file)
+    label_column = _label_column(table)
     annotations = [
-        Annotation(
-            row.place,
-            path,
-            row.get(column),
-            rows=(row,),
-            is_confirmed=not GUESSED.search(row.get("identificationVerificationStatus")),
-            lineage=ranks.lineage_of([row.get(rank) for rank in RANKS]),
-            time=row.get("eventDate"),
-            site=row.get("locationID", "locality"),
-            event=key,
-        )
+        _annotate(path, row, label_column)
         for row in table.rows
-        for key in [row.get(*KEYS)]
-        for path in files.get(key, ())
+        for path in files.get(row.get(*ID_COLUMNS), ())
     ]
     return Export(LAYOUT, table.file, annotations)
 
 
-def _say_none_found(location: Location, table: Sheet) -> None:
-    """The folder's other files, or a column that somebody has added, may still give labels."""
+def _annotate(path: str, occurrence: SheetRow, label_column: str) -> Annotation:
+    """Returns the annotation of one of an occurrence's pictures."""
+    return Annotation(
+        place=occurrence.place,
+        path=path,
+        label=occurrence.get(label_column),
+        rows=(occurrence,),
+        is_confirmed=not GUESSED_STATUS.search(occurrence.get("identificationVerificationStatus")),
+        lineage=ranks.lineage_of([occurrence.get(rank) for rank in RANKS]),
+        time=occurrence.get("eventDate"),
+        site=occurrence.get("locationID", "locality"),
+        event=occurrence.get(*ID_COLUMNS),
+    )
+
+
+def _report_no_pictures(location: Location, table: Sheet) -> None:
+    """Tells the user how to name the downloads, as an error only if nothing else can give labels.
+
+    The folder's other files may still give them, and so may a column of file names that somebody
+    has added to the table.
+    """
+    first_row = table.rows[0].cells if table.rows else ()
+    if any(is_picture_name(cell) for cell in first_row if not is_url(cell)):
+        return
     problem = (
         f"{table.file} holds {LAYOUT}, but no picture under {location.locator.root} is named "
         "after one. Download each as GBIFID.jpg or GBIFID_2.jpg, or under the name that its "
         "address ends in. If they lie elsewhere, give --image_root."
     )
-    cells = (cell for row in table.rows[:1] for cell in row.cells if not is_url(cell))
-    if any(map(is_picture_name, cells)):
-        return
     if location.path.is_file():
         raise NoLabelsError(problem)
     log.info("%s", problem)
 
 
-def _addresses(table: Sheet, occurrences: dict[str, SheetRow]) -> list[tuple[str, str]]:
-    """(occurrence, address) for each of their media."""
+def _media_addresses(table: Sheet, occurrences: dict[str, SheetRow]) -> list[tuple[str, str]]:
+    """Returns (occurrence id, address) for each of the occurrences' media."""
     pairs = [
-        (key, address)
-        for key, row in occurrences.items()
+        (occurrence_id, address)
+        for occurrence_id, row in occurrences.items()
         for address in re.split(r"\s*[|;]\s*", row.get("associatedMedia"))
     ]
-    file = _file_of(table.file.parent, "Multimedia", "multimedia.txt")
-    if file.is_file() and (media := _sheet(file, MEDIA, "Multimedia")):
-        pairs += [(row.get(*KEYS), row.get("accessURI", "identifier")) for row in media.rows]
+    file = _table_file(table.file.parent, "Multimedia", "multimedia.txt")
+    media = _read_table(file, MEDIA_COLUMNS, "Multimedia") if file.is_file() else None
+    if media:
+        pairs += [(row.get(*ID_COLUMNS), row.get("accessURI", "identifier")) for row in media.rows]
     return [
-        (key, address) for key, address in dict.fromkeys(pairs) if key in occurrences and address
+        (occurrence_id, address)
+        for occurrence_id, address in dict.fromkeys(pairs)
+        if occurrence_id in occurrences and address
     ]
 
 
-def _files(
+def _find_downloads(
     location: Location, occurrences: dict[str, SheetRow], addresses: list[tuple[str, str]]
 ) -> dict[str, list[str]]:
-    """Each occurrence's pictures, which are named after it or after their own addresses."""
+    """Returns each occurrence's pictures, which are named after it or after their addresses."""
     pictures = pictures_at(location)
-    ids = (
-        {key: name_of(row.get(name)) for key, row in occurrences.items() if row.get(name)}
-        for name in (*KEYS, "catalogNumber")
-    )
-    by_id = downloaded(pictures, ids, _ids_in)
-    ends = {str(i): address.split("?")[0].split("/") for i, (_, address) in enumerate(addresses)}
-    namings = (
-        {i: name_of(parts[-1], "".join(parts[-2:-1])) for i, parts in ends.items()},
-        {i: name_of(parts[-1]) for i, parts in ends.items()},
-        {i: name_of("".join(parts[-2:-1])) for i, parts in ends.items()},  # photos/123/large.jpg
-    )
-    by_address = defaultdict[str, list[str]](list)
-    for i, files in downloaded(pictures, namings).items():
-        by_address[addresses[int(i)][0]] += files
+    by_id = _match_by_id(pictures, occurrences)
+    by_address = _match_by_address(pictures, addresses)
     return max(by_id, by_address, key=len)
 
 
-def _ids_in(path: str) -> set[Name]:
-    """As in 4011.jpg, 4011_2.jpg, 4011/a.jpg and Sitta_europaea_4011223344.jpg."""
+def _match_by_id(pictures: list[str], occurrences: dict[str, SheetRow]) -> dict[str, list[str]]:
+    """Returns the pictures that are named after each occurrence's id or catalogue number."""
+    schemes = (
+        {
+            occurrence_id: file_key(row.get(column))
+            for occurrence_id, row in occurrences.items()
+            if row.get(column)
+        }
+        for column in (*ID_COLUMNS, "catalogNumber")
+    )
+    return match_downloads(pictures, schemes, _ids_in_path)
+
+
+def _ids_in_path(path: str) -> set[FileKey]:
+    """Returns the ids that a picture may be named after.
+
+    It may be stored as 4011.jpg, 4011_2.jpg, 4011/a.jpg or Sitta_europaea_4011223344.jpg.
+    """
     *_, folder, name = path.split(os.sep)
-    _, stem = name_of(name)
-    ids = {stem, re.sub(r"[ _-]\(?\d{1,2}\)?$", "", stem), folder, *re.findall(r"\d{7,}", stem)}
-    return set(map(name_of, ids))
+    _, stem = file_key(name)
+    without_counter = re.sub(r"[ _-]\(?\d{1,2}\)?$", "", stem)
+    long_numbers = re.findall(r"\d{7,}", stem)
+    return set(map(file_key, {stem, without_counter, folder, *long_numbers}))
 
 
-def _sheet(file: Path, columns: str, row_type: str) -> Sheet | None:
-    """By its header, or else as the descriptor says. Between tabs, a quote is a plain character."""
-    if way_to(file, columns) is not None:
-        is_text = file.suffix.lower() != ".xlsx"
-        unquoted = sheet_of(file, functools.partial(_tabbed, file), columns) if is_text else None
-        return unquoted or read_sheet(file, columns)
-    description = _description(file.parent, row_type)
-    if description is not None and _file_of(file.parent, row_type, "") == file:
+def _match_by_address(
+    pictures: list[str], addresses: list[tuple[str, str]]
+) -> dict[str, list[str]]:
+    """Returns the pictures that are named after the ends of each occurrence's addresses."""
+    by_folder_and_name, by_name, by_folder = {}, {}, {}
+    for i, (_, address) in enumerate(addresses):
+        *folders, name = address.split("?")[0].split("/")
+        folder = folders[-1] if folders else ""
+        by_folder_and_name[str(i)] = file_key(name, folder)
+        by_name[str(i)] = file_key(name)
+        by_folder[str(i)] = file_key(folder)  # photos/123/large.jpg is saved as 123.jpg.
+    matches = match_downloads(pictures, (by_folder_and_name, by_name, by_folder))
+    by_occurrence = defaultdict[str, list[str]](list)
+    for index, files in matches.items():
+        occurrence_id, _ = addresses[int(index)]
+        by_occurrence[occurrence_id] += files
+    return by_occurrence
+
+
+def _read_table(file: Path, columns: str, row_type: str) -> Sheet | None:
+    """Reads a table by its header, or else as the descriptor describes that type of row."""
+    if has_columns(file, columns):
+        if file.suffix.lower() != ".xlsx":
+            tab_separated = parse_sheet(file, functools.partial(_split_at_tabs, file), columns)
+            if tab_separated:
+                return tab_separated
+        return read_sheet(file, columns)
+    description = _find_description(file.parent, row_type)
+    if description is not None and _table_file(file.parent, row_type, "") == file:
         with parsing_as(LAYOUT, file.with_name(DESCRIPTOR), "Download the archive again."):
-            return _as_described(file, description)
+            return _read_as_described(file, description)
     return None
 
 
-def _tabbed(file: Path) -> Iterator[tuple[int, list[str]]]:
+def _split_at_tabs(file: Path) -> Iterator[tuple[int, list[str]]]:
+    """Yields each line's number and cells. Between tabs, a quote is a plain character."""
     for line, text in enumerate(read_text(file).split("\n"), start=1):
         if text.strip():
-            yield line, [_unwrapped(cell.strip()) for cell in text.split("\t")]
+            yield line, [_unquote(cell.strip()) for cell in text.split("\t")]
 
 
-def _unwrapped(cell: str) -> str:
-    """A spreadsheet that saves the file again puts quotes around some cells."""
-    return cell[1:-1].replace('""', '"') if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell
+def _unquote(cell: str) -> str:
+    """Removes the quotes that a spreadsheet puts around some cells when it saves the file again."""
+    is_quoted = len(cell) > 1 and cell[0] == cell[-1] == '"'
+    return cell[1:-1].replace('""', '"') if is_quoted else cell
 
 
-def _description(folder: Path, row_type: str) -> Element | None:
+def _find_description(folder: Path, row_type: str) -> Element | None:
+    """Returns the descriptor's element for the table with that type of row, if there is one."""
     file = folder / DESCRIPTOR
     if not (file.is_file() and b"rowType" in file.read_bytes()):  # Other tools use the name too.
         return None
-    tables = read_xml(file)
-    return next((x for x in tables if x.get("rowType", "").endswith(f"/{row_type}")), None)
+    for table in read_xml(file):
+        if table.get("rowType", "").endswith(f"/{row_type}"):
+            return table
+    return None
 
 
-def _file_of(folder: Path, row_type: str, otherwise: str) -> Path:
-    description = _description(folder, row_type)
+def _table_file(folder: Path, row_type: str, default_name: str) -> Path:
+    """Returns the file that the descriptor names for that type of row, or else the default."""
+    description = _find_description(folder, row_type)
     name = None if description is None else description.findtext("{*}files/{*}location")
-    return folder / (name or otherwise).strip()
+    return folder / (name or default_name).strip()
 
 
-def _as_described(file: Path, description: Element) -> Sheet:
-    """The key's column may be a term's as well, so each row gets its cell once more in front."""
+def _read_as_described(file: Path, description: Element) -> Sheet:
+    """Reads a table whose columns the descriptor names.
+
+    The column of ids may be a term's as well, so each row gets its id once more in front.
+    """
     terms = {
         int(field.attrib["index"]): re.split("[/#]", field.attrib["term"])[-1]
         for field in description.iterfind("{*}field[@index]")
     }
-    keys = (*description.iterfind("{*}id"), *description.iterfind("{*}coreid"))
-    key = int(keys[0].attrib["index"]) if keys else 0
+    id_fields = (*description.iterfind("{*}id"), *description.iterfind("{*}coreid"))
+    id_index = int(id_fields[0].attrib["index"]) if id_fields else 0
+    lines = _split_as_described(file, description)
+    width = max(len(cells) for _, cells in lines)
+    header = Header(["coreid", *(terms.get(i, "") for i in range(width))])
+    num_header_lines = int(description.get("ignoreHeaderLines", 0))
+    rows = []
+    for line, cells in lines[num_header_lines:]:
+        row_id = "".join(cells[id_index : id_index + 1])  # It is empty if the row is too short.
+        rows.append(SheetRow(header, [row_id, *cells], line))
+    return Sheet(file, header, rows)
+
+
+def _split_as_described(file: Path, description: Element) -> list[tuple[int, list[str]]]:
+    """Returns each line's number and cells, by the descriptor's separator and quote."""
     quote = description.get("fieldsEnclosedBy", '"')
     reader = csv.reader(
         io.StringIO(read_text(file)),
@@ -214,11 +289,6 @@ def _as_described(file: Path, description: Element) -> Sheet:
         quoting=csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE,
     )
     try:
-        lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if cells]
+        return [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if cells]
     except csv.Error as error:
         raise ValueError(f"line {reader.line_num} of {file.name} is not as it says") from error
-    width = max(len(cells) for _, cells in lines)
-    header = Header(["coreid", *(terms.get(i, "") for i in range(width))])
-    body = lines[int(description.get("ignoreHeaderLines", 0)) :]
-    rows = [SheetRow(header, ["".join(x[key : key + 1]), *x], line) for line, x in body]
-    return Sheet(file, header, rows)

@@ -1,4 +1,4 @@
-"""Pictures that an export knows by an address or an id, and that somebody has downloaded."""
+"""Finds the downloaded files of pictures that an export knows only by an address or an id."""
 
 import os
 import urllib.parse
@@ -9,52 +9,65 @@ from pathlib import Path
 from bcn_keras.readers.layouts.layout import Location
 from bcn_keras.readers.walk import find_files, is_picture_name
 
-Name = tuple[str, str]  # Any folder on the way to a file or none, and its name without the suffix.
-Naming = Mapping[str, Name]  # What each picture's id would be stored as.
+# Any one folder on the way to a file (or ""), and the file's name without a picture's suffix.
+FileKey = tuple[str, str]
+# One way in which the downloads may have been named: the key of each id's file.
+NamingScheme = Mapping[str, FileKey]
 
 
-def name_of(written: str, folder: str = "") -> Name:
-    """Of a file's name, or the end of a path or URL."""
-    name = urllib.parse.unquote(written.split("?")[0]).replace("\\", "/").rpartition("/")[2]
-    return folder.casefold(), (
-        name.rpartition(".")[0] if is_picture_name(name) else name
-    ).casefold()
+def file_key(written: str, folder: str = "") -> FileKey:
+    """Returns the case-folded key for a file's name, or for the last part of a path or URL."""
+    path = urllib.parse.unquote(written.split("?")[0]).replace("\\", "/")
+    name = path.rpartition("/")[2]
+    stem = name.rpartition(".")[0] if is_picture_name(name) else name
+    return folder.casefold(), stem.casefold()
 
 
 def pictures_at(location: Location) -> list[str]:
-    """The full paths of those in the folder, beside the file, or under `--image_root`."""
+    """Returns the full paths of the pictures in the folder, beside the file or in --image_root."""
     root = Path(location.locator.root)
     files = location.files if root == location.path else find_files(root, skip_locked=True)
     return [os.path.abspath(file) for file in files if is_picture_name(file.name)]
 
 
-def names_of_file(path: str) -> set[Name]:
+def keys_of_path(path: str) -> set[FileKey]:
+    """Returns the keys that find a file: its name alone, and with each of its folders."""
     *folders, name = path.casefold().split(os.sep)
-    _, stem = name_of(name)
+    _, stem = file_key(name)
     return {(folder, stem) for folder in ("", *folders)}
 
 
-def downloaded(
+def match_downloads(
     pictures: Sequence[str],
-    namings: Iterable[Naming],
-    names: Callable[[str], Iterable[Name]] = names_of_file,
+    schemes: Iterable[NamingScheme],
+    keys_of: Callable[[str], Iterable[FileKey]] = keys_of_path,
 ) -> dict[str, list[str]]:
-    """Each id's files, by the one naming that finds the most.
+    """Returns each id's files, by the one naming scheme that finds files for the most ids.
 
-    Cameras reuse their names, so one that two ids would have finds nothing.
+    Cameras reuse their file names, so a key that two ids share finds nothing.
+
+    Args:
+        pictures: The paths of the files that are there.
+        schemes: The ways in which they may have been named. The first wins a tie.
+        keys_of: Returns the keys that find a path.
     """
-    files = defaultdict(list)
+    files_by_key = defaultdict(list)
     for picture in pictures:
-        for name in names(picture):
-            files[name].append(picture)
+        for key in keys_of(picture):
+            files_by_key[key].append(picture)
 
-    def found(naming: Naming) -> dict[str, list[str]]:
-        claims = Counter(naming.values())
-        return {key: files[x] for key, x in naming.items() if claims[x] == 1 and x in files}
+    def match(scheme: NamingScheme) -> dict[str, list[str]]:
+        uses = Counter(scheme.values())
+        return {
+            picture_id: files_by_key[key]
+            for picture_id, key in scheme.items()
+            if uses[key] == 1 and key in files_by_key
+        }
 
-    return max(map(found, namings), key=len)
+    return max(map(match, schemes), key=len)
 
 
-def one_file_each(location: Location, namings: Iterable[Naming]) -> dict[str, str]:
-    found = downloaded(pictures_at(location), namings)
-    return {key: files[0] for key, files in found.items() if len(files) == 1}
+def match_single_downloads(location: Location, schemes: Iterable[NamingScheme]) -> dict[str, str]:
+    """Returns the file of each id for which `match_downloads` finds exactly one."""
+    matches = match_downloads(pictures_at(location), schemes)
+    return {picture_id: files[0] for picture_id, files in matches.items() if len(files) == 1}

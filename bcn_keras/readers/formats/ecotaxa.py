@@ -1,4 +1,4 @@
-"""EcoTaxa's TSV export of plankton and particles: one table, or one for each sample or taxon."""
+"""Reads EcoTaxa's TSV export of plankton and particles: one table, or one per sample or taxon."""
 
 from bcn_keras.readers.formats.export import Annotation, Export
 from bcn_keras.readers.formats.sheets import Sheet, SheetRow, sheets_among, tables_at
@@ -7,40 +7,54 @@ from bcn_keras.readers.layouts.layout import Location
 
 LAYOUT = "an export of EcoTaxa"
 COLUMNS = "img_file_name|object_id object_annotation_category|object_annotation_status|img_rank"
-TYPES = ("[t]", "[f]")  # A second row may say which columns hold text, and which numbers.
-STATUS = "object_annotation_status"
+TYPE_MARKS = ("[t]", "[f]")  # A second row may say which columns hold text, and which numbers.
+STATUS_COLUMN = "object_annotation_status"
 
 
 def find(location: Location) -> list[Export]:
+    """Returns an export for each of EcoTaxa's tables."""
     sheets = sheets_among(tables_at(location), COLUMNS)
-    return [_export(sheet, is_one_of_several=len(sheets) > 1) for sheet in sheets]
+    return [_to_export(sheet, is_one_of_several=len(sheets) > 1) for sheet in sheets]
 
 
-def _export(sheet: Sheet, is_one_of_several: bool) -> Export:
-    sample = sheet.file.stem.removeprefix("ecotaxa_") if is_one_of_several else ""
-    rows = (row for row in sheet.rows if row.get("img_file_name", "object_id").lower() not in TYPES)
-    return Export(LAYOUT, sheet.file, [_object(row, sample) for row in rows])
+def _to_export(sheet: Sheet, is_one_of_several: bool) -> Export:
+    """Reads one table. Among several, its name stands in for the sample of rows that have none."""
+    default_sample = sheet.file.stem.removeprefix("ecotaxa_") if is_one_of_several else ""
+    rows = (row for row in sheet.rows if _path_of(row).lower() not in TYPE_MARKS)
+    return Export(LAYOUT, sheet.file, [_annotate(row, default_sample) for row in rows])
 
 
-def _object(row: SheetRow, sample: str) -> Annotation:
-    """Its sample, such as a net's haul, is its site. It may have several pictures."""
+def _path_of(row: SheetRow) -> str:
+    return row.get("img_file_name", "object_id")
+
+
+def _annotate(row: SheetRow, default_sample: str) -> Annotation:
+    """Returns the annotation of one picture of an object.
+
+    The sample, such as a net's haul, is the site. The object is the event, since it may have
+    several pictures.
+    """
+    is_validated = row.get(STATUS_COLUMN).lower() in ("validated", "v")
     return Annotation(
-        row.place,
-        row.get("img_file_name", "object_id"),
-        row.get("object_annotation_category"),
+        place=row.place,
+        path=_path_of(row),
+        label=row.get("object_annotation_category"),
         rows=(row,),
-        is_confirmed=STATUS not in row.header or row.get(STATUS).lower() in ("validated", "v"),
+        is_confirmed=is_validated or STATUS_COLUMN not in row.header,
         lineage=ranks.lineage_of(row.get("object_annotation_hierarchy").split(">")[:-1]),
-        time=_time(row.get("object_date"), row.get("object_time")),
-        site=row.get("sample_id") or sample,
+        time=_format_time(row.get("object_date"), row.get("object_time")),
+        site=row.get("sample_id") or default_sample,
         event=row.get("object_id"),
     )
 
 
-def _time(date: str, clock: str) -> str:
-    """It writes 20240531 and 091500, and a spreadsheet drops the first zero."""
+def _format_time(date: str, clock: str) -> str:
+    """Turns EcoTaxa's 20240531 and 091500 into "2024-05-31 09:15:00"."""
+    if not date:
+        return ""
     if clock.isdecimal():
-        clock = "{}{}:{}{}:{}{}".format(*clock.zfill(6))
+        digits = clock.zfill(6)  # A spreadsheet drops the leading zeros.
+        clock = f"{digits[:2]}:{digits[2:4]}:{digits[4:6]}"
     if len(date) == 8 and date.isdecimal():
         date = f"{date[:4]}-{date[4:6]}-{date[6:]}"
-    return date and f"{date} {clock}".strip()
+    return f"{date} {clock}".strip()

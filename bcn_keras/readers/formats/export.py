@@ -1,4 +1,4 @@
-"""What every format's reader gives, and the way from there to records."""
+"""The common form that every format is read into, and its conversion to records."""
 
 import dataclasses
 import itertools
@@ -15,7 +15,7 @@ from bcn_keras.dataset.lineages import Lineage
 from bcn_keras.dataset.names import split_of
 from bcn_keras.dataset.table import Record, class_name
 from bcn_keras.images.boxes import Box, box_of
-from bcn_keras.readers.formats.downloads import name_of
+from bcn_keras.readers.formats.downloads import file_key
 from bcn_keras.readers.formats.sheets import SheetRow
 from bcn_keras.readers.layouts import ranks
 from bcn_keras.readers.layouts.entries import LabelledRow, to_records
@@ -26,20 +26,22 @@ from bcn_keras.readers.options import DataOptions
 from bcn_keras.readers.questions import Choices, QuestionError, flag
 from bcn_keras.readers.walk import is_picture_name
 
-Branch = tuple[str, ...]  # A name in a tree, after those above it.
+Branch = tuple[str, ...]  # The names from the root of a tree to a node, such as ("Bird", "Tit").
 
 
 class Annotation(NamedTuple):
-    """One thing that an export says of a picture. It may say several, or nothing but the path.
+    """A single statement of an export about a picture.
+
+    A picture may have several annotations, and an annotation may hold nothing but the path.
 
     Attributes:
-        place: Where it says so, such as "line 3".
-        path: Of the picture, as it is written or as the reader has found it.
-        rows: All the cells that bear on it. The user's column flags choose among these.
-        is_confirmed: Not if the label is only a machine's guess.
-        event: The burst, sequence or specimen that the picture is one of.
-        further: Cells that may say what else pictures share, as (heading, cell).
-        problem: Why this row is skipped.
+        place: Where the export makes the statement, such as "line 3".
+        path: The picture's path, as it is written or as the reader has found it.
+        rows: All the rows that bear on it. The user's column flags choose among their cells.
+        is_confirmed: False if the label is only a machine's guess.
+        event: The burst, sequence or specimen that the picture belongs to.
+        extra_cells: Cells that may say what else pictures share, as (heading, cell).
+        problem: Why the annotation is skipped, if it is.
     """
 
     place: str
@@ -53,191 +55,280 @@ class Annotation(NamedTuple):
     time: str = ""
     site: str = ""
     event: str = ""
-    further: tuple[tuple[str, str], ...] = ()
+    extra_cells: tuple[tuple[str, str], ...] = ()
     problem: str = ""
 
-    def get(self, name: str) -> str:
-        return next(filter(None, (row.get(name) for row in self.rows)), "")
+    def get(self, column: str) -> str:
+        """Returns the first filled cell that its rows have in a column, or an empty string."""
+        return next(filter(None, (row.get(column) for row in self.rows)), "")
 
     def with_box(
         self, numbers: Sequence[str | float], form: str, size: Sequence[float] = ()
     ) -> "Annotation":
-        """Given the picture's `size`, pixels become fractions, which suit a smaller copy too."""
+        """Returns a copy with a box, or with a `problem` if the numbers make no box.
+
+        Args:
+            numbers: The box's four numbers.
+            form: What the numbers mean, as `box_of` takes it.
+            size: The picture's width and height, if they are known. Pixels then become fractions,
+                which suit a smaller copy of the picture too.
+        """
         try:
             box = box_of(numbers, form)
         except ValueError as error:
             return self._replace(problem=f"its box is {list(numbers)}, but {error}")
         if box and size and min(size) > 0 and max(box) > 1:
-            box = tuple(round(min(x / size[i % 2], 1), 6) for i, x in enumerate(box))
+            box = tuple(round(min(pixels / size[i % 2], 1), 6) for i, pixels in enumerate(box))
         return self._replace(box=box)
 
 
 class Export(NamedTuple):
-    """One file of annotations, or one folder of files that each annotate a picture.
+    """A file of annotations, or a folder of files that each annotate a picture.
 
     Attributes:
-        layout: In words that can follow "as".
-        doubt: What stops the reading of its labels, unless `--label_column` says where they are.
-        archive: Where the pictures were unpacked from, if they were.
+        layout: The format, in words that can follow "as".
+        source: The file or folder.
+        label_error: The error that reading its labels raises, unless `--label_column` says where
+            they are. Its pictures can still be listed.
+        archive: The file that the pictures were unpacked from, if they were.
     """
 
     layout: str
     source: Path
     annotations: list[Annotation]
-    doubt: UserError | None = None
+    label_error: UserError | None = None
     archive: Path | None = None
 
-    def has(self, name: str) -> bool:
-        return any(name in row.header for each in self.annotations for row in each.rows)
+    def has_column(self, name: str) -> bool:
+        """Returns whether any of its rows has a column of that name."""
+        return any(name in row.header for annotation in self.annotations for row in annotation.rows)
 
     def columns(self) -> list[str]:
-        headers = dict.fromkeys(row.header for each in self.annotations for row in each.rows)
+        """Returns the names of all its columns, each once, in the order that they appear."""
+        rows = (row for annotation in self.annotations for row in annotation.rows)
+        headers = dict.fromkeys(row.header for row in rows)
         return list(dict.fromkeys(name for header in headers for name in header.names))
 
 
-def which_field(source: Path, fields: Mapping[str, Collection[str]]) -> UserError:
-    """Takes those that could hold the labels, each with its values."""
+def label_field_question(source: Path, fields: Mapping[str, Collection[str]]) -> UserError:
+    """Returns the error that asks the user which field holds the labels.
+
+    Args:
+        source: The export's file.
+        fields: The fields that could hold the labels, each with its values.
+    """
     if not fields:
         return UserError(f"{source} has no field of labels. Name one with --label_column.")
     choices = {flag("label_column", name): values for name, values in fields.items()}
     return QuestionError(f"{source} does not say which field holds the labels.", choices)
 
 
+def name_branches(branches: Collection[Branch]) -> dict[Branch, str]:
+    """Names each branch after its leaf, or by its whole path if another has the same leaf."""
+    leaves = Counter(branch[-1] for branch in set(branches))
+    return {
+        branch: "/".join(branch) if leaves[branch[-1]] > 1 else branch[-1] for branch in branches
+    }
+
+
 def to_reading(location: Location, exports: Sequence[Export]) -> Reading:
-    """The labelled pictures and the unlabelled, of one export or of a folder's several."""
-    options, sources = location.options, dict[str, Path]()
-    records, unlabelled = list[Record](), list[str]()
-    listed = exports
-    if not options.split_column:
-        exports = _in_known_splits(location, exports)
-    for export in exports:
-        if export.doubt and not options.label_column:
-            raise export.doubt
-        own, others = _records(_at(location, export), export)
-        if shared := next((each.path for each in own if each.path in sources), None):
-            problem = f"{sources[shared]} and {export.source} both list {shared}."
-            raise _which_file(location, exports, problem)
-        sources |= dict.fromkeys((each.path for each in own), export.source)
-        records += own
-        unlabelled += others
-    layout = exports[0].layout
+    """Returns the labelled and unlabelled pictures of one export, or of a folder's several.
+
+    Raises:
+        UserError: It is unclear where the labels are, two exports label the same picture, or no
+            picture has a label that a person has confirmed.
+    """
+    options = location.options
+    kept = exports if options.split_column else _drop_pictures_in_no_split(location, exports)
+    records, unlabelled = _merge_exports(location, kept)
+    layout = kept[0].layout
     if options.label_column:
         layout += f", with labels in {options.label_column!r}"
     if not records:
-        other = " If its folders are the classes, give --class_depth=1." * location.path.is_dir()
-        raise (NoLabelsError if location.found_in else UserError)(
-            f"{location.path}, read as {layout}, gives no picture a label that a person has "
-            f"confirmed. Label some, and export it again.{other}"
-        )
-    if unlabelled := unlabelled + _unlisted(location, listed):
-        names = [each.removeprefix(location.locator.root + os.sep) for each in unlabelled]
+        raise _no_labels_error(location, layout)
+
+    unlabelled += _unlisted_pictures(location, exports)
+    if unlabelled:
+        names = [_relative_to_root(location, path) for path in unlabelled]
         caveat(f"Left out, since no person has given them a label: {some(names, 6)}.")
     # One split's file cannot tell whether the others share its sites.
-    has_groups = options.group_column or any(export.has("group") for export in exports)
+    has_groups = options.group_column or any(export.has_column("group") for export in kept)
     if options.find_groups and not (has_groups or location.split):
         records = grouped_by_site(records)
     reading = Reading(layout, [*records, *map(Record, unlabelled)], TABLE_FLAGS)
-    return reading._replace(others=lambda: _other_fields(exports))
+    return reading._replace(others=lambda: _other_label_fields(kept))
 
 
-def _in_known_splits(location: Location, exports: Sequence[Export]) -> Sequence[Export]:
-    """Where the export says which pictures are for training, leaves out those in no split.
+def _drop_pictures_in_no_split(location: Location, exports: Sequence[Export]) -> Sequence[Export]:
+    """Leaves out the labelled pictures in no split, if the exports say which are for training.
 
     They may be further tests, such as altered copies of the test pictures.
     """
-    if not any(split_of(x.split) == "train" for export in exports for x in export.annotations):
+    splits = (annotation.split for export in exports for annotation in export.annotations)
+    if not any(split_of(split) == "train" for split in splits):
         return exports
 
-    def is_stray(annotation: Annotation) -> bool:
-        return bool(annotation.label) and not (annotation.split or annotation.get("split"))
-
-    strays = [(x, export) for export in exports for x in export.annotations if is_stray(x)]
-    if strays:
-        files = dict.fromkeys(str(export.archive or x.path) for x, export in strays)
-        names = [name.removeprefix(location.locator.root + os.sep) for name in files]
+    kept_exports = []
+    dropped_paths = set()
+    dropped_files = []
+    for export in exports:
+        kept = []
+        for annotation in export.annotations:
+            if not annotation.label or annotation.split or annotation.get("split"):
+                kept.append(annotation)
+            else:
+                dropped_paths.add(annotation.path)
+                dropped_files.append(str(export.archive or annotation.path))
+        kept_exports.append(export._replace(annotations=kept))
+    if dropped_paths:
+        names = [_relative_to_root(location, file) for file in dict.fromkeys(dropped_files)]
         caveat(
-            f"Left out {len({x.path for x, _ in strays}):,} pictures, since they are in none of "
+            f"Left out {len(dropped_paths):,} pictures, since they are in none of "
             f"the splits train, val and test: {some(names)}."
         )
-    return [
-        export._replace(annotations=[x for x in export.annotations if not is_stray(x)])
-        for export in exports
-    ]
+    return kept_exports
 
 
-def _which_file(location: Location, exports: Sequence[Export], problem: str) -> UserError:
-    classes = {x.source: {y.label for y in _as_flagged(x, location.options)} for x in exports}
-    return QuestionError(problem, {location.flag_for(x): own - {""} for x, own in classes.items()})
+def _relative_to_root(location: Location, path: str) -> str:
+    return path.removeprefix(location.locator.root + os.sep)
 
 
-def _other_fields(exports: Sequence[Export]) -> Choices:
-    confirmed = [each for x in exports for each in x.annotations if each.is_confirmed]
-    fields = {name: [each.get(name) for each in confirmed] for name in exports[0].columns()}
-    likely = {name: cells for name, cells in fields.items() if could_be_labels(name, cells)}
-    return {flag("label_column", name): {*cells} - {""} for name, cells in likely.items()}
+def _merge_exports(location: Location, exports: Sequence[Export]) -> tuple[list[Record], list[str]]:
+    """Returns the records of all the exports, and the paths of their unlabelled pictures."""
+    records: list[Record] = []
+    unlabelled: list[str] = []
+    source_by_path: dict[str, Path] = {}
+    for export in exports:
+        if export.label_error and not location.options.label_column:
+            raise export.label_error
+        new_records, new_unlabelled = _read_labels(_location_of(location, export), export)
+        paths = [record.path for record in new_records]
+        shared = next((path for path in paths if path in source_by_path), None)
+        if shared:
+            problem = f"{source_by_path[shared]} and {export.source} both list {shared}."
+            raise _file_question(location, exports, problem)
+        source_by_path |= dict.fromkeys(paths, export.source)
+        records += new_records
+        unlabelled += new_unlabelled
+    return records, unlabelled
 
 
-def _unlisted(location: Location, exports: Sequence[Export]) -> list[str]:
-    """The folder's pictures whose names no export has."""
+def _file_question(location: Location, exports: Sequence[Export], problem: str) -> UserError:
+    """Returns the error that asks the user which of several exports to read."""
+    choices = {}
+    for export in exports:
+        labels = {annotation.label for annotation in _apply_flags(export, location.options)}
+        choices[location.flag_for(export.source)] = labels - {""}
+    return QuestionError(problem, choices)
+
+
+def _no_labels_error(location: Location, layout: str) -> UserError:
+    """Returns the error for exports in which no picture has a confirmed label."""
+    message = (
+        f"{location.path}, read as {layout}, gives no picture a label that a person has "
+        "confirmed. Label some, and export it again."
+    )
+    if location.path.is_dir():
+        message += " If its folders are the classes, give --class_depth=1."
+    return NoLabelsError(message) if location.found_in else UserError(message)
+
+
+def _other_label_fields(exports: Sequence[Export]) -> Choices:
+    """Returns a `--label_column` flag for each column that could hold labels, with its values."""
+    annotations = (annotation for export in exports for annotation in export.annotations)
+    confirmed = [annotation for annotation in annotations if annotation.is_confirmed]
+    choices = {}
+    for name in exports[0].columns():
+        cells = [annotation.get(name) for annotation in confirmed]
+        if could_be_labels(name, cells):
+            choices[flag("label_column", name)] = set(cells) - {""}
+    return choices
+
+
+def _unlisted_pictures(location: Location, exports: Sequence[Export]) -> list[str]:
+    """Returns the paths of the folder's pictures whose names are in no export."""
     if not location.path.is_dir() or location.options.image_root:
         return []
-    names = {name_of(each.path) for export in exports for each in export.annotations}
+    listed = {file_key(annotation.path) for export in exports for annotation in export.annotations}
     pictures = (file for file in location.files if is_picture_name(file.name))
-    return [str(file) for file in pictures if name_of(file.name) not in names]
+    return [str(file) for file in pictures if file_key(file.name) not in listed]
 
 
 def to_listing(location: Location, export: Export) -> list[Record]:
-    """Each picture or box once, whatever its label, with its event and all its cells."""
-    location, listed = _at(location, export), dict[tuple[str, Box], Record]()
-    annotations = _as_flagged(export, location.options)
-    _name_bad_rows(export, [each for each in annotations if not each.path])
-    for each in (each for each in annotations if each.path):
-        cells = {name: cell for row in reversed(each.rows) for name, cell in row.items()}
-        columns = (*cells.items(), *_facts(each))
-        record = Record(each.path, group=each.event, box=each.box, columns=columns)
-        listed.setdefault((each.path, each.box), record._replace(problem=each.problem))
+    """Lists each picture or box once, whatever its label, with its event and all its cells."""
+    location = _location_of(location, export)
+    annotations = _apply_flags(export, location.options)
+    _report_bad_rows(export, [annotation for annotation in annotations if not annotation.path])
+    listed: dict[tuple[str, Box], Record] = {}
+    for annotation in annotations:
+        if annotation.path:
+            listed.setdefault((annotation.path, annotation.box), _unlabelled_record(annotation))
     paths = location.locator.locate(export.source, [path for path, _ in listed])
-    found = [each._replace(path=path) for each, path in zip(listed.values(), paths, strict=True)]
-    return _with_archive(found, export)
+    located = [
+        record._replace(path=path) for record, path in zip(listed.values(), paths, strict=True)
+    ]
+    return _with_archive(located, export)
+
+
+def _unlabelled_record(annotation: Annotation) -> Record:
+    """Returns a record with all the annotation's cells. If rows share a column, the first wins."""
+    cells = {name: cell for row in reversed(annotation.rows) for name, cell in row.items()}
+    return Record(
+        annotation.path,
+        group=annotation.event,
+        box=annotation.box,
+        columns=(*cells.items(), *_standard_columns(annotation)),
+        problem=annotation.problem,
+    )
 
 
 def _with_archive(records: list[Record], export: Export) -> list[Record]:
+    """Notes in each record the archive that its picture was unpacked from, if there is one."""
     if not export.archive:
         return records
-    return [x._replace(archive=(str(export.archive), os.path.basename(x.path))) for x in records]
+    return [
+        record._replace(archive=(str(export.archive), os.path.basename(record.path)))
+        for record in records
+    ]
 
 
-def _name_bad_rows(export: Export, annotations: Sequence[Annotation]) -> None:
-    if bad := [f"{each.place}: {each.problem}" for each in annotations if each.problem]:
-        caveat(f"Skipping bad rows of {export.source}: {some(bad, 10)}.")
+def _report_bad_rows(export: Export, annotations: Sequence[Annotation]) -> None:
+    faults = [
+        f"{annotation.place}: {annotation.problem}"
+        for annotation in annotations
+        if annotation.problem
+    ]
+    if faults:
+        caveat(f"Skipping bad rows of {export.source}: {some(faults, 10)}.")
 
 
-def _at(location: Location, export: Export) -> Location:
-    """A table's paths start beside it, however deep in the folder it lies."""
+def _location_of(location: Location, export: Export) -> Location:
+    """Narrows a location to one export. A table's paths start beside it, however deep it lies."""
     locator = location.locator
     if location.path.is_dir() and export.source.is_file() and not location.options.image_root:
         locator = locator.starting_in(export.source.parent)
     return dataclasses.replace(location, path=export.source, locator=locator)
 
 
-def _records(location: Location, export: Export) -> tuple[list[Record], list[str]]:
-    """The labelled pictures and boxes, and the paths of the pictures that have no label."""
-    annotations = _as_flagged(export, location.options)
-    sound = [each for each in annotations if not each.problem]
-    said = defaultdict(list)
-    for each in sound:
-        if each.label and each.is_confirmed and location.is_class(each.label):
-            said[each.path, each.box].append(each)
-    unlabelled = sorted({each.path for each in sound} - {path for path, _ in said})
-    if not said:
-        _name_bad_rows(export, annotations)
+def _read_labels(location: Location, export: Export) -> tuple[list[Record], list[str]]:
+    """Returns the labelled pictures and boxes, and the paths of the pictures that have no label."""
+    annotations = _apply_flags(export, location.options)
+    sound = [annotation for annotation in annotations if not annotation.problem]
+    labelled = defaultdict(list)
+    for annotation in sound:
+        if annotation.label and annotation.is_confirmed and location.is_class(annotation.label):
+            labelled[annotation.path, annotation.box].append(annotation)
+    unlabelled = sorted({annotation.path for annotation in sound} - {path for path, _ in labelled})
+    if not labelled:
+        _report_bad_rows(export, annotations)
         return [], unlabelled
-    entries = [*map(_entry, said.values()), *(_entry([x]) for x in annotations if x.problem)]
-    return _with_archive(to_records(location, entries), export), unlabelled
+    rows = [_labelled_row(of_one_box) for of_one_box in labelled.values()]
+    rows += [_labelled_row([annotation]) for annotation in annotations if annotation.problem]
+    return _with_archive(to_records(location, rows), export), unlabelled
 
 
-def _entry(annotations: Sequence[Annotation]) -> LabelledRow:
-    """Of all that is said of one picture or box."""
+def _labelled_row(annotations: Sequence[Annotation]) -> LabelledRow:
+    """Merges the annotations of one picture or box. All but the labels come from the first."""
     first = annotations[0]
     record = Record(
         first.path,
@@ -245,77 +336,122 @@ def _entry(annotations: Sequence[Annotation]) -> LabelledRow:
         group=first.event,
         lineage=first.lineage,
         box=first.box,
-        columns=(*first.further, *_facts(first)),
+        columns=(*first.extra_cells, *_standard_columns(first)),
         problem=first.problem,
     )
-    return LabelledRow(
-        first.place, sorted({each.label for each in annotations if each.label}), record
-    )
+    labels = sorted({annotation.label for annotation in annotations if annotation.label})
+    return LabelledRow(first.place, labels, record)
 
 
-def _as_flagged(export: Export, options: DataOptions) -> list[Annotation]:
-    """With what the user's flags choose. A picture that has boxes is not also there as a whole."""
-    parents = options.parent_columns.split(",") if options.parent_columns else []
-    named = [("split_column", options.split_column), ("group_column", options.group_column)]
-    for option, name in (*named, *(("parent_columns", each) for each in parents)):
-        if name and not export.has(name):
-            raise UserError(f"{export.source} has no column for --{option}={name}.")
-    annotations = [
-        _flagged(each, label, options)
-        for each in export.annotations
-        for label in _labels(each, options.label_column)
-    ]
-    if parents:
-        parents.sort(key=lambda name: len({each.get(name) for each in annotations}))
-        lineages = (ranks.lineage_of(list(map(each.get, parents))) for each in annotations)
-        annotations = [x._replace(lineage=y) for x, y in zip(annotations, lineages, strict=True)]
-    elif options.label_column:  # The species' parents are not those of a sex or an age.
-        claims = Counter(label for label, _ in {(x.label, x.lineage) for x in annotations})
-        annotations = [x if claims[x.label] == 1 else x._replace(lineage=()) for x in annotations]
-    boxed = {each.path for each in annotations if each.box and each.is_confirmed}
-    whole = {each.path for each in annotations if each.label and each.is_confirmed} - boxed
-    return [
-        each
-        for each in annotations
-        if each.problem or each.path not in (whole if each.box else boxed)
-    ]
-
-
-def _labels(each: Annotation, column: str | None) -> list[str]:
-    """Several columns are one of yes and no for each class."""
-    if column and "," in column:
-        return [name for name in column.split(",") if is_marked(each.get(name))] or [""]
-    return [each.get(column) if column else each.label]
-
-
-def _flagged(each: Annotation, label: str, options: DataOptions) -> Annotation:
-    path = each.path
-    if options.path_column:
-        named = "/".join(filter(None, map(each.get, options.path_column.split(","))))
-        path = path if path.endswith(f"/{named}") else named
-    problems = (each.problem, *(row.problem for row in each.rows[:1]))
-    return each._replace(
-        path=path,
-        label=label,
-        lineage=tuple(itertools.takewhile(label.__ne__, each.lineage)),
-        box=each.box if options.boxes else (),
-        split=each.get(options.split_column or "split") or each.split,
-        event=each.get(options.group_column or "group") or each.event,
-        problem=next(filter(None, problems), "" if path else "it names no picture"),
-    )
-
-
-def _facts(annotation: Annotation) -> tuple[tuple[str, str], ...]:
-    """Under the names that they have in every format."""
-    facts = (
+def _standard_columns(annotation: Annotation) -> tuple[tuple[str, str], ...]:
+    """Returns any time, site and event, under the headings that they have in every format."""
+    columns = (
         ("time", annotation.time),
         ("site", class_name(annotation.site)),
         ("event", annotation.event),
     )
-    return tuple(fact for fact in facts if fact[1])
+    return tuple((heading, cell) for heading, cell in columns if cell)
 
 
-def names_of(branches: Collection[Branch]) -> dict[Branch, str]:
-    """Each one's last name, or its whole path where another ends in the same."""
-    leaves = Counter(branch[-1] for branch in set(branches))
-    return {each: "/".join(each) if leaves[each[-1]] > 1 else each[-1] for each in branches}
+def _apply_flags(export: Export, options: DataOptions) -> list[Annotation]:
+    """Returns an export's annotations, with the cells that the user's flags choose."""
+    parent_columns = options.parent_columns.split(",") if options.parent_columns else []
+    _check_flagged_columns(export, options, parent_columns)
+    annotations = [
+        _with_flagged_cells(annotation, label, options)
+        for annotation in export.annotations
+        for label in _labels_in(annotation, options.label_column)
+    ]
+    if parent_columns:
+        annotations = _with_lineages_from(annotations, parent_columns)
+    elif options.label_column:
+        annotations = _drop_conflicting_lineages(annotations)
+    return _keep_boxes_or_whole_pictures(annotations)
+
+
+def _check_flagged_columns(export: Export, options: DataOptions, parent_columns: list[str]) -> None:
+    """Checks that the export has the columns of splits, groups and parents that flags name."""
+    flagged = [("split_column", options.split_column), ("group_column", options.group_column)]
+    flagged += [("parent_columns", name) for name in parent_columns]
+    for option, name in flagged:
+        if name and not export.has_column(name):
+            raise UserError(f"{export.source} has no column for --{option}={name}.")
+
+
+def _labels_in(annotation: Annotation, label_column: str | None) -> list[str]:
+    """Returns an annotation's labels, or a single empty one if it has none.
+
+    If `label_column` names several columns, each is a class, and its cells say yes or no.
+    """
+    if not label_column:
+        return [annotation.label]
+    if "," not in label_column:
+        return [annotation.get(label_column)]
+    marked = [name for name in label_column.split(",") if is_marked(annotation.get(name))]
+    return marked or [""]
+
+
+def _with_flagged_cells(annotation: Annotation, label: str, options: DataOptions) -> Annotation:
+    """Returns a copy with that label, and the path, box, split and group that the flags choose."""
+    path = annotation.path
+    if options.path_column:
+        flagged_path = "/".join(filter(None, map(annotation.get, options.path_column.split(","))))
+        if not path.endswith(f"/{flagged_path}"):
+            path = flagged_path
+    problem = annotation.problem
+    if not problem and annotation.rows:
+        problem = annotation.rows[0].problem
+    if not problem and not path:
+        problem = "it names no picture"
+    return annotation._replace(
+        path=path,
+        label=label,
+        lineage=tuple(itertools.takewhile(lambda parent: parent != label, annotation.lineage)),
+        box=annotation.box if options.boxes else (),
+        split=annotation.get(options.split_column or "split") or annotation.split,
+        event=annotation.get(options.group_column or "group") or annotation.event,
+        problem=problem,
+    )
+
+
+def _with_lineages_from(annotations: list[Annotation], columns: list[str]) -> list[Annotation]:
+    """Reads the lineages from columns, of which the one with the fewest values is the broadest."""
+
+    def count_values(column: str) -> int:
+        return len({annotation.get(column) for annotation in annotations})
+
+    broadest_first = sorted(columns, key=count_values)
+    return [
+        annotation._replace(lineage=ranks.lineage_of(list(map(annotation.get, broadest_first))))
+        for annotation in annotations
+    ]
+
+
+def _drop_conflicting_lineages(annotations: list[Annotation]) -> list[Annotation]:
+    """Clears the lineages of each label that has several.
+
+    An export's lineages are those of its species, and do not fit labels such as a sex or an age.
+    """
+    pairs = {(annotation.label, annotation.lineage) for annotation in annotations}
+    lineage_counts = Counter(label for label, _ in pairs)
+    return [
+        annotation if lineage_counts[annotation.label] == 1 else annotation._replace(lineage=())
+        for annotation in annotations
+    ]
+
+
+def _keep_boxes_or_whole_pictures(annotations: list[Annotation]) -> list[Annotation]:
+    """Keeps a picture from being there both as boxes and as a whole.
+
+    Confirmed boxes replace the whole picture, and a confirmed label of the whole picture replaces
+    guessed boxes. Bad rows stay, so that they are reported.
+    """
+    confirmed = [annotation for annotation in annotations if annotation.is_confirmed]
+    boxed_paths = {annotation.path for annotation in confirmed if annotation.box}
+    whole_paths = {annotation.path for annotation in confirmed if annotation.label} - boxed_paths
+    kept = []
+    for annotation in annotations:
+        is_replaced = annotation.path in (whole_paths if annotation.box else boxed_paths)
+        if annotation.problem or not is_replaced:
+            kept.append(annotation)
+    return kept

@@ -1,9 +1,14 @@
-"""Photos that have been tagged in a photo manager: their XMP keywords are the labels."""
+"""Reads photos that have been tagged in a photo manager, whose XMP keywords are the labels.
+
+Keywords form trees, as in Nature|Birds|Tit. A candidate is a set of branches whose keywords could
+be the classes, because a photo seldom has more than one of them.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from bcn_keras.common.console import caveat, log, progress, some
 from bcn_keras.common.errors import UserError
@@ -11,8 +16,8 @@ from bcn_keras.common.hardware import in_parallel
 from bcn_keras.dataset.grouping import SITES, SUBJECTS, folder_among
 from bcn_keras.dataset.names import resemblance
 from bcn_keras.dataset.table import class_name
-from bcn_keras.readers.formats.class_folders import pure_folders
-from bcn_keras.readers.formats.export import Annotation, Branch, Export, names_of, to_reading
+from bcn_keras.readers.formats.class_folders import labels_of_pure_folders
+from bcn_keras.readers.formats.export import Annotation, Branch, Export, name_branches, to_reading
 from bcn_keras.readers.formats.xmp import keywords_of
 from bcn_keras.readers.layouts.folders import likely_readings
 from bcn_keras.readers.layouts.layout import Location, Reading
@@ -21,80 +26,127 @@ from bcn_keras.readers.options import DataOptions
 from bcn_keras.readers.questions import Choices, QuestionError, flag
 from bcn_keras.readers.walk import is_picture_name
 
-Tagged = dict[Path, set[Branch]]
+KeywordsByPhoto = dict[Path, set[Branch]]
 
 # Branches that say where, who, when or how good, and those that the programs keep for themselves.
-OTHER_BRANCHES = re.compile(
+NON_LABEL_BRANCH = re.compile(
     r"places?|locations?|sites?|stations?|where|orte?|lieux?|people|persons?|personen|personnes"
     r"|who|faces?|photographers?|events?|trips?|when|dates?|years?|ratings?|quality|workflow|status"
     r"|cameras?|lens(es)?|darktable|_digikam_internal_tags_|(pick|colou?r) label.*|auto",
     re.IGNORECASE,
 )
 RATING = re.compile(r"[0-5] ?(stars?|\*)|[*★☆]+|favou?rites?|picks?|reject(ed)?", re.IGNORECASE)
-OF_CLASSES = re.compile(
+CLASS_BRANCH = re.compile(
     r"species|tax(on|a|onomy)|labels?|class(es)?|wildlife|fauna|flora"
     r"|(animal|bird|mammal|insect|plant|reptile|amphibian)s?|fish|fungi|aves|mammalia|animalia",
     re.IGNORECASE,
 )
-GLANCE = 8  # Photos whose headers are read in what seem to be class folders,
-SAMPLE = 60  # and where any of those has keywords.
-OVERLAP = 0.25  # Keywords that share more of their photos say different kinds of thing.
+# In what seem to be class folders, a few photos are probed for keywords. If any of those has
+# keywords, a larger sample is read.
+MAX_PHOTOS_PROBED = 8
+MAX_PHOTOS_SAMPLED = 60
+MAX_OVERLAP = 0.25  # Branches that share more of their photos say different kinds of thing.
+MAX_KEYWORDS_PER_PHOTO = 1.5  # A branch with more, on average, is split into its children.
+
+
+class BranchGroup(NamedTuple):
+    """A set of branches, with the photos that have a keyword from them.
+
+    Attributes:
+        is_nested: Whether the keywords lie in a tree. Flat ones are never grouped with those.
+    """
+
+    branches: set[Branch]
+    photos: set[Path]
+    is_nested: bool
 
 
 def read(location: Location) -> Reading | None:
-    """Class folders come first, unless `--keywords` is given."""
+    """Reads a folder's photos with their keywords as labels, or returns `None` if no keyword fits.
+
+    Class folders come first, unless `--keywords` is given.
+
+    Raises:
+        QuestionError: Several kinds of keywords could give the classes, or the folders could too.
+    """
     photos = [file for file in location.files if is_picture_name(file.name)]
-    named = location.options.keywords
-    placed, depths = ({}, {}) if named else likely_readings(location)
-    if depths:
-        # Whoever has made folders for the splits has made them of classes.
-        is_plain = any(each.split != "train" for each in placed.values())
-        if not is_plain and _seem_tagged(location, photos):
-            _name_the_other_reading(location, _tagged(location, _spread(photos, SAMPLE)), depths)
+    requested = location.options.keywords
+    if not requested and _has_class_folders(location, photos):
         return None
-    tagged = _tagged(location, photos)
-    chosen = _named(location, tagged, named) if named else _only_reading(location, tagged)
+    tagged = _read_keywords(location, photos)
+    if requested:
+        chosen = _find_requested(location, tagged, requested)
+    else:
+        chosen = _choose_keywords(location, tagged)
     if not chosen:
         return None
-    if others := {each for own in tagged.values() for each in own} - chosen:
-        log.info("Other keywords are no labels: %s.", some(sorted(map("|".join, others))))
-    names = names_of(chosen)
-    depth = len(shared_start(photo.parent.parts for photo in photos))
-    annotations = [
-        _in_its_folders(photo, depth, location.options)._replace(
-            label=names.get(each, ""), lineage=each[:-1]
-        )
-        for photo, own in tagged.items()
-        for each in sorted(own & chosen) or [()]
-    ]
+    unused = _all_keywords(tagged) - chosen
+    if unused:
+        log.info("Other keywords are no labels: %s.", some(sorted(map("|".join, unused))))
+    annotations = list(_annotate(tagged, chosen, location.options))
     export = Export("photos with XMP keywords", location.path, annotations)
     return to_reading(location, [export])._replace(flags=("keywords",))
 
 
-def _in_its_folders(photo: Path, depth: int, options: DataOptions) -> Annotation:
-    """Gives a photo with any site or subject that its folders name. All share the first `depth`."""
-    folders = photo.parent.parts[depth:]
+def _has_class_folders(location: Location, photos: Sequence[Path]) -> bool:
+    """Returns whether the folders look like classes, and tells the user if keywords do too."""
+    records, depth_choices = likely_readings(location)
+    if not depth_choices:
+        return False
+    # Whoever has made folders for the splits has made them of classes.
+    has_split_folders = any(record.split != "train" for record in records.values())
+    if not has_split_folders and _seem_tagged(location, photos):
+        sample = _read_keywords(location, _sample_evenly(photos, MAX_PHOTOS_SAMPLED))
+        _report_rival_keywords(location, sample, depth_choices)
+    return True
+
+
+def _annotate(
+    tagged: KeywordsByPhoto, chosen: set[Branch], options: DataOptions
+) -> Iterator[Annotation]:
+    """Yields each photo once for each chosen keyword that it has, or unlabelled if it has none."""
+    names = name_branches(chosen)
+    shared_depth = len(shared_start(photo.parent.parts for photo in tagged))
+    for photo, keywords in tagged.items():
+        picture = _annotate_from_folders(photo, shared_depth, options)
+        labels = sorted(keywords & chosen)
+        for keyword in labels:
+            yield picture._replace(label=names[keyword], lineage=keyword[:-1])
+        if not labels:
+            yield picture
+
+
+def _annotate_from_folders(photo: Path, shared_depth: int, options: DataOptions) -> Annotation:
+    """Returns a photo's unlabelled annotation, with any site or subject that its folders name.
+
+    The first `shared_depth` folders are the same for all the photos, and are passed over.
+    """
+    folders = photo.parent.parts[shared_depth:]
     site = folder_among(folders, SITES)
     subject = folder_among(folders, SUBJECTS) if options.find_groups else ""
     event = f"{site}/{subject}" if site and subject else subject
     return Annotation(photo.name, str(photo), site=site, event=event)
 
 
-def _spread(photos: Sequence[Path], count: int) -> Sequence[Path]:
-    return photos[:: 1 + len(photos) // count]
+def _sample_evenly(photos: Sequence[Path], max_count: int) -> Sequence[Path]:
+    return photos[:: 1 + len(photos) // max_count]
 
 
 def _seem_tagged(location: Location, photos: Sequence[Path]) -> bool:
-    has_sidecars = any(file.name.lower().endswith(".xmp") for file in location.files)
-    return has_sidecars or any(_tagged(location, _spread(photos, GLANCE)).values())
+    """Returns whether there are sidecars, or any of a few photos has keywords."""
+    if any(file.name.lower().endswith(".xmp") for file in location.files):
+        return True
+    return any(_read_keywords(location, _sample_evenly(photos, MAX_PHOTOS_PROBED)).values())
 
 
-def _tagged(location: Location, photos: Sequence[Path]) -> Tagged:
-    """A sidecar is a.jpg.xmp, or else a.xmp."""
-    sidecars = {str(x).lower(): x for x in location.files if x.name.lower().endswith(".xmp")}
+def _read_keywords(location: Location, photos: Sequence[Path]) -> KeywordsByPhoto:
+    """Reads each photo's keywords. The sidecar of a.jpg is a.jpg.xmp, or else a.xmp."""
+    sidecars = {
+        str(file).lower(): file for file in location.files if file.name.lower().endswith(".xmp")
+    }
     damaged = []
 
-    def of(photo: Path) -> set[Branch]:
+    def read_one(photo: Path) -> set[Branch]:
         names = (f"{photo}.xmp".lower(), str(photo.with_suffix(".xmp")).lower())
         try:
             return keywords_of(photo, [sidecars[name] for name in names if name in sidecars])
@@ -102,99 +154,156 @@ def _tagged(location: Location, photos: Sequence[Path]) -> Tagged:
             damaged.append(photo)
             return set()
 
-    found = progress("Reading keywords", len(photos), iterable=in_parallel(of, photos))
-    tagged = dict(zip(photos, found, strict=True))
+    keywords = progress("Reading keywords", len(photos), iterable=in_parallel(read_one, photos))
+    tagged = dict(zip(photos, keywords, strict=True))
     if damaged and any(tagged.values()):
         caveat(f"The keywords of these photos cannot be read: {some(sorted(damaged))}.")
     return tagged
 
 
-def _named(location: Location, tagged: Tagged, names: str) -> set[Branch]:
-    """A name may be that of a keyword, or of a branch at any depth, as in Nature|Birds."""
-    every, chosen = {each for own in tagged.values() for each in own}, set()
-    for name in filter(None, map(class_name, names.split(","))):
+def _all_keywords(tagged: KeywordsByPhoto) -> set[Branch]:
+    return {keyword for keywords in tagged.values() for keyword in keywords}
+
+
+def _find_requested(location: Location, tagged: KeywordsByPhoto, requested: str) -> set[Branch]:
+    """Returns the keywords that `--keywords` selects.
+
+    Each of its names may be that of a keyword, or of a branch at any depth, as in Nature|Birds.
+    """
+    keywords = _all_keywords(tagged)
+    chosen = set()
+    for name in filter(None, map(class_name, requested.split(","))):
         wanted = f"|{name}|".casefold()
-        if not (own := {x for x in every if wanted in f"|{'|'.join(x)}|".casefold()}):
-            known = some(sorted({each[0] for each in every}), 10) or "none"
+        matches = {keyword for keyword in keywords if wanted in f"|{'|'.join(keyword)}|".casefold()}
+        if not matches:
+            known = some(sorted({keyword[0] for keyword in keywords}), 10) or "none"
             raise UserError(
                 f"--keywords={name} is on no photo in {location.path}. Their keywords: {known}."
             )
-        chosen |= own
+        chosen |= matches
     return chosen
 
 
-def _only_reading(location: Location, tagged: Tagged) -> set[Branch]:
-    readings = _readings(tagged)
-    if len(readings) > 1:
+def _choose_keywords(location: Location, tagged: KeywordsByPhoto) -> set[Branch]:
+    """Returns the keywords of the only candidate, if any, and asks the user if there are more."""
+    candidates = _find_candidates(tagged)
+    if len(candidates) > 1:
         raise QuestionError(
             f"The photos in {location.path} have several kinds of keywords.",
-            {_flag(each): _classes(each, tagged) for each in readings},
+            {_flag_for(branches): _class_names(branches, tagged) for branches in candidates},
         )
-    return _under(readings[0], tagged) if readings else set()
+    return _keywords_under(candidates[0], tagged) if candidates else set()
 
 
-def _name_the_other_reading(location: Location, sample: Tagged, depths: Choices) -> None:
-    """Where keywords cut across the folders, either may be the classes, and the other places."""
-    for branches in _readings(sample):
-        chosen = _under(branches, sample)
-        pairs = [(str(photo), each[-1]) for photo, own in sample.items() for each in own & chosen]
-        folders = {name.casefold() for photo in sample for name in photo.parent.parts}
-        if pure_folders(pairs) or any(each[-1].casefold() in folders for each in chosen):
+def _report_rival_keywords(
+    location: Location, sample: KeywordsByPhoto, depth_choices: Choices
+) -> None:
+    """Warns of keywords that cut across the folders: either may be classes, and the other places.
+
+    Raises:
+        QuestionError: Such keywords lie under a branch, such as Species, that suggests classes.
+    """
+    folders = {name.casefold() for photo in sample for name in photo.parent.parts}
+    for branches in _find_candidates(sample):
+        chosen = _keywords_under(branches, sample)
+        pairs = [
+            (str(photo), keyword[-1])
+            for photo, keywords in sample.items()
+            for keyword in keywords & chosen
+        ]
+        names_a_folder = any(keyword[-1].casefold() in folders for keyword in chosen)
+        if names_a_folder or labels_of_pure_folders(pairs):
             continue
-        choice, classes = _flag(branches), _classes(branches, sample)
-        if any(OF_CLASSES.fullmatch(name) for each in chosen for name in each[:-1]):
+        keywords_flag = _flag_for(branches)
+        classes = _class_names(branches, sample)
+        if any(CLASS_BRANCH.fullmatch(parent) for keyword in chosen for parent in keyword[:-1]):
             raise QuestionError(
                 f"In {location.path}, the folders and the keywords could each give the classes.",
-                {choice: classes, **depths},
+                {keywords_flag: classes, **depth_choices},
             )
         log.warning(
-            "The folders give the labels. For the keywords %s, give %s.", some(classes), choice
+            "The folders give the labels. For the keywords %s, give %s.",
+            some(classes),
+            keywords_flag,
         )
 
 
-def _flag(branches: Collection[Branch]) -> str:
+def _flag_for(branches: Collection[Branch]) -> str:
+    """Returns the `--keywords` flag that selects the branches."""
     return flag("keywords", ",".join(sorted(map("|".join, branches))))
 
 
-def _classes(branches: Collection[Branch], tagged: Tagged) -> list[str]:
-    return sorted(names_of(_under(branches, tagged)).values())
+def _class_names(branches: Collection[Branch], tagged: KeywordsByPhoto) -> list[str]:
+    """Returns the names of the classes that the branches would give."""
+    return sorted(name_branches(_keywords_under(branches, tagged)).values())
 
 
-def _under(branches: Collection[Branch], tagged: Tagged) -> set[Branch]:
-    every = {each for own in tagged.values() for each in own if not _is_other(each)}
-    return {x for x in every if any(x[: depth + 1] in branches for depth in range(len(x)))}
+def _keywords_under(branches: Collection[Branch], tagged: KeywordsByPhoto) -> set[Branch]:
+    """Returns the keywords at or below the branches that could be labels."""
+    return {
+        keyword
+        for keyword in filter(_could_be_label, _all_keywords(tagged))
+        if any(keyword[: depth + 1] in branches for depth in range(len(keyword)))
+    }
 
 
-def _is_other(keyword: Branch) -> bool:
-    return any(map(OTHER_BRANCHES.fullmatch, keyword[:-1])) or bool(RATING.fullmatch(keyword[-1]))
+def _could_be_label(keyword: Branch) -> bool:
+    """Returns whether a keyword is no rating, and lies under no branch such as Places."""
+    has_non_label_parent = any(map(NON_LABEL_BRANCH.fullmatch, keyword[:-1]))
+    return not (has_non_label_parent or RATING.fullmatch(keyword[-1]))
 
 
-def _readings(tagged: Tagged) -> list[set[Branch]]:
-    """Sets of branches that could hold the classes: a photo has a keyword from one of each set."""
-    pairs = [(photo, each) for photo, own in tagged.items() for each in own if not _is_other(each)]
-    readings: list[tuple[bool, set[Branch], set[Path]]] = []
-    for branch, photos, is_tree in sorted(_branches(pairs), key=lambda x: (-len(x[1]), x[0])):
-        for of_trees, branches, taken in readings:
-            if of_trees == is_tree and len(photos & taken) <= OVERLAP * len(photos):
-                branches.add(branch)
-                taken |= photos
+def _find_candidates(tagged: KeywordsByPhoto) -> list[set[Branch]]:
+    """Returns the sets of branches that could hold the classes.
+
+    Starting with the most used, each branch joins the first group with which it shares few photos.
+    So a photo tends to have a keyword from one branch of each group. A group is a candidate if it
+    gives several classes that do not look like splits, dates or sites.
+    """
+    pairs = [
+        (photo, keyword)
+        for photo, keywords in tagged.items()
+        for keyword in filter(_could_be_label, keywords)
+    ]
+    singles = sorted(
+        _broadest_branches(pairs), key=lambda single: (-len(single.photos), min(single.branches))
+    )
+    groups: list[BranchGroup] = []
+    for single in singles:
+        max_shared = MAX_OVERLAP * len(single.photos)
+        for group in groups:
+            is_same_shape = group.is_nested == single.is_nested
+            if is_same_shape and len(single.photos & group.photos) <= max_shared:
+                group.branches.update(single.branches)
+                group.photos.update(single.photos)
                 break
         else:
-            readings.append((is_tree, {branch}, photos))
-    classes = [(branches, _classes(branches, tagged)) for _, branches, _ in readings]
-    return [branches for branches, names in classes if len(names) > 1 and not resemblance(names)]
+            groups.append(single)
+
+    candidates = []
+    for group in groups:
+        classes = _class_names(group.branches, tagged)
+        if len(classes) > 1 and not resemblance(classes):
+            candidates.append(group.branches)
+    return candidates
 
 
-def _branches(
+def _broadest_branches(
     pairs: Sequence[tuple[Path, Branch]], depth: int = 1
-) -> Iterator[tuple[Branch, set[Path], bool]]:
-    """The broadest from which most photos have one keyword: its photos, and if it has a parent."""
-    by_branch = defaultdict(list)
+) -> Iterator[BranchGroup]:
+    """Yields the broadest branches from which most photos have one keyword, each as a group of one.
+
+    Args:
+        pairs: A photo and one of its keywords, for all the keywords to consider.
+        depth: The length of the branches to try first.
+    """
+    pairs_by_branch = defaultdict(list)
     for photo, keyword in pairs:
-        by_branch[keyword[:depth]].append((photo, keyword))
-    for branch, own in by_branch.items():
-        photos, deepest = {photo for photo, _ in own}, max(len(keyword) for _, keyword in own)
-        if len(own) > 1.5 * len(photos) and deepest > depth:
-            yield from _branches(own, depth + 1)
+        pairs_by_branch[keyword[:depth]].append((photo, keyword))
+    for branch, branch_pairs in pairs_by_branch.items():
+        photos = {photo for photo, _ in branch_pairs}
+        max_depth = max(len(keyword) for _, keyword in branch_pairs)
+        if len(branch_pairs) > MAX_KEYWORDS_PER_PHOTO * len(photos) and max_depth > depth:
+            yield from _broadest_branches(branch_pairs, depth + 1)
         else:
-            yield branch, photos, deepest > 1
+            yield BranchGroup({branch}, photos, is_nested=max_depth > 1)

@@ -1,15 +1,15 @@
-"""Pascal VOC, as LabelImg, CVAT and Roboflow write it: an XML file of objects for each picture."""
+"""Reads Pascal VOC as LabelImg, CVAT and Roboflow write it: an XML file for each picture."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from bcn_keras.common.errors import UserError
 from bcn_keras.dataset.names import split_on_the_way
 from bcn_keras.readers.formats.class_folders import unless_class_folders
-from bcn_keras.readers.formats.downloads import name_of, pictures_at
+from bcn_keras.readers.formats.downloads import FileKey, file_key, pictures_at
 from bcn_keras.readers.formats.export import Annotation, Export
 from bcn_keras.readers.formats.markup import read_xml
 from bcn_keras.readers.formats.sheets import SheetRow
@@ -19,72 +19,98 @@ from bcn_keras.readers.lists.text import read_lines
 LAYOUT = "Pascal VOC annotations"
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 SPLIT_LISTS = ("trainval", "train", "val", "test")  # A later one wins.
-MASKS = re.compile("segmentation|mask|trimap", re.IGNORECASE)
-SAMPLE = 20  # XML files that are opened to tell VOC's from a scanner's or a camera's.
+MASK_FOLDER = re.compile("segmentation|mask|trimap", re.IGNORECASE)
+MAX_FILES_PROBED = 20  # XML files that are opened to tell VOC's from a scanner's or a camera's.
 
 
 def find(location: Location) -> list[Export]:
+    """Returns one export for all the VOC files in a folder, if it has any."""
     root = location.path
-    files = [x for x in location.files if x.name.lower().endswith(".xml")] if root.is_dir() else []
-    if not any(map(_is_annotation, files[:: 1 + len(files) // SAMPLE])):
+    if not root.is_dir():
         return []
-    pictures, splits = defaultdict(list), _splits(location.files)
+    files = [file for file in location.files if file.name.lower().endswith(".xml")]
+    probed = files[:: 1 + len(files) // MAX_FILES_PROBED]
+    if not any(map(_is_voc_file, probed)):
+        return []
+    splits = _read_split_lists(location.files)
+    pictures = defaultdict(list)
     for picture in pictures_at(location):
-        pictures[name_of(picture)].append(picture)
+        pictures[file_key(picture)].append(picture)
     annotations = []
     for file in files:
-        *folders, _ = (place := file.relative_to(root)).parts
-        try:
-            document = read_xml(file)
-        except UserError:
-            annotations.append(Annotation(str(place), "", problem="it is not valid XML"))
-            continue
-        if document.tag == "annotation":
-            # Pictures are renamed along with their files, and the name inside goes stale.
-            written = document.findtext("filename", "").strip() or file.stem
-            named = pictures.get(name_of(file.stem)) or pictures.get(name_of(written), [])
-            split = splits.get(file.stem) or split_on_the_way(folders) or ""
-            whole = Annotation(str(place), _nearest(named, file) or written, split=split)
-            annotations += list(_objects(whole, document)) or [whole]
+        annotations += _read_file(file, root, pictures, splits)
     return unless_class_folders(location, Export(LAYOUT, root, annotations), "name")
 
 
-def _is_annotation(file: Path) -> bool:
+def _is_voc_file(file: Path) -> bool:
     try:
         document = read_xml(file)
     except UserError:
         return False
-    return document.tag == "annotation" and any(x.tag in ("object", "size") for x in document)
+    has_voc_fields = any(child.tag in ("object", "size") for child in document)
+    return document.tag == "annotation" and has_voc_fields
 
 
-def _splits(files: Sequence[Path]) -> dict[str, str]:
-    """By the pictures' names, from ImageSets/Main."""
-    lists = [x for x in files if x.parent.name.lower() == "main" and x.suffix.lower() == ".txt"]
-    return {
-        line: split
-        for split in SPLIT_LISTS
-        for file in lists
-        if file.stem.lower() == split
-        for line in read_lines(file)
-    }
+def _read_split_lists(files: Sequence[Path]) -> dict[str, str]:
+    """Returns the split of each picture's name, from the lists in ImageSets/Main."""
+    lists = [
+        file
+        for file in files
+        if file.parent.name.lower() == "main" and file.suffix.lower() == ".txt"
+    ]
+    splits: dict[str, str] = {}
+    for split in SPLIT_LISTS:
+        for file in lists:
+            if file.stem.lower() == split:
+                splits |= dict.fromkeys(read_lines(file), split)
+    return splits
 
 
-def _nearest(pictures: Sequence[str], file: Path) -> str:
-    """Of namesakes, the one whose folders are most like the file's. A mask is no photo."""
+def _read_file(
+    file: Path, root: Path, pictures: Mapping[FileKey, list[str]], splits: dict[str, str]
+) -> list[Annotation]:
+    """Returns an annotation for each object in an XML file, or its bare picture if it has none."""
+    relative_path = file.relative_to(root)
+    try:
+        document = read_xml(file)
+    except UserError:
+        return [Annotation(str(relative_path), "", problem="it is not valid XML")]
+    if document.tag != "annotation":
+        return []
+    # Pictures are renamed along with their files, and the name inside goes stale.
+    written_name = document.findtext("filename", "").strip() or file.stem
+    namesakes = pictures.get(file_key(file.stem)) or pictures.get(file_key(written_name), [])
+    picture = Annotation(
+        place=str(relative_path),
+        path=_nearest_picture(namesakes, file) or written_name,
+        split=splits.get(file.stem) or split_on_the_way(relative_path.parts[:-1]) or "",
+    )
+    return list(_read_objects(picture, document)) or [picture]
+
+
+def _nearest_picture(namesakes: Sequence[str], file: Path) -> str:
+    """Returns the picture whose folders are most like the file's, or "" if there is no single one.
+
+    Any photo goes before a mask.
+    """
 
     def likeness(picture: str) -> tuple[bool, int]:
-        folders = Path(picture).parent.parts
-        is_photo = not MASKS.search(Path(picture).parent.name)
-        return is_photo, -len({*folders} ^ {*file.absolute().parent.parts})
+        folder = Path(picture).parent
+        is_photo = not MASK_FOLDER.search(folder.name)
+        differing_folders = set(folder.parts) ^ set(file.absolute().parent.parts)
+        return is_photo, -len(differing_folders)
 
-    best = sorted(pictures, key=likeness, reverse=True)[:2]
-    return best[0] if len(best) == len({*map(likeness, best)}) > 0 else ""
+    ranked = sorted(namesakes, key=likeness, reverse=True)
+    is_tie = len(ranked) > 1 and likeness(ranked[0]) == likeness(ranked[1])
+    return ranked[0] if ranked and not is_tie else ""
 
 
-def _objects(picture: Annotation, document: Element) -> Iterator[Annotation]:
+def _read_objects(picture: Annotation, document: Element) -> Iterator[Annotation]:
+    """Yields the picture with the label and box of each object in its document."""
     sides = (document.findtext(f"size/{name}", "").strip() for name in ("width", "height"))
     size = [int(side) if side.isdecimal() else 0 for side in sides]
-    for each in document.findall("object"):
-        row = SheetRow.of({field.tag: field.text for field in each if not len(field)})
-        corners = [each.findtext(f"bndbox/{name}", "").strip() for name in CORNERS]
-        yield picture._replace(label=row.get("name"), rows=[row]).with_box(corners, "corners", size)
+    for element in document.findall("object"):
+        row = SheetRow.from_fields({field.tag: field.text for field in element if len(field) == 0})
+        corners = [element.findtext(f"bndbox/{name}", "").strip() for name in CORNERS]
+        labelled = picture._replace(label=row.get("name"), rows=[row])
+        yield labelled.with_box(corners, "corners", size)

@@ -1,4 +1,7 @@
-"""The tables of an export, which are known by their columns' names."""
+"""The tables of an export, which are recognised by the names of their columns.
+
+An argument called `columns` is a pattern of required columns, as `Header.has` takes it.
+"""
 
 import contextlib
 import functools
@@ -17,131 +20,199 @@ from bcn_keras.readers.lists.rows import Rows, ways_to_read
 from bcn_keras.readers.lists.tabular import LINES_ABOVE_HEADER, header_key
 from bcn_keras.readers.walk import is_picture_name
 
-SUFFIXES = (".csv", ".tsv", ".xlsx")
-MISSING = ("NA", "NaN", "nan")  # As R and pandas write an empty cell.
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
+MISSING_VALUES = ("NA", "NaN", "nan")  # R and pandas write these for an empty cell.
 
-_key = functools.lru_cache(4096)(header_key)
+_cached_header_key = functools.lru_cache(4096)(header_key)
 
 
 class Header:
+    """The names of a table's columns, which are looked up without regard to case or separators.
+
+    Attributes:
+        names: The names as they are written.
+        positions: Each column's index, by its `header_key`. Of two with one key, the first counts.
+    """
+
     def __init__(self, names: Sequence[str]) -> None:
         self.names = list(names)
-        self.positions = {_key(name): i for i, name in reversed([*enumerate(names)]) if name}
+        self.positions: dict[str, int] = {}
+        for i, name in enumerate(names):
+            if name:
+                self.positions.setdefault(_cached_header_key(name), i)
 
     def __contains__(self, name: str) -> bool:
-        return _key(name) in self.positions
+        return _cached_header_key(name) in self.positions
 
     def has(self, columns: str) -> bool:
-        """Takes names with spaces between them, and bars between those of which one will do."""
-        return all(any(x in self for x in each.split("|")) for each in columns.split())
+        """Returns whether the header has all the required columns.
+
+        Args:
+            columns: Names with spaces between them, and bars between alternatives. "id file|path"
+                requires `id`, and either `file` or `path`.
+        """
+        return all(
+            any(name in self for name in alternatives.split("|"))
+            for alternatives in columns.split()
+        )
 
 
 class SheetRow(NamedTuple):
+    """A row of a table, whose cells are read by the names of their columns."""
+
     header: Header
     cells: Sequence[str]
     line: int = 0
 
     @classmethod
-    def of(cls, fields: Mapping[str, object]) -> Self:
-        """Of the plain values among the `fields` of a JSON object or the like."""
-        plain = {k: str(x).strip() for k, x in fields.items() if isinstance(x, str | int | float)}
-        return cls(_header(*plain), list(plain.values()))
+    def from_fields(cls, fields: Mapping[str, object]) -> Self:
+        """Makes a row of the strings and numbers among the fields of a JSON object or the like."""
+        cells = {
+            name: str(value).strip()
+            for name, value in fields.items()
+            if isinstance(value, str | int | float)
+        }
+        return cls(_shared_header(*cells), list(cells.values()))
 
     def get(self, *names: str) -> str:
-        """The first of those cells that is there and filled."""
+        """Returns the first filled cell among those columns, or an empty string."""
         for name in names:
-            i = self.header.positions.get(_key(name), len(self.cells))
-            if i < len(self.cells) and (cell := self.cells[i]) and cell not in MISSING:
+            position = self.header.positions.get(_cached_header_key(name))
+            if position is None or position >= len(self.cells):
+                continue
+            cell = self.cells[position]
+            if cell and cell not in MISSING_VALUES:
                 # Where a column of ids has a gap, pandas writes 17 as 17.0.
                 return cell[:-2] if cell.endswith(".0") and cell[:-2].isdecimal() else cell
         return ""
 
     def items(self) -> list[tuple[str, str]]:
-        """The filled cells, under their names."""
-        return [pair for pair in zip(self.header.names, self.cells, strict=False) if all(pair)]
+        """Returns (heading, cell) for each filled cell that has a heading."""
+        pairs = zip(self.header.names, self.cells, strict=False)
+        return [(name, cell) for name, cell in pairs if name and cell]
 
     def is_true(self, name: str) -> bool:
+        """Returns whether the cell in that column says yes."""
         return bool(is_marked(self.get(name)))
 
     @property
     def place(self) -> str:
+        """The row's place in its file, as messages give it."""
         return f"line {self.line}"
 
     @property
     def problem(self) -> str:
-        return "it has more cells than the header" * any(self.cells[len(self.header.names) :])
+        """The reason why the row cannot be used, or an empty string."""
+        surplus_cells = self.cells[len(self.header.names) :]
+        return "it has more cells than the header" if any(surplus_cells) else ""
 
 
 class Sheet(NamedTuple):
+    """A table that has been read from a file."""
+
     file: Path
     header: Header
     rows: list[SheetRow]
 
-    def by(self, name: str) -> dict[str, list[SheetRow]]:
-        rows = defaultdict(list)
+    def group_by(self, name: str) -> dict[str, list[SheetRow]]:
+        """Groups the rows by their cell in a column, and leaves out those where it is empty."""
+        groups = defaultdict(list)
         for row in self.rows:
-            rows[row.get(name)].append(row)
-        return {cell: own for cell, own in rows.items() if cell}
+            groups[row.get(name)].append(row)
+        return {cell: rows for cell, rows in groups.items() if cell}
 
 
 @functools.lru_cache(256)
-def _header(*names: str) -> Header:
+def _shared_header(*names: str) -> Header:
+    """Returns a cached header, so that rows with the same fields share one."""
     return Header(names)
 
 
 def tables_at(location: Location) -> list[Path]:
-    """The file itself, or the folder's tables, less those that are notes on one picture."""
+    """Returns the file itself if it may be a table, or else the folder's tables.
+
+    In a folder with many tables, those named after a picture are notes on it, and are left out.
+    """
     if location.path.is_file():
-        return [location.path] * (location.path.suffix.lower() in (*SUFFIXES, ".txt"))
-    tables = [file for file in location.files if file.name.lower().endswith(SUFFIXES)]
+        is_table = location.path.suffix.lower() in (*TABLE_SUFFIXES, ".txt")
+        return [location.path] if is_table else []
+    tables = [file for file in location.files if file.name.lower().endswith(TABLE_SUFFIXES)]
     if len(tables) > MAX_IN_A_FOLDER:
-        pictures = {file.stem for file in location.files if is_picture_name(file.name)}
-        tables = [file for file in tables if file.stem not in pictures]
+        picture_stems = {file.stem for file in location.files if is_picture_name(file.name)}
+        tables = [file for file in tables if file.stem not in picture_stems]
     return [file for file in tables if file.is_file()]
 
 
 def sheets_among(files: Iterable[Path], columns: str) -> list[Sheet]:
-    """Those that have the `columns`, which are written as `Header.has` takes them."""
-    return [sheet for file in files if (sheet := read_sheet(file, columns))]
+    """Reads those of the files that have the `columns`."""
+    sheets = (read_sheet(file, columns) for file in files)
+    return [sheet for sheet in sheets if sheet]
 
 
-def sheet_beside(file: Path, start: str, columns: str) -> Sheet | None:
-    """The table in the folder of `file` that has the `columns`, and a name with that `start`."""
-    named = [x for x in file.parent.iterdir() if x.name.lower().startswith(start) and x.is_file()]
-    tables = sorted((x for x in named if x.suffix.lower() in SUFFIXES), key=lambda x: len(x.name))
-    return next(filter(None, (read_sheet(each, columns) for each in tables)), None)
+def sheet_beside(file: Path, prefix: str, columns: str) -> Sheet | None:
+    """Reads the table beside `file` that has the `columns` and whose name starts with `prefix`.
+
+    If there are several, the one with the shortest name is read.
+    """
+    tables = [
+        path
+        for path in file.parent.iterdir()
+        if path.name.lower().startswith(prefix)
+        and path.is_file()
+        and path.suffix.lower() in TABLE_SUFFIXES
+    ]
+    for table in sorted(tables, key=lambda path: len(path.name)):
+        sheet = read_sheet(table, columns)
+        if sheet:
+            return sheet
+    return None
 
 
 def read_sheet(file: Path, columns: str) -> Sheet | None:
-    way = way_to(file, columns)
-    return None if way is None else sheet_of(file, ways_to_read(file)[way], columns)
+    """Reads a table, or returns `None` if it lacks the `columns`."""
+    way = _find_way_to_read(file, columns)
+    return None if way is None else parse_sheet(file, ways_to_read(file)[way], columns)
 
 
-def way_to(file: Path, columns: str) -> int | None:
-    """Which of the `ways_to_read` shows the `columns`, if any does."""
-    tops = enumerate(_tops(file, stamp(str(file))))
-    return next((way for way, top in tops if any(header.has(columns) for header in top)), None)
+def has_columns(file: Path, columns: str) -> bool:
+    """Returns whether a file's first rows include a header with the `columns`."""
+    return _find_way_to_read(file, columns) is not None
 
 
-def sheet_of(file: Path, rows: Rows, columns: str) -> Sheet | None:
-    """From the first row that has the `columns`. Where tables were joined, it comes again."""
-    body = rows()
-    for _, names in itertools.islice(body, LINES_ABOVE_HEADER):
-        if (header := Header(names)).has(columns):
-            return Sheet(
-                file, header, [SheetRow(header, x, line) for line, x in body if x != names]
-            )
+def parse_sheet(file: Path, rows: Rows, columns: str) -> Sheet | None:
+    """Makes a sheet whose header is the first row with the `columns`, if one is near the top.
+
+    Where tables were joined, the header comes again further down. Those rows are left out.
+    """
+    remaining = rows()
+    for _, names in itertools.islice(remaining, LINES_ABOVE_HEADER):
+        header = Header(names)
+        if header.has(columns):
+            body = [SheetRow(header, cells, line) for line, cells in remaining if cells != names]
+            return Sheet(file, header, body)
+    return None
+
+
+def _find_way_to_read(file: Path, columns: str) -> int | None:
+    """Returns the index of the first of the `ways_to_read` that shows the `columns`, if any."""
+    for way, headers in enumerate(_candidate_headers(file, stamp(str(file)))):
+        if any(header.has(columns) for header in headers):
+            return way
     return None
 
 
 @functools.lru_cache(64)
-def _tops(file: Path, version: bytes) -> list[list[Header]]:
-    """What could be the header, in each way to read the file. Every format asks for it."""
+def _candidate_headers(file: Path, version: bytes) -> list[list[Header]]:
+    """Returns the rows that could be the header, for each way to read the file.
 
-    def top(rows: Rows) -> Iterator[Header]:
+    Every format asks for them, so they are cached. `version` serves only as part of the key.
+    """
+
+    def first_rows(rows: Rows) -> Iterator[Header]:
         with contextlib.suppress(UserError):
             yield from (Header(cells) for _, cells in itertools.islice(rows(), LINES_ABOVE_HEADER))
 
-    with contextlib.suppress(UserError, OSError), in_silence():  # The generic reader names these.
-        return [list(top(rows)) for rows in ways_to_read(file)]
+    # The reader of plain tables reports these faults.
+    with contextlib.suppress(UserError, OSError), in_silence():
+        return [list(first_rows(rows)) for rows in ways_to_read(file)]
     return []

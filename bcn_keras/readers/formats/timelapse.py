@@ -1,11 +1,14 @@
-"""The CSV file of Timelapse. It fixes the columns of the file and the time; users add the rest."""
+"""Reads the CSV file of Timelapse.
+
+Timelapse fixes the columns of the file and the time, and its users add the rest.
+"""
 
 import posixpath
 import re
 from collections.abc import Callable
 
 from bcn_keras.dataset.names import resemblance, words_in
-from bcn_keras.readers.formats.export import Annotation, Export, which_field
+from bcn_keras.readers.formats.export import Annotation, Export, label_field_question
 from bcn_keras.readers.formats.sheets import Sheet, SheetRow, sheets_among, tables_at
 from bcn_keras.readers.layouts import ranks
 from bcn_keras.readers.layouts.layout import Location
@@ -14,100 +17,166 @@ from bcn_keras.readers.lists.tabular import header_key
 
 LAYOUT = "an export of Timelapse"
 COLUMNS = "File RelativePath"
-OWN_COLUMNS = ("rootfolder", "file", "relativepath", "folder", "imagequality", "split", "group")
-# These match the words of a field's name, with spaces between them.
-SITE = r"\b(site|station|location|camera)( ?name| ?id)?$"
-NO_LABEL = (
+RESERVED_KEYS = ("rootfolder", "file", "relativepath", "folder", "imagequality", "split", "group")
+# The patterns for fields match the words of a field's name, with spaces between them.
+SITE_FIELD = r"\b(site|station|location|camera)( ?name| ?id)?$"
+NON_LABEL_FIELD = (
     r"\b(date|time|datetime|episode|sequence|notes?|comments?|remarks?|analyst|observer|tagger|by"
     r"|count|number|confidence)$"
 )
-LABELS = (r"species|taxon|\blabel\b|(common|scientific) ?name", r"\b(class|animal|category)\b")
-FLAG = re.compile("true|false|yes|no|wahr|falsch|vrai|faux", re.IGNORECASE)
-TICK = re.compile("true|yes|wahr|vrai", re.IGNORECASE)
-DATED = re.compile(r"(19|20)\d\d([_.-]?\d\d){0,2}")
-VIDEOS = (".avi", ".mp4", ".mov", ".asf", ".wmv")
+CLEAR_LABEL_FIELD = r"species|taxon|\blabel\b|(common|scientific) ?name"
+POSSIBLE_LABEL_FIELD = r"\b(class|animal|category)\b"
+YES_OR_NO = re.compile("true|false|yes|no|wahr|falsch|vrai|faux", re.IGNORECASE)
+YES = re.compile("true|yes|wahr|vrai", re.IGNORECASE)
+DATE_FOLDER = re.compile(r"(19|20)\d\d([_.-]?\d\d){0,2}")
+VIDEO_SUFFIXES = (".avi", ".mp4", ".mov", ".asf", ".wmv")
 
 
 def find(location: Location) -> list[Export]:
-    """Where each of several folders has its own file, those folders are the sites."""
-    # It keeps a copy of each file that it has replaced.
-    tables = [x for x in tables_at(location) if x == location.path or x.parent.name != "Backups"]
+    """Returns an export for each of Timelapse's tables.
+
+    Where several folders have a table each, those folders are the sites.
+    """
+    # Timelapse keeps a copy of each file that it has replaced in Backups.
+    tables = [
+        file
+        for file in tables_at(location)
+        if file == location.path or file.parent.name != "Backups"
+    ]
     sheets = sheets_among(tables, COLUMNS)
     are_apart = len({sheet.file.parent for sheet in sheets}) > 1
-    return [_export(sheet, location, sheet.file.parent.name * are_apart) for sheet in sheets]
+    return [
+        _to_export(sheet, location, site_folder=sheet.file.parent.name if are_apart else "")
+        for sheet in sheets
+    ]
 
 
-def _export(sheet: Sheet, location: Location, folder: str) -> Export:
-    fields = _label_fields(sheet)
-    field = next(iter(fields)) if len(fields) == 1 else ""
-    label = location.options.label_column or field
-    parents = [x for x in ranks.RANKS if x in sheet.header and x != header_key(label)]
-    parents = [] if {*parents} <= ranks.AMBIGUOUS else parents
-    site_of = _site_reader(sheet, folder)
+def _to_export(sheet: Sheet, location: Location, site_folder: str) -> Export:
+    """Reads one table. `site_folder` is the name of its folder if that is a site, or else empty."""
+    candidates = _likely_label_fields(sheet)
+    label_field = next(iter(candidates)) if len(candidates) == 1 else ""
+    rank_columns = _rank_columns(sheet, location.options.label_column or label_field)
+    site_of = _site_reader(sheet, site_folder)
     annotations = [
         Annotation(
-            row.place,
-            row.get("File") and "/".join((*_folders(row), row.get("File"))),
-            row.get(field),
+            place=row.place,
+            path=_path_of(row),
+            label=row.get(label_field),
             rows=(row,),
             is_confirmed=not row.is_true("DeleteFlag"),
-            lineage=ranks.lineage_of([row.get(name) for name in parents]),
+            lineage=ranks.lineage_of([row.get(name) for name in rank_columns]),
             time=row.get("DateTime") or f"{row.get('Date')} {row.get('Time')}".strip(),
             site=site_of(row),
-            event=_episode(row, folder),
+            event=_episode_of(row, site_folder),
         )
         for row in sheet.rows
-        if not row.get("File").lower().endswith(VIDEOS)
+        if not row.get("File").lower().endswith(VIDEO_SUFFIXES)
     ]
-    is_chosen = field and not location.options.label_column
-    layout = f"{LAYOUT}, with labels in {field!r}" if is_chosen else LAYOUT
-    doubt = None if field else which_field(sheet.file, fields or _tick_boxes(sheet))
-    return Export(layout, sheet.file, annotations, doubt)
+    if not label_field:
+        question = label_field_question(sheet.file, candidates or _tick_box_fields(sheet))
+        return Export(LAYOUT, sheet.file, annotations, label_error=question)
+    if location.options.label_column:
+        return Export(LAYOUT, sheet.file, annotations)
+    return Export(f"{LAYOUT}, with labels in {label_field!r}", sheet.file, annotations)
 
 
-def _tick_boxes(sheet: Sheet) -> dict[str, list[str]]:
-    """Some templates have one for each class, in place of a field of names."""
-    names = [x for x in sheet.header.names if header_key(x) != "deleteflag"]
-    ticked = [x for x in names if any(TICK.fullmatch(row.get(x)) for row in sheet.rows)]
+def _rank_columns(sheet: Sheet, label_field: str) -> list[str]:
+    """Returns the columns of taxonomic ranks, unless all of them could mean something else."""
+    columns = [
+        rank for rank in ranks.RANKS if rank in sheet.header and rank != header_key(label_field)
+    ]
+    return [] if set(columns) <= ranks.AMBIGUOUS else columns
+
+
+def _tick_box_fields(sheet: Sheet) -> dict[str, list[str]]:
+    """Returns the ticked fields as one choice of `--label_column`, if there are several.
+
+    Some templates have a tick box for each class, in place of a field of names.
+    """
+    names = [name for name in sheet.header.names if header_key(name) != "deleteflag"]
+    ticked = [name for name in names if any(YES.fullmatch(row.get(name)) for row in sheet.rows)]
     return {",".join(ticked): ticked} if len(ticked) > 1 else {}
 
 
-def _label_fields(sheet: Sheet) -> dict[str, list[str]]:
-    """The fields that could hold the labels, with their values. One that says so goes first."""
+def _likely_label_fields(sheet: Sheet) -> dict[str, list[str]]:
+    """Returns the fields that could hold the labels, with their values.
+
+    Fields whose names say so go first. A name such as Species counts even if the field is empty,
+    whereas one such as Class counts only if the field holds words.
+    """
+    fields = _free_fields(sheet)
+    worded = {
+        name: values
+        for name, values in fields.items()
+        if any(map(words_in, values)) and not resemblance(values)
+    }
+    clear = [name for name in fields if _name_matches(name, CLEAR_LABEL_FIELD)]
+    best = (
+        [name for name in clear if name in worded]
+        or [name for name in clear if fields[name]]
+        or clear
+        or [name for name in worded if _name_matches(name, POSSIBLE_LABEL_FIELD)]
+        or [name for name in worded if len(fields[name]) > 1]
+    )
+    return {name: fields[name] for name in best}
+
+
+def _free_fields(sheet: Sheet) -> dict[str, list[str]]:
+    """Returns the values of each field that is no tick box, and whose name gives no other role."""
     fields = {}
     for name in filter(None, sheet.header.names):
-        if not (header_key(name) in OWN_COLUMNS or _says(name, NO_LABEL) or _says(name, SITE)):
-            values = sorted({row.get(name) for row in sheet.rows} - {""})
-            if not (values and all(map(FLAG.fullmatch, values))):
-                fields[name] = values
-    in_words = {k: x for k, x in fields.items() if any(map(words_in, x)) and not resemblance(x)}
-    for label, among in zip(LABELS, (fields, in_words), strict=True):
-        if named := {name: values for name, values in among.items() if _says(name, label)}:
-            used = {name: x for name, x in named.items() if name in in_words}
-            return used or {name: x for name, x in named.items() if x} or named
-    return {name: values for name, values in in_words.items() if len(values) > 1}
+        if header_key(name) in RESERVED_KEYS:
+            continue
+        if _name_matches(name, NON_LABEL_FIELD) or _name_matches(name, SITE_FIELD):
+            continue
+        values = sorted({row.get(name) for row in sheet.rows} - {""})
+        is_tick_box = bool(values) and all(map(YES_OR_NO.fullmatch, values))
+        if not is_tick_box:
+            fields[name] = values
+    return fields
 
 
-def _says(name: str, pattern: str) -> bool:
+def _name_matches(name: str, pattern: str) -> bool:
     return bool(re.search(pattern, " ".join(words_in(name))))
 
 
-def _folders(row: SheetRow) -> tuple[str, ...]:
+def _folders_of(row: SheetRow) -> tuple[str, ...]:
     return tuple(filter(None, re.split(r"[\\/]", row.get("RelativePath"))))
 
 
-def _site_reader(sheet: Sheet, folder: str) -> Callable[[SheetRow], str]:
-    """A field that says so, or else the first folder that differs and is no date."""
+def _path_of(row: SheetRow) -> str:
+    name = row.get("File")
+    return "/".join((*_folders_of(row), name)) if name else ""
+
+
+def _site_reader(sheet: Sheet, site_folder: str) -> Callable[[SheetRow], str]:
+    """Returns a function that gives a row's site.
+
+    The site is in a field whose name says so, or else it is the `site_folder`, or else the first
+    folder that differs among the rows and is no date.
+    """
     for name in sheet.header.names:
-        if _says(name, SITE) and sheet.by(name):
+        if _name_matches(name, SITE_FIELD) and sheet.group_by(name):
             return lambda row: row.get(name)
-    every = {_folders(row) for row in sheet.rows}
-    places = {each: tuple(x for x in each if not DATED.fullmatch(x)) for each in every}
-    level = len(shared_start(places.values())) if len({*places.values()}) > 1 else 0
-    return lambda row: folder or "".join(places[_folders(row)][level : level + 1])
+    if site_folder:
+        return lambda row: site_folder
+    undated = {
+        folders: tuple(folder for folder in folders if not DATE_FOLDER.fullmatch(folder))
+        for folders in set(map(_folders_of, sheet.rows))
+    }
+    level = len(shared_start(undated.values())) if len(set(undated.values())) > 1 else 0
+
+    def site_of(row: SheetRow) -> str:
+        folders = undated[_folders_of(row)]
+        return folders[level] if level < len(folders) else ""
+
+    return site_of
 
 
-def _episode(row: SheetRow, folder: str) -> str:
-    """Timelapse writes 25:1|8 for the first of the eight pictures of episode 25."""
-    number = re.fullmatch(r"(\d+):\d+\|\d+", row.get("Episode", "Sequence"))
-    return posixpath.join(folder, *_folders(row), number[1]) if number else ""
+def _episode_of(row: SheetRow, site_folder: str) -> str:
+    """Returns a row's folders and the number of its episode as one id, or "" if it is in none.
+
+    Timelapse writes 25:1|8 for the first of the eight pictures of episode 25.
+    """
+    match = re.fullmatch(r"(\d+):\d+\|\d+", row.get("Episode", "Sequence"))
+    return posixpath.join(site_folder, *_folders_of(row), match[1]) if match else ""

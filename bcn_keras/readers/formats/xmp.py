@@ -1,4 +1,4 @@
-"""A photo's keywords, as digiKam, Lightroom and darktable write them in it or in a sidecar."""
+"""Reads the keywords that digiKam, Lightroom and darktable write in a photo or its sidecar."""
 
 import contextlib
 from collections.abc import Sequence
@@ -10,91 +10,124 @@ from bcn_keras.images.decoding import Image
 from bcn_keras.readers.formats.export import Branch
 from bcn_keras.readers.formats.markup import parse_xml, read_xml
 
-Field = tuple[str, str]  # Its namespace and name.
+Field = tuple[str, str]  # An XMP field's namespace and prefixed name.
 
 RDF = "http://www.w3.org/1999/02/22-rdf-syntax-ns#"
 SUBJECT = "http://purl.org/dc/elements/1.1/", "dc:subject"
-# What `predict --xmp` has added: a model's guesses, and the labels of `--corrections`.
+# These list what `predict --xmp` has added: a model's guesses, and the labels of `--corrections`.
 GUESSES = "urn:bcn-keras:xmp/1.0/", "bcnKeras:keywords"
 LABELS = "urn:bcn-keras:xmp/1.0/", "bcnKeras:labels"
 REJECTED = "urn:bcn-keras:xmp/1.0/", "bcnKeras:rejected"  # Guesses that a person has taken off.
-# Where a sidecar has one of these, its program reads that first. Each has a mark between levels,
-# and a look-alike that stands in for it within a name.
+# Where a sidecar has one of these, its program reads that first. Each has a separator between
+# levels, and a look-alike that stands in for the separator within a name.
 TREES = {
     ("http://ns.adobe.com/lightroom/1.0/", "lr:hierarchicalSubject"): ("|", "¦"),
     ("http://www.digikam.org/ns/1.0/", "digiKam:TagsList"): ("/", "∕"),
 }
 # The programs copy these fields' names of places and people among the keywords.
-NAMES = ("City", "State", "Country", "Location", "Sublocation", "PersonInImage", "Name")
+NAME_FIELDS = ("City", "State", "Country", "Location", "Sublocation", "PersonInImage", "Name")
+NO_SEPARATOR = "\0"  # XML cannot hold this character, so nothing is split at it.
 
 
 def keywords_of(photo: Path, sidecars: Sequence[Path]) -> set[Branch]:
-    """A person's, from the first of the `sidecars` that has any, or else from the photo."""
+    """Returns a person's keywords from the first sidecar that has any, or else from the photo."""
     for sidecar in sidecars:
-        if sidecar.stat().st_size and (keywords := _keywords(read_xml(sidecar))):
+        if sidecar.stat().st_size == 0:
+            continue
+        keywords = _human_keywords(read_xml(sidecar))
+        if keywords:
             return keywords
     packet = embedded_packet(photo)
-    return _keywords(parse_xml(packet, photo)) if packet else set()
+    return _human_keywords(parse_xml(packet, photo)) if packet else set()
 
 
 def embedded_packet(photo: Path) -> bytes:
-    """Gives the XMP inside a picture, which is empty if it has none."""
+    """Returns the XMP inside a picture, which is empty if it has none."""
     packet: str | bytes = b""
-    # Each of Pillow's decoders fails in a way of its own. The check of the pictures names those.
+    # Each of Pillow's decoders fails in a way of its own. The check of the pictures reports those.
     if photo.is_file():
         with contextlib.suppress(Exception), Image.open(photo) as picture:
             packet = picture.info.get("xmp") or b""
-    return (packet.encode() if isinstance(packet, str) else bytes(packet)).strip(b"\0 \r\n")
+    contents = packet.encode() if isinstance(packet, str) else bytes(packet)
+    return contents.strip(b"\0 \r\n")
 
 
 def pieces_of(keyword: str) -> set[str]:
-    """Gives the keywords that darktable makes of one, which it splits at each comma."""
+    """Returns the keywords that darktable makes of one, which it splits at each comma."""
     return set(filter(None, map(class_name, keyword.split(","))))
 
 
-def _keywords(document: Element) -> set[Branch]:
-    """Gives the ends of a person's branches. The programs list a keyword's parents as well."""
-    trees = (_items(document, field, mark) for field, (mark, _) in TREES.items())
-    flat = _items(document, SUBJECT, "|")
-    keywords = next(filter(None, trees), set()) | flat
-    for (guess,) in _items(document, GUESSES, "\0"):
-        keywords -= _branches_of(guess, flat)
-    for (label,) in _items(document, LABELS, "\0"):
-        if _whole(label) & keywords or {(piece,) for piece in pieces_of(label)} <= keywords:
-            keywords = keywords - _branches_of(label, flat) | {(label,)}
-
-    nested = {name for branch in keywords if len(branch) > 1 for name in branch}
-    no_labels = nested | _names(document)
-    keywords = {branch for branch in keywords if len(branch) > 1 or branch[0] not in no_labels}
-    return keywords - {branch[:depth] for branch in keywords for depth in range(len(branch))}
+def _human_keywords(document: Element) -> set[Branch]:
+    """Returns the keywords that a person has given, without a model's guesses."""
+    trees = (_read_field(document, field, separator) for field, (separator, _) in TREES.items())
+    first_tree: set[Branch] = next(filter(None, trees), set())
+    flat = _read_field(document, SUBJECT, "|")
+    keywords = first_tree | flat
+    for (guess,) in _read_field(document, GUESSES, NO_SEPARATOR):
+        keywords -= _stored_forms(guess, flat)
+    # A corrected label that is still there gets its spelling back, whatever a program made of it.
+    for (label,) in _read_field(document, LABELS, NO_SEPARATOR):
+        if _whole_forms(label) & keywords or _comma_pieces(label) <= keywords:
+            keywords = (keywords - _stored_forms(label, flat)) | {(label,)}
+    return _leaves(keywords, _places_and_people(document))
 
 
-def _branches_of(keyword: str, flat: set[Branch]) -> set[Branch]:
-    """Gives what a keyword of ours may have become, in any of the lists."""
-    whole = _whole(keyword)
-    return whole if whole & flat else whole | {(piece,) for piece in pieces_of(keyword)}
+def _leaves(keywords: set[Branch], places_and_people: set[str]) -> set[Branch]:
+    """Returns the ends of the branches, without flat keywords that only repeat another name.
+
+    The programs list a keyword's parents as well, and the names of places and people.
+    """
+    nested_names = {name for branch in keywords if len(branch) > 1 for name in branch}
+    repeated = nested_names | places_and_people
+    kept = {branch for branch in keywords if len(branch) > 1 or branch[0] not in repeated}
+    parents = {branch[:depth] for branch in kept for depth in range(len(branch))}
+    return kept - parents
 
 
-def _whole(keyword: str) -> set[Branch]:
-    in_trees = {(keyword.replace(*marks),) for marks in TREES.values()}
-    return in_trees | {_branch(keyword, "|")}
+def _stored_forms(keyword: str, flat: set[Branch]) -> set[Branch]:
+    """Returns what a keyword that `predict --xmp` wrote may have become, in any of the lists.
+
+    Its pieces between commas count only if the `flat` list does not have it whole.
+    """
+    whole = _whole_forms(keyword)
+    return whole if whole & flat else whole | _comma_pieces(keyword)
 
 
-def _branch(text: str, mark: str) -> Branch:
-    return tuple(filter(None, map(class_name, text.split(mark))))
+def _whole_forms(keyword: str) -> set[Branch]:
+    """Returns how a keyword reads in each of the lists, if it has not been split at commas."""
+    in_trees = {
+        (keyword.replace(separator, look_alike),) for separator, look_alike in TREES.values()
+    }
+    return in_trees | {_parse_branch(keyword, "|")}
 
 
-def _items(document: Element, field: Field, mark: str) -> set[Branch]:
-    namespace, name = field
-    items = document.iterfind(f".//{{{namespace}}}{name.partition(':')[2]}//{{{RDF}}}li")
-    return set(filter(None, (_branch(item.text or "", mark) for item in items)))
+def _comma_pieces(keyword: str) -> set[Branch]:
+    return {(piece,) for piece in pieces_of(keyword)}
 
 
-def _names(document: Element) -> set[str]:
-    """A field is an element or an attribute."""
-    names = set()
+def _parse_branch(text: str, separator: str) -> Branch:
+    return tuple(filter(None, map(class_name, text.split(separator))))
+
+
+def _read_field(document: Element, field: Field, separator: str) -> set[Branch]:
+    """Returns the items of a field's list, each split into its levels at the separator."""
+    namespace, prefixed_name = field
+    name = prefixed_name.partition(":")[2]
+    items = document.iterfind(f".//{{{namespace}}}{name}//{{{RDF}}}li")
+    return set(filter(None, (_parse_branch(item.text or "", separator) for item in items)))
+
+
+def _places_and_people(document: Element) -> set[str]:
+    """Returns the names in the `NAME_FIELDS`, each of which may be an element or an attribute."""
+    names: set[str] = set()
     for element in document.iter():
-        for tag, values in ((element.tag, element.itertext()), *element.attrib.items()):
-            if tag.rpartition("}")[2] in NAMES:
-                names |= set(map(class_name, [values] if isinstance(values, str) else values))
+        if _is_name_field(element.tag):
+            names.update(map(class_name, element.itertext()))
+        for attribute, value in element.attrib.items():
+            if _is_name_field(attribute):
+                names.add(class_name(value))
     return names
+
+
+def _is_name_field(tag: str) -> bool:
+    return tag.rpartition("}")[2] in NAME_FIELDS

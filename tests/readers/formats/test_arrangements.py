@@ -91,7 +91,9 @@ def test_two_exports_of_the_same_pictures_are_a_question(tmp_path):
     }
 
 
-@pytest.mark.parametrize(("splits", "most"), [(["train", "test"], 0), (["."], keywords.GLANCE)])
+@pytest.mark.parametrize(
+    ("splits", "most"), [(["train", "test"], 0), (["."], keywords.MAX_PHOTOS_PROBED)]
+)
 def test_class_folders_are_not_searched_for_keywords(tmp_path, monkeypatch, splits, most):
     opened = []
     monkeypatch.setattr(keywords, "keywords_of", lambda photo, _: opened.append(photo) or set())
