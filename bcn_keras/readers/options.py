@@ -1,4 +1,4 @@
-"""Which pictures to read."""
+"""The flags that say which pictures to read, and how."""
 
 from bcn_keras.common.options import Options, option
 
@@ -7,6 +7,8 @@ BOXES_HELP = "Where the data gives boxes, the model sees only what is in them."
 
 
 class DataOptions(Options):
+    """The flags that say where the labelled pictures are, and how to read them."""
+
     TITLE = "Data"
 
     data: str = option(
@@ -52,10 +54,13 @@ class DataOptions(Options):
     )
 
     def unread(self) -> dict[str, str]:
+        """Returns the flags that play no part here, each with the flag that it needs."""
         return {} if self.imbalance_ratio > 1 else {"imbalance_seed": "--imbalance_ratio"}
 
 
 class ImagesOptions(Options):
+    """The flags that say where the unlabelled pictures are."""
+
     TITLE = "Pictures to answer for"
 
     images: str = option(

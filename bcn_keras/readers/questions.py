@@ -1,4 +1,4 @@
-"""What a reader asks where it would have to guess."""
+"""The questions that a reader asks the user where it would otherwise have to guess."""
 
 import shlex
 from collections.abc import Collection, Mapping
@@ -6,26 +6,37 @@ from collections.abc import Collection, Mapping
 from bcn_keras.common.console import some
 from bcn_keras.common.errors import UserError
 
-Choices = Mapping[str, Collection[str]]  # The flags that pick each reading, and its classes.
+# For each way to read the data: the flags that select it, and the classes that it gives.
+Choices = Mapping[str, Collection[str]]
 
 
 class QuestionError(UserError):
-    """Several readings fit the data, or no likely one does."""
+    """An error that offers flags to choose from: several readings fit, or no likely one does.
+
+    Attributes:
+        problem: The message without the list of choices.
+        choices: The readings on offer.
+    """
 
     def __init__(self, problem: str, choices: Choices) -> None:
-        super().__init__(f"{problem} If one of these is right, add its flag:{listed(choices)}")
-        self.problem, self.choices = problem, choices
+        offer = format_choices(choices)
+        super().__init__(f"{problem} If one of these is right, add its flag:{offer}")
+        self.problem = problem
+        self.choices = choices
 
 
-def listed(choices: Choices) -> str:
-    return "".join(f"\n  {flags}   gives {some(sorted(own))}" for flags, own in choices.items())
+def format_choices(choices: Choices) -> str:
+    """Returns an indented line for each choice, with a line break before each."""
+    return "".join(
+        f"\n  {flags}   gives {some(sorted(classes))}" for flags, classes in choices.items()
+    )
 
 
 def flag(name: str, value: object) -> str:
-    """Ready to be pasted into a shell."""
+    """Returns `--name=value`, quoted so that it can be pasted into a shell."""
     return f"--{name}={shlex.quote(str(value))}"
 
 
-def values_in(flags: str) -> dict[str, str]:
-    """Those of one choice, by their flags' names."""
+def parse_flags(flags: str) -> dict[str, str]:
+    """Returns the values in one choice's flags, by the flags' names."""
     return dict(word.removeprefix("--").split("=", 1) for word in shlex.split(flags))

@@ -1,4 +1,4 @@
-"""From `--data` to a `Dataset`: the choice among the layouts' readers."""
+"""The entry point for `--data`: it picks the reader for the layout, and builds a `Dataset`."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -20,10 +20,10 @@ from bcn_keras.readers.layouts.layout import LAYOUT_FLAGS, Location, OnConflict,
 from bcn_keras.readers.lists.paths import Locator, picture_folder
 from bcn_keras.readers.lists.text import NoLabelsError
 from bcn_keras.readers.options import DataOptions
-from bcn_keras.readers.questions import QuestionError, listed
+from bcn_keras.readers.questions import QuestionError, format_choices
 
-CLASSES_SHOWN = 8
-MEND = "Make a folder for each class, or give a table of paths and labels."
+MAX_CLASSES_SHOWN = 8
+LAYOUT_ADVICE = "Make a folder for each class, or give a table of paths and labels."
 
 
 class NotDownloadedError(UserError):
@@ -43,91 +43,156 @@ def read_dataset(
     classes: Collection[str] = (),
     for_training: bool = False,
 ) -> Dataset:
-    """Lists the pictures of `options.data`, and says how it read them. `classes` are a run's."""
+    """Lists the labelled pictures of `options.data`, and logs how it read them.
+
+    Args:
+        options: The user's flags.
+        on_conflict: Takes the rows that give a picture a second label or split. Without it, such
+            a picture counts as a bad row.
+        classes: A run's classes. They count as labels even with a name such as "unsure".
+        for_training: Whether to refuse data that has only one class.
+
+    Raises:
+        QuestionError: If the user must choose how the data is read.
+        UserError: If it cannot be read.
+    """
     reading = _read_data(options, on_conflict, classes)
     labelled = [record for record in reading.records if record.label]
     if reading.lacks_groups and options.find_groups and not reading.question:
         labelled = grouped_by_columns(labelled)
-    dataset, layout = Dataset.from_records(labelled), reading.layout
-    choices = reading.choices or {}
-    if for_training and len(dataset.class_names) == 1:
-        problem = f"--data={options.data} has only one class, {dataset.class_names[0]}."
-        others = {x: own for x, own in {**choices, **reading.others()}.items() if len(own) > 1}
-        raise QuestionError(problem, others) if others else UserError(f"{problem} {MEND}")
-    if choices and (kind := resemblance(dataset.class_names)):
-        raise QuestionError(f"The classes of {options.data} look like {kind}. {MEND}", choices)
-    if reading.question:
-        raise QuestionError(reading.question, choices)
+    dataset = Dataset.from_records(labelled)
+    if for_training:
+        _require_several_classes(options, reading, dataset.class_names)
+    _require_no_question(options, reading, dataset.class_names)
+
+    layout = reading.layout
     if options.imbalance_ratio > 1 and dataset.counts().any():
         dataset = cut_long_tail(dataset, options.imbalance_ratio, options.imbalance_seed)
         layout += ", cut to a long tail"
-    summary = _summary(dataset, unlabelled=len(reading.records) - len(labelled))
+    summary = _summarise(dataset, num_unlabelled=len(reading.records) - len(labelled))
     log.info("%s", printable(f"Read {options.data} as {layout}.\n{summary}"))
-    if others := {flags: own for flags, own in choices.items() if own != {*dataset.class_names}}:
-        log.info("%s", printable(f"It can also be read otherwise:{listed(others)}"))
-    given = [name for name in LAYOUT_FLAGS if getattr(options, name) != getattr(DataOptions, name)]
-    if idle := [f"--{name}" for name in given if name not in reading.flags]:
-        log.warning("No effect on data in this layout: %s.", ", ".join(idle))
+    _log_other_readings(reading, dataset.class_names)
+    _warn_of_unused_flags(options, reading)
     return dataset
 
 
-def _summary(dataset: Dataset, unlabelled: int) -> str:
+def _require_several_classes(
+    options: DataOptions, reading: Reading, class_names: Sequence[str]
+) -> None:
+    """Refuses a single class, and offers any other readings that give more."""
+    if len(class_names) != 1:
+        return
+    problem = f"--data={options.data} has only one class, {class_names[0]}."
+    choices = {**(reading.choices or {}), **reading.others()}
+    with_several = {flags: classes for flags, classes in choices.items() if len(classes) > 1}
+    if with_several:
+        raise QuestionError(problem, with_several)
+    raise UserError(f"{problem} {LAYOUT_ADVICE}")
+
+
+def _require_no_question(
+    options: DataOptions, reading: Reading, class_names: Sequence[str]
+) -> None:
+    """Asks the user if the classes look like splits, dates or sites, or the reader is in doubt."""
+    if reading.choices:
+        kind = resemblance(class_names)
+        if kind:
+            problem = f"The classes of {options.data} look like {kind}. {LAYOUT_ADVICE}"
+            raise QuestionError(problem, reading.choices)
+    if reading.question:
+        raise QuestionError(reading.question, reading.choices or {})
+
+
+def _summarise(dataset: Dataset, num_unlabelled: int) -> str:
+    """Describes the sizes of the splits, and those of the first few classes."""
     counts = dataset.counts() if dataset.counts().any() else np.bincount(dataset.labels)
-    classes = [f"{name} ({n:,})" for name, n in zip(dataset.class_names, counts, strict=True)]
+    classes = [
+        f"{name} ({count:,})" for name, count in zip(dataset.class_names, counts, strict=True)
+    ]
     sizes = dataset.describe().removesuffix(".")
-    rest = f", and {unlabelled:,} unlabelled" if unlabelled else ""
-    return f"{sizes}{rest}.\nClasses: {some(classes, CLASSES_SHOWN)}."
+    if num_unlabelled:
+        sizes += f", and {num_unlabelled:,} unlabelled"
+    return f"{sizes}.\nClasses: {some(classes, MAX_CLASSES_SHOWN)}."
+
+
+def _log_other_readings(reading: Reading, class_names: Sequence[str]) -> None:
+    """Logs the flags that would give other classes than `class_names`."""
+    choices = reading.choices or {}
+    others = {flags: classes for flags, classes in choices.items() if classes != set(class_names)}
+    if others:
+        log.info("%s", printable(f"It can also be read otherwise:{format_choices(others)}"))
+
+
+def _warn_of_unused_flags(options: DataOptions, reading: Reading) -> None:
+    """Names the flags that the user has set, but that this layout does not read."""
+    given = [name for name in LAYOUT_FLAGS if getattr(options, name) != getattr(DataOptions, name)]
+    unused = [f"--{name}" for name in given if name not in reading.flags]
+    if unused:
+        log.warning("No effect on data in this layout: %s.", ", ".join(unused))
 
 
 def _read_data(
     options: DataOptions, on_conflict: OnConflict | None, classes: Collection[str]
 ) -> Reading:
+    """Reads a set of TensorFlow Datasets, a file or a folder. An archive is unpacked first."""
     if not options.data:
         raise UserError("--data is missing. Give it a folder of class folders, or a CSV file.")
     if options.data.startswith(tfds.PREFIX):
         records = tfds.read_tfds(options.data.removeprefix(tfds.PREFIX))
         return Reading("a set of TensorFlow Datasets", records)
+
     path = Path(options.data).expanduser().absolute()
     source = packed.opened(path)
-    root = options.image_root and str(packed.opened(Path(options.image_root).expanduser()))
-    locator = Locator(picture_folder(root, source if source.is_dir() else source.parent))
+    image_root = None
+    if options.image_root:
+        image_root = str(packed.opened(Path(options.image_root).expanduser()))
+    locator = Locator(picture_folder(image_root, source if source.is_dir() else source.parent))
     location = Location(source, options, on_conflict, locator, classes=classes)
-    if not (archive := packed.holding(path)):
-        return _read(location)
-    with packed.naming(archive, folder := packed.unpack(archive)):
-        reading = _read(location)
+    archive = packed.find_archive(path)
+    return _read_archive(location, archive) if archive else _read_location(location)
+
+
+def _read_archive(location: Location, archive: Path) -> Reading:
+    """Reads a location in an unpacked archive, and records where in it each picture lies."""
+    folder = packed.unpack(archive)
+    with packed.errors_naming(archive, folder):
+        reading = _read_location(location)
     records = [
-        each._replace(archive=(str(archive), os.path.relpath(each.path, folder)))
-        if Path(each.path).is_relative_to(folder)
-        else each
-        for each in reading.records
+        record._replace(archive=(str(archive), os.path.relpath(record.path, folder)))
+        if Path(record.path).is_relative_to(folder)
+        else record
+        for record in reading.records
     ]
     return reading._replace(records=records)
 
 
 def unpacked(records: Sequence[Record]) -> list[Record]:
-    """The records with their paths in the cache, once any archive that remains is unpacked."""
-    folders = {}
-    for source in {each.archive[0] for each in records if each.archive}:
+    """Unpacks the records' archives that still exist, and points those records into the cache."""
+    cache_folders = {}
+    for source in {record.archive[0] for record in records if record.archive}:
         if source.startswith(tfds.PREFIX):
-            folders[source] = Path(tfds.read_tfds(source.removeprefix(tfds.PREFIX))[0].path).parent
+            first_record = tfds.read_tfds(source.removeprefix(tfds.PREFIX))[0]
+            cache_folders[source] = Path(first_record.path).parent
         elif os.path.isfile(source):
-            kind = packed if packed.is_packed(Path(source)) else parquet
-            folders[source] = kind.unpack(Path(source))
+            unpack = packed.unpack if packed.is_archive(Path(source)) else parquet.unpack
+            cache_folders[source] = unpack(Path(source))
     return [
-        each._replace(path=str(folders[each.archive[0]] / each.archive[1]))
-        if each.archive and each.archive[0] in folders
-        else each
-        for each in records
+        record._replace(path=str(cache_folders[record.archive[0]] / record.archive[1]))
+        if record.archive and record.archive[0] in cache_folders
+        else record
+        for record in records
     ]
 
 
-def _read(location: Location) -> Reading:
+def _read_location(location: Location) -> Reading:
+    """Reads a file or a folder, or raises an error that says what is missing."""
     path = location.path
     if path.is_file():
         return formats.read(location) or manifest.read(location)
-    if path.is_dir() and (reading := _read_folder(location)) and reading.records:
-        return reading
+    if path.is_dir():
+        reading = _read_folder(location)
+        if reading and reading.records:
+            return reading
     for benchmark in BENCHMARKS:
         if path.parts[-2:] == ("data", benchmark.folder):
             raise NotDownloadedError(benchmark, path)
@@ -139,23 +204,36 @@ def _read(location: Location) -> Reading:
 
 
 def _read_folder(location: Location) -> Reading | None:
-    """The first reader that gives a reading wins. Each gives `None` for what is not its layout."""
+    """Tries the readers in turn, and returns the first reading.
+
+    Each reader returns `None` for what is not its layout.
+    """
     options = location.options
     if options.class_depth == 0:
         raise UserError("--class_depth=0 names no folder. Give 1 or more, or -1.")
-    if options.keywords or options.class_depth:
-        return (keywords if options.keywords else folders).read(location)
-    for read in (*(benchmark.read for benchmark in BENCHMARKS), formats.read):
-        if (reading := read(location)) and reading.records:
+    if options.keywords:
+        return keywords.read(location)
+    if options.class_depth:
+        return folders.read(location)
+    benchmark_readers = [benchmark.read for benchmark in BENCHMARKS]
+    for read in [*benchmark_readers, formats.read]:
+        reading = read(location)
+        if reading and reading.records:
             return reading
     try:
-        return label_files.read(location) or keywords.read(location) or folders.read(location)
+        return label_files.read(location) or _read_keywords_or_folders(location)
     except NoLabelsError as refusal:
-        is_asked = options.label_column or options.path_column
-        if is_asked or not (reading := keywords.read(location) or folders.read(location)):
+        if options.label_column or options.path_column:  # The user has asked for a table.
+            raise
+        reading = _read_keywords_or_folders(location)
+        if not reading:
             raise
         log.warning("Not read: %s", refusal)
         return reading
+
+
+def _read_keywords_or_folders(location: Location) -> Reading | None:
+    return keywords.read(location) or folders.read(location)
 
 
 def cut_long_tail(dataset: Dataset, ratio: float, seed: int) -> Dataset:
@@ -171,5 +249,6 @@ def cut_long_tail(dataset: Dataset, ratio: float, seed: int) -> Dataset:
     limits = len(ranked[0]) * ratio ** -np.linspace(0, 1, len(ranked))
     kept = dataset.splits != "train"
     for rows, limit in zip(ranked, limits, strict=True):
-        kept[train[rng.permutation(rows)[: max(1, round(limit))]]] = True
+        chosen = rng.permutation(rows)[: max(1, round(limit))]
+        kept[train[chosen]] = True
     return dataset.take(kept)

@@ -1,4 +1,4 @@
-"""Data for a run that exists. Its classes settle what the readers would otherwise ask."""
+"""Data for an existing run, whose classes settle what the readers would otherwise ask."""
 
 import dataclasses
 import os
@@ -9,25 +9,32 @@ from bcn_keras.common.errors import UserError
 from bcn_keras.common.options import Flags
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.readers.options import DataOptions
-from bcn_keras.readers.questions import QuestionError, values_in
+from bcn_keras.readers.questions import QuestionError, parse_flags
 from bcn_keras.readers.reading import read_dataset
 
 MAX_QUESTIONS = 3  # In a row: the table, its paths and its labels.
 
 
 def read_for_run(data: str, flags: Flags, classes: Collection[str]) -> Dataset:
-    """For a command that has `--data` but none of its flags. `flags` are the run's.
+    """Reads `--data` for a command that has none of the flags that say how to read it.
 
-    Of the readings with and without those, it takes the one that finds most pictures of `classes`.
+    It tries the readings with and without the run's flags, and takes the one that finds most
+    pictures of the run's classes.
+
+    Args:
+        data: The value of `--data`.
+        flags: The flags that the run was trained with.
+        classes: The run's classes.
     """
-    own = DataOptions.of(flags | {"data": data, "imbalance_ratio": 1.0})
-    starts = dict.fromkeys((dataclasses.replace(own, image_root=None), own, DataOptions(data)))
+    run_options = DataOptions.of(flags | {"data": data, "imbalance_ratio": 1.0})
+    without_image_root = dataclasses.replace(run_options, image_root=None)
+    defaults = DataOptions(data)
     counts = {
-        options: sum(x.label in classes and os.path.exists(x.path) for x in dataset.records())
-        for start in starts
+        options: _count_pictures(dataset, classes)
+        for start in dict.fromkeys((without_image_root, run_options, defaults))
         for options, dataset in each_reading(start, classes)
     }
-    best = max(counts, key=counts.__getitem__) if any(counts.values()) else DataOptions(data)
+    best = max(counts, key=counts.__getitem__) if any(counts.values()) else defaults
     try:
         return read_dataset(best, classes=classes)
     except QuestionError:
@@ -37,18 +44,40 @@ def read_for_run(data: str, flags: Flags, classes: Collection[str]) -> Dataset:
         ) from None
 
 
+def _count_pictures(dataset: Dataset, classes: Collection[str]) -> int:
+    """Counts the pictures of `classes` whose files exist."""
+    records = dataset.records()
+    return sum(1 for record in records if record.label in classes and os.path.exists(record.path))
+
+
 def each_reading(
     options: DataOptions, classes: Collection[str], questions: int = MAX_QUESTIONS
 ) -> Iterator[tuple[DataOptions, Dataset]]:
-    """The one that `options` give, or else those of each answer to the question that they meet."""
+    """Yields each dataset that `options` can lead to, with the options that give it.
+
+    Where a reader asks a question, every answer is tried. Readings that fail are left out.
+
+    Args:
+        options: The flags to start from.
+        classes: The run's classes.
+        questions: How many questions in a row may still be answered.
+    """
     try:
         with in_silence():
             dataset = read_dataset(options, classes=classes)
-    except QuestionError as asked:
-        for given in map(values_in, asked.choices if questions else ()):
-            typed = {name: DataOptions.flags()[name].kind(text) for name, text in given.items()}
-            yield from each_reading(dataclasses.replace(options, **typed), classes, questions - 1)
+    except QuestionError as question:
+        if not questions:
+            return
+        for choice in question.choices:
+            yield from each_reading(_with_choice(options, choice), classes, questions - 1)
     except UserError:
         return
     else:
         yield options, dataset
+
+
+def _with_choice(options: DataOptions, choice: str) -> DataOptions:
+    """Returns `options` with the flags of one answer to a question."""
+    known = DataOptions.flags()
+    values = {name: known[name].kind(text) for name, text in parse_flags(choice).items()}
+    return dataclasses.replace(options, **values)

@@ -1,4 +1,4 @@
-"""The mark on a folder that a model has sorted, whose folders' names are no person's labels."""
+"""The marker file in a folder that a model has sorted, whose subfolders are only predictions."""
 
 import os
 from collections.abc import Iterable
@@ -14,17 +14,21 @@ EXPLANATION = (
 
 
 def mark_as_guesses(folder: Path) -> None:
-    """Leaves the mark in `folder`."""
+    """Writes the marker file into `folder`."""
     write_text(folder / MARK, EXPLANATION)
 
 
 def question_about(data: Path, files: Iterable[Path]) -> str:
-    """Gives what to ask if any of the `files` in `data` lie under a mark, and otherwise nothing."""
+    """Returns what to ask the user if `data` or any of its `files` lies in a marked folder.
+
+    The result is empty if none does.
+    """
     folders = {data, *(file.parent for file in files)}
-    folders |= {above for folder in folders for above in folder.parents}
-    if marked := sorted(folder for folder in folders if os.path.exists(folder / MARK)):
-        return (
-            f"predict --sort_into has made {marked[0]}, so its folders hold a model's guesses. "
-            "Use them as labels only if you have checked every picture."
-        )
-    return ""
+    folders |= {ancestor for folder in folders for ancestor in folder.parents}
+    marked = sorted(folder for folder in folders if os.path.exists(folder / MARK))
+    if not marked:
+        return ""
+    return (
+        f"predict --sort_into has made {marked[0]}, so its folders hold a model's guesses. "
+        "Use them as labels only if you have checked every picture."
+    )

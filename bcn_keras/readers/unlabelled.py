@@ -21,10 +21,11 @@ from bcn_keras.readers.formats import detectors
 from bcn_keras.readers.layouts.layout import Location
 from bcn_keras.readers.lists.columns import find_box_columns, find_columns
 from bcn_keras.readers.lists.paths import Locator, paths_in, picture_folder
+from bcn_keras.readers.lists.rows import cell_at
 from bcn_keras.readers.lists.tabular import find_table, is_heading
 from bcn_keras.readers.lists.text import read_lines
 from bcn_keras.readers.options import DataOptions, ImagesOptions
-from bcn_keras.readers.walk import is_picture_name, name_passed_over
+from bcn_keras.readers.walk import is_picture_name, log_skipped_files
 
 Images: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Iterable[Any]
 
@@ -33,33 +34,50 @@ LIST_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".jsonl", ".json", ".yaml", ".yml", ".
 
 
 def each_picture(images: Images, is_deep: bool = False) -> Iterator[Picture]:
-    """The pictures in `images`. A path that names no file stays, and gets its error later.
+    """Yields the pictures in whatever a Python caller has given, however deeply it is nested.
 
-    `is_deep` says that the run has a `value_range`, by which arrays are then read.
+    A path that names no file is yielded too, and gets its error later.
+
+    Args:
+        images: A picture, a batch of them as an array, a folder, a pattern, a file that lists
+            pictures, or an iterable of any of those.
+        is_deep: Whether the run has a `value_range`, by which arrays are then read.
     """
     if isinstance(images, str | os.PathLike):
-        path = os.fspath(images)
-        is_list = os.path.isfile(path) and path.lower().endswith(LIST_SUFFIXES)
-        is_many = os.path.isdir(os.path.expanduser(path)) or is_list or "*" in path
-        yield from list_images(ImagesOptions(path)) if is_many else [path]
-    elif isinstance(images, Record | Image.Image | bytes):
+        yield from _expand_path(os.fspath(images))
+        return
+    if isinstance(images, Record | Image.Image | bytes):
         yield images
-    elif hasattr(images, "shape") and (array := np.asarray(images)).dtype.kind in "uif":
-        yield from (_checked(x, is_deep) for x in (array if array.ndim == 4 else [array]))
-    elif isinstance(images, Iterable):
-        each: Any
-        for each in images:
-            yield from each_picture(each, is_deep)
-    else:
+        return
+    if hasattr(images, "shape"):
+        array = np.asarray(images)
+        if array.dtype.kind in "uif":
+            batch = array if array.ndim == 4 else [array]
+            for pixels in batch:
+                yield _as_picture_array(pixels, is_deep)
+            return
+    if not isinstance(images, Iterable):
         raise UserError(
             f"A picture must be a path, bytes, a PIL picture or an array, "
             f"not {type(images).__name__}."
         )
+    item: Any
+    for item in images:
+        yield from each_picture(item, is_deep)
 
 
-def _checked(array: np.ndarray, is_deep: bool) -> np.ndarray:
-    """The array as (height, width, channels) of bytes, or of a deep picture's own samples."""
-    if not (array.size and (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4)))):
+def _expand_path(path: str) -> Sequence[Picture]:
+    """Returns the pictures of a folder, a list or a pattern, and any other path by itself."""
+    is_list = os.path.isfile(path) and path.lower().endswith(LIST_SUFFIXES)
+    if os.path.isdir(os.path.expanduser(path)) or is_list or "*" in path:
+        return list_images(ImagesOptions(path))
+    return [path]
+
+
+def _as_picture_array(array: np.ndarray, is_deep: bool) -> np.ndarray:
+    """Returns the array as (height, width, channels) of bytes, or of a deep picture's samples."""
+    has_channels = array.ndim == 3 and array.shape[2] in (1, 3, 4)
+    if not array.size or not (array.ndim == 2 or has_channels):
         raise UserError(f"A picture's shape must be (height, width, channels), not {array.shape}.")
     array = np.atleast_3d(array)
     if is_deep or array.dtype == np.uint8 or (array.dtype == np.uint16 and array.max() > 255):
@@ -74,19 +92,27 @@ def _checked(array: np.ndarray, is_deep: bool) -> np.ndarray:
 def list_images(
     options: ImagesOptions, group_column: str | None = None, flag: str = "images"
 ) -> list[Record]:
-    """The pictures of `--images`, in order. A real name with a comma or star is taken as it is."""
+    """Lists the pictures of `--images`, in order.
+
+    An existing name with a comma or a star in it is taken as it is.
+
+    Args:
+        options: The user's flags.
+        group_column: The column of a table or an export that gives each picture's group.
+        flag: The name of the flag that gave the pictures, for messages.
+    """
     if not options.images:
         raise UserError(
             "--images is missing. Give it pictures, a folder, or a file that lists them."
         )
-    named = named_in(options)
+    paths = named_in(options)
     pictures = [
-        picture for each in named for picture in _pictures_in(Path(each), options, group_column)
+        picture for path in paths for picture in _pictures_at(Path(path), options, group_column)
     ]
     pictures = _without_outputs(pictures, paths_in(options.images))
     if not pictures:
         raise UserError(f"--{flag}={options.images} holds no pictures.")
-    if len(named) == 1 and not os.path.exists(named[0]):
+    if len(paths) == 1 and not os.path.exists(paths[0]):
         raise UserError(f"--{flag}={options.images} does not exist.")
     return pictures
 
@@ -94,106 +120,118 @@ def list_images(
 def _without_outputs(pictures: list[Record], given: Sequence[str]) -> list[Record]:
     """Leaves out plots and heat maps that the commands have drawn, unless they are `given`."""
     folders = {os.path.dirname(picture.path) for picture in pictures}
-    drawn = {str(file) for folder in folders for file in own_files_in(Path(folder))} - {*given}
-    return [x for x in pictures if str(Path(x.path)) not in drawn] if drawn else pictures
+    outputs = {str(file) for folder in folders for file in own_files_in(Path(folder))} - set(given)
+    if not outputs:
+        return pictures
+    return [picture for picture in pictures if str(Path(picture.path)) not in outputs]
 
 
 def named_in(options: ImagesOptions) -> list[str]:
-    """The files and folders that the flag itself names."""
-    return [match for path in paths_in(options.images) for match in _matches(path)]
+    """Returns the files and folders that `--images` itself names, with its patterns expanded."""
+    return [match for path in paths_in(options.images) for match in _expand_pattern(path)]
 
 
-def _matches(pattern: str) -> list[str]:
+def _expand_pattern(pattern: str) -> list[str]:
+    """Returns a pattern's matches. One that exists as a path, or matches nothing, stays."""
     if os.path.exists(pattern):
         return [pattern]
     return sorted(glob.glob(pattern, recursive=True)) or [pattern]
 
 
-def _pictures_in(path: Path, options: ImagesOptions, group_column: str | None) -> list[Record]:
+def _pictures_at(path: Path, options: ImagesOptions, group_column: str | None) -> list[Record]:
+    """Lists the pictures of a folder or a list. Any other path is one picture."""
     is_list = os.path.isfile(path) and path.suffix.lower() in LIST_SUFFIXES
     if not (is_list or os.path.isdir(path)):
         return [Record(str(path))]
-    flags = DataOptions(
+    data_options = DataOptions(
         str(path),
         path_column=options.path_column,
         group_column=group_column,
         image_root=options.image_root if is_list else None,
         boxes=options.boxes,
     )
-    locator = Locator(picture_folder(flags.image_root, path.parent if is_list else path))
-    location = Location(path, flags, None, locator)
+    locator = Locator(picture_folder(data_options.image_root, path.parent if is_list else path))
+    location = Location(path, data_options, on_conflict=None, locator=locator)
     if not is_list:
-        return _in_folder(location)
-    detected = detectors.read(location.document, path, options.min_confidence)
-    if not detected and (exported := formats.list_pictures(location)):
-        return exported
-    listed = detected or _listed(path, options, group_column, locator)
-    found = locator.locate(path, [each.path for each in listed])
-    return [x._replace(path=file) for x, file in zip(listed, found, strict=True)]
+        return _pictures_in_folder(location)
+
+    listed = detectors.read(location.document, path, options.min_confidence)
+    if not listed:
+        exported = formats.list_pictures(location)
+        if exported:
+            return exported
+        listed = _pictures_in_list(path, options, group_column, locator)
+    files = locator.locate(path, [picture.path for picture in listed])
+    return [picture._replace(path=file) for picture, file in zip(listed, files, strict=True)]
 
 
-def _in_folder(location: Location) -> list[Record]:
-    """Its pictures. Where it is an export, they have the boxes and the columns that that gives."""
+def _pictures_in_folder(location: Location) -> list[Record]:
+    """Lists a folder's pictures. If it is an export, they get the export's boxes and columns."""
     exported = defaultdict[str, dict[Box, Record]](dict)
     try:
-        for each in formats.list_pictures(location):
-            exported[os.path.abspath(each.path)][each.box] = each
+        for record in formats.list_pictures(location):
+            exported[os.path.abspath(record.path)][record.box] = record
     except UserError as error:
         log.warning("Only the pictures of %s are read: %s", location.path, error)
     if not exported:
-        name_passed_over(location.files, location.path)
-    pictures = [
-        each._replace(path=path)
-        for path in map(str, location.files)
-        if is_picture_name(path)
-        for each in exported.pop(os.path.abspath(path), {(): Record(path)}).values()
-    ]
-    # Those that were unpacked from its files lie elsewhere.
-    return pictures + [x for own in exported.values() for x in own.values() if x.archive]
+        log_skipped_files(location.files, location.path)
+
+    pictures = []
+    for path in filter(is_picture_name, map(str, location.files)):
+        by_box = exported.pop(os.path.abspath(path), None)
+        if by_box:
+            pictures += [record._replace(path=path) for record in by_box.values()]
+        else:
+            pictures.append(Record(path))
+    # Pictures that were unpacked from the folder's files lie elsewhere.
+    for by_box in exported.values():
+        pictures += [record for record in by_box.values() if record.archive]
+    return pictures
 
 
-def _listed(
+def _pictures_in_list(
     path: Path, options: ImagesOptions, group_column: str | None, locator: Locator
 ) -> list[Record]:
-    """The pictures of a file that has one on each line, or a column of them."""
+    """Reads a file that has a picture on each line, or a column of them. Paths stay as written."""
     if path.suffix.lower() in TEXT_SUFFIXES:
         lines = read_lines(path)
         if all(map(is_picture_name, lines)):
             return list(map(Record, lines))
-    named = {"path": options.path_column, "group": group_column}
-    table = find_table(path, named, locator)
-    columns, boxes = find_columns(table, named, locator), find_box_columns(table, options.boxes)
+    column_flags = {"path": options.path_column, "group": group_column}
+    table = find_table(path, column_flags, locator)
+    columns = find_columns(table, column_flags, locator)
+    boxes = find_box_columns(table, options.boxes)
+    paths = table.paths(columns.path)
     groups = table.column(columns.group[0] if columns.group else None)
     further = [(i, name) for i, name in enumerate(table.header) if name and i not in columns.path]
 
-    def picture(path: str, group: str, cells: list[str]) -> Record:
-        own = tuple((name, "".join(cells[i : i + 1])) for i, name in further)
+    pictures = []
+    for written, group, (_, cells) in zip(paths, groups, table.rows, strict=True):
+        if not written or is_heading(written, "path"):
+            continue
+        further_cells = tuple((name, cell_at(cells, i)) for i, name in further)
         try:
-            return Record(path, group=group, box=boxes.parse(cells), columns=own)
+            picture = Record(written, group=group, box=boxes.parse(cells), columns=further_cells)
         except ValueError as error:
-            return Record(path, group=group, columns=own, problem=str(error))
-
-    return [
-        picture(cell, group, cells)
-        for cell, group, (_, cells) in zip(
-            table.paths(columns.path), groups, table.rows, strict=True
-        )
-        if cell and not is_heading(cell, "path")
-    ]
+            picture = Record(written, group=group, columns=further_cells, problem=str(error))
+        pictures.append(picture)
+    return pictures
 
 
 def list_pool(
     images: ImagesOptions, group_column: str | None, table: Dataset, limit: int, seed: int
 ) -> Dataset:
-    """Up to `limit` pictures that are not in the `table`. A smaller limit gives a part.
+    """Draws up to `limit` unlabelled pictures that are not in the labelled `table`.
 
-    Neither their files nor the labels that their list gives are read.
+    With the same seed, a smaller limit gives a subset. Neither the pictures' files nor the labels
+    that their list gives are read.
     """
-    known = {*zip(table.paths, table.boxes, strict=True)}
-    listed = {each for each in list_images(images, group_column, "unlabelled") if not each.problem}
-    new = sorted(each for each in listed if (each.path, each.box) not in known)
+    known = set(zip(table.paths, table.boxes, strict=True))
+    listed = list_images(images, group_column, "unlabelled")
+    usable = {picture for picture in listed if not picture.problem}
+    new = sorted(picture for picture in usable if (picture.path, picture.box) not in known)
     if len(new) > limit:
         log.info("Taking %s of the %s unlabelled pictures.", f"{limit:,}", f"{len(new):,}")
     rows = np.random.default_rng(seed).permutation(len(new))[:limit]
-    # Only pictures with a label are checked, so each gets the same.
-    return Dataset.from_records(new[i]._replace(label="?", split="train") for i in rows)
+    # Only pictures with a label are checked, so all get the same placeholder.
+    return Dataset.from_records(new[row]._replace(label="?", split="train") for row in rows)

@@ -1,4 +1,4 @@
-"""The public benchmarks, as their official archives unpack."""
+"""The readers for the public benchmarks, as their official archives unpack."""
 
 import dataclasses
 import io
@@ -37,13 +37,14 @@ class Benchmark:
     Attributes:
         name: What people call it.
         folder: The folder under `data/` where the recipes look for it.
-        num_classes: For a dry run before it is downloaded, as are its training `num_pictures`.
+        num_classes: The number of classes, for a dry run before it is downloaded.
+        num_pictures: The number of training pictures, for the same purpose.
         download: What to fetch, and from where.
         markers: Glob patterns of files, any of which marks its root.
-        records: Lists the pictures under that root.
-        unless_rearranged: A pattern that must match too, where people move the pictures into
-            class folders and leave the lists behind.
-        flags: Those of the user's that `records` reads.
+        read_records: Lists the pictures under that root.
+        required_pattern: A pattern that must match too. It rules out copies in which people have
+            moved the pictures into class folders and left the lists behind.
+        flags: The names of the user's flags that `read_records` reads.
     """
 
     name: str
@@ -52,49 +53,52 @@ class Benchmark:
     num_pictures: int
     download: str
     markers: tuple[str, ...]
-    records: Callable[[Path, DataOptions], list[Record]]
-    unless_rearranged: str = "*"
+    read_records: Callable[[Path, DataOptions], list[Record]]
+    required_pattern: str = "*"
     flags: tuple[str, ...] = ()
 
-    def find(self, folder: Path) -> Path | None:
-        """The root: `folder`, or the folder that the archive made inside it."""
+    def find_root(self, folder: Path) -> Path | None:
+        """Returns `folder` or its only subfolder, whichever holds the benchmark, or `None`."""
         inner = [path for path in folder.glob("*") if path.is_dir() and path.name[0] not in "._"]
-        for root in (folder, *inner) if len(inner) == 1 else (folder,):
-            is_marked = any(next(root.glob(marker), None) for marker in self.markers)
-            if is_marked and next(root.glob(self.unless_rearranged), None):
+        candidates = [folder, *inner] if len(inner) == 1 else [folder]
+        for root in candidates:
+            has_marker = any(next(root.glob(marker), None) for marker in self.markers)
+            if has_marker and next(root.glob(self.required_pattern), None):
                 return root
         return None
 
     def read(self, location: Location) -> Reading | None:
-        if not (root := self.find(location.path)):
+        """Lists the benchmark's pictures. Returns `None` if the folder does not hold it."""
+        root = self.find_root(location.path)
+        if not root:
             return None
         fault = "its lists are damaged or do not agree"
         with parsing_as(self.name, root, f"It needs {self.download}.", fault):
-            return Reading(self.name, self.records(root, location.options), self.flags)
+            return Reading(self.name, self.read_records(root, location.options), self.flags)
 
 
-def read_pairs(path: Path) -> dict[str, str]:
-    """Lines of a key, white space and a value."""
+def _read_pairs(path: Path) -> dict[str, str]:
+    """Reads a file whose lines each have a key, white space and a value."""
     return dict(line.split(maxsplit=1) for line in read_lines(path))
 
 
-def told_apart(names: dict[Key, str]) -> dict[Key, str]:
-    """Classes that share a name get their keys after it."""
+def _make_names_unique(names: dict[Key, str]) -> dict[Key, str]:
+    """Appends its key to each name that several classes share."""
     uses = Counter(names.values())
     return {key: name if uses[name] == 1 else f"{name} ({key})" for key, name in names.items()}
 
 
-def _aircraft(root: Path, _: DataOptions) -> list[Record]:
-    """By variant. It trains on trainval, as the papers do."""
+def _read_aircraft(root: Path, _: DataOptions) -> list[Record]:
+    """Lists FGVC-Aircraft by variant. It trains on trainval, as the papers do."""
     data = root / "data" if (root / "data").is_dir() else root
     return [
         Record(str(data / "images" / f"{key}.jpg"), variant, split)
         for split, part in (("train", "trainval"), ("test", "test"))
-        for key, variant in read_pairs(data / f"images_variant_{part}.txt").items()
+        for key, variant in _read_pairs(data / f"images_variant_{part}.txt").items()
     ]
 
 
-def _variable(path: Path, name: str) -> Any:
+def _read_matlab_variable(path: Path, name: str) -> Any:
     import scipy.io  # Here, so that --help need not wait for it.
 
     try:
@@ -103,33 +107,33 @@ def _variable(path: Path, name: str) -> Any:
         raise ValueError(f"{path.name}: {error}") from None
 
 
-def _cars(root: Path, _: DataOptions) -> list[Record]:
+def _read_cars(root: Path, _: DataOptions) -> list[Record]:
+    """Lists Stanford Cars. The test labels may lie in the devkit or beside it."""
     devkit = root / "devkit"
-    names = _variable(devkit / "cars_meta.mat", "class_names")
-    lists = {
-        "train": devkit / "cars_train_annos.mat",
-        "test": (devkit if (devkit / CARS_TEST_LABELS).exists() else root) / CARS_TEST_LABELS,
-    }
+    names = _read_matlab_variable(devkit / "cars_meta.mat", "class_names")
+    test_folder = devkit if (devkit / CARS_TEST_LABELS).exists() else root
+    lists = {"train": devkit / "cars_train_annos.mat", "test": test_folder / CARS_TEST_LABELS}
     return [
         Record(str(root / f"cars_{split}" / row["fname"]), names[row["class"] - 1], split)
         for split, path in lists.items()
-        for row in _variable(path, "annotations")
+        for row in _read_matlab_variable(path, "annotations")
     ]
 
 
-def _cub(root: Path, _: DataOptions) -> list[Record]:
-    names = read_pairs(root / "classes.txt")
-    labels = read_pairs(root / "image_class_labels.txt")
+def _read_cub(root: Path, _: DataOptions) -> list[Record]:
+    """Lists CUB-200-2011 in its official split."""
+    names = _read_pairs(root / "classes.txt")
+    labels = _read_pairs(root / "image_class_labels.txt")
     splits = {"1": "train", "0": "test"}
-    is_training = read_pairs(root / "train_test_split.txt")
+    is_training = _read_pairs(root / "train_test_split.txt")
     return [
         Record(str(root / "images" / path), names[labels[key]], splits[is_training[key]])
-        for key, path in read_pairs(root / "images.txt").items()
+        for key, path in _read_pairs(root / "images.txt").items()
     ]
 
 
-def _dtd(root: Path, options: DataOptions) -> list[Record]:
-    """As on the poster, one part trains and two are scored."""
+def _read_dtd(root: Path, options: DataOptions) -> list[Record]:
+    """Lists one fold of DTD. As on the poster, one part trains and two are scored."""
     return [
         Record(str(root / "images" / path), path.split("/")[0], split)
         for part, split in (("train", "train"), ("val", "test"), ("test", "test"))
@@ -137,11 +141,11 @@ def _dtd(root: Path, options: DataOptions) -> list[Record]:
     ]
 
 
-def _category_ids(root: Path, part: str) -> dict[str, int]:
-    """Each picture's category, from the official JSON or the long-tail papers' list file."""
+def _read_category_ids(root: Path, part: str) -> dict[str, int]:
+    """Reads each picture's category from the long-tail papers' list file or the official JSON."""
     listed = root / f"iNaturalist18_{part}.txt"
     if listed.exists():
-        return {path: int(category) for path, category in read_pairs(listed).items()}
+        return {path: int(category) for path, category in _read_pairs(listed).items()}
     if not (root / f"{part}2018.json").exists():
         caveat(f"{root} has no {part}2018.json, so that split is empty.")
         return {}
@@ -150,10 +154,14 @@ def _category_ids(root: Path, part: str) -> dict[str, int]:
     return {paths[row["image_id"]]: row["category_id"] for row in contents["annotations"]}
 
 
-def _inaturalist(root: Path, _: DataOptions) -> list[Record]:
-    """The split files hide the names and ranks of `categories.json` behind numbers."""
-    categories = read_json(file) if (file := root / "categories.json").exists() else []
-    names = told_apart({row["id"]: row["name"] for row in categories})
+def _read_inaturalist(root: Path, _: DataOptions) -> list[Record]:
+    """Lists iNaturalist 2018.
+
+    Its split files have only the classes' numbers. Their names and ranks are in `categories.json`.
+    """
+    categories_file = root / "categories.json"
+    categories = read_json(categories_file) if categories_file.exists() else []
+    names = _make_names_unique({row["id"]: row["name"] for row in categories})
     lineages = {row["id"]: ranks.of_category(row) for row in categories}
     return [
         Record(
@@ -163,13 +171,14 @@ def _inaturalist(root: Path, _: DataOptions) -> list[Record]:
             lineage=lineages.get(category, ()),
         )
         for part, split in (("train", "train"), ("val", "test"))
-        for path, category in _category_ids(root, part).items()
+        for path, category in _read_category_ids(root, part).items()
     ]
 
 
-def _places365(root: Path, options: DataOptions) -> list[Record]:
+def _read_places365(root: Path, options: DataOptions) -> list[Record]:
+    """Lists Places365, whose pictures may lie under `--image_root`."""
     # "/b/bakery/shop 31" is the class bakery/shop.
-    categories = read_pairs(root / "categories_places365.txt")
+    categories = _read_pairs(root / "categories_places365.txt")
     names = {number: path.split("/", 2)[2] for path, number in categories.items()}
     pictures = Path(options.image_root or root).expanduser().absolute()
     records = []
@@ -177,22 +186,28 @@ def _places365(root: Path, options: DataOptions) -> list[Record]:
         if not (root / listing).exists():
             caveat(f"{root} has no {listing}, so that split is empty.")
             continue
-        folder = next((pictures / f for f in folders if (pictures / f).is_dir()), pictures)
+        candidates = (pictures / name for name in folders)
+        folder = next(filter(Path.is_dir, candidates), pictures)
         records += [
             Record(f"{folder}/{path.lstrip('/')}", names[number], split)
-            for path, number in read_pairs(root / listing).items()
+            for path, number in _read_pairs(root / listing).items()
         ]
     return records
 
 
-def _tiny_imagenet(root: Path, _: DataOptions) -> list[Record]:
+def _read_tiny_imagenet(root: Path, _: DataOptions) -> list[Record]:
+    """Lists Tiny ImageNet. Its classes are WordNet ids, which `words.txt` gives names."""
     train = root / "train"
-    rows = [(path, path.relative_to(train).parts[0], "train") for path in find_pictures(train)]
-    for name, key, *_box in map(str.split, read_lines(root / "val/val_annotations.txt")):
-        rows.append((root / "val/images" / name, key, "test"))
-    words = read_pairs(root / "words.txt") if (root / "words.txt").exists() else {}
-    names = told_apart({key: words.get(key, key).split(",")[0] for _path, key, _split in rows})
-    return [Record(str(path), names[key], split) for path, key, split in rows]
+    by_id = [
+        Record(str(path), path.relative_to(train).parts[0], "train")
+        for path in find_pictures(train)
+    ]
+    for name, wordnet_id, *_box in map(str.split, read_lines(root / "val/val_annotations.txt")):
+        by_id.append(Record(str(root / "val/images" / name), wordnet_id, "test"))
+    words = _read_pairs(root / "words.txt") if (root / "words.txt").exists() else {}
+    wordnet_ids = {record.label for record in by_id}
+    names = _make_names_unique({key: words.get(key, key).split(",")[0] for key in wordnet_ids})
+    return [record._replace(label=names[record.label]) for record in by_id]
 
 
 # Where the test labels are secret, the validation set is the test split.
@@ -205,7 +220,7 @@ BENCHMARKS = (
         download="the files of fgvc-aircraft-2013b.tar.gz from "
         "https://www.robots.ox.ac.uk/~vgg/data/fgvc-aircraft",
         markers=("data/images_variant_*.txt", "images_variant_*.txt"),
-        records=_aircraft,
+        read_records=_read_aircraft,
     ),
     Benchmark(
         name="Stanford Cars",
@@ -215,7 +230,7 @@ BENCHMARKS = (
         download=f"cars_train.tgz, cars_test.tgz, car_devkit.tgz and {CARS_TEST_LABELS} from a "
         "mirror of Stanford Cars (its own site is gone)",
         markers=("devkit/cars_meta.mat",),
-        records=_cars,
+        read_records=_read_cars,
     ),
     Benchmark(
         name="CUB-200-2011",
@@ -225,7 +240,7 @@ BENCHMARKS = (
         download="the files of CUB_200_2011.tgz from "
         "https://www.vision.caltech.edu/datasets/cub_200_2011",
         markers=("image_class_labels.txt",),
-        records=_cub,
+        read_records=_read_cub,
     ),
     Benchmark(
         name="DTD",
@@ -234,7 +249,7 @@ BENCHMARKS = (
         num_pictures=1880,
         download="the files of dtd-r1.0.1.tar.gz from https://www.robots.ox.ac.uk/~vgg/data/dtd",
         markers=("labels/train1.txt",),
-        records=_dtd,
+        read_records=_read_dtd,
         flags=("fold",),
     ),
     Benchmark(
@@ -245,7 +260,7 @@ BENCHMARKS = (
         download="train_val2018.tar.gz (120 GB), train2018.json.tar.gz, val2018.json.tar.gz and "
         "categories.json.tar.gz from https://github.com/visipedia/inat_comp/tree/master/2018",
         markers=("train2018.json", "val2018.json", "iNaturalist18_*.txt"),
-        records=_inaturalist,
+        read_records=_read_inaturalist,
     ),
     Benchmark(
         name="Places365",
@@ -255,7 +270,7 @@ BENCHMARKS = (
         download="filelist_places365-standard.tar, train_256_places365standard.tar and val_256.tar "
         "from http://places2.csail.mit.edu",
         markers=tuple(listing for listing, _ in PLACES_PARTS.values()),
-        records=_places365,
+        read_records=_read_places365,
         flags=("image_root",),
     ),
     Benchmark(
@@ -265,7 +280,7 @@ BENCHMARKS = (
         num_pictures=100_000,
         download="the files of tiny-imagenet-200.zip from http://cs231n.stanford.edu",
         markers=("val/val_annotations.txt",),
-        records=_tiny_imagenet,
-        unless_rearranged="val/images/*.*",
+        read_records=_read_tiny_imagenet,
+        required_pattern="val/images/*.*",
     ),
 )

@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from bcn_keras.common.console import caveat, in_silence, log, some
 from bcn_keras.common.errors import UserError
@@ -20,153 +21,254 @@ from bcn_keras.readers.lists.text import NoLabelsError
 from bcn_keras.readers.questions import Choices, QuestionError, flag
 
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".json", ".txt")
-NOT_LABELS = re.compile(r"submission|readme|licen[cs]e|^~\$", re.IGNORECASE)
+NOT_LABEL_FILES = re.compile(r"submission|readme|licen[cs]e|^~\$", re.IGNORECASE)
 INATURALIST_2021 = re.compile(r"\d{5}_(Animalia|Plantae|Fungi)_")  # Its lists repeat its folders.
-AGREEMENT = 0.75  # The share of pictures whose folder and label go together, in class folders.
+MIN_AGREEMENT = 0.75  # The share of pictures whose folder and label go together, in class folders.
 
-Files = dict[Path, str | None]  # Each with the split that its name or place gives.
-Found = dict[Path, Reading]
+SplitsByFile = dict[Path, str | None]  # Files, each with the split that its name or folder gives.
+ReadingsByFile = dict[Path, Reading]
+
+
+class _RecordPair(NamedTuple):
+    """A picture's record from a file of labels, and its record from the class folders."""
+
+    listed: Record
+    in_folder: Record
 
 
 def read(location: Location) -> Reading | None:
-    """The files that label the folder's pictures, joined. `None` leaves it to the class folders."""
-    files = _splits(location.path, _candidates(location.files))
+    """Reads and joins the files that label a folder's pictures.
+
+    Returns:
+        The joined reading, or `None` to leave the labels to the class folders.
+
+    Raises:
+        QuestionError: If several files, several columns or the folders could give the classes.
+    """
+    files = _splits_of_files(location.path, _candidate_files(location.files))
     if files and not any(getattr(location.options, name) for name in TABLE_FLAGS):
-        files = _overruling_folders(location, files)
-    if not (found := _read_each(location, files)):
+        files = _files_overruling_folders(location, files)
+    by_file = _read_files(location, files)
+    if not by_file:
         return None
-    names = some([file.relative_to(location.path) for file in found])
-    if not _are_parts(found, files):
+    names = some([file.relative_to(location.path) for file in by_file])
+    if not _are_one_dataset(by_file, files):
         problem = f"{location.path} has several files that label its pictures: {names}."
-        raise QuestionError(problem, _choices(location, found, by_file=True))
-    readings, choices = list(found.values()), _choices(location, found, by_file=False)
-    question = next((each.question for each in readings if each.question), "")
-    if question or (len(choices) > 1 and any(each.labels_are_guessed for each in readings)):
-        raise QuestionError(question or f"The labels' column differs among {names}.", choices)
-    first, records = readings[0], [record for each in readings for record in each.records]
-    layout = f"labels in {names}: {first.layout}"
-    return first._replace(layout=layout, records=records, choices=first.choices and choices)
+        raise QuestionError(problem, _choices(location, by_file, per_file=True))
 
-
-def _overruling_folders(location: Location, files: Files) -> Files:
-    """The files to read in place of the folders. Where either could give the classes, it asks."""
-    by_path, depths = folders.likely_readings(location)
-    if not depths:
-        return files
-    if all(INATURALIST_2021.match(record.label) for record in by_path.values()):
-        return {}
-    try:
-        with in_silence():
-            found = _read_each(dataclasses.replace(location, on_conflict=lambda *_: None), files)
-    except NoLabelsError:
-        return files
-    except UserError as fault:
-        raise QuestionError(f"{fault} Or let the folders give the classes.", depths) from None
-    pairs = {
-        file: [(x, by_path.get(x.path) or Record(x.path)) for x in _present(reading)]
-        for file, reading in found.items()
-    }
-    rivals = {file: x for file, x in found.items() if x.question or not _agree(pairs[file])}
-    is_guessed = any(each.labels_are_guessed for each in rivals.values())
-    if not is_guessed and _cut_across([pair for file in rivals for pair in pairs[file]]):
-        log.info("The labels cut across the folders. --class_depth makes classes of the folders.")
-    elif not rivals:
-        log.info("The folders give the labels, and no table among them has others.")
-    else:
-        names = some([file.relative_to(location.path) for file in rivals])
-        choices = _choices(location, rivals, len(rivals) == 1 or not _are_parts(found, files))
-        problem = f"In {location.path}, the folders and {names} could each give the classes."
-        raise QuestionError(problem, {**choices, **depths})
-    return {file: files[file] for file in rivals}
-
-
-def _present(reading: Reading) -> Iterator[Record]:
-    return (record for record in reading.records if record.label and os.path.exists(record.path))
-
-
-def _agree(pairs: Sequence[tuple[Record, Record]]) -> bool:
-    """Whether a file has the folders' classes, by their names or by numbers, and says no more."""
-    labels = {(listed.label, placed.label) for listed, placed in pairs}
-    return (
-        len(labels) == len({a for a, _ in labels}) == len({b for _, b in labels if b})
-        and all(a.isdecimal() or header_key(a) in header_key(b) for a, b in labels)
-        and all(a.split == b.split and not (a.group or a.box) for a, b in pairs)
+    readings = list(by_file.values())
+    choices = _choices(location, by_file, per_file=False)
+    for reading in readings:
+        if reading.question:
+            raise QuestionError(reading.question, choices)
+    if len(choices) > 1 and any(reading.labels_are_guessed for reading in readings):
+        raise QuestionError(f"The labels' column differs among {names}.", choices)
+    first = readings[0]
+    return first._replace(
+        layout=f"labels in {names}: {first.layout}",
+        records=[record for reading in readings for record in reading.records],
+        choices=choices if first.choices else None,
     )
 
 
-def _cut_across(pairs: Sequence[tuple[Record, Record]]) -> bool:
-    """Whether the folders are only places, such as camera sites, with several classes in each."""
-    counts = Counter((listed.label, placed.label) for listed, placed in pairs).most_common()
+def _files_overruling_folders(location: Location, files: SplitsByFile) -> SplitsByFile:
+    """Returns the files to read in place of the class folders.
+
+    Raises:
+        QuestionError: If either the files or the folders could give the classes.
+    """
+    folder_records, depth_choices = folders.likely_readings(location)
+    if not depth_choices:
+        return files
+    if all(INATURALIST_2021.match(record.label) for record in folder_records.values()):
+        return {}
+    ignoring_conflicts = dataclasses.replace(location, on_conflict=lambda *_: None)
+    try:
+        with in_silence():
+            by_file = _read_files(ignoring_conflicts, files)
+    except NoLabelsError:
+        return files
+    except UserError as error:
+        problem = f"{error} Or let the folders give the classes."
+        raise QuestionError(problem, depth_choices) from None
+
+    pairs = {file: _pair_records(reading, folder_records) for file, reading in by_file.items()}
+    rivals = {
+        file: reading
+        for file, reading in by_file.items()
+        if reading.question or not _repeats_folders(pairs[file])
+    }
+    if not rivals:
+        log.info("The folders give the labels, and no table among them has others.")
+        return {}
+    is_guessed = any(reading.labels_are_guessed for reading in rivals.values())
+    if not is_guessed and _cuts_across_folders([pair for file in rivals for pair in pairs[file]]):
+        log.info("The labels cut across the folders. --class_depth makes classes of the folders.")
+        return {file: files[file] for file in rivals}
+    names = some([file.relative_to(location.path) for file in rivals])
+    per_file = len(rivals) == 1 or not _are_one_dataset(by_file, files)
+    problem = f"In {location.path}, the folders and {names} could each give the classes."
+    raise QuestionError(problem, {**_choices(location, rivals, per_file), **depth_choices})
+
+
+def _existing_records(reading: Reading) -> Iterator[Record]:
+    """Yields the labelled records whose files exist."""
+    return (record for record in reading.records if record.label and os.path.exists(record.path))
+
+
+def _pair_records(reading: Reading, folder_records: dict[str, Record]) -> list[_RecordPair]:
+    """Pairs a file's records with the folders'. A picture outside them has no label there."""
+    return [
+        _RecordPair(record, folder_records.get(record.path) or Record(record.path))
+        for record in _existing_records(reading)
+    ]
+
+
+def _repeats_folders(pairs: Sequence[_RecordPair]) -> bool:
+    """Returns whether a file has the folders' classes, by name or by number, and says no more."""
+    label_pairs = {(pair.listed.label, pair.in_folder.label) for pair in pairs}
+    file_labels = {label for label, _ in label_pairs}
+    folder_labels = {folder for _, folder in label_pairs if folder}
+    is_one_to_one = len(label_pairs) == len(file_labels) == len(folder_labels)
+    if not is_one_to_one:
+        return False
+    names_match = all(
+        label.isdecimal() or header_key(label) in header_key(folder)
+        for label, folder in label_pairs
+    )
+    says_more = any(
+        listed.split != in_folder.split or listed.group or listed.box for listed, in_folder in pairs
+    )
+    return names_match and not says_more
+
+
+def _cuts_across_folders(pairs: Sequence[_RecordPair]) -> bool:
+    """Returns whether the folders are only places, such as sites, with several classes in each."""
+    counts = Counter((pair.listed.label, pair.in_folder.label) for pair in pairs)
+    largest_by_label = Counter[str]()
+    largest_by_folder = Counter[str]()
+    for (label, folder), count in counts.items():
+        largest_by_label[label] = max(largest_by_label[label], count)
+        largest_by_folder[folder] = max(largest_by_folder[folder], count)
     # Finer or coarser labels, and a model's predictions, go with the folders one way or the other.
-    commonest = ({labels[side]: n for labels, n in reversed(counts)} for side in (0, 1))
-    return all(sum(each.values()) < AGREEMENT * len(pairs) for each in commonest)
+    num_agreeing = max(largest_by_label.total(), largest_by_folder.total())
+    return num_agreeing < MIN_AGREEMENT * len(pairs)
 
 
-def _read_each(location: Location, files: Files) -> Found:
-    """What each file that labels pictures here gives or asks. If none does, it says why."""
-    found, refusals = Found(), list[UserError]()
+def _read_files(location: Location, files: SplitsByFile) -> ReadingsByFile:
+    """Reads each file that labels pictures in the folder. A question gives an empty reading.
+
+    Raises:
+        NoLabelsError: If none labels any, although some are about pictures. It says why.
+    """
+    by_file = {}
+    refusals = []
     for file, split in files.items():
-        own = dataclasses.replace(location, path=file, split=split, found_in=location.path)
+        file_location = dataclasses.replace(
+            location, path=file, split=split, found_in=location.path
+        )
         if not location.options.image_root:
-            own.locator = location.locator.starting_in(file.parent)
+            file_location.locator = location.locator.starting_in(file.parent)
         try:
-            if any(_present(reading := formats.read(own) or manifest.read(own))):
-                found[file] = reading
-        except QuestionError as asked:
-            found[file] = Reading("", [], (), asked.choices, asked.problem, labels_are_guessed=True)
+            reading = formats.read(file_location) or manifest.read(file_location)
+            if any(_existing_records(reading)):
+                by_file[file] = reading
+        except QuestionError as question:
+            by_file[file] = Reading(
+                layout="",
+                records=[],
+                choices=question.choices,
+                question=question.problem,
+                labels_are_guessed=True,
+            )
         except UserError as error:
             if not _is_about_pictures(file):
                 continue
             if not isinstance(error, NoLabelsError):
                 raise
             refusals.append(error)
-    if refusals and not found:
+    if refusals and not by_file:
         raise NoLabelsError(" ".join(map(str, refusals[:3])))
     for refusal in refusals:
         caveat(f"Not read: {refusal}")
-    return found
+    return by_file
 
 
 def _is_about_pictures(file: Path) -> bool:
-    """A text or JSON file may be notes or settings."""
+    """Returns whether a file seems meant to list pictures.
+
+    A text or JSON file may be notes or settings, so it must be named for a split or name a picture.
+    """
     if file.suffix.lower() not in (".txt", ".json") or split_of(file.stem):
         return True
-    with file.open("rb") as opened:
-        return bool(re.search(rb"(?i)\.(jpe?g|png|tiff?)\b", opened.read(2**20)))
+    with file.open("rb") as stream:
+        return bool(re.search(rb"(?i)\.(jpe?g|png|tiff?)\b", stream.read(2**20)))
 
 
-def _are_parts(found: Found, splits: Files) -> bool:
-    """Several files are one data set if each has its own pictures, and its own folder or split."""
-    beside = Counter(file.parent for file in found)
-    parts = {(x.parent, splits[x]) for x in found if splits[x] or beside[x.parent] == 1}
-    pictures = [{x.path for x in reading.records if x.label} for reading in found.values()]
-    return len(parts) == len(found) and sum(map(len, pictures)) == len(set().union(*pictures))
+def _are_one_dataset(by_file: ReadingsByFile, splits: SplitsByFile) -> bool:
+    """Returns whether each file has its own pictures, and its own folder or split."""
+    files_per_folder = Counter(file.parent for file in by_file)
+    parts = {
+        (file.parent, splits[file])
+        for file in by_file
+        if splits[file] or files_per_folder[file.parent] == 1
+    }
+    pictures = [
+        {record.path for record in reading.records if record.label} for reading in by_file.values()
+    ]
+    are_disjoint = sum(map(len, pictures)) == len(set().union(*pictures))
+    return len(parts) == len(by_file) and are_disjoint
 
 
-def _choices(location: Location, found: Found, by_file: bool) -> Choices:
-    """A flag for a column asks for the files too, as --image_root does."""
-    choices, root = defaultdict[str, set[str]](set), flag("image_root", location.locator.root)
-    for file, reading in found.items():
-        data = location.flag_for(file)
+def _choices(location: Location, by_file: ReadingsByFile, per_file: bool) -> Choices:
+    """Returns the flags that select the files' labels.
+
+    Args:
+        location: The folder.
+        by_file: What its files give or ask.
+        per_file: Whether each choice gives one file as `--data`. Otherwise it selects all the files
+            in place of the folders, as any flag for a column does, and as `--image_root` does.
+    """
+    root_flag = flag("image_root", location.locator.root)
+    choices = defaultdict[str, set[str]](set)
+    for file, reading in by_file.items():
         labels = {record.label for record in reading.records} - {""}
-        for own, classes in (reading.choices or {root: labels}).items():
-            choices[data + f" {own}" * bool(reading.question) if by_file else own].update(classes)
+        for table_flags, classes in (reading.choices or {root_flag: labels}).items():
+            if not per_file:
+                flags = table_flags
+            elif reading.question:
+                flags = f"{location.flag_for(file)} {table_flags}"
+            else:
+                flags = location.flag_for(file)
+            choices[flags].update(classes)
     return choices
 
 
-def _candidates(files: Sequence[Path]) -> list[Path]:
-    named = (file for file in files if file.name.lower().endswith(SUFFIXES))
-    lists = [file for file in named if file.is_file() and not NOT_LABELS.search(file.name)]
-    kinds = Counter((file.parent, file.suffix) for file in lists)
-    return [x for x in lists if kinds[x.parent, x.suffix] <= MAX_IN_A_FOLDER and not is_own(x)]
+def _candidate_files(files: Sequence[Path]) -> list[Path]:
+    """Returns the files that may hold labels.
+
+    A command's output does not, and nor do many files of one kind in a folder.
+    """
+    with_suffix = (file for file in files if file.name.lower().endswith(SUFFIXES))
+    lists = [
+        file for file in with_suffix if file.is_file() and not NOT_LABEL_FILES.search(file.name)
+    ]
+    counts = Counter((file.parent, file.suffix) for file in lists)
+    return [
+        file
+        for file in lists
+        if counts[file.parent, file.suffix] <= MAX_IN_A_FOLDER and not is_own(file)
+    ]
 
 
-def _splits(root: Path, files: Sequence[Path]) -> Files:
-    """The split that each file's name gives, or else its folders."""
-    names = {file: (file.stem, *file.relative_to(root).parts[:-1]) for file in files}
+def _splits_of_files(root: Path, files: Sequence[Path]) -> SplitsByFile:
+    """Returns the split that each file's name gives, or else its folders below `root`."""
+    folder_names = {file: file.relative_to(root).parts[:-1] for file in files}
     known = splits_among({file.stem for file in files})
-    known |= splits_among({name for own in names.values() for name in own[1:]})
-    return {
-        file: next(filter(None, (known.get(name) or split_of(name) for name in own)), None)
-        for file, own in names.items()
-    }
+    known |= splits_among({name for names in folder_names.values() for name in names})
+
+    def first_split(names: Sequence[str]) -> str | None:
+        splits = (known.get(name) or split_of(name) for name in names)
+        return next(filter(None, splits), None)
+
+    return {file: first_split([file.stem, *names]) for file, names in folder_names.items()}

@@ -1,4 +1,4 @@
-"""What every layout's reader takes and gives."""
+"""The input and the result of every layout's reader: a `Location` and a `Reading`."""
 
 import functools
 from collections.abc import Callable, Collection
@@ -14,6 +14,7 @@ from bcn_keras.readers.options import DataOptions
 from bcn_keras.readers.questions import Choices, flag
 from bcn_keras.readers.walk import find_files
 
+# Takes a record that contradicts an earlier row, and the contradiction in words.
 OnConflict = Callable[[Record, str], None]
 
 TABLE_FLAGS = (
@@ -25,15 +26,16 @@ MAX_IN_A_FOLDER = 20  # More files of one kind are notes on single pictures.
 
 
 class Reading(NamedTuple):
-    """The pictures, and the layout in words that can follow "as".
+    """The pictures that a reader has found, and how it has read them.
 
     Attributes:
-        records: One with no label is counted, and left out.
-        flags: Those of `LAYOUT_FLAGS` that this layout reads.
-        choices: Where the labels might lie elsewhere, the flags that say where they do.
-        question: What must be settled by one of those before the records count.
-        labels_are_guessed: Neither a flag nor a usual heading says where they are.
-        others: Gives the further columns that could be labels, for where there is only one class.
+        layout: The layout, in words that can follow "as".
+        records: The pictures. One with no label is counted, and left out.
+        flags: The names in `LAYOUT_FLAGS` that this layout reads.
+        choices: The flags that say where the labels are, if they might lie elsewhere.
+        question: What one of the `choices` must settle before the records count.
+        labels_are_guessed: Whether neither a flag nor a usual heading says where the labels are.
+        others: Returns the further columns that could be labels, to offer if there is one class.
         lacks_groups: Whether it is a plain table with no column of groups, so others may give them.
     """
 
@@ -56,9 +58,9 @@ class Location:
         options: The user's flags.
         on_conflict: Takes the rows that give a picture a second label or split.
         locator: Finds the pictures that a file lists.
-        split: Of the rows that name none, where the file's own name or place gives one.
+        split: The split of the rows that name none, if the file's name or folder gives one.
         found_in: The folder that the user gave, if the file was found in it.
-        classes: Those of a run, which count whatever they are called.
+        classes: A run's classes, which count as labels whatever they are called.
     """
 
     path: Path
@@ -70,15 +72,19 @@ class Location:
     classes: Collection[str] = ()
 
     def is_class(self, label: str) -> bool:
+        """Returns whether a label names a class, and does not just say that there is none."""
         return not is_unlabelled(label) or label in self.classes
 
     def flag_for(self, file: Path) -> str:
-        """Gives a file in this folder as `--data`, and still finds the same pictures."""
-        root = self.locator.root
-        return flag("data", file) + f" {flag('image_root', root)}" * (str(file.parent) != root)
+        """Returns the flags that read one of this folder's files, and find the same pictures."""
+        flags = flag("data", file)
+        if str(file.parent) != self.locator.root:
+            flags += f" {flag('image_root', self.locator.root)}"
+        return flags
 
     @functools.cached_property
     def files(self) -> list[Path]:
+        """The files under the folder, sorted."""
         return list(find_files(self.path))
 
     @functools.cached_property

@@ -13,56 +13,69 @@ from bcn_keras.common.cache import cache_entry, cached_folder
 from bcn_keras.common.console import caveat, progress, some
 from bcn_keras.common.errors import UserError, first_line
 from bcn_keras.common.stamps import stamp
-from bcn_keras.readers.questions import QuestionError, flag, values_in
+from bcn_keras.readers.questions import QuestionError, flag, parse_flags
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 MAX_BYTES = 20 * 1024**3
 MAX_FILES = 1_000_000
 # zipfile raises RuntimeError for a password, and for a compression that it lacks.
-DAMAGED = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, RuntimeError)
+ARCHIVE_ERRORS = (
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    RuntimeError,
+)
 
 
-def is_packed(path: Path) -> bool:
+def is_archive(path: Path) -> bool:
+    """Returns whether `path` is a file with the suffix of a .zip or .tar archive."""
     return path.name.lower().endswith(SUFFIXES) and path.is_file()
 
 
-def holding(path: Path) -> Path | None:
-    """The archive that `path` is, or leads into, as set.zip/labels.csv does."""
-    return next(filter(is_packed, (path, *path.parents)), None)
+def find_archive(path: Path) -> Path | None:
+    """Returns the archive that `path` is, or leads into, as set.zip/labels.csv does."""
+    return next(filter(is_archive, (path, *path.parents)), None)
 
 
 def opened(path: Path) -> Path:
-    """Where it lies once any archive on the way is unpacked."""
-    archive = holding(path)
+    """Unpacks any archive on the way to `path`, and returns where `path` then lies."""
+    archive = find_archive(path)
     return unpack(archive) / path.relative_to(archive) if archive else path
 
 
 @contextlib.contextmanager
-def naming(archive: Path, folder: Path) -> Iterator[None]:
-    """Errors speak of the user's archive, and not of its `folder` in the cache."""
+def errors_naming(archive: Path, folder: Path) -> Iterator[None]:
+    """Makes errors speak of the user's `archive`, and not of its `folder` in the cache."""
 
-    def named(text: str) -> str:
+    def rewrite(text: str) -> str:
         return text.replace(str(folder), str(archive))
 
-    def pasted(flags: str) -> str:
-        return " ".join(flag(name, named(value)) for name, value in values_in(flags).items())
+    def rewrite_flags(flags: str) -> str:
+        # They are quoted afresh, since the archive's path may need it.
+        return " ".join(flag(name, rewrite(value)) for name, value in parse_flags(flags).items())
 
     try:
         yield
-    except QuestionError as asked:
-        choices = {pasted(flags): own for flags, own in asked.choices.items()}
-        raise QuestionError(named(asked.problem), choices) from None
+    except QuestionError as question:
+        choices = {rewrite_flags(flags): classes for flags, classes in question.choices.items()}
+        raise QuestionError(rewrite(question.problem), choices) from None
     except UserError as error:
-        error.args = (named(str(error)),)
+        error.args = (rewrite(str(error)),)
         raise
 
 
 def unpack(path: Path) -> Path:
-    """The folder with its plain files. All names and sizes are checked before any is written."""
-    fill = _unzip if path.suffix.lower() == ".zip" else _untar
+    """Unpacks an archive's plain files into the cache, once, and returns their folder.
+
+    All names and sizes are checked before any file is written.
+    """
+    extract = _unzip if path.suffix.lower() == ".zip" else _untar
     try:
-        return cached_folder(cache_entry("unpacked", stamp(str(path))), lambda x: fill(path, x))
-    except (*DAMAGED, OSError) as error:
+        folder = cache_entry("unpacked", stamp(str(path)))
+        return cached_folder(folder, lambda draft: extract(path, draft))
+    except (*ARCHIVE_ERRORS, OSError) as error:
         raise UserError(
             f"{path} cannot be unpacked: {first_line(error)}. Download it again, or unpack it "
             "yourself and give the folder as --data."
@@ -76,24 +89,33 @@ def _unzip(path: Path, folder: Path) -> None:
         zipped = zipfile.ZipFile(path)
     with zipped:
         members = zipped.infolist()
-        _require_safe(path, ((each.filename, each.file_size) for each in members), folder)
-        for each in progress("Unpacking", len(members), "files", iterable=members):
-            each.filename = each.filename.replace("\\", "/")  # As some tools on Windows write.
-            zipped.extract(each, folder)
+        _require_safe(path, ((member.filename, member.file_size) for member in members), folder)
+        for member in progress("Unpacking", len(members), "files", iterable=members):
+            member.filename = member.filename.replace("\\", "/")  # As some tools on Windows write.
+            zipped.extract(member, folder)
 
 
 def _untar(path: Path, folder: Path) -> None:
     with tarfile.open(path) as tar:
-        _require_safe(path, ((each.name, each.size) for each in tar), folder)
-        if links := [each.name for each in tar if not (each.isfile() or each.isdir())]:
+        _require_safe(path, ((member.name, member.size) for member in tar), folder)
+        links = [member.name for member in tar if not (member.isfile() or member.isdir())]
+        if links:
             caveat(f"Left out of {path}, since they are links or devices: {some(links)}.")
-        files = [each for each in tar if each.isfile()]
+        files = [member for member in tar if member.isfile()]
         members = progress("Unpacking", len(files), "files", iterable=files)
         tar.extractall(folder, members, filter="data")
 
 
 def _require_safe(path: Path, members: Iterable[tuple[str, int]], folder: Path) -> None:
-    """Takes each member's name and size. The libraries would rename a stray one in silence."""
+    """Refuses an archive that is too large, or has a member that would land outside `folder`.
+
+    The libraries would rename such a member in silence.
+
+    Args:
+        path: The archive, for messages.
+        members: Each member's name and unpacked size.
+        folder: Where it is to be unpacked.
+    """
     total = 0
     for count, (name, size) in enumerate(members, start=1):
         if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
@@ -101,7 +123,8 @@ def _require_safe(path: Path, members: Iterable[tuple[str, int]], folder: Path) 
                 f"{path} holds {name}, which would land outside its folder. Nothing was "
                 "unpacked. Pack the folder again, from inside it."
             )
-        if (total := total + size) > MAX_BYTES or count > MAX_FILES:
+        total += size
+        if total > MAX_BYTES or count > MAX_FILES:
             raise UserError(
                 f"{path} is over the limit of {MAX_BYTES // 1024**3} GB or {MAX_FILES:,} files "
                 "when unpacked. Unpack it yourself, and give the folder as --data."

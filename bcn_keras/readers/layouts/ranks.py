@@ -1,4 +1,4 @@
-"""Where a source says what each class is a kind of: in columns, fields or folders."""
+"""Lineages, which say what each class is a kind of, as columns, fields or folders give them."""
 
 import os
 import re
@@ -17,63 +17,84 @@ RANKS = (
     *("genus", "supercategory", "superclass", "parent"),
 )
 AMBIGUOUS = {"class", "order"}  # Without other ranks, they are a label's number and a sequence.
-NO_NAME = ("", "na", "n/a", "nan", "none", "null", "unknown", "-")
-MAX_EXTRA_PARENTS = 0.2  # For each class. With more, they are the pictures' places or days.
+MISSING_VALUES = ("", "na", "n/a", "nan", "none", "null", "unknown", "-")
+MAX_EXTRA_PARENTS_PER_CLASS = 0.2  # With more, they are the pictures' places or days.
 INATURALIST_2021 = re.compile(r"\d{5}_((?:[A-Z][^_]*_){6})[^_]+")
 
 
 def lineage_of(names: Sequence[object]) -> Lineage:
+    """Returns the names of a class's ancestors as a lineage, without missing values such as NA."""
     spelt = (class_name(str(name)) for name in names)
-    return tuple(name for name in spelt if name.lower() not in NO_NAME)
+    return tuple(name for name in spelt if name.lower() not in MISSING_VALUES)
 
 
 def of_category(category: Mapping[str, Any]) -> Lineage:
-    """The lineage of a COCO or iNaturalist category, whose supercategory may be any rank."""
+    """Returns the lineage of a COCO or iNaturalist category.
+
+    Its supercategory may be of any rank, so that counts only if it has no other ranks.
+    """
     ranks = [category.get(rank) for rank in RANKS if rank != "supercategory"]
     return lineage_of(ranks) or lineage_of([category.get("supercategory")])
 
 
-def of_folders(folders: Sequence[str]) -> Lineage:
-    """The lineage that the folders above a class's own give. Its own comes last."""
-    if named := INATURALIST_2021.fullmatch(folders[-1]):
-        return lineage_of(named[1].split("_"))
+def lineage_of_folders(folders: Sequence[str]) -> Lineage:
+    """Returns the lineage that a class's path gives. The last of `folders` is the class's own."""
+    if match := INATURALIST_2021.fullmatch(folders[-1]):
+        return lineage_of(match[1].split("_"))
     return lineage_of([name for name in folders[:-1] if not (is_storage(name) or split_of(name))])
 
 
-def with_folders(records: list[Record]) -> list[Record]:
-    """Where a table's pictures lie in nested class folders, those give the lineages."""
-    places = {(os.path.dirname(record.path), record.label) for record in records}
-    named = {place for place in places if class_name(os.path.basename(place[0])) == place[1]}
-    if 2 * len(named) <= len(places):
+def with_folder_lineages(records: list[Record]) -> list[Record]:
+    """Gives a table's records the lineages of their folders, if those are nested class folders."""
+    pairs = {(os.path.dirname(record.path), record.label) for record in records}
+    class_folders = {
+        (folder, label) for folder, label in pairs if class_name(os.path.basename(folder)) == label
+    }
+    if 2 * len(class_folders) <= len(pairs):
         return records
-    above = len(shared_start(Path(folder).parts[:-1] for folder, _ in named))
-    lineages = {place: of_folders(Path(place[0]).parts[above:]) for place in named}
-    if not _go_with_classes({(label, lineage) for (_, label), lineage in lineages.items()}):
+    num_shared = len(shared_start(Path(folder).parts[:-1] for folder, _ in class_folders))
+    lineages = {
+        (folder, label): lineage_of_folders(Path(folder).parts[num_shared:])
+        for folder, label in class_folders
+    }
+    if not _has_one_parent_per_class(
+        {(label, lineage) for (_, label), lineage in lineages.items()}
+    ):
         return records
     return [
-        r._replace(lineage=lineages.get((os.path.dirname(r.path), r.label), ())) for r in records
+        record._replace(lineage=lineages.get((os.path.dirname(record.path), record.label), ()))
+        for record in records
     ]
 
 
-def _go_with_classes(claims: Collection[tuple[str, object]]) -> bool:
-    """Whether the (label, parent) pairs give a class one parent, but for a few slips."""
-    return len(claims) <= (1 + MAX_EXTRA_PARENTS) * len(dict(claims)) + 1
+def _has_one_parent_per_class(pairs: Collection[tuple[str, object]]) -> bool:
+    """Returns whether distinct (label, parent) pairs give a class one parent, but for slips."""
+    num_classes = len({label for label, _ in pairs})
+    return len(pairs) <= (1 + MAX_EXTRA_PARENTS_PER_CLASS) * num_classes + 1
 
 
 def find_rank_columns(
-    table: Table, given: list[int], free: list[int], label: Sequence[int]
+    table: Table, given: list[int], free: list[int], label_columns: Sequence[int]
 ) -> list[int]:
-    """The columns of a class's ancestors, broadest first: those `given`, or the usual ranks."""
+    """Returns the columns of a class's ancestors, broadest first.
+
+    Args:
+        table: The table.
+        given: The columns of `--parent_columns`. Without any, the usual ranks are looked for.
+        free: The columns that have no other role.
+        label_columns: The columns of the labels.
+    """
     if given:
-        return sorted(given, key=lambda i: len({*table.column(i)}))
+        return sorted(given, key=lambda i: len(set(table.column(i))))
     keys = (re.sub("^taxon|name$", "", key) for key in table.keys)
-    found = {key: i for i, key in enumerate(keys) if key in RANKS and i in free}
-    if found.keys() <= AMBIGUOUS or len(label) > 1:
+    by_rank = {key: i for i, key in enumerate(keys) if key in RANKS and i in free}
+    if by_rank.keys() <= AMBIGUOUS or len(label_columns) > 1:
         return []
-    labels = table.column(label[0])
+    labels = table.column(label_columns[0])
 
     def goes_with_class(column: int) -> bool:
-        every = set(zip(labels, table.column(column), strict=True))
-        return _go_with_classes([pair for pair in every if lineage_of(pair[1:])])
+        pairs = set(zip(labels, table.column(column), strict=True))
+        filled = [(label, parent) for label, parent in pairs if lineage_of([parent])]
+        return _has_one_parent_per_class(filled)
 
-    return [found[rank] for rank in RANKS if rank in found and goes_with_class(found[rank])]
+    return [by_rank[rank] for rank in RANKS if rank in by_rank and goes_with_class(by_rank[rank])]

@@ -1,4 +1,4 @@
-"""Users' text files."""
+"""Readers for users' text and JSON files, whose errors say what to mend."""
 
 import contextlib
 import json
@@ -21,7 +21,10 @@ class NoLabelsError(UserError):
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or what Excel and Notepad save otherwise. Every line ends in a line feed alone."""
+    """Reads a file in UTF-8, or in what Excel and Notepad save otherwise.
+
+    Every line of the result ends in a line feed alone.
+    """
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over the limit of 2 GB for a list of pictures.")
     # These settings keep the library from judging the language: the first that fits wins.
@@ -33,24 +36,26 @@ def read_text(path: Path) -> str:
         cp_isolation=ENCODINGS,
         preemptive_behaviour=False,
     ).best()
-    mend = 'save it as UTF-8 ("CSV UTF-8" in a spreadsheet)'
+    advice = 'save it as UTF-8 ("CSV UTF-8" in a spreadsheet)'
     if match is None or "\0" in str(match):
-        raise UserError(f"{path} is not text in a known encoding. If it is a list, {mend}.")
+        raise UserError(f"{path} is not text in a known encoding. If it is a list, {advice}.")
     if match.encoding == "cp1252":
-        log.info("%s is read as Windows-1252. If its names look wrong, %s.", path, mend)
+        log.info("%s is read as Windows-1252. If its names look wrong, %s.", path, advice)
     return str(match).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_lines(path: Path) -> list[str]:
-    """The lines that are not blank, stripped."""
+    """Returns the lines that are not blank, stripped."""
     return [line.strip() for line in read_text(path).splitlines() if line.strip()]
 
 
 def read_json(path: Path) -> Any:
+    """Returns the contents of a JSON file."""
     return parse_json(read_text(path), path)
 
 
 def parse_json(text: str, path: Path, start_line: int = 1) -> Any:
+    """Parses JSON that starts on `start_line` of `path`. An error names the file and line."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -62,7 +67,14 @@ def parse_json(text: str, path: Path, start_line: int = 1) -> Any:
 
 @contextlib.contextmanager
 def parsing_as(layout: str, path: Path, mend: str, fault: str = "") -> Iterator[None]:
-    """Turns a missing or mistyped field into a `UserError`, which names the `fault` if given."""
+    """Turns a missing file, or a missing or mistyped field, into a `UserError`.
+
+    Args:
+        layout: What `path` looks like, in words.
+        path: The file or folder that is being parsed.
+        mend: A sentence that tells the user what to do.
+        fault: What to say is wrong, before the error's own words.
+    """
     try:
         yield
     except UserError:
@@ -72,6 +84,8 @@ def parsing_as(layout: str, path: Path, mend: str, fault: str = "") -> Iterator[
             problem = f"{error.filename} is missing"
         elif fault:
             problem = f"{fault} ({first_line(error)})"
+        elif isinstance(error, KeyError):
+            problem = f"it lacks {error}"
         else:
-            problem = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+            problem = first_line(error)
         raise UserError(f"{path} looks like {layout}, but {problem}. {mend}") from None
