@@ -1,4 +1,4 @@
-"""What the tests of the formats share."""
+"""Helpers that the tests of the formats share."""
 
 import os
 
@@ -8,27 +8,34 @@ from tests.readers.reading import read
 
 
 def records(data, **flags):
-    """Those whose pictures exist."""
-    return [each for each in read(data, **flags).records() if os.path.exists(each.path)]
+    """Reads `data`, and returns the records whose pictures exist."""
+    return [record for record in read(data, **flags).records() if os.path.exists(record.path)]
 
 
 def labels(data, **flags):
-    return {os.path.basename(each.path): each.label for each in records(data, **flags)}
+    """Returns the label of each existing picture, by its file's name."""
+    return {os.path.basename(record.path): record.label for record in records(data, **flags)}
 
 
 def boxes(data, **flags):
-    return [(os.path.basename(x.path), x.label, x.box, x.split) for x in records(data, **flags)]
+    """Returns the file name, label, box and split of each record whose picture exists."""
+    return [
+        (os.path.basename(record.path), record.label, record.box, record.split)
+        for record in records(data, **flags)
+    ]
 
 
 def listed(images, **flags):
+    """Returns the pictures that `--images` gives."""
     return list_images(ImagesOptions(str(images), **flags))
 
 
 def cells(pictures, name):
-    return [dict(each.columns).get(name, "") for each in pictures]
+    """Returns each picture's cell in the further column `name`."""
+    return [dict(record.columns).get(name, "") for record in pictures]
 
 
 def table(header, *rows, separator=","):
-    """The header's names have spaces between them, and each row's cells commas."""
+    """Returns a table's text, from headings with spaces between and rows with commas between."""
     lines = [header.split(), *(row.split(",") for row in rows)]
     return "".join(separator.join(line) + "\n" for line in lines)

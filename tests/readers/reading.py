@@ -1,4 +1,4 @@
-"""What the tests of the layouts share."""
+"""Helpers that the tests of the layouts share."""
 
 import json
 import os
@@ -17,7 +17,7 @@ PETS_WITH_VAL = [(name, label, split.replace("test", "val")) for name, label, sp
 
 
 def write(folder, pictures, files=None):
-    """Empty pictures, and files of text or JSON."""
+    """Writes empty pictures and files of text or JSON into `folder`, and returns it."""
     touch(folder, *pictures)
     for name, contents in (files or {}).items():
         put(folder / name, contents)
@@ -25,6 +25,7 @@ def write(folder, pictures, files=None):
 
 
 def put(path, contents):
+    """Writes a text, or anything else as JSON, and returns the path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     text = contents if isinstance(contents, str) else json.dumps(contents)
     path.write_text(text, "utf-8")
@@ -32,29 +33,30 @@ def put(path, contents):
 
 
 def read(data, **flags):
+    """Reads a path as `--data`, with further flags."""
     return read_dataset(DataOptions(data=str(data), **flags))
 
 
 def found(data, **flags):
-    """The name, class and split of each listed picture that exists."""
-    index = read(data, **flags)
-    rows = zip(index.paths, index.labels, index.splits, strict=True)
+    """Returns the name, class and split of each listed picture that exists."""
+    dataset = read(data, **flags)
+    rows = zip(dataset.paths, dataset.labels, dataset.splits, strict=True)
     return sorted(
-        (os.path.basename(path), index.class_names[label], str(split))
+        (os.path.basename(path), dataset.class_names[label], str(split))
         for path, label, split in rows
         if os.path.exists(path)
     )
 
 
 def answers(data):
-    """The classes that each line of the question gives, once its flags are pasted into a shell."""
+    """Returns the classes that each choice of a question gives, once it is pasted into a shell."""
     with pytest.raises(QuestionError) as question:
         read(data)
     classes = {}
     for line in str(question.value).splitlines()[1:]:
         flags, shown = line.strip().split("   gives ")
         pairs = (word.removeprefix("--").split("=", 1) for word in shlex.split(flags))
-        given = {name: int(x) if name == "class_depth" else x for name, x in pairs}
+        given = {name: int(value) if name == "class_depth" else value for name, value in pairs}
         names = read(**{"data": data} | given).class_names
         assert shown == ", ".join(names)
         classes[flags.replace(f"{data}/", "")] = names

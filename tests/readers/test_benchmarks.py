@@ -1,3 +1,5 @@
+"""The public benchmarks' archives, and the sets of TensorFlow Datasets."""
+
 import json
 import shutil
 
@@ -12,8 +14,9 @@ from tests.helpers import COLOURS, draw, touch
 from tests.readers.reading import PETS, PETS_WITH_VAL, found, read, write
 
 
-def class_of(index, path):
-    return index.class_names[index.labels[list(index.paths).index(str(path))]]
+def class_of(dataset, path):
+    """Returns the class of the picture at `path`."""
+    return dataset.class_names[dataset.labels[list(dataset.paths).index(str(path))]]
 
 
 @pytest.mark.parametrize(
@@ -37,9 +40,13 @@ def class_of(index, path):
 )
 def test_the_real_lists(real_data, folder, sizes, picture, name):
     root = real_data / "annotations" / folder
-    index = read(root)
-    assert (len(index.split("train")), len(index.split("test")), len(index.class_names)) == sizes
-    assert class_of(index, root / picture) == name
+    dataset = read(root)
+    assert (
+        len(dataset.split("train")),
+        len(dataset.split("test")),
+        len(dataset.class_names),
+    ) == sizes
+    assert class_of(dataset, root / picture) == name
 
 
 def test_an_archive_is_found_in_the_folder_that_it_unpacks_to(real_data, tmp_path):
@@ -55,9 +62,9 @@ def test_dtd_trains_on_one_part_of_each_fold(tmp_path, fold):
             (tmp_path / f"labels/{part}{number}.txt").write_text(
                 f"woven/{part}{number}.jpg\r\n\r\n"
             )
-    index = read(tmp_path, fold=fold)
-    assert list(index.split("train").paths) == [f"{tmp_path}/images/woven/train{fold}.jpg"]
-    assert (len(index.split("test")), index.class_names) == (2, ("woven",))
+    dataset = read(tmp_path, fold=fold)
+    assert list(dataset.split("train").paths) == [f"{tmp_path}/images/woven/train{fold}.jpg"]
+    assert (len(dataset.split("test")), dataset.class_names) == (2, ("woven",))
 
 
 def test_inaturalists_official_json(tmp_path):
@@ -124,7 +131,7 @@ def test_a_missing_or_partial_archive_says_what_to_download(tmp_path, archive):
     marker = root / archive.markers[0].replace("*", "test")
     marker.parent.mkdir(parents=True)
     marker.write_text("half a")
-    touch(root, archive.unless_rearranged.replace("*", "a"))
+    touch(root, archive.required_pattern.replace("*", "a"))
     with pytest.raises(UserError, match=f"looks like {archive.name}"):
         read(root)
 
@@ -158,10 +165,10 @@ def test_a_real_tfds_builder(tmp_path, monkeypatch, hides_test_labels):
                     yield f"{name}{i}", {"image": path, "label": label}
 
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
-    index = read(f"tfds:{Swatches.name}")
-    sizes = [len(index.split(name)) for name in ("train", "val", "test")]
+    dataset = read(f"tfds:{Swatches.name}")
+    sizes = [len(dataset.split(name)) for name in ("train", "val", "test")]
     assert sizes == ([6, 0, 4] if hides_test_labels else [6, 4, 2])
-    for path, label in zip(index.paths, index.labels, strict=True):
+    for path, label in zip(dataset.paths, dataset.labels, strict=True):
         colour = np.asarray(Image.open(path)).mean(axis=(0, 1))
-        assert colour.argmax() == np.argmax(COLOURS[index.class_names[label]])
+        assert colour.argmax() == np.argmax(COLOURS[dataset.class_names[label]])
     assert class_order(Swatches.name) == list(COLOURS)

@@ -1,3 +1,5 @@
+"""Boxes in tables and in MegaDetector's output."""
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -13,6 +15,7 @@ from tests.readers.reading import put, read, write
 
 
 def boxes(folder, text, **flags):
+    """Writes a table beside one picture, and returns the boxes that it gives."""
     return read(write(folder, ["a.jpg"], {"x.csv": text}) / "x.csv", **flags).boxes.tolist()
 
 
@@ -63,16 +66,17 @@ def test_training_and_answering_see_the_same_part_of_the_upright_picture(tmp_pat
     text = "path,label,box\n" + "\n".join(f"a.jpg,{row}" for row in rows)
     checked = sort_out(read(put(tmp_path / "x.csv", text)))
     assert {*checked.problems} == {"", "its box lies outside its 4400 × 2200 pixels"}
-    index = checked.usable()
-    assert (len({*index.keys}), len({*index.digests})) == (4, 1)
-    for row, label in enumerate(index.labels):
-        asked = read_pixels(index.record(row), PictureSpec(16))
+    dataset = checked.usable()
+    assert (len({*dataset.keys}), len({*dataset.digests})) == (4, 1)
+    for row, label in enumerate(dataset.labels):
+        asked = read_pixels(dataset.record(row), PictureSpec(16))
         np.testing.assert_allclose(
             asked.mean(axis=(0, 1)), [(0, 0, 255), (255, 0, 0)][label], atol=3
         )
 
 
 def detections(folder, document, **flags):
+    """Writes a detector's output, and returns the pictures that it gives as `--images`."""
     write(folder, ["site/a.jpg"], {"md.json": document})
     return list_images(ImagesOptions(f"{folder}/md.json", **flags))
 

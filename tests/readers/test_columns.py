@@ -1,4 +1,4 @@
-"""Which column is which, and which file a cell names."""
+"""The roles of a table's columns, and the files that its cells name."""
 
 import pytest
 
@@ -8,6 +8,7 @@ from tests.readers.reading import PETS, PETS_WITH_VAL, answers, found, put, read
 
 @pytest.fixture
 def table(tmp_path):
+    """Returns a function that writes a table beside three pictures. A spaced slash ends a line."""
     write(tmp_path, ["images/1.jpg", "images/2.jpg", "images/more/3.jpg"])
     return lambda text: put(tmp_path / "labels.csv", text.replace(" / ", "\n"))
 
@@ -63,8 +64,8 @@ def test_a_table_whose_first_pictures_are_missing(table):
 
 
 def test_a_label_may_end_like_a_split(table):
-    index = read(table("1.jpg freight train / 2.jpg blood test / 3.jpg bus"))
-    assert index.class_names == ("blood test", "bus", "freight train")
+    dataset = read(table("1.jpg freight train / 2.jpg blood test / 3.jpg bus"))
+    assert dataset.class_names == ("blood test", "bus", "freight train")
 
 
 @pytest.mark.parametrize(
@@ -81,8 +82,9 @@ def test_a_label_may_end_like_a_split(table):
     ],
 )
 def test_paths_are_resolved_where_one_file_fits(table, written):
+    folders = {"train": "", "test": "more/"}
     rows = (
-        f"{written.format(n=name[0], folder='more/' * (split == 'test'))},{label},{split}"
+        f"{written.format(n=name[0], folder=folders[split])},{label},{split}"
         for name, label, split in PETS
     )
     assert found(table(" / ".join(["path,label,split", *rows]))) == PETS
@@ -95,8 +97,8 @@ def test_image_root(tmp_path, caplog):
     assert "--image_root" in caplog.text
     with pytest.raises(UserError, match=r"2 files fit: a/1.jpg, b/1.jpg"):
         read(labels, image_root=str(tmp_path / "disk"))
-    index = read(labels, image_root=str(tmp_path / "disk/b"))
-    assert index.paths.tolist() == [f"{tmp_path}/disk/b/1.jpg"]
+    dataset = read(labels, image_root=str(tmp_path / "disk/b"))
+    assert dataset.paths.tolist() == [f"{tmp_path}/disk/b/1.jpg"]
     with pytest.raises(UserError, match=r"--image_root=.* is not a folder"):
         read(labels, image_root=str(tmp_path / "nowhere"))
 
@@ -109,9 +111,9 @@ def test_a_lost_picture_is_not_replaced_by_a_namesake(tmp_path, lost):
 
 
 def test_descriptions(table):
-    index = read(table("path,label,description / 1.jpg,cat, / 2.jpg,dog, / 3.jpg,cat,It purrs"))
-    assert index.descriptions == index.split("train").descriptions == ("It purrs", "")
-    assert index.relabelled(["ant", "cat"]).descriptions == ("", "It purrs")
+    dataset = read(table("path,label,description / 1.jpg,cat, / 2.jpg,dog, / 3.jpg,cat,It purrs"))
+    assert dataset.descriptions == dataset.split("train").descriptions == ("It purrs", "")
+    assert dataset.relabelled(["ant", "cat"]).descriptions == ("", "It purrs")
 
 
 @pytest.mark.parametrize("both", ["cat dog", "dog, cat", "cat|bird"])
@@ -203,7 +205,9 @@ def test_a_path_from_a_folder_and_a_file(tmp_path, header, start, flags):
     write(tmp_path, ["Ford/A/1.jpg", "Ford/A/2.jpg", "Ridge/B/1.jpg"])
     rows = ["Ford\\A,1.jpg,cat", "Ford\\A,2.jpg,dog", "Ridge\\B,1.jpg,dog", "Ridge\\B,2.jpg,cat"]
     dataset = read(put(tmp_path / "t.csv", f"\n{start}".join([header, *rows])), **flags)
-    labels = {x.path.removeprefix(f"{tmp_path}/"): x.label for x in dataset.records()}
+    labels = {
+        record.path.removeprefix(f"{tmp_path}/"): record.label for record in dataset.records()
+    }
     there = {path: label for path, label in labels.items() if (tmp_path / path).exists()}
     assert there == {"Ford/A/1.jpg": "cat", "Ford/A/2.jpg": "dog", "Ridge/B/1.jpg": "dog"}
     assert len(labels) == 4

@@ -1,3 +1,5 @@
+"""Files of corrections, applied to the training data."""
+
 from pathlib import Path
 
 import pytest
@@ -12,15 +14,16 @@ from tests.readers.reading import put
 
 @pytest.fixture
 def apply(tmp_path):
+    """Returns a function that applies corrections, and gives each picture's label and split."""
     pictures = ["train/007/1.jpg", "train/007/2.jpg", "train/Wren/3.jpg", "test/Wren/4.jpg"]
-    for name in (*(f"data/{each}" for each in pictures), "new/5.jpg", "new/6.jpg"):
+    for name in (*(f"data/{picture}" for picture in pictures), "new/5.jpg", "new/6.jpg"):
         put(tmp_path / name, Path(name).stem)
 
     def applied(*texts):
         files = [str(put(tmp_path / f"{number}.csv", text)) for number, text in enumerate(texts)]
         flags = {"data": str(tmp_path / "data"), "corrections": ",".join(files)}
         records = gather(TrainOptions.of(flags), None).table.usable().records()
-        return {Path(r.path).stem: (r.label, r.split) for r in records}
+        return {Path(record.path).stem: (record.label, record.split) for record in records}
 
     return applied
 

@@ -1,3 +1,5 @@
+"""Class folders, with and without folders for the splits."""
+
 import pytest
 
 from bcn_keras.common.errors import UserError
@@ -8,8 +10,11 @@ from tests.readers.reading import PETS, PETS_WITH_VAL, answers, found, read, wri
 
 
 def listing(folder):
-    index = read_dataset(DataOptions(data=str(folder)))
-    return sorted(zip((index.class_names[i] for i in index.labels), index.splits, strict=True))
+    """Returns the class and split of each picture, sorted."""
+    dataset = read_dataset(DataOptions(data=str(folder)))
+    return sorted(
+        zip((dataset.class_names[i] for i in dataset.labels), dataset.splits, strict=True)
+    )
 
 
 @pytest.mark.parametrize(
@@ -38,10 +43,10 @@ def test_a_class_missing_from_a_split_shifts_no_label(tmp_path):
     touch(
         tmp_path, "train/a/1.jpg", "train/a/2.jpg", "train/c/1.jpg", "test/b/1.jpg", "val/c/1.jpg"
     )
-    index = read_dataset(DataOptions(data=str(tmp_path)))
-    assert index.class_names == ("a", "b", "c")
-    assert index.split("val").labels.tolist() == [2]
-    assert index.counts().tolist() == [2, 0, 1]
+    dataset = read_dataset(DataOptions(data=str(tmp_path)))
+    assert dataset.class_names == ("a", "b", "c")
+    assert dataset.split("val").labels.tolist() == [2]
+    assert dataset.counts().tolist() == [2, 0, 1]
 
 
 def test_pictures_without_a_class_are_named(tmp_path, caplog):
@@ -71,15 +76,16 @@ def test_no_data(tmp_path, name, problem):
 
 
 def test_grocery(real_data):
-    index = read_dataset(DataOptions(data=str(real_data / "grocery")))
-    assert len(index.class_names) == 81
-    assert [len(index.split(name)) for name in ("train", "val", "test")] == [2640, 296, 2485]
+    dataset = read_dataset(DataOptions(data=str(real_data / "grocery")))
+    assert len(dataset.class_names) == 81
+    assert [len(dataset.split(name)) for name in ("train", "val", "test")] == [2640, 296, 2485]
     cut = read_dataset(DataOptions(data=str(real_data / "grocery/long_tail.csv")))
-    assert cut.class_names == index.class_names
+    assert cut.class_names == dataset.class_names
     assert (cut.counts().sum(), cut.counts().max(), cut.counts().min()) == (1760, 70, 4)
 
 
 def pets(folder, pattern, train="train", test="test"):
+    """Writes the `PETS` into the folders that `pattern` gives, with these names for the splits."""
     sides = {"train": train, "test": test}
     paths = (pattern.format(label=label, split=sides[side], n=n[0]) for n, label, side in PETS)
     return write(folder, [f"{path}/{name}" for path, (name, *_) in zip(paths, PETS, strict=True)])
@@ -260,5 +266,5 @@ def test_a_depth_of_zero_is_refused(tmp_path):
 
 def test_numbered_subjects_that_share_few_classes_are_a_question(tmp_path):
     folders = ["P1/fox", "P1/owl", "P2/fox", "P2/hare", "P3/mole"]
-    write(tmp_path, [f"{each}/1.jpg" for each in folders])
+    write(tmp_path, [f"{folder}/1.jpg" for folder in folders])
     assert answers(tmp_path)["--class_depth=-1"] == ("fox", "hare", "mole", "owl")

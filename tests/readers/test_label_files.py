@@ -62,7 +62,7 @@ def test_a_competitions_unlabelled_test_list_is_named_and_left(tmp_path, caplog)
 
 
 def sorted_pets(folder, header, cells):
-    """Class folders, and a table that has these cells for their four pictures."""
+    """Writes class folders, and a table that has these cells for their four pictures."""
     paths = ["cat/1.jpg", "cat/2.jpg", "dog/3.jpg", "dog/4.jpg"]
     rows = map("{},{}".format, paths, cells.split())
     return write(folder, paths, {"more.csv": "\n".join([f"path,{header}", *rows])})

@@ -1,3 +1,5 @@
+"""Lineages from columns, categories and nested folders."""
+
 import json
 
 import pytest
@@ -11,17 +13,23 @@ TREE = {"cat": ("Felidae", "Felis"), "dog": ("Canidae", "Canis"), "fox": ("Canid
 
 
 def lineages(data, **flags):
-    index = read(data, **flags)
-    return dict(zip(index.class_names, index.lineages, strict=True))
+    """Reads `data`, and returns each class's lineage."""
+    dataset = read(data, **flags)
+    return dict(zip(dataset.class_names, dataset.lineages, strict=True))
 
 
 def table(folder, header, row):
+    """Writes a table with three rows for each class of `TREE`, from the template `row`."""
     rows = [row.format(*TREE[name], name=name, n=n) for name in TREE for n in range(3)]
     return put(folder / "x.csv", "\n".join([header, *rows]))
 
 
 def test_nested_folders_with_or_without_a_table(tmp_path):
-    files = {f"{s}/{'/'.join(TREE[x])}/{x}/1.jpg": x for x in TREE for s in ("train", "test")}
+    files = {
+        f"{split}/{'/'.join(TREE[name])}/{name}/1.jpg": name
+        for name in TREE
+        for split in ("train", "test")
+    }
     files["test/Felidae/cat/2.jpg"] = "cat"  # As in the Grocery Store Dataset, a level is missing.
     del files["test/Felidae/Felis/cat/1.jpg"]
     assert lineages(write(tmp_path, files)) == TREE
@@ -55,7 +63,7 @@ def test_what_only_looks_like_a_hierarchy_is_none(tmp_path, header, row):
 
 def test_gaps_are_filled_and_a_contradiction_is_named(tmp_path, caplog):
     rows = ["cat,F,", "cat,F,Felis", "cat,NA,NA", "dog,C,Canis", "dog,C,Canis", "dog,C,Cannis"]
-    text = "path,label,family,genus\n" + "\n".join(f"{i}.jpg,{x}" for i, x in enumerate(rows))
+    text = "path,label,family,genus\n" + "\n".join(f"{i}.jpg,{row}" for i, row in enumerate(rows))
     assert lineages(put(tmp_path / "x.csv", text)) == {"cat": ("F", "Felis"), "dog": ("C", "Canis")}
     assert "commonest: dog (C/Canis or C/Cannis)" in caplog.text
     with pytest.raises(UserError, match="--parent_columns=tribe is not among"):
@@ -66,7 +74,7 @@ def test_inaturalists_categories_and_folders(real_data):
     [file] = real_data.glob("annotations/**/categories.json")
     worm = ("Animalia", "Annelida", "Polychaeta", "Phyllodocida", "Amphinomidae", "Hermodice")
     assert ranks.of_category(json.loads(file.read_text())[0]) == worm
-    assert ranks.of_folders([f"00000_{'_'.join(worm)}_carunculata"]) == worm
+    assert ranks.lineage_of_folders([f"00000_{'_'.join(worm)}_carunculata"]) == worm
 
 
 def test_a_new_class_joins_the_parent_of_its_name():

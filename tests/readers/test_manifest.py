@@ -1,3 +1,5 @@
+"""Tables of paths and labels, as people save them."""
+
 import pytest
 
 from bcn_keras.common.errors import UserError
@@ -10,15 +12,17 @@ EXPECTED = [("p/a.jpg", "007", "train"), ("p/b c.jpg", "NA", "test")]
 
 
 def read(folder, text, **flags):
+    """Writes a text or bytes as a table, and reads it."""
     (folder / "list.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
     return read_dataset(DataOptions(data=str(folder / "list.csv"), **flags))
 
 
 def rows(folder, text, **flags):
-    index = read(folder, text, **flags)
+    """Returns the relative path, class and split of each picture that a table gives."""
+    dataset = read(folder, text, **flags)
     return [
-        (path.removeprefix(f"{folder}/"), index.class_names[label], split)
-        for path, label, split in zip(index.paths, index.labels, index.splits, strict=True)
+        (path.removeprefix(f"{folder}/"), dataset.class_names[label], split)
+        for path, label, split in zip(dataset.paths, dataset.labels, dataset.splits, strict=True)
     ]
 
 
@@ -71,8 +75,8 @@ def test_accents_match_however_they_are_stored(tmp_path):
 
 
 def test_groups(tmp_path):
-    index = read(tmp_path, "path,label,group\na.jpg,x,g\nb.jpg,y,\nc.jpg,y,g\n")
-    assert index.groups.tolist() == ["g", "", "g"]
+    dataset = read(tmp_path, "path,label,group\na.jpg,x,g\nb.jpg,y,\nc.jpg,y,g\n")
+    assert dataset.groups.tolist() == ["g", "", "g"]
 
 
 @pytest.mark.parametrize(

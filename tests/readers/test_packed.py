@@ -1,3 +1,5 @@
+"""Archives as `--data`."""
+
 import shutil
 import tarfile
 import zipfile
@@ -13,6 +15,7 @@ PATHS = [f"pets/{split}/{label}/{name}" for name, label, split in PETS]
 
 
 def zipped(folder, names):
+    """Writes an archive with five bytes under each name, and returns its path."""
     with zipfile.ZipFile(folder / "pets.zip", "w") as archive:
         for name in names:
             archive.writestr(name, "12345")
@@ -76,10 +79,11 @@ def test_what_has_changed_in_the_cache_is_unpacked_again(tmp_path, empty_cache):
 
 
 def test_a_question_names_the_tables_inside_the_archive(tmp_path):
-    files = {f"{x}.csv": f"path,label\n1.jpg,{x}\n2.jpg,dog\n" for x in ("ape", "cat")}
+    files = {f"{name}.csv": f"path,label\n1.jpg,{name}\n2.jpg,dog\n" for name in ("ape", "cat")}
     write(tmp_path / "in/set", ["1.jpg", "2.jpg"], files)
     archive = shutil.make_archive(tmp_path / "my pets", "zip", tmp_path / "in")
     assert answers(archive) == {
-        f"--data='set/{x}.csv' --image_root='{archive}'": (x, "dog") for x in ("ape", "cat")
+        f"--data='set/{name}.csv' --image_root='{archive}'": (name, "dog")
+        for name in ("ape", "cat")
     }
     assert read(f"{archive}/set/cat.csv").record(0).archive == (archive, "set/1.jpg")

@@ -1,3 +1,5 @@
+"""Dates and times in a column, however they are spelt."""
+
 import pytest
 
 from bcn_keras.common.errors import UserError

@@ -1,3 +1,5 @@
+"""Files, folders, patterns and lists as `--images`."""
+
 import pytest
 
 from bcn_keras.common.errors import UserError
@@ -7,11 +9,13 @@ from tests.helpers import touch
 
 
 def paths(settings):
-    return [each.path for each in list_images(settings)]
+    """Returns the paths of the pictures that the options give."""
+    return [picture.path for picture in list_images(settings)]
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
+    """Makes a folder with a few pictures and other files the working directory."""
     touch(tmp_path, "in/a, b.JPG", "in/deep/c.png", "in/._c.png", "in/notes.doc", "d.jpg")
     monkeypatch.chdir(tmp_path)
     return tmp_path
