@@ -1,4 +1,4 @@
-"""A picture is its image data: which one a path leads to, if it opens, and where it has moved."""
+"""Identifies pictures by their image data, checks that they open, and follows moved folders."""
 
 import contextlib
 import dataclasses
@@ -21,12 +21,22 @@ from bcn_keras.images.decoding import UnreadableError, decode, read_file
 from bcn_keras.images.depth import Extent
 from bcn_keras.images.digests import file_digests, picture_digest
 
-CHUNK = 512  # Pictures between two writes to the cache.
-PROBES = 5  # Lost pictures to look for. Some may have been deleted, and not moved.
+PICTURES_PER_CACHE_WRITE = 512
+LOST_PICTURES_TRIED = 5  # One is too few, since it may have been deleted and not moved.
 
 
 class Inspection(NamedTuple):
-    """A file's digest and what decoding it showed, or what is wrong with it."""
+    """A file's digest and what decoding it showed, or what is wrong with it.
+
+    The cache stores the fields in this order.
+
+    Attributes:
+        digest: The picture's digest, in which metadata plays no part.
+        is_decoded: Whether the picture was decoded, and not only hashed.
+        extent: The fields of its samples' `Extent`, if it has one.
+        problem: Why it cannot be used. It is empty for a good picture.
+        file_digests: The digests that runs of older formats know it by.
+    """
 
     digest: str = ""
     is_decoded: bool = False
@@ -35,34 +45,52 @@ class Inspection(NamedTuple):
     file_digests: Sequence[str] = ()
 
     def is_of(self, digest: str) -> bool:
-        """Whether the file holds the picture that some run, of any format, knows by `digest`."""
+        """Returns whether this is the picture that some run, of any format, knows by `digest`."""
         return digest == self.digest or digest in self.file_digests
 
 
+class _ListedPicture(NamedTuple):
+    """A picture to inspect, with the digest that it should have. That is empty if any will do."""
+
+    path: str
+    box: Box
+    expected_digest: str
+
+
 def identified(records: Sequence[Record]) -> list[Record]:
-    """Each with its `digest`, or a `problem` if its path leads to no file or to other contents."""
-    found = _inspected([(each.path, (), each.digest) for each in records], decodes=False)
+    """Fills in each record's digests, without decoding its picture.
+
+    A record gets a `problem` instead if its path leads to no file, or to another picture.
+    """
+    pictures = [_ListedPicture(record.path, (), record.digest) for record in records]
     return [
         record._replace(
-            digest=file.digest, problem=file.problem, file_digests=(*file.file_digests,)
+            digest=found.digest, problem=found.problem, file_digests=tuple(found.file_digests)
         )
-        for file, record in zip(found, records, strict=True)
+        for found, record in zip(_inspect_all(pictures, decodes=False), records, strict=True)
     ]
 
 
 def with_digests(listed: Sequence[Record]) -> list[Record]:
-    """Like `identified`, but what a list has ruled out, such as an empty frame, stays so."""
-    found = iter(identified([each for each in listed if not (each.problem or each.digest)]))
-    return [each if each.problem or each.digest else next(found) for each in listed]
+    """Identifies the records that have neither a digest nor a problem, and keeps the others.
+
+    So a picture that its list has ruled out, such as an empty frame, stays ruled out.
+    """
+
+    def is_settled(record: Record) -> bool:
+        return bool(record.problem or record.digest)
+
+    found = iter(identified([record for record in listed if not is_settled(record)]))
+    return [record if is_settled(record) else next(found) for record in listed]
 
 
 def current_digests(pictures: Iterable[Record]) -> dict[str, str]:
-    """Maps what older runs and corrections know some identified pictures by to their digests."""
+    """Maps the file digests of identified pictures, which older runs store, to their digests."""
     return {old: picture.digest for picture in pictures for old in picture.file_digests}
 
 
 def recognised(stored: Iterable[Record], pictures: Iterable[Record]) -> list[Record]:
-    """Gives today's digest to each `stored` record that knows one of `pictures` by its file's.
+    """Updates the digest of each `stored` record that knows one of `pictures` by a file digest.
 
     That finds a picture which is no longer where it was stored, but has turned up elsewhere.
     """
@@ -78,26 +106,33 @@ def recognised_table(stored: Dataset, pictures: Iterable[Record]) -> Dataset:
 
 
 def sort_out(dataset: Dataset) -> Dataset:
-    """Decodes each labelled picture once, and fills in the `digests`, `problems` and `extents`."""
+    """Decodes each labelled picture once, and fills in its digests, problem and extent."""
     columns = {
         name: getattr(dataset, name).copy()
         for name in ("digests", "file_digests", "problems", "extents")
     }
     rows = np.flatnonzero(dataset.labels >= 0)
-    files = list(zip(dataset.paths[rows], dataset.boxes[rows], dataset.digests[rows], strict=True))
-    for found, row in zip(_inspected(files, decodes=True), rows, strict=True):
+    pictures = list(
+        map(_ListedPicture, dataset.paths[rows], dataset.boxes[rows], dataset.digests[rows])
+    )
+    for found, row in zip(_inspect_all(pictures, decodes=True), rows, strict=True):
         columns["digests"][row] = found.digest
         columns["file_digests"][row] = tuple(found.file_digests)
         columns["problems"][row] = found.problem
-        columns["extents"][row] = found.extent and Extent(*found.extent)
+        columns["extents"][row] = Extent(*found.extent) if found.extent else None
     return dataclasses.replace(dataset, **columns)
 
 
 def check_pictures(dataset: Dataset, strict: bool = False) -> Dataset:
-    """Like `sort_out`, and names the labelled pictures that cannot be used."""
+    """Does what `sort_out` does, and warns of the labelled pictures that cannot be read.
+
+    Raises:
+        UserError: If none of them can be read, or if any cannot and `strict` is set.
+    """
     checked = sort_out(dataset)
     labelled = checked.take(checked.labels >= 0)
-    problems = [f"{x.path} ({x.problem})" for x in labelled.take(~labelled.is_usable).records()]
+    unreadable = labelled.take(~labelled.is_usable).records()
+    problems = [f"{record.path} ({record.problem})" for record in unreadable]
     if problems:
         count = f"{len(problems):,} of {len(labelled):,} pictures"
         if strict or len(problems) == len(labelled):
@@ -106,26 +141,47 @@ def check_pictures(dataset: Dataset, strict: bool = False) -> Dataset:
     return checked
 
 
-def _inspected(files: Sequence[tuple[str, Box, str]], decodes: bool) -> Iterator[Inspection]:
-    """Takes each one's path, box and any digest that it should have. Good ones are remembered."""
-    inspect = functools.partial(_inspect, decodes=decodes)
-    bar = progress("Checking" if decodes else "Identifying", len(files))
-    with contextlib.closing(FileFacts()) as facts, bar:
-        for start in range(0, len(files), CHUNK):
-            chunk = files[start : start + CHUNK]
-            stamps = {(path, box): stamp(path) + box_text(box).encode() for path, box, _ in chunk}
-            found = {each: Inspection(*facts.recall(key) or ()) for each, key in stamps.items()}
-            new = [x for x, own in found.items() if not (own.is_decoded if decodes else own.digest)]
-            found.update(zip(new, in_parallel(inspect, new), strict=True))
-            facts.add({stamps[each]: found[each] for each in new if not found[each].problem})
-            for path, box, digest in chunk:
-                own = found[path, box]
-                is_same = not digest or own.is_of(digest)
-                yield own if is_same else Inspection(digest, problem=own.problem or REPLACED)
+def _inspect_all(pictures: Sequence[_ListedPicture], decodes: bool) -> Iterator[Inspection]:
+    """Yields each picture's inspection, with a problem if it has not the expected digest."""
+    bar = progress("Checking" if decodes else "Identifying", len(pictures))
+    with contextlib.closing(FileFacts()) as cache, bar:
+        for start in range(0, len(pictures), PICTURES_PER_CACHE_WRITE):
+            chunk = pictures[start : start + PICTURES_PER_CACHE_WRITE]
+            inspections = _inspect_with_cache(chunk, cache, decodes)
+            for path, box, expected_digest in chunk:
+                found = inspections[path, box]
+                if not expected_digest or found.is_of(expected_digest):
+                    yield found
+                else:
+                    yield Inspection(expected_digest, problem=found.problem or REPLACED)
             bar.update(len(chunk))
 
 
+def _inspect_with_cache(
+    pictures: Sequence[_ListedPicture], cache: FileFacts, decodes: bool
+) -> dict[tuple[str, Box], Inspection]:
+    """Returns the inspections by (path, box). It opens only the files that the cache lacks.
+
+    Only good pictures are cached, so a bad one is tried again the next time.
+    """
+    keys = {(path, box): stamp(path) + box_text(box).encode() for path, box, _ in pictures}
+    inspections = {}
+    missing = []
+    for picture, key in keys.items():
+        cached = Inspection(*(cache.recall(key) or ()))
+        is_enough = cached.is_decoded if decodes else bool(cached.digest)
+        if is_enough:
+            inspections[picture] = cached
+        else:
+            missing.append(picture)
+    inspect = functools.partial(_inspect, decodes=decodes)
+    fresh = dict(zip(missing, in_parallel(inspect, missing), strict=True))
+    cache.add({keys[picture]: found for picture, found in fresh.items() if not found.problem})
+    return inspections | fresh
+
+
 def _inspect(picture: tuple[str, Box], decodes: bool = False) -> Inspection:
+    """Reads and hashes the file of a (path, box). If `decodes`, it checks that it decodes too."""
     path, box = picture
     try:
         contents = read_file(path)
@@ -133,40 +189,53 @@ def _inspect(picture: tuple[str, Box], decodes: bool = False) -> Inspection:
     except UnreadableError as error:
         return Inspection(problem=str(error))
     return Inspection(
-        picture_digest(contents), decodes, extent, file_digests=file_digests(contents)
+        digest=picture_digest(contents),
+        is_decoded=decodes,
+        extent=extent,
+        file_digests=file_digests(contents),
     )
 
 
 class Move(NamedTuple):
-    """A folder's contents lie in another now."""
+    """A move of a folder's contents, from the folder `before` to the folder `now`."""
 
     before: Path
     now: Path
 
     def applied(self, record: Record) -> Record:
+        """Returns the record with its new path, if the old file is gone and the new one exists."""
         path = Path(record.path)
-        if path.is_relative_to(self.before) and not os.path.exists(path):
-            there = self.now / path.relative_to(self.before)
-            return record._replace(path=str(there)) if os.path.isfile(there) else record
-        return record
+        if not path.is_relative_to(self.before) or os.path.exists(path):
+            return record
+        new_path = self.now / path.relative_to(self.before)
+        return record._replace(path=str(new_path)) if os.path.isfile(new_path) else record
 
 
 def likely_moves(records: Sequence[Record], folders: Iterable[Path]) -> dict[Move, Record]:
-    """Moves into one of `folders`, each with a lost picture for which it leads to some file."""
-    lost = [each for each in records if not os.path.exists(each.path)]
-    moves = (
-        (Move(before, folder), probe)
-        for folder in folders
-        for probe in lost[:: max(len(lost) // PROBES, 1)]
-        for before in reversed(Path(probe.path).parents)
-    )
-    return {move: found for move, probe in moves if (found := move.applied(probe)) != probe}
+    """Finds the moves into one of `folders` that lead some lost picture to a file.
+
+    Returns:
+        Each such move, with that picture's record at its new path. The caller must check that the
+        file there holds the same picture.
+    """
+    lost = [record for record in records if not os.path.exists(record.path)]
+    sample = lost[:: max(len(lost) // LOST_PICTURES_TRIED, 1)]
+    moves = {}
+    for folder in folders:
+        for record in sample:
+            for old_folder in reversed(Path(record.path).parents):
+                move = Move(old_folder, folder)
+                moved = move.applied(record)
+                if moved != record:
+                    moves[move] = moved
+    return moves
 
 
 def followed(records: Sequence[Record], folders: Iterable[Path]) -> list[Record]:
-    """With the new paths of pictures whose folder has moved, where a digest proves that."""
-    for move, found in likely_moves([each for each in records if each.digest], folders).items():
-        if _inspect((found.path, ())).is_of(found.digest):
-            log.info("The pictures of %s are now in %s.", *move)
-            return [move.applied(each) if each.digest else each for each in records]
+    """Updates the paths of pictures that have moved into one of `folders`, as a digest proves."""
+    with_digest = [record for record in records if record.digest]
+    for move, moved in likely_moves(with_digest, folders).items():
+        if _inspect((moved.path, ())).is_of(moved.digest):
+            log.info("The pictures of %s are now in %s.", move.before, move.now)
+            return [move.applied(record) if record.digest else record for record in records]
     return list(records)

@@ -1,4 +1,4 @@
-"""What each class is a kind of."""
+"""The classes' lineages: the broader groups, such as genus and family, that each belongs to."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -9,17 +9,24 @@ Lineage = tuple[str, ...]  # A class's ancestors from the broadest down, such as
 
 
 def agreed_lineages(claims: Iterable[tuple[str, Lineage]]) -> dict[str, Lineage]:
-    """Each class's fullest lineage, or the commonest where its pictures contradict each other."""
-    by_class: dict[str, Counter[Lineage]] = defaultdict(Counter)
+    """Settles one lineage for each class, given each picture's (class name, lineage).
+
+    A class gets its fullest lineage, or the commonest where its pictures contradict each other.
+    """
+    votes_by_class: dict[str, Counter[Lineage]] = defaultdict(Counter)
     for name, lineage in claims:
         if lineage:
-            by_class[name][lineage] += 1
-    agreed, disputed = {}, []
-    for name, votes in by_class.items():
-        agreed[name] = max(votes, key=len)
-        if not all({*each} <= {*agreed[name]} for each in votes):
-            [(agreed[name], _)] = votes.most_common(1)
-            disputed.append(f"{name} ({' or '.join(map('/'.join, votes))})")
+            votes_by_class[name][lineage] += 1
+    agreed = {}
+    disputed = []
+    for name, votes in votes_by_class.items():
+        fullest = max(votes, key=len)
+        if all(set(lineage) <= set(fullest) for lineage in votes):
+            agreed[name] = fullest
+        else:
+            agreed[name] = votes.most_common(1)[0][0]
+            alternatives = " or ".join("/".join(lineage) for lineage in votes)
+            disputed.append(f"{name} ({alternatives})")
     if disputed:
         log.warning(
             "These classes have several parents, and keep the commonest: %s.", some(disputed)
@@ -28,11 +35,15 @@ def agreed_lineages(claims: Iterable[tuple[str, Lineage]]) -> dict[str, Lineage]
 
 
 def grafted(lineage: Lineage, known: Iterable[Lineage]) -> Lineage:
-    """`Apple` as `Fruit/Apple`, if the known classes have it there and nowhere else."""
-    nodes = {each[: depth + 1] for each in known for depth in range(len(each))}
+    """Attaches a lineage to the tree of the `known` ones, at its narrowest ancestor that fits.
+
+    `Apple` becomes `Fruit/Apple`, if the tree has it there and nowhere else.
+    """
+    nodes = {branch[: depth + 1] for branch in known for depth in range(len(branch))}
     for depth in reversed(range(len(lineage))):
         if lineage[: depth + 1] in nodes:
             break
-        if len(places := [node for node in nodes if node[-1] == lineage[depth]]) == 1:
-            return places[0] + lineage[depth + 1 :]
+        namesakes = [node for node in nodes if node[-1] == lineage[depth]]
+        if len(namesakes) == 1:
+            return namesakes[0] + lineage[depth + 1 :]
     return lineage

@@ -1,4 +1,4 @@
-"""What the name of a folder, a file or a split says."""
+"""Interprets the names of folders, files, splits and classes."""
 
 import functools
 import re
@@ -17,6 +17,7 @@ SPLIT_WORDS = {
 CONTAINERS = "images?|imgs?|pictures?|pics?|photos?|jpe?gs?|pngs?|jpegimages|files|frames|dcim|data"
 # Beside a split's word these say nothing: training_set, TestData, train_mini.
 FILLERS = f"{CONTAINERS}|set|dataset|split|dir|folder|labels?|list|mini|public|private"
+# Followed by a number, these name one of a series of folders: day_2, cam01.
 SERIES = (
     "day|week|visit|session|batch|part|run|trip|shoot|take|roll|site|cam|camera|seq|sequence|"
     "burst|video|clip|folder|set|shard|chunk|plate|slide|patient|subject|specimen|individual|"
@@ -40,117 +41,150 @@ UNLABELLED = re.compile(
     r"|categori[sz]ed)|unsure)[\W_\d]*|\?+",
     re.IGNORECASE,
 )
-MARKS = re.compile(r"\d+|(?<![^\W\d])[^\W\d]{1,2}(?![^\W\d])")  # Numbers, and words of 2 letters.
+# A short word has one or two letters.
+NUMBERS_AND_SHORT_WORDS = re.compile(r"\d+|(?<![^\W\d])[^\W\d]{1,2}(?![^\W\d])")
 
 
 def is_container(name: str) -> bool:
+    """Returns whether a folder's name, such as images or DCIM, only says that it holds pictures."""
     return bool(re.fullmatch(CONTAINERS, name, re.IGNORECASE))
 
 
 def is_storage(name: str) -> bool:
-    """Whether a folder says where or when pictures were stored, and not what they show."""
+    """Returns whether a name says where or when pictures were stored, and not what they show."""
     return bool(STORAGE.fullmatch(name))
 
 
 @functools.lru_cache(4096)
 def is_unlabelled(name: str) -> bool:
-    """Whether a would-be class, such as unsorted or no_label, only says that there is none."""
+    """Returns whether a would-be class, such as unsorted or no_label, says that there is none."""
     return bool(UNLABELLED.fullmatch(name))
 
 
 def words_in(name: str) -> list[str]:
+    """Splits a name into lower-case words, at all but letters and at the capitals of camelCase."""
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
 @functools.lru_cache(4096)
 def _split_and_rest(name: str) -> tuple[str | None, tuple[str, ...]]:
-    """For seg_train, "train" and ("seg",)."""
-    words = [
-        re.sub(rf"^(?:{FILLERS})?({'|'.join(SPLIT_WORDS)})(?:{FILLERS})?$", r"\1", word)
-        for word in words_in(name)
-    ]
+    """Returns the split that a name mentions, if it is one, and the name's other telling words.
+
+    For seg_train, those are "train" and ("seg",).
+    """
+    split_word_with_fillers = rf"^(?:{FILLERS})?({'|'.join(SPLIT_WORDS)})(?:{FILLERS})?$"
+    words = [re.sub(split_word_with_fillers, r"\1", word) for word in words_in(name)]
     splits = {SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS}
     if splits == {"train", "val"}:
         splits = {"train"}
     if splits == {"test"} and "public" in name.lower():
         splits = {"val"}  # The private one is the test.
-    rest = tuple(w for w in words if w not in SPLIT_WORDS and not re.fullmatch(FILLERS, w))
-    return (splits.pop() if len(splits) == 1 else None), rest
+    split = splits.pop() if len(splits) == 1 else None
+    rest = [word for word in words if word not in SPLIT_WORDS and not re.fullmatch(FILLERS, word)]
+    return split, tuple(rest)
 
 
 def split_of(name: str) -> str | None:
-    """The split that a name can mean by itself: train, val, test or none."""
+    """Returns the split that a name can mean by itself: "train", "val", "test" or `None`."""
     split, rest = _split_and_rest(name)
     return None if rest else split
 
 
 def splits_among(names: Collection[str]) -> dict[str, str]:
-    """Those of some neighbours that name splits.
+    """Maps those of some neighbouring folders or files that name a split to that split.
 
     seg_train does beside seg_test, and freight_train does not beside test_tube. Beside a plain
-    train, train_2 may be a copy, and is none.
+    train, train_2 may be a copy, and names none.
     """
     plain = {name: SPLIT_NAMES[name.lower()] for name in names if name.lower() in SPLIT_NAMES}
-    parsed = [
-        (name, split, rest) for name in names for split, rest in [_split_and_rest(name)] if split
-    ]
-    return plain | {
-        name: split
-        for name, split, rest in parsed
-        if split not in plain.values()
-        and (not rest or any(rest == same and split != other for _, other, same in parsed))
-    }
+    splits_by_rest = defaultdict(set)
+    for name in names:
+        split, rest = _split_and_rest(name)
+        if split:
+            splits_by_rest[rest].add(split)
+    splits = dict(plain)
+    for name in names:
+        split, rest = _split_and_rest(name)
+        if not split or split in plain.values():
+            continue
+        has_counterpart = len(splits_by_rest[rest]) > 1
+        if not rest or has_counterpart:
+            splits[name] = split
+    return splits
 
 
 def resemblance(names: Collection[str]) -> str | None:
-    """What most of these would-be classes look like, if that is splits, dates or sites."""
+    """Returns "splits", "dates" or "sites or batches" if most would-be classes look like those."""
+    if not names:
+        return None
     splits = splits_among(names)
-    if 2 * len(splits) >= len(names) and len({*splits.values()}) >= min(len(names), 2) > 0:
+    if 2 * len(splits) >= len(names) and len(set(splits.values())) >= min(len(names), 2):
         return "splits"
-    if 2 * sum(bool(DATE.fullmatch(name)) for name in names) > len(names):
+    dates = [name for name in names if DATE.fullmatch(name)]
+    if 2 * len(dates) > len(names):
         return "dates"
     # One Station wagon is a car, where Station north and Station south are sites.
-    sites = [x for x in names if is_storage(x) or (len(names) > 1 and SITE_WORDS & {*words_in(x)})]
+    sites = [
+        name
+        for name in names
+        if is_storage(name) or (len(names) > 1 and not SITE_WORDS.isdisjoint(words_in(name)))
+    ]
     return "sites or batches" if 2 * len(sites) > len(names) else None
 
 
 def split_on_the_way(folders: Collection[str]) -> str | None:
-    """The split that the outermost of a path's folders names."""
+    """Returns the split of the outermost of a path's folders that names one."""
     return next(filter(None, map(split_of, folders)), None)
 
 
 def speller(known: Collection[str]) -> Callable[[str], str]:
-    """Gives a label as the known classes spell it, whatever its case, word breaks and zeros."""
-    exact, spellings = {*known}, defaultdict(list)
-    for name in known:
-        spellings[_folded(name)].append(name)
+    """Returns a function that spells a label as the `known` classes do.
 
-    def spelt(written: str) -> str:
+    That function ignores case, word breaks and leading zeros. A new label keeps the spelling in
+    which it first comes, and one that fits several classes raises `UserError`.
+    """
+    exact_names = set(known)
+    spellings = defaultdict(list)
+    for name in known:
+        spellings[_normalised(name)].append(name)
+
+    def spell(written: str) -> str:
         name = class_name(written)
-        fits = [name] if name in exact else spellings.setdefault(_folded(name), [name])
+        if name in exact_names:
+            return name
+        fits = spellings.setdefault(_normalised(name), [name])
         if len(fits) > 1:
             raise UserError(f"The label {name!r} could mean {' or '.join(fits)}. Spell it as one.")
         return fits[0]
 
-    return spelt
+    return spell
 
 
 def is_one_slip_from(written: str, known: str) -> bool:
-    """Whether one wrong, missing, extra or swapped letter is all that parts two names.
+    """Returns whether two names differ only by one wrong, missing, extra or swapped letter.
 
-    A number or a letter that stands alone, as in `grade 2` or `type b`, is never taken for a slip.
+    A number or a letter that stands alone, as in `grade 2` or `type b`, is never taken for a typo.
     """
-    written, known = _folded(written), _folded(known)
+    written, known = _normalised(written), _normalised(known)
     if abs(len(written) - len(known)) > 1 or written == known:
         return False
-    if MARKS.findall(written) != MARKS.findall(known):
+    if NUMBERS_AND_SHORT_WORDS.findall(written) != NUMBERS_AND_SHORT_WORDS.findall(known):
         return False
     while written[:1] == known[:1]:
         written, known = written[1:], known[1:]
     swapped = written[1:2] + written[:1] + written[2:]
-    return known in (written[1:], swapped) or known[1:] in (written, written[1:])
+    return (
+        written[1:] == known[1:]  # A wrong letter.
+        or written == known[1:]  # A missing one.
+        or written[1:] == known  # An extra one.
+        or swapped == known
+    )
 
 
-def _folded(name: str) -> str:
+def _normalised(name: str) -> str:
+    """Returns a name in lower case, with one space at each word break and no zeros before a number.
+
+    The zeros go only where the number is the whole name.
+    """
     spaced = re.sub(r"(?<=[^\W_])[\s_-]+(?=[^\W_])", " ", name.casefold())
     return re.sub(r"^0+(?=\d+$)", "", " ".join(spaced.split()))

@@ -1,7 +1,8 @@
-"""Near-duplicates of a model's training pictures, among those that are to measure it.
+"""Finds near-duplicates of a model's training pictures among those that are to measure it.
 
-Neither sign is enough alone. A backbone can take two empty seas for the same, and a picture that
-was saved smaller for another. Thumbnails miss a burst's next frame, and all agree on a fixed rig.
+It compares both a backbone's vectors and thumbnails, since neither is enough alone. A backbone can
+take two empty seas for the same, and a picture that was saved smaller for another. Thumbnails miss
+a burst's next frame, and all agree on a fixed rig.
 """
 
 from collections.abc import Sequence
@@ -21,21 +22,32 @@ from bcn_keras.dataset.pictures import glance_at
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.images.framing import PictureSpec
 
-WIDTH, SIDE = 128, 16  # Of a sketch, and of a thumbnail.
-ALIKE = 0.7  # A correlation of thumbnails that unrelated photos rarely reach.
-SAME = 0.99  # That of a picture that was resized or compressed.
-# The same picture is also far nearer than others are: within this share of the fifth's distance.
-APART, RIVAL = 0.25, 5
+SKETCH_WIDTH = 128
+THUMBNAIL_SIDE = 16
+SIMILAR_CORRELATION = 0.7  # The thumbnails of unrelated photos rarely reach it.
+COPY_CORRELATION = 0.99  # The thumbnail of a resized or compressed copy reaches it.
+# A copy is also far nearer than other pictures: within this share of the distance to its rival,
+# which is the fifth nearest.
+MAX_SHARE_OF_RIVAL_DISTANCE = 0.25
+RIVAL_RANK = 5
 
 
 def sketched(vectors: np.ndarray) -> np.ndarray:
-    """Folds a backbone's vectors to `WIDTH` numbers, which nearly keeps their distances."""
-    padded = np.pad(vectors, [(0, 0), (0, -vectors.shape[1] % WIDTH)])
-    return padded.reshape(len(vectors), -1, WIDTH).sum(axis=1)
+    """Folds a backbone's vectors to `SKETCH_WIDTH` numbers, which nearly keeps their distances."""
+    padded = np.pad(vectors, [(0, 0), (0, -vectors.shape[1] % SKETCH_WIDTH)])
+    return padded.reshape(len(vectors), -1, SKETCH_WIDTH).sum(axis=1)
 
 
 class NearDuplicateIndex(NamedTuple):
-    """Each training picture's key, grey thumbnail, and its sketch's direction from `centre`."""
+    """An index of a model's training pictures, in which new pictures are looked up.
+
+    Attributes:
+        keys: Each picture's `Record.key`, as bytes.
+        thumbnails: Each picture's grey thumbnail.
+        directions: The direction of each picture's sketch from `centre`.
+        centre: The mean of the sketches.
+        radius: The distance within which two directions count as near.
+    """
 
     keys: np.ndarray
     thumbnails: np.ndarray
@@ -47,18 +59,32 @@ class NearDuplicateIndex(NamedTuple):
     def of(
         cls, train: Dataset, sketches: np.ndarray, earlier: "NearDuplicateIndex | None" = None
     ) -> Self:
-        """Those of an `earlier` run save decoding its pictures again."""
+        """Builds the index.
+
+        Args:
+            train: The checked pictures to index.
+            sketches: Their `sketched` vectors.
+            earlier: An earlier run's index, whose pictures need not be decoded again.
+        """
         keys = train.keys.astype(bytes)
-        drawn = dict(zip(earlier.keys, earlier.thumbnails, strict=True)) if earlier else {}
-        is_new = np.array([key not in drawn for key in keys], bool)
-        drawn.update(zip(keys[is_new], _thumbnails(train.take(is_new)), strict=True))
-        directions = unit_vectors(sketches - (centre := sketches.mean(axis=0)))
-        radius = near_duplicate_radius(directions, train.labels)
-        thumbnails = np.stack([drawn[key] for key in keys])
-        return cls(keys, thumbnails, directions.astype(np.float16), centre, radius)
+        thumbnails = dict(zip(earlier.keys, earlier.thumbnails, strict=True)) if earlier else {}
+        is_new = np.array([key not in thumbnails for key in keys], bool)
+        thumbnails.update(zip(keys[is_new], _thumbnails(train.take(is_new)), strict=True))
+        centre = sketches.mean(axis=0)
+        directions = unit_vectors(sketches - centre)
+        return cls(
+            keys=keys,
+            thumbnails=np.stack([thumbnails[key] for key in keys]),
+            directions=directions.astype(np.float16),
+            centre=centre,
+            radius=near_duplicate_radius(directions, train.labels),
+        )
 
     def shows(self, keys: Sequence[str], pictures: Dataset) -> list[bool]:
-        """Says of each key whether its thumbnail is exactly that of the picture in its place."""
+        """Returns for each key whether its stored thumbnail is exactly that of its picture.
+
+        `keys` and `pictures` are paired in order. A blank thumbnail matches nothing.
+        """
         stored = dict(zip(self.keys.astype(str), self.thumbnails, strict=True))
         return [
             key in stored and thumbnail.any() and np.array_equal(stored[key], thumbnail)
@@ -66,41 +92,51 @@ class NearDuplicateIndex(NamedTuple):
         ]
 
     def among(self, pictures: Dataset, sketches: np.ndarray) -> np.ndarray:
-        """A mask of the checked `pictures` that have a twin, mirrored or not."""
+        """Returns a mask of the checked `pictures` that have a near-duplicate, mirrored or not."""
         known_directions = self.directions.astype(np.float32)
-        known = _patterns(self.thumbnails)
+        known = _standardised(self.thumbnails)
         directions = unit_vectors(sketches - self.centre)
         thumbnails = _thumbnails(pictures)
-        plain = _patterns(thumbnails)
-        mirrored = _patterns(thumbnails[..., ::-1])
-        every, masks = np.arange(len(pictures)), []
-        for rows in np.array_split(every, 1 + len(every) * len(known) // PAIRS_AT_ONCE):
+        plain = _standardised(thumbnails)
+        mirrored = _standardised(thumbnails[..., ::-1])
+        min_cosine = 1 - self.radius**2 / 2
+        block_count = 1 + len(pictures) * len(known) // PAIRS_AT_ONCE
+        masks = []
+        for rows in np.array_split(np.arange(len(pictures)), block_count):
             correlations = np.maximum(plain[rows] @ known.T, mirrored[rows] @ known.T)
-            is_near = directions[rows] @ known_directions.T >= 1 - self.radius**2 / 2
-            masks.append((is_near & (correlations >= ALIKE)).any(axis=1) | _is_same(correlations))
+            is_near = directions[rows] @ known_directions.T >= min_cosine
+            is_similar = (is_near & (correlations >= SIMILAR_CORRELATION)).any(axis=1)
+            masks.append(is_similar | _is_copy(correlations))
         return np.concatenate(masks)
 
 
-def _is_same(correlations: np.ndarray) -> np.ndarray:
-    place = -min(RIVAL, correlations.shape[1])
+def _is_copy(correlations: np.ndarray) -> np.ndarray:
+    """Returns a mask of the rows whose best correlation is nearly perfect, and stands out."""
+    rival_column = -min(RIVAL_RANK, correlations.shape[1])
     best = correlations.max(axis=1)
-    rival = np.partition(correlations, place, axis=1)[:, place]
-    return (best >= SAME) & (gaps_from(best) < APART * gaps_from(rival))
+    rival = np.partition(correlations, rival_column, axis=1)[:, rival_column]
+    stands_out = gaps_from(best) < MAX_SHARE_OF_RIVAL_DISTANCE * gaps_from(rival)
+    return (best >= COPY_CORRELATION) & stands_out
 
 
-def _patterns(thumbnails: np.ndarray) -> np.ndarray:
-    """Unit vectors, whose products are correlations."""
+def _standardised(thumbnails: np.ndarray) -> np.ndarray:
+    """Flattens thumbnails to centred unit vectors, whose dot products are correlations."""
     flat = thumbnails.reshape(len(thumbnails), -1).astype(np.float32)
     return unit_vectors(flat - flat.mean(axis=1, keepdims=True))
 
 
 def _thumbnails(pictures: Dataset) -> np.ndarray:
-    def thumbnail(picture: Image.Image) -> np.ndarray:
-        grey = np.asarray(picture.convert("F").resize((SIDE, SIDE), Image.Resampling.BOX))
-        return np.rint(255 * (grey - grey.min()) / max(np.ptp(grey), 1)).astype(np.uint8)
-
+    """Returns the pictures' thumbnails. A picture that cannot be read gets a black one."""
     # At four times the size, or a JPEG's blocks would shift it by a part of a pixel.
-    found = glance_at(pictures.records(), PictureSpec(4 * SIDE), thumbnail)
-    blank = np.zeros((SIDE, SIDE))
-    drawn = progress("Comparing", len(pictures), iterable=found)
-    return np.array([blank if x is None else x for x in drawn], np.uint8).reshape(-1, SIDE, SIDE)
+    thumbnails = glance_at(pictures.records(), PictureSpec(4 * THUMBNAIL_SIDE), _thumbnail)
+    bar = progress("Comparing", len(pictures), iterable=thumbnails)
+    blank = np.zeros((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    filled = [blank if thumbnail is None else thumbnail for thumbnail in bar]
+    return np.array(filled, np.uint8).reshape(-1, THUMBNAIL_SIDE, THUMBNAIL_SIDE)
+
+
+def _thumbnail(picture: Image.Image) -> np.ndarray:
+    """Shrinks a picture to a grey square, and stretches its contrast to the range of a byte."""
+    size = (THUMBNAIL_SIDE, THUMBNAIL_SIDE)
+    grey = np.asarray(picture.convert("F").resize(size, Image.Resampling.BOX))
+    return np.rint(255 * (grey - grey.min()) / max(np.ptp(grey), 1)).astype(np.uint8)

@@ -1,4 +1,4 @@
-"""Opening the pictures that records name, or that a Python caller holds."""
+"""Opens the pictures that records name, or that a Python caller holds."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -21,13 +21,21 @@ SIZES_SAMPLED = 64
 
 
 def name_of(picture: Picture) -> str:
+    """Returns a picture's path for messages, or "" if it has none."""
     if isinstance(picture, Record):
         return picture.path
-    return picture if isinstance(picture, str) else str(getattr(picture, "filename", ""))
+    if isinstance(picture, str):
+        return picture
+    return str(getattr(picture, "filename", ""))
 
 
 def open_picture(picture: Picture, spec: PictureSpec, min_side: int = 0) -> Decoded:
-    """Like `decode`. A record's file must still hold the picture that it did."""
+    """Decodes a picture with the value range of `spec`. `min_side` is as for `decode`.
+
+    Raises:
+        UnreadableError: If it cannot be decoded, or if a record's file holds another picture than
+            its digest says.
+    """
     if not isinstance(picture, Record):
         return decode(picture, spec.levels, min_side=min_side)
     if picture.problem:
@@ -39,14 +47,17 @@ def open_picture(picture: Picture, spec: PictureSpec, min_side: int = 0) -> Deco
 
 
 def read_pixels(picture: Picture, spec: PictureSpec) -> np.ndarray:
-    """The model's input. It raises `UnreadableError`."""
+    """Decodes and frames a picture as the model's input, or raises `UnreadableError`."""
     return framed(open_picture(picture, spec).picture, spec)
 
 
 def glance_at(
     pictures: Iterable[Picture], spec: PictureSpec, look: Callable[[Image.Image], Result]
 ) -> Iterator[Result | None]:
-    """What `look` makes of each, decoded quickly for `spec`. `None` for one that cannot be read."""
+    """Yields what `look` makes of each picture, or `None` for one that cannot be read.
+
+    The pictures are decoded in parallel, and a JPEG at the smallest scale that `spec` allows.
+    """
 
     def glance(picture: Picture) -> Result | None:
         try:
@@ -58,26 +69,31 @@ def glance_at(
 
 
 def contrasts(pictures: Dataset, spec: PictureSpec) -> Iterator[float]:
-    """Each picture's `contrast`. One that has gone since it was checked is not taken for blank."""
+    """Yields each picture's `contrast`.
 
-    def of(picture: Record) -> float:
+    A picture that has gone since it was checked gets infinity, so that it is not taken for blank.
+    """
+
+    def measure(picture: Record) -> float:
         try:
             return float(contrast(read_pixels(picture, spec)[None])[0])
         except UnreadableError:
             return np.inf
 
-    return in_parallel(of, pictures.records())
+    return in_parallel(measure, pictures.records())
 
 
 def sample_sizes(dataset: Dataset) -> tuple[tuple[int, int], ...]:
-    """The (width, height) of a few training pictures. Very large ones are given smaller."""
+    """Returns the (width, height) of a few training pictures. Very large ones are given smaller."""
     train = dataset.split("train")
-    sample = train.take(slice(None, None, max(len(train) // SIZES_SAMPLED, 1))).records()
-    return tuple(filter(None, glance_at(sample, PictureSpec(512), lambda picture: picture.size)))
+    step = max(len(train) // SIZES_SAMPLED, 1)
+    sample = train.take(slice(None, None, step)).records()
+    sizes = glance_at(sample, PictureSpec(512), lambda picture: picture.size)
+    return tuple(size for size in sizes if size is not None)
 
 
 def warn_of_notes(notes: Iterable[tuple[str, str]]) -> None:
-    """Takes each picture's name and its `note`."""
+    """Warns once of each distinct `Decoded.note`, given each picture's (name, note)."""
     by_note = defaultdict(list)
     for name, note in notes:
         by_note[note].append(name or "a picture")

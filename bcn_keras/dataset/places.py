@@ -20,16 +20,20 @@ from bcn_keras.dataset.splits import Splits
 from bcn_keras.dataset.table import Dataset, class_name
 from bcn_keras.images.exif import camera_of, time_taken
 
-DAY, CAMERA, FOLDER = "EXIF day", "EXIF camera", "picture's folder"
-CLOCK = re.compile(r"(?<=\d)[ T]\d\d?:\d\d.*")  # After a date, whose day is what pictures share.
+DAY = "EXIF day"
+CAMERA = "EXIF camera"
+FOLDER = "picture's folder"
+# It is cut from a date, since the day is what pictures share.
+TIME_OF_DAY = re.compile(r"(?<=\d)[ T]\d\d?:\d\d.*")
 
 
 class Places(NamedTuple):
     """The column that gives a run's places, if it has one.
 
     Attributes:
-        is_blamed: Whether the model has proven worse at new values of it, which the data's own
-            groups do not hold out.
+        column: A heading of the data's table, or `DAY`, `CAMERA` or `FOLDER`.
+        is_blamed: Whether the model has proven worse at new values of the column, which the data's
+            own groups do not hold out.
     """
 
     column: str | None = None
@@ -46,7 +50,7 @@ NO_PLACES = Places()
 
 
 def columns_of(pictures: Dataset) -> list[str]:
-    """Lists all that could give the pictures' places."""
+    """Lists every column that could give the pictures' places."""
     return [*_headings(pictures), DAY, CAMERA, FOLDER]
 
 
@@ -65,7 +69,7 @@ def places_of(pictures: Dataset, column: str) -> np.ndarray:
     elif column == FOLDER:
         places = _folders(pictures)
     else:
-        places = [CLOCK.sub("", dict(cells).get(column, "")) for cells in pictures.columns]
+        places = [TIME_OF_DAY.sub("", dict(cells).get(column, "")) for cells in pictures.columns]
     return np.array(places, object)
 
 
@@ -85,7 +89,7 @@ def without_places(pictures: Dataset, column: str) -> Dataset:
 
 
 def place_numbers(places: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """Numbers the pictures' places. Where that is not known, its unit is a place of its own."""
+    """Numbers the pictures' places. Where a place is unknown, the picture's unit counts as one."""
     numbers = np.unique(places, return_inverse=True)[1]
     return np.where(places == "", len(places) + units, numbers)
 
@@ -101,10 +105,10 @@ def commonest_in_unit(values: np.ndarray, units: np.ndarray) -> np.ndarray:
 
 def classes_of_one_place(pictures: Dataset, places: np.ndarray) -> list[str]:
     """Names the classes all of whose pictures are known to come from a single place."""
-    found = defaultdict(set)
+    by_class = defaultdict(set)
     for label, place in zip(pictures.labels.tolist(), places, strict=True):
-        found[pictures.class_names[label]].add(place)
-    return sorted(name for name, seen in found.items() if len(seen) == 1 and "" not in seen)
+        by_class[pictures.class_names[label]].add(place)
+    return sorted(name for name, seen in by_class.items() if len(seen) == 1 and "" not in seen)
 
 
 def _headings(pictures: Dataset) -> list[str]:
@@ -112,12 +116,13 @@ def _headings(pictures: Dataset) -> list[str]:
 
 
 def _folders(pictures: Dataset) -> list[str]:
-    """Leaves out the folders that name a picture's class or split, since those are no places."""
-    names = [*pictures.class_names, ""]
+    """Returns each picture's folder, less the parts that name its class or split."""
+    names = [*pictures.class_names, ""]  # The label -1 takes the last.
     labels = (names[label] for label in pictures.labels)
     pairs = list(zip(map(os.path.dirname, pictures.paths), labels, strict=True))
     places = {}
     for folder, label in set(pairs):
-        kept = (x for x in Path(folder).parts if class_name(x) != label and not split_of(x))
+        parts = Path(folder).parts
+        kept = [part for part in parts if class_name(part) != label and not split_of(part)]
         places[folder, label] = str(Path(*kept))
     return [places[pair] for pair in pairs]

@@ -1,4 +1,7 @@
-"""Unlabelled pictures to learn from. None may share a unit with a picture that measures a model."""
+"""The pool of unlabelled pictures to learn from, and their pseudo-labels.
+
+No picture of the pool may share a unit with a picture that measures the model.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,39 +15,48 @@ from bcn_keras.dataset.splits import AS_SEEN, Splits
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.images.digests import digest_of
 
-Vectors = Callable[[Dataset], np.ndarray]  # A backbone's, for each picture.
+Vectors = Callable[[Dataset], np.ndarray]  # Returns a backbone's vector for each picture.
 
 NO_PICTURES = Dataset.from_records([])
 
 
 def check_pool(pool: Dataset, table: Dataset) -> Dataset:
-    """Those that can be read, and are no copy of another or of one in the checked `table`."""
+    """Keeps the pictures that can be read, less copies of each other and of the checked `table`."""
     if not len(pool):
         return pool
     pool = check_pictures(pool).usable()
     pool = pool.take(pool.originals())
-    keys = {*table.keys}
-    return pool.take(np.array([key not in keys for key in pool.keys], bool))
+    table_keys = set(table.keys)
+    return pool.take(np.array([key not in table_keys for key in pool.keys], bool))
 
 
 def apart_from(pool: Dataset, tests: Dataset, of_pool: Vectors, of_tests: Vectors) -> Dataset:
-    """The `pool`, less all that shares a unit with any of the `tests`."""
+    """Removes from the pool every picture that shares a unit with one that measures the model.
+
+    Args:
+        pool: The checked unlabelled pictures.
+        tests: The pictures that are to measure the model.
+        of_pool: Gives the vectors of the pool's pictures, by which near-duplicates are found.
+        of_tests: Gives the vectors of the `tests`, from the same backbone.
+    """
     if not (len(pool) and len(tests)):
         return pool
-    twins = NearDuplicateIndex.of(tests, sketched(of_tests(tests)))
-    is_twin = twins.among(pool, sketched(of_pool(pool)))
-    is_tainted = np.concatenate([is_twin, np.ones(len(tests), bool)])
-    is_linked = Splits.of(pool.followed_by(tests)).linked_to(is_tainted)[: len(pool)]
+    index = NearDuplicateIndex.of(tests, sketched(of_tests(tests)))
+    is_near_duplicate = index.among(pool, sketched(of_pool(pool)))
+    is_test_or_like_one = np.concatenate([is_near_duplicate, np.ones(len(tests), bool)])
+    is_linked = Splits.of(pool.followed_by(tests)).linked_to(is_test_or_like_one)[: len(pool)]
     if is_linked.any():
         log.info(
             "%d unlabelled pictures are left out, since a val or test picture is %s: %s.",
-            *(is_linked.sum(), AS_SEEN, some(pool.paths[is_linked].tolist(), 3)),
+            is_linked.sum(),
+            AS_SEEN,
+            some(pool.paths[is_linked].tolist(), 3),
         )
     return pool.take(~is_linked)
 
 
 def fingerprint(pool: Dataset, *more: str) -> str:
-    """Changes with its pictures' contents, but not their place."""
+    """Hashes the contents of the pool's pictures and any `more` texts. Paths play no part."""
     return digest_of("".join([*sorted(pool.keys), *more]).encode())
 
 
@@ -56,14 +68,20 @@ class PseudoLabels:
     probabilities: np.ndarray
 
     def after(self, train: Dataset) -> Dataset:
-        """Both as one set, with the likeliest class as each guess's label."""
+        """Returns `train` followed by these pictures, each labelled with its likeliest class."""
         labels = self.probabilities.argmax(axis=1).astype(train.labels.dtype)
         return train.followed_by(dataclasses.replace(self.pictures, labels=labels))
 
     def targets(self, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """The probabilities to learn for some `rows` of that set, whose `labels` these are."""
+        """Returns the training targets of some rows: one-hot labels, or soft pseudo-labels.
+
+        Args:
+            labels: All the labels of the set that `after` returns.
+            rows: Positions in that set.
+        """
         targets = np.zeros((len(rows), self.probabilities.shape[1]), np.float32)
         targets[np.arange(len(rows)), labels[rows]] = 1
-        places = rows - (len(labels) - len(self.pictures))
-        targets[places >= 0] = self.probabilities[places[places >= 0]]
+        labelled_count = len(labels) - len(self.pictures)
+        is_pseudo_labelled = rows >= labelled_count
+        targets[is_pseudo_labelled] = self.probabilities[rows[is_pseudo_labelled] - labelled_count]
         return targets

@@ -1,4 +1,4 @@
-"""Reading labels that were written before or after a run's classes were renamed.
+"""Reads labels that were written before or after a run's classes were renamed.
 
 A name can pass from one class to another, as `river` does when `river` becomes `canal` and `sea
 lake` becomes `river`. What it means in a user's folder or file is then settled by evidence.
@@ -14,12 +14,20 @@ from bcn_keras.dataset.table import Dataset, Record
 
 
 class Vocabulary:
-    """A run's class names, and the renames that led to them, from the oldest on."""
+    """A run's class names, and the renames that led to them.
+
+    Attributes:
+        class_names: The names that the classes have today.
+        renames: One mapping from old names to new ones for each rename, from the oldest on.
+        every_name: Today's names and all the earlier ones.
+        spelt: Spells a label as `every_name` does (see `speller`).
+    """
 
     def __init__(
         self, class_names: Collection[str], renames: Sequence[Mapping[str, str]] = ()
     ) -> None:
-        self.class_names, self.renames = {*class_names}, renames
+        self.class_names = set(class_names)
+        self.renames = renames
         self.every_name = self.class_names.union(*renames)
         self.spelt = speller(self.every_name)
 
@@ -29,38 +37,45 @@ class Vocabulary:
         If one of them has gone out of use, they all date from before that happened.
         """
         spellings = {label: self.spelt(label) for label in dict.fromkeys(labels) if label}
-        retired = {*spellings.values()} - self.class_names
+        retired = set(spellings.values()) - self.class_names
         last_uses = {name: step for step, renames in enumerate(self.renames) for name in renames}
-        age = min((last_uses[x] for x in retired if x in last_uses), default=len(self.renames))
-        return {label: self._meaning(name, age) for label, name in spellings.items()}
+        retirements = [last_uses[name] for name in retired if name in last_uses]
+        first_step = min(retirements, default=len(self.renames))
+        return {label: self._current_name(name, first_step) for label, name in spellings.items()}
 
     def translation_of_data(self, listed: Sequence[Record], table: Dataset) -> dict[str, str]:
-        """Does what `translation` does, but asks the pictures first: the run's `table` has some."""
+        """Maps the labels of some pictures to the classes that they mean today.
+
+        A label that has named several classes is settled by where the run's `table` has its
+        pictures. If that shows nothing, `translation` decides.
+        """
         translation = self.translation(record.label for record in listed)
         for label in translation:
-            meanings = self._meanings(self.spelt(label))
-            if len(meanings) > 1:
-                pictures = [record for record in listed if record.label == label and record.path]
-                shown = _class_shown_by(with_digests(pictures), table, meanings)
-                if shown:
-                    translation[label] = shown
-                else:
-                    log.warning(
-                        "The name %s has been that of several classes. Its new pictures are taken "
-                        "for today's %s.",
-                        *(label, translation[label]),
-                    )
+            candidates = self._classes_ever_named(self.spelt(label))
+            if len(candidates) <= 1:
+                continue
+            pictures = [record for record in listed if record.label == label and record.path]
+            shown = _class_shown_by(with_digests(pictures), table, candidates)
+            if shown:
+                translation[label] = shown
+            else:
+                log.warning(
+                    "The name %s has been that of several classes. Its new pictures are taken "
+                    "for today's %s.",
+                    label,
+                    translation[label],
+                )
         return translation
 
-    def _meaning(self, name: str, age: int) -> str:
-        """Gives today's name of the class that had `name` before rename number `age`."""
-        for renames in self.renames[age:]:
+    def _current_name(self, name: str, first_step: int) -> str:
+        """Returns today's name of the class that had `name` before rename number `first_step`."""
+        for renames in self.renames[first_step:]:
             name = renames.get(name, name)
         return name
 
-    def _meanings(self, name: str) -> set[str]:
-        ages = range(len(self.renames) + 1)
-        return {self._meaning(name, age) for age in ages} & self.class_names
+    def _classes_ever_named(self, name: str) -> set[str]:
+        steps = range(len(self.renames) + 1)
+        return {self._current_name(name, step) for step in steps} & self.class_names
 
 
 def _class_shown_by(pictures: list[Record], table: Dataset, classes: set[str]) -> str | None:

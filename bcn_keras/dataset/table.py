@@ -24,14 +24,16 @@ SPLIT_NAMES = {
 
 
 class Record(NamedTuple):
-    """One picture, or one box of it: a row of a `Dataset`.
+    """A row of a `Dataset`: one picture, or one box of it.
 
     Attributes:
         path: Where it was last seen.
-        label: Empty if it has none, as a discarded picture does.
+        label: Its class's name. It is empty if it has none, as for a discarded picture.
+        split: "train", "val" or "test".
         group: Pictures with the same one belong together, as those of a burst or a site do.
         description: What its class looks like.
         lineage: What its class is a kind of.
+        box: The part of the photo that the model is to see. It is empty for all of it.
         columns: The further cells of its row in a table, as (heading, cell).
         digest: Which picture its file holds, once that has been read. Metadata plays no part.
         labelled_by: The `data`, a `review`, or an `old run` that did not keep which it was.
@@ -61,35 +63,43 @@ class Record(NamedTuple):
 
     @property
     def key(self) -> str:
-        """Which picture it is: its contents and its box. A path stands in for unread contents."""
+        """The picture's identity: its digest and box. A path stands in for an unknown digest."""
         return (self.digest or self.path) + box_text(self.box)
 
 
 def class_name(text: str) -> str:
-    """One spelling of a name, however its accents and spaces were typed."""
+    """Returns one spelling of a name, however its accents and spaces were typed."""
     return unicodedata.normalize("NFC", text.replace("\N{NO-BREAK SPACE}", " ").strip())
 
 
 # The array that holds each field of the records. Those of a class are kept once for the class.
-ARRAYS = {
+ARRAY_OF_FIELD = {
     "path": "paths",
     "group": "groups",
     "box": "boxes",
     "digest": "digests",
     "archive": "archives",
     "problem": "problems",
-    **{name: name for name in ("columns", "labelled_by", "seen_by", "is_picked", "file_digests")},
+    "columns": "columns",
+    "labelled_by": "labelled_by",
+    "seen_by": "seen_by",
+    "is_picked": "is_picked",
+    "file_digests": "file_digests",
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """`Record`s as columns, with one vocabulary for all splits.
+    """A table of `Record`s, stored as columns, with one list of classes for all splits.
+
+    Each array has a row for each picture. Those that are not listed here hold a field of `Record`.
 
     Attributes:
+        class_names: The classes.
         descriptions: One for each class, as are the `lineages`.
         labels: Positions in `class_names`, and -1 for none.
-        extents: Of the deep pictures' samples, once they are checked. They are not stored.
+        extents: The `Extent` of each checked picture of more than 8 bits, and `None` for the
+            others. They are not stored.
     """
 
     class_names: tuple[str, ...]
@@ -112,7 +122,11 @@ class Dataset:
 
     @classmethod
     def from_records(cls, records: Iterable[Record]) -> Self:
-        """Sorts the pictures, so that the order in which a source lists them changes nothing."""
+        """Builds the table, sorted so that the order in which the records come plays no part.
+
+        Raises:
+            UserError: If there are more than `MAX_CLASSES` classes.
+        """
         rows = sorted(records)
         names = [class_name(row.label) for row in rows]
         class_names = tuple(sorted(set(names) - {""}))
@@ -121,15 +135,18 @@ class Dataset:
                 f"The data has {len(class_names):,} classes, and the limit is {MAX_CLASSES:,}. "
                 "Check that the labels are class names and not picture names."
             )
-        described = {class_name(r.label): r.description for r in reversed(rows) if r.description}
+        # In reverse, so that the first description of a class wins.
+        descriptions = {
+            class_name(row.label): row.description for row in reversed(rows) if row.description
+        }
         lineages = agreed_lineages(zip(names, (row.lineage for row in rows), strict=True))
         arrays = {
             array: np.fromiter((getattr(row, field) for row in rows), object, len(rows))
-            for field, array in ARRAYS.items()
+            for field, array in ARRAY_OF_FIELD.items()
         }
         return cls(
             class_names=class_names,
-            descriptions=tuple(described.get(name, "") for name in class_names),
+            descriptions=tuple(descriptions.get(name, "") for name in class_names),
             lineages=tuple(lineages.get(name, ()) for name in class_names),
             labels=_positions(names, class_names),
             splits=np.array([row.split for row in rows], "U5"),
@@ -138,13 +155,17 @@ class Dataset:
         )
 
     def record(self, row: int) -> Record:
-        own = {field: getattr(self, array)[row] for field, array in ARRAYS.items()}
-        if (label := self.labels[row]) >= 0:
-            own["label"] = self.class_names[label]
-            own["description"], own["lineage"] = self.descriptions[label], self.lineages[label]
-        return Record(split=str(self.splits[row]), **own)
+        """Returns one row as a `Record`."""
+        fields = {field: getattr(self, array)[row] for field, array in ARRAY_OF_FIELD.items()}
+        label = self.labels[row]
+        if label >= 0:
+            fields["label"] = self.class_names[label]
+            fields["description"] = self.descriptions[label]
+            fields["lineage"] = self.lineages[label]
+        return Record(split=str(self.splits[row]), **fields)
 
     def records(self) -> list[Record]:
+        """Returns every row as a `Record`."""
         return list(map(self.record, range(len(self))))
 
     def __len__(self) -> int:
@@ -152,7 +173,7 @@ class Dataset:
 
     @property
     def keys(self) -> np.ndarray:
-        """Each record's `key`."""
+        """The `Record.key` of each row."""
         keys = np.where(self.digests == "", self.paths, self.digests)
         boxed = self.boxes.nonzero()
         keys[boxed] += np.array(list(map(box_text, self.boxes[boxed])), object)
@@ -160,16 +181,21 @@ class Dataset:
 
     @property
     def is_usable(self) -> np.ndarray:
+        """A mask of the pictures that have a label and no problem."""
         return (self.labels >= 0) & (self.problems == "")
 
     def take(self, rows: np.ndarray | slice) -> Self:
+        """Returns the rows that some positions, a mask or a slice select. All the classes stay."""
         columns: dict[str, Any] = {
             name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)
         }
         return dataclasses.replace(self, **columns)
 
     def followed_by(self, other: Self) -> Self:
-        """The rows of both, in order. The labels of `other` do not fit this vocabulary."""
+        """Returns the rows of both tables, in order.
+
+        The labels of `other` are not translated, so they need not fit this table's classes.
+        """
         columns: dict[str, Any] = {
             name: np.concatenate([value, getattr(other, name)])
             for name, value in vars(self).items()
@@ -178,51 +204,63 @@ class Dataset:
         return dataclasses.replace(self, **columns)
 
     def usable(self) -> Self:
+        """Returns the pictures that have a label and no problem."""
         return self.take(self.is_usable)
 
     def originals(self) -> np.ndarray:
-        """The rows that are no copy of an earlier one."""
+        """Returns the positions of the rows that are no copy of an earlier one."""
         return np.sort(np.unique(self.keys, return_index=True)[1])
 
     def value_range(self) -> str | None:
-        """`--value_range` for the checked training pictures, if any of them needs one."""
+        """Returns `--value_range` for the checked training pictures, if any of them needs one."""
         extents = list(filter(None, self.extents[self.is_usable & (self.splits == "train")]))
-        return "{:.9g},{:.9g}".format(*range_for(extents)) if extents else None
+        if not extents:
+            return None
+        black, white = range_for(extents)
+        return f"{black:.9g},{white:.9g}"
 
     def split(self, name: str) -> Self:
+        """Returns the pictures of one split: "train", "val" or "test"."""
         return self.take(self.splits == name)
 
     def reported_split(self) -> str:
-        """The split that is furthest from training."""
+        """Returns the name of the split with labelled pictures that is furthest from training."""
         splits = self.splits[self.labels >= 0]
         return next((name for name in ("test", "val") if name in splits), "train")
 
     def counts(self) -> np.ndarray:
-        """The usable training pictures of each class."""
+        """Returns the number of usable training pictures in each class."""
         labels = self.labels[self.is_usable & (self.splits == "train")]
         return np.bincount(labels, minlength=len(self.class_names))
 
     def describe(self) -> str:
-        counts, splits = self.counts(), self.splits[self.is_usable]
-        others = (f", {n:,} {s}" for s in ("val", "test") if (n := np.sum(splits == s)))
-        return (
+        """Returns a sentence with the numbers of classes, and of usable pictures in each split."""
+        counts = self.counts()
+        parts = [
             f"{counts.sum():,} training pictures in {len(counts):,} classes "
-            f"({min(counts, default=0)} to {max(counts, default=0)} each){''.join(others)}."
-        )
+            f"({min(counts, default=0)} to {max(counts, default=0)} each)"
+        ]
+        splits = self.splits[self.is_usable]
+        for name in ("val", "test"):
+            count = np.sum(splits == name)
+            if count:
+                parts.append(f"{count:,} {name}")
+        return ", ".join(parts) + "."
 
     def relabelled(self, class_names: Sequence[str]) -> Self:
-        """The same pictures in another vocabulary. Classes that it lacks get the label -1."""
-        own = _positions(class_names, self.class_names)
+        """Returns the same pictures under other `class_names`. A class that they lack gets -1."""
+        old_labels = _positions(class_names, self.class_names)
+        new_labels = _positions([*self.class_names, ""], class_names)  # -1 takes the last.
         return dataclasses.replace(
             self,
             class_names=tuple(class_names),
-            labels=_positions([*self.class_names, ""], class_names)[self.labels],
-            descriptions=tuple(self.descriptions[i] if i >= 0 else "" for i in own),
-            lineages=tuple(self.lineages[i] if i >= 0 else () for i in own),
+            labels=new_labels[self.labels],
+            descriptions=tuple(self.descriptions[old] if old >= 0 else "" for old in old_labels),
+            lineages=tuple(self.lineages[old] if old >= 0 else () for old in old_labels),
         )
 
     def fingerprint(self) -> str:
-        """Changes with any usable picture's contents, label, split or group, but not its place."""
+        """Hashes the usable pictures' contents, labels, splits and groups, but not their paths."""
         usable = self.usable()
         groups = sorted({*self.groups[self.labels >= 0]} - {""})
         digest = hashlib.sha256(os.fsencode(repr(self.class_names) + "".join(usable.keys)))
@@ -231,27 +269,28 @@ class Dataset:
         return digest.hexdigest()
 
     def decisions_fingerprint(self) -> str:
-        """Changes with which pictures a person has corrected, confirmed or discarded."""
+        """Hashes which pictures a person has corrected, confirmed or discarded."""
         return digest_of(repr(sorted(self.keys[self.labelled_by == "review"])).encode())
 
 
 def _positions(names: Sequence[str], vocabulary: Sequence[str]) -> np.ndarray:
+    """Returns the position of each name in `vocabulary`, or -1 where it is not there."""
     position = {name: i for i, name in enumerate(vocabulary)}
     return np.array([position.get(name, -1) for name in names], np.int32)
 
 
 def rows_by_class(labels: np.ndarray) -> list[np.ndarray]:
-    """The rows of each label that occurs, in rising order of label."""
+    """Returns the rows of each label that occurs, in rising order of label."""
     order = np.argsort(labels, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
 
 
 def picture_weights(labels: np.ndarray, balanced: bool) -> np.ndarray:
-    """Weights that sum to one: equal for each class, or else for each picture."""
+    """Returns weights that sum to one: equal for each class if `balanced`, or else each picture."""
     weights = 1 / np.bincount(labels)[labels] if balanced else np.ones(len(labels))
     return weights / weights.sum()
 
 
 def random_rows(total: int, limit: int, seed: int) -> np.ndarray:
-    """At most `limit` of so many rows, in order."""
+    """Draws at most `limit` of `total` rows without replacement, and returns them in order."""
     return np.sort(np.random.default_rng(seed).permutation(total)[:limit])

@@ -32,20 +32,20 @@ def saved(folder, pictures):
     ],
     ids=["smaller", "mirrored", "next frame", "the same layout alone", "the same vector alone"],
 )
-def test_what_makes_a_twin(tmp_path, picture, is_like_the_first, expected):
-    twins = NearDuplicateIndex.of(
+def test_what_makes_a_near_duplicate(tmp_path, picture, is_like_the_first, expected):
+    index = NearDuplicateIndex.of(
         saved(tmp_path / "train", map(scene, range(12))), sketched(VECTORS)
     )
     vector = is_like_the_first * VECTORS[:1] + 0.1 * normal(1, 300, seed=1)
-    assert twins.among(saved(tmp_path / "test", [picture]), sketched(vector)) == [expected]
+    assert index.among(saved(tmp_path / "test", [picture]), sketched(vector)) == [expected]
 
 
-def test_different_parts_on_one_rig_are_no_twins(tmp_path):
+def test_different_parts_on_one_rig_are_no_near_duplicates(tmp_path):
     def on_the_rig(seed):
         return Image.blend(scene(99), scene(seed), 0.05)
 
-    twins = NearDuplicateIndex.of(
+    index = NearDuplicateIndex.of(
         saved(tmp_path / "train", map(on_the_rig, range(12))), sketched(VECTORS)
     )
     others = saved(tmp_path / "test", map(on_the_rig, range(20, 30)))
-    assert not twins.among(others, sketched(normal(10, 300, seed=1))).any()
+    assert not index.among(others, sketched(normal(10, 300, seed=1))).any()
