@@ -1,4 +1,4 @@
-"""The part of a picture that the model is to see."""
+"""Bounding boxes, which mark the part of a picture that the model is to see."""
 
 import math
 import re
@@ -12,7 +12,15 @@ LARGEST_FRACTION = 1.1  # Detectors overshoot the edge a little.
 
 
 def box_of(numbers: Sequence[str | float], form: str = "corner and size") -> Box:
-    """From "corner and size", "corners" or "centre and size". A bad one raises `ValueError`."""
+    """Makes a box of four numbers, less any part of it above or to the left of the picture.
+
+    Args:
+        numbers: The numbers, or their texts. If all are empty, the box is the whole picture.
+        form: What they give: "corner and size", "corners" or "centre and size".
+
+    Raises:
+        ValueError: If they are not four clear numbers, or enclose no pixel.
+    """
     if all(number == "" for number in numbers):
         return ()
     try:
@@ -20,7 +28,7 @@ def box_of(numbers: Sequence[str | float], form: str = "corner and size") -> Box
     except ValueError:
         raise ValueError("it must be four numbers") from None
     is_in_pixels = max(x, y, width, height) > LARGEST_FRACTION
-    if is_in_pixels and any(re.fullmatch(r"[1-9]\d?,\d{3}", str(each)) for each in numbers):
+    if is_in_pixels and any(re.fullmatch(r"[1-9]\d?,\d{3}", str(number)) for number in numbers):
         raise ValueError("its comma could mark thousands or decimals")
     if form == "corners":
         width, height = width - x, height - y
@@ -33,22 +41,28 @@ def box_of(numbers: Sequence[str | float], form: str = "corner and size") -> Box
 
 
 def parse_box(cell: str) -> Box:
-    """Four numbers in one cell, with any brackets and separators."""
+    """Reads a box's corner and size from one cell, with any brackets and separators."""
     inner = cell.strip("[]() ")
     spaced = re.split(r",?[\s;]+", inner)
     return box_of(spaced if len(spaced) == 4 else inner.split(","))
 
 
 def box_text(box: Box) -> str:
+    """Returns the box as numbers with spaces between. It is empty for a whole picture."""
     return " ".join(f"{number:.12g}" for number in box)
 
 
 def cut_out(picture: Image.Image, box: Box) -> Image.Image:
-    across, down = picture.size if max(box) <= LARGEST_FRACTION else (1, 1)
+    """Crops a picture to a box, and keeps at least one pixel.
+
+    Raises:
+        ValueError: If the box lies outside the picture.
+    """
+    x_scale, y_scale = picture.size if max(box) <= LARGEST_FRACTION else (1, 1)
     x, y, width, height = box
-    left, top = round(x * across), round(y * down)
+    left, top = round(x * x_scale), round(y * y_scale)
     if left >= picture.width or top >= picture.height:
         raise ValueError(f"its box lies outside its {picture.width} × {picture.height} pixels")
-    right = min(max(round((x + width) * across), left + 1), picture.width)
-    bottom = min(max(round((y + height) * down), top + 1), picture.height)
+    right = min(max(round((x + width) * x_scale), left + 1), picture.width)
+    bottom = min(max(round((y + height) * y_scale), top + 1), picture.height)
     return picture.crop((left, top, right, bottom))

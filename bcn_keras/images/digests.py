@@ -6,18 +6,18 @@ import re
 
 from PIL import ExifTags
 
-from bcn_keras.images.containers import Piece, earlier_versions, parted
+from bcn_keras.images.containers import Piece, earlier_versions, split_file
 from bcn_keras.images.decoding import Image
 from bcn_keras.images.profiles import changes_colours
 
 DIGITS = 32
-TURNS = range(2, 9)  # The orientations that turn or mirror a picture.
+TURNING_ORIENTATIONS = range(2, 9)  # They turn or mirror a picture.
 # Only such metadata can hold an orientation or a profile. To look costs a PNG a whole decoding.
 MAY_CHANGE_THE_VIEW = re.compile(rb"exif|xmp|icc|orientation", re.IGNORECASE)
 
 
 def digest_of(*pieces: Piece) -> str:
-    """Hashes any bytes."""
+    """Hashes some bytes to `DIGITS` hexadecimal digits."""
     digest = hashlib.sha256()
     for piece in pieces:
         digest.update(piece)
@@ -26,25 +26,26 @@ def digest_of(*pieces: Piece) -> str:
 
 def picture_digest(contents: bytes) -> str:
     """Hashes a file's image data, with any orientation or profile that changes how it looks."""
-    image_data, metadata = parted(contents)
+    image_data, metadata = split_file(contents)
     if any(map(MAY_CHANGE_THE_VIEW.search, metadata)):
-        return digest_of(*image_data, _view(contents))
+        return digest_of(*image_data, _orientation_and_profile(contents))
     return digest_of(*image_data)
 
 
 def file_digests(contents: bytes) -> tuple[str, ...]:
-    """Gives what runs up to format 3, which hashed whole files, may know this picture by.
+    """Returns the digests that runs up to format 3, which hashed whole files, may know it by.
 
     The first is the file's as it is. Any others are those from before metadata was added to it.
     """
     earlier = earlier_versions(contents)
     if not earlier:
         return (digest_of(contents),)
-    view = _view(contents)
-    return digest_of(contents), *(digest_of(old) for old in earlier if _view(old) == view)
+    view = _orientation_and_profile(contents)
+    looking_alike = [old for old in earlier if _orientation_and_profile(old) == view]
+    return digest_of(contents), *map(digest_of, looking_alike)
 
 
-def _view(contents: bytes) -> bytes:
+def _orientation_and_profile(contents: bytes) -> bytes:
     """Spells out the turn and profile that decoding applies. It is empty for a plain picture."""
     try:
         with Image.open(io.BytesIO(contents)) as picture:
@@ -52,5 +53,7 @@ def _view(contents: bytes) -> bytes:
             profile = picture.info.get("icc_profile")
     except Exception:  # Each of Pillow's decoders fails in a way of its own.
         return contents  # What cannot be read is never the same as what can.
-    turn = b"orientation %d" % int(orientation) if orientation in TURNS else b""
-    return turn + (profile if isinstance(profile, bytes) and changes_colours(profile) else b"")
+    turn = b"orientation %d" % int(orientation) if orientation in TURNING_ORIENTATIONS else b""
+    if isinstance(profile, bytes) and changes_colours(profile):
+        return turn + profile
+    return turn

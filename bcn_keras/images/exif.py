@@ -1,4 +1,4 @@
-"""What a photo's EXIF says of when it was taken, and with which camera."""
+"""Reads from a photo's EXIF when it was taken, and with which camera."""
 
 import contextlib
 import datetime
@@ -10,7 +10,7 @@ from bcn_keras.images.decoding import Image
 
 
 def time_taken(path: str) -> datetime.datetime | None:
-    """From its EXIF. The file's own time would only tell when it was copied."""
+    """Returns the time in a photo's EXIF, if any. The file's own only tells when it was copied."""
     if not os.path.isfile(path):
         return None
     # Each of Pillow's decoders fails in a way of its own, and an unset clock writes zeros.

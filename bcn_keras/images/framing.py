@@ -1,4 +1,4 @@
-"""From a decoded picture to a model's square input: RGB bytes, (size, size, 3)."""
+"""Frames a decoded picture as a model's square input: RGB bytes, (size, size, 3)."""
 
 import contextlib
 import math
@@ -28,15 +28,17 @@ AUGMENTATION_HELP = (
     "area and shape, or a flip and quarter turns."
 )
 
-CROP_FRACTION = 0.875  # Of a random crop, where evaluation keeps the whole shorter side.
-AREAS = (0.08, 1.0)
-ASPECTS = (3 / 4, 4 / 3)
-ATTEMPTS = 10
-BLOCK = 4  # Pixels a side, whose mean hides noise.
+# The share of a side that a random crop keeps, where evaluation keeps the whole shorter side.
+RANDOM_CROP_FRACTION = 0.875
+# A resized crop draws its share of the area and its aspect ratio from these, up to so many times.
+CROP_AREA_RANGE = (0.08, 1.0)
+CROP_ASPECT_RANGE = (3 / 4, 4 / 3)
+CROP_ATTEMPTS = 10
+BLOCK_SIDE = 4  # Contrast is measured between the means of blocks, which hide noise.
 
 
 class PictureSpec(Options):
-    """How a picture becomes a model's input."""
+    """The settings by which a picture becomes a model's input."""
 
     TITLE = "Pictures"
 
@@ -63,6 +65,7 @@ class PictureSpec(Options):
 
     @property
     def levels(self) -> ValueRange | None:
+        """The `value_range` as numbers, (black, white), or `None` if it is not set."""
         if not self.value_range:
             return None
         black, white = map(float, self.value_range.split(","))
@@ -70,42 +73,53 @@ class PictureSpec(Options):
 
 
 def framed(picture: Image.Image, spec: PictureSpec) -> np.ndarray:
-    """As the model sees the picture outside training."""
+    """Returns the picture's pixels as the model sees them outside training."""
     return _squared(picture.crop(seen_part(picture.size, spec)), spec)
 
 
 def seen_part(size: Size, spec: PictureSpec) -> Corners:
-    """What `framed` keeps of a picture of that size."""
-    return _kept(size, spec, spec.crop_fraction, np.full(2, 0.5))
+    """Returns the corners of what `framed` keeps of a picture of that size."""
+    return _crop_corners(size, spec, spec.crop_fraction, position=np.full(2, 0.5))
 
 
 def augmented(
     picture: Image.Image, spec: PictureSpec, kind: Augmentation, rng: np.random.Generator
 ) -> np.ndarray:
-    """A random view of the picture, which `rng` alone decides."""
+    """Returns a random view of the picture for training, which `rng` alone decides."""
     if kind == "resized_crop":
-        pixels = _squared(picture.crop(_random_part(picture.size, rng)), spec)
+        pixels = _squared(picture.crop(_resized_crop_corners(picture.size, rng)), spec)
     elif kind == "crop":
-        fraction = spec.crop_fraction if spec.crop_fraction < 1 else CROP_FRACTION
-        pixels = _squared(picture.crop(_kept(picture.size, spec, fraction, rng.random(2))), spec)
+        fraction = spec.crop_fraction if spec.crop_fraction < 1 else RANDOM_CROP_FRACTION
+        corners = _crop_corners(picture.size, spec, fraction, position=rng.random(2))
+        pixels = _squared(picture.crop(corners), spec)
     else:
-        pixels = np.rot90(framed(picture, spec), int(rng.integers(4)) * (kind == "turn"))
-    return np.fliplr(pixels) if kind != "none" and rng.random() < 0.5 else pixels
+        pixels = framed(picture, spec)
+        quarter_turns = int(rng.integers(4))  # Drawn even if unused: a seed's flips rest on it.
+        if kind == "turn":
+            pixels = np.rot90(pixels, quarter_turns)
+    if kind != "none" and rng.random() < 0.5:
+        return np.fliplr(pixels)
+    return pixels
 
 
 def contrast(pixels: Any, xp: ModuleType = np) -> Any:
-    """The most that any channel varies in each of a batch of square pictures.
+    """Returns for each picture the widest range of any channel, between small blocks' means.
 
-    `xp` is NumPy, or `keras.ops` for a graph.
+    Args:
+        pixels: A batch of square pictures, (batch, size, size, 3).
+        xp: NumPy, or `keras.ops` for a graph.
     """
-    n = pixels.shape[1] // BLOCK
-    bands = xp.reshape(pixels[:, : n * BLOCK, : n * BLOCK], (-1, BLOCK, n * BLOCK * 3))
-    blocks = xp.mean(xp.reshape(xp.mean(bands, axis=1), (-1, BLOCK, 3)), axis=1)
-    blocks = xp.reshape(blocks, (-1, n * n, 3))
+    blocks_per_side = pixels.shape[1] // BLOCK_SIDE
+    side = blocks_per_side * BLOCK_SIDE
+    bands = xp.reshape(pixels[:, :side, :side], (-1, BLOCK_SIDE, side * 3))
+    band_means = xp.mean(bands, axis=1)
+    blocks = xp.mean(xp.reshape(band_means, (-1, BLOCK_SIDE, 3)), axis=1)
+    blocks = xp.reshape(blocks, (-1, blocks_per_side * blocks_per_side, 3))
     return xp.max(xp.max(blocks, axis=1) - xp.min(blocks, axis=1), axis=1)
 
 
 def _squared(picture: Image.Image, spec: PictureSpec) -> np.ndarray:
+    """Resizes a picture to the model's square: by padding if `spec` says so, or else stretching."""
     size = spec.image_size
     if spec.framing != "pad":
         return _resized(picture, size, size)
@@ -120,28 +134,35 @@ def _squared(picture: Image.Image, spec: PictureSpec) -> np.ndarray:
 
 
 def _resized(picture: Image.Image, width: int, height: int) -> np.ndarray:
-    """The width first. Each pass rounds, and Pillow's own order depends on its version."""
+    """Resizes the width first, since each pass rounds and Pillow's order depends on its version."""
     narrow = picture.resize((width, picture.height), Image.Resampling.BILINEAR)
     return np.asarray(narrow.resize((width, height), Image.Resampling.BILINEAR))
 
 
-def _kept(size: Size, spec: PictureSpec, fraction: float, place: np.ndarray) -> Corners:
-    """`fraction` of the largest square, or where nothing is to be cut off, of the picture."""
+def _crop_corners(size: Size, spec: PictureSpec, fraction: float, position: np.ndarray) -> Corners:
+    """Places a crop with `fraction` of each side of the picture, or of its largest square.
+
+    It is the square's where the framing is "crop", since the other framings cut nothing off.
+    """
     whole = np.full(2, min(size)) if spec.framing == "crop" else np.array(size)
-    return _placed(size, np.ceil(whole * fraction), place)
+    return _corners_at(size, np.ceil(whole * fraction), position)
 
 
-def _random_part(size: Size, rng: np.random.Generator) -> Corners:
-    """The first drawn area and aspect ratio that fit the picture, or else its largest square."""
-    areas = rng.uniform(*AREAS, ATTEMPTS) * size[0] * size[1]
-    aspects = ASPECTS[0] * (ASPECTS[1] / ASPECTS[0]) ** rng.random(ATTEMPTS)
-    extents = np.sqrt([areas * aspects, areas / aspects]).round().T
-    fitting = extents[np.all((extents >= 1) & (extents <= size), axis=1)]
-    return _placed(size, next(iter(fitting), np.full(2, min(size))), rng.random(2))
+def _resized_crop_corners(size: Size, rng: np.random.Generator) -> Corners:
+    """Places a crop of the first drawn area and aspect ratio that fit, or the largest square."""
+    width, height = size
+    narrowest, widest = CROP_ASPECT_RANGE
+    areas = rng.uniform(*CROP_AREA_RANGE, CROP_ATTEMPTS) * width * height
+    aspects = narrowest * (widest / narrowest) ** rng.random(CROP_ATTEMPTS)
+    crop_sizes = np.sqrt([areas * aspects, areas / aspects]).round().T
+    fitting = crop_sizes[np.all((crop_sizes >= 1) & (crop_sizes <= size), axis=1)]
+    crop_size = fitting[0] if len(fitting) else np.full(2, min(size))
+    return _corners_at(size, crop_size, position=rng.random(2))
 
 
-def _placed(size: Size, extent: np.ndarray, place: np.ndarray) -> Corners:
-    """`place` runs from 0 at the top left to 1 at the bottom right."""
-    corner = np.floor((size - extent + 1) * place)
-    left, top, right, bottom = map(int, (*corner, *corner + extent))
+def _corners_at(size: Size, crop_size: np.ndarray, position: np.ndarray) -> Corners:
+    """Places a crop at `position`, which runs from 0 at the top left to 1 at the bottom right."""
+    top_left = np.floor((size - crop_size + 1) * position)
+    left, top = map(int, top_left)
+    right, bottom = map(int, top_left + crop_size)
     return left, top, right, bottom

@@ -1,4 +1,7 @@
-"""Grey and RGB TIFFs. Pillow cuts deep colour to its top byte, and opens few in floating point."""
+"""Decodes grey and RGB TIFFs.
+
+Pillow would cut deep colour to its top byte, and it opens few files in floating point.
+"""
 
 import io
 import logging
@@ -11,7 +14,7 @@ from tifffile import EXTRASAMPLE, PHOTOMETRIC
 from bcn_keras.images.depth import WHITE_LEVELS, Decoded, ValueRange, to_8_bits
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-KINDS = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB)
+GREY_AND_RGB = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB)
 MAX_BYTES = 2**30
 MAX_PIXELS = 2**28  # 268 megapixels, above any phone's and all that plain WebP can hold.
 
@@ -19,24 +22,31 @@ logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # It remarks on every 
 
 
 def read_tiff(contents: bytes, value_range: ValueRange | None) -> Decoded | None:
-    """The first page. `None` for the other kinds, such as palettes and CMYK, and other formats."""
+    """Decodes a TIFF's first page to 8 bits.
+
+    Returns:
+        The picture, or `None` for other formats and other kinds of TIFF, such as palettes and CMYK.
+
+    Raises:
+        ValueError: If the file is truncated or too large.
+    """
     if not contents.startswith(SIGNATURES):
         return None
     with tifffile.TiffFile(io.BytesIO(contents)) as file:
         if not file.pages:
             raise ValueError("TIFF file is truncated")
         page = file.pages.first
-        if page.photometric not in KINDS or page.bitspersample not in range(8, 65):
+        if page.photometric not in GREY_AND_RGB or page.bitspersample not in range(8, 65):
             return None
         if page.imagewidth * page.imagelength > MAX_PIXELS or page.nbytes > MAX_BYTES:
             raise ValueError(f"size exceeds limit of {MAX_PIXELS} pixels or 1 GB")
         samples = _samples(page)
-        colours = 3 if samples.shape[-1] >= 3 and not _alpha_kind(page, 1) else 1
-        alpha_kind = _alpha_kind(page, colours)
+        channels = 3 if samples.shape[-1] >= 3 and not _alpha_kind(page, 1) else 1
+        alpha_kind = _alpha_kind(page, channels)
         picture, extent, note = to_8_bits(
-            samples[..., :colours],
+            samples[..., :channels],
             value_range,
-            alpha=samples[..., colours] if alpha_kind else None,
+            alpha=samples[..., channels] if alpha_kind else None,
             white=_declared_white(page, samples),
             white_is_zero=page.photometric == PHOTOMETRIC.MINISWHITE,
         )
@@ -48,7 +58,7 @@ def read_tiff(contents: bytes, value_range: ValueRange | None) -> Decoded | None
 
 
 def _samples(page: tifffile.TiffPage) -> np.ndarray:
-    """(height, width, samples), whether the file keeps them together or in planes."""
+    """Returns (height, width, samples), whether the file interleaves them or keeps planes."""
     planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
     samples = np.moveaxis(planes, 0, -1).reshape(page.imagelength, page.imagewidth, -1)
     if "GDAL_NODATA" in page.tags and samples.dtype.kind != "u":  # Often -9999.
@@ -57,12 +67,13 @@ def _samples(page: tifffile.TiffPage) -> np.ndarray:
 
 
 def _alpha_kind(page: tifffile.TiffPage, position: int) -> int:
-    """Zero unless that sample is an alpha."""
+    """Returns the kind of alpha that the sample at `position` is, or zero if it is no alpha."""
     extra = dict(enumerate(page.extrasamples, page.samplesperpixel - len(page.extrasamples)))
     return extra.get(position, EXTRASAMPLE.UNSPECIFIED)
 
 
 def _declared_white(page: tifffile.TiffPage, samples: np.ndarray) -> int | None:
+    """Returns the value of white, if the file's bit depth or tags state it credibly."""
     if samples.dtype.kind != "u":
         return None
     if page.bitspersample < 16:
