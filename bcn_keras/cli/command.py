@@ -1,4 +1,4 @@
-"""Runs a command."""
+"""Runs a command: parses its flags, sets up its log and signals, and reports its errors."""
 
 import logging
 import os
@@ -27,9 +27,7 @@ def run(
         given = flags.parse(options, sys.argv[1:])
         options.of(given)  # Refuses a bad value before the slow imports.
         _log_to_terminal()
-        signal.signal(signal.SIGTERM, _stop)
-        if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # As it is for a background job.
-            signal.signal(signal.SIGINT, _stop)
+        _stop_on_signals()
         os.environ["KERAS_BACKEND"] = "tensorflow"
         with as_user_errors():
             main(given)
@@ -41,23 +39,39 @@ def run(
 
 
 def on_run(method: str) -> Callable[[dict[str, Any]], object]:
-    """A `main` that opens `--workdir`, and calls the run's `method` with the other flags."""
-    return lambda given: getattr(bcn_keras.open_run(given.pop("workdir", "")), method)(**given)
+    """Makes a `main` that opens `--workdir` and calls the run's `method` with the other flags."""
+
+    def main(given: dict[str, Any]) -> object:
+        opened_run = bcn_keras.open_run(given.pop("workdir", ""))
+        return getattr(opened_run, method)(**given)
+
+    return main
+
+
+def _stop_on_signals() -> None:
+    signal.signal(signal.SIGTERM, _stop)
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # A background job ignores it.
+        signal.signal(signal.SIGINT, _stop)
 
 
 def _stop(*_: object) -> None:
-    """Raises only once: an interrupted wait for the engines' threads would end in a crash."""
+    """Raises `KeyboardInterrupt`, but only for the first signal.
+
+    An interrupted wait for the engines' threads would end in a crash.
+    """
     signal.signal(signal.SIGTERM, lambda *_: None)  # `timeout` sends it twice.
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second Ctrl-C ends it at once.
     raise KeyboardInterrupt
 
 
 def _log_to_terminal() -> None:
+    """Sends the package's warnings to the standard error, and its other messages to the output."""
     results = logging.StreamHandler(sys.stdout)
     warnings = logging.StreamHandler(sys.stderr)
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     results.addFilter(lambda record: record.levelno < logging.WARNING)
     warnings.setLevel(logging.WARNING)
     warnings.setFormatter(logging.Formatter("Warning: %(message)s"))
-    log.handlers, log.propagate = [results, warnings], False
+    log.handlers = [results, warnings]
+    log.propagate = False
     log.setLevel(logging.INFO)

@@ -1,4 +1,4 @@
-"""A command line and `--help`, from a command's `Options`."""
+"""Parses a command line and writes `--help`, from a command's `Options`."""
 
 import difflib
 import re
@@ -20,13 +20,22 @@ DEFINERS = {bool: flags.DEFINE_bool, int: flags.DEFINE_integer, float: flags.DEF
 def parse(
     options: type[Options], arguments: Sequence[str], folder: Path = Path()
 ) -> dict[str, Any]:
-    """The values that the arguments and their flagfiles set. Where one is set twice, the last."""
+    """Returns the values that the arguments and their flagfiles set. Of two values the last wins.
+
+    Args:
+        options: The command's options.
+        arguments: The command line, without the program's name.
+        folder: The folder that a flagfile's relative path starts from.
+
+    Raises:
+        UserError: If a flag is unknown or has a bad value.
+    """
     values = flags.FlagValues()
     for flag in options.flags().values():
         define = DEFINERS.get(flag.kind, flags.DEFINE_string)
         define(flag.name, flag.default, flag.help, flag_values=values)
     try:
-        stray = values(["", *_expanded(arguments, folder, ())])[1:]
+        stray = values(["", *_expand_flagfiles(arguments, folder, including=())])[1:]
     except flags.UnrecognizedFlagError as error:
         close = difflib.get_close_matches(error.flagname, list(values), n=1)
         hint = f"Did you mean --{close[0]}?" if close else "--help lists the flags."
@@ -38,8 +47,14 @@ def parse(
     return options.given({name: values[name].value for name in values if values[name].present})
 
 
-def _expanded(arguments: Sequence[str], folder: Path, within: tuple[Path, ...]) -> Iterator[str]:
-    """Unlike absl, finds a flagfile that another includes relative to that one."""
+def _expand_flagfiles(
+    arguments: Sequence[str], folder: Path, including: tuple[Path, ...]
+) -> Iterator[str]:
+    """Yields the arguments, with each `--flagfile` replaced by the flags in that file.
+
+    Unlike absl, it finds a flagfile that another includes relative to that one. `including` holds
+    the flagfiles that led here, by which a cycle is found.
+    """
     remaining = iter(arguments)
     for argument in remaining:
         name, equals, value = argument.partition("=")
@@ -49,16 +64,23 @@ def _expanded(arguments: Sequence[str], folder: Path, within: tuple[Path, ...]) 
         path = folder / Path(value if equals else next(remaining, "")).expanduser()
         if not path.is_file():
             raise UserError(f"--flagfile={path} does not exist.")
-        if path.resolve() in within:
+        if path.resolve() in including:
             raise UserError(f"--flagfile={path} includes itself.")
-        lines = [line.strip() for line in read_text(path).splitlines()]
-        lines = [line for line in lines if line and not line.startswith(("#", "//"))]
-        # As people type them: "--name value" and "--name = value" too.
-        joined = [re.sub(r"^(-[\w-]+)(\s*=\s*|\s+)", r"\1=", line) for line in lines]
-        yield from _expanded(joined, path.parent, (*within, path.resolve()))
+        yield from _expand_flagfiles(
+            _read_flagfile(path), path.parent, (*including, path.resolve())
+        )
+
+
+def _read_flagfile(path: Path) -> list[str]:
+    """Returns a flagfile's arguments, without its comments and empty lines."""
+    lines = [line.strip() for line in read_text(path).splitlines()]
+    lines = [line for line in lines if line and not line.startswith(("#", "//"))]
+    # People type "--name value" and "--name = value" too.
+    return [re.sub(r"^(-[\w-]+)(\s*=\s*|\s+)", r"\1=", line) for line in lines]
 
 
 def by_title(options: type[Options]) -> dict[str, list[Flag]]:
+    """Groups a command's flags by the title that they stand under in `--help`."""
     groups = defaultdict(list)
     for flag in options.flags().values():
         groups[flag.title].append(flag)
@@ -66,19 +88,29 @@ def by_title(options: type[Options]) -> dict[str, list[Flag]]:
 
 
 def describe_flag(flag: Flag) -> str:
-    names = f" One of: {', '.join(flag.choices)}." if flag.choices else ""
-    default = str(flag.default).lower() if flag.default not in (None, "") else ""
-    return flag.help + names + (f" Default: {default}." if default else "")
+    """Returns a flag's help, followed by its choices and its default."""
+    text = flag.help
+    if flag.choices:
+        text += f" One of: {', '.join(flag.choices)}."
+    if flag.default not in (None, ""):
+        text += f" Default: {str(flag.default).lower()}."
+    return text
 
 
 def help_text(options: type[Options], summary: str) -> str:
+    """Returns a command's `--help`: its summary, its most used flags, and then all by title."""
+    sections = {}
+    if options.MOST_USED:
+        sections["What most people need"] = [options.flags()[name] for name in options.MOST_USED]
+    sections.update(by_title(options))
     lines = [summary.strip(), "", "--flagfile=FILE reads flags from a file, one on each line."]
-    first = {"What most people need": [options.flags()[name] for name in options.MOST_USED]}
-    for title, group in ((first if options.MOST_USED else {}) | by_title(options)).items():
+    for title, group in sections.items():
         lines += ["", f"{title}:"]
         for flag in group:
-            name, indent = f"  --{flag.name:<21} ", " " * 26
             lines += textwrap.wrap(
-                describe_flag(flag), 100, initial_indent=name, subsequent_indent=indent
+                describe_flag(flag),
+                width=100,
+                initial_indent=f"  --{flag.name:<21} ",
+                subsequent_indent=" " * 26,
             )
     return "\n".join(lines)

@@ -34,17 +34,21 @@ PREFACE = """# Flags
 
 
 def summary(command: str) -> list[str]:
-    """The paragraphs of its docstring, less the example."""
-    first, _, *notes = str(importlib.import_module(f"bcn_keras.{command}").__doc__).split("\n\n")
+    """Returns the paragraphs of a command's docstring, less the example."""
+    docstring = str(importlib.import_module(f"bcn_keras.{command}").__doc__)
+    first, _example, *notes = docstring.split("\n\n")
     return [first, *map(str.strip, notes)]
 
 
 def reference() -> str:
-    parts, first_use = [PREFACE], dict[str, str]()
+    """Returns the page in Markdown. Flags that commands share are listed under the first."""
+    parts = [PREFACE]
+    first_command_with: dict[str, str] = {}
     for command, options in COMMANDS.items():
         parts += [f"## {command}", *summary(command)]
         for title, group in flags.by_title(options).items():
-            if (owner := first_use.setdefault(title, command)) != command:
+            owner = first_command_with.setdefault(title, command)
+            if owner != command:
                 parts.append(f"**{title}:** as for [{owner}](#{owner}).")
                 continue
             rows = (f"| `--{flag.name}` | {flags.describe_flag(flag)} |" for flag in group)

@@ -22,15 +22,16 @@ from bcn_keras.common.files import atomic, remove, size_of
 from bcn_keras.common.options import Options, option
 
 CHECKSUM = 4  # Bytes.
-SEAL = ".checksums"
-SEAL_LINES = re.compile(rb"([0-9a-f]{8} [^\n]+\n)+")
+CHECKSUMS_FILE = ".checksums"
+CHECKSUM_LINES = re.compile(rb"([0-9a-f]{8} [^\n]+\n)+")
 ENTRY_NAME = re.compile("[0-9a-f]{16}")
 DRAFT_NAME = re.compile(r"\.draft-[0-9a-f]{8}")  # An entry that a killed job left half made.
 FACTS_NAME = re.compile(r"facts-\d+\.sqlite")
 FACTS_TABLE = "facts (stamp BLOB PRIMARY KEY, json, checksum)"
-FILES_TRIED = 8  # For one with a checksum. The first may be damaged.
+MAX_FILES_TRIED = 8  # In the search for one with a checksum, since the first may be damaged.
 
-CAP_VARIABLE, DEFAULT_CAP = "BCN_KERAS_CACHE_GB", 100
+CAP_VARIABLE = "BCN_KERAS_CACHE_GB"
+DEFAULT_CAP_GB = 100
 SHARE_OF_FREE_SPACE = 0.5
 IN_USE_SECONDS = 6 * 3600  # A job may still be reading an entry that it asked for so recently.
 KINDS = {
@@ -41,17 +42,23 @@ KINDS = {
     "unpacked": "Unpacked archives",
     "tfds": "Copies of TFDS sets",
 }
-CAPPED = ("features", "engines", "names")  # The others hold pictures that a job reads for days.
+# The other kinds hold pictures that a job reads for days.
+CAPPED_KINDS = ("features", "engines", "names")
 
 
 class CacheOptions(Options):
+    """The flags of the `cache` command."""
+
     TITLE = "Cache"
 
     clear: bool = option(False, "Delete all that it has written. Do that only while no job runs.")
 
 
 def cache_folder(name: str = "") -> Path:
-    """The cache, or its folder for one of the `KINDS`. `BCN_KERAS_CACHE` moves it."""
+    """Makes and returns the cache's folder, or that of one of the `KINDS` inside it.
+
+    The variable `BCN_KERAS_CACHE` moves the cache.
+    """
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bcn_keras"
     folder = Path(os.environ.get("BCN_KERAS_CACHE") or default).absolute() / name
     folder.mkdir(parents=True, exist_ok=True)
@@ -59,7 +66,12 @@ def cache_folder(name: str = "") -> Path:
 
 
 def cache_entry(kind: str, *identity: object) -> Path:
-    """The entry's folder, which may not exist yet. Asking for it counts as using it."""
+    """Returns an entry's folder, which may not exist yet. Asking for it counts as using it.
+
+    Args:
+        kind: One of the `KINDS`.
+        *identity: All that decides the entry's contents. Its `repr` is hashed to the folder's name.
+    """
     folder = cache_folder(kind) / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     with contextlib.suppress(OSError):
         os.utime(folder)
@@ -67,19 +79,24 @@ def cache_entry(kind: str, *identity: object) -> Path:
 
 
 def write_checked(path: Path, contents: bytes) -> None:
+    """Writes `contents` atomically, followed by their checksum."""
     with atomic(path) as draft:
         draft.write_bytes(contents + zlib.crc32(contents).to_bytes(CHECKSUM))
 
 
 def read_checked(path: Path) -> bytes | None:
-    """What `write_checked` wrote. `None` if the file is missing or damaged."""
+    """Returns what `write_checked` wrote, or `None` if the file is missing or damaged."""
     stored = path.read_bytes() if path.is_file() else b""
-    contents, checksum = stored[:-CHECKSUM], int.from_bytes(stored[-CHECKSUM:])
+    contents = stored[:-CHECKSUM]
+    checksum = int.from_bytes(stored[-CHECKSUM:])
     return contents if contents and zlib.crc32(contents) == checksum else None
 
 
 def cached_folder(folder: Path, fill: Callable[[Path], None]) -> Path:
-    """`folder` as `fill` made it, now or earlier. One that has changed since is made again."""
+    """Returns `folder`, with the files that `fill` writes into the folder that it is given.
+
+    `fill` is called only if the folder is missing, or has changed since it was made.
+    """
     if folder.exists():
         if is_intact(folder):
             return folder
@@ -88,7 +105,7 @@ def cached_folder(folder: Path, fill: Callable[[Path], None]) -> Path:
         with atomic(folder) as draft:
             draft.mkdir()
             fill(draft)
-            (draft / SEAL).write_bytes(_checksums(draft))
+            (draft / CHECKSUMS_FILE).write_bytes(_checksums(draft))
     except OSError:
         if not folder.exists():  # Otherwise another job has just made it.
             raise
@@ -96,11 +113,13 @@ def cached_folder(folder: Path, fill: Callable[[Path], None]) -> Path:
 
 
 def is_intact(folder: Path) -> bool:
-    """Whether a `cached_folder` is there, and as it was made."""
-    return (folder / SEAL).is_file() and (folder / SEAL).read_bytes() == _checksums(folder)
+    """Returns whether a `cached_folder` is there, and as it was made."""
+    stored = folder / CHECKSUMS_FILE
+    return stored.is_file() and stored.read_bytes() == _checksums(folder)
 
 
 def _checksums(folder: Path) -> bytes:
+    """Returns a line with the checksum and path of each file in a folder, but the hidden ones."""
     lines = []
     for path in sorted(folder.rglob("[!.]*")):
         if path.is_file():
@@ -112,29 +131,32 @@ def _checksums(folder: Path) -> bytes:
     return os.fsencode("".join(lines))
 
 
-def cap() -> float:
-    """The most bytes that the `CAPPED` entries may hold."""
+def max_bytes() -> float:
+    """Returns the cap: the most bytes that the entries of the `CAPPED_KINDS` may hold."""
     try:
-        return 1e9 * float(os.environ.get(CAP_VARIABLE) or DEFAULT_CAP)
+        return 1e9 * float(os.environ.get(CAP_VARIABLE) or DEFAULT_CAP_GB)
     except ValueError:
         raise UserError(f"{CAP_VARIABLE} must be a number of gigabytes.") from None
 
 
 def room() -> float:
-    """The bytes that new entries may take."""
-    return min(cap(), SHARE_OF_FREE_SPACE * shutil.disk_usage(cache_folder()).free)
+    """Returns the bytes that new entries may take, under the cap and the disk's free space."""
+    return min(max_bytes(), SHARE_OF_FREE_SPACE * shutil.disk_usage(cache_folder()).free)
 
 
 def make_room(needed: int) -> None:
     """Deletes the entries that have gone unused the longest, to leave `needed` bytes of the cap."""
-    entries = sorted((x for kind in CAPPED for x in _entries_of(kind)), key=os.path.getmtime)
-    idle = [each for each in entries if time.time() - os.path.getmtime(each) > IN_USE_SECONDS]
-    sizes = {each: size_of(each) for each in entries} if idle else {}
-    for each in idle:
-        if sum(sizes.values()) + needed > cap() or needed > room():
+    entries = [entry for kind in CAPPED_KINDS for entry in _entries_of(kind)]
+    entries.sort(key=os.path.getmtime)
+    idle = [entry for entry in entries if time.time() - os.path.getmtime(entry) > IN_USE_SECONDS]
+    if not idle:
+        return
+    sizes = {entry: size_of(entry) for entry in entries}
+    for entry in idle:
+        if sum(sizes.values()) + needed > max_bytes() or needed > room():
             with contextlib.suppress(OSError):  # Another job may be doing the same.
-                remove(each)
-            del sizes[each]
+                remove(entry)
+            del sizes[entry]
 
 
 def show_cache(clear: bool = False) -> None:
@@ -145,7 +167,9 @@ def show_cache(clear: bool = False) -> None:
         for kind, description in KINDS.items()
     ]
     log.info(
-        "The cache is %s. Features and models are capped at %g GB.", cache_folder(), cap() / 1e9
+        "The cache is %s. Features and models are capped at %g GB.",
+        cache_folder(),
+        max_bytes() / 1e9,
     )
     log.info("%s", table([("Folder", "GB", "Holds"), *rows]))
     if clear:
@@ -165,6 +189,7 @@ def _entries_of(kind: str) -> list[Path]:
 
 
 def _is_entry(path: Path) -> bool:
+    """Returns whether both a path's name and its contents show that the cache wrote it."""
     if path.is_symlink():
         return False
     if path.is_file():
@@ -173,13 +198,13 @@ def _is_entry(path: Path) -> bool:
         return True
     if not ENTRY_NAME.fullmatch(path.name):
         return False
-    if (path / SEAL).is_file():
-        return bool(SEAL_LINES.match((path / SEAL).read_bytes()))
+    if (path / CHECKSUMS_FILE).is_file():
+        return bool(CHECKSUM_LINES.match((path / CHECKSUMS_FILE).read_bytes()))
     files = filter(Path.is_file, path.rglob("[!.]*"))
-    return any(map(read_checked, itertools.islice(files, FILES_TRIED)))
+    return any(map(read_checked, itertools.islice(files, MAX_FILES_TRIED)))
 
 
 def _holds_facts(database: Path) -> bool:
-    """Whether an SQLite file's first page, which lists its tables, has the cache's table."""
+    """Returns whether an SQLite file's first page, which lists its tables, has `FACTS_TABLE`."""
     with database.open("rb") as file:
         return FACTS_TABLE.encode() in file.read(2**16)

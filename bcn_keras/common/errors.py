@@ -5,17 +5,20 @@ from collections.abc import Iterator
 
 
 class UserError(ValueError):
-    """Names the file or flag at fault and the mend. Commands print it without a traceback."""
+    """A mistake that a user can mend. Commands print it without a traceback.
+
+    Its message names the file or flag at fault, and how to mend it.
+    """
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut to what fits inside a message."""
+    """Returns the first line of a library's error, cut to what fits inside a message."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300].rstrip(". ")
 
 
 @contextlib.contextmanager
 def as_user_errors() -> Iterator[None]:
-    """A file that cannot be read or written is the user's to mend too."""
+    """Turns an `OSError` into a `UserError`, since a bad file is the user's to mend too."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Writing that a kill cannot leave half done."""
+"""Helpers for files, above all atomic writes, which a kill cannot leave half done."""
 
 import contextlib
 import errno
@@ -36,35 +36,39 @@ def atomic(target: Path, durable: bool = False) -> Iterator[Path]:
 
 
 def remove(path: Path) -> None:
-    """A file or a folder, if it is there."""
+    """Deletes a file or a folder, if it is there."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     path.unlink(missing_ok=True)
 
 
 def file_digest(path: Path) -> str:
+    """Returns the SHA-256 of a file, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def size_of(path: Path) -> int:
-    """The bytes of a file, or of all in a folder but the hidden ones."""
-    return sum(each.stat().st_size for each in (path, *path.rglob("[!.]*")) if each.is_file())
+    """Returns the bytes of a file, or of all the files in a folder but the hidden ones."""
+    return sum(file.stat().st_size for file in (path, *path.rglob("[!.]*")) if file.is_file())
 
 
 def printable(text: str) -> str:
-    """With a question mark for each byte of a file's name that is not UTF-8."""
+    """Replaces each byte of a file's name that is not UTF-8 with a question mark."""
     return text.encode(errors="replace").decode()
 
 
 def write_text(target: Path, text: str) -> None:
+    """Writes UTF-8 text atomically and durably."""
     with atomic(target, durable=True) as draft:
         draft.write_text(text, encoding="utf-8")
 
 
 def as_json(contents: object) -> str:
+    """Returns the text that `write_json` writes."""
     return json.dumps(contents, indent=1) + "\n"
 
 
 def write_json(target: Path, contents: object) -> None:
+    """Writes indented JSON atomically and durably."""
     write_text(target, as_json(contents))

@@ -1,4 +1,4 @@
-"""What this machine has, found out without loading TensorFlow, and work on all its cores."""
+"""Finds the cores and GPUs without loading TensorFlow, and spreads work over the cores."""
 
 import collections
 import functools
@@ -17,13 +17,13 @@ Result = TypeVar("Result")
 
 @functools.cache
 def cores() -> int:
-    """Those that this process may use, under its affinity and its container's quota."""
+    """Returns how many cores this process may use, under its affinity and its container's quota."""
     return joblib.cpu_count()
 
 
 @functools.cache
 def nvidia_gpus() -> list[str]:
-    """The names that the driver lists, whether or not TensorFlow can use them."""
+    """Names the GPUs that the driver lists, whether or not TensorFlow can use them."""
     if os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
         return []
     query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
@@ -34,7 +34,10 @@ def nvidia_gpus() -> list[str]:
 def in_parallel(
     work: Callable[[Item], Result], items: Iterable[Item], ahead: int = 0
 ) -> Iterator[Result]:
-    """Like `map`, with a thread for each core. It starts a few items early, or `ahead` of them."""
+    """Yields `work(item)` for each item in order, computed by a thread for each core.
+
+    It starts two items for each core before their results are needed, or `ahead` if that is more.
+    """
     pool = ThreadPoolExecutor(cores())
     started = collections.deque[Future[Result]]()
     ahead = max(ahead, 2 * cores())

@@ -22,9 +22,24 @@ T = TypeVar("T")
 
 Flags = dict[str, Any]
 
+# The types that a Python caller may give for a flag of each type.
+CONVERTIBLE_TYPES: dict[type, Any] = {
+    str: (str, os.PathLike, int),
+    int: numbers.Integral,
+    float: numbers.Real,
+}
+
 
 class Flag(NamedTuple):
-    """What a command line and `--help` need to know of an option."""
+    """An option, as a command line and `--help` need to know it.
+
+    Attributes:
+        kind: The type of its value.
+        title: The heading that it stands under in `--help`.
+        choices: The values that it may take. It is empty if there is no such list.
+        low: Its least value.
+        high: Its greatest value, which is checked only if there is a `low` too.
+    """
 
     name: str
     kind: type
@@ -36,33 +51,47 @@ class Flag(NamedTuple):
     high: float | None = None
 
     def checked(self, value: Any) -> Any:
-        """`value` as the flag's own type. One that does not fit raises `UserError`."""
+        """Returns `value` as the flag's own type, or raises `UserError` if it does not fit."""
         if self.kind is str and isinstance(value, list | tuple):
             value = ",".join(map(str, value))
-        accepted: Any = {str: (str, os.PathLike, int), int: numbers.Integral, float: numbers.Real}
-        if not isinstance(value, accepted.get(self.kind, self.kind)):
+        if not isinstance(value, CONVERTIBLE_TYPES.get(self.kind, self.kind)):
             raise UserError(f"`{self.name}` must be of type {self.kind.__name__}, not {value!r}.")
-        value, low, high = self.kind(value), self.low, self.high
+        value = self.kind(value)
         if self.choices and value not in self.choices:
             raise unknown_name(self.name, value, self.choices)
-        if low is not None and not (math.isfinite(value) and low <= value <= (high or value)):
-            bounds = f"from {low:g} to {high:g}" if high else f"{low:g} or more"
-            raise UserError(f"--{self.name}={value} is out of range: it must be {bounds}.")
+        self._check_range(value)
         return value
+
+    def _check_range(self, value: float) -> None:
+        if self.low is None:
+            return
+        if not (math.isfinite(value) and self.low <= value <= (self.high or math.inf)):
+            bounds = f"from {self.low:g} to {self.high:g}" if self.high else f"{self.low:g} or more"
+            raise UserError(f"--{self.name}={value} is out of range: it must be {bounds}.")
 
 
 def option(default: T, help: str, low: float | None = None, high: float | None = None) -> T:
-    """A flag. A default of `None` means that the help says what happens without a value."""
+    """Declares a field that is a flag, with its help and any range from `low` to `high`.
+
+    A default of `None` means that the help says what happens without a value.
+    """
     return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high})
 
 
 def part(kind: type["Options"]) -> Any:
-    """A field that holds more options. It is `None` where their `SWITCH` is off."""
+    """Declares a field that holds more options. It is `None` where their `SWITCH` is off."""
     return dataclasses.field(default_factory=lambda: _part(kind, {}), metadata={"part": kind})
 
 
 def choice(kinds: Mapping[str, Any], default: str, help: str, flag: str = "") -> Any:
-    """A field whose flag picks a class from the registry `kinds`, or `None`."""
+    """Declares a field whose flag picks one of several classes of options.
+
+    Args:
+        kinds: The class for each value of the flag, or `None` for a value that picks none.
+        default: The flag's default value.
+        help: The flag's help.
+        flag: The flag's name, if that is not the field's.
+    """
     metadata = {"kinds": kinds, "default": default, "help": help, "flag": flag}
     return dataclasses.field(default_factory=kinds[default] or type(None), metadata=metadata)
 
@@ -72,7 +101,7 @@ class Options:
     """The base of frozen dataclasses whose fields are `option`s, `part`s and `choice`s.
 
     Attributes:
-        TITLE: Of its flags in `--help`. Without one they stand under their owner's.
+        TITLE: The heading of its flags in `--help`. Without one they stand under their owner's.
         SWITCH: The flag that turns it on, where it is an optional part.
         MOST_USED: The flags that `--help` leads with.
     """
@@ -87,104 +116,156 @@ class Options:
     @classmethod
     @functools.cache
     def flags(cls, title: str = "") -> dict[str, Flag]:
-        """All that it or any of its parts could take, by name."""
-        own, inner, title = {}, list[type[Options]](), cls.TITLE or title
+        """Returns every flag that it or any of its parts could take, by name.
+
+        `title` is its owner's, which it takes if it has no `TITLE`.
+        """
+        title = cls.TITLE or title
+        flags = {}
+        parts: list[type[Options]] = []
         for name, field in _fields(cls):
-            about = field.metadata
-            if "part" in about:
-                inner.append(about["part"])
-            elif kinds := about.get("kinds"):
-                own[name] = Flag(name, str, about["default"], title, about["help"], (*kinds,))
-                inner += filter(None, kinds.values())
+            metadata = field.metadata
+            if "part" in metadata:
+                parts.append(metadata["part"])
+            elif "kinds" in metadata:
+                flags[name] = Flag(
+                    name=name,
+                    kind=str,
+                    default=metadata["default"],
+                    title=title,
+                    help=metadata["help"],
+                    choices=tuple(metadata["kinds"]),
+                )
+                parts += filter(None, metadata["kinds"].values())
             else:
                 kind, choices = _value_type(field.type)
-                own[name] = Flag(name, kind, field.default, title, choices=choices, **about)
-        for each in inner:
-            own |= {name: flag for name, flag in each.flags(title).items() if name not in own}
-        return own
+                flags[name] = Flag(name, kind, field.default, title, choices=choices, **metadata)
+        for part_class in parts:
+            for name, flag in part_class.flags(title).items():
+                flags.setdefault(name, flag)
+        return flags
 
     @classmethod
     def given(cls, keywords: Flags) -> Flags:
-        """A user's flags or keywords, each checked. `None` counts as not given."""
+        """Checks and returns a user's flags or keywords. `None` counts as not given.
+
+        Raises:
+            UserError: If a name is unknown, or a value does not fit.
+        """
         flags = cls.flags()
-        for name in keywords.keys() - flags.keys():
+        unknown = keywords.keys() - flags.keys()
+        if unknown:
+            name = next(iter(unknown))
             close = difflib.get_close_matches(name, flags, n=1, cutoff=0)
             raise UserError(f"`{name}` is not a keyword here. Did you mean `{close[0]}`?")
-        return {k: flags[k].checked(value) for k, value in keywords.items() if value is not None}
+        return {
+            name: flags[name].checked(value)
+            for name, value in keywords.items()
+            if value is not None
+        }
 
     @classmethod
     def from_keywords(cls, keywords: Flags) -> Self:
+        """Checks a user's keywords, and builds the tree from them."""
         return cls.of(cls.given(keywords))
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
         """Builds the tree from flat values. Each part takes its own, and leaves the others."""
-        own = {}
+        arguments = {}
         for name, field in _fields(cls):
-            if "part" in field.metadata:
-                own[field.name] = _part(field.metadata["part"], values)
-            elif kinds := field.metadata.get("kinds"):
-                kind = kinds[values.get(name, field.metadata["default"])]
-                own[field.name] = kind and kind.of(values)
+            metadata = field.metadata
+            if "part" in metadata:
+                arguments[field.name] = _part(metadata["part"], values)
+            elif "kinds" in metadata:
+                chosen = metadata["kinds"][values.get(name, metadata["default"])]
+                arguments[field.name] = None if chosen is None else chosen.of(values)
             elif name in values:
-                own[field.name] = values[name]
-        return cls(**own)
+                arguments[field.name] = values[name]
+        return cls(**arguments)
 
     def values(self) -> Flags:
-        """The flags that play a part in it. `of` builds the same job from them."""
+        """Returns the flat values of the flags that it reads, from which `of` builds it again."""
         flat: Flags = {}
         for name, field in _fields(type(self)):
-            value, optional = getattr(self, field.name), field.metadata.get("part")
-            if kinds := field.metadata.get("kinds"):
-                flat[name] = next(k for k, kind in kinds.items() if kind is (value and type(value)))
-            elif not optional:
+            value = getattr(self, field.name)
+            metadata = field.metadata
+            if "kinds" in metadata:
+                flat[name] = _name_of_choice(metadata["kinds"], value)
+            elif "part" not in metadata:
                 flat[name] = value
             elif value is None:
-                flat[optional.SWITCH] = optional.flags()[optional.SWITCH].kind(0)
-            flat |= value.values() if isinstance(value, Options) else {}
+                switch = metadata["part"].flags()[metadata["part"].SWITCH]
+                flat[switch.name] = switch.kind(0)  # Off is `False` or zero.
+            if isinstance(value, Options):
+                flat |= value.values()
         unread = self.unread()
         return {name: value for name, value in flat.items() if name not in unread}
 
     def unread(self) -> dict[str, str]:
-        """Those of its flags that play no part under the others' values, with what each needs."""
+        """Maps each flag that plays no part under the others' values to what it would need.
+
+        A subclass overrides this where the types alone do not tell.
+        """
         return {}
 
     def needs(self) -> dict[str, str]:
-        """Each flag that some part has not taken, and what the nearest such part would need."""
-        switches = defaultdict(list)
-        nearer: dict[str, str] = {}
+        """Maps each flag that some part has not taken to what the nearest such part would need."""
+        switches_by_flag = defaultdict(list)
+        needs_of_parts: dict[str, str] = {}
         for name, field in _fields(type(self)):
-            value, optional = getattr(self, field.name), field.metadata.get("part")
-            absent = {f"--{optional.SWITCH}": optional} if optional and value is None else {}
-            for key, kind in field.metadata.get("kinds", {}).items():
-                absent |= {f"--{name}={key}": kind} if kind and kind is not type(value) else {}
-            for switch, kind in absent.items():
-                for flag in kind.flags():
-                    switches[flag].append(switch)
-            nearer |= value.needs() if isinstance(value, Options) else {}
-        return {flag: " or ".join(each) for flag, each in switches.items()} | self.unread() | nearer
+            value = getattr(self, field.name)
+            for switch, part_class in _absent_parts(name, field, value).items():
+                for flag in part_class.flags():
+                    switches_by_flag[flag].append(switch)
+            if isinstance(value, Options):
+                needs_of_parts |= value.needs()
+        needs = {flag: " or ".join(switches) for flag, switches in switches_by_flag.items()}
+        return needs | self.unread() | needs_of_parts
 
 
 def _fields(kind: Any) -> Iterator[tuple[str, dataclasses.Field]]:
-    """Those that flags fill, each after its flag's name."""
-    return ((x.metadata.get("flag") or x.name, x) for x in dataclasses.fields(kind) if x.metadata)
+    """Yields (flag name, field) for each field of a class that flags fill."""
+    for field in dataclasses.fields(kind):
+        if field.metadata:
+            yield field.metadata.get("flag") or field.name, field
+
+
+def _name_of_choice(kinds: Mapping[str, Any], value: Options | None) -> str:
+    """Returns the value of a `choice`'s flag that picks the class of `value`."""
+    chosen = None if value is None else type(value)
+    return next(name for name, kind in kinds.items() if kind is chosen)
+
+
+def _absent_parts(name: str, field: dataclasses.Field, value: Any) -> dict[str, type[Options]]:
+    """Returns the parts that a field could hold but does not, by the flag that would bring each."""
+    if "part" in field.metadata and value is None:
+        part_class = field.metadata["part"]
+        return {f"--{part_class.SWITCH}": part_class}
+    return {
+        f"--{name}={key}": kind
+        for key, kind in field.metadata.get("kinds", {}).items()
+        if kind and kind is not type(value)
+    }
 
 
 def _part(kind: type[Options], values: Mapping[str, Any]) -> Options | None:
+    """Builds a part from flat values, or returns `None` if they leave its switch off."""
     is_on = not kind.SWITCH or values.get(kind.SWITCH, getattr(kind, kind.SWITCH))
     return kind.of(values) if is_on else None
 
 
 def _value_type(annotation: Any) -> tuple[type, tuple[str, ...]]:
-    """The type less `None`, and a `Literal`'s values."""
+    """Returns an annotation's type less `None`, and its choices if it is a `Literal`."""
     if typing.get_origin(annotation) in (typing.Union, types.UnionType):
         annotation = typing.get_args(annotation)[0]
-    is_literal = typing.get_origin(annotation) is Literal
-    return (str, typing.get_args(annotation)) if is_literal else (annotation, ())
+    if typing.get_origin(annotation) is Literal:
+        return str, typing.get_args(annotation)
+    return annotation, ()
 
 
 def as_flags(values: dict[str, Any]) -> list[str]:
-    """As a command line would give them. An unset value has no flag."""
+    """Writes values as a command line would give them. An unset value has no flag."""
     return [
         f"--{name}={str(value).lower() if isinstance(value, bool) else value}"
         for name, value in values.items()
@@ -193,6 +274,7 @@ def as_flags(values: dict[str, Any]) -> list[str]:
 
 
 def whole_numbers(flag: str, text: str) -> list[int]:
+    """Parses a flag's list of whole numbers, such as "20,100", or raises `UserError`."""
     try:
         return [int(part) for part in text.split(",")]
     except ValueError:
@@ -200,6 +282,7 @@ def whole_numbers(flag: str, text: str) -> list[int]:
 
 
 def unknown_name(flag: str, value: object, known: Collection[str], more: str = "") -> UserError:
+    """Returns the error for a flag's value that is not `known`. `more` follows the choices."""
     close = difflib.get_close_matches(str(value).lower(), known, n=1)
     hint = f" Did you mean {close[0]}?" if close else ""
     return UserError(f"--{flag}={value} is not known.{hint} Choose from: {', '.join(known)}{more}.")

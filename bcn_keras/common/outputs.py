@@ -1,4 +1,4 @@
-"""A command's output replaces a file only if that is as a command left it.
+"""Guards a user's files: an output replaces a file only if that is as a command left it.
 
 A hidden ledger in each output folder lists the digests of what the commands have written there.
 """
@@ -17,9 +17,9 @@ LEDGER = ".bcn_keras_outputs"
 
 
 def is_own(file: Path) -> bool:
-    """Whether a command has written it, and nobody has changed it since."""
+    """Returns whether a command has written the file, and nobody has changed it since."""
     ledger = file.with_name(LEDGER)
-    return ledger.is_file() and _entry(file) in ledger.read_bytes().splitlines(keepends=True)
+    return ledger.is_file() and _ledger_line(file) in ledger.read_bytes().splitlines(keepends=True)
 
 
 def own_files_in(folder: Path) -> list[Path]:
@@ -34,12 +34,21 @@ def own_files_in(folder: Path) -> list[Path]:
 def require_replaceable(
     paths: Iterable[Path], inputs: Sequence[str | None] = (), flag: str = "output"
 ) -> None:
-    """Call it before the work, so that no work is done in vain."""
+    """Checks that a command may write `paths`. Call it first, so that no work is done in vain.
+
+    Args:
+        paths: The files that the command is to write.
+        inputs: The files that it reads.
+        flag: The flag that the message tells the user to change.
+
+    Raises:
+        UserError: If a path is no regular file, is an input, or holds what no command left there.
+    """
     for path in filter(Path.exists, paths):
         if not path.is_file():
             kind = "a folder" if path.is_dir() else "no regular file"
             raise UserError(f"{path} is {kind}. Give another --{flag}.")
-        if any(each and os.path.isfile(each) and path.samefile(each) for each in inputs):
+        if any(file and os.path.isfile(file) and path.samefile(file) for file in inputs):
             raise UserError(f"{path} is this command's own input. Give another --{flag}.")
         if path.stat().st_size and not is_own(path):
             raise UserError(
@@ -50,21 +59,24 @@ def require_replaceable(
 
 @contextlib.contextmanager
 def replacing(*paths: Path, flag: str = "output") -> Iterator[None]:
-    """Write `paths` inside. They are checked again, since the user may have saved one meanwhile."""
+    """Guards a block that writes `paths`, and then enters them in the ledger.
+
+    They are checked again first, since the user may have saved one while the command ran.
+    """
     require_replaceable(paths, flag=flag)
     yield
     for path in paths:
         with path.with_name(LEDGER).open("ab") as ledger:
-            ledger.write(_entry(path))
+            ledger.write(_ledger_line(path))
 
 
 @contextlib.contextmanager
 def claimed(path: Path, flag: str = "output") -> Iterator[None]:
     """Keeps any other job from writing the same output."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    file = path.with_name(f".{path.name}.lock")
+    lock_file = path.with_name(f".{path.name}.lock")
     try:
-        lock = filelock.FileLock(file).acquire(blocking=False)
+        lock = filelock.FileLock(lock_file).acquire(blocking=False)
     except filelock.Timeout:
         raise UserError(
             f"Another job is writing {path}. Wait for it, or give another --{flag}."
@@ -74,8 +86,8 @@ def claimed(path: Path, flag: str = "output") -> Iterator[None]:
             yield
         finally:
             with contextlib.suppress(OSError):  # Windows deletes it on release.
-                file.unlink()
+                lock_file.unlink()
 
 
-def _entry(path: Path) -> bytes:
+def _ledger_line(path: Path) -> bytes:
     return os.fsencode(f"{file_digest(path)} {path.name}\n")

@@ -1,4 +1,4 @@
-"""Loading TensorFlow quietly, and only for the jobs that need it."""
+"""Loads TensorFlow quietly, and only for the jobs that need it."""
 
 import contextlib
 import functools
@@ -28,33 +28,41 @@ ENVIRONMENT = {
 
 def set_environment() -> None:
     # TensorFlow would start a thread for each of the host's cores, whatever a container's quota.
+    """Sets this package's defaults for the libraries' variables, unless the user has set them."""
     for name, value in (ENVIRONMENT | {"TF_NUM_INTRAOP_THREADS": str(cores())}).items():
         os.environ.setdefault(name, value)
 
 
 @functools.cache
 def load_tensorflow() -> None:
-    """Call it before importing a module that imports Keras or TensorFlow."""
+    """Loads TensorFlow once. Call it before importing a module that imports Keras or TensorFlow.
+
+    It warns if there is a GPU that TensorFlow cannot use.
+
+    Raises:
+        UserError: If Keras has another back end.
+    """
     with loading_tensorflow():
         import keras
         import tensorflow as tf
 
-        sees_gpu = tf.config.list_physical_devices("GPU")
+        visible_gpus = tf.config.list_physical_devices("GPU")
     if keras.backend.backend() != "tensorflow":
         raise UserError(
             "Only the layers and losses run on any back end. Set KERAS_BACKEND=tensorflow."
         )
-    if not sees_gpu and (present := nvidia_gpus()):
+    if not visible_gpus and nvidia_gpus():
         log.warning(
             "This machine has a GPU (%s), but TensorFlow cannot use it, so the CPU does the work. "
             "Install its CUDA libraries: pip install 'tensorflow[and-cuda]==%s'.",
-            *(present[0], tf.__version__),
+            nvidia_gpus()[0],
+            tf.__version__,
         )
 
 
 @contextlib.contextmanager
 def loading_tensorflow() -> Iterator[None]:
-    """Imports made inside get this package's defaults, and print nothing unless they fail."""
+    """Gives the imports in the block this package's defaults, and hides what they print."""
     set_environment()
     gc.disable()  # The imports make objects that last, so collecting only costs time.
     try:
@@ -80,8 +88,9 @@ def silenced() -> Iterator[None]:
 
 @contextlib.contextmanager
 def in_float32() -> Iterator[None]:
-    """Layers that are made inside compute in float32, whatever policy the user's script has set."""
-    if not (keras := sys.modules.get("keras")):
+    """Makes the layers built in the block compute in float32, whatever the user's dtype policy."""
+    keras = sys.modules.get("keras")
+    if keras is None:
         yield
         return
     policy = keras.config.dtype_policy()
@@ -106,7 +115,7 @@ class Deferred:
 
 
 def has_gpu() -> bool:
-    """Whether TensorFlow has one to work on. It is not loaded just to find that there is none."""
+    """Returns whether TensorFlow has a GPU. It is not loaded just to find that there is none."""
     if not (sys.modules.get("tensorflow") or nvidia_gpus()):
         return False
     return bool(Deferred("tensorflow").config.list_logical_devices("GPU"))

@@ -1,4 +1,4 @@
-"""Seeding a job, without disturbing the random numbers of the script that has called it."""
+"""Seeds a job, without disturbing the random numbers of the script that has called it."""
 
 import contextlib
 import random
@@ -23,12 +23,13 @@ def seed_new_layers(seed: int) -> None:
 @contextlib.contextmanager
 def keeping_random_state() -> Iterator[None]:
     """Puts Python's, NumPy's and Keras's global generators back as they were."""
-    of_python, of_numpy = random.getstate(), np.random.get_state()
-    of_keras = global_state.get_global_attribute(GLOBAL_SEED_GENERATOR)
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    keras_generator = global_state.get_global_attribute(GLOBAL_SEED_GENERATOR)
     global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, None)
     try:
         yield
     finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
-        global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, of_keras)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, keras_generator)

@@ -25,32 +25,43 @@ from bcn_keras.common.runtime import has_gpu
 
 T = TypeVar("T")
 
-EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
-SHARED_AT_ONCE = 64  # Rows that each worker computes between two exchanges.
+TF_CONFIG_EXAMPLE = (
+    '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
+)
+ROWS_PER_EXCHANGE = 64  # Rows that each worker computes between two exchanges.
 
 
 @dataclasses.dataclass(frozen=True)
 class Workers:
-    """On one machine there is one worker, and nothing is sent."""
+    """The processes that run one job, each with one or more replicas, and their collective calls.
+
+    On one machine there is one worker, and nothing is sent.
+    """
 
     strategy: tf.distribute.Strategy = dataclasses.field(default_factory=tf.distribute.get_strategy)
 
     @property
     def is_alone(self) -> bool:
+        """True if this worker has all the replicas."""
         return self.strategy.num_replicas_in_sync == len(self.own_replicas)
 
     @property
     def is_chief(self) -> bool:
+        """True if this worker has the first replica."""
         return 0 in self.own_replicas
 
-    def total(self, own: np.ndarray) -> np.ndarray:
-        """The sum of every worker's array."""
+    def total(self, values: np.ndarray) -> np.ndarray:
+        """Returns the sum of every worker's array."""
         if self.is_alone:
-            return own
-        first = self.own_replicas[0]
-        parts = self.strategy.experimental_distribute_values_from_function(
-            lambda context: tf.constant(own * (context.replica_id_in_sync_group == first))
-        )
+            return values
+        first_replica = self.own_replicas[0]
+
+        def contribution(context: Any) -> tf.Tensor:
+            # A worker counts once, however many replicas it has.
+            weight = 1 if context.replica_id_in_sync_group == first_replica else 0
+            return tf.constant(values * weight)
+
+        parts = self.strategy.experimental_distribute_values_from_function(contribution)
         return self.strategy.reduce("SUM", parts, axis=None).numpy()
 
     def wait(self) -> None:
@@ -58,10 +69,14 @@ class Workers:
         self.total(np.zeros(()))
 
     def anywhere(self, mask: np.ndarray | bool) -> np.ndarray:
+        """Returns the elementwise OR of every worker's mask."""
         return self.total(np.asarray(mask, np.int64)) > 0
 
     def on_chief(self, work: Callable[[], T]) -> T:
-        """The chief does the work. All get its result, which JSON must hold, or its refusal."""
+        """Runs `work` on the chief alone, and gives all workers its result or its `UserError`.
+
+        The result must be something that JSON can hold.
+        """
         if self.is_alone:
             return work()
         message = b""
@@ -70,54 +85,68 @@ class Workers:
                 message = json.dumps({"result": work()}).encode()
             except UserError as error:
                 message = json.dumps({"error": str(error)}).encode()
-        length = int(self.total(np.asarray(len(message), np.int64)))
-        codes = self.total(np.frombuffer(message.ljust(length, b"\0"), np.uint8).astype(np.int64))
-        answer = json.loads(codes.astype(np.uint8).tobytes())
+        answer = json.loads(self._broadcast(message))
         if "error" in answer:
             raise UserError(answer["error"])
         return answer["result"]
 
+    def _broadcast(self, message: bytes) -> bytes:
+        """Returns the one worker's message, where all the others give an empty one."""
+        length = int(self.total(np.asarray(len(message), np.int64)))
+        codes = np.frombuffer(message.ljust(length, b"\0"), np.uint8).astype(np.int64)
+        return self.total(codes).astype(np.uint8).tobytes()
+
     def share(self, variables: Sequence[keras.Variable]) -> None:
-        """Gives every replica the values of the chief's first."""
+        """Sets the variables on every replica to their values on the chief's first replica."""
         if self.strategy.num_replicas_in_sync == 1 or not variables:
             return
         # In float64, which holds step counts and seeds exactly too.
-        own = np.concatenate([np.ravel(v.numpy()) for v in variables], dtype=np.float64)
-        values = self.total(own if self.is_chief else np.zeros_like(own))
-        ends = np.cumsum([np.prod(v.shape, dtype=int) for v in variables])
+        flattened = [np.ravel(variable.numpy()) for variable in variables]
+        local = np.concatenate(flattened, dtype=np.float64)
+        values = self.total(local if self.is_chief else np.zeros_like(local))
+        ends = np.cumsum([np.prod(variable.shape, dtype=int) for variable in variables])
         for variable, value in zip(variables, np.split(values, ends[:-1]), strict=True):
             variable.assign(value.reshape(variable.shape).astype(variable.dtype))
 
     def in_turns(self, compute: Callable[[np.ndarray], Iterable], rows: np.ndarray) -> Iterator:
-        """Each worker computes some of the `rows`, and all get every row's result, in order."""
+        """Divides the `rows` among the workers, and gives all of them every result, in order.
+
+        `compute` takes some of the rows, and yields an array or a dict of arrays for each.
+        """
         if self.is_alone:
             return iter(compute(rows))
-        own = len(self.own_replicas)
-        count = self.strategy.num_replicas_in_sync // own
-        turn = self.own_replicas[0] // own
+        replicas_per_worker = len(self.own_replicas)
+        worker_count = self.strategy.num_replicas_in_sync // replicas_per_worker
+        worker_index = self.own_replicas[0] // replicas_per_worker
 
-        def gathered(part: np.ndarray) -> np.ndarray:
-            whole = np.zeros((len(part), count, *part.shape[1:]), part.dtype)
-            whole[:, turn] = part
+        def all_gather(part: np.ndarray) -> np.ndarray:
+            whole = np.zeros((len(part), worker_count, *part.shape[1:]), part.dtype)
+            whole[:, worker_index] = part
             return self.total(whole).reshape(-1, *part.shape[1:])
 
-        turns = np.resize(rows, (math.ceil(len(rows) / count), count))
-        batches = in_batches(compute(turns[:, turn]), SHARED_AT_ONCE)
-        results = (row for x in batches for row in each_row(tf.nest.map_structure(gathered, x)))
+        # The last round is filled with repeated rows, so that all workers make the same calls.
+        rounds = np.resize(rows, (math.ceil(len(rows) / worker_count), worker_count))
+        batches = in_batches(compute(rounds[:, worker_index]), ROWS_PER_EXCHANGE)
+        gathered = (tf.nest.map_structure(all_gather, batch) for batch in batches)
+        results = (row for batch in gathered for row in each_row(batch))
         return itertools.islice(results, len(rows))
 
     def spread(self, batch: Any) -> Any:
-        """Inside a graph, divides this worker's batch evenly among its replicas."""
-        first, count = self.own_replicas[0], len(self.own_replicas)
+        """Divides this worker's batch evenly among its replicas, inside a graph."""
+        first_replica = self.own_replicas[0]
+        replica_count = len(self.own_replicas)
 
-        def share(context: Any) -> Any:
-            place = context.replica_id_in_sync_group - first
-            return tf.nest.map_structure(lambda x: tf.split(x, count)[place], batch)
+        def shard(context: Any) -> Any:
+            index = context.replica_id_in_sync_group - first_replica
+            return tf.nest.map_structure(
+                lambda tensor: tf.split(tensor, replica_count)[index], batch
+            )
 
-        return self.strategy.experimental_distribute_values_from_function(share)
+        return self.strategy.experimental_distribute_values_from_function(shard)
 
     @functools.cached_property
     def own_replicas(self) -> tuple[int, ...]:
+        """The numbers of this worker's replicas, among those of all the workers."""
         numbers = self.strategy.experimental_distribute_values_from_function(
             lambda context: context.replica_id_in_sync_group
         )
@@ -125,35 +154,45 @@ class Workers:
 
 
 def device_names() -> str:
+    """Describes this worker's GPUs, or else its CPU, for a message."""
     if not has_gpu():
         return f"the CPU, with {cores()} core(s)"
     details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
-    return ", ".join(each.get("device_name", "a GPU") for each in details)
+    return ", ".join(gpu.get("device_name", "a GPU") for gpu in details)
 
 
 def make_strategy(kind: str, cpu_replicas: int) -> tf.distribute.Strategy:
-    """From the two flags. It must come before TensorFlow's first op, which fixes the devices."""
+    """Makes the strategy that `--strategy` and `--cpu_replicas` ask for.
+
+    Call it before TensorFlow's first op, which fixes the devices.
+    """
     if cpu_replicas > 1:
         if kind not in ("auto", "mirrored"):
             raise UserError(f"--cpu_replicas needs --strategy=mirrored or auto, not {kind}.")
-        parts = [tf.config.LogicalDeviceConfiguration()] * cpu_replicas
-        [cpu] = tf.config.list_physical_devices("CPU")
-        try:
-            tf.config.set_visible_devices([], "GPU")
-            tf.config.set_logical_device_configuration(cpu, parts)
-        except RuntimeError:
-            raise UserError(
-                "--cpu_replicas needs a process in which TensorFlow has not run yet."
-            ) from None
+        _split_cpu(cpu_replicas)
     if kind == "multi_worker":
-        return _multi_worker()
+        return _multi_worker_strategy()
     devices = tf.config.list_logical_devices("GPU" if has_gpu() else "CPU")
     if kind == "mirrored" or (kind == "auto" and len(devices) > 1):
         return tf.distribute.MirroredStrategy([device.name for device in devices])
     return tf.distribute.get_strategy()
 
 
-def _multi_worker() -> tf.distribute.Strategy:
+def _split_cpu(count: int) -> None:
+    """Hides any GPUs, and makes `count` logical devices of the CPU."""
+    parts = [tf.config.LogicalDeviceConfiguration() for _ in range(count)]
+    [cpu] = tf.config.list_physical_devices("CPU")
+    try:
+        tf.config.set_visible_devices([], "GPU")
+        tf.config.set_logical_device_configuration(cpu, parts)
+    except RuntimeError:
+        raise UserError(
+            "--cpu_replicas needs a process in which TensorFlow has not run yet."
+        ) from None
+
+
+def _multi_worker_strategy() -> tf.distribute.Strategy:
+    """Joins the cluster that `TF_CONFIG` describes, and waits for its other workers."""
     try:
         if not os.environ.get("TF_CONFIG"):
             raise ValueError("it is not set")
@@ -163,7 +202,7 @@ def _multi_worker() -> tf.distribute.Strategy:
     except (AttributeError, TypeError, ValueError) as error:
         raise UserError(
             f"--strategy=multi_worker cannot use TF_CONFIG ({first_line(error)}). Set it on each "
-            f"machine, with that machine's index: TF_CONFIG='{EXAMPLE}'."
+            f"machine, with that machine's index: TF_CONFIG='{TF_CONFIG_EXAMPLE}'."
         ) from None
     log.info("Waiting at %s for the other workers.", address)
     return tf.distribute.MultiWorkerMirroredStrategy(resolver)
