@@ -1,4 +1,4 @@
-"""From a model's outputs to answers, each with how far it can be trusted.
+"""The rule that turns a model's outputs into answers, and says how far each can be trusted.
 
 `evidence` and `verdicts` run on NumPy and, given `keras.ops` as `xp`, inside the exports' graphs.
 So a run's figures, `predict`, `serve` and every export go by one rule.
@@ -47,41 +47,58 @@ class Prediction:
 
     @property
     def label(self) -> str | None:
+        """The best class's name, or `None` if the picture has no answer."""
         return self.labels[0] if self.labels else None
 
     @property
     def score(self) -> float | None:
+        """The best class's calibrated probability, or `None` if the picture has no answer."""
         return self.scores[0] if self.scores else None
 
 
 class Evidence(NamedTuple):
-    """A batch's logits, which pictures are novel, and which so much that they have no parent."""
+    """A batch's logits and novelty flags, as NumPy arrays or as tensors.
+
+    Attributes:
+        logits: (pictures, classes), before calibration.
+        novel: A mask of the pictures that are unlike all the classes.
+        foreign: A mask of the novel pictures that are too unlike them even to get a parent.
+    """
 
     logits: Any
     novel: Any
     foreign: Any
 
     @property
-    def voters(self) -> np.ndarray:
-        """The logits that have a say about one subject. An empty frame has none."""
+    def voting_logits(self) -> np.ndarray:
+        """The logits of those pictures of one subject that have a say in its class.
+
+        A novel picture, such as an empty frame, has no say unless all are novel.
+        """
         return self.logits if self.novel.all() else self.logits[~self.novel]
 
     def pooled(self) -> "Evidence":
-        """A batch of one, from several pictures of one subject.
+        """Combines several pictures of one subject into a batch of one.
 
         The logits are averaged and not summed, since the pictures of a burst share their mistakes.
         """
-        flags = self.novel.mean() > 0.5, self.novel.all() and self.foreign.any()
-        return Evidence(self.voters.mean(axis=0)[None], *np.array(flags)[:, None])
+        is_novel = self.novel.mean() > 0.5
+        is_foreign = self.novel.all() and self.foreign.any()
+        mean_logits = self.voting_logits.mean(axis=0)
+        return Evidence(mean_logits[None], np.array([is_novel]), np.array([is_foreign]))
 
 
 class Answers(NamedTuple):
-    """A row for each picture.
+    """A model's answers for many pictures, as arrays with a row for each picture.
 
     Attributes:
-        classes: The best few, from the first down.
+        classes: The best few classes, from the first down.
         scores: Their calibrated probabilities.
-        parent_levels: How far up the best class's parents the answer's lies, or `NO_PARENT`.
+        unsure: Whether the answer should be checked by eye.
+        novel: Whether the picture is unlike all the classes.
+        parent_levels: Which of the best class's parents is named, where 0 is the nearest, or
+            `NO_PARENT`.
+        parent_scores: That parent's probability, or 0.
     """
 
     classes: np.ndarray
@@ -92,20 +109,22 @@ class Answers(NamedTuple):
     parent_scores: np.ndarray
 
     @classmethod
-    def joined(cls, batches: Iterable[Self]) -> Self:
-        return cls(*map(np.concatenate, zip(*batches, strict=True)))
+    def concatenate(cls, batches: Iterable[Self]) -> Self:
+        """Joins the answers of several batches, in order."""
+        return cls._make(np.concatenate(parts) for parts in zip(*batches, strict=True))
 
     def take(self, rows: np.ndarray) -> "Answers":
-        return Answers(*(each[rows] for each in self))
+        """Returns the answers at `rows`, which are indices or a mask."""
+        return Answers._make(array[rows] for array in self)
 
 
 @dataclasses.dataclass(frozen=True)
 class Decision:
-    """All that a run needs beside its model to answer.
+    """A run's decision rule: everything that it needs beside its model to answer.
 
     Attributes:
-        novelty: `None` where the run cannot tell what is novel.
-        trade_off: `None` where it held no picture out.
+        novelty: The novelty detector, or `None` where the run cannot tell what is novel.
+        trade_off: The held-out answers, or `None` where the run held no picture out.
     """
 
     class_names: Sequence[str]
@@ -116,7 +135,10 @@ class Decision:
     trade_off: TradeOff | None = None
 
     def at_precision(self, precision: float | None) -> Self:
-        """With the thresholds that `train --target_precision` would have fitted."""
+        """Returns a copy with the thresholds that `train --target_precision` would have fitted.
+
+        A `precision` of `None` keeps the run's thresholds.
+        """
         if precision is None:
             return self
         if not 0 <= precision <= 1:
@@ -127,15 +149,16 @@ class Decision:
         return dataclasses.replace(self, thresholds=Thresholds(precision, precision, precision))
 
     def evidence(self, outputs: Arrays, xp: ModuleType = np) -> Evidence:
-        """From a batch's `logits`, `vector` and `contrast`."""
+        """Tests a batch for novelty, given its outputs `logits`, `vector` and `contrast`."""
         logits = outputs["logits"]
         if not self.novelty:
-            return Evidence(logits, *[xp.zeros_like(logits[:, 0], dtype="bool")] * 2)
+            all_false = xp.zeros_like(logits[:, 0], dtype="bool")
+            return Evidence(logits, novel=all_false, foreign=all_false)
         novel, foreign = self.novelty.flags(outputs["vector"], logits, outputs["contrast"], xp)
         return Evidence(logits, novel, foreign)
 
     def verdicts(self, evidence: Evidence, xp: ModuleType = np) -> Arrays:
-        """Every class's `scores`, `unsure` and, where the run can tell, `novel`."""
+        """Returns all the classes' `scores`, `unsure` and, where the run can tell, `novel`."""
         logits = evidence.logits / self.temperature
         odds = xp.exp(logits - xp.max(logits, axis=1, keepdims=True))
         scores = odds / xp.sum(odds, axis=1, keepdims=True)
@@ -144,43 +167,68 @@ class Decision:
         return verdicts | {"novel": evidence.novel} if self.novelty else verdicts
 
     def answers(self, evidence: Evidence, top_k: int, is_disputed: bool = False) -> Answers:
+        """Ranks each picture's `top_k` classes, and chooses its parent.
+
+        Args:
+            evidence: A batch, in NumPy arrays.
+            top_k: How many classes each answer has.
+            is_disputed: Whether to make every answer unsure, whatever its score.
+        """
         best = np.argsort(-require_finite(evidence.logits), axis=1, kind="stable")[:, :top_k]
         verdicts = self.verdicts(evidence)
-        scores, unsure = verdicts["scores"], verdicts["unsure"] | is_disputed
-        parents = map(self._parent, scores, unsure, evidence.novel, evidence.foreign)
-        levels, parent_scores = map(np.array, zip(*parents, strict=True))
-        ranked = best.copy(), np.take_along_axis(scores, best, axis=1)  # A view would keep all.
-        return Answers(*ranked, unsure, evidence.novel, levels, parent_scores)
+        scores = verdicts["scores"]
+        unsure = verdicts["unsure"] | is_disputed
+        parents = map(self._choose_parent, scores, unsure, evidence.novel, evidence.foreign)
+        parent_levels, parent_scores = zip(*parents, strict=True)
+        return Answers(
+            classes=best.copy(),  # A view would keep the ranking of all the classes in memory.
+            scores=np.take_along_axis(scores, best, axis=1),
+            unsure=unsure,
+            novel=evidence.novel,
+            parent_levels=np.array(parent_levels),
+            parent_scores=np.array(parent_scores),
+        )
 
     def is_disputed(self, evidence: Evidence) -> bool:
-        """Whether a subject's picture gives a majority to another class than they all do."""
-        scores = scipy.special.softmax(evidence.voters / self.temperature, axis=1)
-        return bool(np.delete(scores, evidence.voters.mean(axis=0).argmax(), axis=1).max() > 0.5)
+        """Returns whether one subject's pictures disagree.
+
+        They do if any one gives over half its probability to a class other than their joint answer.
+        """
+        logits = evidence.voting_logits
+        scores = scipy.special.softmax(logits / self.temperature, axis=1)
+        joint_answer = logits.mean(axis=0).argmax()
+        return bool(np.delete(scores, joint_answer, axis=1).max() > 0.5)
 
     def prediction(self, name: str, outputs: Sequence[Arrays], top_k: int) -> Prediction:
-        """From the outputs for one picture, or for several of one subject."""
+        """Makes one prediction from the outputs for one picture, or for several of one subject."""
         evidence = self.evidence(stacked(outputs))
         is_disputed = len(outputs) > 1 and self.is_disputed(evidence)
         answer = self.answers(evidence.pooled(), top_k, is_disputed)
-        classes, scores, unsure, novel, level, parent_score = (each[0].tolist() for each in answer)
+        classes = answer.classes[0].tolist()
+        level = answer.parent_levels.item()
         return Prediction(
             name,
-            labels=tuple(self.class_names[i] for i in classes),
-            scores=tuple(scores),
-            unsure=unsure,
-            novel=novel if self.novelty else None,
+            labels=tuple(self.class_names[label] for label in classes),
+            scores=tuple(answer.scores[0].tolist()),
+            unsure=answer.unsure.item(),
+            novel=answer.novel.item() if self.novelty else None,
             parent=self.hierarchy.parent(classes[0], level),
-            parent_score=None if level == NO_PARENT else parent_score,
+            parent_score=None if level == NO_PARENT else answer.parent_scores.item(),
         )
 
-    def _parent(
+    def _choose_parent(
         self, scores: np.ndarray, unsure: bool, novel: bool, foreign: bool
     ) -> tuple[int, float]:
-        """Its level and score. A sure answer's parent is right whenever the answer is."""
-        if self.hierarchy.names and not foreign:
-            thresholds = self.thresholds
-            least = thresholds.novel_parent_from if novel else thresholds.parent_from * unsure
-            for level, score in enumerate(self.hierarchy.scores(scores).tolist()):
-                if score and score >= least:
-                    return level, score
+        """Returns the level and score of one picture's nearest parent that scores high enough."""
+        if foreign or not self.hierarchy.names:
+            return NO_PARENT, 0.0
+        if novel:
+            threshold = self.thresholds.novel_parent_from
+        elif unsure:
+            threshold = self.thresholds.parent_from
+        else:
+            threshold = 0.0  # A sure answer's parent is right whenever the answer is.
+        for level, score in enumerate(self.hierarchy.scores(scores).tolist()):
+            if score and score >= threshold:
+                return level, score
         return NO_PARENT, 0.0

@@ -1,4 +1,4 @@
-"""The probability of an answer's parents, which is the sum over the classes below each."""
+"""The parents of classes. A parent's probability is the sum over the classes below it."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,34 +9,55 @@ NO_PARENT = -1
 
 
 class Hierarchy:
-    """A parent of every class would say nothing, and is left out.
+    """The tree of parents above a run's classes.
+
+    A parent that all the classes share would say nothing, and is left out.
+
+    Args:
+        lineages: The names of each class's parents, from the root down.
 
     Attributes:
-        names: Each parent's. Namesakes are told apart by their own parents.
-        ancestors: (classes, levels): each class's parents from the nearest up, then `NO_PARENT`.
+        names: Each parent's name. Namesakes are told apart by their whole lineage.
+        ancestors: (classes, levels): each class's parents from the nearest up, as indices into
+            `names`, padded with `NO_PARENT`.
     """
 
     def __init__(self, lineages: Sequence[Sequence[str]]) -> None:
-        chains = [[(*each[:n],) for n in range(len(each), 0, -1)] for each in lineages]
-        sizes = Counter(node for chain in chains for node in chain)
-        numbers = {node: i for i, node in enumerate(n for n in sizes if sizes[n] < len(chains))}
-        namesakes = Counter(node[-1] for node in numbers)
-        self.names = ["/".join(node) if namesakes[node[-1]] > 1 else node[-1] for node in numbers]
-        rows = [[numbers[node] for node in chain if node in numbers] for chain in chains]
+        # A node is identified by its path from the root.
+        chains = [_paths_from_nearest(lineage) for lineage in lineages]
+        classes_below = Counter(node for chain in chains for node in chain)
+        nodes = [node for node, count in classes_below.items() if count < len(chains)]
+
+        namesakes = Counter(node[-1] for node in nodes)
+        self.names = ["/".join(node) if namesakes[node[-1]] > 1 else node[-1] for node in nodes]
+
+        indices = {node: index for index, node in enumerate(nodes)}
+        rows = [[indices[node] for node in chain if node in indices] for chain in chains]
         levels = max(map(len, rows), default=0)
         self.ancestors = np.array([row + [NO_PARENT] * (levels - len(row)) for row in rows], int)
 
     def parent(self, label: int, level: int) -> str | None:
+        """Returns the name of a class's parent at `level`, or `None` for `NO_PARENT`."""
         return None if level == NO_PARENT else self.names[self.ancestors[label, level]]
 
     def scores(self, probabilities: np.ndarray) -> np.ndarray:
-        """Those of the best class's `ancestors`, from one picture's. `NO_PARENT` scores 0."""
-        own = self.ancestors[probabilities.argmax()]
-        weights = np.repeat(probabilities, len(own))
+        """Returns the probability of each of the best class's `ancestors`, or 0 for `NO_PARENT`.
+
+        Args:
+            probabilities: One picture's, (classes,).
+        """
+        parents = self.ancestors[probabilities.argmax()]
+        weights = np.repeat(probabilities, len(parents))
+        # Shifted by `NO_PARENT`, since `bincount` takes no negative index.
         totals = np.bincount(self.ancestors.ravel() - NO_PARENT, weights)
-        return np.where(own == NO_PARENT, 0.0, totals[own - NO_PARENT].clip(max=1))
+        return np.where(parents == NO_PARENT, 0.0, totals[parents - NO_PARENT].clip(max=1))
 
     def are_right(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """(pictures, levels): whether each of an answer's `ancestors` is one of the label's."""
-        given, true = self.ancestors[answers], self.ancestors[labels]
-        return (given != NO_PARENT) & (given[:, :, None] == true[:, None, :]).any(axis=2)
+        """Returns a mask, (pictures, levels), of the answers' `ancestors` that the labels share."""
+        predicted, true = self.ancestors[answers], self.ancestors[labels]
+        return (predicted != NO_PARENT) & (predicted[:, :, None] == true[:, None, :]).any(axis=2)
+
+
+def _paths_from_nearest(lineage: Sequence[str]) -> list[tuple[str, ...]]:
+    """Returns the path from the root to each parent in a lineage, the nearest parent's first."""
+    return [tuple(lineage[:depth]) for depth in range(len(lineage), 0, -1)]

@@ -45,7 +45,7 @@ def test_the_distance_is_mahalanobis_with_a_shrunk_covariance(seed, width):
         for label, mean in means.items()
     ]
     np.testing.assert_allclose(
-        Novelty.around(train, labels).distances(asked).T, expected, atol=1e-4
+        Novelty.from_vectors(train, labels).distances(asked).T, expected, atol=1e-4
     )
 
 
