@@ -27,48 +27,51 @@ from bcn_keras.images.decoding import UnreadableError
 from bcn_keras.inference.decision import Prediction
 from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.server import limits, pictures, questions, replies
-from bcn_keras.server.admission import BUSY, Admission, is_local, refusal
+from bcn_keras.server.admission import BUSY, Admission, error_response, is_loopback
 from bcn_keras.server.batching import Batcher
 from bcn_keras.server.helper import Helper, OverwhelmedError
 from bcn_keras.server.options import ServeOptions
-from bcn_keras.server.pictures import Sent
+from bcn_keras.server.pictures import SentPicture
 
 Result = TypeVar("Result")
-# From a run's folder and its model's input to a JPEG. It is called in another process.
+# Makes a JPEG from a run's folder and its model's input. It is called in another process.
 HeatMap = Callable[[Path, np.ndarray], bytes]
 
-GRACE_SECONDS = 30  # For the open requests, once it is told to stop.
-BATCH = 64
-TURN = 16  # The pictures of a long request after which the others get theirs in.
-OFFLINE = "default-src 'unsafe-inline' blob: data:; connect-src 'self'; frame-ancestors 'none'"
+SHUTDOWN_GRACE_SECONDS = 30  # For the open requests, once the server is told to stop.
+MAX_BATCH_SIZE = 64
+PICTURES_PER_TURN = 16  # After so many of a long request's pictures, other requests get theirs in.
+# It lets the page load nothing from elsewhere.
+CONTENT_SECURITY_POLICY = (
+    "default-src 'unsafe-inline' blob: data:; connect-src 'self'; frame-ancestors 'none'"
+)
 
 
 def serve(run: StoredRun, options: ServeOptions, heat_map: HeatMap) -> None:
+    """Answers HTTP requests with a run's model until the process is told to stop."""
     server = Server(run, options.top_k, heat_map)
     with (
-        _listening(options) as listener,
+        _open_listener(options) as listener,
         server.reader,
         server.painter,
         contextlib.suppress(KeyboardInterrupt),
     ):
         server.warm_up()
         address, port, *_ = listener.getsockname()
+        local_name = options.host.lower() if is_loopback(address) else None
         config = uvicorn.Config(
-            server.app(options.host.lower() if is_local(address) else None),
+            server.app(local_name),
             lifespan="off",
             ws="none",
             log_level="error",
-            timeout_graceful_shutdown=GRACE_SECONDS,
+            timeout_graceful_shutdown=SHUTDOWN_GRACE_SECONDS,
         )
-        host = f"[{options.host}]" if ":" in options.host else options.host
-        root = f"http://{host}:{port}"
-        model = f"{root}/v1/models/{urllib.parse.quote(server.name)}"
-        log.info("Try the model at %s/ or send pictures to %s:predict", root, model)
+        _log_urls(options.host, port, server.name)
         uvicorn.Server(config).run([listener])
     log.info("Stopped.")
 
 
-def _listening(options: ServeOptions) -> socket.socket:
+def _open_listener(options: ServeOptions) -> socket.socket:
+    """Opens the listening socket, or raises `UserError` with the reason why it cannot."""
     family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
     try:
         listener = socket.create_server((options.host, options.port), family=family)
@@ -81,30 +84,47 @@ def _listening(options: ServeOptions) -> socket.socket:
     return listener
 
 
+def _log_urls(host: str, port: int, model_name: str) -> None:
+    if ":" in host:
+        host = f"[{host}]"
+    root_url = f"http://{host}:{port}"
+    model_url = f"{root_url}/v1/models/{urllib.parse.quote(model_name)}"
+    log.info("Try the model at %s/ or send pictures to %s:predict", root_url, model_url)
+
+
 class Server:
-    """It loads no TensorFlow where ONNX Runtime can answer, and reads nothing itself.
+    """The routes that serve one run.
+
+    Its process loads no TensorFlow where ONNX Runtime can answer, and leaves JSON and pictures to
+    `reader`.
 
     Attributes:
+        name: The model's name in URLs, which is the run folder's.
+        scalar_outputs: The names of the outputs that have one value for each picture.
         reader: Parses and decodes whatever is sent, within a fixed memory.
         painter: Draws the heat maps, which need TensorFlow.
     """
 
     def __init__(self, run: StoredRun, top_k: int, heat_map: HeatMap) -> None:
-        self.run, self.name = run, printable(run.folder.resolve().name)
-        self.top_k, self.heat_map = min(top_k, len(run.class_names)), heat_map
-        self.flags = replies.flag_outputs(run.record.knows_novel)
-        self.reader, self.painter = Helper(limits.READING_SECONDS, limits.READING_MB), Helper()
-        self._batcher = Batcher(self._answer_batch, BATCH)
-        self._heat_maps = asyncio.Semaphore(limits.MAX_HEAT_MAPS)
+        self.run = run
+        self.name = printable(run.folder.resolve().name)
+        self.top_k = min(top_k, len(run.class_names))
+        self.heat_map = heat_map
+        self.scalar_outputs = replies.scalar_output_names(run.record.knows_novel)
+        self.reader = Helper(limits.READING_SECONDS, limits.READING_MB)
+        self.painter = Helper()
+        self._batcher = Batcher(self._predict_batch, MAX_BATCH_SIZE)
+        self._heat_map_slots = asyncio.Semaphore(limits.MAX_HEAT_MAPS)
 
     def warm_up(self) -> None:
-        """So that the first client need not wait."""
+        """Converts and loads the model, so that the first client need not wait."""
         if self.run.awaits_conversion():
             with Helper() as converter, contextlib.suppress(OverwhelmedError):
-                converter(_convert, self.run.folder)
-        self._answer_batch([np.zeros((1, 1, 3), np.uint8)])
+                converter(_convert_model, self.run.folder)
+        self._predict_batch([np.zeros((1, 1, 3), np.uint8)])
 
     def app(self, local_name: str | None) -> Starlette:
+        """Builds the ASGI application. `Admission` describes `local_name`."""
         routes = [
             Route("/", self.page),
             Route("/predict", self.upload, methods=["POST"]),
@@ -118,112 +138,136 @@ class Server:
                 Route(model, self.status),
             ]
         handlers: dict[Any, Any] = {
-            HTTPException: lambda _, error: refusal(error.status_code, error.detail),
-            questions.MalformedError: lambda _, error: refusal(400, printable(str(error))),
-            questions.TooManyError: lambda *_: refusal(413, questions.TOO_MANY),
-            UnreadableError: lambda _, error: refusal(400, f"It cannot be read: {error}."),
-            OverwhelmedError: lambda *_: refusal(
+            HTTPException: lambda _, error: error_response(error.status_code, error.detail),
+            questions.MalformedError: lambda _, error: error_response(400, printable(str(error))),
+            questions.TooManyError: lambda *_: error_response(413, questions.TOO_MANY),
+            UnreadableError: lambda _, error: error_response(400, f"It cannot be read: {error}."),
+            OverwhelmedError: lambda *_: error_response(
                 500, "The process that draws heat maps has ended."
             ),
-            Exception: lambda _, error: refusal(500, first_line(error)),
+            Exception: lambda _, error: error_response(500, first_line(error)),
         }
         middleware = [Middleware(Admission, local_name)]
         return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
 
     async def page(self, _: Request) -> Response:
+        """Returns the page on which a person can try the model."""
         pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
         page = pages.get_template("page.html").render(
             name=self.name, classes=self.run.class_names, max_megabytes=limits.MAX_BODY_MB
         )
-        return HTMLResponse(printable(page), headers={"Content-Security-Policy": OFFLINE})
+        headers = {"Content-Security-Policy": CONTENT_SECURITY_POLICY}
+        return HTMLResponse(printable(page), headers=headers)
 
     async def status(self, request: Request) -> Response:
-        self._require_own(request)
+        """Answers TF Serving's request for the model's status."""
+        self._require_served_model(request)
         return JSONResponse(replies.STATUS)
 
     async def metadata(self, request: Request) -> Response:
-        self._require_own(request)
-        return JSONResponse(replies.metadata(self.name, self.top_k, self.flags))
+        """Answers TF Serving's request for the model's signatures."""
+        self._require_served_model(request)
+        return JSONResponse(replies.metadata(self.name, self.top_k, self.scalar_outputs))
 
     async def predict(self, request: Request) -> Response:
-        self._require_own(request)
+        """Answers TF Serving's predict request, or a multipart upload to the same URL."""
+        self._require_served_model(request)
         if request.headers.get("content-type", "").startswith("multipart/"):
             return await self.upload(request)
-        question = await self._question(request)
-        answers = await self._answers(question.pictures, request)
-        return JSONResponse(replies.reply(answers, question.in_rows, self.top_k, self.flags))
+        parsed = await self._parse_request(request)
+        answers = await self._predict_in_turns(parsed.pictures, request)
+        reply = replies.predict_reply(answers, parsed.in_rows, self.top_k, self.scalar_outputs)
+        return JSONResponse(reply)
 
     async def upload(self, request: Request) -> Response:
-        names, files = await _uploaded(request)
+        """Predicts for the files of a multipart form, with each one's name, error and parent."""
+        names, files = await _uploaded_files(request)
+        answers = await self._predict_in_turns(files, request)
         rows = [
             {
-                **replies.row(answer, self.top_k, self.flags),
+                **replies.prediction_row(answer, self.top_k, self.scalar_outputs),
                 "file": name,
                 "error": answer.error,
-                "parent": answer.parent and printable(answer.parent),
+                "parent": None if answer.parent is None else printable(answer.parent),
                 "parent_score": answer.parent_score,
             }
-            for name, answer in zip(names, await self._answers(files, request), strict=True)
+            for name, answer in zip(names, answers, strict=True)
         ]
         return JSONResponse({"predictions": rows})
 
     async def view(self, request: Request) -> Response:
-        _, (file, *_) = await _uploaded(request)
-        jpeg = await run_in_threadpool(self._read, pictures.view, file)
+        """Returns a JPEG of the first uploaded picture that shows which part the model sees."""
+        _, (file, *_) = await _uploaded_files(request)
+        jpeg = await run_in_threadpool(self._read_picture, pictures.preview, file)
         return Response(jpeg, media_type="image/jpeg")
 
     async def explain(self, request: Request) -> Response:
-        if self._heat_maps.locked():
+        """Returns a JPEG of the first uploaded picture's heat map, unless too many are waiting."""
+        if self._heat_map_slots.locked():
             raise HTTPException(429, BUSY)
-        async with self._heat_maps:
-            _, (file, *_) = await _uploaded(request)
-            pixels, _ = await run_in_threadpool(self._read, pictures.model_input, file)
+        async with self._heat_map_slots:
+            _, (file, *_) = await _uploaded_files(request)
+            pixels, _ = await run_in_threadpool(self._read_picture, pictures.model_input, file)
             jpeg = await run_in_threadpool(self.painter, self.heat_map, self.run.folder, pixels)
         return Response(jpeg, media_type="image/jpeg")
 
-    async def _question(self, request: Request) -> questions.Question:
+    async def _parse_request(self, request: Request) -> questions.PredictRequest:
+        """Parses a predict request's JSON in the `reader` process."""
         body = bytearray()  # `request.body()` would keep it until the reply.
-        async for part in request.stream():
-            body += part
+        async for chunk in request.stream():
+            body += chunk
         try:
             return await run_in_threadpool(self.reader, questions.parse, body)
         except OverwhelmedError:
             raise HTTPException(413, "The request needs too much memory to read.") from None
 
-    async def _answers(self, sent: Sequence[Sent], request: Request) -> list[Prediction]:
+    async def _predict_in_turns(
+        self, sent: Sequence[SentPicture], request: Request
+    ) -> list[Prediction]:
+        """Queues a request's pictures a few at a time, and stops if its client has gone."""
         answers: list[Prediction] = []
-        for start in range(0, len(sent), TURN):
+        for start in range(0, len(sent), PICTURES_PER_TURN):
             if await request.is_disconnected():
                 raise HTTPException(400, "The client has gone.")
-            answers += await self._batcher(sent[start : start + TURN])
+            answers += await self._batcher(sent[start : start + PICTURES_PER_TURN])
         return answers
 
-    def _answer_batch(self, batch: list[Sent]) -> list[Prediction]:
+    def _predict_batch(self, batch: list[SentPicture]) -> list[Prediction]:
+        """Runs the model on a batch, each of whose pictures is a subject of its own."""
+
         def read(sent: Any) -> tuple[np.ndarray, str]:
-            return self._read(pictures.model_input, sent)
+            return self._read_picture(pictures.model_input, sent)
 
-        return list(self.run.answers([[x] for x in batch], self.top_k, doing=None, read=read))
+        groups = [[picture] for picture in batch]
+        return list(self.run.answers(groups, self.top_k, doing=None, read=read))
 
-    def _read(self, make: Callable[..., Result], sent: Sent) -> Result:
+    def _read_picture(self, function: Callable[..., Result], sent: SentPicture) -> Result:
+        """Calls a function of the `pictures` module in the `reader` process."""
         try:
-            return self.reader(make, sent, self.run.pictures)
+            return self.reader(function, sent, self.run.pictures)
         except OverwhelmedError:
             raise UnreadableError(pictures.TOO_LARGE) from None
 
-    def _require_own(self, request: Request) -> None:
-        name, version = request.path_params["name"], request.path_params.get("version")
+    def _require_served_model(self, request: Request) -> None:
+        """Raises TF Serving's 404 if the URL names another model or version."""
+        name = request.path_params["name"]
+        version = request.path_params.get("version")
         if name != self.name or version not in (None, replies.VERSION):
             asked = f"Specific({name}, {version})" if version else f"Latest({name})"
             raise HTTPException(404, f"Servable not found for request: {asked}")
 
 
-def _convert(folder: Path) -> None:
+def _convert_model(folder: Path) -> None:
+    """Converts a run's model for ONNX Runtime, which loads TensorFlow."""
     StoredRun.open(folder).convert()
 
 
-async def _uploaded(request: Request) -> tuple[list[str], list[bytes]]:
-    """The names and contents of the files, under whichever fields."""
+async def _uploaded_files(request: Request) -> tuple[list[str], list[bytes]]:
+    """Returns the names and the contents of a multipart form's files, under whichever fields."""
     async with request.form(max_files=limits.MAX_PICTURES) as form:
-        if not (files := [x for _, x in form.multi_items() if isinstance(x, UploadFile)]):
+        files = [value for _, value in form.multi_items() if isinstance(value, UploadFile)]
+        if not files:
             raise HTTPException(400, "Send pictures as the files of a multipart form.")
-        return [printable(x.filename or "") for x in files], [await x.read() for x in files]
+        names = [printable(file.filename or "") for file in files]
+        contents = [await file.read() for file in files]
+        return names, contents

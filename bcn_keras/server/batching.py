@@ -1,4 +1,4 @@
-"""Gathers the pictures of concurrent requests, for one worker."""
+"""Batching of the pictures of concurrent requests, for one worker."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -9,21 +9,31 @@ Result = TypeVar("Result")
 
 
 class Batcher(Generic[Item, Result]):
-    """Each batch is up to `size` of what came during the last, so a lone request need not wait."""
+    """Gathers the items of concurrent callers into batches, and works on one batch at a time.
+
+    A batch holds what came during the last one, so a lone request need not wait.
+
+    Args:
+        work: Returns a result for each item of a batch. It runs in a thread.
+        size: The most items in a batch.
+    """
 
     def __init__(self, work: Callable[[list[Item]], Sequence[Result]], size: int) -> None:
-        self.work, self.size = work, size
+        self.work = work
+        self.size = size
         self._waiting: list[tuple[Item, asyncio.Future[Result]]] = []
         self._worker: asyncio.Task[None] | None = None
 
     async def __call__(self, items: Sequence[Item]) -> list[Result]:
-        results = [asyncio.get_running_loop().create_future() for _ in items]
-        self._waiting += zip(items, results, strict=True)
+        """Queues the items, and returns their results in order."""
+        futures = [asyncio.get_running_loop().create_future() for _ in items]
+        self._waiting += zip(items, futures, strict=True)
         if not self._worker or self._worker.done():
-            self._worker = asyncio.create_task(self._work_off())
-        return await asyncio.gather(*results)
+            self._worker = asyncio.create_task(self._drain_queue())
+        return await asyncio.gather(*futures)
 
-    async def _work_off(self) -> None:
+    async def _drain_queue(self) -> None:
+        """Works on batches until none is waiting. It skips the futures that were cancelled."""
         while self._waiting:
             batch, self._waiting = self._waiting[: self.size], self._waiting[self.size :]
             try:

@@ -1,4 +1,4 @@
-"""A process of its own, for work that may take much memory, crash or never end.
+"""A child process for work that may take much memory, crash or never end.
 
 The server itself then stays small, and outlives whatever it is sent.
 """
@@ -15,49 +15,52 @@ from typing import Any, Self, TypeVar
 
 Result = TypeVar("Result")
 
-# glibc's settings. Memory that it kept from one call would count against the next.
-GIVE_BACK = {"MALLOC_MMAP_MAX_": "65536", "MALLOC_TRIM_THRESHOLD_": "4000000"}
-GIVE_BACK["MALLOC_MMAP_THRESHOLD_"] = GIVE_BACK["MALLOC_TRIM_THRESHOLD_"]
+# These make glibc give freed memory back. What it kept from one call would count against the next.
+MALLOC_THRESHOLD_BYTES = "4000000"
+MALLOC_SETTINGS = {
+    "MALLOC_MMAP_MAX_": "65536",
+    "MALLOC_TRIM_THRESHOLD_": MALLOC_THRESHOLD_BYTES,
+    "MALLOC_MMAP_THRESHOLD_": MALLOC_THRESHOLD_BYTES,
+}
+STDOUT_DESCRIPTOR = 1
+STDERR_DESCRIPTOR = 2
 
 
 class OverwhelmedError(Exception):
-    """The work took more memory or time than its helper has, or crashed it."""
+    """A call took more memory or time than its `Helper` allows, or crashed it."""
 
 
 class Helper:
-    """It does one call at a time. It starts at the first, and again after it has died.
+    """Calls functions in a child process, one at a time.
+
+    The process starts at the first call, and again at the next call after it has died.
 
     Args:
-        seconds: The longest that a call may take.
-        megabytes: What a call may add to the process's memory. Only Linux enforces it.
+        seconds: The longest that a call may take. By default there is no limit.
+        megabytes: What a call may add to the process's memory, or 0 for no limit. Only Linux
+            enforces it.
     """
 
     def __init__(self, seconds: float | None = None, megabytes: int = 0) -> None:
-        self.seconds, self.megabytes = seconds or threading.TIMEOUT_MAX, megabytes
+        self.seconds = seconds or threading.TIMEOUT_MAX
+        self.megabytes = megabytes
         self._process: subprocess.Popen[bytes] | None = None
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def __call__(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """Gives what `function` does there, and raises what it raises."""
-        with self._turn:
+        """Returns what `function` returns in the child process, or raises what it raises there.
+
+        Raises:
+            OverwhelmedError: The call ran out of memory or time, or the process died.
+        """
+        with self._lock:
             if not self._process or self._process.poll() is not None:
-                self._process = self._started()
-            process = self._process
-            assert process.stdin
-            assert process.stdout
-            (deadline := threading.Timer(self.seconds, process.kill)).start()
-            try:
-                for message in (function, arguments):
-                    pickle.dump(message, process.stdin, pickle.HIGHEST_PROTOCOL)
-                process.stdin.flush()
-                result = pickle.load(process.stdout)
-            except (OSError, EOFError, pickle.UnpicklingError):
-                self.stop()
-                raise OverwhelmedError from None
-            finally:
-                deadline.cancel()
+                self._process = self._start()
+            result = self._exchange(self._process, function, arguments)
+        if isinstance(result, MemoryError):
+            raise OverwhelmedError
         if isinstance(result, Exception):
-            raise OverwhelmedError if isinstance(result, MemoryError) else result
+            raise result
         return result
 
     def __enter__(self) -> Self:
@@ -67,36 +70,66 @@ class Helper:
         self.stop()
 
     def stop(self) -> None:
-        if process := self._process:
+        """Kills the child process, if there is one, and waits for it to end."""
+        process = self._process
+        if process:
             with contextlib.suppress(OSError), process:  # Its pipe may be broken.
                 process.kill()
 
-    def _started(self) -> subprocess.Popen[bytes]:
+    def _start(self) -> subprocess.Popen[bytes]:
+        """Starts a child process that runs this module."""
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        if self.megabytes:
+            environment |= MALLOC_SETTINGS
         # Not `multiprocessing`, which would run the script of a user of `Run.serve` again.
         return subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(self.megabytes)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=environment | GIVE_BACK if self.megabytes else environment,
+            env=environment,
             start_new_session=True,  # Ctrl-C is for the server, which has requests to finish.
         )
 
+    def _exchange(
+        self,
+        process: subprocess.Popen[bytes],
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+    ) -> Any:
+        """Sends one call and returns its result or exception. It kills a process that is late."""
+        assert process.stdin
+        assert process.stdout
+        deadline = threading.Timer(self.seconds, process.kill)
+        deadline.start()
+        try:
+            for message in (function, arguments):
+                pickle.dump(message, process.stdin, pickle.HIGHEST_PROTOCOL)
+            process.stdin.flush()
+            return pickle.load(process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self.stop()
+            raise OverwhelmedError from None
+        finally:
+            deadline.cancel()
 
-def _take_calls(megabytes: int) -> None:
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # So that nothing that is printed gets among them.
+
+def _serve_calls(megabytes: int) -> None:
+    """Runs the child's loop, which reads calls from stdin and writes their outcomes to stdout."""
+    replies = os.fdopen(os.dup(STDOUT_DESCRIPTOR), "wb")
+    os.dup2(STDERR_DESCRIPTOR, STDOUT_DESCRIPTOR)  # Nothing that is printed gets among the replies.
+    needs_limit = megabytes != 0 and sys.platform == "linux"
     with contextlib.suppress(EOFError, BrokenPipeError):  # The server has ended.
         while True:
             function = pickle.load(sys.stdin.buffer)
-            if megabytes and sys.platform == "linux":
-                _limit_memory(megabytes)  # Only now, since the function's imports do not count.
-                megabytes = 0
-            pickle.dump(_outcome(function), replies, pickle.HIGHEST_PROTOCOL)
+            if needs_limit:
+                _limit_memory(megabytes)  # Only here, since the function's imports do not count.
+                needs_limit = False
+            pickle.dump(_call_with_next_arguments(function), replies, pickle.HIGHEST_PROTOCOL)
             replies.flush()
 
 
-def _outcome(function: Callable[..., Any]) -> Any:
+def _call_with_next_arguments(function: Callable[..., Any]) -> Any:
+    """Reads arguments from stdin, and returns the function's result or the exception it raises."""
     arguments = pickle.load(sys.stdin.buffer)
     try:
         return function(*arguments)
@@ -105,11 +138,13 @@ def _outcome(function: Callable[..., Any]) -> Any:
 
 
 def _limit_memory(megabytes: int) -> None:
+    """Lets this process take no more than `megabytes` beyond what it has."""
     import resource  # Windows has none.
 
-    taken = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_DATA, (taken + megabytes * 2**20,) * 2)
+    data_pages = int(Path("/proc/self/statm").read_text().split()[5])
+    limit = data_pages * resource.getpagesize() + megabytes * 2**20
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
 
 
 if __name__ == "__main__":
-    _take_calls(int(sys.argv[1]))
+    _serve_calls(int(sys.argv[1]))

@@ -5,6 +5,8 @@ from bcn_keras.runs.options import RunOptions
 
 
 class ServeOptions(RunOptions):
+    """The options of the `serve` command."""
+
     TITLE = "Serving"
 
     workdir: str = option("", "The run folder. Its name is the model's in the URL.")
