@@ -21,109 +21,145 @@ from bcn_keras.dataset.places import without_places
 from bcn_keras.dataset.splits import AS_SEEN, BY_SIZE, Splits
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.images.boxes import box_text
-from bcn_keras.inference.decision import Answers
+from bcn_keras.inference.decision import Answers, Decision
 from bcn_keras.readers.class_lists import renamed
 from bcn_keras.readers.reading import read_dataset
 from bcn_keras.reports.comparison import CHANGES, Comparison
 from bcn_keras.reports.options import EvaluateOptions
 from bcn_keras.reports.places import scored_places
-from bcn_keras.reports.report import REPORT, RESULTS, write_results
+from bcn_keras.reports.report import REPORT, RESULT_FILES, write_results
 from bcn_keras.reports.scores import TOP_K, Scored, summarize
 from bcn_keras.runs import cached_outputs
 from bcn_keras.runs.migrate import STORES_PICTURES
 from bcn_keras.runs.record import METRICS, PREDICTIONS, RECORD, RunRecord, read_pictures
 from bcn_keras.runs.stored_run import StoredRun, all_of
 
-AT_ONCE = 256  # Pictures, so that pictures × classes are never held whole.
+PICTURES_PER_BATCH = 256  # So that the logits of all the pictures are never held at once.
 
 
 @collecting_caveats()
 def evaluate(run: StoredRun, options: EvaluateOptions) -> dict[str, Any]:
+    """Scores a run on its own data or on `--data`, writes the results, and returns the metrics."""
     output = Path(options.output or run.folder / "evaluation").expanduser()
     data = options.dataset.data
     if output.is_file() or (output / RECORD).exists():
         raise UserError(f"--output={output} is a file or a run folder. Give a new folder.")
     other = StoredRun.open(options.against, "against") if options.against else None
-    files = [output / name for name in (*RESULTS, *[CHANGES] * bool(other))]
+    comparison_files = [output / CHANGES] if other else []
+    files = [output / name for name in RESULT_FILES] + comparison_files
     require_replaceable(files, [data])
-    own = run.dataset(data, options.dataset.image_root)
-    split, pictures = chosen_split(_labelled(run, own, options) if data else own, options.split)
-    pictures = check_pictures(pictures, options.dataset.strict_pictures)
-    _report_unknown(pictures.usable(), run.record)
 
-    scored = score(run, split, pictures, own, functools.partial(_outputs, run))
+    run_table = run.dataset(data, options.dataset.image_root)
+    dataset = _read_with_run_class_names(run, run_table, options) if data else run_table
+    split, pictures = chosen_split(dataset, options.split)
+    pictures = check_pictures(pictures, options.dataset.strict_pictures)
+    _check_for_unknown_classes(pictures.usable(), run.record)
+
+    scored = score(run, split, pictures, run_table, functools.partial(_model_outputs, run))
     if not scored:
         raise UserError(
             f"No picture is left to score: the model has trained on each, or on {AS_SEEN}. Give "
             f"other pictures as --data. The run's own figures are in {run.folder / REPORT}."
         )
-    if other and not (scored := compared(scored, other, data)).comparison:
-        raise UserError(
-            f"--against={options.against} has trained on these pictures. Give other --data."
-        )
+    if other:
+        scored = compared(scored, other, data)
+        if not scored.comparison:
+            raise UserError(
+                f"--against={options.against} has trained on these pictures. Give other --data."
+            )
+
     with claimed(output / METRICS), replacing(*files):
         write_results(output, run, scored)
-    written = " and ".join(str(output / name) for name in (REPORT, *[CHANGES] * bool(other)))
+    written = " and ".join(str(file) for file in [output / REPORT, *comparison_files])
     log.info("%s\nWrote %s.", summarize(scored.metrics), written)
     return scored.metrics
 
 
 def compared(scored: Scored, other: StoredRun, hint: str | None) -> Scored:
-    """With the `other` run's answers for the pictures that it has not trained on either."""
-    pictures, their_table = scored.pictures, other.dataset(hint)
+    """Adds a comparison with another run, on the pictures that it has not trained on either.
+
+    Args:
+        scored: This run's answers.
+        other: The run to compare with.
+        hint: Where to look for the other run's pictures if they have moved.
+
+    Returns:
+        A copy of `scored`, whose `comparison` is `None` if no picture is left.
+    """
+    pictures = scored.pictures
+    other_table = other.dataset(hint)
     # A class may have no picture in the table, and must be translated all the same.
-    listed = their_table.records() + [Record("", name) for name in other.class_names]
+    other_records = other_table.records() + [Record("", name) for name in other.class_names]
     with in_silence():
-        renames = scored.record.vocabulary().translation_of_data(listed, pictures)
-    known = {*scored.record.class_names, *(renames[name] for name in other.class_names)}
-    pictures = pictures.take(pictures.relabelled(sorted(known)).labels >= 0)
-    if scored.split == "folds":
-        theirs = _answers_on_folds(other, their_table)
-    else:
-        split = "all" if scored.split == "train" else scored.split
-        with in_silence():
-            outputs_of = functools.partial(_outputs, other)
-            answered = _answered(other, split, pictures, their_table, outputs_of)
-        theirs = answered.labels_by_key() if answered else {}
-    before = {key: renames.get(label, label) for key, label in theirs.items()}
-    comparison = Comparison.of(other.folder, pictures, before, scored.labels_by_key())
+        renames = scored.record.vocabulary().translation_of_data(other_records, pictures)
+    known_to_either = {*scored.record.class_names, *(renames[name] for name in other.class_names)}
+    pictures = pictures.take(pictures.relabelled(sorted(known_to_either)).labels >= 0)
+
+    other_answers = _answers_by_key(other, scored.split, pictures, other_table)
+    before = {key: renames.get(label, label) for key, label in other_answers.items()}
+    comparison = Comparison.of(other.folder, pictures, before, scored.answers_by_key())
     return dataclasses.replace(scored, comparison=comparison)
 
 
-def _answers_on_folds(run: StoredRun, table: Dataset) -> dict[str, str]:
-    """Gives a run's stored answers by the pictures' keys, if it was scored on its folds."""
-    if run.metrics["split"] != "folds" or not (run.folder / PREDICTIONS).is_file():
+def _answers_by_key(
+    run: StoredRun, split: str, pictures: Dataset, run_table: Dataset
+) -> dict[str, str]:
+    """Returns a run's answers for pictures that it has not trained on, by their keys."""
+    if split == "folds":
+        return _stored_fold_answers(run, run_table)
+    if split == "train":
+        split = "all"  # Under the name `train`, what it has trained on would be kept.
+    outputs_of = functools.partial(_model_outputs, run)
+    with in_silence():
+        scored = _answer_unseen(run, split, pictures, run_table, outputs_of)
+    return scored.answers_by_key() if scored else {}
+
+
+def _stored_fold_answers(run: StoredRun, run_table: Dataset) -> dict[str, str]:
+    """Returns a run's stored answers by the pictures' keys, if it was scored on its folds."""
+    file = run.folder / PREDICTIONS
+    if run.metrics["split"] != "folds" or not file.is_file():
         return {}
-    records = table.records()
+    records = run_table.records()
     if run.record.format_version >= STORES_PICTURES:  # With the paths from before any move.
         records = recognised(read_pictures(run.folder), records)
     keys = {(record.path, box_text(record.box)): record.key for record in records}
-    text = (run.folder / PREDICTIONS).read_bytes().decode(**TEXT)
-    stored = csv.DictReader(io.StringIO(text, newline=""))
-    rows = [((as_read(row["path"]), row.get("box", "")), row["label"]) for row in stored]
-    return {keys[picture]: as_read(label) for picture, label in rows if picture in keys}
+
+    text = file.read_bytes().decode(**TEXT)
+    answers = {}
+    for row in csv.DictReader(io.StringIO(text, newline="")):
+        path_and_box = as_read(row["path"]), row.get("box", "")
+        if path_and_box in keys:
+            answers[keys[path_and_box]] = as_read(row["label"])
+    return answers
 
 
-def _labelled(run: StoredRun, table: Dataset, options: EvaluateOptions) -> Dataset:
+def _read_with_run_class_names(
+    run: StoredRun, run_table: Dataset, options: EvaluateOptions
+) -> Dataset:
     """Reads `--data`, with its classes called as the run calls them."""
     dataset = read_dataset(options.dataset)
     records = dataset.records()
-    translation = run.record.vocabulary().translation_of_data(records, table)
+    translation = run.record.vocabulary().translation_of_data(records, run_table)
     if all(label == name for label, name in translation.items()):
         return dataset
     return Dataset.from_records(renamed(records, translation))
 
 
-def _outputs(run: StoredRun, pictures: Dataset) -> Iterator[Arrays]:
-    return all_of(records := pictures.records(), cached_outputs.outputs(run, records, "Scoring"))
+def _model_outputs(run: StoredRun, pictures: Dataset) -> Iterator[Arrays]:
+    """Returns each picture's outputs, through the cache. An unreadable one raises `UserError`."""
+    records = pictures.records()
+    return all_of(records, cached_outputs.outputs(run, records, "Scoring"))
 
 
 def chosen_split(dataset: Dataset, split: str) -> tuple[str, Dataset]:
-    """The name and the labelled pictures of `--split`."""
-    if not len(dataset := dataset.take(dataset.labels >= 0)):
+    """Returns the name of the split that `--split` stands for, and its labelled pictures."""
+    dataset = dataset.take(dataset.labels >= 0)
+    if not len(dataset):
         raise UserError("The run has no labelled pictures, or they are gone. Give some as --data.")
     if split == "auto":
-        split = dataset.reported_split().replace("train", "all")
+        reported = dataset.reported_split()
+        split = "all" if reported == "train" else reported
     if split == "all":
         return split, dataset
     if split not in dataset.splits:
@@ -139,63 +175,104 @@ def score(
     own: Dataset,
     outputs_of: Callable[[Dataset], Iterable[Arrays]],
 ) -> Scored | None:
-    """`None` if no picture is left. Only the split `train` keeps what the model has learnt from.
+    """Scores a run on labelled pictures, less those that it has learnt from.
 
     Args:
         run: The model.
-        split: What the figures call the pictures.
-        pictures: Checked ones, with those that cannot be read.
-        own: The run's table.
+        split: What the figures call the pictures. Only `train` keeps those it has learnt from.
+        pictures: Checked pictures, including those that cannot be read.
+        own: The run's table of its own pictures.
         outputs_of: Gives each picture's `logits`, `vector` and `contrast`.
+
+    Returns:
+        The answers, or `None` if no picture of a known class is left.
     """
-    scored = _answered(run, split, pictures, own, outputs_of)
+    scored = _answer_unseen(run, split, pictures, own, outputs_of)
     return scored if scored and np.any(scored.labels >= 0) else None
 
 
-def _answered(
+def _answer_unseen(
     run: StoredRun,
     split: str,
     pictures: Dataset,
-    own: Dataset,
+    run_table: Dataset,
     outputs_of: Callable[[Dataset], Iterable[Arrays]],
 ) -> Scored | None:
-    usable, parts, sketches = pictures.usable(), [], []
-    own = recognised_table(own, usable.records())
-    both = own, usable
-    if column := run.record.place_column:  # New pictures of a known place count, with a note.
-        both = without_places(own, column), without_places(usable, column)
-    is_seen = Splits.used_by(*both, split == "test") & (split != "train")
-    if len(fresh := usable.take(~is_seen)):
-        for batch in in_batches(outputs_of(fresh), AT_ONCE):
-            parts.append(run.decision.answers(run.decision.evidence(batch), TOP_K))
-            sketches.append(sketched(batch["vector"]))
-    is_twin = np.zeros(len(fresh), bool)
-    if parts and split != "train" and run.twins:
-        is_seen[~is_seen] = is_twin = run.twins.among(fresh, np.concatenate(sketches))
+    """Does the work of `score`, but returns answers even if all the classes are unknown."""
+    usable = pictures.usable()
+    run_table = recognised_table(run_table, usable.records())
     if split == "train":
-        caveat("The model has trained on these pictures, so the figures flatter it.")
-    if is_seen.any():
-        kind = "" if split == "all" else f" {split}"
-        caveat(
-            f"{is_seen.sum():,} of the {len(usable):,}{kind} pictures count in no figure, since "
-            f"the model has trained on them or on {AS_SEEN}: "
-            f"{some(usable.paths[is_seen].tolist())}."
-        )
-    if not len(left := fresh.take(~is_twin)):
+        is_seen = np.zeros(len(usable), bool)
+    else:
+        is_seen = _shares_unit_with_run(run.record, run_table, usable, split)
+
+    # Near-duplicates show only in the model's vectors, so they are left out after it has run.
+    candidates = usable.take(~is_seen)
+    if not len(candidates):
+        _note_seen_pictures(split, usable, is_seen)
+        return None
+    answers, sketches = _answers_and_sketches(run.decision, outputs_of(candidates))
+    is_near_duplicate = np.zeros(len(candidates), bool)
+    if split != "train" and run.twins:
+        is_near_duplicate = run.twins.among(candidates, sketches)
+        is_seen[~is_seen] = is_near_duplicate
+    _note_seen_pictures(split, usable, is_seen)
+
+    unseen = candidates.take(~is_near_duplicate)
+    if not len(unseen):
         return None
     unreadable = int(np.sum(pictures.labels >= 0)) - len(usable)
-    left_out = {"unreadable": unreadable, "seen_in_training": int(is_seen.sum())}
-    answers = Answers.joined(parts).take(~is_twin)
     return Scored(
-        *(split, left, answers, run.record, run.decision, left_out, caveats()),
-        units=Splits.of(left, np.concatenate(sketches)[~is_twin], BY_SIZE).units,
-        places=scored_places(run.record, left, own),
+        split=split,
+        pictures=unseen,
+        answers=answers.take(~is_near_duplicate),
+        record=run.record,
+        decision=run.decision,
+        left_out={"unreadable": unreadable, "seen_in_training": int(is_seen.sum())},
+        caveats=caveats(),
+        units=Splits.of(unseen, sketches[~is_near_duplicate], BY_SIZE).units,
+        places=scored_places(run.record, unseen, run_table),
     )
 
 
-def _report_unknown(pictures: Dataset, record: RunRecord) -> None:
+def _shares_unit_with_run(
+    record: RunRecord, run_table: Dataset, pictures: Dataset, split: str
+) -> np.ndarray:
+    """Returns a mask of the pictures that a copy, a box or a group links to one the run used."""
+    if record.place_column:  # New pictures of a known place count, with a note.
+        run_table = without_places(run_table, record.place_column)
+        pictures = without_places(pictures, record.place_column)
+    return Splits.used_by(run_table, pictures, split == "test")
+
+
+def _answers_and_sketches(
+    decision: Decision, outputs: Iterable[Arrays]
+) -> tuple[Answers, np.ndarray]:
+    """Reduces the outputs for one picture or more to answers, and sketches of their vectors."""
+    answers, sketches = [], []
+    for batch in in_batches(outputs, PICTURES_PER_BATCH):
+        answers.append(decision.answers(decision.evidence(batch), TOP_K))
+        sketches.append(sketched(batch["vector"]))
+    return Answers.concatenate(answers), np.concatenate(sketches)
+
+
+def _note_seen_pictures(split: str, pictures: Dataset, is_seen: np.ndarray) -> None:
+    """Gives a caveat if pictures that the model has trained on are scored, or are left out."""
+    if split == "train":
+        caveat("The model has trained on these pictures, so the figures flatter it.")
+    if is_seen.any():
+        noun = "pictures" if split == "all" else f"{split} pictures"
+        caveat(
+            f"{is_seen.sum():,} of the {len(pictures):,} {noun} count in no figure, since "
+            f"the model has trained on them or on {AS_SEEN}: "
+            f"{some(pictures.paths[is_seen].tolist())}."
+        )
+
+
+def _check_for_unknown_classes(pictures: Dataset, record: RunRecord) -> None:
+    """Warns of classes that the model does not know, or raises `UserError` if it knows none."""
     is_unknown = pictures.relabelled(record.class_names).labels < 0
-    names = [pictures.class_names[i] for i in np.unique(pictures.labels[is_unknown])]
+    names = [pictures.class_names[label] for label in np.unique(pictures.labels[is_unknown])]
     if is_unknown.all():
         raise UserError(
             f"The model knows none of the data's classes ({some(names)}). Its own are "
@@ -204,5 +281,6 @@ def _report_unknown(pictures: Dataset, record: RunRecord) -> None:
     if names:
         log.warning(
             "%d pictures count in no accuracy, since the model does not know their classes: %s.",
-            *(is_unknown.sum(), some(names, 20)),
+            is_unknown.sum(),
+            some(names, 20),
         )

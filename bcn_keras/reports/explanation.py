@@ -22,7 +22,8 @@ from bcn_keras.reports.options import ExplainOptions
 from bcn_keras.reports.saliency import Saliency
 from bcn_keras.runs.stored_run import StoredRun
 
-TITLES = {
+# Each key is a value of `--method`, and the name of a method of `Saliency`.
+METHOD_TITLES = {
     "gradcam": "Grad-CAM",
     "gradient": "Gradient on the pixels",
     "activation": "Mean activation",
@@ -31,37 +32,42 @@ TITLES = {
 
 
 def explain(run: StoredRun, options: ExplainOptions) -> list[Path]:
+    """Draws each readable picture beside its saliency maps, and returns the files written."""
     pictures = list_images(options.pictures)
     output = Path(options.output).expanduser()
     names = run.record.class_names
     if options.label is not None and class_name(options.label) not in names:
         raise UserError(f"--label={options.label} is not among the classes: {some(names, 10)}.")
-    methods = list(TITLES) if options.method == "all" else [options.method]
+    methods = list(METHOD_TITLES) if options.method == "all" else [options.method]
+    numbered = list(enumerate(pictures, 1))
     files = {
-        (number, method): output / _file_name(number, each.path, method)
-        for number, each in enumerate(pictures, 1)
+        (number, method): output / _file_name(number, picture.path, method)
+        for number, picture in numbered
         for method in methods
     }
     require_replaceable(files.values())
-    saliency, written, notes = Saliency(run.model), list[Path](), []
+    saliency = Saliency(run.model)
     output.mkdir(parents=True, exist_ok=True)
 
-    for number, each in progress("Explaining", len(pictures), iterable=enumerate(pictures, 1)):
+    written, notes = [], []
+    for number, picture in progress("Explaining", len(pictures), iterable=numbered):
         try:
-            decoded = open_picture(each, run.pictures)
+            decoded = open_picture(picture, run.pictures)
         except UnreadableError as error:
-            log.warning("Skipping %s (%s).", each.path, error)
+            log.warning("Skipping %s (%s).", picture.path, error)
             continue
-        notes.append((each.path, decoded.note))
+        notes.append((picture.path, decoded.note))
         pixels = framed(decoded.picture, run.pictures).astype(np.float32)
         scores = scipy.special.softmax(saliency.logits(pixels[None])[0] / run.record.temperature)
         label = names.index(class_name(options.label)) if options.label else scores.argmax()
         for method in methods:
             heat = getattr(saliency, method)(pixels, label)
-            figure = _figure(pixels, heat, method, f"{names[label]}: {scores[label]:.0%}")
-            written.append(files[number, method])
-            with replacing(written[-1]):
-                drawing.save(figure, written[-1])
+            figure = _draw_figure(pixels, heat, method, f"{names[label]}: {scores[label]:.0%}")
+            file = files[number, method]
+            with replacing(file):
+                drawing.save(figure, file)
+            written.append(file)
+
     warn_of_notes(notes)
     if not written:
         raise UserError(f"No picture of --images={options.pictures.images} can be read.")
@@ -70,29 +76,38 @@ def explain(run: StoredRun, options: ExplainOptions) -> list[Path]:
 
 
 def heat_map(folder: Path, pixels: np.ndarray) -> bytes:
-    """Grad-CAM of a run's answer for its model's input, as a JPEG."""
-    pixels, file = pixels.astype(np.float32), io.BytesIO()
-    drawing.heated(pixels, _saliency(folder).gradcam(pixels)).save(file, "JPEG", quality=90)
+    """Returns a JPEG of the Grad-CAM of a run's answer, given its folder and its model's input."""
+    pixels = pixels.astype(np.float32)
+    heat = _cached_saliency(folder).gradcam(pixels)
+    file = io.BytesIO()
+    drawing.overlay_heat(pixels, heat).save(file, "JPEG", quality=90)
     return file.getvalue()
 
 
 @functools.cache
-def _saliency(folder: Path) -> Saliency:
+def _cached_saliency(folder: Path) -> Saliency:
     return Saliency(StoredRun.open(folder).model)
 
 
 def _file_name(number: int, path: str, method: str) -> str:
-    """The number keeps namesakes apart, and nothing in a name can lead to another folder."""
+    """Names the file of one picture's map.
+
+    The number keeps namesakes apart, and nothing in a name can lead to another folder.
+    """
     stem = re.sub(r"\W+", "_", Path(path).stem)[:50]
     return f"{number:04d}-{stem}-{method}.png"
 
 
-def _figure(pixels: np.ndarray, heat: np.ndarray, method: str, answer: str) -> Figure:
+def _draw_figure(pixels: np.ndarray, heat: np.ndarray, method: str, caption: str) -> Figure:
+    """Draws the picture under its `caption` on the left, and its map on the right."""
     figure = Figure(figsize=(7, 3.9), layout="constrained")
-    shown = drawing.masked(pixels, heat) if method == "superpixel" else drawing.heated(pixels, heat)
-    panels = ((answer, drawing.picture(pixels)), (TITLES[method], shown))
-    for axes, (title, picture) in zip(figure.subplots(1, 2), panels, strict=True):
-        axes.imshow(picture)
+    if method == "superpixel":
+        map_image = drawing.dim_outside(pixels, heat)
+    else:
+        map_image = drawing.overlay_heat(pixels, heat)
+    panels = ((caption, drawing.to_image(pixels)), (METHOD_TITLES[method], map_image))
+    for axes, (title, image) in zip(figure.subplots(1, 2), panels, strict=True):
+        axes.imshow(image)
         axes.set_title(drawing.literal(title), wrap=True)
         axes.set_axis_off()
     return figure

@@ -8,6 +8,8 @@ from bcn_keras.runs.options import RunOptions
 
 
 class EvaluateOptions(RunOptions):
+    """The options of the `evaluate` command."""
+
     TITLE = "Evaluation. Without --data it reads the run's own"
 
     split: Literal["auto", "test", "val", "train", "all"] = option(
@@ -20,6 +22,8 @@ class EvaluateOptions(RunOptions):
 
 
 class ExplainOptions(RunOptions):
+    """The options of the `explain` command."""
+
     TITLE = "Explanation"
 
     method: Literal["gradcam", "gradient", "activation", "superpixel", "all"] = option(

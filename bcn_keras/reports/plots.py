@@ -1,6 +1,7 @@
-"""The report's plots."""
+"""The plots of the report, and the chart of the `count` command."""
 
 import itertools
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -13,36 +14,44 @@ from bcn_keras.inference.trade_off import precision_curve
 from bcn_keras.reports.drawing import literal
 from bcn_keras.reports.scores import calibration_bins
 
-BLUE, ORANGE, GREY = "#2563a8", "#d9730d", "#8a8f98"
-BANDS = 8
-MAX_BARS, MAX_PANELS = 40, 12
+BLUE = "#2563a8"
+ORANGE = "#d9730d"
+GREY = "#8a8f98"
+CLASS_SIZE_BANDS = 8
+MAX_BARS = 40
+MAX_PANELS = 12
+MAX_PANELS_ACROSS = 4
 MAX_VECTOR_DOTS = 500  # More are drawn as a bitmap, which keeps the page small.
 
 
-def recall_by_size(counts: np.ndarray, recalls: np.ndarray) -> Figure:
-    figure, axes = _by_size(counts, recalls, "Found (recall)")
-    _percent(axes.yaxis)
+def recall_by_size(class_counts: np.ndarray, recalls: np.ndarray) -> Figure:
+    """Plots each class's recall against its number of training pictures."""
+    figure, axes = _plot_by_class_size(class_counts, recalls, "Found (recall)")
+    _format_as_percent(axes.yaxis)
     return figure
 
 
-def norms_by_size(counts: np.ndarray, norms: np.ndarray) -> Figure:
-    figure, axes = _by_size(counts, norms, "Norm of the class's weights")
-    axes.set_ylim(0, 1.1 * norms.max() or 1)
+def norms_by_size(class_counts: np.ndarray, norms: np.ndarray) -> Figure:
+    """Plots the norm of each class's weights against its number of training pictures."""
+    figure, axes = _plot_by_class_size(class_counts, norms, "Norm of the class's weights")
+    largest = norms.max()
+    axes.set_ylim(0, 1.1 * largest if largest else 1)
     return figure
 
 
 def reliability(scores: np.ndarray, right: np.ndarray, unsure_below: float) -> Figure:
-    figure, axes = _plot("The model's score", "Answers that are right")
+    """Plots the reliability diagram: the accuracy in each bin of scores against its mean score."""
+    figure, axes = _new_plot("The model's score", "Answers that are right")
     _, bins, sizes = np.unique(calibration_bins(scores), return_inverse=True, return_counts=True)
-    stated, true = (np.bincount(bins, values) / sizes for values in (scores, right))
+    mean_scores = np.bincount(bins, scores) / sizes
+    accuracies = np.bincount(bins, right) / sizes
     axes.plot([0, 1], [0, 1], color=GREY, linewidth=1, label="perfect")
     if unsure_below <= 1:
         axes.axvline(unsure_below, color=ORANGE, linestyle="--", linewidth=1, label="unsure below")
-    axes.scatter(
-        stated, true, s=10 + 300 * sizes / sizes.max(), color=BLUE, alpha=0.7, linewidths=0
-    )
-    _percent(axes.xaxis)
-    _percent(axes.yaxis)
+    dot_areas = 10 + 300 * sizes / sizes.max()
+    axes.scatter(mean_scores, accuracies, s=dot_areas, color=BLUE, alpha=0.7, linewidths=0)
+    _format_as_percent(axes.xaxis)
+    _format_as_percent(axes.yaxis)
     axes.legend(frameon=False, loc="upper left")
     return figure
 
@@ -50,89 +59,129 @@ def reliability(scores: np.ndarray, right: np.ndarray, unsure_below: float) -> F
 def precision_by_coverage(
     scores: np.ndarray, right: np.ndarray, novel: np.ndarray, metrics: dict[str, Any]
 ) -> Figure:
-    """No threshold makes a novel picture sure, so those come last."""
-    figure, axes = _plot("Pictures answered, the surest first", "Answers that are right")
-    weights, units = np.full(len(scores), 1 / len(scores)), np.arange(len(scores))
-    _, coverage, precision, _ = precision_curve(scores - novel, right, weights, units)
-    shown = np.unique(np.linspace(0, len(coverage) - 1, MAX_VECTOR_DOTS).astype(int))
-    axes.plot(coverage[shown], precision[shown], color=BLUE)
-    if sure := metrics["sure_coverage"]:
-        axes.plot(sure, metrics["sure_precision"], "o", color=ORANGE, label="the sure answers")
+    """Plots precision against the share of pictures answered, with a dot for the sure answers."""
+    figure, axes = _new_plot("Pictures answered, the surest first", "Answers that are right")
+    # No threshold makes a novel picture sure, so those come last.
+    ranking_scores = np.where(novel, scores - 1, scores)
+    weights = np.full(len(scores), 1 / len(scores))
+    curve = precision_curve(ranking_scores, right, weights, units=np.arange(len(scores)))
+    shown = np.unique(np.linspace(0, len(curve.coverages) - 1, MAX_VECTOR_DOTS).astype(int))
+    axes.plot(curve.coverages[shown], curve.precisions[shown], color=BLUE)
+
+    sure_coverage, sure_precision = metrics["sure_coverage"], metrics["sure_precision"]
+    if sure_coverage:
+        axes.plot(sure_coverage, sure_precision, "o", color=ORANGE, label="the sure answers")
         axes.legend(frameon=False, loc="lower left")
-    _percent(axes.xaxis)
-    _percent(axes.yaxis)
-    floor = min(precision[-1] - 0.05, (metrics["sure_precision"] or 1) - 0.05, 0.85)
-    axes.set_ylim(floor, 1 + (1 - floor) / 20)
+    _format_as_percent(axes.xaxis)
+    _format_as_percent(axes.yaxis)
+    bottom = min(curve.precisions[-1] - 0.05, (sure_precision or 1) - 0.05, 0.85)
+    axes.set_ylim(bottom, 1 + (1 - bottom) / 20)
     return figure
 
 
 def counts(rows: list[dict[str, Any]], by: list[str], noun: str) -> Figure:
-    """Of `count`'s rows: a bar for each class, or a panel for each with a bar for each part."""
-    by_label = defaultdict(list)
+    """Draws a bar for each class's count, or a panel for each class with a bar for each part.
+
+    Args:
+        rows: The rows that the `count` command writes.
+        by: The columns that divide the counts into parts, if any.
+        noun: What is counted, in the plural.
+    """
+    rows_by_label = defaultdict(list)
     for row in rows:
-        by_label[row["label"]].append(row)
-    ranked = sorted(by_label, key=lambda label: -sum(row["count"] for row in by_label[label]))
-    shown = ranked[: MAX_PANELS if by else MAX_BARS]
-    panels = {x: by_label[x] for x in shown} if by else {"": [by_label[x][0] for x in shown]}
-    bars, columns = len(next(iter(panels.values()))), min(len(panels), 4)
-    lines = -(-len(panels) // columns)
-    size = 4 + 3 * columns, 1 + lines * (0.7 + 0.22 * min(bars, MAX_BARS))
-    figure = Figure(figsize=size, layout="constrained")
-    grid = figure.subplots(lines, columns, sharey=True, squeeze=False).ravel()
-    for axes, (title, own) in zip(grid, panels.items(), strict=False):
-        _bars(axes, own, [", ".join(row[name] for name in by or ["label"]) for row in own])
-        axes.set_title(_short(title), fontsize="medium")
-    for unused in grid[len(panels) :]:
-        unused.set_visible(False)
-    cut = f", in the {len(shown)} commonest of {len(ranked)} classes" * (len(shown) < len(ranked))
-    kind = "The plain tally of" if rows[0]["low"] is None else "Corrected counts of"
-    figure.suptitle(f"{kind} {noun}{cut}")
-    if rows[0]["low"] is not None:
-        figure.legend(*grid[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+        rows_by_label[row["label"]].append(row)
+    totals = {label: sum(row["count"] for row in group) for label, group in rows_by_label.items()}
+    ranked = sorted(totals, key=lambda label: -totals[label])
+    if by:
+        shown = ranked[:MAX_PANELS]
+        panels = {label: rows_by_label[label] for label in shown}
+    else:
+        shown = ranked[:MAX_BARS]
+        panels = {"": [rows_by_label[label][0] for label in shown]}
+    figure = _draw_panels(panels, name_columns=by or ["label"])
+
+    has_intervals = rows[0]["low"] is not None
+    title = f"Corrected counts of {noun}" if has_intervals else f"The plain tally of {noun}"
+    if len(shown) < len(ranked):
+        title += f", in the {len(shown)} commonest of {len(ranked)} classes"
+    figure.suptitle(title)
+    if has_intervals:
+        handles, labels = figure.axes[0].get_legend_handles_labels()
+        figure.legend(handles, labels, loc="outside lower center", ncols=2)
     return figure
 
 
-def _bars(axes: Axes, rows: list[dict[str, Any]], names: list[str]) -> None:
-    places, step = np.arange(len(rows)), -(-len(rows) // MAX_BARS)
-    predicted, count, low, high = (
-        [x[k] for x in rows] for k in ("predicted", "count", "low", "high")
-    )
-    axes.barh(places, count, color=BLUE, alpha=0.6)
-    if low[0] is not None:
-        axes.hlines(places, low, high, color="black", label="90% interval")
-        axes.plot(predicted, places, "|", color=ORANGE, markeredgewidth=2, label="the plain tally")
-    axes.set_yticks(places[::step], map(_short, names[::step]))
+def _draw_panels(panels: dict[str, list[dict[str, Any]]], name_columns: list[str]) -> Figure:
+    """Draws a grid with a bar chart for each title in `panels`, and a bar for each of its rows."""
+    bars_per_panel = len(next(iter(panels.values())))
+    across = min(len(panels), MAX_PANELS_ACROSS)
+    down = math.ceil(len(panels) / across)
+    width = 4 + 3 * across
+    height = 1 + down * (0.7 + 0.22 * min(bars_per_panel, MAX_BARS))
+    figure = Figure(figsize=(width, height), layout="constrained")
+    grid = figure.subplots(down, across, sharey=True, squeeze=False).ravel()
+    for axes, (title, rows) in zip(grid, panels.items(), strict=False):
+        names = [", ".join(row[column] for column in name_columns) for row in rows]
+        _draw_bars(axes, rows, names)
+        axes.set_title(_shortened(title), fontsize="medium")
+    for unused in grid[len(panels) :]:
+        unused.set_visible(False)
+    return figure
+
+
+def _draw_bars(axes: Axes, rows: list[dict[str, Any]], names: list[str]) -> None:
+    """Draws each row's count as a bar, with its interval and plain tally if it is corrected."""
+
+    def column(name: str) -> list[Any]:
+        return [row[name] for row in rows]
+
+    positions = np.arange(len(rows))
+    axes.barh(positions, column("count"), color=BLUE, alpha=0.6)
+    if rows[0]["low"] is not None:
+        axes.hlines(positions, column("low"), column("high"), color="black", label="90% interval")
+        tallies = column("predicted")
+        axes.plot(tallies, positions, "|", color=ORANGE, markeredgewidth=2, label="the plain tally")
+    tick_step = math.ceil(len(rows) / MAX_BARS)
+    axes.set_yticks(positions[::tick_step], [_shortened(name) for name in names[::tick_step]])
     axes.set(xlim=(0, max(axes.get_xlim()[1], 1)), ylim=(len(rows) - 0.4, -0.6))
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _short(text: str) -> str:
+def _shortened(text: str) -> str:
+    """Returns a user's text as a label, with the middle of a long one cut out."""
     return literal(text if len(text) <= 36 else f"{text[:17]}…{text[-18:]}")
 
 
 def learning_curves(history: list[dict[str, Any]]) -> list[Figure]:
-    first, loss = _plot("Epoch", "Training loss")
-    second, accuracy = _plot("Epoch", "Accuracy")
-    curves = (
-        (loss, "loss", BLUE, "training"),
-        (accuracy, "accuracy", BLUE, "training"),
-        (accuracy, "val_balanced_accuracy", ORANGE, "held out, balanced"),
-    )
-    for axes, name, colour, label in curves:
-        points = [(i, e) for i, e in enumerate(history, start=1) if name in e]
-        # Each stage has a line of its own, since its loss and batches may be of another kind.
-        for _, stage in itertools.groupby(points, lambda point: point[1]["stage"]):
-            epochs, values = zip(*((i, epoch[name]) for i, epoch in stage), strict=True)
-            axes.plot(epochs, values, ".-", color=colour, label=label)
-            label = "_"
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    _percent(accuracy.yaxis)
-    accuracy.legend(frameon=False)
-    return [first, second]
+    """Returns a plot of the loss and a plot of the accuracy, by epoch."""
+    loss_figure, loss_axes = _new_plot("Epoch", "Training loss")
+    _draw_learning_curve(loss_axes, history, "loss", BLUE, "training")
+
+    accuracy_figure, axes = _new_plot("Epoch", "Accuracy")
+    _draw_learning_curve(axes, history, "accuracy", BLUE, "training")
+    _draw_learning_curve(axes, history, "val_balanced_accuracy", ORANGE, "held out, balanced")
+    _format_as_percent(axes.yaxis)
+    axes.legend(frameon=False)
+    return [loss_figure, accuracy_figure]
 
 
-def _plot(x_label: str, y_label: str) -> tuple[Figure, Axes]:
+def _draw_learning_curve(
+    axes: Axes, history: list[dict[str, Any]], metric: str, colour: str, label: str
+) -> None:
+    """Draws one metric over the epochs that have it."""
+    logs_by_epoch = {epoch: logs for epoch, logs in enumerate(history, start=1) if metric in logs}
+    # Each stage has a line of its own, since its loss and batches may be of another kind.
+    for _, stage in itertools.groupby(logs_by_epoch, lambda epoch: logs_by_epoch[epoch]["stage"]):
+        epochs = list(stage)
+        values = [logs_by_epoch[epoch][metric] for epoch in epochs]
+        axes.plot(epochs, values, ".-", color=colour, label=label)
+        label = "_"  # This keeps the later stages out of the legend.
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+
+def _new_plot(x_label: str, y_label: str) -> tuple[Figure, Axes]:
+    """Returns an empty plot in the report's style."""
     figure = Figure(figsize=(5, 3.3), layout="constrained")
     axes = figure.subplots()
     axes.set(xlabel=x_label, ylabel=y_label)
@@ -141,25 +190,32 @@ def _plot(x_label: str, y_label: str) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def _percent(axis: Any) -> None:
+def _format_as_percent(axis: Any) -> None:
+    """Makes an axis of fractions run from 0% to 100%, with a small margin."""
     axis.set_major_formatter(PercentFormatter(1, decimals=0))
     axis.axes.set(**{f"{axis.axis_name}lim": (-0.04, 1.06)})
 
 
-def _by_size(counts: np.ndarray, values: np.ndarray, label: str) -> tuple[Figure, Axes]:
-    """A dot for each class, and a line through the means of classes of like size."""
-    figure, axes = _plot("Training pictures of the class", label)
-    counts, is_crowded = np.maximum(counts, 1), len(counts) > MAX_VECTOR_DOTS
-    size, alpha = (5, 0.15) if is_crowded else (24, 0.55)
-    axes.scatter(counts, values, size, BLUE, alpha=alpha, linewidths=0, rasterized=is_crowded)
-    edges = np.quantile(counts, np.linspace(0, 1, BANDS + 1)[1:-1])
-    _, bands, sizes = np.unique(np.digitize(counts, edges), return_inverse=True, return_counts=True)
-    centres = np.exp(np.bincount(bands, np.log(counts)) / sizes)
-    axes.plot(centres, np.bincount(bands, values) / sizes, color=ORANGE, linewidth=2)
-    axes.set_xscale("log")
-    axes.xaxis.set_major_locator(
-        LogLocator(subs=(1, 2, 5) if np.ptp(np.log10(counts)) < 2 else [1])
+def _plot_by_class_size(
+    class_counts: np.ndarray, values: np.ndarray, label: str
+) -> tuple[Figure, Axes]:
+    """Plots a dot for each class, and a line through the means of classes of like size."""
+    figure, axes = _new_plot("Training pictures of the class", label)
+    sizes = np.maximum(class_counts, 1)  # The axis is logarithmic.
+    is_crowded = len(sizes) > MAX_VECTOR_DOTS
+    dot_area, alpha = (5, 0.15) if is_crowded else (24, 0.55)
+    axes.scatter(sizes, values, dot_area, BLUE, alpha=alpha, linewidths=0, rasterized=is_crowded)
+
+    edges = np.quantile(sizes, np.linspace(0, 1, CLASS_SIZE_BANDS + 1)[1:-1])
+    _, bands, classes_in_band = np.unique(
+        np.digitize(sizes, edges), return_inverse=True, return_counts=True
     )
+    centres = np.exp(np.bincount(bands, np.log(sizes)) / classes_in_band)
+    axes.plot(centres, np.bincount(bands, values) / classes_in_band, color=ORANGE, linewidth=2)
+
+    axes.set_xscale("log")
+    decades = np.ptp(np.log10(sizes))
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 2 else [1]))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter(NullFormatter())
     return figure, axes

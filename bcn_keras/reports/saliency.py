@@ -22,169 +22,215 @@ from bcn_keras.models.graphs import (
 )
 from bcn_keras.ops import Shape, Tensor
 
-SUPERPIXELS = (6, 18, 54)  # From coarse to fine.
-BLANK = 128.0
-BLUR = 1 / 64  # Of the side. Single pixels' gradients are too noisy to read.
-BATCH = 16
-ANSWER = -1  # In place of a class: whichever the model answers.
+SUPERPIXEL_COUNTS = (6, 18, 54)  # From coarse to fine.
+BLANK_LEVEL = 128.0  # The grey that replaces a superpixel.
+BLUR_SHARE_OF_SIDE = 1 / 64  # Single pixels' gradients are too noisy to read.
+BATCH_SIZE = 16
+PREDICTED_CLASS = -1  # In place of a class: whichever the model answers.
 
 
 class Saliency:
-    """Its methods take one picture as the model sees it, in float32, and the number of a class."""
+    """Computes saliency maps for one model.
+
+    Each map's method takes one picture as the model sees it, in float32, and the index of a class.
+
+    Attributes:
+        head: The model from the backbone's outputs to the logits.
+        has_useful_gradient: Whether the head's gradient shows what each location adds.
+        map_name: The backbone's feature map that is explained.
+        tapped_tokens: The list that a call of `backbone` adds each transformer's tokens to.
+    """
 
     def __init__(self, model: keras.Model) -> None:
         self.model = model
         classifier = Classifier.from_model(model)
         self.head = chain(classifier.pooling, classifier.scorer)
-        self.is_smooth = not isinstance(classifier.layer("pool"), FisherVector)
+        self.has_useful_gradient = not isinstance(classifier.layer("pool"), FisherVector)
         self.map_name = "earlier_map" if "earlier_map" in self.head.input else "map"
-        self.backbone, self.tapped = _with_tap(classifier.backbone)
-        self.backbone = for_lone_pictures(self.backbone)
+        backbone, self.tapped_tokens = _with_token_tap(classifier.backbone)
+        self.backbone = for_lone_pictures(backbone)
 
     def logits(self, pictures: np.ndarray) -> np.ndarray:
-        parts = np.split(pictures, range(BATCH, len(pictures), BATCH))
-        return np.concatenate([self._forward(accompanied(part))[: len(part)] for part in parts])
+        """Returns the model's logits for any number of pictures."""
+        batches = np.split(pictures, range(BATCH_SIZE, len(pictures), BATCH_SIZE))
+        logits = [self._forward(accompanied(batch))[: len(batch)] for batch in batches]
+        return np.concatenate(logits)
 
-    def gradcam(self, pixels: np.ndarray, label: int = ANSWER) -> np.ndarray:
-        """Features times the score's gradient on them, summed over the channels.
+    def gradcam(self, pixels: np.ndarray, label: int = PREDICTED_CLASS) -> np.ndarray:
+        """Returns the features times the score's gradient on them, summed over the channels.
 
         Each location keeps its own gradient. Under average pooling all have the same one, which
         makes this Grad-CAM as published; under second-order pooling their mean would say little.
         """
-        evidence = self._evidence if self.is_smooth else self._evidence_by_removal
-        return _picture_sized(evidence(pixels[None], np.int32(label)).numpy(), pixels)
+        if self.has_useful_gradient:
+            heat = self._heat_by_gradient(pixels[None], np.int32(label))
+        else:
+            heat = self._heat_by_removal(pixels[None], np.int32(label))
+        return _resize_and_normalise(heat.numpy(), pixels)
 
     def gradient(self, pixels: np.ndarray, label: int) -> np.ndarray:
-        """How much the class's score changes with each pixel."""
-        slopes = np.abs(self._slopes(pixels[None], np.int32(label))[0]).max(axis=-1)
-        return _picture_sized(scipy.ndimage.gaussian_filter(slopes, BLUR * len(slopes)), pixels)
+        """Returns how much the class's score changes with each pixel, blurred."""
+        gradients = self._pixel_gradients(pixels[None], np.int32(label))[0]
+        magnitudes = np.abs(gradients).max(axis=-1)
+        blurred = scipy.ndimage.gaussian_filter(magnitudes, BLUR_SHARE_OF_SIDE * len(magnitudes))
+        return _resize_and_normalise(blurred, pixels)
 
     def activation(self, pixels: np.ndarray, label: int) -> np.ndarray:
-        """The feature map's mean over its channels, which is the same for every class."""
+        """Returns the feature map's mean magnitude, which is the same for every class."""
         features = self.backbone(pixels[None])
         maps = features[self.map_name].numpy()[0]
         if "token" in features:  # LayerNorm gives all tokens one size, so take what stands out.
             maps = maps - np.median(maps, axis=(0, 1))
-        means = _unmirrored(tf.constant(np.abs(maps).mean(axis=-1))).numpy()
-        return _picture_sized(means - means.min(), pixels)
+        means = _fold_mirror(tf.constant(np.abs(maps).mean(axis=-1))).numpy()
+        return _resize_and_normalise(means - means.min(), pixels)
 
     def superpixel(self, pixels: np.ndarray, label: int) -> np.ndarray:
-        """What is left when the least needed segments are blanked, for as long as `label` wins."""
+        """Blanks the least needed segments for as long as `label` wins, and masks what is left."""
         kept = np.ones(pixels.shape[:2], bool)
-        for count in SUPERPIXELS:
+        for count in SUPERPIXEL_COUNTS:
             segments = skimage.segmentation.slic(pixels / 255, count, compactness=20, sigma=1)
-            while len(left := np.unique(segments[kept])) > 1:
-                trials = kept & (segments != left[:, None, None])
-                logits = self.logits(np.where(trials[..., None], pixels, BLANK))
-                leads = logits[:, label] - np.delete(logits, label, axis=1).max(axis=1)
-                if leads.max() <= 0:
+            remaining = np.unique(segments[kept])
+            while len(remaining) > 1:
+                # A mask for each remaining segment, which leaves that one out.
+                trials = kept & (segments != remaining[:, None, None])
+                logits = self.logits(np.where(trials[..., None], pixels, BLANK_LEVEL))
+                margins = logits[:, label] - np.delete(logits, label, axis=1).max(axis=1)
+                if margins.max() <= 0:
                     break
-                kept = trials[leads.argmax()]
+                kept = trials[margins.argmax()]
+                remaining = np.unique(segments[kept])
         return kept.astype(np.float32)
 
-    def _score(self, features: dict[str, Tensor], label: Tensor) -> Tensor:
-        """Against the mean class, since a shift of all the logits means nothing."""
-        logits = self._logits(features)
-        return logits[_meant(label, logits)] - tf.reduce_mean(logits)
+    def _class_score(self, features: dict[str, Tensor], label: Tensor) -> Tensor:
+        """Returns a class's logit less the mean one, since a shift of all logits means nothing."""
+        logits = self._head_logits(features)
+        return logits[_resolve_label(label, logits)] - tf.reduce_mean(logits)
 
-    def _logits(self, features: dict[str, Tensor]) -> Tensor:
+    def _head_logits(self, features: dict[str, Tensor]) -> Tensor:
+        """Returns one picture's logits from the backbone's outputs."""
         return self.head({name: features[name] for name in self.head.input})[0]
 
     @functools.cached_property
     def _forward(self) -> tf.types.experimental.PolymorphicFunction:
+        """The whole model as a graph, traced once for any batch size."""
         signature = [tf.TensorSpec(self.model.input.shape)]
         return tf.function(for_inference(self.model), signature, autograph=False)
 
     @tf.function(autograph=False)
-    def _slopes(self, pictures: Tensor, label: Tensor) -> Tensor:
-        return tf.gradients(self._score(self.backbone(pictures), label), pictures)[0]
+    def _pixel_gradients(self, pictures: Tensor, label: Tensor) -> Tensor:
+        return tf.gradients(self._class_score(self.backbone(pictures), label), pictures)[0]
 
     @tf.function(autograph=False)
-    def _evidence(self, pictures: Tensor, label: Tensor) -> Tensor:
-        self.tapped.clear()
+    def _heat_by_gradient(self, pictures: Tensor, label: Tensor) -> Tensor:
+        """Adds up the positive evidence for a class in the feature maps and the tapped tokens."""
+        self.tapped_tokens.clear()
         features = self.backbone(pictures)
         maps = [features[self.map_name]]
         # Only a CNN's last map comes from its earlier one.
         if "token" in features and self.map_name != "map":
             maps.append(features["map"])
-        score = self._score(features, label)
-        slopes = iter(tf.gradients(score, maps + self.tapped, unconnected_gradients="zero"))
-        terms = [tf.reduce_sum(x * next(slopes), -1)[0] for x in maps]
-        for tokens in self.tapped:
-            views = zip(tf.unstack(tokens), tf.unstack(next(slopes)), strict=True)
-            terms.append(tf.concat([_of_tokens(*view) for view in views], 1))
+        score = self._class_score(features, label)
+        gradients = tf.gradients(score, maps + self.tapped_tokens, unconnected_gradients="zero")
+        map_gradients, token_gradients = gradients[: len(maps)], gradients[len(maps) :]
+
+        terms = []
+        for feature_map, gradient in zip(maps, map_gradients, strict=True):
+            terms.append(tf.reduce_sum(feature_map * gradient, -1)[0])
+        for tokens, gradient in zip(self.tapped_tokens, token_gradients, strict=True):
+            # Under `--mirror` there are two views, which go side by side as they do in a map.
+            views = map(_patch_evidence, tf.unstack(tokens), tf.unstack(gradient))
+            terms.append(tf.concat(list(views), 1))
         # Each apart, or what one map holds against a place would hide what another finds there.
-        heats = [tf.nn.relu(_unmirrored(term))[..., None] for term in terms]
+        heats = [tf.nn.relu(_fold_mirror(term))[..., None] for term in terms]
         return tf.add_n([tf.image.resize(heat, heats[0].shape[:2]) for heat in heats])[..., 0]
 
     @tf.function(autograph=False)
-    def _evidence_by_removal(self, pictures: Tensor, label: Tensor) -> Tensor:
-        """What the score loses without each location, which a Fisher vector's gradient hides."""
+    def _heat_by_removal(self, pictures: Tensor, label: Tensor) -> Tensor:
+        """Measures what the score loses without each location, which a Fisher gradient hides."""
         maps = self.backbone(pictures)[self.map_name]
         height, width = maps.shape[1:3]
-        label = _meant(label, self._logits({self.map_name: maps}))
+        label = _resolve_label(label, self._head_logits({self.map_name: maps}))
 
-        def without(place: Tensor) -> Tensor:
-            kept = tf.reshape(tf.range(height * width) != place, (height, width, 1))
+        def score_without(location: Tensor) -> Tensor:
+            kept = tf.reshape(tf.range(height * width) != location, (height, width, 1))
             mean = tf.reduce_mean(maps, axis=(1, 2), keepdims=True)
-            return self._score({self.map_name: tf.where(kept, maps, mean)}, label)
+            return self._class_score({self.map_name: tf.where(kept, maps, mean)}, label)
 
-        scores = tf.map_fn(without, tf.range(height * width), fn_output_signature=tf.float32)
-        return _unmirrored(tf.reshape(tf.reduce_mean(scores) - scores, (height, width)))
-
-
-def _meant(label: Tensor, logits: Tensor) -> Tensor:
-    return tf.where(label == ANSWER, tf.argmax(logits, output_type=tf.int32), label)
+        scores = tf.map_fn(score_without, tf.range(height * width), fn_output_signature=tf.float32)
+        return _fold_mirror(tf.reshape(tf.reduce_mean(scores) - scores, (height, width)))
 
 
-def _of_tokens(tokens: Tensor, slopes: Tensor) -> Tensor:
-    """Each patch's evidence. What all the patches have in common belongs to none of them."""
+def _resolve_label(label: Tensor, logits: Tensor) -> Tensor:
+    """Returns `label`, or the best class in place of `PREDICTED_CLASS`."""
+    return tf.where(label == PREDICTED_CLASS, tf.argmax(logits, output_type=tf.int32), label)
+
+
+def _patch_evidence(tokens: Tensor, gradients: Tensor) -> Tensor:
+    """Returns each patch's evidence. What all patches have in common belongs to none of them."""
     side = math.isqrt(tokens.shape[0])
-    patches, slopes = tokens[-side * side :], slopes[-side * side :]
+    patches, gradients = tokens[-side * side :], gradients[-side * side :]
     centred = patches - tf.reduce_mean(patches, axis=0)
-    evidence = tf.reshape(tf.reduce_sum(centred * slopes, axis=-1), (1, side, side, 1))
+    evidence = tf.reshape(tf.reduce_sum(centred * gradients, axis=-1), (1, side, side, 1))
     return tf.nn.avg_pool2d(evidence, 3, 1, "SAME")[0, ..., 0]  # Attention comes in spikes.
 
 
-def _unmirrored(heat: Tensor) -> Tensor:
-    """Under `--mirror` a map holds the picture and, beside it, its mirror image."""
+def _fold_mirror(heat: Tensor) -> Tensor:
+    """Adds the mirror image that a map holds under `--mirror` back onto the picture beside it."""
     side = heat.shape[0]
-    return heat if heat.shape[1] == side else heat[:, :side] + heat[:, side:][:, ::-1]
+    if heat.shape[1] == side:
+        return heat
+    return heat[:, :side] + heat[:, side:][:, ::-1]
 
 
-def _picture_sized(heat: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+def _resize_and_normalise(heat: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+    """Resizes a map to its picture, drops what is negative, and scales its peak to 1."""
     heat = np.maximum(tf.image.resize(heat[..., None], pixels.shape[:2]).numpy()[..., 0], 0)
     return heat / max(heat.max(), np.finfo(np.float32).tiny)
 
 
-def _with_tap(backbone: keras.Model) -> tuple[keras.Model, list[Tensor]]:
-    """The backbone, and a list that gets the tokens which a transformer's last block attends to.
+def _with_token_tap(backbone: keras.Model) -> tuple[keras.Model, list[Tensor]]:
+    """Returns the backbone, and a list that gets the tokens which a transformer last attends to.
 
     The class token reads the patches there for the last time. On the final map it has no gradient.
-    A family whose token is pooled later names that place `watched`.
     """
-    tapped: list[Tensor] = []
-    trunks = [each.get_layer("trunk") for each, _ in members(backbone) if "token" in each.output]
-    last = list(map(_last_reader, trunks))
+    tapped_tokens: list[Tensor] = []
+    layers_to_tap = [
+        _layer_to_tap(member.get_layer("trunk"))
+        for member, _ in members(backbone)
+        if "token" in member.output
+    ]
+    if not layers_to_tap:
+        return backbone, tapped_tokens
 
     def call(layer: keras.Layer, x: Tensor, **kwargs: object) -> Tensor:
-        return _Tap(layer, tapped.append)(x) if layer in last else layer(x, **kwargs)
+        if layer in layers_to_tap:
+            return _TokenTap(layer, tapped_tokens.append)(x)
+        return layer(x, **kwargs)
 
-    return rewritten(backbone, call) if last else backbone, tapped
+    return rewritten(backbone, call), tapped_tokens
 
 
-def _last_reader(trunk: keras.Model) -> keras.Layer:
-    blocks = [x for x in trunk.layers if _reads_tokens(x)]
-    return next((x for x in trunk.layers if x.name == "watched"), blocks[-1])
+def _layer_to_tap(trunk: keras.Model) -> keras.Layer:
+    """Returns a transformer's last block, or the layer named `watched` if it has one.
+
+    A family whose token is pooled after its blocks gives that name to the place.
+    """
+    for layer in trunk.layers:
+        if layer.name == "watched":
+            return layer
+    blocks = [layer for layer in trunk.layers if _reads_tokens(layer)]
+    return blocks[-1]
 
 
 def _reads_tokens(layer: keras.Layer) -> bool:
-    """Whether it multiplies a sequence by learned matrices, as a transformer's blocks do."""
+    """Returns whether a layer multiplies a sequence by learned matrices, as a block does."""
     has_matrix = any(len(weight.shape) > 1 for weight in layer.weights)
     return has_matrix and len(keras.tree.flatten(layer.input)[0].shape) == 3
 
 
-class _Tap(keras.Layer):
+class _TokenTap(keras.Layer):
+    """Wraps a block, and passes the tokens that it reads to `record`."""
+
     def __init__(self, block: keras.Layer, record: Callable[[Tensor], None]) -> None:
         super().__init__(name="tap")
         self.block = block
@@ -192,12 +238,14 @@ class _Tap(keras.Layer):
         self.built = True
 
     def call(self, tokens: Tensor) -> Tensor:
+        """Runs the block. A `TransformerBlock`'s tokens are recorded after its normalisation."""
         if not isinstance(self.block, TransformerBlock):
             self.record(tokens)
             return self.block(tokens)
-        normed = self.block.normalize(tokens)
-        self.record(normed)
-        return self.block.update(tokens, normed)
+        normalised = self.block.normalize(tokens)
+        self.record(normalised)
+        return self.block.update(tokens, normalised)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
+        """Returns the input's shape, so that Keras need not call the block to find it."""
         return input_shape

@@ -1,4 +1,4 @@
-"""The figures of `metrics.json`, all as fractions."""
+"""The figures of `metrics.json`, all as fractions, and their summary in words."""
 
 import dataclasses
 import math
@@ -15,12 +15,13 @@ from bcn_keras.dataset.table import Dataset, picture_weights
 from bcn_keras.inference.decision import Answers, Decision
 from bcn_keras.inference.hierarchy import NO_PARENT
 from bcn_keras.reports.comparison import Z_95, Comparison
-from bcn_keras.reports.places import ScoredPlaces, in_words
+from bcn_keras.reports.places import ScoredPlaces, describe_places
 from bcn_keras.runs.record import RunRecord
 
 TOP_K = 5
 CALIBRATION_BINS = 15
-GROUPS = ("rare", "common", "frequent")
+CLASS_SIZE_GROUPS = ("rare", "common", "frequent")
+# Each reason for leaving pictures out, with the words that follow "pictures that".
 LEFT_OUT = {
     "unreadable": "cannot be read",
     "seen_in_training": "are training pictures, or too close to some",
@@ -37,12 +38,13 @@ class Scored:
     """A model's answers for labelled pictures, which may be of classes that it does not know.
 
     Attributes:
-        record: The model's run, for its classes' training counts.
+        split: What the figures call the pictures, such as `test` or `folds`.
+        record: The record of the model's run, for its classes and their training counts.
         left_out: How many more pictures were meant to be scored, by the reasons of `LEFT_OUT`.
         caveats: The job's warnings that bear on the figures.
-        comparison: With another run, on these pictures.
-        units: Each picture's. Those of one unit share their mistakes.
-        places: Each picture's, if the run has a column of them.
+        comparison: A comparison with another run on these pictures, if one was made.
+        units: Each picture's unit. The pictures of one unit share their mistakes.
+        places: Each picture's place, if the run has a column of them.
     """
 
     split: str
@@ -58,166 +60,215 @@ class Scored:
 
     @cached_property
     def labels(self) -> np.ndarray:
-        """In the model's vocabulary, and -1 for an unknown class."""
+        """Each picture's true class as the model numbers them, or -1 for an unknown class."""
         return self.pictures.relabelled(self.record.class_names).labels
 
     @property
     def right(self) -> np.ndarray:
+        """A mask of the pictures whose first answer is their true class."""
         return self.answers.classes[:, 0] == self.labels
 
-    def labels_by_key(self) -> dict[str, str]:
-        """The model's answers."""
-        answers = (self.record.class_names[i] for i in self.answers.classes[:, 0])
-        return dict(zip(self.pictures.keys, answers, strict=True))
+    def answers_by_key(self) -> dict[str, str]:
+        """Returns the name of each picture's predicted class, by the picture's key."""
+        names = [self.record.class_names[answer] for answer in self.answers.classes[:, 0]]
+        return dict(zip(self.pictures.keys, names, strict=True))
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        """Unknown classes, and those that have no picture here, count in no average."""
-        known = self.labels >= 0
-        labels, right, sure = self.labels[known], self.right[known], ~self.answers.unsure[known]
-        classes, scores = self.answers.take(known)[:2]
-        names, counts = self.record.class_names, self.record.class_counts
-        novel = self.answers.novel if self.decision.novelty else None
-        sizes, hits, answers = (
-            np.bincount(x, minlength=len(names)) for x in (labels, labels[right], classes[:, 0])
-        )
-        recalls = hits[sizes > 0] / sizes[sizes > 0]
-        groups = np.array(GROUPS)[np.digitize(counts, self.record.group_thresholds)][sizes > 0]
-        unknown = Counter(self.pictures.class_names[i] for i in self.pictures.labels[~known])
+        """The contents of `metrics.json`.
+
+        Unknown classes, and those that have no picture here, count in no average.
+        """
+        is_known = self.labels >= 0
+        labels = self.labels[is_known]
+        right = self.right[is_known]
+        answers = self.answers.take(is_known)
+        is_sure = ~answers.unsure
+        is_in_top_k = (answers.classes[:, :TOP_K] == labels[:, None]).any(axis=1)
+
+        num_classes = len(self.record.class_names)
+        sizes = np.bincount(labels, minlength=num_classes)
+        hits = np.bincount(labels[right], minlength=num_classes)
+        times_predicted = np.bincount(answers.classes[:, 0], minlength=num_classes)
+        is_scored = sizes > 0
+        recalls = hits[is_scored] / sizes[is_scored]
+
+        interval = None
+        calibration_error = None
+        if len(labels):
+            interval = balanced_accuracy_interval(labels, right, self._sampling_units()[is_known])
+            calibration_error = expected_calibration_error(answers.scores[:, 0], right)
+        places = self.places.figures(self.record, is_known, self.right) if self.places else None
+        left_out = {reason: count for reason, count in self.left_out.items() if count}
         return {
             "split": self.split,
             "num_images": len(labels),
-            "left_out": {"unreadable": 0, "seen_in_training": 0}
-            | {reason: count for reason, count in self.left_out.items() if count},
+            "left_out": {"unreadable": 0, "seen_in_training": 0} | left_out,
             "caveats": list(self.caveats),
-            "top1": _mean(right),
-            "top5": _mean((classes[:, :TOP_K] == labels[:, None]).any(axis=1)),
-            "balanced_accuracy": _mean(recalls),
-            "balanced_accuracy_interval": interval(labels, right, self._units()[known])
-            if len(labels)
-            else None,
-            "places": self.places and self.places.figures(self.record, known, self.right),
-            **{group: _mean(recalls[groups == group]) for group in reversed(GROUPS)},
-            "unscored_classes": int(np.sum(sizes == 0)),
-            "ece": expected_calibration_error(scores[:, 0], right) if len(labels) else None,
-            "sure_coverage": _mean(sure),
-            "sure_precision": _mean(right[sure]),
-            "more_labels": self._outlook(),
-            "unknown_classes": dict(unknown),
-            "unknown_unsure": _mean(self.answers.unsure[~known]),
-            "novel": None if novel is None else _mean(novel[known]),
-            "unknown_novel": None if novel is None else _mean(novel[~known]),
-            **self._parent_figures(known & self.answers.unsure),
-            "against": self.comparison and self.comparison.figures(),
-            "per_class": {
-                name: {
-                    "training_images": int(count),
-                    "num_images": int(size),
-                    "precision": float(hit / answered) if answered else None,
-                    "recall": float(hit / size) if size else None,
-                }
-                for name, count, size, hit, answered in zip(
-                    names, counts, sizes, hits, answers, strict=True
-                )
-            },
+            "top1": _mean_or_none(right),
+            "top5": _mean_or_none(is_in_top_k),
+            "balanced_accuracy": _mean_or_none(recalls),
+            "balanced_accuracy_interval": interval,
+            "places": places,
+            **self._recall_by_size_group(recalls, is_scored),
+            "unscored_classes": int(np.sum(~is_scored)),
+            "ece": calibration_error,
+            "sure_coverage": _mean_or_none(is_sure),
+            "sure_precision": _mean_or_none(right[is_sure]),
+            "more_labels": self._more_labels_figures(),
+            **self._novelty_figures(is_known),
+            **self._parent_figures(is_known & self.answers.unsure),
+            "against": self.comparison.figures() if self.comparison else None,
+            "per_class": self._per_class_figures(sizes, hits, times_predicted),
         }
 
-    def _units(self) -> np.ndarray:
-        """Gives the pictures' units, with each place as one wherever there are several."""
+    def _sampling_units(self) -> np.ndarray:
+        """Returns the pictures' units, with each place as one wherever there are several."""
         units = np.arange(len(self.pictures)) if self.units is None else self.units
-        if self.places and len({*self.places.names} - {""}) > 1:
+        if self.places and len(set(self.places.names) - {""}) > 1:
             return place_numbers(self.places.names, units)
         return units
 
-    def _outlook(self) -> dict[str, float | None] | None:
+    def _recall_by_size_group(
+        self, recalls: np.ndarray, is_scored: np.ndarray
+    ) -> dict[str, float | None]:
+        """Averages the scored classes' `recalls` over the frequent, the common and the rare."""
+        group_indices = np.digitize(self.record.class_counts, self.record.group_thresholds)
+        groups = np.array(CLASS_SIZE_GROUPS)[group_indices][is_scored]
+        return {
+            group: _mean_or_none(recalls[groups == group]) for group in reversed(CLASS_SIZE_GROUPS)
+        }
+
+    def _more_labels_figures(self) -> dict[str, float | None] | None:
+        """Returns how many more labels would make more answers sure, or `None` if none would."""
         trade_off = self.decision.trade_off
-        outlook = trade_off and trade_off.outlook(self.record.flags["target_precision"])
-        if not (trade_off and outlook):
+        if not trade_off:
+            return None
+        outlook = trade_off.outlook(self.record.flags["target_precision"])
+        if not outlook:
             return None
         # Folds grow with the training pictures. A val split does not, and replaces any hold-out.
         val_size = len(trade_off.weights) + outlook.labels
         needed = {"val": val_size if self.record.calibrated_on == "val" else None}
         if self.record.holds_out_places:  # More pictures of the same places would prove nothing.
             growth = outlook.labels / len(trade_off.weights)
-            needed["places"] = math.ceil(growth * len({*trade_off.units}))
+            needed["places"] = math.ceil(growth * len(set(trade_off.units)))
         return outlook._asdict() | needed
 
-    def _parent_figures(self, unsure: np.ndarray) -> dict[str, float | None]:
-        hierarchy, levels = self.decision.hierarchy, self.answers.parent_levels
+    def _novelty_figures(self, is_known: np.ndarray) -> dict[str, Any]:
+        """Counts the pictures of unknown classes, and the shares that are unsure or novel."""
+        unknown_names = [self.pictures.class_names[i] for i in self.pictures.labels[~is_known]]
+        can_tell = self.decision.novelty is not None
+        return {
+            "unknown_classes": dict(Counter(unknown_names)),
+            "unknown_unsure": _mean_or_none(self.answers.unsure[~is_known]),
+            "novel": _mean_or_none(self.answers.novel[is_known]) if can_tell else None,
+            "unknown_novel": _mean_or_none(self.answers.novel[~is_known]) if can_tell else None,
+        }
+
+    def _parent_figures(self, is_unsure: np.ndarray) -> dict[str, float | None]:
+        """Returns the share of the unsure answers that name a parent, and its precision."""
+        hierarchy = self.decision.hierarchy
         if not hierarchy.names:
             return {"parent_coverage": None, "parent_precision": None}
-        rows = np.flatnonzero(given := unsure & (levels != NO_PARENT))
-        right = hierarchy.are_right(self.answers.classes[rows, 0], self.labels[rows])
+        levels = self.answers.parent_levels
+        has_parent = is_unsure & (levels != NO_PARENT)
+        rows = np.flatnonzero(has_parent)
+        right_by_level = hierarchy.are_right(self.answers.classes[rows, 0], self.labels[rows])
         return {
-            "parent_coverage": _mean(given[unsure]),
-            "parent_precision": _mean(right[np.arange(len(rows)), levels[rows]]),
+            "parent_coverage": _mean_or_none(has_parent[is_unsure]),
+            "parent_precision": _mean_or_none(right_by_level[np.arange(len(rows)), levels[rows]]),
+        }
+
+    def _per_class_figures(
+        self, sizes: np.ndarray, hits: np.ndarray, times_predicted: np.ndarray
+    ) -> dict[str, dict[str, float | None]]:
+        """Returns each class's counts, precision and recall, by its name."""
+        names, training_counts = self.record.class_names, self.record.class_counts
+        classes = zip(names, training_counts, sizes, hits, times_predicted, strict=True)
+        return {
+            name: {
+                "training_images": int(training_count),
+                "num_images": int(size),
+                "precision": float(found / predicted) if predicted else None,
+                "recall": float(found / size) if size else None,
+            }
+            for name, training_count, size, found, predicted in classes
         }
 
 
-def _mean(values: np.ndarray) -> float | None:
+def _mean_or_none(values: np.ndarray) -> float | None:
     return float(values.mean()) if len(values) else None
 
 
-def interval(labels: np.ndarray, right: np.ndarray, units: np.ndarray) -> list[float]:
-    """Gives Wilson's 95% interval of the balanced accuracy, for what the pictures are worth.
+def balanced_accuracy_interval(
+    labels: np.ndarray, right: np.ndarray, units: np.ndarray
+) -> list[float]:
+    """Returns Wilson's 95% interval of the balanced accuracy, for what the pictures are worth.
 
     That is Kish's number of equal pictures, less what they lose by sharing `units`.
     """
     weights = picture_weights(labels, balanced=True)
     mean = float(np.clip(weights @ right, 0, 1))
+    # Wilson's z² / n, with that worth as n.
     spread = Z_95**2 * (weights @ weights) * _design_effect(weights * (right - mean), units)
-    reach = np.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
-    return ((mean + spread / 2 + np.array([-reach, reach])) / (1 + spread)).clip(0, 1).tolist()
+    margin = np.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
+    bounds = (mean + spread / 2 + np.array([-margin, margin])) / (1 + spread)
+    return bounds.clip(0, 1).tolist()
 
 
 def _design_effect(residuals: np.ndarray, units: np.ndarray) -> float:
-    """Gives the factor by which shared units raise the variance, as Korn and Graubard do."""
-    pictures, count = len(units), len(np.unique(units))
-    if count in (1, pictures):
+    """Returns the factor by which shared units raise the variance, as Korn and Graubard do."""
+    num_pictures = len(units)
+    num_units = len(np.unique(units))
+    if num_units in (1, num_pictures):
         return 1.0
-    apart = residuals @ residuals * pictures / (pictures - 1)
-    together = np.square(np.bincount(units, residuals)).sum() * count / (count - 1)
-    # A few units tell their own spread poorly.
-    few, many = scipy.special.stdtrit([count - 1, pictures - 1], 0.975)
-    return float(max(together / apart if apart > 1e-20 else 1, 1) * (few / many) ** 2)
+    picture_variance = residuals @ residuals * num_pictures / (num_pictures - 1)
+    unit_variance = np.square(np.bincount(units, residuals)).sum() * num_units / (num_units - 1)
+    ratio = unit_variance / picture_variance if picture_variance > 1e-20 else 1
+    # A few units tell their own spread poorly, which Student's t allows for.
+    t_of_units, t_of_pictures = scipy.special.stdtrit([num_units - 1, num_pictures - 1], 0.975)
+    return float(max(ratio, 1) * (t_of_units / t_of_pictures) ** 2)
 
 
 def calibration_bins(scores: np.ndarray) -> np.ndarray:
+    """Returns the index of each score's bin, among `CALIBRATION_BINS` of equal width."""
     return np.clip(np.ceil(scores * CALIBRATION_BINS).astype(int) - 1, 0, CALIBRATION_BINS - 1)
 
 
 def expected_calibration_error(scores: np.ndarray, right: np.ndarray) -> float:
-    """The gap between score and accuracy, averaged over bins of equal width."""
+    """Returns the gap between score and accuracy, averaged over bins of equal width."""
     return float(np.abs(np.bincount(calibration_bins(scores), scores - right)).sum() / len(scores))
 
 
 def summarize(metrics: dict[str, Any]) -> str:
-    """The headline, for a terminal."""
+    """Returns the main figures in a few lines, for a terminal."""
     if not metrics["num_images"]:
         return UNTESTED
-    low, high = metrics["balanced_accuracy_interval"]
-    groups = [name for name in reversed(GROUPS) if metrics[name] is not None]
-    precision = metrics["sure_precision"]
-    beside = "".join(f"{line}\n" for line in beside_headline(metrics))
-    return (
-        f"Balanced accuracy {metrics['balanced_accuracy']:.1%} (95% interval {low:.1%} to "
-        f"{high:.1%}) on {metrics['num_images']:,} pictures ({metrics['split']}).\n"
-        f"{beside}{_left_out(metrics)}{_unscored(metrics)}"
-        f"Its first answer is right for {metrics['top1']:.1%} of the pictures. It finds "
-        f"{', '.join(f'{metrics[name]:.1%} in the {name} classes' for name in groups)}.\n"
-        f"It is sure of {metrics['sure_coverage']:.1%} of the pictures"
-        f"{'' if precision is None else f', and right on {precision:.1%} of those'}."
-        f"{more_labels(metrics)}{_parents(metrics)}{_unknown(metrics)}\n{against(metrics)}"
-    ).strip()
+    lines = [
+        _describe_balanced_accuracy(metrics),
+        *headline_warnings(metrics),
+        _describe_left_out(metrics),
+        _describe_unscored_classes(metrics),
+        _describe_top1_and_recall(metrics),
+        _describe_sure_answers(metrics) + more_labels_advice(metrics),
+        _describe_parents(metrics),
+        _describe_unknown_classes(metrics),
+        describe_comparison(metrics),
+    ]
+    return "\n".join(line for line in lines if line)
 
 
-def beside_headline(metrics: dict[str, Any]) -> list[str]:
+# Each function below puts a part of the metrics into words, and gives none if it does not apply.
+
+
+def headline_warnings(metrics: dict[str, Any]) -> list[str]:
     """Lists what a reader must know to take the headline rightly."""
-    return [line for line in (under_chance(metrics), in_words(metrics)) if line]
+    return [line for line in (chance_warning(metrics), describe_places(metrics)) if line]
 
 
-def under_chance(metrics: dict[str, Any]) -> str:
-    """Says so if the headline is no better than guessing."""
+def chance_warning(metrics: dict[str, Any]) -> str:
+    """Returns a warning if the headline is no better than guessing."""
     chance = 1 / len(metrics["per_class"])
     if metrics["balanced_accuracy"] > chance + 1e-9:
         return ""
@@ -227,11 +278,18 @@ def under_chance(metrics: dict[str, Any]) -> str:
     )
 
 
-def against(metrics: dict[str, Any]) -> str:
-    if not (pair := metrics["against"]):
+def describe_comparison(metrics: dict[str, Any]) -> str:
+    """Says whether the run is better or worse than the one that it was compared with."""
+    pair = metrics["against"]
+    if not pair:
         return ""
     low, high = pair["difference_interval"]
-    verdict = "better" if low > 0 else "worse" if high < 0 else "not clearly different"
+    if low > 0:
+        verdict = "better"
+    elif high < 0:
+        verdict = "worse"
+    else:
+        verdict = "not clearly different"
     return (
         f"On the same {pair['num_images']:,} pictures: {pair['before']:.1%} before "
         f"({pair['run']}), and {pair['now']:.1%} now. That is {verdict}: "
@@ -240,54 +298,89 @@ def against(metrics: dict[str, Any]) -> str:
     )
 
 
-def more_labels(metrics: dict[str, Any]) -> str:
-    if not (outlook := metrics["more_labels"]):
+def more_labels_advice(metrics: dict[str, Any]) -> str:
+    """Says how many more labels or places would make more answers sure.
+
+    The text starts with a space, since it follows the sentence about the sure answers.
+    """
+    outlook = metrics["more_labels"]
+    if not outlook:
         return ""
-    val = outlook.get("val")
-    if places := outlook.get("places"):
+    more_places = outlook.get("places")
+    if more_places:
         return (
-            f" It has seen too few places to prove more. With {places:,} more values of "
+            f" It has seen too few places to prove more. With {more_places:,} more values of "
             f"{metrics['places']['column']!r}, it could be sure of {outlook['coverage']:.0%}."
         )
-    needed = f"a val split of about {val:,}" if val else f"about {outlook['labels']:,} more"
+    val_size = outlook.get("val")
+    if val_size:
+        needed = f"a val split of about {val_size:,}"
+    else:
+        needed = f"about {outlook['labels']:,} more"
     return (
         f" It has too few labels to prove more. With {needed}, of other subjects or scenes, it "
         f"could be sure of {outlook['coverage']:.0%}."
     )
 
 
-def _left_out(metrics: dict[str, Any]) -> str:
-    counts = metrics["left_out"]
-    reasons = [f"{n:,} pictures that {LEFT_OUT[reason]}" for reason, n in counts.items() if n]
-    return f"Left out: {', and '.join(reasons)}.\n" if reasons else ""
+def _describe_balanced_accuracy(metrics: dict[str, Any]) -> str:
+    low, high = metrics["balanced_accuracy_interval"]
+    return (
+        f"Balanced accuracy {metrics['balanced_accuracy']:.1%} (95% interval {low:.1%} to "
+        f"{high:.1%}) on {metrics['num_images']:,} pictures ({metrics['split']})."
+    )
 
 
-def _parents(metrics: dict[str, Any]) -> str:
+def _describe_left_out(metrics: dict[str, Any]) -> str:
+    reasons = [
+        f"{count:,} pictures that {LEFT_OUT[reason]}"
+        for reason, count in metrics["left_out"].items()
+        if count
+    ]
+    return f"Left out: {', and '.join(reasons)}." if reasons else ""
+
+
+def _describe_unscored_classes(metrics: dict[str, Any]) -> str:
+    unscored = metrics["unscored_classes"]
+    if not unscored:
+        return ""
+    total = len(metrics["per_class"])
+    worst_case = metrics["balanced_accuracy"] * (total - unscored) / total
+    return (
+        f"That leaves out {unscored:,} of the {total:,} classes, which had no picture to test on. "
+        f"If those were all missed, it would be {worst_case:.1%}."
+    )
+
+
+def _describe_top1_and_recall(metrics: dict[str, Any]) -> str:
+    groups = [group for group in reversed(CLASS_SIZE_GROUPS) if metrics[group] is not None]
+    recalls = ", ".join(f"{metrics[group]:.1%} in the {group} classes" for group in groups)
+    top1 = metrics["top1"]
+    return f"Its first answer is right for {top1:.1%} of the pictures. It finds {recalls}."
+
+
+def _describe_sure_answers(metrics: dict[str, Any]) -> str:
+    text = f"It is sure of {metrics['sure_coverage']:.1%} of the pictures"
+    if metrics["sure_precision"] is not None:
+        text += f", and right on {metrics['sure_precision']:.1%} of those"
+    return f"{text}."
+
+
+def _describe_parents(metrics: dict[str, Any]) -> str:
     if metrics["parent_precision"] is None:
         return ""
     return (
-        f"\nIt names a parent for {metrics['parent_coverage']:.1%} of the rest, and "
+        f"It names a parent for {metrics['parent_coverage']:.1%} of the rest, and "
         f"{metrics['parent_precision']:.1%} of those are right."
     )
 
 
-def _unknown(metrics: dict[str, Any]) -> str:
-    if not (total := sum(metrics["unknown_classes"].values())):
+def _describe_unknown_classes(metrics: dict[str, Any]) -> str:
+    total = sum(metrics["unknown_classes"].values())
+    if not total:
         return ""
     sure = round(total * (1 - metrics["unknown_unsure"]))
-    novel = metrics["unknown_novel"]
-    return (
-        f"\nOf {total:,} more pictures, of unknown classes, it answered {sure:,} with confidence"
-        f"{'' if novel is None else f', and marked {round(total * novel):,} as novel'}."
-    )
-
-
-def _unscored(metrics: dict[str, Any]) -> str:
-    total = len(metrics["per_class"])
-    if not (left_out := metrics["unscored_classes"]):
-        return ""
-    floor = metrics["balanced_accuracy"] * (total - left_out) / total
-    return (
-        f"That leaves out {left_out:,} of the {total:,} classes, which had no picture to test on. "
-        f"If those were all missed, it would be {floor:.1%}.\n"
-    )
+    text = f"Of {total:,} more pictures, of unknown classes, it answered {sure:,} with confidence"
+    if metrics["unknown_novel"] is not None:
+        text += f", and marked {round(total * metrics['unknown_novel']):,} as novel"
+    return f"{text}."

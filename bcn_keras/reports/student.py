@@ -1,4 +1,4 @@
-"""A student beside its teacher: their accuracy, speed and size."""
+"""A table that compares a distilled student with its teacher in accuracy, speed and size."""
 
 import itertools
 import json
@@ -8,48 +8,68 @@ from typing import Any
 from bcn_keras.common.console import table
 from bcn_keras.common.files import write_json
 from bcn_keras.dataset.table import Dataset, Record, random_rows
-from bcn_keras.reports.scores import under_chance
+from bcn_keras.reports.scores import chance_warning
 from bcn_keras.runs.record import MODEL
 from bcn_keras.runs.stored_run import StoredRun
 
-COMPARISON = "distillation.json"
-WARM_UP, MOST_TIMED, SECONDS_TIMED = 16, 2000, 5
-SPLITS = {"test": "test", "val": "held-out", "folds": "cross-validated", "train": "training"}
-LINES = {
-    "Balanced accuracy": lambda x: f"{x['balanced_accuracy']:.1%}",
-    "Measured on": lambda x: f"{x['num_images']:,} {SPLITS[x['split']]} pictures",
-    "Pictures a second": lambda x: f"{x['pictures_per_second']:,.1f}",
-    "Size (MB)": lambda x: f"{x['bytes'] / 1e6:,.1f}",
+COMPARISON_FILE = "distillation.json"
+MIN_PICTURES_TIMED = 16
+MOST_TIMED = 2000  # The most pictures in one timing.
+TARGET_SECONDS = 5  # How long a timing should take.
+SPLIT_ADJECTIVES = {
+    "test": "test",
+    "val": "held-out",
+    "folds": "cross-validated",
+    "train": "training",
 }
 
 
 def side_by_side(teacher: StoredRun, student: StoredRun, pictures: Dataset) -> str:
-    """A table. The two are timed once, on some of the `pictures`, and the student keeps that."""
-    if not (file := student.folder / COMPARISON).exists():
+    """Returns a table of the two runs' figures, for a terminal.
+
+    They are timed once, on some of the `pictures`, and the student's folder keeps the result.
+    """
+    file = student.folder / COMPARISON_FILE
+    if not file.exists():
         sample = pictures.take(random_rows(len(pictures), MOST_TIMED, 0)).records()
         runs = {"teacher": teacher, "student": student}
-        write_json(file, {role: _figures(run, sample) for role, run in runs.items()})
-    both = json.loads(file.read_bytes()).values()
-    rows = [(title, *map(cell, both)) for title, cell in LINES.items()]
+        write_json(file, {role: _measure(run, sample) for role, run in runs.items()})
+    figures = json.loads(file.read_bytes())
+    teacher_cells = _table_cells(figures["teacher"])
+    student_cells = _table_cells(figures["student"])
+    rows = [(title, teacher_cells[title], student_cells[title]) for title in teacher_cells]
     text = table([("", "Teacher", "Student"), *rows])
-    if under_chance(student.metrics):
+    if chance_warning(student.metrics):
         return f"{text}\nThe student's figure is no better than guessing. Do not rely on it."
     return text
 
 
-def _figures(run: StoredRun, sample: list[Record]) -> dict[str, Any]:
-    own = {name: run.metrics[name] for name in ("balanced_accuracy", "split", "num_images")}
+def _table_cells(figures: dict[str, Any]) -> dict[str, str]:
+    """Formats one run's figures, by the titles of the table's rows."""
+    return {
+        "Balanced accuracy": f"{figures['balanced_accuracy']:.1%}",
+        "Measured on": f"{figures['num_images']:,} {SPLIT_ADJECTIVES[figures['split']]} pictures",
+        "Pictures a second": f"{figures['pictures_per_second']:,.1f}",
+        "Size (MB)": f"{figures['bytes'] / 1e6:,.1f}",
+    }
+
+
+def _measure(run: StoredRun, sample: list[Record]) -> dict[str, Any]:
+    """Returns a run's stored accuracy, its speed on `sample`, and the size of its model."""
+    accuracy = {name: run.metrics[name] for name in ("balanced_accuracy", "split", "num_images")}
     size = (run.folder / MODEL).stat().st_size
-    return own | {"pictures_per_second": _speed(run, sample), "bytes": size}
+    return accuracy | {"pictures_per_second": _pictures_per_second(run, sample), "bytes": size}
 
 
-def _speed(run: StoredRun, sample: list[Record]) -> float:
-    """From files to answers, once the model is loaded."""
-    groups = [[each] for each in itertools.islice(itertools.cycle(sample), MOST_TIMED)]
-    count, seconds = WARM_UP, 0.0
-    list(run.answers(groups[:2], top_k=1, doing=None))
-    while seconds < SECONDS_TIMED / 2 and count < MOST_TIMED:
-        count = min(round(count * SECONDS_TIMED / (seconds or SECONDS_TIMED)), MOST_TIMED)
+def _pictures_per_second(run: StoredRun, sample: list[Record]) -> float:
+    """Times a run from files to answers, on more and more pictures until that takes long enough."""
+    groups = [[picture] for picture in itertools.islice(itertools.cycle(sample), MOST_TIMED)]
+    list(run.answers(groups[:2], top_k=1, doing=None))  # Loading the model is not timed.
+    count = MIN_PICTURES_TIMED
+    seconds = 0.0
+    while seconds < TARGET_SECONDS / 2 and count < MOST_TIMED:
+        if seconds:
+            count = min(round(count * TARGET_SECONDS / seconds), MOST_TIMED)
         began = time.perf_counter()
         list(run.answers(groups[:count], top_k=1, doing=None))
         seconds = time.perf_counter() - began

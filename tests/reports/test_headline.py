@@ -7,29 +7,31 @@ import scipy.stats
 import bcn_keras
 from bcn_keras.dataset.splits import Splits
 from bcn_keras.dataset.table import Dataset, Record
-from bcn_keras.reports.scores import interval, under_chance
+from bcn_keras.reports.scores import balanced_accuracy_interval, chance_warning
 from tests.helpers import COLOURS, draw, draw_classes
 
 
 def test_separate_pictures_get_wilsons_interval():
     right = np.arange(100) % 5 > 0
     expected = scipy.stats.binomtest(80, 100).proportion_ci(method="wilson")
-    assert interval(np.arange(100) % 2, right, np.arange(100)) == pytest.approx(expected)
+    assert balanced_accuracy_interval(np.arange(100) % 2, right, np.arange(100)) == pytest.approx(
+        expected
+    )
 
 
 def test_the_interval_holds_for_new_places():
     rng, places, held = np.random.default_rng(0), np.arange(500) // 100, 0
     for _ in range(200):
         right = rng.random(500) < rng.uniform(0.56, 1, 5)[places]
-        low, high = interval(np.arange(500) % 2, right, places)
+        low, high = balanced_accuracy_interval(np.arange(500) % 2, right, places)
         held += low <= 0.78 <= high
     assert 180 <= held < 200
 
 
 def test_a_figure_under_chance_is_named_as_such():
     two = {"per_class": dict.fromkeys("ab")}
-    assert "no better than guessing" in under_chance(two | {"balanced_accuracy": 0.416})
-    assert not under_chance(two | {"balanced_accuracy": 0.6})
+    assert "no better than guessing" in chance_warning(two | {"balanced_accuracy": 0.416})
+    assert not chance_warning(two | {"balanced_accuracy": 0.6})
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -116,7 +116,7 @@ def test_the_advice_comes_from_the_runs_own_figures():
     scored = scored_as(index, list(map("abc".index, answers)), np.ones(12), [50, 20, 3])
     doubt = {"path": "in/7.jpg", "label": "a", "answer": "b"}
     lessons = {"labels_checked": 73, "doubted_labels": [doubt], "errors_after_doubling": 0.6}
-    more, pairs, doubts, headline = advice.sentences(
+    more, pairs, doubts, headline = advice.paragraphs(
         RunRecord({}, {}, "", [], [], **lessons), scored
     ).values()
     assert "in c (3 now), b (20 now)." in more
@@ -130,7 +130,7 @@ def test_the_advice_comes_from_the_runs_own_figures():
 def test_the_advice_names_a_class_that_has_too_few_pictures_to_be_scored():
     index = Dataset.from_records(Record(name, name) for name in "ab").take(slice(1))
     scored = scored_as(index, [0], np.ones(1), [9, 1])
-    assert "need more first: b." in advice.sentences(scored.record, scored)["More pictures"]
+    assert "need more first: b." in advice.paragraphs(scored.record, scored)["More pictures"]
 
 
 def test_the_dot_of_the_sure_answers_lies_on_the_curve():

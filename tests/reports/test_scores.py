@@ -12,7 +12,7 @@ from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.inference.calibration import HeldOut, fit_temperature
 from bcn_keras.inference.trade_off import TradeOff
 from bcn_keras.reports.report import write_predictions
-from bcn_keras.reports.scores import Scored, expected_calibration_error, more_labels
+from bcn_keras.reports.scores import Scored, expected_calibration_error, more_labels_advice
 from bcn_keras.runs.record import RunRecord
 from tests.helpers import normal, read_csv
 
@@ -117,4 +117,4 @@ def test_it_says_where_more_labels_would_count(source, advice):
     flags = own.record.flags | {"target_precision": 0.95}
     record = dataclasses.replace(own.record, flags=flags, calibrated_on=source)
     own = Scored("test", own.pictures, own.answers, record, record.decision(None, few))
-    assert advice in more_labels(own.metrics)
+    assert advice in more_labels_advice(own.metrics)
