@@ -21,7 +21,12 @@ from bcn_keras.cli import command, flags
 from bcn_keras.cli.reference import COMMANDS, reference
 from tests.helpers import ROOT, TWO_CPUS, blocks, python, read_csv, read_json
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("experiments/**/*.md")),
+]
 
 
 def commands(page):
@@ -29,7 +34,7 @@ def commands(page):
     return [shlex.split(c, comments=True) for c in re.findall(r"python (-m .*)", text)]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_link_leads_somewhere_and_every_command_has_valid_flags(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
