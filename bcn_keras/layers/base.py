@@ -1,4 +1,4 @@
-"""What the layers share."""
+"""The layers' base classes and helper functions."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -18,7 +18,7 @@ class Layer(keras.layers.Layer):
 
 
 class FullPrecisionLayer(Layer):
-    """Computes in float32 under a half-precision policy, where roots and norms overflow."""
+    """A layer that stays in float32 under a half-size dtype, where roots and norms overflow."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -30,7 +30,7 @@ class FullPrecisionLayer(Layer):
 
 
 def squashing_activation(tensor: Tensor) -> str | None:
-    """`softmax` or `sigmoid`, if that is what has last changed a tensor of a model's graph."""
+    """Returns `softmax` or `sigmoid`, if that is what last changed a tensor of a model's graph."""
     operation, node, place = getattr(tensor, "_keras_history", None) or (None, 0, 0)
     if isinstance(operation, keras.Model):
         outputs = getattr(operation, "outputs", None)
@@ -45,7 +45,7 @@ def squashing_activation(tensor: Tensor) -> str | None:
 
 
 def batches_for(layer: Layer, maps: Tensor | Iterable[Tensor]) -> Iterator[np.ndarray]:
-    """One batch of feature maps, or many, as NumPy arrays. Builds `layer` on the first."""
+    """Yields one batch of feature maps, or many, as NumPy arrays. Builds `layer` on the first."""
     for batch in [maps] if hasattr(maps, "shape") else maps:
         batch = keras.ops.convert_to_numpy(batch).astype(np.float32, copy=False)
         if not layer.built:

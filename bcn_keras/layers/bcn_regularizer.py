@@ -1,3 +1,5 @@
+"""The Batch Confusion Norm as a layer."""
+
 from typing import Any, Self
 
 import keras

@@ -1,3 +1,5 @@
+"""Full bilinear pooling of a feature map."""
+
 from typing import Any
 
 from keras import ops

@@ -1,3 +1,5 @@
+"""The correction of each class's logit that follows training."""
+
 from bcn_keras.layers.base import FullPrecisionLayer
 from bcn_keras.ops import Shape, Tensor
 from bcn_keras.ops.arguments import register

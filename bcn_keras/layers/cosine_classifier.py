@@ -1,3 +1,5 @@
+"""A classifier that scores by cosine similarity."""
+
 from typing import Any
 
 from keras import ops

@@ -1,3 +1,5 @@
+"""Fisher vector pooling of a feature map."""
+
 import warnings
 from collections.abc import Iterable
 from typing import Any

@@ -1,3 +1,5 @@
+"""VGG's fully connected layers as a pooling of a feature map."""
+
 from typing import Any
 
 import keras

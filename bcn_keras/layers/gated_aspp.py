@@ -1,3 +1,5 @@
+"""Attention-gated atrous spatial pyramid pooling (ASPP)."""
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,7 +53,7 @@ class GatedASPP(Layer):
 
 
 class _Pyramid(keras.layers.Layer):
-    """One stream, up to its activation."""
+    """The branches and projection of one of `GatedASPP`'s streams, without its activation."""
 
     def __init__(self, filters: int, rates: Sequence[int], **kwargs: Any) -> None:
         super().__init__(**kwargs)

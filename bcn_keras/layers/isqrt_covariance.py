@@ -1,3 +1,5 @@
+"""Covariance pooling with an iterative matrix square root."""
+
 from typing import Any
 
 from keras import ops

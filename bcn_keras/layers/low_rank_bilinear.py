@@ -1,3 +1,5 @@
+"""The low-rank bilinear classifier."""
+
 from collections.abc import Iterable
 from typing import Any
 

@@ -1,3 +1,5 @@
+"""Mean pooling of a transformer's tokens."""
+
 from keras import ops
 
 from bcn_keras.layers.base import FullPrecisionLayer
@@ -9,7 +11,7 @@ EPSILON = 1e-6
 
 @register
 class MeanTokens(FullPrecisionLayer):
-    """From tokens, (batch, length, width), to their mean, (batch, width).
+    """The mean of a picture's tokens: (batch, length, width) to (batch, width).
 
     Each token is standardised first, since a transformer keeps a few huge ones.
     """

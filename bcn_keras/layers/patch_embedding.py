@@ -1,3 +1,5 @@
+"""The input layer of a vision transformer."""
+
 from typing import Any
 
 from keras import ops
@@ -9,7 +11,7 @@ from bcn_keras.ops.arguments import register
 
 @register
 class PatchEmbedding(Layer):
-    """Pictures to a vision transformer's tokens: a learned prefix, then one for each patch.
+    """Turns pictures into a transformer's tokens: a learned prefix, then one for each patch.
 
     Args:
         width: The size of a token.

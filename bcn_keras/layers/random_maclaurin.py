@@ -1,3 +1,5 @@
+"""Compact bilinear pooling by Random Maclaurin projections."""
+
 from bcn_keras.layers.sketch import Sketch
 from bcn_keras.ops import Shape, Tensor
 from bcn_keras.ops.arguments import register

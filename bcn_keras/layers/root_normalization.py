@@ -1,3 +1,5 @@
+"""Signed square root and L2 normalisation of a picture's features."""
+
 from typing import Any
 
 from bcn_keras.layers.base import FullPrecisionLayer

@@ -1,3 +1,5 @@
+"""The base class of the compact bilinear poolings."""
+
 from typing import Any
 
 import keras

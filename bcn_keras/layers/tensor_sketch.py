@@ -1,3 +1,5 @@
+"""Compact bilinear pooling by Tensor Sketch."""
+
 import keras
 
 from bcn_keras.layers.sketch import Sketch

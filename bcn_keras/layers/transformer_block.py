@@ -1,3 +1,5 @@
+"""The encoder block that the built-in transformers share."""
+
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -72,6 +74,7 @@ class TransformerBlock(Layer):
         self.mlp_scale = built(_LayerScale, "mlp_scale")
 
     def norms_and_products(self) -> list[keras.Layer]:
+        """Returns the layer norms and the dense sublayers, in the order of their weights."""
         return [layer for layer in self._layers if not isinstance(layer, _LayerScale)]
 
     def load_own_variables(self, store: Any) -> None:
@@ -84,11 +87,17 @@ class TransformerBlock(Layer):
         return self.update(tokens, self.normalize(tokens))
 
     def normalize(self, tokens: Tensor) -> Tensor:
-        """What the attention reads. It stands apart so that Grad-CAM can watch it."""
+        """Returns the attention's input. It is a separate step so that Grad-CAM can watch it."""
         return _normalized(tokens, self.attention_norm)
 
     def update(self, tokens: Tensor, normed: Tensor, product: Product | None = None) -> Tensor:
-        """`product` can stand in for `plain_product`, as adapters do."""
+        """Returns the tokens after the attention and the feed-forward.
+
+        Args:
+            tokens: The block's input, (batch, length, width).
+            normed: The result of `normalize(tokens)`.
+            product: A stand-in for `plain_product`, such as an adapter's.
+        """
         product = product or plain_product
         length, width = tokens.shape[1:]
         x = ops.reshape(tokens, (-1, width))
@@ -127,6 +136,7 @@ class _LayerScale(keras.Layer):
 
 
 def plain_product(x: Tensor, dense: keras.layers.Dense, scale: Tensor = None) -> Tensor:
+    """Returns `dense` applied to `x`, times `scale` if one is given."""
     kernel, bias = dense.kernel, dense.bias
     if scale is not None:  # On the weights, where it costs less and leaves the product fusable.
         kernel, bias = kernel * scale, bias * scale

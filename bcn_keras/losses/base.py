@@ -1,4 +1,4 @@
-"""What the losses share."""
+"""The losses' base class."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ class LogitLoss(keras.losses.Loss):
         self.label_smoothing = label_smoothing
 
     def per_picture(self, targets: Tensor, logits: Tensor) -> Tensor:
-        """The (batch,) losses of soft labels and logits, both (batch, classes)."""
+        """Returns the (batch,) losses of soft labels and logits, both (batch, classes)."""
         raise NotImplementedError
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:

@@ -1,3 +1,5 @@
+"""The class-balanced focal loss."""
+
 from typing import Any
 
 from keras import ops
@@ -40,5 +42,6 @@ class ClassBalancedFocal(LogitLoss):
         self._weights = effective_number_weights(class_counts, beta)
 
     def per_picture(self, targets: Tensor, logits: Tensor) -> Tensor:
+        """Returns each picture's focal loss, weighted by its class."""
         weights = ops.convert_to_tensor(self._weights, logits.dtype)
         return focal(targets * weights, logits, self.gamma)

@@ -1,3 +1,5 @@
+"""The label-distribution-aware margin (LDAM) loss."""
+
 from typing import Any
 
 from keras import ops
@@ -42,5 +44,6 @@ class LDAM(LogitLoss):
         self._margins = scale * ldam_margins(class_counts, max_margin)
 
     def per_picture(self, targets: Tensor, logits: Tensor) -> Tensor:
+        """Returns each picture's cross-entropy, with the margin taken off its class's logit."""
         margins = ops.convert_to_tensor(self._margins, logits.dtype)
         return margin_cross_entropy(targets, logits, margins)

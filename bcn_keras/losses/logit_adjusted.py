@@ -1,3 +1,5 @@
+"""The logit-adjusted cross-entropy."""
+
 from typing import Any
 
 from keras import ops
@@ -32,4 +34,5 @@ class LogitAdjusted(LogitLoss):
         self._offsets = tau * log_prior(class_counts)
 
     def per_picture(self, targets: Tensor, logits: Tensor) -> Tensor:
+        """Returns each picture's cross-entropy, with τ · log prior added to the logits."""
         return cross_entropy(targets, logits + ops.convert_to_tensor(self._offsets, logits.dtype))

@@ -1,3 +1,5 @@
+"""The one-versus-all hinge loss."""
+
 from typing import Any
 
 from bcn_keras.losses.base import LogitLoss
@@ -23,4 +25,5 @@ class OneVsAllHinge(LogitLoss):
         super().__init__(label_smoothing, **kwargs)
 
     def per_picture(self, targets: Tensor, logits: Tensor) -> Tensor:
+        """Returns each picture's hinge loss, summed over the classes."""
         return one_vs_all_hinge(targets, logits)

@@ -1,3 +1,5 @@
+"""Cross-entropy with the Pairwise Confusion penalty."""
+
 from typing import Any
 
 from keras import ops
@@ -29,6 +31,7 @@ class PairwiseConfusion(LogitLoss):
         self.strength = strength
 
     def per_picture(self, targets: Tensor, logits: Tensor) -> Tensor:
+        """Returns each picture's cross-entropy. `call` adds the penalty, which needs the batch."""
         return cross_entropy(targets, logits)
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:

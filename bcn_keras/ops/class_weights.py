@@ -64,7 +64,7 @@ def _is_one_hot(labels: np.ndarray) -> bool:
 
 
 def checked_counts(class_counts: Counts) -> np.ndarray:
-    """The counts as a float vector, or an error that says what is wrong with them."""
+    """Returns the counts as a float vector, or raises a `ValueError` that says what is wrong."""
     if isinstance(class_counts, Mapping):
         class_counts = _in_order(class_counts)
     counts = np.asarray(class_counts, np.float64)
@@ -77,7 +77,7 @@ def checked_counts(class_counts: Counts) -> np.ndarray:
 
 
 def _in_order(counts: Mapping[int, float]) -> list[float]:
-    """A class that is left out has no picture, as in a `Counter`."""
+    """Lists the counts by class number. A class that is left out has none, as in a `Counter`."""
     if odd := [key for key in counts if not isinstance(key, numbers.Real) or key < 0 or key % 1]:
         raise ValueError(
             f"The keys of `class_counts` must be the classes' numbers, from 0. Received: {odd[0]!r}"
@@ -86,7 +86,7 @@ def _in_order(counts: Mapping[int, float]) -> list[float]:
 
 
 def adaptive_weights(class_counts: Counts, tau: float = 0.1, weighting: str = "log") -> np.ndarray:
-    """The diagonal of BCN's adaptive matrix A. All ones when the classes are balanced.
+    """Returns the diagonal of BCN's adaptive matrix A: all ones when the classes are balanced.
 
     `log` is the paper's eq. 5, (log(N_c + 1) / log(μ + 1)) ^ (σ^τ), where μ and σ are the
     counts' mean and standard deviation. `power` is the authors' later (N_c / μ) ^ 0.5.
@@ -105,18 +105,18 @@ def adaptive_weights(class_counts: Counts, tau: float = 0.1, weighting: str = "l
 
 
 def log_prior(class_counts: Counts) -> np.ndarray:
-    """log(N_c / N). A class without pictures counts as having one."""
+    """Returns log(N_c / N). A class without pictures counts as having one."""
     counts = np.maximum(checked_counts(class_counts), 1)
     return np.log(counts / counts.sum())
 
 
 def effective_number_weights(class_counts: Counts, beta: float) -> np.ndarray:
-    """(1 − β) / (1 − β^N_c), scaled to a mean of one (Cui et al. 2019)."""
+    """Returns (1 − β) / (1 − β^N_c), scaled to a mean of one (Cui et al. 2019)."""
     weights = (1 - beta) / (1 - beta ** np.maximum(checked_counts(class_counts), 1))
     return weights / weights.mean()
 
 
 def ldam_margins(class_counts: Counts, max_margin: float) -> np.ndarray:
-    """Margins in proportion to N_c^(-1/4), the largest `max_margin` (Cao et al. 2019)."""
+    """Returns margins in proportion to N_c^(-1/4), the largest `max_margin` (Cao et al. 2019)."""
     margins = np.maximum(checked_counts(class_counts), 1) ** -0.25
     return margins * max_margin / margins.max()

@@ -6,7 +6,7 @@ from bcn_keras.ops import Tensor
 
 
 def batch_confusion(probabilities: Tensor, weights: Tensor, norm: str = "trace") -> Tensor:
-    """The Batch Confusion Norm, divided by the batch size M.
+    """Returns the Batch Confusion Norm, divided by the batch size M.
 
     `trace` is the paper's eq. 6, the nuclear norm of PᵀAᵀAP. That matrix is positive
     semidefinite, so the norm is its trace, Σ_i Σ_c (a_c · p_ic)², and needs no SVD.
@@ -25,7 +25,7 @@ def batch_confusion(probabilities: Tensor, weights: Tensor, norm: str = "trace")
 
 
 def pairwise_confusion(targets: Tensor, probabilities: Tensor) -> Tensor:
-    """The mean of ‖p_i − p_j‖² over pairs from the batch's two halves (Dubey et al. 2018).
+    """Returns the mean ‖p_i − p_j‖² over pairs from the batch's two halves (Dubey et al. 2018).
 
     A pair with equal labels counts as zero, and an odd batch's last picture has no partner.
 

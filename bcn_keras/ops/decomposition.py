@@ -1,4 +1,4 @@
-"""From data or full bilinear classifiers to the factors of a low-rank one, in NumPy."""
+"""Low-rank factors of features or of full bilinear classifiers, in NumPy."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ import numpy as np
 
 
 def second_moment_spectrum(maps: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The eigenvalues, falling, and eigenvectors of the local features' uncentred moment."""
+    """Returns the falling eigenvalues and the eigenvectors of the features' uncentred moment."""
     moment, count = np.float64(0), 0
     for batch in maps:
         local = batch.reshape(-1, batch.shape[-1])
@@ -18,7 +18,7 @@ def second_moment_spectrum(maps: Iterable[np.ndarray]) -> tuple[np.ndarray, np.n
 
 
 def signed_factors(classifiers: np.ndarray, rank: int) -> np.ndarray:
-    """U_k of each (c, c) classifier, so that W_k ≈ U_k⁺U_k⁺ᵀ − U_k⁻U_k⁻ᵀ. Gives (K, c, r).
+    """Returns U, (K, c, r), so that each (c, c) classifier W_k ≈ U_k⁺U_k⁺ᵀ − U_k⁻U_k⁻ᵀ.
 
     The halves are the r/2 largest and the r/2 most negative eigenpairs, in falling order of
     size, each scaled by √|eigenvalue|. A half with too few of its sign is filled with zeros.
@@ -33,7 +33,7 @@ def signed_factors(classifiers: np.ndarray, rank: int) -> np.ndarray:
 
 
 def share_projection(factors: np.ndarray, reduced_dim: int) -> tuple[np.ndarray, np.ndarray]:
-    """The P (c, m) and V (K, m, r) that minimise Σ_k ‖U_k − PV_k‖²_F."""
+    """Returns the P (c, m) and V (K, m, r) that minimise Σ_k ‖U_k − PV_k‖²_F."""
     _, vectors = second_moment_spectrum([factors.transpose(0, 2, 1)])
     projection = vectors[:, :reduced_dim].astype(factors.dtype)
     return projection, projection.T @ factors
@@ -66,7 +66,7 @@ def co_decompose(
 
 
 def psnr(classifiers: np.ndarray, projection: np.ndarray, factors: np.ndarray) -> float:
-    """10 log₁₀(max|W|² / MSE) between the symmetrised W and its low-rank form, in decibels."""
+    """Returns 10 log₁₀(max|W|² / MSE) between the symmetrised W and its low-rank form, in dB."""
     signs = np.repeat([1, -1], factors.shape[-1] // 2).astype(factors.dtype)
     peak = error = 0.0
     for classifier, full in zip(classifiers, projection @ factors, strict=True):

@@ -19,7 +19,7 @@ def _signs(factors: Tensor) -> Tensor:
 
 
 def _columns(factors: Tensor) -> Tensor:
-    """The columns of every V_k as the rows of one (K·r, m) matrix."""
+    """Returns the columns of every V_k as the rows of one (K·r, m) matrix."""
     return ops.reshape(ops.transpose(factors, (0, 2, 1)), (-1, factors.shape[1]))
 
 
@@ -30,20 +30,20 @@ def _signed_sum(energies: Tensor, factors: Tensor) -> Tensor:
 
 
 def project_first(reduced: Tensor, factors: Tensor) -> Tensor:
-    """Order I: projects each location on V, then sums the squares."""
+    """Scores in order I: projects each location on V, then sums the squares."""
     projected = ops.einsum("bnm,jm->bnj", reduced, _columns(factors))
     return _signed_sum(ops.sum(ops.square(projected), axis=1), factors)
 
 
 def pool_first(reduced: Tensor, factors: Tensor) -> Tensor:
-    """Order II: pools ZZᵀ, then takes vᵀZZᵀv for each column v."""
+    """Scores in order II: pools ZZᵀ, then takes vᵀZZᵀv for each column v."""
     columns = _columns(factors)
     projected = ops.einsum("bnm,jm->bnj", gram(reduced), columns)
     return _signed_sum(ops.sum(projected * ops.transpose(columns), axis=1), factors)
 
 
 def expand_first(reduced: Tensor, factors: Tensor) -> Tensor:
-    """Order III: pools ZZᵀ, then takes its inner product with V diag(±1) Vᵀ."""
+    """Scores in order III: pools ZZᵀ, then takes its inner product with V diag(±1) Vᵀ."""
     classes, dim, _ = factors.shape
     classifiers = ops.einsum("kmr,knr->kmn", factors * _signs(factors), factors)
     pooled = ops.reshape(gram(reduced), (-1, dim * dim))
@@ -54,7 +54,7 @@ ORDERS = {"I": project_first, "II": pool_first, "III": expand_first}
 
 
 def cheapest_order(batch: int, locations: int, classes: int, dim: int, rank: int) -> str:
-    """The order with the least arithmetic and memory traffic at these shapes."""
+    """Returns the order with the least arithmetic and memory traffic at these shapes."""
     pooling = batch * locations * dim * dim
     per_row = classes * rank * (dim + MEMORY_COST)
     costs = {
@@ -66,14 +66,14 @@ def cheapest_order(batch: int, locations: int, classes: int, dim: int, rank: int
 
 
 def factor_penalty(factors: Tensor) -> Tensor:
-    """½ Σ_k (‖V⁺V⁺ᵀ‖² + ‖V⁻V⁻ᵀ‖² + ‖V⁺ᵀV⁻‖²), from the small Gram matrices VᵀV."""
+    """Returns ½ Σ_k (‖V⁺V⁺ᵀ‖² + ‖V⁻V⁻ᵀ‖² + ‖V⁺ᵀV⁻‖²), from the small Gram matrices VᵀV."""
     half = factors.shape[-1] // 2
     squared = ops.square(gram(factors))
     return 0.5 * (ops.sum(squared) - ops.sum(squared[:, half:, :half]))
 
 
 def classifier_norms(projection: np.ndarray, factors: np.ndarray) -> np.ndarray:
-    """The Frobenius norm of each class's full classifier, P V_k diag(±1) V_kᵀ Pᵀ."""
+    """Returns the Frobenius norm of each class's full classifier, P V_k diag(±1) V_kᵀ Pᵀ."""
     signs = np.repeat([1, -1], factors.shape[-1] // 2)
     grams = factors.transpose(0, 2, 1) @ (projection.T @ projection) @ factors
     return np.sqrt(np.maximum(np.einsum("kij,i,j->k", grams**2, signs, signs), 0))

@@ -8,7 +8,7 @@ from bcn_keras.ops.normalization import EPSILON
 
 
 def flatten_locations(maps: Tensor) -> Tensor:
-    """(batch, h, w, c) to (batch, hw, c). Local features that are flat already pass through."""
+    """Reshapes (batch, h, w, c) to (batch, hw, c). Features that are flat already pass through."""
     *grid, channels = maps.shape[1:]
     if None in grid:
         return ops.reshape(maps, (ops.shape(maps)[0], -1, channels))
@@ -16,18 +16,18 @@ def flatten_locations(maps: Tensor) -> Tensor:
 
 
 def gram(local: Tensor) -> Tensor:
-    """The sum of outer products over the locations, (batch, c, c)."""
+    """Returns the sum of outer products over the locations, (batch, c, c)."""
     return ops.einsum("bnc,bnd->bcd", local, local)
 
 
 def random_maclaurin(local: Tensor, signs: Tensor) -> Tensor:
-    """Σ (W₁ᵀx) ⊙ (W₂ᵀx) / √d, for ±1 matrices `signs`, (2, c, d)."""
+    """Returns Σ (W₁ᵀx) ⊙ (W₂ᵀx) / √d, for ±1 matrices `signs`, (2, c, d)."""
     product = ops.matmul(local, signs[0]) * ops.matmul(local, signs[1])
     return ops.sum(product, axis=1) * signs.shape[-1] ** -0.5
 
 
 def tensor_sketch(local: Tensor, hashes: Tensor, signs: Tensor, dim: int) -> Tensor:
-    """The sum over locations of the circular convolution of two count sketches.
+    """Returns the sum over locations of the circular convolution of two count sketches.
 
     `hashes` and `signs`, both (2, c), give each channel's bucket and sign in each sketch.
     """
@@ -43,7 +43,7 @@ def tensor_sketch(local: Tensor, hashes: Tensor, signs: Tensor, dim: int) -> Ten
 
 
 def covariance_root(local: Tensor, steps: int) -> Tensor:
-    """The square root of the centred covariance, by Newton-Schulz steps (Li et al. 2018)."""
+    """Returns the centred covariance's square root, by Newton-Schulz steps (Li et al. 2018)."""
     centred = local - ops.mean(local, axis=1, keepdims=True)
     covariance = gram(centred) / ops.cast(ops.shape(local)[1], local.dtype)
     identity = ops.eye(local.shape[-1], dtype=local.dtype)
@@ -60,17 +60,17 @@ def covariance_root(local: Tensor, steps: int) -> Tensor:
 
 
 def upper_triangle(matrices: Tensor) -> Tensor:
-    """(batch, c, c) to (batch, c(c + 1)/2), row by row."""
+    """Returns the upper triangles of (batch, c, c) matrices row by row, (batch, c(c + 1)/2)."""
     size = matrices.shape[-1]
     kept = np.ravel_multi_index(np.triu_indices(size), (size, size))
     return ops.take(ops.reshape(matrices, (-1, size * size)), kept, axis=1)
 
 
 def fisher_vector(local: Tensor, priors: Tensor, means: Tensor, variances: Tensor) -> Tensor:
-    """The mean terms, then the variance terms, of a diagonal Gaussian mixture: (batch, 2Gc).
+    """Returns the mean terms, then the variance terms, of a diagonal mixture: (batch, 2Gc).
 
-    `priors` is (G,); `means` and `variances` are (G, c). The squares are expanded into moments,
-    so that no (batch, locations, G, c) tensor is ever made.
+    The Gaussians' `priors` are (G,), and their `means` and `variances` are (G, c). The squares are
+    expanded into moments, so that no (batch, locations, G, c) tensor is ever made.
     """
     squares = ops.square(local)
     distances = (
