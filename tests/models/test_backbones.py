@@ -10,8 +10,8 @@ from sklearn.neighbors import NearestCentroid
 import bcn_keras
 from bcn_keras.common.errors import UserError
 from bcn_keras.models.backbones import build_backbone, describe, hub
-from bcn_keras.models.backbones.timm import NAMES as TIMM_NAMES
-from bcn_keras.models.backbones.transformer import resampled
+from bcn_keras.models.backbones.timm import WEIGHT_NAMES as TIMM_NAMES
+from bcn_keras.models.backbones.transformer import resample_positions
 from bcn_keras.models.graphs import for_inference, for_training
 from tests.helpers import normal, python
 
@@ -47,7 +47,7 @@ def test_pretrained_features_are_kerashubs(name, handle, size, shape):
     if "token" in features:
         # KerasHub resizes the positions with TensorFlow's kernel. `test_families.py` tests ours.
         own, patches = np.split(reference.embeddings.position_embeddings.numpy()[0], [1])
-        positions = np.concatenate([own, resampled(patches, 16)])
+        positions = np.concatenate([own, resample_positions(patches, 16)])
         reference.embeddings.interpolated_position_embeddings.assign(positions[None])
         tokens = reference({"images": x}).numpy()
         np.testing.assert_allclose(features["token"], tokens[:, 0], atol=2e-4)

@@ -17,7 +17,7 @@ from huggingface_hub import errors
 import bcn_keras
 from bcn_keras.common.errors import UserError
 from bcn_keras.models.backbones import describe
-from bcn_keras.models.backbones.transformer import resampled
+from bcn_keras.models.backbones.transformer import resample_positions
 from tests import checkpoints
 from tests.checkpoints import Reference
 from tests.helpers import normal
@@ -169,5 +169,5 @@ def test_positions_are_resized_with_pytorchs_bicubic_kernel(old, new):
     grid = normal(old, old, 3)
     expected = along_rows(along_rows(grid).swapaxes(0, 1)).swapaxes(0, 1)
     np.testing.assert_allclose(
-        resampled(grid.reshape(-1, 3), new**2), expected.reshape(-1, 3), atol=1e-5
+        resample_positions(grid.reshape(-1, 3), new**2), expected.reshape(-1, 3), atol=1e-5
     )

@@ -33,9 +33,11 @@ from bcn_keras.models.backbones.weights import Weights
 from bcn_keras.ops import Tensor
 
 RANDOM_WEIGHTS = "none"
-SECOND, SECOND_TOKEN = "second", "second_token"
-OF_SECOND = {SECOND_TOKEN: "token", "second_blocks": "blocks"}  # What a join takes of it.
-# By a pattern of the kind that a config names. KerasHub is asked for any other.
+SECOND = "second"  # The name of the second backbone's model within a joined one.
+SECOND_TOKEN = "second_token"
+# The features that `join` takes from the second backbone, each with its name in that backbone.
+FEATURES_OF_SECOND = {SECOND_TOKEN: "token", "second_blocks": "blocks"}
+# Each family's `describe`, by a pattern of its architecture's name. KerasHub is asked for others.
 FAMILIES: dict[str, Callable[[Weights, Config], BackboneSpec]] = {
     "dinov2(_with_registers)?|DINOV2Backbone": dinov2.describe,
     "siglip(_vision_model)?": siglip.describe,
@@ -47,50 +49,55 @@ FAMILIES: dict[str, Callable[[Weights, Config], BackboneSpec]] = {
 
 
 def describe(backbone: str, weights: str | None = None) -> BackboneSpec:
-    """The spec of `--backbone` with `--weights`. It reads a config at most, and no weights."""
+    """Returns the spec of `--backbone` with `--weights`. It reads configs, and no weights."""
     is_random = (weights or "").lower() == RANDOM_WEIGHTS
-    given = None if is_random or not weights else Weights(weights)
+    given = Weights(weights) if weights and not is_random else None
     if backbone.startswith(kerascv.PREFIX):
         return kerascv.describe(backbone.removeprefix(kerascv.PREFIX), given, is_random)
     preset = PRESETS.get(backbone)
     if not (preset or is_checkpoint(backbone)):
         raise unknown_name("backbone", backbone, PRESETS, ", keras_cv:NAME, a handle or a folder")
 
-    own = preset.weights if preset else Weights(backbone)
-    source = dataclasses.replace(given or own, is_random=is_random)
+    default = preset.weights if preset else Weights(backbone)
+    source = dataclasses.replace(given or default, is_random=is_random)
     with source.loading():
-        config = given.read_json("config.json") if given else {}
-        if preset and config:
-            _require_fit(config, preset.config, backbone, source)
-        if preset and not config:
-            return dataclasses.replace(
-                _of_family(source, preset.config), rescaling=preset.rescaling
-            )
-        if config:
-            return _of_family(source, config)
-        spec = _of_family(own, own.read_json("config.json"))
+        given_config = given.read_json("config.json") if given else {}
+        if given_config:
+            if preset:
+                _require_matching_config(given_config, preset.config, backbone, source)
+            return _describe_by_family(source, given_config)
+        if preset:
+            spec = _describe_by_family(source, preset.config)
+            return dataclasses.replace(spec, rescaling=preset.rescaling)
+        spec = _describe_by_family(default, default.read_json("config.json"))
         # A bare file of weights says nothing of its preprocessing, and `backbone` does.
         rescaling = spec.read_rescaling() if given else spec.rescaling
         return dataclasses.replace(spec, weights=source, rescaling=rescaling)
 
 
 def is_checkpoint(name: str) -> bool:
-    """Whether it names a folder, a handle or a KerasHub preset: something with a config."""
+    """Returns whether `name` is a folder, a handle or a KerasHub preset, which have a config."""
     return "://" in name or Path(name).expanduser().is_dir() or hub.is_preset(name)
 
 
-def _kind(config: Config) -> str:
+def _architecture_name(config: Config) -> str:
+    """Returns the architecture as transformers, timm or KerasHub name it in a config."""
     return config.get("model_type") or config.get("architecture") or config.get("class_name", "")
 
 
-def _of_family(weights: Weights, config: Config) -> BackboneSpec:
-    if not (kind := _kind(config)):
+def _describe_by_family(weights: Weights, config: Config) -> BackboneSpec:
+    architecture = _architecture_name(config)
+    if not architecture:
         raise ValueError("no config.json names its architecture")
-    known = (family for pattern, family in FAMILIES.items() if re.fullmatch(pattern, kind))
-    return next(known, hub.describe_other)(weights, config)
+    for pattern, describe_family in FAMILIES.items():
+        if re.fullmatch(pattern, architecture):
+            return describe_family(weights, config)
+    return hub.describe_other(weights, config)
 
 
-def _require_fit(config: Config, expected: Config, backbone: str, weights: Weights) -> None:
+def _require_matching_config(
+    config: Config, expected: Config, backbone: str, weights: Weights
+) -> None:
     for key in ("architecture", "hidden_size"):
         if config.get(key, expected.get(key)) != expected.get(key):
             raise UserError(
@@ -100,7 +107,9 @@ def _require_fit(config: Config, expected: Config, backbone: str, weights: Weigh
 
 
 def require_size(spec: BackboneSpec, side: int) -> None:
-    if side % (patch := spec.patch_size):
+    """Raises `UserError` unless an input of `side` pixels divides into the backbone's patches."""
+    patch = spec.patch_size
+    if side % patch:
         raise UserError(
             f"--image_size={side} does not divide into the backbone's patches of {patch} pixels. "
             f"Use {side // patch * patch} or {(side // patch + 1) * patch}."
@@ -108,44 +117,58 @@ def require_size(spec: BackboneSpec, side: int) -> None:
 
 
 def build_backbone(spec: BackboneSpec, image_size: int, mirror: bool = False) -> keras.Model:
+    """Builds a backbone, and loads its weights.
+
+    Args:
+        spec: The result of `describe`.
+        image_size: The side of its square input, in pixels.
+        mirror: Whether it also sees each picture's mirror image, and joins the two's features.
+    """
     require_size(spec, image_size)
     with spec.weights.loading():
-        trunk = _trunk(spec, image_size)
+        trunk = _load_trunk(spec, image_size)
         rescaling = spec.read_rescaling()
     names = ["map", "earlier_map", "token"][: len(trunk.outputs)]
     if spec.blocks:
         outputs = [*trunk.outputs, transformer.mean_tokens(trunk)]
-        trunk, names = keras.Model(trunk.input, outputs, name="trunk"), [*names, "blocks"]
+        trunk = keras.Model(trunk.input, outputs, name="trunk")
+        names.append("blocks")
     pixels = keras.Input((image_size, image_size, 3), name="pixels")
     normalized = keras.layers.Rescaling(*rescaling, name="normalize")(pixels)
-    features = _both_ways(trunk, normalized, names) if mirror else _named(trunk(normalized), names)
+    if mirror:
+        features = _mirrored_features(trunk, normalized, names)
+    else:
+        features = _name_features(trunk(normalized), names)
     if 0 in features["map"].shape:
         raise UserError(f"--image_size={image_size} is too small for this backbone.")
     features["mean"] = keras.layers.GlobalAveragePooling2D(name="mean")(features["map"])
     return keras.Model(pixels, features, name="backbone")
 
 
-def _trunk(spec: BackboneSpec, image_size: int) -> keras.Model:
+def _load_trunk(spec: BackboneSpec, image_size: int) -> keras.Model:
+    """Builds the trunk with its weights, from a checkpoint or from a backbone that was saved."""
     if not saved.holds_trunk(spec.weights):
         return spec.build_trunk(spec, image_size)
-    empty = dataclasses.replace(spec, weights=dataclasses.replace(spec.weights, is_random=True))
-    saved.fill_trunk(trunk := spec.build_trunk(empty, image_size), spec.weights)
+    trunk = spec.build_trunk(spec.with_random_weights(), image_size)
+    saved.fill_trunk(trunk, spec.weights)
     return trunk
 
 
-def _both_ways(trunk: keras.Model, pictures: Tensor, names: list[str]) -> dict[str, Tensor]:
-    """The maps of a picture and of its mirror image side by side, and the mean of their vectors."""
+def _mirrored_features(trunk: keras.Model, pictures: Tensor, names: list[str]) -> dict[str, Tensor]:
+    """Returns the maps of a picture and its mirror image side by side, and their mean vectors."""
     views = keras.ops.concatenate([pictures, keras.ops.flip(pictures, axis=2)], axis=0)
-    features = _named(trunk(views), names)
+    features = _name_features(trunk(views), names)
     for name, both in features.items():
-        join = keras.layers.Average() if len(both.shape) == 2 else keras.layers.Concatenate(axis=2)
-        features[name] = join(list(keras.ops.split(both, 2, axis=0)))
+        merge = keras.layers.Average() if len(both.shape) == 2 else keras.layers.Concatenate(axis=2)
+        features[name] = merge(list(keras.ops.split(both, 2, axis=0)))
     return features
 
 
-def _named(outputs: Tensor | list[Tensor], names: list[str]) -> dict[str, Tensor]:
+def _name_features(outputs: Tensor | list[Tensor], names: list[str]) -> dict[str, Tensor]:
+    """Returns a trunk's outputs by name, with a transformer's patches laid out as maps."""
     features = dict(zip(names, keras.tree.flatten(outputs), strict=True))
-    if len((last := features["map"]).shape) == 4:
+    last = features["map"]
+    if len(last.shape) == 4:
         return features
     # A transformer's class token and registers come before its patches.
     _, length, width = last.shape
@@ -159,21 +182,30 @@ def _named(outputs: Tensor | list[Tensor], names: list[str]) -> dict[str, Tensor
 
 
 def join(first: keras.Model, second: keras.Model) -> keras.Model:
-    """Two backbones as one: all the features of the first, and the vectors of the second."""
+    """Joins two backbones into one, with all the first's features and the second's vectors."""
     features = keras.Model(second.input, second.output, name=SECOND)(first.input)
     taken = {
-        name: keras.layers.Identity(name=name)(features[own])
-        for name, own in OF_SECOND.items()
-        if own in features
+        name: keras.layers.Identity(name=name)(features[inner_name])
+        for name, inner_name in FEATURES_OF_SECOND.items()
+        if inner_name in features
     }
     return keras.Model(first.input, first.output | taken, name="backbone")
 
 
 def members(backbone: keras.Model) -> list[tuple[keras.Model, dict[str, str]]]:
-    """Each backbone on its own, and its own name for each feature that it gives to the whole."""
-    names = {name: name for name in backbone.output if name not in OF_SECOND}
+    """Splits a backbone into the one or two that it is made of.
+
+    Returns:
+        A pair for each member: its model, and a dict from the name of each feature that it gives
+        to the whole to that feature's name in the member.
+    """
+    first_names = {name: name for name in backbone.output if name not in FEATURES_OF_SECOND}
     if SECOND_TOKEN not in backbone.output:
-        return [(backbone, names)]
-    first = keras.Model(backbone.input, {name: backbone.output[name] for name in names})
-    taken = {name: own for name, own in OF_SECOND.items() if name in backbone.output}
-    return [(first, names), (backbone.get_layer(SECOND), taken)]
+        return [(backbone, first_names)]
+    first = keras.Model(backbone.input, {name: backbone.output[name] for name in first_names})
+    second_names = {
+        name: inner_name
+        for name, inner_name in FEATURES_OF_SECOND.items()
+        if name in backbone.output
+    }
+    return [(first, first_names), (backbone.get_layer(SECOND), second_names)]

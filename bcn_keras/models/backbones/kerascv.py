@@ -1,6 +1,5 @@
 """KerasCV's backbones, as plain graphs: a stored model opens without keras-cv."""
 
-import dataclasses
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -24,7 +23,7 @@ RESNET_BLOCKS = {
 DENSENET_BLOCKS = {121: [6, 12, 24, 16], 169: [6, 12, 32, 32], 201: [6, 12, 48, 32]}
 
 
-def _resnet(depth: int) -> dict[str, Any]:
+def _resnet_arguments(depth: int) -> dict[str, Any]:
     return {
         "stackwise_filters": [64, 128, 256, 512],
         "stackwise_blocks": RESNET_BLOCKS[depth],
@@ -35,8 +34,11 @@ def _resnet(depth: int) -> dict[str, Any]:
 
 # Built directly, because KerasCV's presets contact Kaggle even for random weights.
 ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
-    **{f"resnet{depth}": ("ResNetBackbone", _resnet(depth)) for depth in RESNET_BLOCKS},
-    **{f"resnet{depth}_v2": ("ResNetV2Backbone", _resnet(depth)) for depth in RESNET_BLOCKS},
+    **{f"resnet{depth}": ("ResNetBackbone", _resnet_arguments(depth)) for depth in RESNET_BLOCKS},
+    **{
+        f"resnet{depth}_v2": ("ResNetV2Backbone", _resnet_arguments(depth))
+        for depth in RESNET_BLOCKS
+    },
     **{
         f"densenet{depth}": ("DenseNetBackbone", {"stackwise_num_repeats": blocks})
         for depth, blocks in DENSENET_BLOCKS.items()
@@ -46,27 +48,39 @@ ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def describe(name: str, given: Weights | None, is_random: bool) -> BackboneSpec:
-    presets = _presets(_import_models())
+    """Returns the spec of `--backbone=keras_cv:NAME`.
+
+    Args:
+        name: One of `ARCHITECTURES`, a preset of KerasCV or a preset's folder.
+        given: The user's `--weights`, if any.
+        is_random: Whether the weights start at random.
+    """
+    presets = _preset_classes(_import_models())
     if name not in ARCHITECTURES and name not in presets and not Path(name).is_dir():
-        known = [PREFIX + name for name in ARCHITECTURES]
+        known = [PREFIX + architecture for architecture in ARCHITECTURES]
         raise unknown_name("backbone", PREFIX + name, known, ", or a preset of KerasCV")
     if is_random:
         weights = Weights(name, is_random=True)
     else:
         weights = given or Weights(_pretrained_preset(name, presets))
-    spec = BackboneSpec(weights, {"name": name}, lambda *asked: hub.as_trunk(_load(*asked)))
-    is_own = weights.is_random or weights.is_keras_file
-    rescales = name in ARCHITECTURES and (is_own or not given)
-    if not rescales:  # A preset says so only once it is built.
+
+    is_built_by_name = weights.is_random or weights.is_keras_file
+    if name in ARCHITECTURES and (is_built_by_name or not given):
+        rescales_itself = True
+    else:  # A preset says so only once it is built.
         with weights.loading():
-            preset = name if is_own else weights.source
-            rescales = _from_preset(preset, presets, load_weights=False).include_rescaling
-    return dataclasses.replace(spec, rescaling=Rescaling(1.0 if rescales else 1 / 255))
+            preset = name if is_built_by_name else weights.source
+            rescales_itself = _from_preset(preset, presets, load_weights=False).include_rescaling
+    rescaling = Rescaling(1.0 if rescales_itself else 1 / 255)
+    return BackboneSpec(weights, {"name": name}, _build_trunk, rescaling=rescaling)
 
 
-def _load(spec: BackboneSpec, side: int) -> keras.Model:
-    models, name, weights = _import_models(), spec.config["name"], spec.weights
-    presets, shape = _presets(models), (side, side, 3)
+def _build_trunk(spec: BackboneSpec, side: int) -> keras.Model:
+    models = _import_models()
+    presets = _preset_classes(models)
+    name = spec.config["name"]
+    weights = spec.weights
+    shape = (side, side, 3)
     if not (weights.is_random or weights.is_keras_file):
         model = _from_preset(weights.source, presets, load_weights=True, input_shape=shape)
     elif name in ARCHITECTURES:
@@ -76,7 +90,7 @@ def _load(spec: BackboneSpec, side: int) -> keras.Model:
         model = _from_preset(name, presets, load_weights=False, input_shape=shape)
     if weights.is_keras_file:
         model.load_weights(weights.source)
-    return model
+    return hub.as_trunk(model)
 
 
 def _import_models() -> ModuleType:
@@ -90,14 +104,15 @@ def _import_models() -> ModuleType:
     return keras_cv.models
 
 
-def _presets(models: ModuleType) -> dict[str, Any]:
-    """The class that loads each preset."""
+def _preset_classes(models: ModuleType) -> dict[str, Any]:
+    """Returns the class that loads each of KerasCV's presets, by the preset's name."""
     classes = [getattr(models, name) for name in dir(models) if name.endswith("Backbone")]
     families = [family for family in classes if models.Backbone in family.__bases__]
     return {preset: family for family in families for preset in family.presets}
 
 
 def _pretrained_preset(name: str, presets: dict[str, Any]) -> str:
+    """Returns the preset or folder with trained weights for `name`, or raises `UserError`."""
     for preset in (name, f"{name}_imagenet"):
         is_published = preset in presets and preset in presets[preset].presets_with_weights
         if is_published or Path(preset).is_dir():
@@ -111,6 +126,7 @@ def _pretrained_preset(name: str, presets: dict[str, Any]) -> str:
 def _from_preset(
     preset: str, presets: dict[str, Any], load_weights: bool, **overrides: Any
 ) -> keras.Model:
+    """Builds a preset from its name, folder or handle, with `overrides` to its config."""
     if preset in presets:
         return presets[preset].from_preset(preset, load_weights=load_weights, **overrides)
     # A folder or a handle does not say which class to ask, and this reads it from the config.

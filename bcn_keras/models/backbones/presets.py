@@ -18,7 +18,7 @@ REVISIONS = {
     "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
     "timm/vgg16.tv_in1k": "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f",
 }
-MEGABYTES = {
+DOWNLOAD_MEGABYTES = {
     "facebook/dinov2-small": 88,
     "facebook/dinov2-base": 346,
     "google/siglip2-base-patch16-224": 1501,
@@ -29,7 +29,7 @@ MEGABYTES = {
 
 
 class Preset(NamedTuple):
-    """Its usual weights, and enough of their config to plan and build without the network."""
+    """A built-in backbone: its usual weights, and enough config to plan and build offline."""
 
     repository: str
     config: Config
@@ -37,22 +37,23 @@ class Preset(NamedTuple):
 
     @property
     def weights(self) -> Weights:
+        """The checkpoint on Hugging Face's hub, at its pinned revision if it has one."""
         return Weights(
             HUB + self.repository,
-            REVISIONS.get(self.repository),
-            megabytes=MEGABYTES.get(self.repository),
+            revision=REVISIONS.get(self.repository),
+            megabytes=DOWNLOAD_MEGABYTES.get(self.repository),
         )
 
 
-def _timm(architecture: str, tag: str) -> Preset:
+def _timm_preset(architecture: str, tag: str) -> Preset:
     return Preset(f"timm/{architecture}.{tag}", {"architecture": architecture})
 
 
-def _sizes(width: int, depth: int) -> Config:
+def _size_config(width: int, depth: int) -> Config:
     return {"hidden_size": width, "num_hidden_layers": depth, "num_attention_heads": width // 64}
 
 
-def _dinov2(size: str, width: int, depth: int) -> Preset:
+def _dinov2_preset(size: str, width: int, depth: int) -> Preset:
     config = {
         "model_type": "dinov2",
         "mlp_ratio": 4,
@@ -63,26 +64,29 @@ def _dinov2(size: str, width: int, depth: int) -> Preset:
         "hidden_dropout_prob": 0.0,
         "drop_path_rate": 0.0,
     }
-    return Preset(f"facebook/dinov2-{size}", config | _sizes(width, depth))
+    return Preset(f"facebook/dinov2-{size}", config | _size_config(width, depth))
 
 
-def _siglip2(size: str, width: int, depth: int, side: int) -> Preset:
-    tower = _sizes(width, depth) | {"intermediate_size": 4 * width}
+def _siglip2_preset(size: str, width: int, depth: int, side: int) -> Preset:
+    tower = _size_config(width, depth) | {"intermediate_size": 4 * width}
     vision = tower | {"image_size": side}
     config = {"model_type": "siglip", "vision_config": vision, "text_config": tower}
     return Preset(f"google/siglip2-{size}-patch16-{side}", config, Rescaling(1 / 127.5, -1.0))
 
 
 PRESETS = {
-    **{f"resnet{depth}": _timm(f"resnet{depth}", "a1_in1k") for depth in (18, 34, 50, 101, 152)},
-    **{f"vgg{depth}": _timm(f"vgg{depth}", "tv_in1k") for depth in (16, 19)},
-    "mobilenet_v3": _timm("mobilenetv3_large_100", "ra_in1k"),
-    "resnext50": _timm("resnext50_32x4d", "tv_in1k"),
-    "resnext101": _timm("resnext101_32x8d", "tv_in1k"),
-    "dinov2_small": _dinov2("small", 384, 12),
-    "dinov2_base": _dinov2("base", 768, 12),
-    "dinov2_large": _dinov2("large", 1024, 24),
-    "dinov2_giant": _dinov2("giant", 1536, 40),
-    "siglip2_base": _siglip2("base", 768, 12, 224),
-    "siglip2_large": _siglip2("large", 1024, 24, 256),
+    **{
+        f"resnet{depth}": _timm_preset(f"resnet{depth}", "a1_in1k")
+        for depth in (18, 34, 50, 101, 152)
+    },
+    **{f"vgg{depth}": _timm_preset(f"vgg{depth}", "tv_in1k") for depth in (16, 19)},
+    "mobilenet_v3": _timm_preset("mobilenetv3_large_100", "ra_in1k"),
+    "resnext50": _timm_preset("resnext50_32x4d", "tv_in1k"),
+    "resnext101": _timm_preset("resnext101_32x8d", "tv_in1k"),
+    "dinov2_small": _dinov2_preset("small", 384, 12),
+    "dinov2_base": _dinov2_preset("base", 768, 12),
+    "dinov2_large": _dinov2_preset("large", 1024, 24),
+    "dinov2_giant": _dinov2_preset("giant", 1536, 40),
+    "siglip2_base": _siglip2_preset("base", 768, 12, 224),
+    "siglip2_large": _siglip2_preset("large", 1024, 24, 256),
 }

@@ -1,4 +1,4 @@
-"""What is known of a backbone before it is built."""
+"""The description of a backbone before it is built, and of the pixels that it expects."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from bcn_keras.models.backbones.weights import Weights
 
 Config = dict[str, Any]
 
-# What a vision transformer has in place of a CNN's defaults.
+# The fields of `BackboneSpec` in which a vision transformer differs from a CNN's defaults.
 TRANSFORMER: dict[str, Any] = {
     "outputs": ("map", "earlier_map", "mean", "token"),
     "learning_rate": 1e-5,
@@ -21,21 +21,26 @@ TRANSFORMER: dict[str, Any] = {
 
 
 class Rescaling(NamedTuple):
-    """The weights expect `pixels * scale + offset`, of RGB pixels from 0 to 255."""
+    """The input that the weights expect: `pixels * scale + offset`, of RGB from 0 to 255."""
 
     scale: float | list[float]
     offset: float | list[float] = 0.0
 
     @classmethod
     def standardizing(cls, mean: Sequence[float], std: Sequence[float]) -> Self:
-        return cls([1 / (255 * s) for s in std], [-m / s for m, s in zip(mean, std, strict=True)])
+        """Returns the rescaling to `(pixels / 255 - mean) / std`, channel by channel."""
+        scale = [1 / (255 * deviation) for deviation in std]
+        offset = [-centre / deviation for centre, deviation in zip(mean, std, strict=True)]
+        return cls(scale, offset)
 
 
 IMAGENET_STATISTICS = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
-IMAGENET = Rescaling.standardizing(*IMAGENET_STATISTICS.values())
+IMAGENET = Rescaling.standardizing(
+    IMAGENET_STATISTICS["image_mean"], IMAGENET_STATISTICS["image_std"]
+)
 # The families of transformers' models that take pixels from -1 to 1. Others take ImageNet's.
-HALVES = {"image_mean": (0.5, 0.5, 0.5), "image_std": (0.5, 0.5, 0.5)}
-TAKE_HALVES = ("siglip", "siglip_vision_model", "vit")
+HALF_STATISTICS = {"image_mean": (0.5, 0.5, 0.5), "image_std": (0.5, 0.5, 0.5)}
+FAMILIES_WITH_HALF_STATISTICS = ("siglip", "siglip_vision_model", "vit")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,29 +76,40 @@ class BackboneSpec:
     gains_from_mirroring: bool = True
     embed_texts: Callable[["BackboneSpec", Sequence[str]], np.ndarray] | None = None
 
+    def with_random_weights(self) -> Self:
+        """Returns the spec of the same architecture, with no weights to load."""
+        return dataclasses.replace(self, weights=dataclasses.replace(self.weights, is_random=True))
+
     def operations(self, side: int) -> float | None:
-        """The multiplications and additions for one picture, where they are known."""
+        """Returns the multiplications and additions for one picture, or `None` if not known."""
         if not self.blocks:
             return None
-        (width, depth), tokens = self.blocks, (side // self.patch_size) ** 2
+        width, depth = self.blocks
+        tokens = (side // self.patch_size) ** 2
         return depth * tokens * width * (24.0 * width + 4 * tokens)
 
     def read_rescaling(self) -> Rescaling:
-        """As timm, transformers or KerasHub publish it."""
+        """Returns `rescaling`, or else the one that timm, transformers or KerasHub publish.
+
+        If the checkpoint publishes none, it warns and returns the usual one.
+        """
         if self.rescaling:
             return self.rescaling
-        if "mean" in (timm := self.config.get("pretrained_cfg", {})):
-            return Rescaling.standardizing(timm["mean"], timm["std"])
+        timm_config = self.config.get("pretrained_cfg", {})
+        if "mean" in timm_config:
+            return Rescaling.standardizing(timm_config["mean"], timm_config["std"])
         if "model_type" in self.config:
-            usual = HALVES if self.config["model_type"] in TAKE_HALVES else IMAGENET_STATISTICS
-            return _rescaling_by(usual | self._image_processor())
-        if converter := self.weights.read_json("image_converter.json").get("config"):
+            takes_halves = self.config["model_type"] in FAMILIES_WITH_HALF_STATISTICS
+            usual = HALF_STATISTICS if takes_halves else IMAGENET_STATISTICS
+            return _rescaling_of_processor(usual | self._read_image_processor())
+        converter = self.weights.read_json("image_converter.json").get("config")
+        if converter:
             return Rescaling(converter.get("scale") or 1.0, converter.get("offset") or 0.0)
         self._warn_of_guess("ImageNet's mean and deviation", "image_converter.json")
         return IMAGENET
 
-    def _image_processor(self) -> Config:
-        """Reads its settings, which transformers 5 saves inside those of the whole processor."""
+    def _read_image_processor(self) -> Config:
+        """Reads the image processor's settings, which transformers 5 nests in the processor's."""
         settings = self.weights.read_json("preprocessor_config.json")
         if not settings:
             settings = self.weights.read_json("processor_config.json").get("image_processor", {})
@@ -105,17 +121,18 @@ class BackboneSpec:
         log.warning(
             "%s does not say how to normalise a picture, so %s are used. If the weights expect "
             "others, put the checkpoint's %s beside its config.json.",
-            *(self.weights.source, values, file),
+            self.weights.source,
+            values,
+            file,
         )
 
 
-def _rescaling_by(processor: Config) -> Rescaling:
-    """Gives what an image processor of transformers does to the pixels."""
+def _rescaling_of_processor(processor: Config) -> Rescaling:
+    """Returns what an image processor of transformers does to the pixels."""
     factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1.0
     if not processor.get("do_normalize", True):
         return Rescaling(factor)
     white = 255 * factor
-    mean, std = (
-        np.broadcast_to(processor[name], 3) / white for name in ("image_mean", "image_std")
-    )
+    mean = np.broadcast_to(processor["image_mean"], 3) / white
+    std = np.broadcast_to(processor["image_std"], 3) / white
     return Rescaling.standardizing(mean.tolist(), std.tolist())

@@ -1,4 +1,4 @@
-"""What the vision transformers share: an embedding, a kind of block, and a way to fill them."""
+"""The parts that the vision transformers share, and the loading of their weights."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ ACTIVATIONS = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
 def block_options(config: Config) -> dict[str, Any]:
-    """A `TransformerBlock`'s arguments, from a config of transformers."""
+    """Returns a `TransformerBlock`'s arguments, from a config of transformers."""
     return {
         "num_heads": config["num_attention_heads"],
         "hidden_dim": config["intermediate_size"],
@@ -28,45 +28,69 @@ def block_options(config: Config) -> dict[str, Any]:
     }
 
 
-def traits(config: Config, *sizes: int) -> Config:
-    """A `BackboneSpec`'s fields, from a config of transformers."""
-    blocks = config["hidden_size"], config["num_hidden_layers"]
-    sizes = sizes or (config["image_size"],)
-    own = {"blocks": blocks, "patch_size": config["patch_size"], "sizes": sizes}
-    return TRANSFORMER | own | {"outputs": (*TRANSFORMER["outputs"], "blocks")}
+def spec_fields(config: Config, sizes: tuple[int, ...] = ()) -> Config:
+    """Returns a `BackboneSpec`'s fields, from a config of transformers.
+
+    `sizes` are the input's sides that are worth running at. The default is the config's.
+    """
+    return TRANSFORMER | {
+        "blocks": (config["hidden_size"], config["num_hidden_layers"]),
+        "sizes": sizes or (config["image_size"],),
+        "patch_size": config["patch_size"],
+        "outputs": (*TRANSFORMER["outputs"], "blocks"),
+    }
 
 
 def encode(tokens: Tensor, depth: int, **options: Any) -> list[Tensor]:
-    """The tokens after all the blocks, and after a quarter of them, each brought to one size."""
+    """Applies `depth` new blocks, each built with `options`.
+
+    Returns:
+        The tokens after all the blocks, and after a quarter of them, each through a layer norm.
+    """
     for number in range(depth):
         tokens = TransformerBlock(**options, name=f"block_{number}")(tokens)
         if number == (depth - 1) // 4:
-            plain = {"center": False, "scale": False, "epsilon": 1e-6}
-            earlier = keras.layers.LayerNormalization(**plain, name="earlier_norm")(tokens)
+            earlier_norm = keras.layers.LayerNormalization(
+                center=False, scale=False, epsilon=1e-6, name="earlier_norm"
+            )
+            earlier = earlier_norm(tokens)
     norm = keras.layers.LayerNormalization(epsilon=options.get("epsilon", 1e-6), name="norm")
     return [norm(tokens), earlier]
 
 
 def mean_tokens(trunk: keras.Model) -> Tensor:
-    """After each quarter of its blocks, side by side. The lower ones see colour and texture."""
+    """Returns the mean token after each quarter of a trunk's blocks, side by side.
+
+    The lower blocks see colour and texture.
+    """
     blocks = [layer for layer in trunk.layers if isinstance(layer, TransformerBlock)]
-    places = sorted({(quarters * len(blocks) - 1) // 4 for quarters in (1, 2, 3, 4)})
-    return keras.layers.Concatenate()([MeanTokens()(blocks[place].output) for place in places])
+    numbers = sorted({(quarters * len(blocks) - 1) // 4 for quarters in (1, 2, 3, 4)})
+    return keras.layers.Concatenate()([MeanTokens()(blocks[number].output) for number in numbers])
 
 
 def embed(pictures: Tensor, config: Config, prefix_length: int) -> Tensor:
-    sizes = (config["hidden_size"], config["patch_size"], prefix_length)
-    return PatchEmbedding(*sizes, name="embedding")(pictures)
+    """Applies a new patch embedding, which puts `prefix_length` tokens before the patches'."""
+    embedding = PatchEmbedding(
+        config["hidden_size"], config["patch_size"], prefix_length, name="embedding"
+    )
+    return embedding(pictures)
 
 
 def weights_of(tensors: Tensors, name: str) -> list[np.ndarray]:
-    """A PyTorch Linear's or LayerNorm's weights, as Keras holds them."""
+    """Returns a PyTorch Linear's or LayerNorm's weights, as Keras holds them."""
     weight = tensors[f"{name}.weight"]
     return [weight.T, tensors.get(f"{name}.bias", np.zeros(len(weight)))]
 
 
 def fill_blocks(model: keras.Model, tensors: Tensors, prefix: str, names: Sequence[str]) -> None:
-    """`names` are the checkpoint's for a block's sublayers, in their order, without the scales."""
+    """Loads a checkpoint's weights into the model's blocks.
+
+    Args:
+        model: A model with `TransformerBlock`s among its layers.
+        tensors: The checkpoint's tensors.
+        prefix: What comes before a block's number in their names.
+        names: The checkpoint's names for a block's sublayers, in their order, without the scales.
+    """
     blocks = [layer for layer in model.layers if isinstance(layer, TransformerBlock)]
     for number, block in enumerate(blocks):
         for layer, name in zip(block.norms_and_products(), names, strict=True):
@@ -74,27 +98,32 @@ def fill_blocks(model: keras.Model, tensors: Tensors, prefix: str, names: Sequen
 
 
 def start_at_random(model: keras.Model) -> keras.Model:
-    """The blocks are built with zeros, which is quick where a checkpoint follows."""
+    """Draws random values for every matrix of the model, and returns the model.
+
+    The blocks are built with zeros, which is quick where a checkpoint follows.
+    """
     for weight in model.weights:
         if len(weight.shape) > 1:
             weight.assign(keras.random.truncated_normal(weight.shape, stddev=0.02))
     return model
 
 
-def resampled(positions: np.ndarray, count: int, antialias: bool = False) -> np.ndarray:
-    """The position embedding of a square of patches, (n, width), for a square of `count`.
+def resample_positions(positions: np.ndarray, count: int, antialias: bool = False) -> np.ndarray:
+    """Resizes the position embedding of a square of patches, (n, width), to `count` patches.
 
     It is PyTorch's bicubic interpolation, which the weights were made for. TensorFlow's has another
     kernel, and is the same only with `antialias`.
     """
-    old, new = math.isqrt(len(positions)), math.isqrt(count)
-    grid = positions.astype(np.float32).reshape(old, old, -1)
+    old_side, new_side = math.isqrt(len(positions)), math.isqrt(count)
+    grid = positions.astype(np.float32).reshape(old_side, old_side, -1)
     if antialias:
-        return np.reshape(keras.ops.image.resize(grid, (new, new), "bicubic", True), (count, -1))
-    centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
+        resized = keras.ops.image.resize(grid, (new_side, new_side), "bicubic", antialias=True)
+        return np.reshape(resized, (count, -1))
+    centres = (np.arange(new_side)[:, None] + 0.5) * old_side / new_side - 0.5
     taps = np.floor(centres).astype(int) + np.arange(-1, 3)
-    x, a = np.abs(taps - centres), -0.75
+    x = np.abs(taps - centres)
+    a = -0.75  # PyTorch's parameter of Keys's cubic kernel.
     kernel = np.where(x <= 1, (a + 2) * x**3 - (a + 3) * x**2 + 1, a * (x - 1) * (x - 2) ** 2)
-    weights = np.einsum("nt,nto->no", kernel, np.eye(old)[taps.clip(0, old - 1)])
+    weights = np.einsum("nt,nto->no", kernel, np.eye(old_side)[taps.clip(0, old_side - 1)])
     resized = np.einsum("yi,xj,ijc->yxc", weights, weights, grid, optimize=True)
     return resized.reshape(count, -1).astype(np.float32)

@@ -1,4 +1,4 @@
-"""A checkpoint's files, in a folder or behind a handle, and why they cannot be had."""
+"""A checkpoint's files, in a folder or behind a handle, and the errors of loading them."""
 
 import contextlib
 import dataclasses
@@ -16,12 +16,12 @@ from bcn_keras.common.errors import UserError, first_line
 from bcn_keras.common.files import NO_ROOM
 
 HUB = "hf://"
-TENSORS = "model.safetensors"
-OFFLINE = (
+TENSORS_FILE = "model.safetensors"
+HOW_TO_SUPPLY_WEIGHTS = (
     "You can download them on any machine and give --weights=PATH: the model's folder, or its "
     ".safetensors or .weights.h5 file. --weights=none trains from random weights."
 )
-WITHOUT = (
+HOW_TO_SUPPLY_AUTOMATIC_WEIGHTS = (
     "The model may be far less accurate without them, so the job has stopped. Run it again once "
     "they can be downloaded, or give a copy's folder as --second_backbone. To do without, give "
     "--recipe=quick."
@@ -29,20 +29,31 @@ WITHOUT = (
 
 
 class UnavailableError(UserError):
-    """Weights that cannot be had."""
+    """The error for weights that cannot be loaded.
 
-    def __init__(self, problem: str, mend: str = OFFLINE) -> None:
-        super().__init__(f"{problem} {mend}")
+    Attributes:
+        problem: What went wrong, without the advice that follows it in the message.
+    """
+
+    def __init__(self, problem: str, advice: str = HOW_TO_SUPPLY_WEIGHTS) -> None:
+        super().__init__(f"{problem} {advice}")
         self.problem = problem
 
     def in_the_race(self) -> "UnavailableError":
-        """For weights that the recipe chose to try, and the user never named."""
-        return UnavailableError(self.problem, WITHOUT)
+        """Returns the error with advice for weights that the recipe chose, and not the user."""
+        return UnavailableError(self.problem, HOW_TO_SUPPLY_AUTOMATIC_WEIGHTS)
 
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """`source` is a folder, a handle or one file. With `is_random` only its config is read."""
+    """The place of a checkpoint's files.
+
+    Attributes:
+        source: A folder, a handle or one file.
+        revision: The commit on Hugging Face's hub, if one is pinned.
+        is_random: Whether only the config is read, and the weights start at random.
+        megabytes: The size of the download, if it is known.
+    """
 
     source: str
     revision: str | None = None
@@ -51,25 +62,30 @@ class Weights:
 
     @property
     def is_remote(self) -> bool:
+        """True if `source` is no file or folder on this machine."""
         return not Path(self.source).expanduser().exists()
 
     def megabytes_to_download(self) -> int | None:
-        """0 where they are on this machine, and `None` where their size is not known."""
+        """Returns the size still to download: 0 if none is needed, `None` if it is unknown."""
         repository = self.source.removeprefix(HUB)
         if self.is_random or not self.is_remote:
             return 0
         if not self.source.startswith(HUB):
             return None
-        if huggingface_hub.try_to_load_from_cache(repository, TENSORS, revision=self.revision):
+        if huggingface_hub.try_to_load_from_cache(repository, TENSORS_FILE, revision=self.revision):
             return 0
         return self.megabytes
 
     @property
     def is_keras_file(self) -> bool:
+        """True if the weights are to be read from a file that Keras saved."""
         return not self.is_random and self.source.endswith((".h5", ".keras"))
 
     def find(self, name: str) -> Path | None:
-        """The file of that name, downloaded if need be."""
+        """Returns the checkpoint's file of that name, downloaded if need be, or `None`.
+
+        A `source` that is one file stands for any name with the same suffix.
+        """
         path = Path(self.source).expanduser()
         if path.is_file():
             return path if path.suffix == Path(name).suffix else None
@@ -88,61 +104,74 @@ class Weights:
                 return Path(get_file(self.source, name))
         except (FileNotFoundError, hub_errors.EntryNotFoundError) as error:
             # Without a network the hub says "not found" too, of a file that may well exist.
-            if isinstance(error, hub_errors.LocalEntryNotFoundError) and _status(error) != 404:
+            if isinstance(error, hub_errors.LocalEntryNotFoundError) and _http_status(error) != 404:
                 raise
             return None
         raise FileNotFoundError("no such file or folder")
 
     def read_json(self, name: str) -> dict[str, Any]:
+        """Reads one of the checkpoint's JSON files. A missing one gives an empty dict."""
         path = self.find(name)
         return json.loads(path.read_text(encoding="utf-8")) if path else {}
 
     def require(self, name: str) -> Path:
-        if path := self.find(name):
-            return path
-        raise ValueError(f"there is no {name}")
+        """Returns the file that `find` does, and raises `ValueError` if there is none."""
+        path = self.find(name)
+        if not path:
+            raise ValueError(f"there is no {name}")
+        return path
 
     def tensors(self) -> Any:
-        """The open safetensors file."""
-        return safetensors.safe_open(self.require(TENSORS), "np")
+        """Opens the safetensors file, for use in a `with` statement."""
+        return safetensors.safe_open(self.require(TENSORS_FILE), "np")
 
     def read_tensors(self, prefix: str = "") -> dict[str, np.ndarray]:
-        """Those whose names start with `prefix`, less that, with kernels in Keras's layout."""
+        """Reads the tensors whose names start with `prefix`, and takes it off their names.
+
+        The kernels of convolutions are transposed from PyTorch's layout to Keras's.
+        """
         with self.tensors() as file:
             names = [name for name in list(file.keys()) if name.startswith(prefix)]
             tensors = {name.removeprefix(prefix): file.get_tensor(name) for name in names}
-        return {name: t.transpose(2, 3, 1, 0) if t.ndim == 4 else t for name, t in tensors.items()}
+        return {
+            name: tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor
+            for name, tensor in tensors.items()
+        }
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        """Turns any failure into a message that says which kind it is."""
+        """Turns any failure but a `UserError` into an `UnavailableError` that says why."""
         try:
             yield
         except UserError:
             raise
         except Exception as error:  # Hubs, networks and file formats each fail in their own ways.
-            problem = f"The weights could not be loaded from {self.source}: {_reason(error)}."
+            problem = (
+                f"The weights could not be loaded from {self.source}: {_explain_failure(error)}."
+            )
             raise UnavailableError(problem) from None
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yields an error, and then each one in the chain that led to it."""
     while error:
         yield error
         error = error.__cause__ or error.__context__
 
 
-def _status(error: BaseException) -> int | None:
+def _http_status(error: BaseException) -> int | None:
+    """Returns the status of the first HTTP response among an error's causes, if there is one."""
     responses = (getattr(cause, "response", None) for cause in _causes(error))
     return next((response.status_code for response in responses if response is not None), None)
 
 
-def _reason(error: Exception) -> str:
+def _explain_failure(error: Exception) -> str:
     causes = list(_causes(error))
     if any(getattr(cause, "errno", None) in NO_ROOM for cause in causes):
         return "the disk is full. Free some room, or set HF_HOME to a folder on another disk"
     if any(isinstance(cause, hub_errors.GatedRepoError) for cause in causes):
         return "the model is gated. Accept its terms on its page, and run `hf auth login`"
-    if _status(error) in (401, 403, 404):
+    if _http_status(error) in (401, 403, 404):
         return "there is no such model, or it is private. Check the spelling"
     offline = (hub_errors.LocalEntryNotFoundError, ConnectionError, TimeoutError)
     if any(isinstance(cause, offline) for cause in causes):
