@@ -1,6 +1,6 @@
-"""A user's own model as a `Classifier`: all of it is the backbone, and the head passes it on.
+"""A user's own model as a `Classifier`, with all of it in the backbone and an empty head.
 
-Beside the logits, the backbone gives what novelty and heat maps need, from inside the graph.
+Beside the logits, the backbone gives the inner tensors that novelty and heat maps need.
 """
 
 import math
@@ -18,26 +18,33 @@ from bcn_keras.ops import Tensor
 
 KNOWN_PACKAGES = ("keras", "keras_cv", "keras_hub", "bcn_keras")
 VECTOR_WIDTHS = range(8, 4097)  # Fewer numbers tell little, and more make novelty slow to fit.
-PLAIN_CALLS = (keras.src.models.Functional.call, keras.Sequential.call)
+# The `call` of a model that only runs its graph, and so can be inlined.
+GRAPH_CALLS = (keras.src.models.Functional.call, keras.Sequential.call)
 
 
 def copied(model: keras.Model) -> keras.Model:
-    """As a run would store it and open it again. The copy belongs to no strategy."""
+    """Returns a copy that was saved and loaded as a run would do it, and belongs to no strategy."""
     if not isinstance(model, keras.Model):
         raise UserError(f"`model` must be a keras.Model or its file, not a {type(model).__name__}.")
     if not model.built:
         raise UserError("The model is not built. Train it first.")
     with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "model.keras")
         try:
-            model.save(file := Path(folder, "model.keras"))
+            model.save(file)
         except (NotImplementedError, TypeError, ValueError) as error:
             raise UserError(f"The model cannot be saved: {first_line(error)}.") from None
         return load_model(file, "The model")
 
 
 def with_preprocessing(model: keras.Model) -> keras.Model:
-    """A KerasHub classifier rescales its pixels in `fit` and `predict`, outside its graph."""
-    if not (converter := getattr(getattr(model, "preprocessor", None), "image_converter", None)):
+    """Returns the model with the rescaling of its KerasHub preprocessor in front, if it has one.
+
+    A KerasHub classifier rescales its pixels in `fit` and `predict`, outside its graph.
+    """
+    preprocessor = getattr(model, "preprocessor", None)
+    converter = getattr(preprocessor, "image_converter", None)
+    if not converter:
         return model
     pixels = keras.Input((*(converter.image_size or (None, None)), 3))
     scale = 1.0 if converter.scale is None else converter.scale
@@ -46,17 +53,21 @@ def with_preprocessing(model: keras.Model) -> keras.Model:
 
 
 def own_layers(model: keras.Model) -> list[str]:
-    """The classes in it that only the user's script defines."""
+    """Returns the names of the model's layer classes that only the user's script defines."""
     kinds = {type(layer) for layer in model._flatten_layers()}
-    return sorted(x.__name__ for x in kinds if x.__module__.split(".")[0] not in KNOWN_PACKAGES)
+    return sorted(
+        kind.__name__ for kind in kinds if kind.__module__.split(".")[0] not in KNOWN_PACKAGES
+    )
 
 
 def input_side(model: keras.Model) -> int | None:
-    """That of the square RGB pictures that it takes. `None` if it takes any size."""
-    if not (shapes := [tuple(x.shape[1:]) for x in getattr(model, "inputs", None) or ()]):
+    """Returns the side of the square RGB pictures that the model takes, or `None` for any size."""
+    inputs = getattr(model, "inputs", None)
+    if not inputs:
         return None
-    (*sides, channels), *others = shapes
-    if others or len(sides) != 2 or channels != 3 or sides[0] != sides[1]:
+    shapes = [tuple(x.shape[1:]) for x in inputs]
+    *sides, channels = shapes[0]
+    if len(shapes) > 1 or len(sides) != 2 or channels != 3 or sides[0] != sides[1]:
         raise UserError(
             f"The model must take square RGB pictures, (side, side, 3), and it takes "
             f"{' and '.join(map(str, shapes))}. Put a layer in front that makes its input of those."
@@ -65,36 +76,45 @@ def input_side(model: keras.Model) -> int | None:
 
 
 def as_classifier(model: keras.Model, side: int) -> Classifier:
-    """On the layers of `model`, which then compute in float32."""
+    """Builds a `Classifier` on the layers of `model`, for pictures of `side` pixels.
+
+    This changes those layers: they then compute in float32, and a lone final sigmoid is removed.
+    """
     for layer in model._flatten_layers():
         if layer.compute_dtype in ("float16", "bfloat16"):
             layer.dtype_policy = "float32"
     _drop_lone_sigmoid(model)
+    trunk = _build_trunk(model, side)
+
+    pixels = keras.Input((side, side, 3), name="pixels")
+    backbone = keras.Model(pixels, trunk(pixels), name="backbone")
+    features = inputs_like({"logits": trunk.output["logits"]})
+    pooling = keras.Model(features, {"logits": _pass_logits_on(features)}, name="pooling")
+    descriptors = inputs_like(pooling.output)
+    scorer = keras.Model(descriptors, _pass_logits_on(descriptors), name="scorer")
+    return Classifier(backbone, pooling, scorer)
+
+
+def _build_trunk(model: keras.Model, side: int) -> keras.Model:
+    """Returns a flat graph of the model's layers, which gives its logits and inner features."""
     pictures = keras.Input((side, side, 3))
     try:
-        steps = _Inlined(model, pictures).steps
+        steps = _InlinedGraph(model, pictures).steps
     except (TypeError, ValueError) as error:
         raise UserError(
             f"The model does not take pictures of {side} pixels a side ({first_line(error)}). "
             "Give the --image_size that it was trained at."
         ) from None
-    logits = _logits(steps[-1])
-    # Not what an unused output of a nested backbone alone needs.
+    logits = _as_logits(steps[-1])
+    # This leaves out the steps that only an unused output of a nested backbone needs.
     used = set(map(id, _operations_behind(logits)))
     tensors = [x for x in keras.tree.flatten(steps) if id(x._keras_history.operation) in used]
-    features = _features(tensors, logits)
-    _name_apart(_operations_behind(features))
-    trunk = keras.Model(pictures, features, name="trunk")
-
-    pixels = keras.Input((side, side, 3), name="pixels")
-    backbone = keras.Model(pixels, trunk(pixels), name="backbone")
-    given = inputs_like({"logits": logits})
-    pooling = keras.Model(given, {"logits": _passed_on(given)}, name="pooling")
-    pooled = inputs_like(pooling.output)
-    return Classifier(backbone, pooling, keras.Model(pooled, _passed_on(pooled), name="scorer"))
+    features = _find_features(tensors, logits)
+    _make_names_unique(_operations_behind(features))
+    return keras.Model(pictures, features, name="trunk")
 
 
-class _Inlined:
+class _InlinedGraph:
     """The model's graph with its nested models written out, so that any step can be an output.
 
     Attributes:
@@ -103,11 +123,14 @@ class _Inlined:
 
     def __init__(self, model: keras.Model, pictures: Tensor) -> None:
         self.steps: list[Any] = []
-        self.steps.append(self._call(model, self._call(keras.layers.Identity(), pictures)))
+        x = self._call(keras.layers.Identity(), pictures)
+        outputs = self._call(model, x)
+        self.steps.append(outputs)
 
     def _call(self, operation: keras.Operation, *args: Any, **kwargs: Any) -> Any:
-        kwargs.pop("training", None)  # An answer is never random.
-        if type(operation).call in PLAIN_CALLS and args:
+        """Calls an operation and records its outputs, or does so for each one in a plain model."""
+        kwargs.pop("training", None)  # A prediction is never random.
+        if type(operation).call in GRAPH_CALLS and args:
             graph = getattr(operation, "_functional", None) or operation
             return graph._run_through_graph(args[0], lambda inner: inner, self._call)
         self.steps.append(operation(*args, **kwargs))
@@ -116,7 +139,9 @@ class _Inlined:
 
 def _operations_behind(outputs: Any) -> list[keras.Operation]:
     """Lists the layers and operations that some tensors are computed by."""
-    waiting, seen, operations = keras.tree.flatten(outputs), set(), {}
+    waiting = keras.tree.flatten(outputs)
+    seen = set()
+    operations = {}
     while waiting:
         operation, node, _ = waiting.pop()._keras_history
         if (id(operation), node) not in seen:
@@ -126,8 +151,11 @@ def _operations_behind(outputs: Any) -> list[keras.Operation]:
     return list(operations.values())
 
 
-def _name_apart(operations: list[keras.Operation]) -> None:
-    """Keras needs unique names, and those of two nested models, or ours, may be the same."""
+def _make_names_unique(operations: list[keras.Operation]) -> None:
+    """Renames operations that share a name, which Keras refuses within one model.
+
+    The names in two nested models may clash with each other, or with those of the added layers.
+    """
     taken = set()
     for operation in operations:
         while operation.name in taken:
@@ -135,12 +163,15 @@ def _name_apart(operations: list[keras.Operation]) -> None:
         taken.add(operation.name)
 
 
-def _logits(outputs: Any) -> Tensor:
-    logits, *others = tensors = keras.tree.flatten(outputs)
+def _as_logits(outputs: Any) -> Tensor:
+    """Checks that a model's outputs are logits, and returns them with a column for each class."""
+    tensors = keras.tree.flatten(outputs)
+    logits, *others = tensors
     if others or len(logits.shape) != 2:
-        shapes = " and ".join(str(tuple(each.shape[1:])) for each in tensors)
+        shapes = " and ".join(str(tuple(x.shape[1:])) for x in tensors)
         raise UserError(f"The model must give one logit for each class, and it gives {shapes}.")
-    if activation := squashing_activation(logits):
+    activation = squashing_activation(logits)
+    if activation:
         raise UserError(
             f"The model ends in a {activation}, so it gives probabilities, and calibration needs "
             "logits. Take that activation off its last layer."
@@ -161,40 +192,64 @@ def _drop_lone_sigmoid(model: keras.Model) -> None:
             last.activation = keras.activations.linear
 
 
-def _features(tensors: list[Tensor], logits: Tensor) -> dict[str, Tensor]:
-    """The last `map`, and a `vector` or a transformer's `token` to compare pictures by."""
+def _find_features(tensors: list[Tensor], logits: Tensor) -> dict[str, Tensor]:
+    """Returns the `logits`, the last `map`, and a `vector` or a transformer's `token`."""
     last = next(x for x in reversed(tensors) if _is_map(x) or _are_tokens(x))
-    is_transformer = not _is_map(last)
-    if is_transformer:
-        length, width = last.shape[1:]
-        side = math.isqrt(length)
-        last = ops.reshape(last[:, length - side**2 :], (-1, side, side, width))
-    weighted = [x for x in tensors if len(x.shape) == 2 and _has_matrix(x)]
-    penultimate = [x for x in map(_made_from, weighted[-1:]) if len(x.shape) == 2]
-    vectors = [*penultimate, ops.mean(last, axis=(1, 2))]
-    vector = next((x for x in vectors if x.shape[1] in VECTOR_WIDTHS), logits)
-    name = "token" if is_transformer else "vector"
-    return {"logits": logits, "map": last, name: keras.layers.Identity()(vector)}
+    if _is_map(last):
+        last_map = last
+        vector_name = "vector"
+    else:
+        last_map = _tokens_as_map(last)
+        vector_name = "token"
+    vector = _choose_vector(tensors, last_map, logits)
+    return {"logits": logits, "map": last_map, vector_name: keras.layers.Identity()(vector)}
+
+
+def _tokens_as_map(tokens: Tensor) -> Tensor:
+    """Lays the patches' tokens out as a square, without the class tokens that come before them."""
+    length, width = tokens.shape[1:]
+    side = math.isqrt(length)
+    return ops.reshape(tokens[:, length - side**2 :], (-1, side, side, width))
+
+
+def _choose_vector(tensors: list[Tensor], last_map: Tensor, logits: Tensor) -> Tensor:
+    """Returns the vector to compare pictures by.
+
+    That is the last dense layer's input or else the map's mean, provided that its width is in
+    `VECTOR_WIDTHS`. The logits serve where neither's is.
+    """
+    candidates = []
+    dense_outputs = [x for x in tensors if len(x.shape) == 2 and _has_matrix(x)]
+    if dense_outputs:
+        penultimate = _first_input(dense_outputs[-1])
+        if len(penultimate.shape) == 2:
+            candidates.append(penultimate)
+    candidates.append(ops.mean(last_map, axis=(1, 2)))
+    return next((x for x in candidates if x.shape[1] in VECTOR_WIDTHS), logits)
 
 
 def _is_map(tensor: Tensor) -> bool:
+    """Returns whether a tensor is a square feature map with more than one location."""
     return len(tensor.shape) == 4 and (tensor.shape[1] or 0) == tensor.shape[2] > 1
 
 
 def _are_tokens(tensor: Tensor) -> bool:
-    """Whether it comes from a transformer's block, which keeps a sequence's shape."""
+    """Returns whether a tensor comes from a transformer's block, which keeps a sequence's shape."""
     is_sequence = len(tensor.shape) == 3 and (tensor.shape[1] or 0) >= 4
-    return is_sequence and _has_matrix(tensor) and _made_from(tensor).shape == tensor.shape
+    return is_sequence and _has_matrix(tensor) and _first_input(tensor).shape == tensor.shape
 
 
 def _has_matrix(tensor: Tensor) -> bool:
-    return any(len(w.shape) > 1 for w in getattr(tensor._keras_history.operation, "weights", ()))
+    """Returns whether the operation that made a tensor has a weight with two axes or more."""
+    weights = getattr(tensor._keras_history.operation, "weights", ())
+    return any(len(weight.shape) > 1 for weight in weights)
 
 
-def _made_from(tensor: Tensor) -> Tensor:
+def _first_input(tensor: Tensor) -> Tensor:
+    """Returns the first input of the operation that made a tensor."""
     operation, node, _ = tensor._keras_history
     return operation._inbound_nodes[node].input_tensors[0]
 
 
-def _passed_on(inputs: dict[str, Tensor]) -> Tensor:
+def _pass_logits_on(inputs: dict[str, Tensor]) -> Tensor:
     return keras.layers.Identity()(inputs["logits"])

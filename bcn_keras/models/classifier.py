@@ -17,11 +17,17 @@ from bcn_keras.ops import Tensor
 from bcn_keras.ops.low_rank import classifier_norms
 
 MAX_CLASSIFIER_WEIGHTS = 2**29  # 2 GB, and three times that with gradients and momentum.
-# The scorer's layer for each descriptor.
-LINEAR = {"vector": "linear", "second_vector": "second_linear"}
-LINEAR |= {"block_vector": "block_linear", "second_block_vector": "second_block_linear"}
+# The name of the scorer's layer for each descriptor that is a vector.
+LINEAR_LAYERS = {
+    "vector": "linear",
+    "second_vector": "second_linear",
+    "block_vector": "block_linear",
+    "second_block_vector": "second_block_linear",
+}
+# The backbone's feature behind each descriptor of a transformer's middle blocks.
 BLOCK_VECTORS = {"block_vector": "blocks", "second_block_vector": "second_blocks"}
-SCORERS = LINEAR | {"local": "low_rank", "earlier_local": "earlier_low_rank"}
+# The name of the scorer's layer for every descriptor.
+SCORERS = LINEAR_LAYERS | {"local": "low_rank", "earlier_local": "earlier_low_rank"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,21 +53,30 @@ class Classifier:
         cosine: bool = False,
         penalty: float = 0.0,
     ) -> Self:
-        """With new weights in the head. `cosine` and `penalty` are what the loss asks of it."""
+        """Returns a classifier with new weights in its head.
+
+        Args:
+            backbone: The model that gives the features. It is shared, and not copied.
+            head: How to pool and score them.
+            num_classes: The number of logits.
+            cosine: Whether the loss needs vectors to be scored by cosine similarity.
+            penalty: The loss's penalty on the factors of a low-rank layer.
+        """
         pooling = _build_pooling(backbone.output, head)
         scorer = _build_scorer(pooling.output, head, num_classes, cosine, penalty)
         return cls(backbone, pooling, scorer)
 
     @classmethod
     def from_model(cls, model: keras.Model) -> Self:
+        """Returns the three parts of a model that `as_model` made."""
         return cls(*(model.get_layer(name) for name in ("backbone", "pooling", "scorer")))
 
     def as_model(self) -> keras.Model:
-        """One model from pixels to logits."""
+        """Returns one model from pixels to logits."""
         return chain(self.backbone, self.pooling, self.scorer, name="classifier")
 
     def answering_head(self) -> keras.Model:
-        """From the backbone's features to the `logits`, and the `vector` to compare pictures by."""
+        """Returns a model from features to `logits`, and the `vector` to compare pictures by."""
         vector = vector_model(self.backbone)
         features = inputs_like(self.pooling.input | vector.input)
         descriptors = self.pooling({name: features[name] for name in self.pooling.input})
@@ -69,22 +84,24 @@ class Classifier:
         return keras.Model(features, {"logits": self.scorer(descriptors), "vector": compared})
 
     def answering_model(self) -> keras.Model:
-        """The same from `pixels`."""
+        """Returns a model from `pixels` to the outputs of `answering_head`."""
         return chain(self.backbone, self.answering_head())
 
     def layer(self, name: str) -> keras.Layer | None:
-        return next((x for x in self.pooling.layers + self.scorer.layers if x.name == name), None)
+        """Returns the head's layer of that name, or `None` if it has none."""
+        head_layers = self.pooling.layers + self.scorer.layers
+        return next((layer for layer in head_layers if layer.name == name), None)
 
     def layers_below_head(self) -> list[keras.Layer]:
-        """The trunk's layers, without those above the earlier map if the head reads only that."""
+        """Returns the trunk's layers, up to the earlier map if the head reads only that."""
         trunk = self.backbone.get_layer("trunk")
         if self.pooling.input.keys() == {"earlier_map"}:
             trunk = keras.Model(trunk.input, trunk.outputs[1])
         return trunk.layers
 
     def low_rank_layers(self) -> dict[str, layers.LowRankBilinear]:
-        """By the descriptor that each scores."""
-        names = (name for name in self.scorer.input if name not in LINEAR)
+        """Returns the scorer's low-rank layers, by the name of the descriptor that each scores."""
+        names = (name for name in self.scorer.input if name not in LINEAR_LAYERS)
         return {name: self.scorer.get_layer(SCORERS[name]) for name in names}
 
     def add_cosines(self, directions: np.ndarray) -> None:
@@ -95,31 +112,40 @@ class Classifier:
         linear.kernel.assign(linear.kernel.numpy() + directions.T / unit.norm)
 
     def head_bytes(self) -> int:
-        """The size of what follows the backbone, in float32."""
+        """Returns the size in float32 of the head's weights, without the final `affine` layer."""
         weights = self.pooling.count_params() + self.scorer.count_params()
         return 4 * (weights - self.scorer.get_layer("affine").count_params())
 
     def class_norms(self) -> np.ndarray:
-        """The norm of each class's weights, as they act on the logits. None if it is adopted."""
-        if not (affine := self.layer("affine")):
+        """Returns the norm of each class's weights, as they act on the logits.
+
+        The array is empty for an adopted model, whose head has no weights.
+        """
+        affine = self.layer("affine")
+        if not affine:
             return np.zeros(0)
         squared = np.zeros(affine.scale.shape)
-        for linear in filter(None, map(self.layer, LINEAR.values())):
-            is_cosine = isinstance(linear, layers.CosineClassifier)
-            squared += 1 if is_cosine else np.square(linear.kernel.numpy()).sum(axis=0)
+        for name in LINEAR_LAYERS.values():
+            linear = self.layer(name)
+            if isinstance(linear, layers.CosineClassifier):
+                squared += 1
+            elif linear:
+                squared += np.square(linear.kernel.numpy()).sum(axis=0)
         for low_rank in self.low_rank_layers().values():
             squared += classifier_norms(low_rank.projection.numpy(), low_rank.factors.numpy()) ** 2
         return np.sqrt(squared) * np.abs(affine.scale.numpy())
 
 
 def vector_name(backbone: keras.Model) -> str:
-    """The first backbone's feature to compare whole pictures by."""
+    """Returns the name of the first backbone's feature to compare whole pictures by."""
     return next(name for name in ("vector", "token", "mean") if name in backbone.output)
 
 
 def vector_model(backbone: keras.Model) -> keras.Model:
-    """From the features of one backbone, or of two, to one vector for each picture."""
-    names = [vector_name(backbone), *{SECOND_TOKEN} & backbone.output.keys()]
+    """Returns a model from the features of one backbone, or of two, to a vector per picture."""
+    names = [vector_name(backbone)]
+    if SECOND_TOKEN in backbone.output:
+        names.append(SECOND_TOKEN)
     features = inputs_like({name: backbone.output[name] for name in names})
     if len(names) == 1:
         return keras.Model(features, keras.layers.Identity()(features[names[0]]))
@@ -132,19 +158,23 @@ def chain(*parts: keras.Model, name: str | None = None) -> keras.Model:
     """Joins models end to end. Each takes those of the outputs before it that it names."""
     if len(parts) == 1:
         return parts[0]
-    inputs = x = inputs_like(parts[0].input)
+    inputs = inputs_like(parts[0].input)
+    x = inputs
     for part in parts:
-        x = part({key: x[key] for key in part.input} if isinstance(x, dict) else x)
+        if isinstance(x, dict):
+            x = {key: x[key] for key in part.input}
+        x = part(x)
     return keras.Model(inputs, x, name=name)
 
 
 def inputs_like(tensors: Features | Tensor) -> Features | Tensor:
+    """Returns new inputs with the shapes and keys of `tensors`. A lone one is named `pixels`."""
     if isinstance(tensors, dict):
         return {name: keras.Input(tensor.shape[1:], name=name) for name, tensor in tensors.items()}
     return keras.Input(tensors.shape[1:], name="pixels")
 
 
-class _Watched(dict[str, Tensor]):
+class _TrackedFeatures(dict[str, Tensor]):
     """Features that remember which of them a head has asked for."""
 
     def __init__(self, features: Features) -> None:
@@ -157,12 +187,14 @@ class _Watched(dict[str, Tensor]):
 
 
 def _build_pooling(outputs: Features, head: HeadSpec) -> keras.Model:
+    """Returns a model from those of the backbone's `outputs` that are read to the descriptors."""
     inputs = inputs_like(outputs)
-    features = _Watched(inputs)
+    features = _TrackedFeatures(inputs)
     if head.gate:
         name = head.map_name
         gate = layers.GatedASPP(head.gate.gaspp_filters, name="gate")
-        gated = features[name] = gate(features[name])
+        gated = gate(features[name])
+        features[name] = gated
         features["mean"] = keras.layers.GlobalAveragePooling2D(name="gated_mean")(gated)
     descriptors = head.pool(features)
     if SECOND_TOKEN in outputs:
@@ -171,23 +203,30 @@ def _build_pooling(outputs: Features, head: HeadSpec) -> keras.Model:
     for name, source in BLOCK_VECTORS.items():
         if head.block_share and source in outputs:
             descriptors[name] = layers.RootNormalization(root=False, name=name)(features[source])
-    used = features.used - {"mean"} if head.gate else features.used
+    used = features.used
+    if head.gate:  # The mean is then that of the gated map, and is no input.
+        used = used - {"mean"}
     return keras.Model({name: inputs[name] for name in sorted(used)}, descriptors, name="pooling")
 
 
 def _build_scorer(
     descriptors: Features, head: HeadSpec, num_classes: int, cosine: bool, penalty: float
 ) -> keras.Model:
-    inputs, terms = inputs_like(descriptors), []
-    for name in (name for name in LINEAR if name in inputs):
-        if (size := inputs[name].shape[-1] * num_classes) > MAX_CLASSIFIER_WEIGHTS:
+    """Returns a model that scores each descriptor, and adds the scores up to the logits."""
+    inputs = inputs_like(descriptors)
+    terms = []
+    for name in LINEAR_LAYERS:
+        if name not in inputs:
+            continue
+        size = inputs[name].shape[-1] * num_classes
+        if size > MAX_CLASSIFIER_WEIGHTS:
             raise UserError(
                 f"This --head would need {4 * size / 1e9:.1f} GB of weights for {num_classes} "
                 "classes on this backbone. Use --head=lrbp."
             )
         linear = layers.CosineClassifier if cosine else keras.layers.Dense
-        terms.append(linear(num_classes, name=LINEAR[name])(inputs[name]))
-    for name in sorted(inputs.keys() - LINEAR.keys()):
+        terms.append(linear(num_classes, name=LINEAR_LAYERS[name])(inputs[name]))
+    for name in sorted(inputs.keys() - LINEAR_LAYERS.keys()):
         assert isinstance(head, LowRank)
         low_rank = layers.LowRankBilinear(
             num_classes, head.rank, head.reduced_dim, penalty=penalty, name=SCORERS[name]
@@ -198,15 +237,23 @@ def _build_scorer(
 
 
 def load_model(file: Path, called: str = "") -> keras.Model:
-    """It runs no code from the file. A message calls it by its path, unless it is `called` else."""
+    """Loads a Keras model without running any code from its file.
+
+    Args:
+        file: The model's file.
+        called: What an error message calls the model. The default is its path.
+    """
     try:
         return keras.saving.load_model(file, compile=False, safe_mode=True)
     except Exception as error:  # Zip, JSON and HDF5 each fail in ways of their own.
-        raise UserError(f"{called or file} cannot be loaded: {_why_not(error)}.") from None
+        raise UserError(
+            f"{called or file} cannot be loaded: {_explain_load_error(error)}."
+        ) from None
 
 
-def _why_not(error: Exception) -> str:
-    if unknown := re.findall(r"Could not locate \w+ '([^']+)'", str(error)):
+def _explain_load_error(error: Exception) -> str:
+    unknown = re.findall(r"Could not locate \w+ '([^']+)'", str(error))
+    if unknown:
         return (
             f"it holds {unknown[-1]}, which is no layer or function of Keras or of bcn_keras. "
             "Build the model from those, or define that in a script, under "

@@ -1,10 +1,10 @@
-"""Other graphs for the same model: faster ones, and portable ones. None is stored in a run."""
+"""Rewrites of a model's graph that run faster or convert better. None is stored in a run."""
 
 import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -19,45 +19,64 @@ from bcn_keras.ops import Shape, Tensor
 from bcn_keras.ops.normalization import root_l2_normalize
 from bcn_keras.ops.pooling import flatten_locations
 
-MOST_EXPANDED = 2**24  # Weights.
+MAX_EXPANDED_WEIGHTS = 2**24
 CPU_INFO = Path("/proc/cpuinfo")
 
-# Of a transformer. Rounding these would triple SigLIP 2's error, so they stay in float32.
-SENSITIVE = ("embedding", "block_0")
+# A transformer's layers that are never rounded to int8, which would triple SigLIP 2's error.
+SENSITIVE_LAYERS = ("embedding", "block_0")
 
 
 def has_bfloat16() -> bool:
-    """Whether the work runs on a CPU that Linux says can multiply in it. Others emulate it."""
+    """Returns whether the work runs on a CPU that, by Linux's word, multiplies in bfloat16.
+
+    Other CPUs only emulate it.
+    """
     if has_gpu() or os.getenv("TF_ENABLE_ONEDNN_OPTS") != "1":
         return False
     return CPU_INFO.exists() and "avx512_bf16" in CPU_INFO.read_text()
 
 
-def for_inference(model: keras.Model, precision: str = "float32") -> keras.Model:
-    """With the weights as they are now, and each BatchNorm folded into the convolution before it.
+class _ConvolutionCall(NamedTuple):
+    """A call of a convolution that a later BatchNorm may be folded into.
 
-    A transformer's blocks compute in `precision` if that is bfloat16. Only ONNX has int8.
+    It holds the `output` so that no other tensor can take its `id`.
     """
-    convolutions: dict[int, tuple[Tensor, keras.Layer, Tensor]] = {}
+
+    layer: keras.Layer
+    source: Tensor
+    output: Tensor
+
+
+def for_inference(model: keras.Model, precision: str = "float32") -> keras.Model:
+    """Returns the model with each BatchNorm folded into the convolution before it.
+
+    The rewritten layers copy their weights, so they do not follow any later training.
+
+    Args:
+        model: A Functional model.
+        precision: The dtype asked for. A transformer's blocks compute in it if it is bfloat16.
+            Any other changes nothing here, since only ONNX has int8.
+    """
+    convolutions: dict[int, _ConvolutionCall] = {}  # By the id of the output.
 
     def call(layer: keras.Layer, x: Any, **kwargs: Any) -> Any:
         if isinstance(layer, TransformerBlock) and precision == "bfloat16":
-            return _copied(layer, x.shape, dtype=precision)(x)
+            return _copy_layer(layer, x.shape, dtype=precision)(x)
         if _is_channel_norm(layer) and id(x) in convolutions:
-            _, convolution, source = convolutions[id(x)]
-            return _FoldedConvolution(convolution, layer)(source)
+            convolution = convolutions[id(x)]
+            return _FoldedConvolution(convolution.layer, norm=layer)(convolution.source)
         if type(layer) is not keras.layers.Conv2D:
             return layer(x, **kwargs)
         output = _FoldedConvolution(layer)(x) if layer.groups > 1 else layer(x, **kwargs)
         if layer.activation is keras.activations.linear:
-            convolutions[id(output)] = (output, layer, x)  # Holding `output` keeps its id taken.
+            convolutions[id(output)] = _ConvolutionCall(layer, source=x, output=output)
         return output
 
     return rewritten(model, call)
 
 
 def for_training(model: keras.Model) -> keras.Model:
-    """Runs each trainable BatchNorm as TensorFlow's one fused op, on the same weights."""
+    """Returns the model with each trainable BatchNorm as one fused op, on the same weights."""
 
     def call(layer: keras.Layer, x: Any, **kwargs: Any) -> Any:
         if _is_channel_norm(layer) and layer.trainable and len(x.shape) == 4:
@@ -68,7 +87,7 @@ def for_training(model: keras.Model) -> keras.Model:
 
 
 def for_converters(model: keras.Model) -> keras.Model:
-    """From operators that ONNX and LiteRT have."""
+    """Returns the model for inference, made of operators that ONNX and LiteRT have."""
 
     def call(layer: keras.Layer, x: Tensor, **kwargs: object) -> Tensor:
         return _GatheredSketch(layer)(x) if isinstance(layer, TensorSketch) else layer(x, **kwargs)
@@ -77,33 +96,46 @@ def for_converters(model: keras.Model) -> keras.Model:
 
 
 def expanded(head: keras.Model) -> keras.Model:
-    """Its low-rank classifiers are multiplied out, which ONNX Runtime does once, as it loads.
+    """Returns the head with its low-rank classifiers multiplied out to full matrices.
 
-    That takes more memory, and is worth it where no backbone runs beside the head.
+    ONNX Runtime computes those once, as it loads. That takes more memory, and is worth it where no
+    backbone runs beside the head.
     """
 
     def call(layer: keras.Layer, x: Tensor, **kwargs: object) -> Tensor:
         is_low_rank = isinstance(layer, LowRankBilinear)
-        if not is_low_rank or layer.num_classes * layer.reduced_dim**2 > MOST_EXPANDED:
+        if not is_low_rank or layer.num_classes * layer.reduced_dim**2 > MAX_EXPANDED_WEIGHTS:
             return layer(x, **kwargs)
-        return _copied(layer, x.shape, order="III")(x)
+        return _copy_layer(layer, x.shape, order="III")(x)
 
     return rewritten(head, call)
 
 
 def sensitive_kernels(model: keras.Model) -> list[keras.Variable]:
-    nested = (sensitive_kernels(x) for x in model.layers if isinstance(x, keras.Function))
-    own = (x.weights for x in model.layers if x.name in SENSITIVE)
-    return [weight for each in (*own, *nested) for weight in each if weight.name == "kernel"]
+    """Returns the kernels of the `SENSITIVE_LAYERS`, those of nested models included."""
+    kernels = []
+    for layer in model.layers:
+        if layer.name in SENSITIVE_LAYERS:
+            kernels += [weight for weight in layer.weights if weight.name == "kernel"]
+    for layer in model.layers:
+        if isinstance(layer, keras.Function):
+            kernels += sensitive_kernels(layer)
+    return kernels
 
 
 def accompanied(batch: np.ndarray) -> np.ndarray:
-    """Two pictures or more. Without AVX-512, oneDNN convolves a lone one 100 times as slowly."""
+    """Returns the batch, with its picture repeated if it has only one.
+
+    Without AVX-512, oneDNN convolves a lone picture 100 times as slowly.
+    """
     return np.concatenate([batch, batch]) if len(batch) == 1 else batch
 
 
 def for_lone_pictures(model: keras.Model) -> keras.Model:
-    """Does what `accompanied` does, around each convolution, for a graph traced on one picture."""
+    """Returns the model with what `accompanied` does built in around each convolution.
+
+    It takes effect in a graph that is traced on a batch of one picture.
+    """
 
     def call(layer: keras.Layer, x: Any, **kwargs: Any) -> Any:
         is_convolution = isinstance(layer, keras.layers.Conv2D | _FoldedConvolution)
@@ -113,7 +145,7 @@ def for_lone_pictures(model: keras.Model) -> keras.Model:
 
 
 def rewritten(model: keras.Model, call: Callable[..., Any]) -> keras.Model:
-    """`model` with `call(layer, x)` in place of each `layer(x)`, in nested models too."""
+    """Returns `model` with `call(layer, x)` in place of each `layer(x)`, in nested models too."""
     # Cached, so that a model that is called twice keeps one set of weights.
     descend = functools.cache(lambda inner: rewritten(inner, call))
 
@@ -127,8 +159,8 @@ def rewritten(model: keras.Model, call: Callable[..., Any]) -> keras.Model:
     )
 
 
-def _copied(layer: keras.Layer, input_shape: Shape, **changes: str) -> keras.Layer:
-    """With the same weights, and `changes` to its config."""
+def _copy_layer(layer: keras.Layer, input_shape: Shape, **changes: str) -> keras.Layer:
+    """Returns a copy of a layer with the same weights, and with `changes` to its config."""
     copy = type(layer).from_config(layer.get_config() | changes)
     copy.build(input_shape)
     copy.set_weights(layer.get_weights())
@@ -136,11 +168,14 @@ def _copied(layer: keras.Layer, input_shape: Shape, **changes: str) -> keras.Lay
 
 
 def _is_channel_norm(layer: keras.Layer) -> bool:
+    """Returns whether a layer is a stock BatchNorm over the channels, with a scale and a shift."""
     is_norm = type(layer) is keras.layers.BatchNormalization
     return is_norm and layer.axis in (-1, 3) and layer.scale and layer.center
 
 
 class _FoldedConvolution(keras.Layer):
+    """A frozen copy of a convolution, with any BatchNorm after it folded into its weights."""
+
     def __init__(self, convolution: keras.Layer, norm: keras.Layer | None = None) -> None:
         super().__init__(trainable=False, name=f"folded_{convolution.name}")
         kernel = convolution.kernel.numpy()
@@ -148,18 +183,21 @@ class _FoldedConvolution(keras.Layer):
         if norm:
             gamma, beta, mean, variance = norm.get_weights()
             gain = gamma / np.sqrt(variance + norm.epsilon)
-            kernel, bias = kernel * gain, (bias - mean) * gain + beta
-        self.kernel, self.bias = self._fixed("kernel", kernel), self._fixed("bias", bias)
+            kernel = kernel * gain
+            bias = (bias - mean) * gain + beta
+        self.kernel = self._add_frozen_weight("kernel", kernel)
+        self.bias = self._add_frozen_weight("bias", bias)
         self.geometry = {
             "strides": list(convolution.strides),
             "padding": convolution.padding.upper(),
             "dilations": list(convolution.dilation_rate),
         }
-        self.is_grouped, self.activation = convolution.groups > 1, convolution.activation
+        self.is_grouped = convolution.groups > 1
+        self.activation = convolution.activation
         # The bound method, not the layer, whose weights would be tracked as this one's.
         self.compute_output_shape = convolution.compute_output_shape
 
-    def _fixed(self, name: str, value: np.ndarray) -> keras.Variable:
+    def _add_frozen_weight(self, name: str, value: np.ndarray) -> keras.Variable:
         return self.add_weight(value.shape, lambda *_, **__: value, trainable=False, name=name)
 
     def call(self, x: Tensor) -> Tensor:
@@ -171,6 +209,8 @@ class _FoldedConvolution(keras.Layer):
 
 
 class _Accompanied(keras.Layer):
+    """A convolution that runs a lone picture as a batch of two: see `accompanied`."""
+
     def __init__(self, convolution: keras.Layer) -> None:
         super().__init__()
         self.convolution = convolution
@@ -184,6 +224,8 @@ class _Accompanied(keras.Layer):
 
 
 class _FusedBatchNorm(keras.Layer):
+    """A BatchNorm that trains through TensorFlow's one fused op, on the weights of `norm`."""
+
     def __init__(self, norm: keras.Layer) -> None:
         super().__init__(dtype=norm.dtype_policy)
         self.norm = norm
@@ -196,8 +238,9 @@ class _FusedBatchNorm(keras.Layer):
         normalized, *statistics = tf.compat.v1.nn.fused_batch_norm(
             x, norm.gamma, norm.beta, epsilon=norm.epsilon
         )
-        for moving, seen in zip((norm.moving_mean, norm.moving_variance), statistics, strict=True):
-            moving.assign(norm.momentum * moving + (1 - norm.momentum) * seen)
+        averages = (norm.moving_mean, norm.moving_variance)
+        for average, of_batch in zip(averages, statistics, strict=True):
+            average.assign(norm.momentum * average + (1 - norm.momentum) * of_batch)
         return normalized
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
@@ -205,14 +248,22 @@ class _FusedBatchNorm(keras.Layer):
 
 
 class _GatheredSketch(keras.Layer):
-    """Needs no Fourier transform: each bucket adds up the products of two channels that it gets."""
+    """A `TensorSketch` that needs no Fourier transform.
+
+    Each bucket gathers the products of the pairs of channels that hash to it, and adds them up.
+
+    Attributes:
+        members: A row for each bucket, with the indices of its pairs among the flattened products.
+    """
 
     def __init__(self, sketch: TensorSketch) -> None:
         super().__init__(name=f"gathered_{sketch.name}")
-        self.normalize, self.signs = sketch.normalize, sketch.signs.numpy()
-        buckets = np.add.outer(*sketch.hashes.numpy().astype(int)).ravel() % sketch.output_dim
+        self.normalize = sketch.normalize
+        self.signs = sketch.signs.numpy()
+        first_hashes, second_hashes = sketch.hashes.numpy().astype(int)
+        buckets = np.add.outer(first_hashes, second_hashes).ravel() % sketch.output_dim
         sizes = np.bincount(buckets, minlength=sketch.output_dim)
-        # A shorter row is filled up with the place of a zero that follows the products.
+        # A shorter row is padded with the index of a zero that follows the products.
         self.members = np.full((len(sizes), sizes.max()), len(buckets), np.int32)
         self.members[np.arange(sizes.max()) < sizes[:, None]] = np.argsort(buckets)
         self.built = True

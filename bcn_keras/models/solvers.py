@@ -20,23 +20,32 @@ from bcn_keras.common.console import log, progress
 from bcn_keras.common.files import atomic
 from bcn_keras.dataset.table import picture_weights
 
-ITERATIONS = 40
+MAX_ITERATIONS = 40
 CURVATURE = 0.02  # A typical p(1 − p) near the optimum. It only preconditions.
-LOGITS_AT_ONCE = 2**24
+MAX_LOGITS_AT_ONCE = 2**24
 
-SECONDS_BETWEEN = 300
+SECONDS_BETWEEN = 300  # The least time from one save of a fit's state to the next.
 
 
 @dataclasses.dataclass
 class Savepoint:
-    """Named arrays from which a long fit goes on after a stop. Without a `path` it keeps none."""
+    """The saved state of a long fit, as named arrays, from which it resumes after a stop.
+
+    Attributes:
+        path: The file that holds the state. Without one, nothing is saved.
+        saved_at: The monotonic time of the last save, or else of the start.
+    """
 
     path: Path | None = None
     saved_at: float = dataclasses.field(default_factory=time.monotonic)
 
     @classmethod
     def of(cls, folder: Path | None, *problem: np.ndarray | str) -> "Savepoint":
-        """Named by all that decides the fit, so that no other fit can go on from it."""
+        """Returns the savepoint in `folder` for one problem.
+
+        The file is named by a hash of `problem`, which must be all that decides the fit, so that no
+        other fit can resume from it.
+        """
         digest = hashlib.sha256()
         for part in problem:
             digest.update(np.asarray(part).tobytes())
@@ -44,7 +53,7 @@ class Savepoint:
 
     @functools.cached_property
     def found(self) -> dict[str, Any]:
-        """What an earlier start of the job saved."""
+        """The state that an earlier start of the job saved. It is empty if there is none."""
         if not (self.path and self.path.exists()):
             return {}
         try:
@@ -57,7 +66,7 @@ class Savepoint:
         return state
 
     def offer(self, is_last: bool = False, **state: Any) -> None:
-        """Saves the last state, and now and then one before it."""
+        """Saves `state` if it is the fit's last, or if the previous save is old enough."""
         if self.path and (is_last or time.monotonic() - self.saved_at >= SECONDS_BETWEEN):
             with atomic(self.path, durable=True) as draft:
                 np.savez(draft, **state)
@@ -65,10 +74,13 @@ class Savepoint:
 
 
 class Linear(NamedTuple):
+    """A linear classifier: `weights`, (columns, classes), and a `bias`, (classes,)."""
+
     weights: np.ndarray
     bias: np.ndarray
 
     def __call__(self, design: np.ndarray) -> np.ndarray:
+        """Returns the scores of each row of `design`."""
         return design @ self.weights + self.bias
 
 
@@ -79,11 +91,18 @@ def ridge(
     penalties: Sequence[float],
     savepoint: Savepoint | None = None,
 ) -> list[Linear]:
-    """Class-balanced least squares on one-hot targets, for each L2 penalty.
+    """Fits class-balanced least squares on one-hot targets, for each L2 penalty.
 
     It minimises Σ_i w_i ‖x_i W + b − y_i‖² + penalty · ‖W‖², where each class has the same total
     weight and the mean weight is one. Only a columns × columns matrix is kept, whatever the rows.
-    The `blocks` begin after the `rows` that the savepoint has found.
+
+    Args:
+        blocks: The design matrix in blocks of rows. They begin after the `rows` that the savepoint
+            has found.
+        labels: The class of every row, those that the savepoint covers included.
+        num_classes: The number of classes.
+        penalties: The L2 penalties, for each of which one classifier is returned.
+        savepoint: Where the sums so far are kept.
     """
     savepoint = savepoint or Savepoint()
     shares = picture_weights(labels, balanced=True)
@@ -91,14 +110,18 @@ def ridge(
     targets = scipy.sparse.csr_array(
         (roots, (np.arange(len(labels)), labels)), (len(labels), num_classes)
     )
-    moment, cross = (savepoint.found.get(name, 0.0) for name in ("moment", "cross"))
-    start = int(savepoint.found.get("rows", 0))
+    moment = savepoint.found.get("moment", 0.0)  # Σ w x xᵀ
+    cross = savepoint.found.get("cross", 0.0)  # Σ w x yᵀ
+    rows_done = int(savepoint.found.get("rows", 0))
     for block in blocks:
-        rows = slice(start, start := start + len(block))
+        rows = slice(rows_done, rows_done + len(block))
+        rows_done = rows.stop
         block = block * roots[rows, None]
         moment += block.T @ block
         cross += (targets[rows].T @ block).T
-        savepoint.offer(start == len(labels), rows=start, moment=moment, cross=cross)
+        savepoint.offer(rows_done == len(labels), rows=rows_done, moment=moment, cross=cross)
+
+    # Centring both sums leaves the bias out of the penalty.
 
     mean = cross.sum(axis=1)
     prior = np.bincount(labels, shares, num_classes).astype(np.float32)
@@ -117,18 +140,27 @@ def ridge(
 def kernel_ridge(
     kernel: np.ndarray, targets: np.ndarray, weights: np.ndarray, penalty: float
 ) -> Linear:
-    """What `ridge` minimises, for any `targets`, and `weights` that sum to one.
+    """Minimises what `ridge` does, in the dual form and for any targets.
 
-    It takes the rows' inner products, and gives a classifier of a row's products with them.
+    Args:
+        kernel: The inner products of the training rows, (rows, rows).
+        targets: A row of targets for each of them.
+        weights: The weight of each row. They sum to one.
+        penalty: The L2 penalty.
+
+    Returns:
+        A classifier whose input is a row's inner products with the training rows.
     """
     system = kernel.astype(np.float64)
     system[np.diag_indices_from(system)] += penalty / (len(weights) * weights)
     factor = scipy.linalg.cho_factor(system.T, overwrite_a=True, check_finite=False)
-    sides = np.column_stack([targets, np.ones(len(targets))])
-    solved = scipy.linalg.cho_solve(factor, sides, check_finite=False)
-    ones = solved[:, -1:]  # The bias has no penalty, so the coefficients must sum to zero.
-    bias = solved[:, :-1].sum(axis=0) / ones.sum()
-    return Linear((solved[:, :-1] - ones * bias).astype(np.float32), bias.astype(np.float32))
+    right_sides = np.column_stack([targets, np.ones(len(targets))])
+    solved = scipy.linalg.cho_solve(factor, right_sides, check_finite=False)
+    for_targets, for_ones = solved[:, :-1], solved[:, -1:]
+    # The bias has no penalty, so the coefficients must sum to zero.
+    bias = for_targets.sum(axis=0) / for_ones.sum()
+    coefficients = for_targets - for_ones * bias
+    return Linear(coefficients.astype(np.float32), bias.astype(np.float32))
 
 
 class SoftmaxLoss(NamedTuple):
@@ -138,23 +170,25 @@ class SoftmaxLoss(NamedTuple):
     confusion: np.ndarray
 
     def with_gradient(self, logits: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
-        """The sum over the rows, and its gradient with respect to the logits."""
-        true = (np.arange(len(labels)), labels)
-        logs = scipy.special.log_softmax(logits + self.offsets, axis=1)
-        value, gradient = -logs[true].sum(dtype=float), _exp(logs)
+        """Returns the loss summed over the rows, and its gradient with respect to the logits."""
+        at_labels = (np.arange(len(labels)), labels)
+        log_probabilities = scipy.special.log_softmax(logits + self.offsets, axis=1)
+        value = -log_probabilities[at_labels].sum(dtype=float)
+        probabilities = _clipped_exp(log_probabilities)
+        gradient = probabilities
         if self.confusion.any():
-            is_adjusted = self.offsets.any()
-            p = _exp(scipy.special.log_softmax(logits, axis=1)) if is_adjusted else gradient
-            energies = self.confusion * np.square(p)
+            if self.offsets.any():  # BCN takes the softmax without them.
+                probabilities = _clipped_exp(scipy.special.log_softmax(logits, axis=1))
+            energies = self.confusion * np.square(probabilities)
             energy = energies.sum(axis=1, keepdims=True)
             value = value + energy.sum(dtype=float)
-            gradient = gradient + 2 * (energies - p * energy)
-        gradient[true] -= 1
+            gradient = gradient + 2 * (energies - probabilities * energy)
+        gradient[at_labels] -= 1
         return float(value), gradient
 
 
-def _exp(logs: np.ndarray) -> np.ndarray:
-    """Clipped where float32 turns subnormal, which would slow every later product."""
+def _clipped_exp(logs: np.ndarray) -> np.ndarray:
+    """Returns the exponential, clipped so that no subnormal float32 slows every later product."""
     return np.exp(np.maximum(logs, -25))
 
 
@@ -167,16 +201,15 @@ def softmax(
     """Minimises Σ_i loss(x_i W) + penalty / 2 · ‖W‖² by L-BFGS, for each loss and penalty.
 
     It fits no bias: on centred features a bias would mostly learn the long tail's prior.
-    A savepoint is for one problem.
+    A savepoint holds the state of one fit, so give one only with a single problem.
     """
     variances, axes = np.linalg.eigh(design.T @ design)
     rotated = design @ axes
     fits = []
     for loss, penalty in problems:
         stretch = (CURVATURE * np.maximum(variances, 0) + penalty)[:, None] ** -0.5
-        weights = axes @ _minimize(
-            rotated, labels, loss, penalty, stretch, savepoint or Savepoint()
-        )
+        solution = _minimize(rotated, labels, loss, penalty, stretch, savepoint or Savepoint())
+        weights = axes @ solution
         fits.append(Linear(weights, np.zeros(weights.shape[1], np.float32)))
     return fits
 
@@ -189,8 +222,13 @@ def _minimize(
     stretch: np.ndarray,
     savepoint: Savepoint,
 ) -> np.ndarray:
+    """Returns the weights that L-BFGS finds for one loss and penalty.
+
+    It searches over points that give the weights when multiplied by `stretch`, which has a factor
+    for each column of `design`. That evens out the curvature, so that few iterations are needed.
+    """
     shape = (design.shape[1], len(loss.offsets))
-    chunk = LOGITS_AT_ONCE // shape[1]
+    rows_at_once = MAX_LOGITS_AT_ONCE // shape[1]
 
     def weights_at(point: np.ndarray) -> np.ndarray:
         return (stretch * point.reshape(shape)).astype(np.float32)
@@ -199,19 +237,21 @@ def _minimize(
         weights = weights_at(point)
         total = penalty / 2 * float(np.vdot(weights, weights))
         gradient = penalty * weights
-        for start in range(0, len(design), chunk):
-            rows = slice(start, start + chunk)
+        for start in range(0, len(design), rows_at_once):
+            rows = slice(start, start + rows_at_once)
             value, slopes = loss.with_gradient(design[rows] @ weights, labels[rows])
-            total, gradient = total + value, gradient + design[rows].T @ slopes
+            total += value
+            gradient = gradient + design[rows].T @ slopes
         return total, (stretch * gradient).ravel().astype(np.float64)
 
     point = savepoint.found.get("point", np.zeros(shape).ravel())
-    if (done := int(savepoint.found.get("iterations", 0))) == ITERATIONS:
+    done = int(savepoint.found.get("iterations", 0))
+    if done == MAX_ITERATIONS:
         return weights_at(point)
-    options = {"maxiter": ITERATIONS - done, "maxcor": 5, "ftol": 1e-5}
+    options = {"maxiter": MAX_ITERATIONS - done, "maxcor": 5, "ftol": 1e-5}
     iterations = itertools.count(done + 1)
     title = "Minimising" if savepoint.path else None
-    with progress(title, ITERATIONS, "iterations", initial=done) as bar:
+    with progress(title, MAX_ITERATIONS, "iterations", initial=done) as bar:
 
         def record(point: np.ndarray) -> None:
             savepoint.offer(point=point, iterations=next(iterations))
@@ -220,5 +260,5 @@ def _minimize(
         point = scipy.optimize.minimize(
             objective, point, jac=True, method="L-BFGS-B", options=options, callback=record
         ).x
-    savepoint.offer(True, point=point, iterations=ITERATIONS)
+    savepoint.offer(is_last=True, point=point, iterations=MAX_ITERATIONS)
     return weights_at(point)
