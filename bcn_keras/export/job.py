@@ -13,16 +13,16 @@ from bcn_keras.common.outputs import claimed, replacing
 from bcn_keras.export.options import ExportOptions
 from bcn_keras.export.portable import FORMATS
 from bcn_keras.export.saved_model import next_version, open_saved_model, write_saved_model
-from bcn_keras.export.trial import try_out
-from bcn_keras.export.verdicts import DESCRIPTION, description
+from bcn_keras.export.trial import check_export
+from bcn_keras.export.verdicts import DESCRIPTION_FILE, description
 from bcn_keras.images.framing import framed
 from bcn_keras.runs.stored_run import StoredRun
 
-FLAG = "export_dir"
+FOLDER_FLAG = "export_dir"
 
 
 def export_run(run: StoredRun, options: ExportOptions) -> Path:
-    """Gives the folder that holds the export."""
+    """Exports a run's model, checks the export, and returns the folder that holds it."""
     is_portable = options.format in FORMATS
     default = run.folder / (f"export_{options.format}" if is_portable else "export")
     folder = Path(options.export_dir or default).expanduser()
@@ -31,32 +31,40 @@ def export_run(run: StoredRun, options: ExportOptions) -> Path:
     if is_portable:
         _export_portable(run, folder, options)
     else:
-        with atomic(folder := next_version(folder)) as draft:
+        folder = next_version(folder)
+        with atomic(folder) as draft:
             write_saved_model(run, draft, options.top_k)
-            try_out(run, open_saved_model(run, draft), draft, options)
+            check_export(run, open_saved_model(run, draft), draft, options)
     metrics = run.metrics
     if metrics["num_images"]:
         log.info(
             "The run's own balanced accuracy is %.1f%%, on %s pictures (%s). Its report says more.",
-            *(100 * metrics["balanced_accuracy"], f"{metrics['num_images']:,}", metrics["split"]),
+            100 * metrics["balanced_accuracy"],
+            f"{metrics['num_images']:,}",
+            metrics["split"],
         )
     log.info("Exported to %s", folder)
     return folder
 
 
 def _export_portable(run: StoredRun, folder: Path, options: ExportOptions) -> None:
-    file, write, opened, module, package = FORMATS[options.format]
-    if not importlib.util.find_spec(module):
-        raise UserError(f"--format={options.format} needs: pip install {package}")
+    """Writes an ONNX or a LiteRT file into `folder`, with its description beside it."""
+    file_format = FORMATS[options.format]
+    if not importlib.util.find_spec(file_format.module):
+        raise UserError(f"--format={options.format} needs: pip install {file_format.package}")
     described = description(run)
-    target = folder / file
-    beside = folder / DESCRIPTION
-    _require_room(target, described)
-    with claimed(target, FLAG), replacing(target, beside, flag=FLAG), atomic(target) as draft:
+    target = folder / file_format.file
+    description_path = folder / DESCRIPTION_FILE
+    _require_no_other_model(target, described)
+    with (
+        claimed(target, FOLDER_FLAG),
+        replacing(target, description_path, flag=FOLDER_FLAG),
+        atomic(target) as draft,
+    ):
         try:
-            write(run, draft, options.int8)
-            verdicts = opened(draft)
-            verdicts(np.zeros((1, *run.model.input.shape[1:]), np.uint8))
+            file_format.write(run, draft, options.int8)
+            predict = file_format.open(draft)
+            predict(np.zeros((1, *run.model.input.shape[1:]), np.uint8))
         except (OSError, UserError):
             raise
         except Exception as error:  # A backbone from elsewhere may hold any operator.
@@ -64,14 +72,21 @@ def _export_portable(run: StoredRun, folder: Path, options: ExportOptions) -> No
                 f"--format={options.format} cannot hold this model: {first_line(error)}. "
                 "Use --format=saved_model."
             ) from None
-        try_out(run, lambda x: verdicts(framed(x, run.pictures)[None]), draft, options)
-        write_json(beside, described)
+        check_export(
+            run, lambda picture: predict(framed(picture, run.pictures)[None]), draft, options
+        )
+        write_json(description_path, described)
 
 
-def _require_room(target: Path, described: dict[str, object]) -> None:
-    """An export replaces an earlier one, but leaves no file beside a description of another."""
-    beside = target.with_name(DESCRIPTION)
-    others = [path for each in FORMATS.values() if (path := target.with_name(each.file)) != target]
-    is_shared = beside.exists() and any(map(Path.exists, others))
-    if is_shared and beside.read_text("utf-8", "replace") != as_json(described):
+def _require_no_other_model(target: Path, described: dict[str, object]) -> None:
+    """Refuses a folder that holds another model's export in another format.
+
+    An export may replace an earlier one. But the formats share one description, and no file may
+    be left beside the description of another model.
+    """
+    description_path = target.with_name(DESCRIPTION_FILE)
+    exports = [target.with_name(file_format.file) for file_format in FORMATS.values()]
+    has_other_format = any(path != target and path.exists() for path in exports)
+    is_shared = has_other_format and description_path.exists()
+    if is_shared and description_path.read_text("utf-8", "replace") != as_json(described):
         raise UserError(f"{target.parent} holds another model's export. Give another --export_dir.")

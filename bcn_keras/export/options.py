@@ -8,6 +8,8 @@ from bcn_keras.runs.options import RunOptions
 
 
 class ExportOptions(RunOptions):
+    """The options of the `export` command."""
+
     TITLE = "Export"
 
     format: Literal["saved_model", "onnx", "litert"] = option(

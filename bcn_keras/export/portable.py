@@ -24,7 +24,15 @@ MAX_BYTES = 2**31 - 2**24  # Both formats end at 2 GB.
 
 
 class PortableFormat(NamedTuple):
-    """Its `file`, its writer and reader, and the `module` that those need, from a `package`."""
+    """A format that holds a model in one file.
+
+    Attributes:
+        file: The file's name.
+        write: Writes a run's model to a path, in int8 if its last argument is true.
+        open: Loads such a file as a function from a batch of pixels to its verdicts.
+        module: The module that those two need.
+        package: The name by which pip installs that module.
+    """
 
     file: str
     write: Callable[[StoredRun, Path, bool], None]
@@ -34,32 +42,37 @@ class PortableFormat(NamedTuple):
 
 
 def write_onnx(run: StoredRun, path: Path, int8: bool) -> None:
-    model = to_onnx(_small_enough(run, int8), int8, small=int8)
-    model.graph.output.sort(key=lambda output: output.name == "novel")  # Clients may go by place.
+    """Writes a run's model as an ONNX file, with most of its weights rounded if `int8`."""
+    model = to_onnx(_model_within_size_limit(run, int8), int8, small=int8)
+    # `novel` goes last, since not every model has it, and clients may take outputs by position.
+    model.graph.output.sort(key=lambda output: output.name == "novel")
     path.write_bytes(model.SerializeToString())
 
 
 def open_onnx(path: Path) -> Callable[[np.ndarray], Arrays]:
-    """From a batch of pixels to its verdicts."""
+    """Loads an ONNX export as a function from a batch of pixels to its verdicts."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = cores(), 4
+    options.intra_op_num_threads = cores()
+    options.log_severity_level = 4  # Fatal errors only.
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     return lambda pixels: dict(zip(names, session.run(names, {"pixels": pixels}), strict=True))
 
 
 def write_litert(run: StoredRun, path: Path, int8: bool) -> None:
-    model, module = for_converters(_small_enough(run, int8)), tf.Module()
-    exact = sensitive_kernels(model) if int8 else []
+    """Writes a run's model as a LiteRT file, with most of its weights rounded if `int8`."""
+    model = for_converters(_model_within_size_limit(run, int8))
+    unrounded = sensitive_kernels(model) if int8 else []
 
     @tf.function(autograph=False)
     def forward(pixels: tf.Tensor) -> dict[str, tf.Tensor]:
         # The converter rounds every constant kernel. One that seems to depend on the input stays.
         zero = tf.minimum(tf.cast(pixels[0, 0, 0, 0], tf.float32), 0.0)
-        with keras.StatelessScope([(kernel, kernel + zero) for kernel in exact]):
+        with keras.StatelessScope([(kernel, kernel + zero) for kernel in unrounded]):
             return model(pixels, training=False)
 
     traced = forward.get_concrete_function(tf.TensorSpec(model.input.shape, tf.uint8, "pixels"))
+    module = tf.Module()
     module.weights = list(traced.variables)
     converter = tf.lite.TFLiteConverter.from_concrete_functions([traced], module)
     # Weights in int8, and each row of a product's input rounded as it comes, on its own scale.
@@ -69,7 +82,7 @@ def write_litert(run: StoredRun, path: Path, int8: bool) -> None:
 
 
 def open_litert(path: Path) -> Callable[[np.ndarray], Arrays]:
-    """From a batch of pixels to its verdicts."""
+    """Loads a LiteRT export as a function from a batch of pixels to its verdicts."""
     from ai_edge_litert.interpreter import Interpreter
 
     with silenced():
@@ -78,15 +91,19 @@ def open_litert(path: Path) -> Callable[[np.ndarray], Arrays]:
     return lambda pixels: interpreter.get_signature_runner()(pixels=pixels)
 
 
-def _small_enough(run: StoredRun, int8: bool) -> keras.Model:
-    if run.model.count_params() * (1 if int8 else 4) > MAX_BYTES:
+def _model_within_size_limit(run: StoredRun, int8: bool) -> keras.Model:
+    """Returns the model to export, or raises `UserError` if its file would pass `MAX_BYTES`."""
+    bytes_per_weight = 1 if int8 else 4
+    if run.model.count_params() * bytes_per_weight > MAX_BYTES:
         raise UserError("This format ends at 2 GB. Give --int8, or --format=saved_model.")
     return deciding_model(run, "uint8")
 
 
 FORMATS = {
-    "onnx": PortableFormat("model.onnx", write_onnx, open_onnx, "onnxruntime", "onnxruntime"),
+    "onnx": PortableFormat(
+        "model.onnx", write_onnx, open_onnx, module="onnxruntime", package="onnxruntime"
+    ),
     "litert": PortableFormat(
-        "model.tflite", write_litert, open_litert, "ai_edge_litert", "ai-edge-litert"
+        "model.tflite", write_litert, open_litert, module="ai_edge_litert", package="ai-edge-litert"
     ),
 }

@@ -27,115 +27,174 @@ from bcn_keras.readers.rereading import read_for_run
 from bcn_keras.runs.stored_run import StoredRun
 
 # A float32 export gives the model's own answers unless it is broken, which a few pictures show.
-TRIED, TRIED_FOR_INT8 = 32, 600
-ROUNDING = 0.01  # Of a score, and of a picture's novelty.
-MAX_LOSS = 0.5  # Points of accuracy.
-INT8_SCORES, INT8_FLAGS = 0.05, 0.1  # How far its scores may be off on average, and which share.
+TRIED = 32
+MAX_INT8_PICTURES_TRIED = 600
+MAX_ROUNDING_ERROR = 0.01  # In a score, and in a picture's novelty.
+MAX_ACCURACY_LOSS = 0.5  # In percentage points.
+MAX_INT8_MEAN_SCORE_ERROR = 0.05
+MAX_INT8_MISMATCH_SHARE = 0.1  # The share of the pictures whose `unsure` or `novel` may differ.
 
 
-class _Tried(NamedTuple):
-    """A row for each picture. One that was made up has the label -1."""
+class _ExportComparison(NamedTuple):
+    """The results of the export and of the Keras model, with a row for each picture.
+
+    Attributes:
+        labels: The number of each picture's class, or -1 for a synthetic picture.
+        exported: The export's verdicts.
+        keras_outputs: The Keras model's outputs, from which the run makes its verdicts.
+        seconds: The time that each call of the export took.
+    """
 
     labels: np.ndarray
     exported: Arrays
-    outputs: Arrays
+    keras_outputs: Arrays
     seconds: np.ndarray
 
 
-def try_out(
-    run: StoredRun, answer: Callable[[Image.Image], Arrays], draft: Path, options: ExportOptions
+def check_export(
+    run: StoredRun, predict: Callable[[Image.Image], Arrays], draft: Path, options: ExportOptions
 ) -> None:
-    """Says how the export does beside the Keras model, and refuses one that strays from it."""
-    tried = _tried(run, answer, [*_examples(run, options), *_strangers(run)])
-    own = run.decision.verdicts(run.decision.evidence(tried.outputs))
-    gaps = np.fmax.reduce(np.abs(tried.exported["scores"] - own["scores"]), axis=1)
-    strayed = _strayed(run.decision, tried)
-    each = np.median(tried.seconds) / (2 if options.format == "saved_model" else 1)  # Sent twice.
+    """Logs how an export does beside the Keras model, and refuses one that strays from it.
+
+    Args:
+        run: The run that was exported.
+        predict: The export, as a function from one picture to its verdicts as a batch.
+        draft: The export's file or folder.
+        options: The command's options.
+
+    Raises:
+        UserError: Unless `--force` is given, if the export strays, or if it is int8 and there is
+            no real picture to try it on.
+    """
+    pictures: list[Picture] = [*_held_out_pictures(run, options), *_synthetic_pictures(run)]
+    comparison = _run_both(run, predict, pictures)
+    keras_scores = run.decision.verdicts(run.decision.evidence(comparison.keras_outputs))["scores"]
+    # `fmax` passes over the NaN of a class that a SavedModel does not rank.
+    score_errors = np.fmax.reduce(np.abs(comparison.exported["scores"] - keras_scores), axis=1)
+    mismatches = _flag_mismatches(run.decision, comparison)
+
+    seconds = np.median(comparison.seconds)
+    if options.format == "saved_model":  # It is sent each picture twice, as a batch of two.
+        seconds /= 2
+    counts = [
+        f"{name} differs for {mask.sum()} of {len(mask)}" for name, mask in mismatches.items()
+    ]
     log.info(
         "The export weighs %.1f MB, and takes %.0f ms for a picture here. Its scores are within "
         "%.2g of the Keras model's. Beyond rounding, %s.",
-        *(size_of(draft) / 1e6, 1000 * each, gaps.max()),
-        " and ".join(f"{name} differs for {x.sum()} of {len(x)}" for name, x in strayed.items()),
+        size_of(draft) / 1e6,
+        1000 * seconds,
+        score_errors.max(),
+        " and ".join(counts),
     )
-    if tried.labels.max() < 0:
+    if comparison.labels.max() < 0:
         missing = "None of the run's pictures is here to try the export on. Give some as --data."
         if options.int8 and not options.force:
             raise UserError(f"{missing} --force keeps it untried.")
         log.warning("%s", missing)
-    faults = list(_faults(gaps, strayed, _loss(tried, own["scores"]), options.int8))
+
+    accuracy_loss = _measure_accuracy_loss(comparison, keras_scores)
+    faults = list(_describe_faults(score_errors, mismatches, accuracy_loss, options.int8))
     if faults and not options.force:
-        mend = "Leave out --int8, or give --force" if options.int8 else "Give --force"
+        advice = "Leave out --int8, or give --force" if options.int8 else "Give --force"
         raise UserError(
-            f"The export is not kept, since it has {', and '.join(faults)}. {mend} to keep it."
+            f"The export is not kept, since it has {', and '.join(faults)}. {advice} to keep it."
         )
 
 
-def _faults(gaps: np.ndarray, strayed: Arrays, loss: float, int8: bool) -> Iterator[str]:
-    gap, limit = (gaps.mean(), INT8_SCORES) if int8 else (gaps.max(), ROUNDING)
-    if not gap <= limit:  # Or it is NaN.
-        yield f"scores off by {gap:.2g}"
-    for name, pictures in strayed.items():
-        if pictures.mean() > INT8_FLAGS * int8:
-            yield f"another `{name}` for {pictures.mean():.0%} of the pictures"
-    if loss > MAX_LOSS:
-        yield f"{loss:.2f} points less accuracy, where the limit is {MAX_LOSS:g}"
+def _describe_faults(
+    score_errors: np.ndarray, mismatches: Arrays, accuracy_loss: float, int8: bool
+) -> Iterator[str]:
+    """Yields a phrase for each limit that the export exceeds."""
+    if int8:
+        score_error = score_errors.mean()
+        max_score_error = MAX_INT8_MEAN_SCORE_ERROR
+        max_mismatch_share = MAX_INT8_MISMATCH_SHARE
+    else:
+        score_error = score_errors.max()
+        max_score_error = MAX_ROUNDING_ERROR
+        max_mismatch_share = 0.0
+    if np.isnan(score_error) or score_error > max_score_error:
+        yield f"scores off by {score_error:.2g}"
+    for name, mask in mismatches.items():
+        if mask.mean() > max_mismatch_share:
+            yield f"another `{name}` for {mask.mean():.0%} of the pictures"
+    if accuracy_loss > MAX_ACCURACY_LOSS:
+        yield f"{accuracy_loss:.2f} points less accuracy, where the limit is {MAX_ACCURACY_LOSS:g}"
 
 
-def _examples(run: StoredRun, options: ExportOptions) -> list[Record]:
-    """Some held-out pictures whose files are there."""
-    flags, classes = run.record.flags, run.class_names
-    dataset = read_for_run(options.data, flags, classes) if options.data else run.dataset()
-    known = dataset.relabelled(classes).usable()
+def _held_out_pictures(run: StoredRun, options: ExportOptions) -> list[Record]:
+    """Returns a sample of the reported split of `--data` or the run's data, whose files exist."""
+    if options.data:
+        dataset = read_for_run(options.data, run.record.flags, run.class_names)
+    else:
+        dataset = run.dataset()
+    known = dataset.relabelled(run.class_names).usable()
     part = known.split(known.reported_split())
-    part = part.take(part.seen_by == "") if "" in part.seen_by else part
+    if "" in part.seen_by:  # Pictures that no model has trained on are preferred.
+        part = part.take(part.seen_by == "")
     rows = np.random.default_rng(0).permutation(len(part))
     present = (part.record(row) for row in rows if os.path.isfile(part.paths[row]))
-    return list(itertools.islice(present, TRIED_FOR_INT8 if options.int8 else TRIED))
+    return list(itertools.islice(present, MAX_INT8_PICTURES_TRIED if options.int8 else TRIED))
 
 
-def _strangers(run: StoredRun) -> list[Image.Image]:
-    """A blank frame and noise, since the run's own pictures may hold no novel one."""
+def _synthetic_pictures(run: StoredRun) -> list[Image.Image]:
+    """Returns a blank frame and noise, since the run's own pictures may hold no novel one."""
     side = round(run.pictures.image_size / run.pictures.crop_fraction)
     noise = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8)
     return [Image.new("RGB", (side, side), "grey"), Image.fromarray(noise)]
 
 
-def _tried(
-    run: StoredRun, answer: Callable[[Image.Image], Arrays], examples: list[Picture]
-) -> _Tried:
+def _run_both(
+    run: StoredRun, predict: Callable[[Image.Image], Arrays], examples: list[Picture]
+) -> _ExportComparison:
+    """Runs the export and the Keras model on each picture that can be read."""
     labels, exported, contrasts, seconds = [], [], [], []
 
-    def pixels_once_answered() -> Iterator[np.ndarray]:
+    def run_export_and_yield_pixels() -> Iterator[np.ndarray]:
+        """Feeds the Keras model, so that each picture is decoded once and none is kept."""
         for example in progress("Trying the export", len(examples), iterable=examples):
             with contextlib.suppress(UnreadableError):
                 picture = open_picture(example, run.pictures).picture
                 start = time.perf_counter()
-                exported.append({name: rows[0] for name, rows in answer(picture).items()})
+                exported.append({name: rows[0] for name, rows in predict(picture).items()})
                 seconds.append(time.perf_counter() - start)
                 is_real = isinstance(example, Record)
                 labels.append(run.class_names.index(example.label) if is_real else -1)
-                contrasts.append(contrast((pixels := framed(picture, run.pictures))[None])[0])
+                pixels = framed(picture, run.pictures)
+                contrasts.append(contrast(pixels[None])[0])
                 yield pixels
 
     engine = KerasEngine(for_inference(run.answering_model()))
-    outputs = stacked(list(engine(pixels_once_answered()))) | {"contrast": np.array(contrasts)}
-    return _Tried(np.array(labels), stacked(exported), outputs, np.array(seconds))
+    keras_outputs = stacked(list(engine(run_export_and_yield_pixels())))
+    return _ExportComparison(
+        labels=np.array(labels),
+        exported=stacked(exported),
+        keras_outputs=keras_outputs | {"contrast": np.array(contrasts)},
+        seconds=np.array(seconds),
+    )
 
 
-def _strayed(decision: Decision, tried: _Tried) -> Arrays:
-    """For each flag, the pictures where rounding does not explain the export's.
+def _flag_mismatches(decision: Decision, comparison: _ExportComparison) -> Arrays:
+    """Returns, for `unsure` and any `novel`, a mask of where rounding cannot explain the export's.
 
     A threshold is some held-out picture's own score, so that picture may fall on either side.
     """
-    lax, strict = (_stricter(decision, by) for by in (-ROUNDING, ROUNDING))
-    least, most = (each.verdicts(each.evidence(tried.outputs)) for each in (lax, strict))
-    flags = {name: tried.exported[name] for name in least if name != "scores"}
-    return {name: np.where(flag, ~most[name], least[name]) for name, flag in flags.items()}
+    lax = _stricter(decision, -MAX_ROUNDING_ERROR)
+    strict = _stricter(decision, MAX_ROUNDING_ERROR)
+    must_flag = lax.verdicts(lax.evidence(comparison.keras_outputs))
+    may_flag = strict.verdicts(strict.evidence(comparison.keras_outputs))
+    return {
+        name: np.where(comparison.exported[name], ~may_flag[name], must_flag[name])
+        for name in must_flag
+        if name != "scores"
+    }
 
 
 def _stricter(decision: Decision, by: float) -> Decision:
-    thresholds, novelty = decision.thresholds, decision.novelty
-    thresholds = thresholds._replace(unsure_below=thresholds.unsure_below + by)
+    """Returns the decision with every threshold moved by `by`, towards flagging more pictures."""
+    thresholds = decision.thresholds._replace(unsure_below=decision.thresholds.unsure_below + by)
+    novelty = decision.novelty
     if novelty:
         novelty = novelty._replace(
             threshold=novelty.threshold - by,
@@ -146,16 +205,19 @@ def _stricter(decision: Decision, by: float) -> Decision:
     return dataclasses.replace(decision, thresholds=thresholds, novelty=novelty)
 
 
-def _loss(tried: _Tried, own_scores: np.ndarray) -> float:
-    """Gives the points of accuracy that the export lacks.
+def _measure_accuracy_loss(comparison: _ExportComparison, keras_scores: np.ndarray) -> float:
+    """Returns the points of accuracy that the export loses, and logs how often the two agree.
 
     Only the difference means anything, since the model may have trained on these pictures.
     """
-    if not (is_real := tried.labels >= 0).any():
+    is_real = comparison.labels >= 0
+    if not is_real.any():
         return 0
-    labels, expected = tried.labels[is_real], own_scores[is_real].argmax(axis=1)
-    answers = np.nan_to_num(tried.exported["scores"][is_real]).argmax(axis=1)
-    pairs = (answers, expected), (answers, labels), (expected, labels)
-    agreement, accuracy, own = (100 * np.mean(np.equal(*pair)) for pair in pairs)
+    labels = comparison.labels[is_real]
+    keras_predictions = keras_scores[is_real].argmax(axis=1)
+    export_predictions = np.nan_to_num(comparison.exported["scores"][is_real]).argmax(axis=1)
+    agreement = 100 * np.mean(export_predictions == keras_predictions)
     log.info("On %d pictures it agrees with the Keras model on %.1f%%.", len(labels), agreement)
-    return round(own - accuracy, 7)
+    keras_accuracy = 100 * np.mean(keras_predictions == labels)
+    export_accuracy = 100 * np.mean(export_predictions == labels)
+    return round(keras_accuracy - export_accuracy, 7)

@@ -1,4 +1,4 @@
-"""What every export holds: a run's model with its `Decision`, and `model.json` beside it."""
+"""The contents of every export: a run's model with its `Decision`, and `model.json`."""
 
 import keras
 from keras import ops
@@ -8,11 +8,11 @@ from bcn_keras.inference.decision import Decision
 from bcn_keras.ops import Tensor
 from bcn_keras.runs.stored_run import StoredRun
 
-DESCRIPTION = "model.json"
+DESCRIPTION_FILE = "model.json"
 
 
 def deciding_model(run: StoredRun, dtype: str) -> keras.Model:
-    """From framed `pixels` to `Decision.verdicts`."""
+    """Returns a model from framed `pixels` of `dtype` to the outputs of `Decision.verdicts`."""
     pixels = keras.Input(run.model.input.shape[1:], dtype=dtype, name="pixels")
     floats = ops.cast(pixels, "float32")
     has_novelty = run.decision.novelty is not None
@@ -21,13 +21,15 @@ def deciding_model(run: StoredRun, dtype: str) -> keras.Model:
 
 
 def description(run: StoredRun) -> dict[str, object]:
-    """All that an export's client needs to know."""
+    """Returns the contents of `model.json`: all that an export's client needs to know."""
     stored = ("class_names", "temperature", "unsure_below")
     described = {name: getattr(run.record, name) for name in stored} | run.pictures.values()
     return described | {"value_range": run.pictures.levels}
 
 
 class _Verdicts(keras.Layer):
+    """A layer that applies a run's `Decision` to the model's outputs and the pixels."""
+
     def __init__(self, decision: Decision) -> None:
         super().__init__()
         self.decision = decision
