@@ -7,6 +7,8 @@ from bcn_keras.readers.options import DataOptions
 
 
 class CheckOptions(Options):
+    """The flags of `check_data`."""
+
     TITLE = "Checks"
 
     output: str = option(
