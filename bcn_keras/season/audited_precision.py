@@ -1,8 +1,9 @@
-"""What can be said of the precision on a season: what an audit proves, or else how it differs."""
+"""The precision that an audit proves on a season, and a warning of drift where there is none."""
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,110 +18,244 @@ from bcn_keras.readers.corrections import CANNOT_TELL
 from bcn_keras.runs import cached_outputs
 from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.season.audit import Audit
-from bcn_keras.season.subjects import Subject
+from bcn_keras.season.subjects import Subject, pictures_of
 
-FEWEST = 30  # Answers, to tell anything of a season.
-# Beyond chance: the share that would have to change class, and a fall in the mean score.
-OTHER_MIX, LOWER_SCORES = 0.15, 0.03
+MIN_ANSWERS_FOR_DRIFT = 30  # Fewer tell nothing of a season.
+# How far a season may drift, beyond what chance explains, before there is a warning.
+MAX_MIX_SHIFT = 0.15  # The share of the pictures that would have to change class.
+MAX_MEAN_SCORE_FALL = 0.03
 
 
-def audited_decision(
+class _AuditedSubject(NamedTuple):
+    """The model's evidence on one subject of an audit, beside the person's label.
+
+    Attributes:
+        logits: The logits, pooled over the subject's pictures.
+        label: The index of the person's class, or -1 if they named none that the model knows.
+        weight: How many of the season's subjects it stands for.
+        is_always_unsure: Whether it is novel or its frames disagree, so that no score is enough.
+        could_not_tell: Whether the person could not tell its class.
+        photo_digest: The digest of its first photo.
+    """
+
+    logits: np.ndarray
+    label: int
+    weight: float
+    is_always_unsure: bool
+    could_not_tell: bool
+    photo_digest: str
+
+
+def fit_decision_to_audit(
     run: StoredRun, audit: Audit, subjects: Sequence[Subject], precision: float
 ) -> tuple[Decision, str]:
-    """The run's, with thresholds from the audit alone, and what that shows, in words."""
-    decision, numbers = run.decision, {name: i for i, name in enumerate(run.class_names)}
-    subjects = audit.without_discards(subjects)
-    sample = [x for x in subjects if audit.label_of(x) is not None and not audit.is_settled(x)]
-    outputs, rows = (
-        cached_outputs.outputs(run, [each for x in sample for each in x], "Auditing"),
-        [],
-    )
-    for subject in sample:
-        if good := [x for x in itertools.islice(outputs, len(subject)) if isinstance(x, dict)]:
-            pooled = (evidence := decision.evidence(stacked(good))).pooled()
-            is_barred = pooled.novel[0] or decision.is_disputed(evidence)
-            label = numbers.get(audit.label_of(subject) or "", -1)
-            weight, photo = audit.weight_of(subject), subject[0].digest
-            could_not_tell = audit.label_of(subject) == CANNOT_TELL
-            rows.append((pooled.logits[0], label, weight, is_barred, could_not_tell, photo))
-    if not rows:
+    """Fits the confidence thresholds for a target precision on the audit alone.
+
+    Returns:
+        The run's decision with those thresholds, and what the audit shows, worded for the user.
+
+    Raises:
+        UserError: If the model can answer for none of the audit's subjects.
+    """
+    sample = _run_model_on_audit(run, audit, subjects)
+    if not sample:
         raise UserError(f"--audited={audit.flag} labels nothing that the model can answer for.")
-    logits, labels, weights, is_barred, is_untold, photos = map(np.array, zip(*rows, strict=True))
-    held_out = HeldOut(logits, labels, weights / weights.sum())
-    units = np.unique(photos, return_inverse=True)[1]  # Copies, and boxes of one photo.
-    answers = TradeOff.of(held_out, units, decision.temperature, decision.hierarchy)
-    answers.scores[is_barred, 0] = -1  # No threshold makes them sure.
-    decision = dataclasses.replace(decision, trade_off=answers).at_precision(precision)
-    unsure_below = decision.thresholds.unsure_below
-    return decision, _findings(answers, is_untold, unsure_below, precision, audit.unlabelled)
+    trade_off = _trade_off_on(sample, run.decision)
+    decision = dataclasses.replace(run.decision, trade_off=trade_off).at_precision(precision)
+    summary = _describe_audit(
+        trade_off,
+        could_not_tell=np.array([subject.could_not_tell for subject in sample]),
+        unsure_below=decision.thresholds.unsure_below,
+        precision=precision,
+        num_unlabelled=audit.num_unlabelled,
+    )
+    return decision, summary
 
 
-def _findings(
-    answers: TradeOff, is_untold: np.ndarray, unsure_below: float, precision: float, unlabelled: int
-) -> str:
-    """Words what an audit shows. The season has so many `unlabelled` pictures left to add to it."""
-    total, is_sure = len(answers.weights), answers.scores[:, 0] >= unsure_below
-    text = f"Of the audit's {total:,} answers, {_precision_of(answers, is_untold)} are right. "
-    if is_untold.any():
-        text += (
-            f"The {is_untold.sum():,} that you could not tell count as wrong, except in the upper "
-            "end of an interval. "
+def _run_model_on_audit(
+    run: StoredRun, audit: Audit, subjects: Sequence[Subject]
+) -> list[_AuditedSubject]:
+    """Returns the evidence on each subject of the audit's sample that has a readable picture."""
+    class_indices = {name: i for i, name in enumerate(run.class_names)}
+    sampled_subjects = [
+        subject
+        for subject in audit.without_discards(subjects)
+        if audit.label_of(subject) is not None and not audit.is_settled(subject)
+    ]
+    outputs = cached_outputs.outputs(run, pictures_of(sampled_subjects), "Auditing")
+    sample = []
+    for subject in sampled_subjects:
+        subject_outputs = itertools.islice(outputs, len(subject))
+        readable_outputs = [output for output in subject_outputs if isinstance(output, dict)]
+        if not readable_outputs:
+            continue
+        evidence = run.decision.evidence(stacked(readable_outputs))
+        pooled = evidence.pooled()
+        label = audit.label_of(subject)
+        sample.append(
+            _AuditedSubject(
+                logits=pooled.logits[0],
+                label=class_indices.get(label or "", -1),
+                weight=audit.weight_of(subject),
+                is_always_unsure=pooled.novel[0] or run.decision.is_disputed(evidence),
+                could_not_tell=label == CANNOT_TELL,
+                photo_digest=subject[0].digest,
+            )
         )
+    return sample
+
+
+def _trade_off_on(sample: Sequence[_AuditedSubject], decision: Decision) -> TradeOff:
+    """Scores the audit's answers as held-out ones, from which thresholds can be fitted."""
+    logits = np.array([subject.logits for subject in sample])
+    labels = np.array([subject.label for subject in sample])
+    weights = np.array([subject.weight for subject in sample])
+    held_out = HeldOut(logits, labels, weights / weights.sum())
+    # Copies of a photo, and its boxes, share their mistakes. So they count as one unit.
+    _, units = np.unique([subject.photo_digest for subject in sample], return_inverse=True)
+    trade_off = TradeOff.of(held_out, units, decision.temperature, decision.hierarchy)
+    is_always_unsure = np.array([subject.is_always_unsure for subject in sample])
+    trade_off.scores[is_always_unsure, 0] = -1  # No threshold makes them sure.
+    return trade_off
+
+
+def _describe_audit(
+    answers: TradeOff,
+    could_not_tell: np.ndarray,
+    unsure_below: float,
+    precision: float,
+    num_unlabelled: int,
+) -> str:
+    """Words what an audit shows, and whether more labels would help.
+
+    Args:
+        answers: The model's answers on the audit.
+        could_not_tell: For each answer, whether the person could not tell the class.
+        unsure_below: The confidence threshold that was fitted.
+        precision: The target precision.
+        num_unlabelled: How many of the season's pictures could still be added to the audit.
+    """
+    overall = _describe_precision(answers, could_not_tell)
+    sentences = [f"Of the audit's {len(answers.weights):,} answers, {overall} are right."]
+    if could_not_tell.any():
+        sentences.append(
+            f"The {could_not_tell.sum():,} that you could not tell count as wrong, except in the "
+            "upper end of an interval."
+        )
+
+    is_sure = answers.scores[:, 0] >= unsure_below
     if is_sure.any():
-        text += (
+        sure_precision = _describe_precision(answers.take(is_sure), could_not_tell[is_sure])
+        sentences.append(
             f"The {is_sure.sum():,} that score {unsure_below:.3f} or more are sure, and their "
-            f"precision is {_precision_of(answers.take(is_sure), is_untold[is_sure])}."
+            f"precision is {sure_precision}."
         )
     else:
-        text += f"It proves a precision of {precision:.0%} for no score, so no answer is sure."
-    if outlook := answers.outlook(precision, unlabelled):
-        return (
-            f"{text} With about {outlook.labels:,} more pictures in the audit, "
+        sentences.append(
+            f"It proves a precision of {precision:.0%} for no score, so no answer is sure."
+        )
+
+    outlook = answers.outlook(precision, num_unlabelled)
+    if outlook:
+        sentences.append(
+            f"With about {outlook.labels:,} more pictures in the audit, "
             f"{outlook.coverage:.0%} of the answers could be sure."
         )
-    return text if is_sure.any() else f"{text} A lower --target_precision may be proven."
+    elif not is_sure.any():
+        sentences.append("A lower --target_precision may be proven.")
+    return " ".join(sentences)
 
 
-def _precision_of(answers: TradeOff, is_untold: np.ndarray) -> str:
-    weights, right = answers.weights / answers.weights.sum(), answers.right[:, 0]
-    units, is_wrong = effective_units(weights, answers.units), ~right & ~is_untold
-    low = lower_bound(weights @ right, units, 0.95) if right.any() else 0
-    high = 1 - lower_bound(weights @ is_wrong, units, 0.95) if is_wrong.any() else 1
-    return f"{weights @ right:.1%} (90% interval {low:.1%} to {high:.1%})"
+def _describe_precision(answers: TradeOff, could_not_tell: np.ndarray) -> str:
+    """Words the share of the answers that are right, with its 90% interval.
+
+    An answer that the person could not judge counts as wrong, except in the interval's upper end.
+    """
+    weights = answers.weights / answers.weights.sum()
+    num_units = effective_units(weights, answers.units)
+    is_right = answers.right[:, 0]
+    is_wrong = ~is_right & ~could_not_tell
+    low = lower_bound(weights @ is_right, num_units, 0.95) if is_right.any() else 0
+    high = 1 - lower_bound(weights @ is_wrong, num_units, 0.95) if is_wrong.any() else 1
+    return f"{weights @ is_right:.1%} (90% interval {low:.1%} to {high:.1%})"
 
 
 def warn_of_drift(run: StoredRun, answers: Sequence[Prediction], consequence: str) -> None:
-    """Says how a season differs from the training pictures, going by the model's own `answers`."""
-    if len(answers) >= FEWEST and (differences := list(_differences(run, answers))):
+    """Warns if a season differs from the training pictures beyond chance.
+
+    Args:
+        run: The run that gave the answers.
+        answers: The model's answers, without errors and without a person's labels.
+        consequence: What the drift means for the user, as a clause that can follow "So".
+    """
+    if len(answers) < MIN_ANSWERS_FOR_DRIFT:
+        return
+    descriptions = [
+        _describe_class_mix_drift(run, answers),
+        _describe_score_drift(run, answers),
+        _describe_novelty_drift(answers),
+    ]
+    differences = [description for description in descriptions if description]
+    if differences:
         log.warning(
             "These pictures differ from the training pictures: %s. So %s.",
-            *("; ".join(differences), consequence),
+            "; ".join(differences),
+            consequence,
         )
 
 
-def _differences(run: StoredRun, answers: Sequence[Prediction]) -> Iterator[str]:
-    counts, total = np.array(run.record.class_counts), len(answers)
-    numbers = {name: i for i, name in enumerate(run.class_names)}
-    mix = np.bincount([numbers[each.labels[0]] for each in answers], minlength=len(counts)) / total
-    # A run is measured on an even mix, and has learnt from its own.
-    usual = [np.ones(len(counts))] * (run.record.flags["goal"] == "balanced") + [counts]
-    if counts.any() and all(_moved(mix, x / x.sum(), total) > OTHER_MIX for x in usual):
-        most = int((mix - counts / counts.sum()).argmax())
-        yield (
-            f"their mix of classes is another, with {mix[most]:.0%} {run.class_names[most]} where "
-            f"training had {counts[most] / counts.sum():.0%}"
-        )
-    if held_out := run.decision.trade_off:
-        scores, before = np.array([each.score for each in answers]), held_out.scores[:, 0]
-        expected = min(before.mean(), held_out.weights @ before)
-        error = np.sqrt(scores.var() / total + before.var() / len(before))
-        if expected - scores.mean() > LOWER_SCORES + 2 * error:
-            yield f"their mean score is {scores.mean():.2f}, where it was {expected:.2f}"
-    if lower_bound(novel := np.mean([bool(x.novel) for x in answers]), total) > 2 * (1 - KEPT):
-        yield f"{novel:.0%} are novel, where {1 - KEPT:.0%} is usual"
+def _describe_class_mix_drift(run: StoredRun, answers: Sequence[Prediction]) -> str | None:
+    """Words how the mix of predicted classes is unusual, or returns `None` if it is not."""
+    class_counts = np.array(run.record.class_counts)
+    if not class_counts.any():
+        return None
+    num_classes = len(class_counts)
+    class_indices = {name: i for i, name in enumerate(run.class_names)}
+    predicted = [class_indices[answer.labels[0]] for answer in answers]
+    mix = np.bincount(predicted, minlength=num_classes) / len(answers)
+
+    training_mix = class_counts / class_counts.sum()
+    usual_mixes = [training_mix]
+    if run.record.flags["goal"] == "balanced":  # Such a run is measured on an even mix.
+        usual_mixes.append(np.ones(num_classes) / num_classes)
+    if not all(_mix_shift(mix, usual, len(answers)) > MAX_MIX_SHIFT for usual in usual_mixes):
+        return None
+    most_grown = int((mix - training_mix).argmax())
+    return (
+        f"their mix of classes is another, with {mix[most_grown]:.0%} "
+        f"{run.class_names[most_grown]} where training had {training_mix[most_grown]:.0%}"
+    )
 
 
-def _moved(mix: np.ndarray, usual: np.ndarray, total: int) -> float:
-    """The share that would have to change class, less what it is for a sample of the `usual`."""
-    samples = np.random.default_rng(0).multinomial(total, usual, 100) / total
-    return (np.abs(mix - usual).sum() - np.quantile(np.abs(samples - usual).sum(axis=1), 0.9)) / 2
+def _mix_shift(mix: np.ndarray, usual_mix: np.ndarray, num_answers: int) -> float:
+    """Returns the share of the answers that would have to change class to give `usual_mix`.
+
+    It takes off the share that chance explains, going by samples of the same size from `usual_mix`.
+    """
+    sampled_mixes = np.random.default_rng(0).multinomial(num_answers, usual_mix, 100) / num_answers
+    distance = np.abs(mix - usual_mix).sum()
+    distance_by_chance = np.quantile(np.abs(sampled_mixes - usual_mix).sum(axis=1), 0.9)
+    return (distance - distance_by_chance) / 2
+
+
+def _describe_score_drift(run: StoredRun, answers: Sequence[Prediction]) -> str | None:
+    """Words how the scores are lower than on held-out pictures, or returns `None` if not."""
+    held_out = run.decision.trade_off
+    if not held_out:
+        return None
+    scores = np.array([answer.score for answer in answers])
+    held_out_scores = held_out.scores[:, 0]
+    expected = min(held_out_scores.mean(), held_out.weights @ held_out_scores)
+    variance = scores.var() / len(scores) + held_out_scores.var() / len(held_out_scores)
+    if expected - scores.mean() > MAX_MEAN_SCORE_FALL + 2 * np.sqrt(variance):
+        return f"their mean score is {scores.mean():.2f}, where it was {expected:.2f}"
+    return None
+
+
+def _describe_novelty_drift(answers: Sequence[Prediction]) -> str | None:
+    """Words the share of novel answers if it is over twice the usual, or else returns `None`."""
+    novel_share = np.mean([bool(answer.novel) for answer in answers])
+    usual_share = 1 - KEPT
+    if lower_bound(novel_share, len(answers)) > 2 * usual_share:
+        return f"{novel_share:.0%} are novel, where {usual_share:.0%} is usual"
+    return None

@@ -12,6 +12,8 @@ CORRECTIONS_HELP = "Files of your own labels, with commas between. They go befor
 
 
 class SubjectOptions(Options):
+    """The flags that give several pictures of one subject a single answer."""
+
     TITLE = "Several pictures of one subject"
 
     per_group: bool = option(
@@ -27,10 +29,13 @@ class SubjectOptions(Options):
 
     @property
     def are_grouped(self) -> bool:
+        """True if the pictures of a group or a burst get one answer."""
         return self.per_group or self.burst_seconds is not None
 
 
 class PredictOptions(RunOptions):
+    """The flags of `predict`."""
+
     TITLE = "Prediction"
 
     output: str = option("predictions.csv", "The CSV file to write.")
@@ -51,6 +56,8 @@ class PredictOptions(RunOptions):
 
 
 class ReviewOptions(RunOptions):
+    """The flags of `review`."""
+
     TITLE = "Review"
 
     output: str = option(
@@ -75,6 +82,8 @@ class ReviewOptions(RunOptions):
 
 
 class CountOptions(RunOptions):
+    """The flags of `count`."""
+
     TITLE = "Counting"
 
     output: str = option("counts.csv", "The CSV file to write. A plot of its name goes beside it.")
@@ -91,4 +100,6 @@ class CountOptions(RunOptions):
 
     @property
     def divisions(self) -> list[str]:
-        return [*dict.fromkeys(filter(None, map(str.strip, (self.by or "").split(","))))]
+        """The names in `--by`, in order and without repeats."""
+        names = [name.strip() for name in (self.by or "").split(",")]
+        return list(dict.fromkeys(name for name in names if name))

@@ -1,16 +1,18 @@
-"""The `predict` command's job."""
+"""The `predict` command's job: an answer for each picture, box or burst, in a CSV file."""
 
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
 from bcn_keras.common.console import log
 from bcn_keras.common.outputs import require_replaceable
 from bcn_keras.common.spreadsheets import FORMULA_STARTS, as_read, resuming_rows
 from bcn_keras.common.stamps import stamp
 from bcn_keras.dataset.identity import with_digests
+from bcn_keras.dataset.table import Record
 from bcn_keras.images.boxes import box_text
 from bcn_keras.inference.decision import Decision, Prediction
 from bcn_keras.readers.corrections import files_in
@@ -19,167 +21,291 @@ from bcn_keras.reports.columns import ranked_cells, ranked_columns
 from bcn_keras.runs import cached_outputs
 from bcn_keras.runs.stored_run import StoredRun, answered
 from bcn_keras.season import sidecars, sorting
-from bcn_keras.season.audit import DRAW_ONE, Audit
-from bcn_keras.season.audited_precision import audited_decision, warn_of_drift
-from bcn_keras.season.decided import decided_among
+from bcn_keras.season.audit import HOW_TO_DRAW_AUDIT, Audit
+from bcn_keras.season.audited_precision import fit_decision_to_audit, warn_of_drift
+from bcn_keras.season.decided import read_corrected_labels
 from bcn_keras.season.forecast import with_forecast
 from bcn_keras.season.options import PredictOptions
 from bcn_keras.season.subjects import (
     Subject,
     group_of,
-    label_among,
+    majority_label,
+    pictures_of,
     subjects_among,
     without_discards,
 )
 
-VERDICTS = ("unsure", "error", "novel", "parent", "parent_score")
+VERDICT_COLUMNS = ("unsure", "error", "novel", "parent", "parent_score")  # Fields of `Prediction`.
 
 
 def predict(run: StoredRun, options: PredictOptions) -> None:
-    """A stopped job goes on, for as long as its model, pictures and labels are the same."""
-    output, root = Path(options.output).expanduser(), options.pictures.image_root
+    """Labels a season's pictures, writes the answers as a CSV file, and files the photos if asked.
+
+    A stopped job goes on where it was, for as long as its model, pictures and labels are the same.
+    """
+    output = Path(options.output).expanduser()
     pictures = list_images(options.pictures, options.subjects.group_column)
-    labels = [*files_in(options.audited or ""), *files_in(options.corrections or "")]
-    require_replaceable([output], [*named_in(options.pictures), *map(str, labels)])
-    if options.sort_into:
-        sorting.require_apart(options.sort_into, named_in(options.pictures))
-    pictures = with_digests(pictures) if labels else pictures
-    decided = decided_among(pictures, run, options.corrections, root)
-    subjects = without_discards(subjects_among(pictures, options.subjects), decided)
-    audit = options.audited and Audit.read(run, options.audited, pictures, root)
-    if audit:
-        precision = options.target_precision
-        precision = run.record.flags["target_precision"] if precision is None else precision
-        decision, findings = audited_decision(run, audit, subjects, precision)
+    label_files = [*files_in(options.audited or ""), *files_in(options.corrections or "")]
+    _require_safe_outputs(output, options, label_files)
+
+    # What gets an answer, and what a person has said about it.
+    image_root = options.pictures.image_root
+    if label_files:  # A person's labels find their pictures by digest.
+        pictures = with_digests(pictures)
+    corrections = read_corrected_labels(run, options.corrections, pictures, image_root)
+    subjects = without_discards(subjects_among(pictures, options.subjects), corrections)
+
+    # Which scores are sure: an audit decides that, or else the run's held-out answers do.
+    if options.audited:
+        audit = Audit.read(run, options.audited, pictures, image_root)
+        precision = _target_precision(run, options)
+        decision, audit_summary = fit_decision_to_audit(run, audit, subjects, precision)
     else:
-        decision, findings = run.decision.at_precision(options.target_precision), ""
+        audit, audit_summary = None, ""
+        decision = run.decision.at_precision(options.target_precision)
 
-    table = _PredictionRows(run, options, subjects, decided)
-    job = hashlib.sha256(repr((run.record, table.header, decision.thresholds, decided)).encode())
-    for subject in subjects:
-        job.update(repr(subject).encode() + b"".join(stamp(each.path) for each in subject))
-    with resuming_rows(output, table.header, job.hexdigest()[:12]) as (write, done):
-        if done:
-            log.info("Going on after the %d rows that have their answers.", len(done))
-        answers = list(map(table.as_answer, done))
-        for answer, row in table.rows(decision, len(done)):
-            write(row)
-            answers.append(answer)
-        if audit and not audit.is_drawn:
-            audit.require_typical(subjects, _models_scores(run, subjects, answers))
+    table = _PredictionTable(run, options, subjects, corrections)
+    answers = _write_answers(output, table, decision, audit)
 
-    _tell_tally(output, answers, run.record.knows_novel)
+    _log_tally(output, answers, run.record.knows_novel)
     if audit:
-        log.info("%s", findings)
+        log.info("%s", audit_summary)
     else:
-        models = [answer for answer in answers if answer.scores]
-        warn_of_drift(run, models, "the sure answers may be right less often than in the report")
-        log.info("No precision is promised for these pictures without an audit. %s", DRAW_ONE)
-    # A frame that a person has decided on keeps that, whatever its burst is.
-    decisions = [(x.path, decided[x.key]) for x in pictures if x.key in decided]
-    guesses = [
-        (picture.path, answer)
-        for subject, answer in zip(subjects, answers, strict=True)
-        for picture in subject
-        if picture.key not in decided
-    ]
+        _log_unaudited_caveats(run, answers)
+    _file_photos(options, pictures, subjects, answers, corrections)
+
+
+def _require_safe_outputs(output: Path, options: PredictOptions, label_files: list[Path]) -> None:
+    """Checks that the CSV file may be written, and that `--sort_into` is a suitable folder."""
+    named_images = named_in(options.pictures)
+    require_replaceable([output], [*named_images, *map(str, label_files)])
     if options.sort_into:
-        filed = guesses + [(path, _as_answer(path, label)) for path, label in decisions]
-        sorting.sort_into(Path(options.sort_into).expanduser(), filed, options.copy)
-    if options.xmp:
-        sidecars.write_keywords(guesses, decisions)
+        sorting.require_outside_images(options.sort_into, named_images)
 
 
-def _models_scores(
-    run: StoredRun, subjects: list[Subject], answers: list[Prediction]
-) -> list[float | None]:
-    """Gives the model's score for each subject, even where a person's label has gone before it."""
-    rows = [row for row, answer in enumerate(answers) if not (answer.scores or answer.error)]
-    decided, scores = [subjects[row] for row in rows], [answer.score for answer in answers]
-    if decided:
-        outputs = cached_outputs.outputs(
-            run, [x for subject in decided for x in subject], "Auditing"
-        )
-        for row, answer in zip(rows, answered(decided, outputs, run.decision, 1), strict=True):
-            scores[row] = answer.score
-    return scores
+def _target_precision(run: StoredRun, options: PredictOptions) -> float:
+    """Returns the precision that `--target_precision` asks for, or else the run's."""
+    if options.target_precision is None:
+        return run.record.flags["target_precision"]
+    return options.target_precision
 
 
-def _as_answer(path: str, label: str) -> Prediction:
-    """Gives a person's label, or a discard's empty one, as an answer with no score."""
-    return Prediction(path, (label,) if label else (), unsure=False)
+class _PredictionTable:
+    """The header and rows of the output, with a row for each subject.
 
-
-class _PredictionRows:
-    """The output's rows. The answers that it gives back hold the first label alone."""
+    Beside each row it gives a brief answer, which has no path and only the first label and score.
+    A large season's brief answers fit in memory.
+    """
 
     def __init__(
         self,
         run: StoredRun,
         options: PredictOptions,
         subjects: list[Subject],
-        decided: dict[str, str],
+        corrections: dict[str, str],
     ) -> None:
-        self.run, self.subjects, self.decided = run, subjects, decided
+        self.run = run
+        self.subjects = subjects
+        self.corrections = corrections
         self.top_k = min(options.top_k, len(run.class_names))
-        self.is_here = Path(options.output).expanduser().parent.resolve() == Path.cwd()
-        has_boxes = any(subject[0].box for subject in subjects)
-        self.extras = ["group", "pictures"] if options.subjects.are_grouped else ["box"] * has_boxes
-        self.extras += ["labelled_by"] * bool(options.corrections)
-        self.header = ["path", *ranked_columns(self.top_k), *VERDICTS, *self.extras]
+        self.is_in_working_folder = Path(options.output).expanduser().parent.resolve() == Path.cwd()
+
+        self.extra_columns = []
+        if options.subjects.are_grouped:
+            self.extra_columns += ["group", "pictures"]
+        elif any(subject[0].box for subject in subjects):
+            self.extra_columns.append("box")
+        if options.corrections:
+            self.extra_columns.append("labelled_by")
+        self.header = ["path", *ranked_columns(self.top_k), *VERDICT_COLUMNS, *self.extra_columns]
+
+    def fingerprint(self, decision: Decision) -> str:
+        """Hashes all that the rows depend on, so that only the same job resumes a stopped one."""
+        settings = (self.run.record, self.header, decision.thresholds, self.corrections)
+        hasher = hashlib.sha256(repr(settings).encode())
+        for subject in self.subjects:
+            hasher.update(repr(subject).encode())
+            for picture in subject:
+                hasher.update(stamp(picture.path))
+        return hasher.hexdigest()[:12]
 
     def rows(self, decision: Decision, start: int) -> Iterator[tuple[Prediction, list[object]]]:
-        left = self.subjects[start:]
-        asked = [subject for subject in left if label_among(self.decided, subject) is None]
-        pictures = [each for subject in asked for each in subject]
+        """Yields the brief answer and the row of each subject from index `start` on.
+
+        The model sees only the subjects that no person has labelled or discarded.
+        """
+        remaining = self.subjects[start:]
+        uncorrected = [
+            subject for subject in remaining if majority_label(self.corrections, subject) is None
+        ]
+        pictures = pictures_of(uncorrected)
         outputs = with_forecast(
             cached_outputs.outputs(self.run, pictures, "Predicting"), self.run, pictures
         )
-        answers = answered(asked, outputs, decision, self.top_k)
-        for subject in left:
-            if (label := label_among(self.decided, subject)) is None:
-                answer = next(answers)
-                cells = ranked_cells(answer.labels, answer.scores)
+        model_answers = answered(uncorrected, outputs, decision, self.top_k)
+        for subject in remaining:
+            corrected_label = majority_label(self.corrections, subject)
+            if corrected_label is None:
+                answer = next(model_answers)
+                label_cells = ranked_cells(answer.labels, answer.scores)
+                labelled_by = "model" if answer.labels else ""
             else:
-                answer = _as_answer(subject[0].path, label)
-                cells = [label]
-            about = {
-                "group": group_of(subject[0]),
-                "pictures": len(subject),
-                "box": box_text(subject[0].box),
-                "labelled_by": "person" if label is not None else "model" * bool(answer.labels),
-            }
-            row: list[object] = [self._listed(answer.path), *cells]
-            row += [None] * (2 * self.top_k - len(cells))
-            row += [*(getattr(answer, name) for name in VERDICTS), *map(about.get, self.extras)]
-            first = answer.labels[:1], answer.scores[:1]
-            yield Prediction("", *first, answer.unsure, answer.error, answer.novel), row
-        next(answers, None)  # Ends its progress bar, and lets it give its warnings.
+                answer = _human_answer(subject[0].path, corrected_label)
+                label_cells = [corrected_label]
+                labelled_by = "person"
+            yield _brief_answer(answer), self._row(subject, answer, label_cells, labelled_by)
+        next(model_answers, None)  # Ends its progress bar, and lets it give its warnings.
 
-    def as_answer(self, row: list[str]) -> Prediction:
-        """Of a row that a stopped job has written."""
+    def parse_row(self, row: list[str]) -> Prediction:
+        """Returns the brief answer of a row that a stopped job has written."""
         cells = dict(zip(self.header, row, strict=True))
-        labels = (as_read(cells["label"]),) if cells["label"] else ()
-        scores = (float(cells["score"]),) if cells["score"] else ()
-        unsure, novel = (cells[name] == "true" for name in ("unsure", "novel"))
-        return Prediction("", labels, scores, unsure, cells["error"] or None, novel)
+        return Prediction(
+            path="",
+            labels=(as_read(cells["label"]),) if cells["label"] else (),
+            scores=(float(cells["score"]),) if cells["score"] else (),
+            unsure=cells["unsure"] == "true",
+            error=cells["error"] or None,
+            novel=cells["novel"] == "true",
+        )
 
-    def _listed(self, path: str) -> str:
-        """A list's paths count from its own folder, and must not look like formulas."""
-        is_plain = self.is_here and not path.lstrip(" ").startswith(FORMULA_STARTS)
-        return path if is_plain else os.path.abspath(path)
+    def _row(
+        self, subject: Subject, answer: Prediction, label_cells: Sequence[object], labelled_by: str
+    ) -> list[object]:
+        """Lays out one row. `label_cells` are its labels and scores in turn, and may be few."""
+        num_empty_cells = 2 * self.top_k - len(label_cells)
+        extra_cells = {
+            "group": group_of(subject[0]),
+            "pictures": len(subject),
+            "box": box_text(subject[0].box),
+            "labelled_by": labelled_by,
+        }
+        row: list[object] = [self._path_cell(answer.path), *label_cells]
+        row += [None] * num_empty_cells
+        row += [getattr(answer, column) for column in VERDICT_COLUMNS]
+        row += [extra_cells[column] for column in self.extra_columns]
+        return row
+
+    def _path_cell(self, path: str) -> str:
+        """Returns a path in a form that still leads to its picture when the output is read again.
+
+        A list's paths count from its own folder, and must not look like spreadsheet formulas.
+        """
+        looks_like_formula = path.lstrip(" ").startswith(FORMULA_STARTS)
+        if self.is_in_working_folder and not looks_like_formula:
+            return path
+        return os.path.abspath(path)
 
 
-def _tell_tally(output: Path, answers: list[Prediction], knows_novel: bool) -> None:
-    def kind(answer: Prediction) -> str:
-        if not answer.scores:
-            return "error" if answer.error else "person"
-        return "novel" if answer.novel else "unsure" if answer.unsure else "sure"
+def _brief_answer(answer: Prediction) -> Prediction:
+    """Keeps only what the summary and the filing of the photos need of an answer."""
+    return Prediction(
+        path="",
+        labels=answer.labels[:1],
+        scores=answer.scores[:1],
+        unsure=answer.unsure,
+        error=answer.error,
+        novel=answer.novel,
+    )
 
-    tally = Counter(map(kind, answers))
+
+def _human_answer(path: str, label: str) -> Prediction:
+    """Returns a person's label, or a discard's empty one, as a sure answer with no score."""
+    return Prediction(path, labels=(label,) if label else (), unsure=False)
+
+
+def _write_answers(
+    output: Path, table: _PredictionTable, decision: Decision, audit: Audit | None
+) -> list[Prediction]:
+    """Writes the rows that a stopped job has not written, and returns every subject's brief answer.
+
+    Raises:
+        UserError: If the scores show that the audit is no random sample. No output appears then.
+    """
+    with resuming_rows(output, table.header, table.fingerprint(decision)) as (write, written_rows):
+        if written_rows:
+            log.info("Going on after the %d rows that have their answers.", len(written_rows))
+        answers = [table.parse_row(row) for row in written_rows]
+        for answer, row in table.rows(decision, start=len(written_rows)):
+            write(row)
+            answers.append(answer)
+        if audit and not audit.is_drawn:
+            scores = _model_scores(table.run, table.subjects, answers)
+            audit.require_typical_scores(table.subjects, scores)
+    return answers
+
+
+def _model_scores(
+    run: StoredRun, subjects: list[Subject], answers: list[Prediction]
+) -> list[float | None]:
+    """Returns the model's score for each subject, even where a person's label overrules it."""
+    scores = [answer.score for answer in answers]
+    corrected_rows = [row for row, answer in enumerate(answers) if _kind_of(answer) == "person"]
+    if corrected_rows:
+        corrected_subjects = [subjects[row] for row in corrected_rows]
+        outputs = cached_outputs.outputs(run, pictures_of(corrected_subjects), "Auditing")
+        model_answers = answered(corrected_subjects, outputs, run.decision, 1)
+        for row, answer in zip(corrected_rows, model_answers, strict=True):
+            scores[row] = answer.score
+    return scores
+
+
+def _kind_of(answer: Prediction) -> Literal["error", "person", "novel", "unsure", "sure"]:
+    """Classifies an answer. One that has neither scores nor an error is a person's."""
+    if not answer.scores:
+        return "error" if answer.error else "person"
+    if answer.novel:
+        return "novel"
+    return "unsure" if answer.unsure else "sure"
+
+
+def _log_tally(output: Path, answers: list[Prediction], knows_novel: bool) -> None:
+    """Says how many answers of each kind were written."""
+    tally = Counter(_kind_of(answer) for answer in answers)
+    person_note = f"{tally['person']} decisions of yours, " if tally["person"] else ""
+    novel_note = f" ({tally['novel']} of them novel)" if knows_novel else ""
     log.info(
         "Wrote %s: %s%d sure answers, %d unsure%s, and %d rows with an error.",
-        *(output, f"{tally['person']} decisions of yours, " * bool(tally["person"])),
-        *(tally["sure"], tally["unsure"] + tally["novel"]),
-        *(f" ({tally['novel']} of them novel)" * knows_novel, tally["error"]),
+        output,
+        person_note,
+        tally["sure"],
+        tally["unsure"] + tally["novel"],
+        novel_note,
+        tally["error"],
     )
+
+
+def _log_unaudited_caveats(run: StoredRun, answers: list[Prediction]) -> None:
+    """Warns if the season is unlike the training pictures, and says that nothing is promised."""
+    model_answers = [answer for answer in answers if answer.scores]
+    warn_of_drift(run, model_answers, "the sure answers may be right less often than in the report")
+    log.info("No precision is promised for these pictures without an audit. %s", HOW_TO_DRAW_AUDIT)
+
+
+def _file_photos(
+    options: PredictOptions,
+    pictures: list[Record],
+    subjects: list[Subject],
+    answers: list[Prediction],
+    corrections: dict[str, str],
+) -> None:
+    """Sorts the photos into folders for `--sort_into`, and writes their keywords for `--xmp`.
+
+    A frame that a person has decided on keeps that decision. The others get their subject's answer.
+    """
+    corrected_photos = [
+        (picture.path, corrections[picture.key])
+        for picture in pictures
+        if picture.key in corrections
+    ]
+    answered_photos = [
+        (picture.path, answer)
+        for subject, answer in zip(subjects, answers, strict=True)
+        for picture in subject
+        if picture.key not in corrections
+    ]
+    if options.sort_into:
+        human_answers = [(path, _human_answer(path, label)) for path, label in corrected_photos]
+        folder = Path(options.sort_into).expanduser()
+        sorting.sort_into(folder, answered_photos + human_answers, copies=options.copy)
+    if options.xmp:
+        sidecars.write_keywords(answered_photos, corrected_photos)

@@ -1,15 +1,14 @@
 """The `review` command's job: the pictures that are most worth labelling, or a random sample."""
 
-import itertools
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from bcn_keras.common.batches import Arrays
 from bcn_keras.common.console import log, some
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.files import write_text
@@ -17,12 +16,12 @@ from bcn_keras.common.options import as_flags
 from bcn_keras.common.outputs import replacing, require_replaceable
 from bcn_keras.common.spreadsheets import writing_rows
 from bcn_keras.dataset.directions import centred_directions
-from bcn_keras.dataset.identity import identified, recognised, recognised_table, with_digests
+from bcn_keras.dataset.identity import identified, recognised_table, with_digests
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.images.boxes import box_text
 from bcn_keras.images.decoding import UnreadableError
 from bcn_keras.inference.decision import Prediction
-from bcn_keras.readers.corrections import CANNOT_TELL, files_in, read_corrections
+from bcn_keras.readers.corrections import CANNOT_TELL, files_in
 from bcn_keras.readers.lists.paths import paths_in
 from bcn_keras.readers.options import ImagesOptions
 from bcn_keras.readers.unlabelled import list_images, named_in
@@ -31,208 +30,337 @@ from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.season.audit_draws import (
     drawn_for_audits,
     in_audit_order,
-    note_draw,
+    keys_of_spent_audits,
     read_draws,
-    settled_in,
-    spent,
+    record_draw,
+    settled_labels,
 )
+from bcn_keras.season.decided import read_decisions
 from bcn_keras.season.options import ReviewOptions
-from bcn_keras.season.review_order import Unreviewed, clusters, review_order
+from bcn_keras.season.review_order import Unreviewed, assign_clusters, review_order
 from bcn_keras.season.review_page import Card, render
 
-CHOICES = 5
-ROUNDING = 0.002  # What float32 makes of the distance between two copies.
-DOUBT_EVERY = 5  # Cards, until the doubted training labels run out.
-TELLING_NAMES = 0.5  # Of the way from chance to certainty: the mean score of names that tell.
+CHOICES = 5  # How many of the model's best classes a card offers.
+MIN_NEAR_DUPLICATE_RADIUS = 0.002  # The distance that rounding in float32 puts between two copies.
+CARDS_PER_DOUBTED_LABEL = 5  # One card in so many shows a doubted label, until those run out.
+# A model that knows its classes by name alone is guessing if its mean score is below this share of
+# the way from chance to certainty.
+TELLING_NAMES = 0.5
 
 
 def review(run: StoredRun, options: ReviewOptions) -> Path:
-    """Gives the output's path. Without `--images` it shows the doubted training labels alone."""
-    output = Path(options.output).expanduser()
-    if output.is_dir() or not output.suffix:
-        output /= "review.html"
-    require_replaceable([output], [*named_in(options.pictures), *paths_in(options.audited or "")])
-    own, is_list = run.dataset(options.pictures.image_root), output.suffix.lower() == ".csv"
+    """Writes a page, or a CSV file, of pictures for a person to label.
+
+    With `--audit` they are a random sample. Otherwise they are the new pictures that would teach
+    the model most, mixed with training pictures whose labels look wrong. Without `--images` it
+    shows those training pictures alone.
+
+    Returns:
+        The path of the page or the CSV file.
+    """
+    output = _checked_output_file(options)
+    is_csv = output.suffix.lower() == ".csv"
+    run_pictures = run.dataset(options.pictures.image_root)
+
+    # What to show, and the command that will take the person's labels.
     if options.audit:
-        sample = _sample(run, own, options)
-        cards = [Card(x, "", ()) for x in sample] if is_list else _audit_cards(run, sample)
+        sample = _draw_audit(run, run_pictures, options)
+        cards = _audit_cards(run, sample, with_choices=not is_csv)
+        next_command = _count_command(run, options)
     else:
-        cards = _picks(run, own, options)
+        cards = _picked_cards(run, run_pictures, options)
+        next_command = _train_command(run)
     if not cards:
         raise UserError(
             f"--images={options.pictures.images} holds no new picture that can be read."
         )
-    command, labels = _next_command(run, options), _earlier_labels(run, options, cards)
+    pictures = [card.picture for card in cards]
+    earlier_labels = _read_earlier_labels(run, options, pictures)
+
     with replacing(output):
-        if is_list:
-            _write_list(output, [card.picture for card in cards], labels)
+        if is_csv:
+            _write_csv(output, pictures, earlier_labels)
         else:
-            train = own.usable().split("train")
-            write_text(output, render(run, cards, train, command, bool(options.audit), labels))
-    note_draw(run.folder, "audit" if options.audit else "picks", [x.picture for x in cards])
-    advice = "Open it, and it will say what to run next."
-    if is_list:
-        doubts = ", with ? where you cannot tell" if options.audit else ""
-        advice = f"Fill in the labels{doubts}, and run:\n{command}{shlex.quote(str(output))}"
+            train = run_pictures.usable().split("train")
+            page = render(
+                run, cards, train, next_command, is_audit=bool(options.audit), labels=earlier_labels
+            )
+            write_text(output, page)
+    record_draw(run.folder, "audit" if options.audit else "picks", pictures)
+
+    if is_csv:
+        hint = ", with ? where you cannot tell" if options.audit else ""
+        advice = f"Fill in the labels{hint}, and run:\n{next_command}{shlex.quote(str(output))}"
+    else:
+        advice = "Open it, and it will say what to run next."
     log.info("Wrote %s, with %d pictures. %s", output, len(cards), advice)
     return output
 
 
-def _sample(run: StoredRun, table: Dataset, options: ReviewOptions) -> list[Record]:
-    """Draws the audit, from the pictures that the run has not learnt from."""
-    listed = with_digests(list_images(options.pictures))
-    settled = settled_in(recognised_table(table, listed))
-    used_up = spent(read_draws(run.folder, "audit", listed), settled)
-    return in_audit_order(listed, settled.keys() | used_up)[: options.audit]
+def _checked_output_file(options: ReviewOptions) -> Path:
+    """Returns the path of the output, once it has checked that the file may be written."""
+    output = Path(options.output).expanduser()
+    if output.is_dir() or not output.suffix:
+        output /= "review.html"
+    require_replaceable([output], [*named_in(options.pictures), *paths_in(options.audited or "")])
+    return output
 
 
-def _earlier_labels(run: StoredRun, options: ReviewOptions, cards: list[Card]) -> dict[str, str]:
-    """Gives the labels of `--audited` by the pictures' keys, as a person would write them."""
-    files, root = files_in(options.audited or ""), options.pictures.image_root
-    decisions = read_corrections(files, root, run.record.vocabulary(), "audited")
-    decisions = recognised(decisions, [card.picture for card in cards])
-    return {x.key: "?" if x.label == CANNOT_TELL else x.label for x in decisions}
+def _draw_audit(run: StoredRun, run_pictures: Dataset, options: ReviewOptions) -> list[Record]:
+    """Draws a random sample of the pictures that the run has not learnt from."""
+    season = with_digests(list_images(options.pictures))
+    settled = settled_labels(recognised_table(run_pictures, season))
+    spent_keys = keys_of_spent_audits(read_draws(run.folder, "audit", season), settled)
+    return in_audit_order(season, settled.keys() | spent_keys)[: options.audit]
 
 
-def _audit_cards(run: StoredRun, sample: list[Record]) -> list[Card]:
+def _audit_cards(run: StoredRun, sample: list[Record], with_choices: bool) -> list[Card]:
+    """Returns the cards of an audit. The model runs only if they are to offer its best classes."""
+    if not with_choices:
+        return [Card(picture, reason="", choices=()) for picture in sample]
     return [
-        Card(picture, "Drawn at random. Judge it by your own eyes", _choices(answer))
-        for picture, answer, _ in _answered(run, sample)
+        Card(scored.picture, "Drawn at random. Judge it by your own eyes", _choices(scored.answer))
+        for scored in _score_pictures(run, sample)
     ]
 
 
-def _picks(run: StoredRun, own: Dataset, options: ReviewOptions) -> list[Card]:
-    doubts = _doubts(run, own)
-    listed = list_images(options.pictures) if options.pictures.images or not doubts else []
-    new = _new_to(own, identified([each for each in listed if not each.problem]))
-    audited = drawn_for_audits(run.folder, new)
-    if len(free := [each for each in new if each.key not in audited]) < len(new):
-        log.info("Left out %d pictures that serve as the audit.", len(new) - len(free))
-    cards = _new_cards(run, free, options.limit)
-    for turn, card in enumerate(doubts, start=1):
-        cards.insert(turn * DOUBT_EVERY - 1, card)
+def _read_earlier_labels(
+    run: StoredRun, options: ReviewOptions, pictures: list[Record]
+) -> dict[str, str]:
+    """Returns the labels of `--audited` by the pictures' keys, as a person would write them."""
+    files = files_in(options.audited or "")
+    decisions = read_decisions(run, files, pictures, options.pictures.image_root, "audited")
+    return {
+        decision.key: "?" if decision.label == CANNOT_TELL else decision.label
+        for decision in decisions
+    }
+
+
+def _picked_cards(run: StoredRun, run_pictures: Dataset, options: ReviewOptions) -> list[Card]:
+    """Returns the cards of an ordinary review: new pictures, with doubted labels in between."""
+    doubt_cards = _doubted_label_cards(run, run_pictures)
+    shows_doubts_alone = doubt_cards and not options.pictures.images
+    listed = [] if shows_doubts_alone else list_images(options.pictures)
+    candidates = identified([picture for picture in listed if not picture.problem])
+    candidates = _without_known_pictures(candidates, run_pictures)
+    candidates = _without_audited_pictures(candidates, run)
+
+    cards = _new_picture_cards(run, candidates, options.limit)
+    for number, card in enumerate(doubt_cards, start=1):
+        cards.insert(number * CARDS_PER_DOUBTED_LABEL - 1, card)
     return cards[: options.limit]
 
 
-def _new_to(own: Dataset, pictures: list[Record]) -> list[Record]:
-    """One of each that nobody has labelled or discarded, and that is no part of a test picture."""
-    own = recognised_table(own, pictures)
-    settled = {*own.keys[(own.labels >= 0) | (own.labelled_by == "review")]}
-    held_out = {*own.digests[own.splits != "train"]} - {""}
-    unique = {each.key: each for each in reversed(pictures)}
-    new = [x for key, x in unique.items() if key not in settled and x.digest not in held_out]
-    if known := len(unique) - len(new):
-        log.info("Left out %d pictures that the run trained on, tests on or has discarded.", known)
-    return sorted(new)
+def _without_known_pictures(pictures: list[Record], run_pictures: Dataset) -> list[Record]:
+    """Returns one copy of each picture that is new to the run, sorted by path.
 
-
-def _doubts(run: StoredRun, own: Dataset) -> list[Card]:
-    doubted = {(each["digest"], tuple(each["box"])): each for each in run.record.doubted_labels}
-    pairs = [
-        (picture, doubt)
-        for picture in own.usable().records()
-        for name in (picture.digest, *picture.file_digests, picture.path)
-        if picture.labelled_by != "review" and (doubt := doubted.pop((name, picture.box), None))
+    A picture is not new if it has been labelled or discarded, or is any part of a photo in the
+    validation or test split.
+    """
+    known = recognised_table(run_pictures, pictures)
+    settled_keys = set(known.keys[(known.labels >= 0) | (known.labelled_by == "review")])
+    held_out_digests = set(known.digests[known.splits != "train"]) - {""}
+    first_copies = {picture.key: picture for picture in reversed(pictures)}
+    new_pictures = [
+        picture
+        for key, picture in first_copies.items()
+        if key not in settled_keys and picture.digest not in held_out_digests
     ]
-    pairs.sort(key=lambda pair: run.record.doubted_labels.index(pair[1]))
-    return [
-        Card(
-            picture,
-            "A training picture whose label may be wrong",
-            [(doubt["label"], "its label now"), (doubt["answer"], f"{doubt['score']:.0%}")],
+    num_known = len(first_copies) - len(new_pictures)
+    if num_known:
+        log.info(
+            "Left out %d pictures that the run trained on, tests on or has discarded.", num_known
         )
-        for picture, (_, doubt) in zip(identified([x for x, _ in pairs]), pairs, strict=True)
-        if not picture.problem
-    ]
+    return sorted(new_pictures)
 
 
-def _answered(
-    run: StoredRun, pictures: list[Record]
-) -> Iterator[tuple[Record, Prediction, Arrays]]:
-    unreadable = []
-    for picture, each in zip(
-        pictures, cached_outputs.outputs(run, pictures, "Predicting"), strict=True
-    ):
-        if isinstance(each, UnreadableError):
-            unreadable.append(f"{picture.path} ({each})")
+def _without_audited_pictures(pictures: list[Record], run: StoredRun) -> list[Record]:
+    """Leaves out the pictures that an audit has drawn, since training on them would spoil it."""
+    audited_keys = drawn_for_audits(run.folder, pictures)
+    kept = [picture for picture in pictures if picture.key not in audited_keys]
+    if len(kept) < len(pictures):
+        log.info("Left out %d pictures that serve as the audit.", len(pictures) - len(kept))
+    return kept
+
+
+def _doubted_label_cards(run: StoredRun, run_pictures: Dataset) -> list[Card]:
+    """Returns a card for each training label that the run doubts, the most doubted first.
+
+    A label that a review has given is not asked about again.
+    """
+    doubts = run.record.doubted_labels
+    unmatched_doubts = {(doubt["digest"], tuple(doubt["box"])): doubt for doubt in doubts}
+    matches = []
+    for picture in run_pictures.usable().records():
+        if picture.labelled_by == "review":
+            continue
+        # An older run knows a picture by the digest of its whole file, or by its path.
+        for identifier in (picture.digest, *picture.file_digests, picture.path):
+            doubt = unmatched_doubts.pop((identifier, picture.box), None)
+            if doubt:
+                matches.append((picture, doubt))
+    matches.sort(key=lambda match: doubts.index(match[1]))
+
+    checked_pictures = identified([picture for picture, _ in matches])
+    cards = []
+    for picture, (_, doubt) in zip(checked_pictures, matches, strict=True):
+        if not picture.problem:
+            choices = [
+                (doubt["label"], "its label now"),
+                (doubt["answer"], f"{doubt['score']:.0%}"),
+            ]
+            cards.append(Card(picture, "A training picture whose label may be wrong", choices))
+    return cards
+
+
+class _ScoredPicture(NamedTuple):
+    """A picture with the model's answer and the backbone's vector for it."""
+
+    picture: Record
+    answer: Prediction
+    vector: np.ndarray
+
+
+def _score_pictures(run: StoredRun, pictures: list[Record]) -> list[_ScoredPicture]:
+    """Runs the model on the pictures. It leaves out those that cannot be read, with a warning."""
+    outputs = cached_outputs.outputs(run, pictures, "Predicting")
+    scored_pictures, unreadable = [], []
+    for picture, output in zip(pictures, outputs, strict=True):
+        if isinstance(output, UnreadableError):
+            unreadable.append(f"{picture.path} ({output})")
         else:
-            yield picture, run.decision.prediction(picture.path, [each], CHOICES), each
+            answer = run.decision.prediction(picture.path, [output], CHOICES)
+            scored_pictures.append(_ScoredPicture(picture, answer, output["vector"]))
     if unreadable:
         log.warning(
             "Skipping %d pictures that cannot be read: %s.", len(unreadable), some(unreadable)
         )
+    return scored_pictures
 
 
-def _new_cards(run: StoredRun, pictures: list[Record], limit: int) -> list[Card]:
-    if not (rows := [(x, answer, own["vector"]) for x, answer, own in _answered(run, pictures)]):
+def _new_picture_cards(run: StoredRun, pictures: list[Record], limit: int) -> list[Card]:
+    """Returns cards for up to `limit` of the new pictures, with the most worth labelling first."""
+    scored_pictures = _score_pictures(run, pictures)
+    if not scored_pictures:
         return []
-    readable, answers, vectors = zip(*rows, strict=True)
-    numbers = {name: i for i, name in enumerate(run.class_names)}
-    counts, radius = np.array(run.record.class_counts), run.record.near_duplicate_radius
-    novelty = run.decision.novelty
-    pool = Unreviewed(
-        (novelty.centred if novelty else centred_directions)(np.stack(vectors)),
-        np.array([[numbers[name] for name in answer.labels] for answer in answers]),
-        np.array([answer.scores for answer in answers]),
-        np.array([bool(answer.novel) for answer in answers]),
-    )
-    telling = TELLING_NAMES + (1 - TELLING_NAMES) / len(counts)
-    if is_guessing := not counts.any() and pool.scores[:, 0].mean() < telling:
+    pool = _as_pool(run, scored_pictures)
+    class_counts = np.array(run.record.class_counts)
+    is_guessing = _is_guessing_from_names(pool, class_counts)
+    if is_guessing:
         log.info("The classes' names say little about these pictures, so it opens with clusters.")
-    order, twins = review_order(pool, counts, limit, max(radius, ROUNDING))
-    if twins:
-        log.info("Left out %d near-duplicates of pictures on the page.", twins)
-    nameless = [row for row in order if is_guessing or pool.novel[row]]
-    places = dict(zip(nameless, clusters(pool.directions[nameless]), strict=True))
-    is_rare = counts[pool.classes[:, 0]] < run.record.group_thresholds[0]
-    return [
-        Card(
-            readable[row],
-            _reason(answers[row], is_rare[row]),
-            _choices(answers[row]),
-            *places.get(row, (answers[row].label, 1 - pool.scores[row, 0])),
-        )
-        for row in order
-    ]
+
+    radius = max(run.record.near_duplicate_radius, MIN_NEAR_DUPLICATE_RADIUS)
+    picked_rows, num_near_duplicates = review_order(pool, class_counts, limit, radius)
+    if num_near_duplicates:
+        log.info("Left out %d near-duplicates of pictures on the page.", num_near_duplicates)
+
+    # The grid piles pictures by predicted class, or by cluster where that class means nothing.
+    clustered_rows = [row for row in picked_rows if is_guessing or pool.novel[row]]
+    clusters = assign_clusters(pool.directions[clustered_rows])
+    cluster_of = dict(zip(clustered_rows, clusters, strict=True))
+    is_rare = class_counts[pool.classes[:, 0]] < run.record.group_thresholds[0]
+    cards = []
+    for row in picked_rows:
+        picture, answer, _ = scored_pictures[row]
+        pile: str | int | None
+        if row in cluster_of:
+            pile, distance = cluster_of[row]
+        else:
+            pile, distance = answer.label, 1 - pool.scores[row, 0]
+        reason = _reason_to_show(answer, is_rare[row])
+        cards.append(Card(picture, reason, _choices(answer), pile=pile, distance=distance))
+    return cards
 
 
-def _reason(answer: Prediction, is_rare: bool) -> str:
-    reasons = {
-        "Novel: unlike anything that the model knows": answer.novel,
-        "The model is unsure": answer.unsure,
-        "Likely one of a rare class": is_rare,
-        "The model is sure": True,
-    }
-    return next(filter(reasons.get, reasons))
+def _as_pool(run: StoredRun, scored_pictures: Sequence[_ScoredPicture]) -> Unreviewed:
+    """Turns the pictures' answers and vectors into the arrays that the review's order needs."""
+    vectors = np.stack([scored.vector for scored in scored_pictures])
+    answers = [scored.answer for scored in scored_pictures]
+    class_indices = {name: i for i, name in enumerate(run.class_names)}
+    novelty = run.decision.novelty
+    return Unreviewed(
+        directions=novelty.centred(vectors) if novelty else centred_directions(vectors),
+        classes=np.array([[class_indices[name] for name in answer.labels] for answer in answers]),
+        scores=np.array([answer.scores for answer in answers]),
+        novel=np.array([bool(answer.novel) for answer in answers]),
+    )
+
+
+def _is_guessing_from_names(pool: Unreviewed, class_counts: np.ndarray) -> bool:
+    """Returns whether the model has only the classes' names to go by, and they tell it little."""
+    if class_counts.any():
+        return False
+    min_mean_score = TELLING_NAMES + (1 - TELLING_NAMES) / len(class_counts)
+    return bool(pool.scores[:, 0].mean() < min_mean_score)
+
+
+def _reason_to_show(answer: Prediction, is_rare: bool) -> str:
+    if answer.novel:
+        return "Novel: unlike anything that the model knows"
+    if answer.unsure:
+        return "The model is unsure"
+    if is_rare:
+        return "Likely one of a rare class"
+    return "The model is sure"
 
 
 def _choices(answer: Prediction) -> list[tuple[str, str]]:
-    return [(x, f"{score:.0%}") for x, score in zip(answer.labels, answer.scores, strict=True)]
+    """Returns an answer's classes, each with its score as a percentage."""
+    return [
+        (label, f"{score:.0%}") for label, score in zip(answer.labels, answer.scores, strict=True)
+    ]
 
 
-def _write_list(output: Path, pictures: Sequence[Record], labels: Mapping[str, str]) -> None:
-    """The digests keep its labels off any later picture that gets one of these paths."""
-    columns = ["path", "label", "digest"]
+def _write_csv(output: Path, pictures: Sequence[Record], earlier_labels: Mapping[str, str]) -> None:
+    """Writes the pictures as a list to fill in.
+
+    The digests keep its labels off any later picture that gets one of these paths.
+    """
     if any(picture.box for picture in pictures):
-        columns.insert(2, "box")
+        columns = ["path", "label", "box", "digest"]
+    else:
+        columns = ["path", "label", "digest"]
     with writing_rows(output, columns) as write:
         for picture in pictures:
-            path, box = os.path.abspath(picture.path), box_text(picture.box)
-            label = (labels[picture.key] or "discard") if picture.key in labels else ""
-            cells = {"path": path, "label": label, "box": box, "digest": picture.digest}
-            write([cells[name] for name in columns])
+            label = earlier_labels.get(picture.key)
+            if label is None:
+                label = ""
+            elif label == "":
+                label = "discard"
+            cells = {
+                "path": os.path.abspath(picture.path),
+                "label": label,
+                "box": box_text(picture.box),
+                "digest": picture.digest,
+            }
+            write([cells[column] for column in columns])
 
 
-def _next_command(run: StoredRun, options: ReviewOptions) -> str:
-    """It works from any folder, and ends where the name of the file of labels belongs."""
-    if options.audit:
-        usual, own = ImagesOptions().values(), options.pictures.values()
-        flags = {"workdir": run.folder} | {k: x for k, x in own.items() if x != usual[k]}
-        for name in flags.keys() & {"images", "image_root"}:
-            flags[name] = ",".join(map(os.path.abspath, paths_in(str(flags[name]))))
-        words = ["bcn_keras.count", *as_flags(flags), "--audited="]
-    else:
-        stem = re.sub(r"-\d{1,3}$", "", str(run.folder))
-        new = next(x for n in itertools.count(2) if not os.path.exists(x := f"{stem}-{n}"))
-        words = ["bcn_keras.train", f"--add_to={run.folder}", f"--workdir={new}", "--corrections="]
-    return shlex.join(["python", "-m", *words])
+def _count_command(run: StoredRun, options: ReviewOptions) -> str:
+    """Returns the command that counts the season with this audit.
+
+    It works from any folder, and ends where the name of the file of labels belongs.
+    """
+    defaults = ImagesOptions().values()
+    flags: dict[str, object] = {"workdir": run.folder}
+    for name, value in options.pictures.values().items():
+        if value == defaults[name]:
+            continue
+        if name in ("images", "image_root"):
+            flags[name] = ",".join(os.path.abspath(path) for path in paths_in(str(value)))
+        else:
+            flags[name] = value
+    return shlex.join(["python", "-m", "bcn_keras.count", *as_flags(flags), "--audited="])
+
+
+def _train_command(run: StoredRun) -> str:
+    """Returns the command that adds the review's labels to the run, in the next free folder.
+
+    It works from any folder, and ends where the name of the file of labels belongs.
+    """
+    stem = re.sub(r"-\d{1,3}$", "", str(run.folder))
+    number = 2
+    while os.path.exists(f"{stem}-{number}"):
+        number += 1
+    flags = [f"--add_to={run.folder}", f"--workdir={stem}-{number}", "--corrections="]
+    return shlex.join(["python", "-m", "bcn_keras.train", *flags])

@@ -1,10 +1,10 @@
-"""The review's page: one file that holds its pictures."""
+"""Renders the review's page: one HTML file that holds its pictures."""
 
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,17 +16,21 @@ from bcn_keras.images.framing import PictureSpec
 from bcn_keras.reports import drawing
 from bcn_keras.runs.stored_run import StoredRun
 
-SIDE, EXAMPLE_SIDE, EXAMPLES = 448, 160, 3
+CARD_SIDE = 448  # In pixels.
+EXAMPLE_SIDE = 160
+EXAMPLES_PER_CLASS = 3
 
 
 class Card(NamedTuple):
-    """A picture to decide on.
+    """A picture for a person to decide on.
 
     Attributes:
+        picture: The picture, or one box of it.
         reason: Why it is shown.
         choices: The classes to offer, each with a note such as its score.
-        pile: Where it lies in the grid, if it does: under a class's name or a cluster's number.
-        distance: From the most typical of that pile, which comes first.
+        pile: Where it lies in the grid: under a class's name or a cluster's number. `None` keeps it
+            out of the grid.
+        distance: How far it is from the most typical picture of that pile, which comes first.
     """
 
     picture: Record
@@ -44,35 +48,26 @@ def render(
     is_audit: bool,
     labels: Mapping[str, str] = MappingProxyType({}),
 ) -> str:
-    """Gives the page's HTML.
+    """Returns the page's HTML.
 
-    `command` is the one to run next, up to the name of the file that the page saves. `labels` are
-    those that an audit has already, by the pictures' keys, and an empty one is a discard.
+    Args:
+        run: The run under review.
+        cards: The pictures to show, in order. One that has no thumbnail is left out.
+        train: The training pictures, from which the examples of each class are taken.
+        command: The command to run next, up to the name of the file that the page saves.
+        is_audit: Whether the cards are an audit's random sample.
+        labels: The labels that an audit has already, by the pictures' keys. An empty one is a
+            discard.
     """
-    urls = drawing.kept_thumbnails([card.picture for card in cards], run.pictures, SIDE)
-    pictures = [
-        {
-            "path": (path := os.path.abspath(picture.path)),
-            "box": box_text(picture.box),
-            "digest": picture.digest,
-            "reason": reason,
-            "choices": choices,
-            "pile": pile,
-            "distance": round(float(distance), 4),
-            "src": url,
-            "original": None if picture.box else Path(path).as_uri(),
-        }
-        for (picture, reason, choices, pile, distance), url in zip(cards, urls, strict=True)
-        if url
-    ]
-    # The browser keeps the work under this, so the same page made again finds it.
-    key = digest_of(repr([(x["digest"], x["box"]) for x in pictures]).encode())[:16]
+    urls = drawing.kept_thumbnails([card.picture for card in cards], run.pictures, CARD_SIDE)
+    pictures = [_card_data(card, url) for card, url in zip(cards, urls, strict=True) if url]
     data = {
-        "key": key,
-        "auditKey": digest_of(repr(run.class_names).encode())[:16],
+        # The browser keeps the work under this key, so the same page made again finds it.
+        "key": _storage_key([(picture["digest"], picture["box"]) for picture in pictures]),
+        "auditKey": _storage_key(run.class_names),
         "classes": run.class_names,
         "pictures": pictures,
-        "examples": _examples(cards, train, run.pictures),
+        "examples": _class_examples(cards, train, run.pictures),
         "command": command,
         "isAudit": is_audit,
         "given": {key: label or None for key, label in labels.items()},
@@ -82,20 +77,47 @@ def render(
     return printable(template.render(title=title, data=data))
 
 
-def _examples(cards: Sequence[Card], train: Dataset, spec: PictureSpec) -> list[tuple[str, str]]:
-    """A few of each class on offer, from all through its pictures, and none that is in doubt."""
-    offered = {name for card in cards for name, _ in card.choices}
-    shown = {card.picture.key for card in cards}
-    train = train.take(np.array([key not in shown for key in train.keys], bool))
-    rows = [
-        row
-        for own in rows_by_class(train.labels)
-        if len(own) and train.class_names[train.labels[own[0]]] in offered
-        for row in np.unique(own[np.linspace(0, len(own) - 1, EXAMPLES).astype(int)])
-    ]
-    urls = drawing.kept_thumbnails(list(map(train.record, rows)), spec, EXAMPLE_SIDE)
+def _card_data(card: Card, thumbnail_url: str) -> dict[str, Any]:
+    """Returns a card in the form that the page's script reads."""
+    path = os.path.abspath(card.picture.path)
+    return {
+        "path": path,
+        "box": box_text(card.picture.box),
+        "digest": card.picture.digest,
+        "reason": card.reason,
+        "choices": card.choices,
+        "pile": card.pile,
+        "distance": round(float(card.distance), 4),
+        "src": thumbnail_url,
+        "original": None if card.picture.box else Path(path).as_uri(),
+    }
+
+
+def _storage_key(contents: object) -> str:
+    """Hashes `contents` into a key for the browser's storage."""
+    return digest_of(repr(contents).encode())[:16]
+
+
+def _class_examples(
+    cards: Sequence[Card], train: Dataset, spec: PictureSpec
+) -> list[tuple[str, str]]:
+    """Returns a few examples of each class on offer, as its name and a thumbnail's URL.
+
+    They are spread evenly through the class's training pictures. A picture that is itself on a card
+    is no example, since its label is in doubt.
+    """
+    offered_classes = {name for card in cards for name, _ in card.choices}
+    shown_keys = {card.picture.key for card in cards}
+    train = train.take(np.array([key not in shown_keys for key in train.keys], bool))
+
+    example_rows: list[int] = []
+    for rows in rows_by_class(train.labels):
+        if len(rows) and train.class_names[train.labels[rows[0]]] in offered_classes:
+            positions = np.linspace(0, len(rows) - 1, EXAMPLES_PER_CLASS).astype(int)
+            example_rows.extend(np.unique(rows[positions]))
+    urls = drawing.kept_thumbnails([train.record(row) for row in example_rows], spec, EXAMPLE_SIDE)
     return [
         (train.class_names[train.labels[row]], url)
-        for row, url in zip(rows, urls, strict=True)
+        for row, url in zip(example_rows, urls, strict=True)
         if url
     ]

@@ -1,4 +1,8 @@
-"""`predict --xmp`: labels as keywords in XMP sidecars. What a person has made or undone stays."""
+"""Writes labels as keywords in XMP sidecars, for `predict --xmp`.
+
+A sidecar records which of its keywords this module has added. So a later call replaces only those,
+and whatever a person has added or deleted stays as they left it.
+"""
 
 import dataclasses
 import os
@@ -26,19 +30,19 @@ from bcn_keras.season.xmp_packet import Packet
 
 NOT_IN_XML = re.compile("[\x00-\x1f\ufffe\uffff]")
 RAW_SUFFIXES = (".arw", ".cr2", ".cr3", ".nef", ".orf", ".pef", ".raf", ".rw2")
-RAW_HEADER = 2**20  # Bytes, in which a camera puts its XMP.
-PACKET = re.compile(rb"<x:xmpmeta\b.*?</x:xmpmeta>", re.DOTALL)
+RAW_HEADER_BYTES = 2**20  # A camera puts its XMP within so many bytes of a raw file's start.
+XMP_PACKET = re.compile(rb"<x:xmpmeta\b.*?</x:xmpmeta>", re.DOTALL)
 
 
 @dataclasses.dataclass
 class _Keywords:
-    """What is to be said of one photo, which may have several boxes.
+    """The keywords that are wanted for one photo, which may have several boxes.
 
     Attributes:
         photo: The file that the sidecar belongs to.
-        guesses: The model's.
-        labels: A person's.
-        is_corrected: Whether a person has labelled or discarded any of it.
+        guesses: The keywords from the model's answers.
+        labels: The keywords from a person's corrections.
+        is_corrected: Whether a person has labelled or discarded any of the photo.
     """
 
     photo: Path
@@ -50,16 +54,24 @@ class _Keywords:
 def write_keywords(
     answers: Sequence[tuple[str, Prediction]], corrections: Sequence[tuple[str, str]] = ()
 ) -> None:
-    """Writes the model's answers and a person's labels, each given with its photo's path."""
+    """Writes the model's answers and a person's labels to the photos' sidecars.
+
+    A sidecar that cannot be read or written is left as it is, and named in a warning. Only a lack
+    of room on the disk stops the job.
+
+    Args:
+        answers: Each photo's path with the model's answer.
+        corrections: Each photo's path with a person's label, which is empty for a discard.
+    """
     wanted = {
         sidecar: keywords
-        for sidecar, keywords in _by_sidecar(answers, corrections).items()
+        for sidecar, keywords in _keywords_by_sidecar(answers, corrections).items()
         if keywords.guesses or keywords.labels or sidecar.exists()
     }
     skipped = []
     for sidecar in progress("Writing keywords", len(wanted), "sidecars", iterable=wanted):
         try:
-            _update(sidecar, wanted[sidecar])
+            _update_sidecar(sidecar, wanted[sidecar])
         except (OSError, ValueError, LookupError, ExpatError, RecursionError) as error:
             if getattr(error, "errno", None) in NO_ROOM:
                 raise
@@ -69,54 +81,72 @@ def write_keywords(
     log.info("Wrote keywords to %d sidecars.", len(wanted) - len(skipped))
 
 
-def _by_sidecar(
+def _keywords_by_sidecar(
     answers: Sequence[tuple[str, Prediction]], corrections: Sequence[tuple[str, str]]
 ) -> dict[Path, _Keywords]:
-    found: dict[Path, _Keywords] = {}
+    """Gathers the keywords that each sidecar is to get."""
+    by_sidecar: dict[Path, _Keywords] = {}
 
-    def of(path: str) -> list[_Keywords]:
-        sidecars = _sidecars(Path(path)) if os.path.isfile(path) else ()
-        return [found.setdefault(sidecar, _Keywords(photo)) for sidecar, photo in sidecars]
+    def entries_for(path: str) -> list[_Keywords]:
+        if not os.path.isfile(path):
+            return []
+        return [
+            by_sidecar.setdefault(sidecar, _Keywords(photo))
+            for sidecar, photo in _sidecars_of(Path(path))
+        ]
 
     for path, answer in answers:
-        for keywords in [] if answer.error else of(path):
+        if answer.error:
+            continue
+        for keywords in entries_for(path):
             if answer.label and not answer.novel:
                 keywords.guesses.add(_as_keyword(answer.label))
             if answer.unsure:
                 keywords.guesses.add("unsure")
     for path, label in corrections:
-        for keywords in of(path):
+        for keywords in entries_for(path):
             keywords.is_corrected = True
             if label:
                 keywords.labels.add(_as_keyword(label))
-    return found
+    return by_sidecar
 
 
 def _as_keyword(label: str) -> str:
+    """Replaces the characters of a label that XML cannot hold."""
     return NOT_IN_XML.sub(" ", printable(label)).strip()
 
 
-def _sidecars(photo: Path) -> Iterator[tuple[Path, Path]]:
-    """Gives a photo's sidecars, each with the file that it belongs to.
+def _sidecars_of(photo: Path) -> Iterator[tuple[Path, Path]]:
+    """Yields the sidecars to write for a photo, each with the file that it belongs to.
 
-    digiKam reads a.jpg.xmp. Lightroom reads a.xmp, and that only for a raw file.
+    digiKam reads a.jpg.xmp, which is always written. Lightroom reads a.xmp, and that only for a raw
+    file. So a.xmp is written only where it or a raw file of that name exists.
     """
+    digikam_sidecar = _find_sibling(photo, photo.name, [".xmp"])
+    yield digikam_sidecar or photo.with_name(f"{photo.name}.xmp"), photo
 
-    def found(stem: str, suffixes: Sequence[str]) -> Path | None:
-        spellings = (photo.with_name(stem + x) for each in suffixes for x in (each, each.upper()))
-        return next(filter(Path.exists, spellings), None)
-
-    yield found(photo.name, [".xmp"]) or photo.with_name(f"{photo.name}.xmp"), photo
-    short, raw = found(photo.stem, [".xmp"]), found(photo.stem, RAW_SUFFIXES)
-    if short or raw:
-        yield short or photo.with_suffix(".xmp"), raw or photo
+    lightroom_sidecar = _find_sibling(photo, photo.stem, [".xmp"])
+    raw_file = _find_sibling(photo, photo.stem, RAW_SUFFIXES)
+    if lightroom_sidecar or raw_file:
+        yield lightroom_sidecar or photo.with_suffix(".xmp"), raw_file or photo
 
 
-def _update(sidecar: Path, keywords: _Keywords) -> None:
-    contents = _read(sidecar)
-    packet = Packet(contents) if contents else _copy_of_inside(keywords.photo)
+def _find_sibling(photo: Path, stem: str, suffixes: Sequence[str]) -> Path | None:
+    """Returns the first file beside a photo that has `stem` and a suffix in either case."""
+    for suffix in suffixes:
+        for spelling in (suffix, suffix.upper()):
+            sibling = photo.with_name(stem + spelling)
+            if sibling.exists():
+                return sibling
+    return None
+
+
+def _update_sidecar(sidecar: Path, keywords: _Keywords) -> None:
+    """Revises a sidecar's keywords, and writes the file only if they have changed."""
+    contents = _read_sidecar(sidecar)
+    packet = Packet(contents) if contents else _new_packet_for(keywords.photo)
     before = packet.to_bytes()
-    _revise(packet, keywords)
+    _revise_keywords(packet, keywords)
     after = packet.to_bytes()
     if after != before:
         with atomic(sidecar.resolve(), durable=sidecar.exists()) as draft:
@@ -125,7 +155,8 @@ def _update(sidecar: Path, keywords: _Keywords) -> None:
                 shutil.copymode(sidecar, draft)
 
 
-def _read(sidecar: Path) -> bytes:
+def _read_sidecar(sidecar: Path) -> bytes:
+    """Returns a sidecar's contents, which are empty if it does not exist."""
     if not sidecar.exists():
         return b""
     if not sidecar.is_file() or sidecar.stat().st_size > MAX_BYTES:
@@ -133,67 +164,87 @@ def _read(sidecar: Path) -> bytes:
     return sidecar.read_bytes()
 
 
-def _copy_of_inside(photo: Path) -> Packet:
-    """Begins a sidecar, which will hide the photo's own XMP unless it starts as a copy of that."""
+def _new_packet_for(photo: Path) -> Packet:
+    """Starts a new sidecar as a copy of the photo's embedded XMP, which it would otherwise hide."""
     try:
-        return Packet(_inside(photo))
+        return Packet(_read_embedded_xmp(photo))
     except (ValueError, ExpatError):  # No program can read it, so nothing is hidden.
         return Packet(b"")
 
 
-def _inside(photo: Path) -> bytes:
+def _read_embedded_xmp(photo: Path) -> bytes:
+    """Returns the XMP inside a photo or a raw file, which is empty if it has none."""
     if photo.suffix.lower() not in RAW_SUFFIXES:
         return embedded_packet(photo)
     with photo.open("rb") as file:
-        match = PACKET.search(file.read(RAW_HEADER))
+        match = XMP_PACKET.search(file.read(RAW_HEADER_BYTES))
     return match[0] if match else b""
 
 
-def _revise(packet: Packet, wanted: _Keywords) -> None:
-    """Replaces what an earlier `--xmp` added, and notes what is ours now."""
+def _revise_keywords(packet: Packet, wanted: _Keywords) -> None:
+    """Replaces the keywords that an earlier `--xmp` added, and records the new ones."""
     old_guesses, old_labels = packet.items(GUESSES), packet.items(LABELS)
-    if old_labels and not wanted.is_corrected:
+    if old_labels and not wanted.is_corrected:  # Only a correction replaces a correction.
         return
-    listed = packet.items(SUBJECT)
-    forms = {keyword: _forms(keyword, listed) for keyword in old_guesses | old_labels}
-    persons = listed.difference(*forms.values()) | _names_in_branches(packet)
 
-    rejected = packet.items(REJECTED) | {guess for guess in old_guesses if not forms[guess]}
-    if wanted.guesses:  # Some box is undecided now, and an earlier label may be its own.
-        labels = old_labels | wanted.labels - persons
+    # Tell the keywords that were added here from those that a person has added or deleted.
+    listed = packet.items(SUBJECT)
+    forms = {keyword: _listed_forms(keyword, listed) for keyword in old_guesses | old_labels}
+    added_by_person = listed.difference(*forms.values()) | _names_in_branches(packet)
+    deleted_guesses = {guess for guess in old_guesses if not forms[guess]}
+
+    rejected = packet.items(REJECTED) | deleted_guesses
+    if wanted.guesses:  # Some box is undecided, and an earlier label may be that box's.
+        labels = old_labels | (wanted.labels - added_by_person)
     else:
-        labels = wanted.labels - (persons - old_labels)
+        labels = wanted.labels - (added_by_person - old_labels)
         rejected |= old_guesses - wanted.labels
     guesses = {
         guess
         for guess in wanted.guesses - labels - rejected
-        if persons.isdisjoint({guess, *pieces_of(guess)})
+        if added_by_person.isdisjoint({guess, *pieces_of(guess)})
     }
 
     outdated = forms.keys() - guesses - labels
-    remove = outdated.union(*(forms[keyword] for keyword in outdated))
+    to_remove = outdated.union(*(forms[keyword] for keyword in outdated))
     # What was added before is still there, or else a person has deleted it.
-    add = (guesses - old_guesses) | (labels - old_labels)
-    packet.edit(SUBJECT, remove - persons, add)
-    for field, marks in TREES.items():
+    to_add = (guesses - old_guesses) | (labels - old_labels)
+    packet.edit(SUBJECT, to_remove - added_by_person, to_add)
+    _edit_keyword_trees(packet, to_remove, to_add)
+
+    packet.replace(GUESSES, guesses)
+    packet.replace(LABELS, labels)
+    packet.replace(REJECTED, rejected)
+
+
+def _edit_keyword_trees(packet: Packet, to_remove: set[str], to_add: set[str]) -> None:
+    """Edits Lightroom's and digiKam's own lists of keywords, where the packet has them.
+
+    A separator of levels within a keyword becomes a look-alike, so that it makes no branch.
+    """
+    for field, (separator, look_alike) in TREES.items():
         if packet.has(field):
             packet.edit(
                 field,
-                {keyword.replace(*marks) for keyword in remove},
-                {keyword.replace(*marks) for keyword in add},
+                remove={keyword.replace(separator, look_alike) for keyword in to_remove},
+                add={keyword.replace(separator, look_alike) for keyword in to_add},
             )
-    for field, keywords in ((GUESSES, guesses), (LABELS, labels), (REJECTED, rejected)):
-        packet.replace(field, keywords)
 
 
-def _forms(keyword: str, listed: set[str]) -> set[str]:
-    """Gives what a keyword of ours is among the `listed` ones: whole, in pieces, or nothing."""
+def _listed_forms(keyword: str, listed: set[str]) -> set[str]:
+    """Returns what is left of an added keyword among the `listed` ones.
+
+    That is the whole keyword, or the pieces that darktable has split it into, or nothing.
+    """
     return {keyword} if keyword in listed else pieces_of(keyword) & listed
 
 
 def _names_in_branches(packet: Packet) -> set[str]:
-    """Gives the names in keywords such as Birds|Heron, which only a person makes."""
-    branches = (
-        item.split(mark) for field, (mark, _) in TREES.items() for item in packet.items(field)
-    )
-    return {name.strip() for branch in branches if len(branch) > 1 for name in branch}
+    """Returns the names in keywords such as Birds|Heron, which only a person makes."""
+    names: set[str] = set()
+    for field, (separator, _) in TREES.items():
+        for keyword in packet.items(field):
+            levels = keyword.split(separator)
+            if len(levels) > 1:
+                names.update(name.strip() for name in levels)
+    return names

@@ -11,7 +11,7 @@ import scipy.stats
 
 import bcn_keras
 from bcn_keras.common.errors import UserError
-from bcn_keras.season.audit import _is_lopsided
+from bcn_keras.season.audit import _is_atypical
 from tests.helpers import COLOURS, dated, draw, read_csv
 
 # What each site has. The model takes scarlet, which it does not know, for red.
@@ -222,7 +222,7 @@ def test_the_doubtful_pictures_are_refused_whoever_picked_them(run, season, tmp_
             command(season, tmp_path / "out.csv", audited=filled(file), corrections=other)
     assert not (tmp_path / "out.csv").exists()
     rng, values = np.random.default_rng(0), np.arange(500) // 7
-    assert not any(_is_lopsided(values, rng.permutation(500) < 40) for _ in range(500))
+    assert not any(_is_atypical(values, rng.permutation(500) < 40) for _ in range(500))
 
 
 def test_the_audit_decides_what_is_sure(run, season, tmp_path, caplog):

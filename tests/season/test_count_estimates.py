@@ -4,7 +4,7 @@ import scipy.special
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bcn_keras.season.count_estimates import UNLABELLED, Season, _Sample, estimated, tallied
+from bcn_keras.season.count_estimates import UNLABELLED, Season, _Sample, estimated, tally_counts
 from tests.helpers import normal
 
 CLASSES = 8
@@ -83,7 +83,7 @@ def test_counts_add_up_and_allow_for_every_label(seed, sites, audited):
     for counts in (in_all, by_part):
         assert ((counts.low <= counts.count) & (counts.count <= counts.high)).all()
     tally = np.bincount(season.classes[:, 0], minlength=CLASSES).tolist()
-    assert tallied(season)[0].predicted.tolist() == in_all.predicted.tolist() == [tally]
+    assert tally_counts(season)[0].predicted.tolist() == in_all.predicted.tolist() == [tally]
 
 
 def test_the_posterior_is_near_the_one_that_importance_sampling_gives():

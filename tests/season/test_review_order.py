@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bcn_keras.dataset.directions import unit_vectors
-from bcn_keras.season.review_order import Unreviewed, clusters, review_order
+from bcn_keras.season.review_order import Unreviewed, assign_clusters, review_order
 from tests.helpers import normal
 
 COUNTS = np.array([100, 100, 3])
@@ -40,7 +40,7 @@ def test_of_near_duplicates_one_is_shown(seed, limit):
 def test_clusters_keep_kinds_apart_and_the_largest_comes_first():
     kinds = np.repeat([0, 1, 2], [6, 20, 10])
     directions = unit_vectors(normal(3, 16)[kinds] + 0.1 * normal(36, 16, seed=1))
-    numbers, distances = np.array(clusters(directions)).T
+    numbers, distances = np.array(assign_clusters(directions)).T
     assert numbers.tolist() == np.array([2, 0, 1])[kinds].tolist()
     centre = unit_vectors(directions[:6].mean(axis=0)[None])
     np.testing.assert_allclose(distances[:6], np.linalg.norm(directions[:6] - centre, axis=1), 1e-3)
