@@ -1,4 +1,7 @@
-"""What training minimises. A new loss is a class here, listed in `LOSSES`."""
+"""The options of the objective that training minimises: a loss, and any regulariser.
+
+A new loss is a class here, listed in `LOSSES`.
+"""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal
@@ -10,7 +13,8 @@ from bcn_keras.common.options import Options, choice, option
 from bcn_keras.common.runtime import Deferred
 from bcn_keras.ops import Tensor
 
-layers, losses = Deferred("bcn_keras.layers"), Deferred("bcn_keras.losses")
+layers = Deferred("bcn_keras.layers")
+losses = Deferred("bcn_keras.losses")
 class_weights = Deferred("bcn_keras.ops.class_weights")
 classification = Deferred("bcn_keras.ops.classification")
 
@@ -18,12 +22,12 @@ PerPicture = Callable[[Tensor, Tensor], Tensor]  # From targets and logits to ea
 
 
 class LossSpec(Options):
-    """A loss of each picture.
+    """The options of one kind of loss, and what that loss asks of the head.
 
     Attributes:
-        LOG_PRIOR: Where it is the cross-entropy of the logits plus a multiple of the log prior,
-            that multiple. L-BFGS can minimise only such a loss.
-        ON_COSINES: Whether the classifier must be a cosine.
+        LOG_PRIOR: The multiple of the log prior that the loss adds to the logits before it takes
+            their cross-entropy, or `None` if it has another form, which L-BFGS cannot minimise.
+        ON_COSINES: Whether the classifier must be a cosine classifier.
         WHITENS: Whether a low-rank head's projection must start whitened.
     """
 
@@ -32,61 +36,79 @@ class LossSpec(Options):
     WHITENS: ClassVar[bool] = False
 
     def per_picture(self, counts: np.ndarray) -> PerPicture:
-        """For classes of so many training pictures."""
+        """Returns the function for each picture's loss, given each class's training pictures."""
         raise NotImplementedError
 
     @property
     def penalty(self) -> float:
-        """On a low-rank head's factors."""
+        """The strength of the penalty on a low-rank head's factors."""
         return 0.0
 
 
 class ClassWeights(Options):
+    """The option of class weights by the effective number of pictures (Cui et al. 2019)."""
+
     cb_beta: float = option(
         0.999, "β of cb_focal's and of the deferred class weights.", 0, 0.999999
     )
 
 
 class CrossEntropy(LossSpec):
+    """The plain softmax cross-entropy."""
+
     LOG_PRIOR = 0.0
 
     def per_picture(self, counts: np.ndarray) -> PerPicture:
+        """Returns the cross-entropy, which ignores the counts."""
         return classification.cross_entropy
 
 
 class Adjusted(LossSpec):
+    """Logit adjustment: the cross-entropy of the logits plus the log prior."""
+
     LOG_PRIOR = 1.0
 
     def per_picture(self, counts: np.ndarray) -> PerPicture:
+        """Returns the loss whose prior comes from these counts."""
         return losses.LogitAdjusted(counts).per_picture
 
 
 class Focal(LossSpec, ClassWeights):
+    """The class-balanced focal loss (Cui et al. 2019)."""
+
     focal_gamma: float = option(0.5, "γ of cb_focal.", 0)
 
     def per_picture(self, counts: np.ndarray) -> PerPicture:
+        """Returns the loss whose class weights come from these counts."""
         return losses.ClassBalancedFocal(counts, self.cb_beta, self.focal_gamma).per_picture
 
 
 class Margins(LossSpec):
+    """LDAM: a loss on cosines, with wider margins for smaller classes (Cao et al. 2019)."""
+
     ON_COSINES = True
 
     ldam_margin: float = option(0.5, "The margin of the smallest class under ldam.", 0)
 
     def per_picture(self, counts: np.ndarray) -> PerPicture:
+        """Returns the loss whose margins come from these counts."""
         return losses.LDAM(counts, self.ldam_margin).per_picture
 
 
 class Hinge(LossSpec):
+    """The one-versus-all hinge loss, with a penalty on a low-rank head's factors."""
+
     WHITENS = True
 
     hinge_penalty: float = option(1e-4, "γ of the penalty on lrbp's factors under the hinge.", 0)
 
     def per_picture(self, counts: np.ndarray) -> PerPicture:
+        """Returns the hinge loss, which ignores the counts."""
         return losses.OneVsAllHinge().per_picture
 
     @property
     def penalty(self) -> float:
+        """The strength of the penalty on a low-rank head's factors."""
         return self.hinge_penalty
 
 
@@ -100,6 +122,8 @@ LOSSES: dict[str, type[LossSpec]] = {
 
 
 class BatchConfusion(Options):
+    """The options of the Batch Confusion Norm (BCN), a regulariser."""
+
     bcn_strength: float = option(1.0, "BCN's λ.", 0)
     bcn_tau: float = option(0.1, "BCN's τ: how steeply A grows with the class's size.", 0)
     bcn_eta: float = option(1.0, "BCN's η: how firmly the learned Â is tied to A.", 0)
@@ -111,6 +135,7 @@ class BatchConfusion(Options):
     bcn_norm: Literal["trace", "nuclear"] = option("trace", "The paper's eq. 6, or its eq. 3.")
 
     def layer(self, counts: np.ndarray, scale: float) -> Any:
+        """Returns the `BCNRegularizer` for these class counts, with its λ times `scale`."""
         is_identity = self.bcn_weighting == "identity"
         return layers.BCNRegularizer(
             None if is_identity else counts,
@@ -124,7 +149,7 @@ class BatchConfusion(Options):
         )
 
     def weights(self, counts: np.ndarray) -> np.ndarray:
-        """A, for each class."""
+        """Returns the diagonal of BCN's A: a weight for each class."""
         if self.bcn_weighting == "identity":
             return np.ones(len(counts))
         try:
@@ -134,19 +159,28 @@ class BatchConfusion(Options):
 
     @property
     def strength(self) -> float:
+        """The regulariser's λ."""
         return self.bcn_strength
 
     def unread(self) -> dict[str, str]:
-        anchor = () if self.bcn_learnable else ("bcn_eta", "bcn_squared_anchor")
-        tau = {} if self.bcn_weighting == "log" else {"bcn_tau": "--bcn_weighting=log"}
-        return dict.fromkeys(anchor, "--bcn_learnable") | tau
+        """Returns the flags that a fixed Â or the weighting leaves idle, with what each needs."""
+        unread = {}
+        if not self.bcn_learnable:
+            unread["bcn_eta"] = "--bcn_learnable"
+            unread["bcn_squared_anchor"] = "--bcn_learnable"
+        if self.bcn_weighting != "log":
+            unread["bcn_tau"] = "--bcn_weighting=log"
+        return unread
 
 
 class PairConfusion(Options):
+    """The option of Pairwise Confusion, a regulariser (Dubey et al. 2018)."""
+
     pc_strength: float = option(10.0, "Pairwise Confusion's λ.", 0)
 
     @property
     def strength(self) -> float:
+        """The regulariser's λ."""
         return self.pc_strength
 
 
@@ -180,18 +214,21 @@ class Objective(ClassWeights):
 
     @property
     def reweights(self) -> bool:
+        """True if deferred re-weighting begins before the stage ends."""
         return self.reweight_after < 1
 
     @property
     def bcn(self) -> BatchConfusion | None:
+        """The regulariser if it is BCN, and otherwise `None`."""
         return self.regularizer if isinstance(self.regularizer, BatchConfusion) else None
 
     @property
     def scale(self) -> float:
-        """The factor on the whole loss."""
+        """The factor on the whole loss: 1 / (1 + λ) under `normalize_loss`, and otherwise 1."""
         strength = self.regularizer.strength if self.regularizer else 0.0
         return 1 / (1 + strength) if self.normalize_loss else 1.0
 
     def unread(self) -> dict[str, str]:
+        """Returns `cb_beta`, with what it needs, if nothing weights the classes."""
         is_weighted = self.reweights or isinstance(self.loss, ClassWeights)
         return {} if is_weighted else {"cb_beta": "--reweight_after"}

@@ -1,4 +1,4 @@
-"""The gradient stages: what each trains, and its options. `tuning.py` runs them."""
+"""The options of each kind of gradient stage. `tuning/fine_tuning.py` runs the stages."""
 
 from typing import ClassVar, Literal
 
@@ -11,13 +11,13 @@ from bcn_keras.training.recipe.objective import Objective, PairConfusion
 
 
 class StageSpec(Options):
-    """What all stages share.
+    """The options that all gradient stages share.
 
     Attributes:
-        NAME: In messages and in the history.
+        NAME: The stage's name in messages and in the history.
         NUMBER: Its place among the stages, by which its checkpoints are named.
-        WORDS: What it does, for a message.
-        EPOCHS: The flag that says how long it is.
+        WORDS: A phrase that says what it does, for a message.
+        EPOCHS: The name of the flag that gives its number of epochs.
     """
 
     TITLE = "Gradient stages"
@@ -25,9 +25,15 @@ class StageSpec(Options):
     NUMBER: ClassVar[int]
     WORDS: ClassVar[str]
     EPOCHS: ClassVar[str]
-    # Options only in the stages that declare them again.
-    sampler, objective = "class_balanced", Objective()
-    mixup, precision, layer_decay, average_decay = 0.0, "float32", 1.0, 0.0
+
+    # These are constants, except in the stages that declare them again as options. An annotation
+    # here would make a field of each.
+    sampler = "class_balanced"
+    objective = Objective()
+    mixup = 0.0
+    precision = "float32"
+    layer_decay = 1.0
+    average_decay = 0.0
 
     batch_size: int = option(32, "Pictures per step, over all replicas.", 1)
     optimizer: Literal["sgd", "adamw"] = option("sgd", "Each makes the same update as PyTorch's.")
@@ -46,14 +52,25 @@ class StageSpec(Options):
 
     @property
     def num_epochs(self) -> int:
+        """The length of the stage, in epochs."""
         return getattr(self, self.EPOCHS)
 
     @property
     def peak_rate(self) -> float:
-        return self._rate() * self.batch_size / (self.reference_batch_size or self.batch_size)
+        """The highest learning rate, scaled by the batch size over any reference batch size."""
+        reference = self.reference_batch_size or self.batch_size
+        return self._unscaled_rate() * self.batch_size / reference
 
     def check(self, counts: np.ndarray, replicas: int) -> None:
-        """Raises `UserError` unless its batches can be drawn, and divided."""
+        """Checks that the stage's batches can be drawn, and divided among replicas and passes.
+
+        Args:
+            counts: The training pictures of each class.
+            replicas: The number of replicas on all the workers together.
+
+        Raises:
+            UserError: If the batch size does not allow that.
+        """
         size = self.batch_size
         parts = replicas * self.accumulation_steps
         classes = np.count_nonzero(counts)
@@ -73,14 +90,15 @@ class StageSpec(Options):
             )
 
     def unread(self) -> dict[str, str]:
+        """Returns `momentum`, with what it needs, unless the optimiser is SGD."""
         return {} if self.optimizer == "sgd" else {"momentum": "--optimizer=sgd"}
 
-    def _rate(self) -> float:
+    def _unscaled_rate(self) -> float:
         return self.learning_rate
 
 
 class MainStage(StageSpec):
-    """One that minimises the user's objective."""
+    """A stage that minimises the user's objective, as all do but those that rebalance."""
 
     sampler: Literal["instance", "class_balanced", "sqrt", "distinct"] = option(
         "instance",
@@ -91,7 +109,7 @@ class MainStage(StageSpec):
 
 
 class FrozenStage(StageSpec):
-    """One on a frozen backbone's features."""
+    """A stage that trains on a frozen backbone's features."""
 
     head_learning_rate: float | None = option(
         None,
@@ -101,22 +119,30 @@ class FrozenStage(StageSpec):
     )
 
     def unread(self) -> dict[str, str]:
-        has_own = self.head_learning_rate is not None
-        return super().unread() | ({"learning_rate": "--epochs"} if has_own else {})
+        """Returns the idle flags, which include `learning_rate` if the head has its own rate."""
+        unread = super().unread()
+        if self.head_learning_rate is not None:
+            unread["learning_rate"] = "--epochs"
+        return unread
 
-    def _rate(self) -> float:
+    def _unscaled_rate(self) -> float:
         return self.learning_rate if self.head_learning_rate is None else self.head_learning_rate
 
 
 class HeadStage(FrozenStage, MainStage):
-    NAME, NUMBER, WORDS = "head", 0, "train the head"
-    SWITCH = EPOCHS = "head_epochs"
+    """The stage that trains the head alone."""
+
+    NAME = "head"
+    NUMBER = 0
+    WORDS = "train the head"
+    SWITCH = "head_epochs"
+    EPOCHS = "head_epochs"
 
     head_epochs: int = option(0, "Epochs with a frozen backbone.", 0)
 
 
 class BackboneStage(MainStage):
-    """One that changes the backbone, on augmented pictures."""
+    """A stage that changes the backbone, on augmented pictures."""
 
     NUMBER = 1
 
@@ -130,8 +156,12 @@ class BackboneStage(MainStage):
 
 
 class AdapterStage(BackboneStage):
-    NAME, WORDS = "adapters", "train small adapters inside the backbone"
-    SWITCH, EPOCHS = "adapter_rank", "adapter_epochs"
+    """The stage that tunes a transformer through low-rank adapters."""
+
+    NAME = "adapters"
+    WORDS = "train small adapters inside the backbone"
+    SWITCH = "adapter_rank"
+    EPOCHS = "adapter_epochs"
 
     adapter_rank: int = option(
         0,
@@ -143,8 +173,12 @@ class AdapterStage(BackboneStage):
 
 
 class FullStage(BackboneStage):
-    NAME, WORDS = "full", "train everything"
-    SWITCH = EPOCHS = "epochs"
+    """The stage that fine-tunes the backbone and the head together."""
+
+    NAME = "full"
+    WORDS = "train everything"
+    SWITCH = "epochs"
+    EPOCHS = "epochs"
 
     epochs: int = option(30, "Epochs that train everything.", 0)
     layer_decay: float = option(
@@ -166,22 +200,24 @@ class FullStage(BackboneStage):
 
 
 class RetrainingStage(FrozenStage):
-    """cRT (Kang et al. 2020)."""
+    """The stage that trains the classifier afresh on balanced batches (cRT, Kang et al. 2020)."""
 
-    NAME, NUMBER, WORDS = "rebalance", 2, "retrain the classifier on balanced batches"
+    NAME = "rebalance"
+    NUMBER = 2
+    WORDS = "retrain the classifier on balanced batches"
     EPOCHS = "rebalance_epochs"
 
     rebalance_epochs: int = option(10, "The epochs of crt and lws.", 1)
 
 
 class ScalingStage(RetrainingStage):
-    """LWS, of the same paper."""
+    """The stage that learns only a scale for each class's logit (LWS, Kang et al. 2020)."""
 
     WORDS = "train a scale per class on balanced batches"
 
 
 class TauNorm(Options):
-    """That paper's rebalancing without any step."""
+    """τ-normalisation of the class weights, which rebalances with no step (Kang et al. 2020)."""
 
     norm_tau: float = option(1.0, "τ of tau_norm.", 0)
 

@@ -1,9 +1,8 @@
-"""Transformer blocks as they train: with low-rank adapters, or skipped at random.
+"""Wrappers that change how a transformer's blocks train: low-rank adapters and stochastic depth.
 
-Both are wrappers in a rewritten graph, so the stored model has neither.
+They exist only in a rewritten graph, so the stored model has neither.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -15,63 +14,86 @@ from bcn_keras.ops import Shape, Tensor
 
 
 class _Wrapper(keras.Layer):
+    """A layer that stands in for a transformer block during training."""
+
     def __init__(self, block: TransformerBlock) -> None:
         super().__init__(dtype=block.dtype_policy, name=f"training_{block.name}")
         self.block = block
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
+        """Returns the input's shape, which a block keeps."""
         return input_shape
 
 
 class Adapted(_Wrapper):
-    """Each product xW becomes xW + xAB, where B starts at zero (LoRA, Hu et al. 2022)."""
+    """A block with a low-rank adapter beside each dense layer (LoRA, Hu et al. 2022).
+
+    Each product xW becomes xW + xAB. B starts at zero, so the block's output is unchanged at first.
+
+    Attributes:
+        factors: A and B, by the name of their dense layer.
+    """
 
     def __init__(self, block: TransformerBlock, rank: int, seed: int) -> None:
         super().__init__(block)
         self.factors = {}
-        for number, dense in enumerate(self._products()):
-            inputs, outputs = dense.kernel.shape
-            start = keras.initializers.RandomUniform(-(inputs**-0.5), inputs**-0.5, seed + number)
-            down = self.add_weight((inputs, rank), start, name=f"{dense.name}_down")
-            up = self.add_weight((rank, outputs), "zeros", name=f"{dense.name}_up")
+        for number, dense in enumerate(self._dense_layers()):
+            input_size, output_size = dense.kernel.shape
+            limit = input_size**-0.5
+            initializer = keras.initializers.RandomUniform(-limit, limit, seed=seed + number)
+            down = self.add_weight((input_size, rank), initializer, name=f"{dense.name}_down")
+            up = self.add_weight((rank, output_size), "zeros", name=f"{dense.name}_up")
             self.factors[dense.name] = [down, up]
         self.built = True
 
     def call(self, tokens: Tensor) -> Tensor:
-        return self.block.update(tokens, self.block.normalize(tokens), self._product)
+        """Runs the block with its adapters."""
+        return self.block.update(tokens, self.block.normalize(tokens), self._adapted_product)
 
     def merge(self) -> None:
-        """Adds AB to the block's own weights."""
-        for dense in self._products():
-            down, up = (factor.numpy() for factor in self.factors[dense.name])
-            dense.kernel.assign(dense.kernel.numpy() + down @ up)
+        """Adds each adapter's AB to the kernel of its dense layer."""
+        for dense in self._dense_layers():
+            down, up = self.factors[dense.name]
+            dense.kernel.assign(dense.kernel.numpy() + down.numpy() @ up.numpy())
 
-    def _products(self) -> list[keras.Layer]:
-        return [x for x in self.block.norms_and_products() if isinstance(x, keras.layers.Dense)]
+    def _dense_layers(self) -> list[keras.Layer]:
+        layers = self.block.norms_and_products()
+        return [layer for layer in layers if isinstance(layer, keras.layers.Dense)]
 
-    def _product(self, x: Tensor, dense: keras.layers.Dense, scale: Tensor = 1.0) -> Tensor:
+    def _adapted_product(self, x: Tensor, dense: keras.layers.Dense, scale: Tensor = 1.0) -> Tensor:
+        """Returns the dense layer's output plus its adapter's, both times `scale`."""
         # Not x(W + AB), which would need the gradient of all of W.
         down, up = self.factors[dense.name]
         return plain_product(x, dense, scale) + ops.matmul(ops.matmul(x, down), up * scale)
 
 
 class Skipped(_Wrapper):
-    """Stochastic depth: a picture skips the block at random (Huang et al. 2016)."""
+    """A block that each picture skips with chance `rate` (stochastic depth, Huang et al. 2016)."""
 
     def __init__(self, block: TransformerBlock, rate: float, seed: int) -> None:
         super().__init__(block)
-        self.drop = keras.layers.Dropout(rate, (None, 1, 1), seed, dtype=block.dtype_policy)
+        self.drop = keras.layers.Dropout(
+            rate, noise_shape=(None, 1, 1), seed=seed, dtype=block.dtype_policy
+        )
         self.built = True
 
     def call(self, tokens: Tensor, training: bool | None = None) -> Tensor:
+        """Runs the block, and in training drops the whole of its change for some pictures."""
         return tokens + self.drop(self.block(tokens) - tokens, training=training)
 
 
 def blocks_of(backbone: keras.Model) -> list[TransformerBlock]:
-    return [x for x in backbone.get_layer("trunk").layers if isinstance(x, TransformerBlock)]
+    """Returns the transformer blocks of the backbone's trunk, from the input on. A CNN has none."""
+    layers = backbone.get_layer("trunk").layers
+    return [layer for layer in layers if isinstance(layer, TransformerBlock)]
 
 
 def wrapped(model: keras.Model, wrappers: list[Any]) -> keras.Model:
-    """`model` with each wrapper in the place of its block."""
-    by_block: dict[int, Callable[..., Tensor]] = {id(each.block): each for each in wrappers}
-    return rewritten(model, lambda layer, x, **kwargs: by_block.get(id(layer), layer)(x, **kwargs))
+    """Returns a model on the same weights, with each wrapper in the place of its block."""
+    wrapper_by_block = {id(wrapper.block): wrapper for wrapper in wrappers}
+
+    def call(layer: keras.Layer, x: Tensor, **kwargs: Any) -> Tensor:
+        replacement = wrapper_by_block.get(id(layer), layer)
+        return replacement(x, **kwargs)
+
+    return rewritten(model, call)

@@ -1,10 +1,14 @@
-"""Running the gradient stages of a recipe, one after the other."""
+"""The gradient stages of a recipe, run one after the other.
+
+Each kind of stage has a setup, which freezes what must not train and says what the model reads.
+All the kinds then train in the same way.
+"""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -35,9 +39,9 @@ from bcn_keras.training.tuning.optimizers import build_optimizer
 from bcn_keras.training.tuning.sampling import Sampler
 from bcn_keras.training.tuning.step import BatchLoss, Stage
 
-CNN_STEPS = 12  # For layer-wise decay, a CNN counts as this many blocks.
-# The model to train, and its inputs for any pictures. It holds while the stage runs.
-Setup = Iterator[tuple[keras.Model, Callable[[Dataset], InputPipeline]]]
+CNN_DEPTH = 12  # For layer-wise decay, a CNN counts as this many blocks.
+SEEDS_PER_JOB = 3  # One for each stage number.
+SEEDS_PER_BLOCK = 8  # Enough for the adapter of each of a block's dense layers.
 
 
 def run_stages(
@@ -46,166 +50,313 @@ def run_stages(
     store: FeatureStore,
     dataset: Dataset,
     checkpointer: Checkpointer,
-    guesses: PseudoLabels | None = None,
+    pseudo_labels: PseudoLabels | None = None,
 ) -> FeatureStore:
-    """Trains `classifier` in place, and gives the store of its backbone as that then is."""
-    scope = store.workers.strategy.scope
+    """Trains `classifier` in place through the recipe's gradient stages.
+
+    The head has had its start. What follows, as far as the recipe has them, is the head stage, then
+    adapters or the full stage, and last a stage that rebalances the classifier for the long tail.
+    A job that has a checkpoint resumes in that checkpoint's stage.
+
+    Args:
+        recipe: The stages and their options.
+        classifier: The model to train.
+        store: The features of the classifier's backbone.
+        dataset: The pictures. It trains on the train split, and scores each epoch on any val split.
+        checkpointer: Saves and restores the progress.
+        pseudo_labels: Unlabelled pictures to learn from too, with their target probabilities.
+
+    Returns:
+        The store for the backbone as it is after the stages.
+    """
     train = dataset.split("train")
-    val = dataset.split("val")
-    counts = train.counts()
-    if guesses:
-        train, counts = guesses.after(train), counts + guesses.probabilities.sum(axis=0)
-    with scope():  # The main stages share one loss, and so its learned Â.
-        losses = {x: BatchLoss(x, counts) for x in (recipe.objective, Objective())}
+    class_counts = train.counts()
+    if pseudo_labels:
+        train = pseudo_labels.after(train)
+        class_counts = class_counts + pseudo_labels.probabilities.sum(axis=0)
+
+    # The main stages share one loss, and so its learned Â. Rebalancing takes the default objective.
+    with store.workers.strategy.scope():
+        losses = {
+            objective: BatchLoss(objective, class_counts)
+            for objective in (recipe.objective, Objective())
+        }
     checkpointer.track(classifier.as_model().variables, losses[recipe.objective].variables)
 
-    def run(
-        spec: StageSpec, model: keras.Model, inputs: Callable[[Dataset], InputPipeline]
-    ) -> None:
-        # Each stage has a seed of its own, or it would repeat the batches of the one before.
-        seed = 3 * recipe.seed + spec.NUMBER
-        sampler = Sampler(train.labels, spec.batch_size, spec.sampler, seed)
-        stream = inputs(train)
-        per_epoch = sampler.steps_per_epoch
-        tracked = set(map(id, checkpointer.weights))
-        with scope():
-            rates = _layer_rates(classifier, spec.layer_decay)
-            optimizer = build_optimizer(spec, spec.num_epochs * per_epoch, per_epoch, rates)
-            is_last = isinstance(spec, BackboneStage) or not recipe.tunes_backbone
-            scale = LossScale() if spec.precision == "mixed_float16" else None
-            own = tuple(v for v in model.variables if id(v) not in tracked)
-            loss = losses[spec.objective]
-            stage = Stage(
-                spec, stream, sampler, model, loss, optimizer, is_last, scale, own, guesses
-            )
-            optimizer.build(stage.trained)
-        validate = _validator(inputs(val).then(model), val.labels) if len(val) else dict
-        run_stage(stage, checkpointer, validate)
-        optimizer.take_averages()
-        checkpointer.workers.share(
-            model.non_trainable_weights
-        )  # Each has its own BatchNorm averages.
-
+    trainer = _StageTrainer(
+        recipe=recipe,
+        classifier=classifier,
+        train=train,
+        val=dataset.split("val"),
+        pseudo_labels=pseudo_labels,
+        losses=losses,
+        checkpointer=checkpointer,
+    )
     for spec in recipe.stages:
         if not checkpointer.is_past(spec.NUMBER):
-            setup = SETUPS[type(spec)](spec, classifier, store, recipe.seed)
-            with contextlib.ExitStack() as held:
-                with scope():  # A setup may make weights of its own.
-                    model, inputs = held.enter_context(setup)
-                run(spec, model, inputs)
+            with _set_up(spec, classifier, store, recipe.seed) as setup:
+                trainer.run(spec, setup)
         if isinstance(spec, BackboneStage):
-            # A frozen second backbone need not run again, unless a later stage augments.
-            has_second = SECOND_TOKEN in classifier.backbone.output
-            is_cached = store.use_cache and has_second and spec == recipe.stages[-1]
-            store = dataclasses.replace(store, use_cache=is_cached, precision="float32")
+            store = _store_after_tuning(store, classifier, is_last_stage=spec == recipe.stages[-1])
     return store
 
 
+class StageSetup(NamedTuple):
+    """The model that a stage trains, and the way to get its inputs for any pictures."""
+
+    model: keras.Model
+    pipeline_for: Callable[[Dataset], InputPipeline]
+
+
+@dataclasses.dataclass(frozen=True)
+class _StageTrainer:
+    """Trains one stage at a time, with what all the stages of a job share.
+
+    Attributes:
+        train: The labelled training pictures, and then any that have `pseudo_labels`.
+        losses: The loss for each objective that a stage may have.
+    """
+
+    recipe: Recipe
+    classifier: Classifier
+    train: Dataset
+    val: Dataset
+    pseudo_labels: PseudoLabels | None
+    losses: dict[Objective, BatchLoss]
+    checkpointer: Checkpointer
+
+    def run(self, spec: StageSpec, setup: StageSetup) -> None:
+        """Trains the setup's model through the stage, or what a checkpoint leaves of it."""
+        stage = self._build_stage(spec, setup)
+        run_stage(stage, self.checkpointer, self._validator(setup))
+        stage.optimizer.take_averages()
+        # Each replica has gathered BatchNorm averages of its own.
+        self.checkpointer.workers.share(setup.model.non_trainable_weights)
+
+    def _build_stage(self, spec: StageSpec, setup: StageSetup) -> Stage:
+        """Returns the stage with its sampler, its inputs, its loss and a new optimiser."""
+        # Each stage has a seed of its own, or it would repeat the batches of the one before.
+        seed = SEEDS_PER_JOB * self.recipe.seed + spec.NUMBER
+        sampler = Sampler(self.train.labels, spec.batch_size, kind=spec.sampler, seed=seed)
+        steps = spec.num_epochs * sampler.steps_per_epoch
+        pipeline = setup.pipeline_for(self.train)
+
+        tracked = {id(variable) for variable in self.checkpointer.weights}
+        temporary = [variable for variable in setup.model.variables if id(variable) not in tracked]
+        with pipeline.workers.strategy.scope():
+            rate_shares = _layer_rates(self.classifier, spec.layer_decay)
+            optimizer = build_optimizer(spec, steps, sampler.steps_per_epoch, rate_shares)
+            stage = Stage(
+                spec=spec,
+                stream=pipeline,
+                sampler=sampler,
+                model=setup.model,
+                loss=self.losses[spec.objective],
+                optimizer=optimizer,
+                may_reweight=isinstance(spec, BackboneStage) or not self.recipe.tunes_backbone,
+                loss_scale=LossScale() if spec.precision == "mixed_float16" else None,
+                temporary_variables=tuple(temporary),
+                pseudo_labels=self.pseudo_labels,
+            )
+            optimizer.build(stage.trained)
+        return stage
+
+    def _validator(self, setup: StageSetup) -> Callable[[], dict[str, float]]:
+        """Returns a function that gives the model's figures on the val split, if there is one."""
+        if not len(self.val):
+            return lambda: {}
+        pipeline = setup.pipeline_for(self.val).then(setup.model)
+        labels = self.val.labels
+        weights = picture_weights(labels, balanced=True)
+
+        def validate() -> dict[str, float]:
+            predictions = np.array([logits.argmax() for logits in pipeline.outputs()])
+            return {"val_balanced_accuracy": float(weights @ (predictions == labels))}
+
+        return validate
+
+
+def _store_after_tuning(
+    store: FeatureStore, classifier: Classifier, is_last_stage: bool
+) -> FeatureStore:
+    """Returns a store, in float32, for a backbone whose weights a stage has changed."""
+    # With the cache, a frozen second backbone need not run again. But a later stage may augment
+    # the pictures, which cached features never are.
+    has_second_backbone = SECOND_TOKEN in classifier.backbone.output
+    use_cache = store.use_cache and has_second_backbone and is_last_stage
+    return dataclasses.replace(store, use_cache=use_cache, precision="float32")
+
+
 @contextlib.contextmanager
-def _head(spec: StageSpec, classifier: Classifier, store: FeatureStore, seed: int) -> Setup:
-    # A pooling that learns nothing, and has no dropout, need not run at every step.
+def _set_up(
+    spec: StageSpec, classifier: Classifier, store: FeatureStore, seed: int
+) -> Iterator[StageSetup]:
+    """Holds the classifier in the state that this kind of stage needs, until the block ends."""
+    set_up_kind = SETUPS[type(spec)]
+    with contextlib.ExitStack() as stack:
+        # A setup may make weights, so it begins in the strategy's scope. The steps run outside it.
+        with store.workers.strategy.scope():
+            setup = stack.enter_context(set_up_kind(spec, classifier, store, seed))
+        yield setup
+
+
+@contextlib.contextmanager
+def _set_up_head(
+    spec: StageSpec, classifier: Classifier, store: FeatureStore, seed: int
+) -> Iterator[StageSetup]:
+    """Sets up the head stage, in which the head trains on the frozen backbone's features."""
     if classifier.pooling.trainable_weights:
-        names = classifier.pooling.input
+        feature_names = classifier.pooling.input
         head = chain(classifier.pooling, classifier.scorer)
-        yield head, lambda part: store.read(part, names, spec.augmentation)
+        yield StageSetup(
+            head, lambda pictures: store.read(pictures, feature_names, spec.augmentation)
+        )
     else:
-        yield classifier.scorer, functools.partial(_pooled, spec, classifier, store)
+        # A pooling that learns nothing, and has no dropout, need not run at every step.
+        pipeline_for = functools.partial(_pooled_features, spec, classifier, store)
+        yield StageSetup(classifier.scorer, pipeline_for)
 
 
 @contextlib.contextmanager
-def _everything(spec: FullStage, classifier: Classifier, store: FeatureStore, seed: int) -> Setup:
-    trunk = classifier.backbone.get_layer("trunk")
-    layers = [x for x in classifier.layers_below_head() if x.weights]
-    kept = layers[: round(spec.frozen_fraction * len(layers))]
-    kept += [x for x in trunk.layers if x.weights and x not in layers]  # They get no gradient.
-    kept += [x for x in classifier.backbone.layers if x.name == SECOND]
-    if spec.freeze_batch_norm:
-        kept += [x for x in layers if isinstance(x, keras.layers.BatchNormalization)]
-    halved = list(filter(None, [trunk, classifier.layer("gate")]))
-    with _not_training(kept), computing_in(spec.precision, halved):
-        blocks = blocks_of(classifier.backbone)
-        model = for_training(classifier.as_model())
-        if spec.stochastic_depth:
-            rates = np.linspace(0, spec.stochastic_depth, len(blocks))
-            seeded = enumerate(zip(blocks, rates, strict=True), seed)
-            model = wrapped(model, [Skipped(*pair, own) for own, pair in seeded])
-        yield model, lambda part: store.pixels(part, spec.augmentation)
+def _set_up_adapters(
+    spec: AdapterStage, classifier: Classifier, store: FeatureStore, seed: int
+) -> Iterator[StageSetup]:
+    """Sets up LIFT (Shi et al. 2024): adapters and a linear head train, and all else is frozen.
 
-
-@contextlib.contextmanager
-def _adapters(spec: AdapterStage, classifier: Classifier, store: FeatureStore, seed: int) -> Setup:
-    """LIFT (Shi et al. 2024): adapters and a linear head train, and all else stays."""
+    When the stage has finished, the adapters are merged into the backbone's weights.
+    """
     trunk = classifier.backbone.get_layer("trunk")
-    used = classifier.layers_below_head()
-    kept = [classifier.backbone, *classifier.low_rank_layers().values()]
-    with _not_training(kept), computing_in(spec.precision, [trunk]):
-        blocks = [block for block in blocks_of(classifier.backbone) if block in used]
-        adapted = [Adapted(x, spec.adapter_rank, seed + 8 * i) for i, x in enumerate(blocks)]
-        model = wrapped(classifier.as_model(), adapted)
-        yield model, lambda part: store.pixels(part, spec.augmentation)
-    for block in adapted:
+    used_layers = classifier.layers_below_head()
+    frozen_layers = [classifier.backbone, *classifier.low_rank_layers().values()]
+    with _frozen(frozen_layers), computing_in(spec.precision, [trunk]):
+        blocks = [block for block in blocks_of(classifier.backbone) if block in used_layers]
+        adapted_blocks = [
+            Adapted(block, spec.adapter_rank, seed + SEEDS_PER_BLOCK * number)
+            for number, block in enumerate(blocks)
+        ]
+        model = wrapped(classifier.as_model(), adapted_blocks)
+        yield StageSetup(model, lambda pictures: store.pixels(pictures, spec.augmentation))
+    for block in adapted_blocks:
         block.merge()
 
 
 @contextlib.contextmanager
-def _rebalancing(spec: StageSpec, classifier: Classifier, store: FeatureStore, seed: int) -> Setup:
-    """cRT trains fresh classifiers, and LWS a scale per class (Kang et al. 2020)."""
-    scorer, affine = classifier.scorer, classifier.scorer.get_layer("affine")
-    classifiers = [x for x in scorer.layers if x.name in SCORERS.values()]
-    affine.trainable = isinstance(spec, ScalingStage)
-    if not affine.trainable:
-        _reset(classifiers, seed)
-    with _not_training(classifiers if affine.trainable else []):
-        yield scorer, functools.partial(_pooled, spec, classifier, store)
-    affine.trainable = False
-
-
-SETUPS: dict[type[StageSpec], Callable[..., Any]] = {
-    HeadStage: _head,
-    AdapterStage: _adapters,
-    FullStage: _everything,
-    RetrainingStage: _rebalancing,
-    ScalingStage: _rebalancing,
-}
-
-
-def _pooled(
-    spec: StageSpec, classifier: Classifier, store: FeatureStore, part: Dataset
-) -> InputPipeline:
-    stream = store.read(part, classifier.pooling.input, spec.augmentation).then(classifier.pooling)
-    return stream if stream.decodes else stream.computed_once()
-
-
-def _layer_rates(classifier: Classifier, decay: float) -> dict[int, float]:
-    """The share of the rate for each of the trunk's weights, by its `id`."""
-    layers = [x for x in classifier.backbone.get_layer("trunk").layers if x.weights]
-    blocks = blocks_of(classifier.backbone)
-    if blocks:  # The embedding counts as one more.
-        depths = np.cumsum([x in blocks or x is layers[0] for x in reversed(layers)])[::-1]
-    else:
-        depths = np.ceil(np.linspace(CNN_STEPS, 0, len(layers), endpoint=False))
-    return {id(w): decay ** int(n) for x, n in zip(layers, depths, strict=True) for w in x.weights}
-
-
-def _validator(stream: InputPipeline, labels: np.ndarray) -> Callable[[], dict[str, float]]:
-    weights = picture_weights(labels, balanced=True)
-
-    def validate() -> dict[str, float]:
-        predicted = np.array([logits.argmax() for logits in stream.outputs()])
-        return {"val_balanced_accuracy": float(weights @ (predicted == labels))}
-
-    return validate
-
-
-def _reset(classifiers: list[keras.Layer], seed: int) -> None:
-    """Draws each class's weights afresh. A shared projection stays."""
-    rng = np.random.default_rng(seed)
-    for weight in (w for layer in classifiers for w in layer.weights if w.name != "projection"):
-        weight.assign(rng.normal(0, 0 if weight.name == "bias" else 0.01, weight.shape))
+def _set_up_full(
+    spec: FullStage, classifier: Classifier, store: FeatureStore, seed: int
+) -> Iterator[StageSetup]:
+    """Sets up the full stage, in which the backbone and the head train together on pixels."""
+    frozen_layers = _layers_frozen_in_full_stage(spec, classifier)
+    mixed_precision_layers = [classifier.backbone.get_layer("trunk")]
+    gate = classifier.layer("gate")
+    if gate:
+        mixed_precision_layers.append(gate)
+    with _frozen(frozen_layers), computing_in(spec.precision, mixed_precision_layers):
+        model = for_training(classifier.as_model())
+        if spec.stochastic_depth:
+            blocks = blocks_of(classifier.backbone)
+            skip_rates = np.linspace(0, spec.stochastic_depth, len(blocks))
+            skipped_blocks = [
+                Skipped(block, skip_rates[number], seed + number)
+                for number, block in enumerate(blocks)
+            ]
+            model = wrapped(model, skipped_blocks)
+        yield StageSetup(model, lambda pictures: store.pixels(pictures, spec.augmentation))
 
 
 @contextlib.contextmanager
-def _not_training(layers: list[keras.Layer]) -> Iterator[None]:
+def _set_up_rebalancing(
+    spec: StageSpec, classifier: Classifier, store: FeatureStore, seed: int
+) -> Iterator[StageSetup]:
+    """Sets up cRT, which trains fresh classifiers, or LWS, a scale per class (Kang et al. 2020)."""
+    scorer = classifier.scorer
+    affine = scorer.get_layer("affine")
+    scoring_layers = [layer for layer in scorer.layers if layer.name in SCORERS.values()]
+    if isinstance(spec, ScalingStage):
+        affine.trainable = True
+        frozen_layers = scoring_layers
+    else:
+        affine.trainable = False
+        frozen_layers = []
+        _reset_class_weights(scoring_layers, seed)
+    with _frozen(frozen_layers):
+        yield StageSetup(scorer, functools.partial(_pooled_features, spec, classifier, store))
+    affine.trainable = False
+
+
+SETUPS: dict[type[StageSpec], Callable[..., contextlib.AbstractContextManager[StageSetup]]] = {
+    HeadStage: _set_up_head,
+    AdapterStage: _set_up_adapters,
+    FullStage: _set_up_full,
+    RetrainingStage: _set_up_rebalancing,
+    ScalingStage: _set_up_rebalancing,
+}
+
+
+def _layers_frozen_in_full_stage(spec: FullStage, classifier: Classifier) -> list[keras.Layer]:
+    """Returns the layers of the backbone that even the full stage does not train."""
+    trunk = classifier.backbone.get_layer("trunk")
+    used = [layer for layer in classifier.layers_below_head() if layer.weights]
+    frozen = used[: round(spec.frozen_fraction * len(used))]
+    # Layers whose output the head does not read get no gradient.
+    frozen += [layer for layer in trunk.layers if layer.weights and layer not in used]
+    frozen += [layer for layer in classifier.backbone.layers if layer.name == SECOND]
+    if spec.freeze_batch_norm:
+        frozen += [layer for layer in used if isinstance(layer, keras.layers.BatchNormalization)]
+    return frozen
+
+
+def _pooled_features(
+    spec: StageSpec, classifier: Classifier, store: FeatureStore, pictures: Dataset
+) -> InputPipeline:
+    """Returns the pipeline of the scorer's inputs. Cached features are pooled once, if they fit."""
+    features = store.read(pictures, classifier.pooling.input, spec.augmentation)
+    pooled = features.then(classifier.pooling)
+    return pooled if pooled.decodes else pooled.computed_once()
+
+
+def _layer_rates(classifier: Classifier, decay: float) -> dict[int, float]:
+    """Returns the share of the learning rate for each of the trunk's weights, by its `id`.
+
+    The share is `decay` to the power of the layer's depth, in blocks below the head.
+    """
+    trunk = classifier.backbone.get_layer("trunk")
+    layers = [layer for layer in trunk.layers if layer.weights]
+    depths = _depths_below_head(layers, blocks_of(classifier.backbone))
+    shares = {}
+    for layer, depth in zip(layers, depths, strict=True):
+        for weight in layer.weights:
+            shares[id(weight)] = decay**depth
+    return shares
+
+
+def _depths_below_head(layers: list[keras.Layer], blocks: Sequence[keras.Layer]) -> list[int]:
+    """Returns each layer's depth in blocks. A CNN has no `blocks`, and is divided evenly."""
+    if not blocks:
+        depths = np.linspace(CNN_DEPTH, 0, len(layers), endpoint=False)
+        return np.ceil(depths).astype(int).tolist()
+    embedding = layers[0]  # It counts as one more block.
+    depth = 0
+    from_the_top = []
+    for layer in reversed(layers):
+        if layer in blocks or layer is embedding:
+            depth += 1
+        from_the_top.append(depth)
+    return from_the_top[::-1]
+
+
+def _reset_class_weights(scoring_layers: list[keras.Layer], seed: int) -> None:
+    """Draws each class's weights afresh, and zeroes its bias. A shared projection stays."""
+    rng = np.random.default_rng(seed)
+    for layer in scoring_layers:
+        for weight in layer.weights:
+            if weight.name != "projection":
+                deviation = 0 if weight.name == "bias" else 0.01
+                weight.assign(rng.normal(0, deviation, weight.shape))
+
+
+@contextlib.contextmanager
+def _frozen(layers: list[keras.Layer]) -> Iterator[None]:
+    """Keeps the layers from training until the block ends, and then makes them trainable."""
     for layer in layers:
         layer.trainable = False
     try:

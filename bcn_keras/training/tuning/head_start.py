@@ -1,8 +1,7 @@
-"""A head as it stands before any gradient step: fitted to features, or an old run's."""
+"""The start of a head before any gradient step: fitted to features, or copied from an old run."""
 
-import functools
 import re
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import keras
 import numpy as np
@@ -14,108 +13,133 @@ from bcn_keras.features.store import FeatureStore
 from bcn_keras.layers.fully_connected_pooling import FullyConnectedPooling
 from bcn_keras.models.backbones.hub import vgg_dense_weights
 from bcn_keras.models.classifier import Classifier
+from bcn_keras.ops import Tensor
 from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.training.recipe.building import build_classifier
 from bcn_keras.training.recipe.recipe import Recipe
 
-ADAPTED_ON = 512  # Pictures for a projection or a mixture.
-SHORTCUT = re.compile("_0_bn|downsample")  # As KerasHub and timm name its BatchNorm.
+MAX_PICTURES_FITTED = 512  # For a projection or a mixture.
+FITTING_BATCH_SIZE = 16
+# Matches the name that KerasHub or timm gives to the BatchNorm of a ResNet's shortcut.
+SHORTCUT_NORM = re.compile("_0_bn|downsample")
+# The axis that runs over the classes, by the name of a scorer's weight.
 CLASS_AXES = {"kernel": 1, "factors": 0, "bias": 0}
 
 
 def start_head(
     recipe: Recipe, store: FeatureStore, train: Dataset, origin: StoredRun | None
 ) -> Classifier:
-    """A classifier for gradient steps to train, with the head of `origin` where that fits."""
+    """Returns a classifier for gradient steps to train, with the head of `origin` if that fits."""
     classifier = build_classifier(recipe, store, len(train.class_names))
     if recipe.full_stage and not recipe.features.is_pretrained:
         silence_residual_branches(classifier)
-    if not (origin and _carry_over(origin, classifier, train.class_names)):
-        _start_from_data(classifier, recipe, store, train)
+    if origin:
+        old_classifier = Classifier.from_model(origin.model)
+        if _head_layout(old_classifier) == _head_layout(classifier):
+            _copy_head(old_classifier, origin.record.class_names, classifier, train.class_names)
+            return classifier
+        log.info("The head differs from that of the old run, so it starts afresh.")
+
+    _zero_linear_layers(classifier)
+    pool = classifier.layer("pool")
+    if isinstance(pool, FullyConnectedPooling):
+        _load_pretrained_dense_layers(pool, recipe)
+    _fit_to_features(classifier, recipe, store, train)
     return classifier
 
 
-def _start_from_data(
-    classifier: Classifier, recipe: Recipe, store: FeatureStore, train: Dataset
-) -> None:
-    """Fits LRBP's projection or the Fisher vector's mixture, behind the gate if there is one."""
-    pooling, pool = classifier.pooling, classifier.layer("pool")
-    _zero_linear_layers(classifier)
-    if isinstance(pool, FullyConnectedPooling):
-        weights = vgg_dense_weights(recipe.backbones[0])
-        if [w.shape for w in weights] == [tuple(w.shape) for w in pool.weights]:
-            pool.set_weights(weights)
-        else:
-            log.info("No pretrained dense layers fit the fc head, so it starts at random.")
-    adapted = [
-        (functools.partial(layer.adapt, whiten=recipe.objective.loss.WHITENS), pooling.output[name])
-        for name, layer in classifier.low_rank_layers().items()
-    ]
-    if pool and hasattr(pool, "adapt"):
-        adapted.append((pool.adapt, pool.input))
-    rows = random_rows(len(train), ADAPTED_ON, recipe.seed)
-    for adapt, inputs in adapted:
-        front = keras.Model(pooling.input, inputs)
-        batches = in_batches(store.read(train.take(rows), pooling.input).outputs("Starting"), 16)
-        # As in training, since a new gate's BatchNorm has no averages yet.
-        adapt(front({k: batch[k] for k in front.input}, training=True) for batch in batches)
+def silence_residual_branches(classifier: Classifier) -> None:
+    """Starts a random ResNet's blocks as identities, or its features would blow up at once."""
+    layers = classifier.backbone.get_layer("trunk").layers
+    additions = [layer for layer in layers if isinstance(layer, keras.layers.Add)]
+    summands = {id(tensor) for addition in additions for tensor in addition.input}
+    for layer in layers:
+        is_norm = isinstance(layer, keras.layers.BatchNormalization)
+        if is_norm and id(layer.output) in summands and not SHORTCUT_NORM.search(layer.name):
+            layer.gamma.assign(np.zeros(layer.gamma.shape))
 
 
 def _zero_linear_layers(classifier: Classifier) -> None:
-    """Random weights on large features give sure, wrong answers, whose gradients wreck the rest."""
+    """Starts the linear classifiers at zero.
+
+    Random weights on large features give sure, wrong answers, whose gradients wreck the rest.
+    """
     for layer in classifier.scorer.layers:
         if isinstance(layer, keras.layers.Dense):
             layer.kernel.assign(np.zeros(layer.kernel.shape))
 
 
-def silence_residual_branches(classifier: Classifier) -> None:
-    """Starts a random ResNet's blocks as identities, or its features blow up at once."""
-    layers = classifier.backbone.get_layer("trunk").layers
-    added = {id(x) for add in layers if isinstance(add, keras.layers.Add) for x in add.input}
-    for layer in layers:
-        is_last = isinstance(layer, keras.layers.BatchNormalization) and id(layer.output) in added
-        if is_last and not SHORTCUT.search(layer.name):
-            layer.gamma.assign(np.zeros(layer.gamma.shape))
+def _load_pretrained_dense_layers(pool: FullyConnectedPooling, recipe: Recipe) -> None:
+    """Gives the fc head the weights of VGG's dense layers, if they fit it."""
+    pretrained = vgg_dense_weights(recipe.backbones[0])
+    if [array.shape for array in pretrained] == [tuple(weight.shape) for weight in pool.weights]:
+        pool.set_weights(pretrained)
+    else:
+        log.info("No pretrained dense layers fit the fc head, so it starts at random.")
 
 
-def _carry_over(old: StoredRun, new: Classifier, class_names: tuple[str, ...]) -> bool:
-    """Copies the head, class by class. Gives False instead if it is of another kind."""
-    stored = Classifier.from_model(old.model)
-    if _layout(stored) != _layout(new):
-        log.info("The head differs from that of the old run, so it starts afresh.")
-        return False
-    new.pooling.set_weights(stored.pooling.get_weights())
-    _, rows, old_rows = np.intersect1d(class_names, old.record.class_names, return_indices=True)
-    for before, after in zip(_class_weights(stored), _class_weights(new), strict=True):
-        values = before.numpy()
-        if (axis := CLASS_AXES.get(after.name)) is not None:
-            known, values = values, np.array(after.numpy())
-            values.swapaxes(0, axis)[rows] = known.swapaxes(0, axis)[old_rows]
-        after.assign(values)
-    log.info(
-        "%d classes keep their weights, and %d are new.", len(rows), len(class_names) - len(rows)
-    )
-    return True
+def _fit_to_features(
+    classifier: Classifier, recipe: Recipe, store: FeatureStore, train: Dataset
+) -> None:
+    """Fits LRBP's projection or the Fisher vector's mixture, behind the gate if there is one."""
+    pooling = classifier.pooling
+    rows = random_rows(len(train), MAX_PICTURES_FITTED, recipe.seed)
+
+    def batches_at(tensor: keras.KerasTensor) -> Iterator[Tensor]:
+        """Returns the values that one of the pooling's tensors takes on the sample."""
+        front = keras.Model(pooling.input, tensor)
+        features = store.read(train.take(rows), pooling.input).outputs("Starting")
+        # As in training, since a new gate's BatchNorm has no averages yet.
+        return (
+            front({name: batch[name] for name in front.input}, training=True)
+            for batch in in_batches(features, FITTING_BATCH_SIZE)
+        )
+
+    for name, layer in classifier.low_rank_layers().items():
+        layer.adapt(batches_at(pooling.output[name]), whiten=recipe.objective.loss.WHITENS)
+    pool = classifier.layer("pool")
+    if pool and hasattr(pool, "adapt"):
+        pool.adapt(batches_at(pool.input))
 
 
-def _class_weights(classifier: Classifier) -> list[Any]:
-    """The corrections in `affine` belong to the old run's class counts, and stay behind."""
-    return [
-        w for layer in classifier.scorer.layers if layer.name != "affine" for w in layer.weights
-    ]
+def _copy_head(
+    old: Classifier, old_names: Sequence[str], new: Classifier, new_names: Sequence[str]
+) -> None:
+    """Copies a head of the same layout. Classes are matched by name, and new ones stay as built."""
+    new.pooling.set_weights(old.pooling.get_weights())
+    _, new_rows, old_rows = np.intersect1d(new_names, old_names, return_indices=True)
+    for old_weight, new_weight in zip(_scorer_weights(old), _scorer_weights(new), strict=True):
+        class_axis = CLASS_AXES.get(new_weight.name)
+        if class_axis is None:
+            new_weight.assign(old_weight.numpy())
+        else:
+            values = np.array(new_weight.numpy())
+            old_by_class = old_weight.numpy().swapaxes(0, class_axis)
+            values.swapaxes(0, class_axis)[new_rows] = old_by_class[old_rows]
+            new_weight.assign(values)
+    num_kept = len(new_rows)
+    log.info("%d classes keep their weights, and %d are new.", num_kept, len(new_names) - num_kept)
 
 
-def _layout(classifier: Classifier) -> list[object]:
-    """The head's layers, and its weights' shapes less the number of classes."""
-    shapes = [
-        [size for axis, size in enumerate(w.shape) if axis != CLASS_AXES.get(w.name)]
-        for w in _class_weights(classifier)
-    ]
+def _scorer_weights(classifier: Classifier) -> list[keras.Variable]:
+    """Returns the scorer's weights without those of `affine`.
+
+    Its corrections belong to one run's class counts, so they are not copied to another run.
+    """
+    layers = [layer for layer in classifier.scorer.layers if layer.name != "affine"]
+    return [weight for layer in layers for weight in layer.weights]
+
+
+def _head_layout(classifier: Classifier) -> dict[str, object]:
+    """Returns what two heads must share for a copy: all their structure but the class count."""
+    scorer_shapes = []
+    for weight in _scorer_weights(classifier):
+        class_axis = CLASS_AXES.get(weight.name)
+        scorer_shapes.append([size for axis, size in enumerate(weight.shape) if axis != class_axis])
     layers = classifier.pooling.layers + classifier.scorer.layers
-    kinds = [(type(layer), layer.name, getattr(layer, "root", None)) for layer in layers]
-    return [
-        list(classifier.pooling.input),
-        kinds,
-        shapes,
-        [tuple(w.shape) for w in classifier.pooling.weights],
-    ]
+    return {
+        "inputs": list(classifier.pooling.input),
+        "layers": [(type(layer), layer.name, getattr(layer, "root", None)) for layer in layers],
+        "pooling_shapes": [tuple(weight.shape) for weight in classifier.pooling.weights],
+        "scorer_shapes": scorer_shapes,
+    }

@@ -1,4 +1,4 @@
-"""Taking a batch in more passes, where the device's memory does not hold it."""
+"""Gradient accumulation for a batch that the device's memory does not hold in one pass."""
 
 import dataclasses
 import math
@@ -13,52 +13,71 @@ from bcn_keras.training.recipe.objective import PairConfusion
 from bcn_keras.training.recipe.stages import BackboneStage
 from bcn_keras.training.tuning.step import Stage
 
-USABLE = 0.75  # Of a machine's memory.
+USABLE_MEMORY_SHARE = 0.75  # Of a machine's main memory.
+BYTES_PER_ACTIVATION = 4
 
 
 def within_main_memory(stage: Stage) -> Stage:
-    """A GPU says when it is full. On a CPU the system would kill the job, so this looks ahead."""
-    if has_gpu() or not (isinstance(stage.spec, BackboneStage) and stage.stream.workers.is_alone):
+    """Returns the stage with enough passes for its activations to fit a CPU's memory.
+
+    A GPU says when it is full. On a CPU the system would kill the job, so this looks ahead. It does
+    so only for a stage that trains the backbone, on one machine.
+    """
+    if has_gpu() or not isinstance(stage.spec, BackboneStage) or not stage.workers.is_alone:
         return stage
-    need = 4 * _activations(stage.model) * stage.spec.batch_size
-    fewest = math.ceil(need / (USABLE * psutil.virtual_memory().total))
-    if fewest <= stage.spec.accumulation_steps or not (counts := _pass_counts(stage)):
+    bytes_needed = BYTES_PER_ACTIVATION * _count_activations(stage.model) * stage.spec.batch_size
+    passes_needed = math.ceil(bytes_needed / (USABLE_MEMORY_SHARE * psutil.virtual_memory().total))
+    if passes_needed <= stage.spec.accumulation_steps:
         return stage
-    return _in_passes(stage, next((x for x in counts if x >= fewest), counts[-1]))
+    pass_counts = _higher_pass_counts(stage)
+    if not pass_counts:
+        return stage
+    enough = [count for count in pass_counts if count >= passes_needed]
+    return _with_passes(stage, min(enough, default=max(pass_counts)))
 
 
 def in_more_passes(stage: Stage) -> Stage:
-    """Twice as many, or the nearest to that which divides the batch."""
-    if not (counts := _pass_counts(stage)):
+    """Returns the stage with twice as many passes, or the nearest number that divides the batch.
+
+    Raises:
+        UserError: If a pass cannot take fewer pictures than it does.
+    """
+    pass_counts = _higher_pass_counts(stage)
+    if not pass_counts:
         raise UserError(
             "The device's memory is too small for the fewest pictures that a pass can take. Close "
             "other programs that use it. Or, in a new --workdir, lower --image_size, or give a "
             "smaller --backbone or --precision=mixed_float16."
         ) from None
     wanted = 2 * stage.spec.accumulation_steps
-    return _in_passes(stage, min(counts, key=lambda count: abs(count - wanted)))
+    return _with_passes(stage, min(pass_counts, key=lambda count: abs(count - wanted)))
 
 
-def _pass_counts(stage: Stage) -> list[int]:
-    """Those above the present one that share a replica's pictures evenly."""
+def _higher_pass_counts(stage: Stage) -> list[int]:
+    """Returns the numbers of passes above the stage's that share a replica's pictures evenly."""
     spec = stage.spec
-    pictures = spec.batch_size // stage.stream.workers.strategy.num_replicas_in_sync
-    most = pictures // 2 if isinstance(spec.objective.regularizer, PairConfusion) else pictures
-    return [x for x in range(spec.accumulation_steps + 1, most + 1) if pictures % x == 0]
+    pictures = spec.batch_size // stage.num_replicas
+    needs_pairs = isinstance(spec.objective.regularizer, PairConfusion)
+    most_passes = pictures // 2 if needs_pairs else pictures
+    candidates = range(spec.accumulation_steps + 1, most_passes + 1)
+    return [count for count in candidates if pictures % count == 0]
 
 
-def _in_passes(stage: Stage, passes: int) -> Stage:
+def _with_passes(stage: Stage, passes: int) -> Stage:
+    """Returns the stage with that many passes for each batch, and warns of the change."""
     log.warning(
         "The device's memory is too small, so the %s stage goes on with --accumulation_steps=%d. "
         "The batch is still %d pictures.",
-        *(stage.spec.NAME, passes, stage.spec.batch_size),
+        stage.spec.NAME,
+        passes,
+        stage.spec.batch_size,
     )
     spec = dataclasses.replace(stage.spec, accumulation_steps=passes)
     return dataclasses.replace(stage, spec=spec)
 
 
-def _activations(operation: keras.Operation) -> int:
-    """The numbers that its layers give for one picture, which a gradient needs to keep."""
+def _count_activations(operation: keras.Operation) -> int:
+    """Counts the numbers that a model's layers give for one picture, which a gradient must keep."""
     if isinstance(operation, keras.Function):
-        return sum(map(_activations, operation.operations))
-    return sum(math.prod(x.shape[1:]) for x in keras.tree.flatten(operation.output))
+        return sum(map(_count_activations, operation.operations))
+    return sum(math.prod(output.shape[1:]) for output in keras.tree.flatten(operation.output))

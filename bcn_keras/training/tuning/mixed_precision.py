@@ -7,27 +7,35 @@ import keras
 import tensorflow as tf
 
 FIRST_SCALE = 2.0**15
-GROWTH_STEPS = 2000
+GROWTH_STEPS = 2000  # The loss scale doubles after this many steps without an overflow.
 
 
 @contextlib.contextmanager
 def computing_in(policy: str, layers: Sequence[keras.Layer]) -> Iterator[None]:
-    """Afterwards the layers are as they were, so a stored model always computes in float32."""
-    every = [inner for layer in layers for inner in layer._flatten_layers()]
-    before = [layer.dtype_policy for layer in every]
-    for layer in every:
+    """Gives the layers, and all those inside them, a dtype policy until the block ends.
+
+    Afterwards the layers are as they were, so a stored model always computes in float32.
+    """
+    all_layers = [inner for layer in layers for inner in layer._flatten_layers()]
+    old_policies = [layer.dtype_policy for layer in all_layers]
+    for layer in all_layers:
         layer.dtype_policy = policy
     try:
         yield
     finally:
-        for layer, own in zip(every, before, strict=True):
-            layer.dtype_policy = own
+        for layer, old_policy in zip(all_layers, old_policies, strict=True):
+            layer.dtype_policy = old_policy
 
 
 class LossScale:
-    """Keeps float16 gradients from vanishing. It halves at an overflow, and doubles after a while.
+    """A factor on the loss that keeps float16 gradients from vanishing.
 
-    Keras's `LossScaleOptimizer` looks for overflows on the first replica alone.
+    It halves at an overflow, and doubles after `GROWTH_STEPS` steps without one. Keras's
+    `LossScaleOptimizer` would not do, since it looks for overflows on the first replica alone.
+
+    Attributes:
+        good_steps: The steps since the last overflow or doubling.
+        variables: The state that a checkpoint holds, in its stored order.
     """
 
     def __init__(self) -> None:
@@ -36,13 +44,19 @@ class LossScale:
         self.variables = [self.factor, self.good_steps]
 
     def update(self, overflowed: tf.Tensor, apply: Callable[[], object]) -> None:
-        """Applies the step unless it overflowed. For all the replicas at once."""
+        """Calls `apply` unless the step overflowed, and adjusts the factor.
 
-        def good() -> tuple[tf.Tensor, tf.Tensor]:
+        One call serves all the replicas.
+        """
+
+        def skip_step() -> tuple[tf.Tensor, tf.Tensor]:
+            return tf.constant(0.5), tf.constant(0)
+
+        def take_step() -> tuple[tf.Tensor, tf.Tensor]:
             apply()
-            count = (self.good_steps + 1) % GROWTH_STEPS
-            return tf.where(count == 0, 2.0, 1.0), count
+            good_steps = (self.good_steps + 1) % GROWTH_STEPS
+            return tf.where(good_steps == 0, 2.0, 1.0), good_steps
 
-        change, count = tf.cond(overflowed, lambda: (tf.constant(0.5), tf.constant(0)), good)
-        self.factor.assign(tf.maximum(self.factor * change, 1.0))
-        self.good_steps.assign(count)
+        multiplier, good_steps = tf.cond(overflowed, skip_step, take_step)
+        self.factor.assign(tf.maximum(self.factor * multiplier, 1.0))
+        self.good_steps.assign(good_steps)

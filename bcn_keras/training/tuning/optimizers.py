@@ -14,58 +14,73 @@ from bcn_keras.training.recipe.stages import StageSpec
 
 Rate: TypeAlias = float | keras.optimizers.schedules.LearningRateSchedule
 
-# BCN's Â and the class scales of LWS rest near one, not zero.
+# The names of the weights that take no decay: BCN's Â and LWS's class scales rest near 1, not 0.
 UNDECAYED = ("adaptive_weights", "scale")
 
 
 class Optimizer(keras.optimizers.Optimizer):
-    """What both share.
+    """The base of `SGD` and `AdamW`, with layer-wise rates and a running average of the weights.
 
     Attributes:
-        rates: The share of the rate for some weights, by their `id`.
-        average_decay: If set, that of a running average of each weight.
+        decay: The weight decay.
+        exempt: The names of the weights that take no decay.
+        rate_shares: The share of the learning rate for some weights, by their `id`. The others get
+            all of it.
+        average_decay: The decay of a running average of each weight, or 0 to keep none.
     """
 
     def __init__(self, learning_rate: Rate, decay: float, exempt: Collection[str] = ()) -> None:
         super().__init__(learning_rate)
         self.decay = decay
         self.exempt = exempt
-        self.rates: Mapping[int, float] = {}
+        self.rate_shares: Mapping[int, float] = {}
         self.average_decay = 0.0
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
+        """Settles each variable's decay and share of the rate, and makes any running averages."""
         super().build(variables)
-        self.decays = [0.0 if v.name in self.exempt else self.decay for v in variables]
-        self.shares = [self.rates.get(id(v), 1.0) for v in variables]
-        self.averages = (
-            self.add_optimizer_variables(variables, "average") if self.average_decay else []
-        )
+        self.decays = [
+            0.0 if variable.name in self.exempt else self.decay for variable in variables
+        ]
+        self.shares = [self.rate_shares.get(id(variable), 1.0) for variable in variables]
+        if self.average_decay:
+            self.averages = self.add_optimizer_variables(variables, "average")
+        else:
+            self.averages = []
 
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, rate: tf.Tensor) -> None:
-        i = self._get_variable_index(variable)
-        self._update(
-            i,
-            tf.convert_to_tensor(gradient),
-            variable,
-            tf.cast(rate, variable.dtype) * self.shares[i],
-        )
-        if self.average_decay:  # It forgets faster at first, or the start would never fade.
-            average, step = self.averages[i].value, tf.cast(self.iterations, variable.dtype)
-            gain = 1 - tf.minimum(self.average_decay, step / (step + 9))
-            tf.raw_ops.ResourceApplyGradientDescent(
-                var=average.handle, alpha=gain, delta=average - variable
-            )
+        """Updates one variable at its share of the rate, and then any running average of it."""
+        index = self._get_variable_index(variable)
+        gradient = tf.convert_to_tensor(gradient)
+        variable_rate = tf.cast(rate, variable.dtype) * self.shares[index]
+        self._update(index, gradient, variable, variable_rate)
+        if self.average_decay:
+            self._update_average(index, variable)
 
     def take_averages(self) -> None:
+        """Replaces each trained weight with its running average, if averages are kept."""
         for variable, average in zip(self._trainable_variables, self.averages, strict=False):
             variable.assign(average)
 
-    def _update(self, i: int, gradient: tf.Tensor, variable: tf.Variable, rate: tf.Tensor) -> None:
+    def _update(
+        self, index: int, gradient: tf.Tensor, variable: tf.Variable, rate: tf.Tensor
+    ) -> None:
+        """Applies the subclass's rule to the variable at `index` among the trained ones."""
         raise NotImplementedError
+
+    def _update_average(self, index: int, variable: tf.Variable) -> None:
+        """Moves the variable's running average towards its value."""
+        average = self.averages[index].value
+        step = tf.cast(self.iterations, variable.dtype)
+        # It forgets faster at first, or the starting weights would never fade.
+        gain = 1 - tf.minimum(self.average_decay, step / (step + 9))
+        tf.raw_ops.ResourceApplyGradientDescent(
+            var=average.handle, alpha=gain, delta=average - variable
+        )
 
 
 class SGD(Optimizer):
-    """v ← momentum · v + (g + decay · w), then w ← w − rate · v."""
+    """SGD with momentum: v ← momentum · v + (g + decay · w), then w ← w − rate · v."""
 
     def __init__(
         self, learning_rate: Rate, momentum: float, decay: float, exempt: Collection[str] = ()
@@ -74,15 +89,18 @@ class SGD(Optimizer):
         self.momentum = momentum
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
+        """Adds a velocity for each variable."""
         super().build(variables)
         self.velocities = self.add_optimizer_variables(variables, "velocity")
 
-    def _update(self, i: int, gradient: tf.Tensor, variable: tf.Variable, rate: tf.Tensor) -> None:
+    def _update(
+        self, index: int, gradient: tf.Tensor, variable: tf.Variable, rate: tf.Tensor
+    ) -> None:
         tf.raw_ops.ResourceApplyMomentum(
             var=variable.handle,
-            accum=self.velocities[i].value.handle,
+            accum=self.velocities[index].value.handle,
             lr=rate,
-            grad=gradient + self.decays[i] * variable,
+            grad=gradient + self.decays[index] * variable,
             momentum=self.momentum,
         )
 
@@ -90,22 +108,27 @@ class SGD(Optimizer):
 class AdamW(Optimizer):
     """Adam with decoupled weight decay, at PyTorch's default β₁, β₂ and ε."""
 
-    BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8
+    BETA_1 = 0.9
+    BETA_2 = 0.999
+    EPSILON = 1e-8
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
+        """Adds the running means of each variable's gradient and of its square."""
         super().build(variables)
         self.means, self.squares = self.add_optimizer_variables(variables, ["mean", "square"])
 
-    def _update(self, i: int, gradient: tf.Tensor, variable: tf.Variable, rate: tf.Tensor) -> None:
+    def _update(
+        self, index: int, gradient: tf.Tensor, variable: tf.Variable, rate: tf.Tensor
+    ) -> None:
         step = tf.cast(self.iterations + 1, variable.dtype)
-        if self.decays[i]:
+        if self.decays[index]:
             tf.raw_ops.ResourceApplyGradientDescent(
-                var=variable.handle, alpha=rate * self.decays[i], delta=variable
+                var=variable.handle, alpha=rate * self.decays[index], delta=variable
             )
         tf.raw_ops.ResourceApplyAdam(
             var=variable.handle,
-            m=self.means[i].value.handle,
-            v=self.squares[i].value.handle,
+            m=self.means[index].value.handle,
+            v=self.squares[index].value.handle,
             beta1_power=self.BETA_1**step,
             beta2_power=self.BETA_2**step,
             lr=rate,
@@ -118,13 +141,19 @@ class AdamW(Optimizer):
 
 
 def warmup_cosine(peak: float, steps: int, warmup_steps: int) -> Rate:
-    """A linear rise over `warmup_steps`, then half a cosine down to zero."""
-    schedules, warmup_steps = keras.optimizers.schedules, min(warmup_steps, steps - 1)
+    """Returns a rate that rises linearly to `peak`, and then falls along half a cosine to zero.
+
+    Args:
+        peak: The highest rate.
+        steps: The length of the whole schedule.
+        warmup_steps: The length of the rise. It is cut so that one step is left for the fall.
+    """
+    warmup_steps = min(warmup_steps, steps - 1)
     if not warmup_steps:
-        return schedules.CosineDecay(peak, steps)
-    return schedules.CosineDecay(
-        peak / (warmup_steps + 1),
-        steps - warmup_steps,
+        return keras.optimizers.schedules.CosineDecay(peak, steps)
+    return keras.optimizers.schedules.CosineDecay(
+        initial_learning_rate=peak / (warmup_steps + 1),
+        decay_steps=steps - warmup_steps,
         warmup_target=peak,
         warmup_steps=warmup_steps,
     )
@@ -133,10 +162,21 @@ def warmup_cosine(peak: float, steps: int, warmup_steps: int) -> Rate:
 def build_optimizer(
     spec: StageSpec, steps: int, steps_per_epoch: int, rates: Mapping[int, float] | None = None
 ) -> Optimizer:
-    rate = warmup_cosine(spec.peak_rate, steps, round(spec.warmup_epochs * steps_per_epoch))
+    """Returns the optimiser that a stage's options ask for, with its schedule of rates.
+
+    Args:
+        spec: The stage's options.
+        steps: The steps of the whole stage.
+        steps_per_epoch: The steps of one epoch, in which the warm-up is measured.
+        rates: The share of the learning rate for some weights, by their `id`.
+    """
+    warmup_steps = round(spec.warmup_epochs * steps_per_epoch)
+    schedule = warmup_cosine(spec.peak_rate, steps, warmup_steps)
+    optimizer: Optimizer
     if spec.optimizer == "sgd":
-        optimizer: Optimizer = SGD(rate, spec.momentum, spec.weight_decay, UNDECAYED)
+        optimizer = SGD(schedule, spec.momentum, spec.weight_decay, exempt=UNDECAYED)
     else:
-        optimizer = AdamW(rate, spec.weight_decay, UNDECAYED)
-    optimizer.rates, optimizer.average_decay = rates or {}, spec.average_decay
+        optimizer = AdamW(schedule, spec.weight_decay, exempt=UNDECAYED)
+    optimizer.rate_shares = rates or {}
+    optimizer.average_decay = spec.average_decay
     return optimizer

@@ -1,4 +1,4 @@
-"""Which pictures each training step sees: a pure function of the seed and the step."""
+"""The choice of each training step's pictures, as a pure function of the seed and the step."""
 
 import dataclasses
 import itertools
@@ -15,8 +15,11 @@ COUNT_POWERS = {"class_balanced": 0.0, "sqrt": 0.5}
 class Sampler:
     """Draws full batches of rows. Its cost does not depend on the number of classes.
 
-    `instance` shuffles all pictures each epoch. `class_balanced` and `sqrt` draw a class and then
-    one of its pictures. `distinct` draws classes by size, but none twice in a batch.
+    Attributes:
+        labels: The class of each row.
+        kind: `instance` shuffles all the pictures each epoch. `class_balanced` and `sqrt` draw a
+            class and then one of its pictures. `distinct` draws classes by size, but none twice
+            in a batch.
     """
 
     labels: np.ndarray
@@ -26,30 +29,39 @@ class Sampler:
 
     @property
     def steps_per_epoch(self) -> int:
+        """The number of batches that it takes to hold every row once."""
         return math.ceil(len(self.labels) / self.batch_size)
 
     def batches(self, first_step: int = 0) -> Iterator[np.ndarray]:
-        """The rows of every step from `first_step` on, without end."""
-        first_epoch, done = divmod(first_step, self.steps_per_epoch)
+        """Returns the rows of every step from `first_step` on, without end."""
+        first_epoch, steps_done = divmod(first_step, self.steps_per_epoch)
         epochs = map(self.epoch, itertools.count(first_epoch))
-        return itertools.islice(itertools.chain.from_iterable(epochs), done, None)
+        return itertools.islice(itertools.chain.from_iterable(epochs), steps_done, None)
 
     def epoch(self, number: int) -> np.ndarray:
-        """One epoch's rows, (steps, batch size)."""
+        """Returns the rows of one epoch, (steps, batch size)."""
         rng = np.random.default_rng([self.seed, number])
-        shape = (self.steps_per_epoch, self.batch_size)
-        if self.kind == "instance":  # The last batch is filled up from the first.
-            return np.resize(rng.permutation(len(self.labels)), shape)
+        if self.kind == "instance":
+            # The last batch is filled up from the first.
+            shuffled = rng.permutation(len(self.labels))
+            return np.resize(shuffled, (self.steps_per_epoch, self.batch_size))
 
         _, counts = np.unique(self.labels, return_counts=True)
+        classes = self._draw_classes(counts, rng)
+        rows_by_class = np.argsort(self.labels, kind="stable")
+        class_starts = np.cumsum(counts) - counts
+        places_in_class = rng.integers(counts[classes])
+        return rows_by_class[class_starts[classes] + places_in_class]
+
+    def _draw_classes(self, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Draws the classes of an epoch, (steps, batch size), as positions in `counts`."""
         if self.kind == "distinct":
             shares = counts / counts.sum()
-            classes = np.array(
-                [rng.choice(len(counts), shape[1], False, shares) for _ in range(shape[0])]
-            )
-        else:
-            weights = counts ** COUNT_POWERS[self.kind]
-            classes = rng.choice(len(counts), shape, p=weights / weights.sum())
-        starts = np.cumsum(counts) - counts
-        by_class = np.argsort(self.labels, kind="stable")
-        return by_class[starts[classes] + rng.integers(counts[classes])]
+            batches = [
+                rng.choice(len(counts), self.batch_size, replace=False, p=shares)
+                for _ in range(self.steps_per_epoch)
+            ]
+            return np.array(batches)
+        weights = counts ** COUNT_POWERS[self.kind]
+        shape = (self.steps_per_epoch, self.batch_size)
+        return rng.choice(len(counts), shape, p=weights / weights.sum())

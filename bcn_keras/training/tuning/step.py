@@ -1,4 +1,8 @@
-"""One optimiser step, the same under every strategy."""
+"""The training step: its loss, its batches and its update, the same under every strategy.
+
+A step takes its batch in one or more passes, whose gradients add up. Each pass is divided among the
+replicas.
+"""
 
 import dataclasses
 import functools
@@ -13,6 +17,7 @@ from keras import ops
 
 from bcn_keras.common.batches import stacked
 from bcn_keras.common.runtime import has_gpu
+from bcn_keras.common.workers import Workers
 from bcn_keras.dataset.pool import PseudoLabels
 from bcn_keras.features.pipeline import InputPipeline
 from bcn_keras.ops import Tensor
@@ -26,33 +31,60 @@ from bcn_keras.training.tuning.sampling import Sampler
 
 
 class BatchLoss(keras.Layer):
-    """One replica's mean loss under an `Objective`. It is a layer so that it can own BCN's Â."""
+    """The mean loss of one replica's pictures under an `Objective`.
+
+    It is a layer so that it can own BCN's Â.
+
+    Args:
+        objective: The loss and its regulariser.
+        counts: The training pictures of each class.
+    """
 
     def __init__(self, objective: Objective, counts: np.ndarray) -> None:
         super().__init__(dtype="float32")
-        self.objective, self.per_picture = objective, objective.loss.per_picture(counts)
+        self.objective = objective
+        self.per_picture = objective.loss.per_picture(counts)
         self.class_weights = effective_number_weights(counts, objective.cb_beta)
-        self.bcn = objective.bcn and objective.bcn.layer(counts, objective.scale)
+        self.bcn = objective.bcn.layer(counts, objective.scale) if objective.bcn else None
         if self.bcn:
             self.bcn.build((None, len(counts)))
         self.built = True
 
     def call(self, labels: Tensor, logits: Tensor, reweight: Tensor) -> Tensor:
-        targets, objective = as_targets(labels, logits), self.objective
+        """Returns the loss without BCN's term, which it adds to `self.losses`.
+
+        Args:
+            labels: Class numbers, (M,), or probabilities, (M, C).
+            logits: The model's outputs, (M, C).
+            reweight: A boolean that says whether the pictures are weighted by their classes.
+        """
+        objective = self.objective
+        targets = as_targets(labels, logits)
         weights = ops.sum(targets * self.class_weights.astype("float32"), axis=-1)
         weights = ops.where(reweight, weights / ops.mean(weights), 1.0)
-        each = self.per_picture(smoothed(targets, objective.label_smoothing), logits)
-        loss, regularizer = ops.mean(weights * each), objective.regularizer
+        picture_losses = self.per_picture(smoothed(targets, objective.label_smoothing), logits)
+        loss = ops.mean(weights * picture_losses)
+        regularizer = objective.regularizer
         if isinstance(regularizer, PairConfusion):
             loss += regularizer.strength * pairwise_confusion(targets, ops.softmax(logits))
         if self.bcn:
-            self.bcn(logits, training=True)  # Its term joins `self.losses`.
+            self.bcn(logits, training=True)
         return objective.scale * loss
 
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
-    """A stage as it runs: it trains `model` on the outputs of `stream`."""
+    """A gradient stage as it runs, with all that its steps need.
+
+    Attributes:
+        stream: The input pipeline, whose outputs `model` trains on.
+        sampler: Draws the pipeline's rows for each step, and holds their labels.
+        may_reweight: Whether deferred re-weighting applies. Of the main stages, only the last one
+            re-weights the classes.
+        loss_scale: The factor on the loss, under float16.
+        temporary_variables: The model's variables that no stored model has, such as adapters.
+        pseudo_labels: The targets of the pipeline's last rows, if those are unlabelled pictures.
+    """
 
     spec: StageSpec
     stream: InputPipeline
@@ -60,143 +92,208 @@ class Stage:
     model: keras.Model
     loss: BatchLoss
     optimizer: keras.optimizers.Optimizer
-    is_last: bool = True  # Of the main stages. Only that one re-weights the classes.
+    may_reweight: bool = True
     loss_scale: LossScale | None = None
-    own_variables: tuple[keras.Variable, ...] = ()  # Those that no stored model has.
-    guesses: PseudoLabels | None = None  # For the stream's last rows.
+    temporary_variables: tuple[keras.Variable, ...] = ()
+    pseudo_labels: PseudoLabels | None = None
+
+    @property
+    def workers(self) -> Workers:
+        """The workers that run the stage."""
+        return self.stream.workers
+
+    @property
+    def num_replicas(self) -> int:
+        """The number of replicas on all the workers together."""
+        return self.workers.strategy.num_replicas_in_sync
 
     @property
     def steps(self) -> int:
+        """The number of steps in the whole stage."""
         return self.spec.num_epochs * self.sampler.steps_per_epoch
 
     @property
     def trained(self) -> list[keras.Variable]:
+        """The variables that the optimiser updates: the model's, and then the loss's."""
         return self.model.trainable_weights + self.loss.trainable_weights
 
     @property
     def state(self) -> list[keras.Variable]:
-        """What a checkpoint needs beside the weights."""
-        scale = self.loss_scale.variables if self.loss_scale else []
-        return [*self.optimizer.variables, *scale, *self.own_variables]
+        """The variables that a checkpoint needs beside the weights, in their stored order."""
+        scale_variables = self.loss_scale.variables if self.loss_scale else []
+        return [*self.optimizer.variables, *scale_variables, *self.temporary_variables]
 
     @property
     def uses_xla(self) -> bool:
-        """By default on one GPU alone. It slows a step on a CPU."""
-        asked = self.spec.xla if isinstance(self.spec, BackboneStage) else False
-        is_alone = self.stream.workers.strategy.num_replicas_in_sync == 1
-        return has_gpu() and is_alone if asked is None else asked
+        """True if XLA compiles the step, which it can only in a stage that trains the backbone.
+
+        By default it does so on one GPU alone. It slows a step on a CPU.
+        """
+        if not isinstance(self.spec, BackboneStage):
+            return False
+        if self.spec.xla is None:
+            return has_gpu() and self.num_replicas == 1
+        return self.spec.xla
 
     def batches(self, first_step: int) -> Iterator[tuple[Any, np.ndarray]]:
-        """This worker's inputs and labels for each pass, without end.
+        """Yields this worker's inputs and targets for each pass from `first_step` on, without end.
 
-        A picture's augmentation depends on its step and place alone, so neither the number of
-        replicas nor a restart changes what the model sees.
+        A picture's augmentation depends on its step and its slot in the batch alone, so neither the
+        number of replicas nor a restart changes what the model sees.
         """
-        sampler, workers = self.sampler, self.stream.workers
-        slots = np.arange(sampler.batch_size).reshape(workers.strategy.num_replicas_in_sync, -1)
-        own = slots[list(workers.own_replicas)].ravel().tolist()
-        drawn = (
-            (rows[slot], (sampler.seed, step * len(rows) + slot))
-            for step, rows in enumerate(sampler.batches(first_step), first_step)
-            for slot in own
-        )
-        loaded = self.stream.surviving(drawn, ahead=2 * len(own))
-        per_pass = len(own) // self.spec.accumulation_steps
+        slots_by_replica = np.arange(self.sampler.batch_size).reshape(self.num_replicas, -1)
+        slots = slots_by_replica[list(self.workers.own_replicas)].ravel().tolist()
+        loaded = self.stream.surviving(self._draws(first_step, slots), ahead=2 * len(slots))
+        pictures_per_pass = len(slots) // self.spec.accumulation_steps
         while True:
-            inputs, rows = zip(*itertools.islice(loaded, per_pass), strict=True)
+            inputs, rows = zip(*itertools.islice(loaded, pictures_per_pass), strict=True)
             yield stacked(inputs), self._targets(np.array(rows))
 
+    def _draws(self, first_step: int, slots: list[int]) -> Iterator[tuple[int, tuple[int, int]]]:
+        """Yields the row in each of these slots of each batch, and the seed of its augmentation."""
+        for step, rows in enumerate(self.sampler.batches(first_step), first_step):
+            for slot in slots:
+                seed = (self.sampler.seed, step * len(rows) + slot)
+                yield rows[slot], seed
+
     def _targets(self, rows: np.ndarray) -> np.ndarray:
-        """A label for each row, or where some are guesses, probabilities."""
+        """Returns each row's label, or its probabilities in a stage that has pseudo-labels."""
         labels = self.sampler.labels
-        return self.guesses.targets(labels, rows) if self.guesses else labels[rows]
+        if self.pseudo_labels:
+            return self.pseudo_labels.targets(labels, rows)
+        return labels[rows]
 
 
 class PassResult(NamedTuple):
-    """One replica's shares of the global batch's gradients, and of its loss and accuracy."""
+    """A replica's share of the whole batch's result, from one pass or from the sum of several.
+
+    Attributes:
+        gradients: One for each of the stage's `trained` variables, times any loss scale.
+        figures: The loss and the accuracy.
+    """
 
     gradients: list[tf.Tensor]
     figures: tf.Tensor
 
 
 def make_step(stage: Stage) -> Callable[[Iterator[Any], tf.Tensor], tf.Tensor]:
-    """A function that trains on the next batch.
+    """Returns a function that trains on the next batch.
 
-    It takes this worker's vote to stop, 0 or 1, and gives the loss, the accuracy and all the votes.
+    The function takes the iterator from `stage.batches`, and this worker's vote to stop, 0 or 1.
+    It returns the loss, the accuracy and the sum of all the replicas' votes.
     """
-    workers, passes = stage.stream.workers, stage.spec.accumulation_steps
-    plain = functools.partial(_pass, stage, stage.stream.as_model())
+    strategy = stage.workers.strategy
+    num_passes = stage.spec.accumulation_steps
+    replica_pass = functools.partial(_compute_gradients, stage, stage.stream.as_model())
 
-    def compiled(*batch: Any) -> PassResult:
+    def compiled_replica_pass(inputs: Any, labels: tf.Tensor) -> PassResult:
         # A function for each replica, since XLA binds it to the variables of one device.
-        return tf.function(plain, autograph=False, jit_compile=True)(*batch)
+        return tf.function(replica_pass, autograph=False, jit_compile=True)(inputs, labels)
 
-    def one_pass(batch: tuple[Any, np.ndarray]) -> PassResult:
-        shares = tuple(map(workers.spread, batch))
-        return workers.strategy.run(compiled if stage.uses_xla else plain, shares)
+    def run_pass(batch: tuple[Any, np.ndarray]) -> PassResult:
+        per_replica = tuple(map(stage.workers.spread, batch))
+        return strategy.run(compiled_replica_pass if stage.uses_xla else replica_pass, per_replica)
 
-    def add(*both: PassResult) -> PassResult:
-        return workers.strategy.run(functools.partial(tf.nest.map_structure, tf.add), both)
+    def add_passes(first: PassResult, second: PassResult) -> PassResult:
+        return strategy.run(functools.partial(tf.nest.map_structure, tf.add), (first, second))
 
-    traced = functools.partial(tf.function, autograph=False)
-    update = functools.partial(_update, stage)
-    if passes == 1:
-        whole = traced(lambda batch, vote: update(one_pass(batch), vote))
-        return lambda batches, vote: whole(next(batches), vote)
+    if num_passes == 1:
+
+        @tf.function(autograph=False)
+        def whole_step(batch: tuple[Any, np.ndarray], vote: tf.Tensor) -> tf.Tensor:
+            return _apply_gradients(stage, run_pass(batch), vote)
+
+        return lambda batches, vote: whole_step(next(batches), vote)
+
     # A call for each pass, or TensorFlow would run them side by side and save no memory.
-    one_pass, add, update = traced(one_pass), traced(add), traced(update)
-    return lambda batches, vote: update(
-        functools.reduce(add, map(one_pass, itertools.islice(batches, passes))), vote
-    )
+    traced_pass = tf.function(run_pass, autograph=False)
+    traced_add = tf.function(add_passes, autograph=False)
+    traced_apply = tf.function(functools.partial(_apply_gradients, stage), autograph=False)
+
+    def accumulating_step(batches: Iterator[Any], vote: tf.Tensor) -> tf.Tensor:
+        results = map(traced_pass, itertools.islice(batches, num_passes))
+        return traced_apply(functools.reduce(traced_add, results), vote)
+
+    return accumulating_step
 
 
-def _pass(stage: Stage, frozen: keras.Model | None, inputs: Any, labels: tf.Tensor) -> PassResult:
-    inputs = tf.nest.map_structure(lambda x: tf.cast(x, tf.float32), inputs)
+def _compute_gradients(
+    stage: Stage, frozen: keras.Model | None, inputs: Any, labels: tf.Tensor
+) -> PassResult:
+    """Runs one replica's part of a pass. The inputs first go through the `frozen` model, if any."""
+    inputs = tf.nest.map_structure(lambda tensor: tf.cast(tensor, tf.float32), inputs)
     if frozen:
         inputs = frozen(inputs, training=False)
     if isinstance(inputs, dict):
         inputs = {name: inputs[name] for name in stage.model.input}
+
     step = tf.cast(stage.optimizer.iterations, tf.int32)
-    reweight = (step >= round(stage.steps * stage.loss.objective.reweight_after)) & stage.is_last
+    first_reweighted_step = round(stage.steps * stage.loss.objective.reweight_after)
+    reweight = tf.logical_and(step >= first_reweighted_step, stage.may_reweight)
+    targets = labels
+    if stage.spec.mixup:
+        inputs, targets = _mixed(stage, step, inputs, labels)
+
     # Every term is a mean over this pass, and the optimiser sums over the replicas.
-    share = 1 / (stage.stream.workers.strategy.num_replicas_in_sync * stage.spec.accumulation_steps)
-    inputs, targets = _mixed(stage, step, inputs, labels) if stage.spec.mixup else (inputs, labels)
+    share = 1 / (stage.num_replicas * stage.spec.accumulation_steps)
     with tf.GradientTape() as tape:
         logits = stage.model(inputs, training=True)
         loss = stage.loss(targets, logits, reweight)
-        loss = sum(stage.model.losses + stage.loss.losses, loss)
-        target = loss * share * (stage.loss_scale.factor if stage.loss_scale else 1.0)
-    gradients = list(map(tf.convert_to_tensor, tape.gradient(target, stage.trained)))
-    right = tf.argmax(logits, axis=1) == tf.argmax(as_targets(labels, logits), axis=1)
-    return PassResult(
-        gradients, share * tf.stack([loss, tf.reduce_mean(tf.cast(right, tf.float32))])
-    )
+        loss = sum(stage.model.losses + stage.loss.losses, start=loss)
+        scaled_loss = loss * share
+        if stage.loss_scale:
+            scaled_loss = scaled_loss * stage.loss_scale.factor
+    gradients = list(map(tf.convert_to_tensor, tape.gradient(scaled_loss, stage.trained)))
+
+    is_right = tf.argmax(logits, axis=1) == tf.argmax(as_targets(labels, logits), axis=1)
+    accuracy = tf.reduce_mean(tf.cast(is_right, tf.float32))
+    return PassResult(gradients, figures=share * tf.stack([loss, accuracy]))
 
 
-def _mixed(stage: Stage, step: tf.Tensor, pixels: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
-    """Mixup (Zhang et al. 2018) of a pass with its own reverse. Each picture stays the main one."""
+def _mixed(
+    stage: Stage, step: tf.Tensor, pixels: tf.Tensor, labels: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns a pass's pixels and targets, blended with their reverse (mixup, Zhang et al. 2018).
+
+    Each picture keeps the larger share of its blend.
+    """
     alpha = stage.spec.mixup
     draws = np.random.default_rng(stage.sampler.seed).beta(alpha, alpha, stage.steps)
-    own = tf.gather(np.maximum(draws, 1 - draws).astype(np.float32), step)
-    rows = labels if len(labels.shape) == 2 else tf.one_hot(labels, stage.model.output.shape[-1])
-    return [own * x + (1 - own) * tf.reverse(x, [0]) for x in (pixels, rows)]
+    main_share = tf.gather(np.maximum(draws, 1 - draws).astype(np.float32), step)
+
+    def blended(batch: tf.Tensor) -> tf.Tensor:
+        return main_share * batch + (1 - main_share) * tf.reverse(batch, [0])
+
+    are_probabilities = len(labels.shape) == 2
+    targets = labels if are_probabilities else tf.one_hot(labels, stage.model.output.shape[-1])
+    return blended(pixels), blended(targets)
 
 
-def _update(stage: Stage, total: PassResult, vote: tf.Tensor) -> tf.Tensor:
-    strategy, scale = stage.stream.workers.strategy, stage.loss_scale
+def _apply_gradients(stage: Stage, total: PassResult, vote: tf.Tensor) -> tf.Tensor:
+    """Updates the weights, unless a float16 gradient has overflowed on any replica.
+
+    Returns:
+        The loss, the accuracy and the votes to stop, each summed over the replicas.
+    """
+    strategy = stage.workers.strategy
+    loss_scale = stage.loss_scale
 
     def apply(gradients: list[tf.Tensor]) -> None:
-        unscaled = [gradient / scale.factor for gradient in gradients] if scale else gradients
-        stage.optimizer.apply(unscaled, stage.trained)
+        if loss_scale:
+            gradients = [gradient / loss_scale.factor for gradient in gradients]
+        stage.optimizer.apply(gradients, stage.trained)
 
-    def summary(own: PassResult) -> tf.Tensor:
-        size = tf.add_n([tf.reduce_sum(gradient) for gradient in own.gradients]) if scale else 0.0
-        return tf.concat([own.figures, [vote, size]], axis=0)
+    def summary(result: PassResult) -> tf.Tensor:
+        """Returns all that the replicas must add up, as one vector for one exchange."""
+        gradient_sum = 0.0  # It is not finite if any gradient has overflowed.
+        if loss_scale:
+            gradient_sum = tf.add_n([tf.reduce_sum(gradient) for gradient in result.gradients])
+        return tf.concat([result.figures, [vote, gradient_sum]], axis=0)
 
     summed = strategy.reduce("SUM", strategy.run(summary, (total,)), axis=None)
-    if scale:
+    if loss_scale:
         overflowed = ~tf.math.is_finite(summed[-1])
-        scale.update(overflowed, lambda: strategy.run(apply, (total.gradients,)))
+        loss_scale.update(overflowed, lambda: strategy.run(apply, (total.gradients,)))
     else:
         strategy.run(apply, (total.gradients,))
     return summed[:-1]

@@ -1,4 +1,4 @@
-"""Against the update rules that PyTorch documents."""
+"""Tests of the optimisers against the update rules that PyTorch documents."""
 
 import keras
 import numpy as np

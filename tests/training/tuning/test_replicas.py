@@ -1,4 +1,7 @@
-"""Each strategy gets a process of its own, since two in one process can collide."""
+"""Tests of training on several replicas.
+
+Each strategy gets a process of its own, since two in one process can collide.
+"""
 
 import json
 

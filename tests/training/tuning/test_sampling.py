@@ -56,14 +56,14 @@ def test_a_restart_draws_the_same_batches(kind):
 def test_a_row_that_vanishes_does_not_end_training_but_many_do(tmp_path, caplog):
     files = [draw(tmp_path / f"{number}.jpg") for number in range(4)]
     pictures = Dataset.from_records(Record(str(file), "a") for file in files)
-    stream = InputPipeline.of_pictures(pictures, PictureSpec(16), Workers())
+    pipeline = InputPipeline.of_pictures(pictures, PictureSpec(16), Workers())
     files[1].unlink()
     drawn = [(row, (0, 0)) for row in (0, 1, 2, 1, 3)]
-    assert [row for _, row in stream.surviving(drawn, 2)] == [0, 2, 3]
+    assert [row for _, row in pipeline.surviving(drawn, 2)] == [0, 2, 3]
     assert caplog.text.count("1.jpg has gone") == 1
     shutil.rmtree(tmp_path)
     with pytest.raises(UserError, match="has changed while the job ran"):
-        list(stream.surviving(drawn, 2))
+        list(pipeline.surviving(drawn, 2))
 
 
 def test_the_long_tailed_cut():

@@ -25,14 +25,15 @@ def start_workers(tmp_path):
 
     def start(*flags, second=()):
         with socket.socket() as one, socket.socket() as two:
-            for each in (one, two):
-                each.bind(("127.0.0.1", 0))
-            cluster = {"worker": [f"127.0.0.1:{each.getsockname()[1]}" for each in (one, two)]}
-        for index, own in enumerate([(), second]):
+            for listener in (one, two):
+                listener.bind(("127.0.0.1", 0))
+            ports = [listener.getsockname()[1] for listener in (one, two)]
+        cluster = {"worker": [f"127.0.0.1:{port}" for port in ports]}
+        for index, extra_flags in enumerate([(), second]):
             config = {"cluster": cluster, "task": {"type": "worker", "index": index}}
             arguments = [
                 *flags,
-                *own,
+                *extra_flags,
                 "--strategy=multi_worker",
                 f"--workdir={tmp_path}/run{index}",
             ]
