@@ -1,4 +1,4 @@
-"""The files of a run folder, and `run.json`: what a run is, and what its model needs to answer."""
+"""The files of a run folder, and the record in `run.json` that describes the run."""
 
 import dataclasses
 import importlib.metadata
@@ -26,29 +26,43 @@ from bcn_keras.inference.novelty import Novelty
 from bcn_keras.inference.trade_off import NEVER, Thresholds, TradeOff
 
 FORMAT_VERSION = 4
+
+# The files and folders in a run folder.
 RECORD = "run.json"
+RUN_FLAGS = "run.flags"
 MODEL = "model.keras"
 METRICS = "metrics.json"
 PICTURES = "pictures.jsonl"
 PREDICTIONS = "predictions.csv"
-NOVELTY, TRADE_OFF, TWINS = "novelty.npz", "trade_off.npz", "twins.npz"
+NOVELTY = "novelty.npz"
+TRADE_OFF = "trade_off.npz"
+TWINS = "twins.npz"  # The near-duplicate index.
+CHECKPOINTS = "checkpoints"
+SAVEPOINTS = "fits"
+LOGS = "tensorboard"
 
+# A run records the version of each of these that is installed.
 LIBRARIES = ("keras", "keras-hub", "tensorflow", "tensorflow-cpu", "numpy")
 
+StoredArrays = TypeVar("StoredArrays", Novelty, TradeOff, NearDuplicateIndex)
 
-Stored = TypeVar("Stored", Novelty, TradeOff, NearDuplicateIndex)
 
-
-def _versions() -> dict[str, str]:
-    installed = {
-        d.name: d.version for n in LIBRARIES for d in importlib.metadata.distributions(name=n)
-    }
-    return {"bcn_keras": bcn_keras.__version__, "python": platform.python_version(), **installed}
+def _installed_versions() -> dict[str, str]:
+    """Returns the versions of this package, of Python and of the `LIBRARIES`."""
+    versions = {"bcn_keras": bcn_keras.__version__, "python": platform.python_version()}
+    for library in LIBRARIES:
+        for distribution in importlib.metadata.distributions(name=library):
+            versions[distribution.name] = distribution.version
+    return versions
 
 
 @dataclasses.dataclass(frozen=True)
 class RunRecord:
-    """docs/run-folder.md describes each field. A field that is added needs a default."""
+    """The contents of `run.json`: how a run was made, and what its model needs to answer.
+
+    docs/run-folder.md describes each field. The fields are a stored format, so one that is added
+    needs a default.
+    """
 
     request: dict[str, Any]
     flags: dict[str, Any]
@@ -85,7 +99,7 @@ class RunRecord:
     labels_checked: int = 0
     doubted_labels: list[dict[str, Any]] = field(default_factory=list)
     errors_after_doubling: float | None = None
-    versions: dict[str, str] = field(default_factory=_versions)
+    versions: dict[str, str] = field(default_factory=_installed_versions)
     format_version: int = FORMAT_VERSION
 
     @property
@@ -95,24 +109,33 @@ class RunRecord:
 
     @property
     def is_adopted(self) -> bool:
+        """True if the run holds a model that the user trained elsewhere."""
         return self.model_fingerprint is not None
 
     def vocabulary(self, others: Collection[str] = ()) -> Vocabulary:
-        """Gives the run's class names with their past, and any `others` that it is to have."""
+        """Returns the run's class names with their renames, and any `others` that it is to have."""
         return Vocabulary({*self.class_names, *others}, self.renames)
 
     def write(self, folder: Path) -> None:
+        """Writes the record as the folder's `run.json`."""
         write_json(folder / RECORD, dataclasses.asdict(self))
 
     def decision(self, novelty: Novelty | None, trade_off: TradeOff | None) -> Decision:
+        """Returns the rule that turns the run's logits into answers."""
         thresholds = Thresholds(self.unsure_below, self.parent_from, self.novel_parent_from)
-        hierarchy = Hierarchy(self.class_lineages or [()] * len(self.class_names))
+        no_lineages = [()] * len(self.class_names)
         return Decision(
-            self.class_names, self.temperature, thresholds, hierarchy, novelty, trade_off
+            class_names=self.class_names,
+            temperature=self.temperature,
+            thresholds=thresholds,
+            hierarchy=Hierarchy(self.class_lineages or no_lineages),
+            novelty=novelty,
+            trade_off=trade_off,
         )
 
 
 def write_pictures(folder: Path, pictures: Dataset) -> None:
+    """Writes a run's table as `pictures.jsonl`, with a line for each picture."""
     lines = []
     for record in pictures.records():
         fields = record._asdict()
@@ -122,30 +145,51 @@ def write_pictures(folder: Path, pictures: Dataset) -> None:
 
 
 def read_pictures(folder: Path) -> list[Record]:
+    """Reads a run's `pictures.jsonl` as it stands, whatever the run's format.
+
+    Raises:
+        UserError: If the file is missing or damaged.
+    """
     file = folder / PICTURES
     try:
-        lines = map(json.loads, file.read_bytes().splitlines())
-        return [Record(**{name: _frozen(x) for name, x in line.items()}) for line in lines]
+        return [_parse_picture(line) for line in file.read_bytes().splitlines()]
     except (OSError, AttributeError, TypeError, ValueError) as error:
         raise UserError(
             f"{file} cannot be read: {first_line(error)}. Copy the whole run folder again."
         ) from None
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+def _parse_picture(line: bytes) -> Record:
+    """Returns the record on one line of `pictures.jsonl`."""
+    fields = json.loads(line)
+    return Record(**{name: _lists_as_tuples(value) for name, value in fields.items()})
 
 
-def write_arrays(file: Path, arrays: Stored | None) -> None:
+def _lists_as_tuples(value: Any) -> Any:
+    """Returns a JSON value with its lists, nested ones too, as the tuples that a record holds."""
+    return tuple(map(_lists_as_tuples, value)) if isinstance(value, list) else value
+
+
+def write_arrays(file: Path, arrays: StoredArrays | None) -> None:
+    """Writes a named tuple of arrays as an `.npz` file. For `None` it writes nothing."""
     if arrays:
         with atomic(file, durable=True) as draft:
             np.savez(draft, allow_pickle=False, **arrays._asdict())
 
 
 def read_arrays(
-    file: Path, kind: type[Stored], completed: Callable[[Arrays], Arrays] = dict
-) -> Stored:
-    """`completed` adds any arrays that the file may lack."""
+    file: Path, kind: type[StoredArrays], completed: Callable[[Arrays], Arrays] = dict
+) -> StoredArrays:
+    """Reads a file that `write_arrays` wrote.
+
+    Args:
+        file: The `.npz` file.
+        kind: The named tuple to return, whose fields name the arrays.
+        completed: Takes the file's arrays, and returns them with any that an older format lacks.
+
+    Raises:
+        UserError: If the file is missing or damaged.
+    """
     try:
         with np.load(file) as stored:
             arrays = completed(dict(stored))
@@ -154,15 +198,3 @@ def read_arrays(
         raise UserError(
             f"{file} cannot be loaded: {first_line(error)}. Copy the whole run folder again."
         ) from None
-
-
-RUN_FLAGS = "run.flags"
-
-
-CHECKPOINTS = "checkpoints"
-
-
-SAVEPOINTS = "fits"
-
-
-LOGS = "tensorboard"
