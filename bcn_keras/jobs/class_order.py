@@ -1,4 +1,4 @@
-"""Which class each output of a user's own model stands for, and whether its answers agree."""
+"""The order of an adopted model's classes: choosing it, and testing it on the model's answers."""
 
 import math
 from collections import Counter
@@ -14,22 +14,38 @@ from bcn_keras.dataset.table import Dataset, random_rows, rows_by_class
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.readers.layouts import tfds
 
-PER_CLASS, IN_ALL = (3, 16), 4000  # The training pictures that an order is tested on.
-LEAST_ODDS = 1000  # How much likelier the answers must be under another order.
+# An order is tested on about this many training pictures, within these bounds for each class.
+PICTURES_TESTED = 4000
+MIN_TESTED_PER_CLASS = 3
+MAX_TESTED_PER_CLASS = 16
+MIN_ODDS = 1000  # How much likelier the answers must be under another order to contradict one.
 
 
 def orders_to_try(table: Dataset, data: str, names: Sequence[str] | None) -> list[list[str]]:
-    """Gives the user's order of the classes, or else the usual ones, with the likeliest first."""
+    """Returns the user's order of the classes, or else the usual ones, with the likeliest first.
+
+    Args:
+        table: The pictures of `--data`, whose spelling of the class names the orders take.
+        data: The value of `--data`.
+        names: The classes of the model's outputs, if the user has named them.
+
+    Raises:
+        UserError: If `names` has a blank or a repeat, or lacks a class of the data.
+    """
     spelt = speller(table.class_names)
     if names is None:
+        sorted_order = list(table.class_names)
         if data.startswith(tfds.PREFIX):  # `tfds.load` keeps its order, and `load_dataset` sorts.
-            own = tfds.class_order(data.removeprefix(tfds.PREFIX))
-            return [list(map(spelt, own)), list(table.class_names)]
-        return [list(table.class_names)]
+            tfds_order = tfds.class_order(data.removeprefix(tfds.PREFIX))
+            return [list(map(spelt, tfds_order)), sorted_order]
+        return [sorted_order]
+
     order = list(map(spelt, names))
-    if twice := [name for name, count in Counter(order).items() if count > 1 or not name]:
-        raise UserError(f"--class_names must name each output once, and repeats {some(twice)}.")
-    if missing := sorted({*table.class_names} - {*order}):
+    repeated = [name for name, count in Counter(order).items() if count > 1 or not name]
+    if repeated:
+        raise UserError(f"--class_names must name each output once, and repeats {some(repeated)}.")
+    missing = sorted(set(table.class_names) - set(order))
+    if missing:
         raise UserError(f"--class_names lacks these classes of --data={data}: {some(missing)}.")
     return [order]
 
@@ -39,20 +55,28 @@ def tested_order(
 ) -> list[str]:
     """Picks the order that fits the model's answers best, on some pictures of every class.
 
+    Args:
+        orders: The candidates. The first wins a tie.
+        store: Gives the model's `logits`.
+        train: The training pictures.
+        is_given: Whether the user has given the order. A contradiction is then only a warning.
+
     Raises:
-        UserError: If the answers contradict it, unless the user has given it.
+        UserError: If the answers contradict the best order, unless the user has given it.
     """
-    count = int(np.clip(IN_ALL // len(train.class_names), *PER_CLASS))
-    parts = (rows[random_rows(len(rows), count, 0)] for rows in rows_by_class(train.labels))
-    sample = train.take(np.concatenate(list(parts)))
-    answers = store.vectors(sample, "logits").argmax(axis=1)
-    order = max(orders, key=lambda order: np.sum(sample.relabelled(order).labels == answers))
+    sample = _sample_of_every_class(train)
+    predictions = store.vectors(sample, "logits").argmax(axis=1)
+
+    def count_right(candidate: list[str]) -> int:
+        return int(np.sum(sample.relabelled(candidate).labels == predictions))
+
+    order = max(orders, key=count_right)
     if len(orders) > 1:
         log.info("The model's outputs are taken for %s.", some(order))
 
-    found = misplaced(sample.relabelled(order).labels, answers, len(order))
-    if found:
-        places = [f"output {output} for {order[label]}" for label, output in found.items()]
+    misplaced = find_misplaced_classes(sample.relabelled(order).labels, predictions, len(order))
+    if misplaced:
+        places = [f"output {output} for {order[label]}" for label, output in misplaced.items()]
         problem = (
             f"The model's answers contradict this order of its classes: {some(order, 12)}. "
             f"Counting from 0, it gives {some(places, 12)}."
@@ -66,45 +90,79 @@ def tested_order(
     return order
 
 
-def misplaced(labels: np.ndarray, answers: np.ndarray, num_classes: int) -> dict[int, int]:
+def _sample_of_every_class(train: Dataset) -> Dataset:
+    """Draws as many pictures from each class as from the others, as far as it has them."""
+    even_share = PICTURES_TESTED // len(train.class_names)
+    per_class = int(np.clip(even_share, MIN_TESTED_PER_CLASS, MAX_TESTED_PER_CLASS))
+    drawn = [rows[random_rows(len(rows), per_class, 0)] for rows in rows_by_class(train.labels)]
+    return train.take(np.concatenate(drawn))
+
+
+def find_misplaced_classes(
+    labels: np.ndarray, predictions: np.ndarray, num_classes: int
+) -> dict[int, int]:
     """Maps each class that is clearly answered by another class's output to that output.
 
     Classes must have traded places. A rare one that is merely taken for a frequent one has not.
+
+    Args:
+        labels: Each picture's class, as a position in the order that is tested.
+        predictions: The model's highest output for each picture.
+        num_classes: The number of the model's outputs.
     """
     sizes = np.maximum(np.bincount(labels, minlength=num_classes), 1)
 
-    def recalls(outputs: np.ndarray) -> np.ndarray:
-        return np.bincount(labels, outputs[labels] == answers, num_classes) / sizes
+    def recalls(output_of_class: np.ndarray) -> np.ndarray:
+        is_right = output_of_class[labels] == predictions
+        return np.bincount(labels, weights=is_right, minlength=num_classes) / sizes
 
-    as_given = np.arange(num_classes)
-    doubted = np.flatnonzero(recalls(as_given) <= 0.5)
-    is_among = np.isin(labels, doubted) & np.isin(answers, doubted)
-    shares = 1e-6 * np.eye(len(doubted))  # A tie leaves a class where it is.
-    cells = tuple(np.searchsorted(doubted, x[is_among]) for x in (labels, answers))
-    np.add.at(shares, cells, 1 / sizes[labels[is_among]])
-    best = as_given.copy()
-    best[doubted] = doubted[linear_sum_assignment(shares, maximize=True)[1]]
+    given_recalls = recalls(np.arange(num_classes))
+    doubted = np.flatnonzero(given_recalls <= 0.5)
+    best_outputs = _best_outputs(doubted, labels, predictions, sizes)
+    best_recalls = recalls(best_outputs)
 
-    before, after = recalls(as_given), recalls(best)
     # The log odds of a right answer against any one wrong answer, for a model this accurate.
-    accuracy = (after @ sizes + 1) / (len(labels) + 2)
-    evidence = math.log(accuracy * (num_classes - 1) / (1 - accuracy))
-    found: dict[int, int] = {}
-    for cycle in _cycles(best):
-        is_clear = after[cycle].mean() > max(0.5, 3 * before[cycle].mean())
-        mended = (after - before)[cycle] @ sizes[cycle]
-        if is_clear and mended * evidence > math.log(LEAST_ODDS):
-            found |= {label: int(best[label]) for label in cycle}
-    return dict(sorted(found.items()))
+    accuracy = (best_recalls @ sizes + 1) / (len(labels) + 2)
+    log_odds_per_answer = math.log(accuracy * (num_classes - 1) / (1 - accuracy))
+    misplaced: dict[int, int] = {}
+    for cycle in _cycles(best_outputs):
+        is_clear = best_recalls[cycle].mean() > max(0.5, 3 * given_recalls[cycle].mean())
+        answers_mended = (best_recalls - given_recalls)[cycle] @ sizes[cycle]
+        if is_clear and answers_mended * log_odds_per_answer > math.log(MIN_ODDS):
+            misplaced |= {label: int(best_outputs[label]) for label in cycle}
+    return dict(sorted(misplaced.items()))
+
+
+def _best_outputs(
+    doubted: np.ndarray, labels: np.ndarray, predictions: np.ndarray, sizes: np.ndarray
+) -> np.ndarray:
+    """Returns each class's output once the `doubted` have traded theirs for the best mean recall.
+
+    `doubted` is sorted, and `sizes` holds the number of pictures of every class.
+    """
+    is_among_doubted = np.isin(labels, doubted) & np.isin(predictions, doubted)
+    labels = labels[is_among_doubted]
+    predictions = predictions[is_among_doubted]
+
+    # The share of each doubted class's pictures that each doubted output gets.
+    confusion = 1e-6 * np.eye(len(doubted))  # A tie leaves a class where it is.
+    cells = (np.searchsorted(doubted, labels), np.searchsorted(doubted, predictions))
+    np.add.at(confusion, cells, 1 / sizes[labels])
+
+    _, assigned = linear_sum_assignment(confusion, maximize=True)
+    outputs = np.arange(len(sizes))
+    outputs[doubted] = doubted[assigned]
+    return outputs
 
 
 def _cycles(permutation: np.ndarray) -> list[list[int]]:
-    """Gives each set of two or more places that trade among themselves."""
-    left, cycles = {i for i, target in enumerate(permutation) if i != target}, []
-    while left:
-        cycle = [left.pop()]
+    """Returns each set of two or more places that trade among themselves."""
+    unvisited = {place for place, target in enumerate(permutation) if place != target}
+    cycles = []
+    while unvisited:
+        cycle = [unvisited.pop()]
         while permutation[cycle[-1]] != cycle[0]:
             cycle.append(int(permutation[cycle[-1]]))
-        left -= {*cycle}
+        unvisited -= set(cycle)
         cycles.append(cycle)
     return cycles

@@ -28,12 +28,17 @@ from bcn_keras.season.audit_draws import drawn_for_audits
 from bcn_keras.training.probe.race import NAMING_BACKBONE
 from bcn_keras.training.recipe.options import TrainOptions
 
-# What suits a model that must know some classes by their names alone.
+# The default flags of a model that must know some classes by their names alone.
 BY_NAMES = {"backbone": NAMING_BACKBONE, "framing": "stretch", "start": "ridge"}
 
 
 class Gathered(NamedTuple):
-    """The table, with what the new run must remember of `--classes` and `--rename`."""
+    """A job's table, with what the new run must remember of `--classes` and `--rename`.
+
+    Attributes:
+        named_classes: The classes of `--classes`, in this job or in those that it adds to.
+        renames: The old and new names of each `--rename`, from the oldest on.
+    """
 
     table: Dataset
     named_classes: list[str]
@@ -41,125 +46,188 @@ class Gathered(NamedTuple):
 
 
 def gather(job: TrainOptions, origin: StoredRun | None) -> Gathered:
-    """It opens no picture unless it has to match some with an old run's, or with corrections."""
-    old = origin if job.add_to else None
-    named, renames = (old.record.named_classes, old.record.renames) if old else ([], [])
-    if old:
-        dataset = _corrected(_with_old(old, job), job, old)
-        _require_old_classes(old, dataset, job)
-    else:
-        dataset = read_dataset(job.dataset, for_training=not job.corrections)
-        if job.init_from or job.corrections:
-            dataset = _corrected(identified(dataset.records()), job, None)
-    now: dict[str, str] = {}
+    """Returns the job's table, after its corrections, its renames and its named classes.
+
+    It opens no picture unless it has to match some with an old run's, or with corrections.
+
+    Args:
+        job: The flags of `train`.
+        origin: The run of `--add_to` or `--init_from`. Only the former brings its pictures along.
+    """
+    old_run = origin if job.add_to else None
+    table = _corrected_table(job, old_run)
+    named_classes = old_run.record.named_classes if old_run else []
+    renames = old_run.record.renames if old_run else []
+
+    new_names: dict[str, str] = {}
     if job.rename:
-        now = read_renames(job.rename, {*dataset.class_names, *named})
-        dataset = Dataset.from_records(renamed(dataset.records(), now))
-        named = [now.get(name, name) for name in named]
-        renames = [*renames, now]
+        new_names = read_renames(job.rename, {*table.class_names, *named_classes})
+        table = Dataset.from_records(renamed(table.records(), new_names))
+        named_classes = [new_names.get(name, name) for name in named_classes]
+        renames = [*renames, new_names]
     if job.classes:
-        named = named + read_class_names(job.classes, {*dataset.class_names, *named})
-    if origin and not old:
-        _warn_of_dropped_classes(origin, dataset)
-        dataset = _knowing(dataset, origin.dataset(job.dataset.data))
-    dataset = dataset.relabelled(sorted({*dataset.class_names, *named}))
-    if old:
-        added = sorted({*dataset.class_names} - {now.get(x, x) for x in old.class_names})
-        log.info("Together: %s New classes: %s.", dataset.describe(), some(added, 20) or "none")
-    return Gathered(dataset, sorted({*named}), renames)
+        newly_named = read_class_names(job.classes, {*table.class_names, *named_classes})
+        named_classes = named_classes + newly_named
+    if origin and not job.add_to:
+        _warn_of_dropped_classes(origin, table)
+        table = _with_seen_pictures(table, origin.dataset(job.dataset.data))
+    table = table.relabelled(sorted({*table.class_names, *named_classes}))
+
+    if old_run:
+        old_classes = {new_names.get(name, name) for name in old_run.class_names}
+        added = sorted(set(table.class_names) - old_classes)
+        log.info("Together: %s New classes: %s.", table.describe(), some(added, 20) or "none")
+    return Gathered(table, sorted(set(named_classes)), renames)
 
 
-def _corrected(records: list[Record], job: TrainOptions, old: StoredRun | None) -> Dataset:
+def _corrected_table(job: TrainOptions, old_run: StoredRun | None) -> Dataset:
+    """Returns the pictures of `--data` and of the run of `--add_to`, under any `--corrections`."""
+    if old_run:
+        table = _apply_corrections(_join_with_old_run(old_run, job), job, old_run)
+        _require_old_classes(old_run, table, job)
+        return table
+    table = read_dataset(job.dataset, for_training=not job.corrections)
+    if job.init_from or job.corrections:  # Both match pictures by their digests.
+        return _apply_corrections(identified(table.records()), job, old_run=None)
+    return table
+
+
+def _apply_corrections(
+    records: list[Record], job: TrainOptions, old_run: StoredRun | None
+) -> Dataset:
+    """Returns the table of identified records under any `--corrections`, and says what changes."""
     if not job.corrections:
         return Dataset.from_records(records)
     classes = {record.label for record in records} - {""}
-    # What --classes names is no slip, however like another name it is.
-    known = classes.union(read_class_names(job.classes, classes) if job.classes else ())
-    vocabulary = old.record.vocabulary(known) if old else Vocabulary(known)
+    known_classes = set(classes)
+    if job.classes:  # What --classes names is no slip, however like another name it is.
+        known_classes.update(read_class_names(job.classes, classes))
+    vocabulary = old_run.record.vocabulary(known_classes) if old_run else Vocabulary(known_classes)
     decisions = read_corrections(files_in(job.corrections), job.dataset.image_root, vocabulary)
+
+    # Either side may know a picture by an older format's digest.
     records, decisions = recognised(records, decisions), recognised(decisions, records)
-    after = Dataset.from_records(revisions.corrected(records, decisions))
-    if audited := old and drawn_for_audits(old.folder, decisions):
+    table = Dataset.from_records(revisions.corrected(records, decisions))
+
+    if old_run:
+        _warn_of_audited_pictures(old_run, decisions)
+    if not job.add_to:
+        gained = sorted(set(table.class_names) - classes)
+        log.info("%s New classes: %s.", table.describe(), some(gained, 20) or "none")
+    lost = sorted(classes - set(table.class_names))
+    if lost:
+        log.warning("The corrections leave no picture of %s.", some(lost, 20))
+    return table
+
+
+def _warn_of_audited_pictures(old_run: StoredRun, decisions: list[Record]) -> None:
+    """Warns if the new run will train on pictures that were drawn to audit the old one."""
+    audited = drawn_for_audits(old_run.folder, decisions)
+    if audited:
         log.warning(
             "%d of the corrections are pictures of an audit. The new run trains on them, so it "
             "will need another.",
             len(audited),
         )
-    if not job.add_to:
-        gained = sorted({*after.class_names} - classes)
-        log.info("%s New classes: %s.", after.describe(), some(gained, 20) or "none")
-    if lost := sorted(classes - {*after.class_names}):
-        log.warning("The corrections leave no picture of %s.", some(lost, 20))
-    return after
 
 
-def _warn_of_dropped_classes(origin: StoredRun, dataset: Dataset) -> None:
-    if dropped := sorted({*origin.class_names} - {*dataset.class_names}):
+def _warn_of_dropped_classes(origin: StoredRun, table: Dataset) -> None:
+    """Warns if the run of `--init_from` has classes that the table lacks."""
+    dropped = sorted(set(origin.class_names) - set(table.class_names))
+    if dropped:
         log.warning(
             "The new model will not know %d of the old run's classes, which --data lacks: %s. To "
             "keep them, give --add_to in place of --init_from.",
-            *(len(dropped), some(dropped)),
+            len(dropped),
+            some(dropped),
         )
 
 
-def _knowing(dataset: Dataset, old: Dataset) -> Dataset:
-    """With what the old weights have learnt from. Pictures that `dataset` lacks get no label."""
-    old = recognised_table(old, dataset.records())
-    seen = {each.key: each for each in old.take(old.seen_by != "").records()}
-    own = [
-        x._replace(seen_by=seen[x.key].seen_by) if x.key in seen else x for x in dataset.records()
+def _with_seen_pictures(table: Dataset, old_table: Dataset) -> Dataset:
+    """Marks in `table` the pictures that the old run's weights have learnt from.
+
+    Those that `table` lacks are added without a label.
+    """
+    old_table = recognised_table(old_table, table.records())
+    seen = {record.key: record for record in old_table.take(old_table.seen_by != "").records()}
+    records = [
+        record._replace(seen_by=seen[record.key].seen_by) if record.key in seen else record
+        for record in table.records()
     ]
-    others = seen.keys() - {*dataset.keys}
-    return Dataset.from_records(
-        own + [seen[key]._replace(label="", labelled_by="data") for key in others]
-    )
+    for key in seen.keys() - set(table.keys):
+        records.append(seen[key]._replace(label="", labelled_by="data"))
+    return Dataset.from_records(records)
 
 
-def _with_old(run: StoredRun, job: TrainOptions) -> list[Record]:
+def _join_with_old_run(old_run: StoredRun, job: TrainOptions) -> list[Record]:
+    """Returns the identified pictures of the run of `--add_to`, and any new ones of `--data`."""
     if not (job.dataset.data or job.corrections or job.rename or job.classes):
         raise UserError(
             "--add_to needs something to add: new pictures as --data, --corrections, --classes or "
             "--rename."
         )
-    old = run.dataset(job.dataset.data, job.dataset.image_root)
-    listed = _new_records(job.dataset, run.class_names) if job.dataset.data else []
-    new = _fitted_to(identified(listed), old, run)
-    return revisions.extended(recognised(identified(old.records()), new), new)
+    old_table = old_run.dataset(job.dataset.data, job.dataset.image_root)
+    listed = _read_new_records(job.dataset, old_run.class_names) if job.dataset.data else []
+    new_records = _with_old_names(identified(listed), old_table, old_run)
+    old_records = recognised(identified(old_table.records()), new_records)
+    return revisions.extended(old_records, new_records)
 
 
-def _require_old_classes(origin: StoredRun, dataset: Dataset, job: TrainOptions) -> None:
-    """A class may go by the user's decision, but not because its files have."""
-    found = {dataset.class_names[i] for i in np.flatnonzero(dataset.counts())}
-    is_lost = (dataset.labels >= 0) & (dataset.splits == "train") & (dataset.problems != "")
-    listed = {dataset.class_names[i] for i in dataset.labels[is_lost]}
-    if not dataset.seen_by.astype(bool).any():  # An old run, whose data is gone.
-        listed = {*itertools.compress(origin.class_names, origin.record.class_counts)}
-    if lost := sorted(listed.intersection(origin.class_names) - found):
+def _require_old_classes(old_run: StoredRun, table: Dataset, job: TrainOptions) -> None:
+    """Raises `UserError` if a class of the old run is left without training pictures by mishap.
+
+    A class may go by the user's decision, but not because its files have.
+    """
+    if table.seen_by.astype(bool).any():
+        is_lost = (table.labels >= 0) & (table.splits == "train") & (table.problems != "")
+        at_risk = {table.class_names[label] for label in table.labels[is_lost]}
+    else:  # The run is of an old format that kept no table, and its data is gone.
+        at_risk = set(itertools.compress(old_run.class_names, old_run.record.class_counts))
+    with_pictures = {table.class_names[label] for label in np.flatnonzero(table.counts())}
+    lost = sorted(at_risk.intersection(old_run.class_names) - with_pictures)
+    if lost:
         raise UserError(
             f"--add_to={job.add_to} needs that run's own pictures, and finds none of {some(lost)}. "
             "Put them back, or give a --data that has them too."
         )
 
 
-def _new_records(options: DataOptions, classes: Collection[str]) -> list[Record]:
-    """A folder of pictures with no folders or labels in it is one class, named after it."""
+def _read_new_records(options: DataOptions, old_classes: Collection[str]) -> list[Record]:
+    """Reads the `--data` that is added to an old run.
+
+    A folder of pictures with no folders or labels in it is one class, named after the folder.
+    """
     folder = Path(options.data).expanduser().absolute()
-    says_no_class = is_container(folder.name) or is_unlabelled(folder.name)
-    is_class = folder.name in classes or not says_no_class
-    files = list(find_files(folder)) if folder.is_dir() and is_class else []
-    is_plain = all(
-        x.parent == folder and x.suffix.lower() not in label_files.SUFFIXES for x in files
-    )
-    if is_plain and (pictures := [file for file in files if is_picture_name(file.name)]):
-        if not options.class_depth and (question := question_about(folder, files)):
+    files = _files_of_lone_class(folder, old_classes)
+    pictures = [file for file in files if is_picture_name(file.name)]
+    if not pictures:
+        return read_dataset(options).records()
+    if not options.class_depth:
+        question = question_about(folder, files)
+        if question:
             raise QuestionError(question, {flag("class_depth", 1): [folder.name]})
-        log.info("Read %s as %d pictures of the class %s.", folder, len(pictures), folder.name)
-        return [Record(str(file), folder.name) for file in pictures]
-    return read_dataset(options).records()
+    log.info("Read %s as %d pictures of the class %s.", folder, len(pictures), folder.name)
+    return [Record(str(file), folder.name) for file in pictures]
 
 
-def _fitted_to(new: list[Record], old: Dataset, run: StoredRun) -> list[Record]:
-    """With the old spellings and parents."""
-    names = run.record.vocabulary().translation_of_data(new, old)
-    lineages = {each: grafted(each, old.lineages) for each in {record.lineage for record in new}}
-    return [r._replace(label=names[r.label], lineage=lineages[r.lineage]) for r in new]
+def _files_of_lone_class(folder: Path, old_classes: Collection[str]) -> list[Path]:
+    """Returns the folder's files if it can be the folder of one class, and otherwise none."""
+    is_generic_name = is_container(folder.name) or is_unlabelled(folder.name)
+    is_class_name = folder.name in old_classes or not is_generic_name
+    if not (folder.is_dir() and is_class_name):
+        return []
+    files = list(find_files(folder))
+    has_subfolders = any(file.parent != folder for file in files)
+    has_label_files = any(file.suffix.lower() in label_files.SUFFIXES for file in files)
+    return [] if has_subfolders or has_label_files else files
+
+
+def _with_old_names(records: list[Record], old_table: Dataset, old_run: StoredRun) -> list[Record]:
+    """Returns new records with their classes spelt, and given parents, as in the old run."""
+    names = old_run.record.vocabulary().translation_of_data(records, old_table)
+    new_lineages = {record.lineage for record in records}
+    lineages = {lineage: grafted(lineage, old_table.lineages) for lineage in new_lineages}
+    return [
+        record._replace(label=names[record.label], lineage=lineages[record.lineage])
+        for record in records
+    ]

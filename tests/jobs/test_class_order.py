@@ -1,17 +1,17 @@
-"""Whether a model's answers contradict an order of its classes."""
+"""Tests of whether a model's answers contradict an order of its classes."""
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bcn_keras.jobs.class_order import misplaced
+from bcn_keras.jobs.class_order import find_misplaced_classes
 
 
 def test_numbers_that_were_sorted_as_text_are_found():
     names = sorted(map(str, range(12)))
     labels = np.repeat(range(12), 2)
-    found = misplaced(labels, np.array([int(names[label]) for label in labels]), 12)
+    found = find_misplaced_classes(labels, np.array([int(names[label]) for label in labels]), 12)
     assert {names[label]: output for label, output in found.items()} == {
         str(number): number for number in range(2, 12)
     }
@@ -21,12 +21,12 @@ def test_numbers_that_were_sorted_as_text_are_found():
 def test_any_other_order_of_a_faultless_model_is_found(order):
     labels = np.repeat(range(8), 3)
     expected = {label: output for label, output in enumerate(order) if label != output}
-    assert misplaced(labels, np.array(order)[labels], 8) == expected
+    assert find_misplaced_classes(labels, np.array(order)[labels], 8) == expected
 
 
 def test_two_rare_classes_among_many_are_found():
     labels = np.repeat(range(200), [16] * 198 + [2, 2])
-    assert misplaced(labels, np.where(labels < 198, labels, 397 - labels), 200) == {
+    assert find_misplaced_classes(labels, np.where(labels < 198, labels, 397 - labels), 200) == {
         198: 199,
         199: 198,
     }
@@ -35,7 +35,7 @@ def test_two_rare_classes_among_many_are_found():
 @pytest.mark.parametrize("answers", [[0, 0, 0], [0, 0, 1], [1, 1, 1]])
 def test_classes_that_are_merely_taken_for_others_contradict_nothing(answers):
     labels = np.repeat(range(3), [16, 3, 9])
-    assert misplaced(labels, np.array(answers)[labels], 3) == {}
+    assert find_misplaced_classes(labels, np.array(answers)[labels], 3) == {}
 
 
 @pytest.mark.parametrize(("classes", "accuracy"), [(2, 0.6), (5, 0.5), (50, 0.4), (50, 0.8)])
@@ -45,5 +45,5 @@ def test_a_weak_model_in_the_right_order_is_seldom_refused(classes, accuracy):
         labels = np.repeat(range(classes), rng.integers(3, 17, classes))
         wrong = (labels + rng.integers(1, classes, len(labels))) % classes
         answers = np.where(rng.random(len(labels)) < accuracy, labels, wrong)
-        refused += bool(misplaced(labels, answers, classes))
+        refused += bool(find_misplaced_classes(labels, answers, classes))
     assert refused <= 2
