@@ -33,12 +33,12 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The API is imported on first use, so that the layers need none of its libraries."""
+    """Imports the API on first use, so that the layers need none of its libraries."""
     if name not in __all__:
         raise AttributeError(f"module 'bcn_keras' has no attribute {name!r}")
     from bcn_keras import api
 
-    globals().update({each: getattr(api, each) for each in __all__ if each != "UserError"})
+    globals().update({public: getattr(api, public) for public in __all__ if public != "UserError"})
     return globals()[name]
 
 

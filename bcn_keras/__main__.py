@@ -7,6 +7,7 @@ from bcn_keras.cli.reference import COMMANDS, summary
 
 
 def main() -> None:
+    """Runs the command that the first argument names, or lists the commands."""
     name = sys.argv.pop(1).replace("-", "_") if sys.argv[1:] else "help"
     if name in COMMANDS:
         runpy.run_module(f"bcn_keras.{name}", run_name="__main__")

@@ -1,4 +1,4 @@
-"""What a notebook calls. Each command is one call of this, with its flags as keywords.
+"""The Python API. Each command is one call of it, with its flags as keywords.
 
 A mistake raises `UserError`. Nothing is printed but warnings, which go through the logger
 `bcn_keras`, and a progress bar, which `progress=False` turns off.
@@ -24,8 +24,8 @@ from bcn_keras.inference.decision import Prediction
 from bcn_keras.jobs.options import CompressOptions, DistillOptions
 from bcn_keras.readers.unlabelled import Images, each_picture
 from bcn_keras.reports.options import EvaluateOptions, ExplainOptions
-from bcn_keras.reports.scores import summarize
-from bcn_keras.runs.stored_run import StoredRun, all_of
+from bcn_keras.reports.summary import summarize
+from bcn_keras.runs.stored_run import StoredRun, require_readable
 from bcn_keras.season import prediction
 from bcn_keras.season.options import CountOptions, PredictOptions, ReviewOptions
 from bcn_keras.server.options import ServeOptions
@@ -40,7 +40,10 @@ PathLike = str | os.PathLike[str]
 
 @contextlib.contextmanager
 def _job(progress: bool, tensorflow: bool = True) -> Iterator[None]:
-    """Jobs are imported inside, so that answering need not wait for TensorFlow to load."""
+    """Sets up one call of the API: its progress bars, its errors, and TensorFlow if it needs that.
+
+    A job's module is imported inside, so that answering need not wait for TensorFlow to load.
+    """
     with contextlib.ExitStack() as restored:
         if tensorflow:
             load_tensorflow()
@@ -78,7 +81,9 @@ class Run(StoredRun):
         progress: bool = True,
         target_precision: float | None = None,
     ) -> list[Prediction]:
-        """An answer for each picture, in order. One that cannot be read gets an `error`.
+        """Returns an answer for each picture, in order.
+
+        One that cannot be read gets an `error`. Files go through the feature cache.
 
         Args:
             images: A path, folder, pattern, list file, file's bytes, PIL picture or array, or many
@@ -87,19 +92,21 @@ class Run(StoredRun):
                 a `value_range`, that holds for any array but one of bytes.
             top_k: How many labels and scores each picture gets.
             progress: Whether to show a progress bar.
-            target_precision: That wanted of sure answers and of parents. By default the run's.
+            target_precision: The precision wanted of sure answers and of parents. By default the
+                run's.
         """
         with _job(progress, tensorflow=False):
             pictures = each_picture(images, bool(self.pictures.levels))
-            return list(self.answers([[each] for each in pictures], top_k, target_precision))
+            return list(self.answers([[picture] for picture in pictures], top_k, target_precision))
 
     def embed(self, images: Images, *, progress: bool = True) -> np.ndarray:
-        """The backbone's vector of each of the `images`, (pictures, width)."""
+        """Returns the backbone's vector of each of the `images`, (pictures, width)."""
         with _job(progress, tensorflow=False):
-            if not (pictures := list(each_picture(images, bool(self.pictures.levels)))):
+            pictures = list(each_picture(images, bool(self.pictures.levels)))
+            if not pictures:
                 return np.empty((0, self.answering_model().output["vector"].shape[1]), np.float32)
-            outputs = all_of(pictures, self.outputs(pictures, "Embedding"))
-            return np.stack([each["vector"] for each in outputs])
+            outputs = require_readable(pictures, self.outputs(pictures, "Embedding"))
+            return np.stack([output["vector"] for output in outputs])
 
     def write_predictions(
         self,
@@ -109,10 +116,10 @@ class Run(StoredRun):
         progress: bool = True,
         **flags: Any,
     ) -> None:
-        """The `predict` command: a CSV file that is written as the answers come."""
-        asked = PredictOptions.from_keywords(flags | {"images": images, "output": output})
+        """Writes the answers to a CSV file as they come, as the `predict` command does."""
+        options = PredictOptions.from_keywords(flags | {"images": images, "output": output})
         with _job(progress, tensorflow=False):
-            prediction.predict(self, asked)
+            prediction.predict(self, options)
 
     def review(
         self,
@@ -122,12 +129,12 @@ class Run(StoredRun):
         progress: bool = True,
         **flags: Any,
     ) -> Path:
-        """Writes a page for labelling the pictures most worth it, or an `audit`. Gives its path."""
-        asked = ReviewOptions.from_keywords(flags | {"images": images, "output": output})
+        """Writes a page for labelling the most useful pictures, or an audit. Returns its path."""
+        options = ReviewOptions.from_keywords(flags | {"images": images, "output": output})
         with _job(progress, tensorflow=False):
             from bcn_keras.season.review import review
 
-            return review(self, asked)
+            return review(self, options)
 
     def count(
         self,
@@ -137,79 +144,79 @@ class Run(StoredRun):
         progress: bool = True,
         **flags: Any,
     ) -> list[dict[str, Any]]:
-        """Writes how many there are of each class, as a table and a plot, and gives the rows.
+        """Writes how many there are of each class, as a table and a plot, and returns the rows.
 
         Example:
             >>> run.count("season", audited="audit.csv", by="site")[0]
             {'site': 'north', 'label': 'fox', 'predicted': 41, 'count': 36, 'low': 30, 'high': 43}
         """
-        asked = CountOptions.from_keywords(flags | {"images": images, "output": output})
+        options = CountOptions.from_keywords(flags | {"images": images, "output": output})
         with _job(progress, tensorflow=False):
             from bcn_keras.season.counting import count
 
-            return count(self, asked)
+            return count(self, options)
 
     def evaluate(
         self, data: PathLike | None = None, *, progress: bool = True, **flags: Any
     ) -> dict[str, Any]:
-        """Scores labelled pictures, writes a report to `output`, and gives the figures."""
-        asked = EvaluateOptions.from_keywords(flags | {"data": data})
+        """Scores labelled pictures, writes a report to `output`, and returns the figures."""
+        options = EvaluateOptions.from_keywords(flags | {"data": data})
         with _job(progress):
             from bcn_keras.reports.evaluation import evaluate
 
-            return evaluate(self, asked)
+            return evaluate(self, options)
 
     def explain(self, images: PathLike = "", *, progress: bool = True, **flags: Any) -> list[Path]:
-        """Draws where the model finds each picture's answer, and gives the PNG files' paths."""
-        asked = ExplainOptions.from_keywords(flags | {"images": images})
+        """Draws where the model finds each picture's answer, and returns the PNG files' paths."""
+        options = ExplainOptions.from_keywords(flags | {"images": images})
         with _job(progress):
             from bcn_keras.reports.explanation import explain
 
-            return explain(self, asked)
+            return explain(self, options)
 
     def distill(self, output: PathLike = "", *, progress: bool = True, **flags: Any) -> "Run":
-        """Trains a small, fast network to answer as this run does, and gives the new run.
+        """Trains a small, fast network to answer as this run does, and returns the new run.
 
         Example:
             >>> small = run.distill("runs/small", unlabelled="season")
         """
-        asked = DistillOptions.from_keywords(flags | {"output": output, "workdir": self.folder})
+        options = DistillOptions.from_keywords(flags | {"output": output, "workdir": self.folder})
         with _job(progress):
             from bcn_keras.jobs.distill import distill
 
-            distill(self, asked)
+            distill(self, options)
             return Run.open(output)
 
     def compress(self, output: PathLike = "", *, progress: bool = True, **flags: Any) -> "Run":
-        """Turns a full bilinear head into a low-rank one, and gives the new run in `output`."""
-        asked = CompressOptions.from_keywords(flags | {"output": output, "workdir": self.folder})
+        """Turns a full bilinear head into a low-rank one, and returns the new run in `output`."""
+        options = CompressOptions.from_keywords(flags | {"output": output, "workdir": self.folder})
         with _job(progress):
             from bcn_keras.jobs.compress import compress
 
-            compress(self, asked)
+            compress(self, options)
             return Run.open(output)
 
     def export(
         self, export_dir: PathLike | None = None, *, progress: bool = True, **flags: Any
     ) -> Path:
-        """Writes a SavedModel, or the `format` asked for, checks it, and gives its folder."""
-        asked = ExportOptions.from_keywords(flags | {"export_dir": export_dir})
+        """Writes a SavedModel, or the `format` asked for, checks it, and returns its folder."""
+        options = ExportOptions.from_keywords(flags | {"export_dir": export_dir})
         with _job(progress):
             from bcn_keras.export.job import export_run
 
-            return export_run(self, asked)
+            return export_run(self, options)
 
     def serve(self, **flags: Any) -> None:
         """Answers requests over HTTP until it is stopped."""
-        asked = ServeOptions.from_keywords(flags)
+        options = ServeOptions.from_keywords(flags)
         with _job(progress=False, tensorflow=False):
             from bcn_keras.server.app import serve
 
-            serve(self, asked, _heat_map)
+            serve(self, options, _heat_map)
 
 
 def _heat_map(folder: Path, pixels: np.ndarray) -> bytes:
-    """The process that calls it loads TensorFlow, and the one that only names it does not."""
+    """Draws a heat map in the server's helper process, which alone loads TensorFlow."""
     return Deferred("bcn_keras.reports.explanation").heat_map(folder, pixels)
 
 
@@ -288,7 +295,7 @@ def adopt(
 
 
 def open_run(workdir: PathLike) -> Run:
-    """A finished run, from its folder."""
+    """Opens the finished run in a folder."""
     with as_user_errors():
         return Run.open(workdir)
 
@@ -307,22 +314,22 @@ def check(
     Example:
         >>> [finding.path for finding in bcn_keras.check("photos") if finding.kind == "damaged"]
     """
-    asked = CheckOptions.from_keywords(flags | {"data": data, "output": output or ""})
+    options = CheckOptions.from_keywords(flags | {"data": data, "output": output or ""})
     with _job(progress):
         from bcn_keras.checks.job import check_data
-        from bcn_keras.jobs.train import vectors_to_check
+        from bcn_keras.jobs.check_features import vectors_to_check
 
-        return check_data(asked, functools.partial(vectors_to_check, asked))
+        return check_data(options, functools.partial(vectors_to_check, options))
 
 
 def load_backbone(
     name: PathLike, image_size: int | None = None, weights: PathLike | None = None
 ) -> "keras.Model":
-    """A pretrained model from RGB pixels, (batch, size, size, 3) and 0 to 255, to named features.
+    """Loads a pretrained backbone: a Keras model from RGB pixels to named features.
 
-    It gives a dict: `map` (batch, h, w, c), its `mean` (batch, c), an `earlier_map`, and for a
-    transformer its `token` (batch, c) and its middle `blocks` (batch, 4c). The weights' own
-    normalisation is inside.
+    It takes pixels from 0 to 255, (batch, size, size, 3), and the weights' own normalisation is
+    inside. It gives a dict: `map` (batch, h, w, c), its `mean` (batch, c), an `earlier_map`, and
+    for a transformer its `token` (batch, c) and its middle `blocks` (batch, 4c).
 
     Args:
         name: Anything that `--backbone` takes.
@@ -348,10 +355,11 @@ def load_dataset(
     progress: bool = True,
     **flags: Any,
 ) -> "tf.data.Dataset":
-    """Batches of (pixels, labels): floats from 0 to 255, (batch, size, size, 3), and integers.
+    """Loads one split of labelled pictures as batches of (pixels, labels), for `model.fit`.
 
-    The training split is shuffled and augmented afresh in each epoch. The result has the
-    attributes `class_names`, and `class_counts` of the training split.
+    The pixels are floats from 0 to 255, (batch, size, size, 3), and the labels are integers. The
+    training split is shuffled and augmented afresh in each epoch. The result has the attributes
+    `class_names`, and `class_counts` of the training split.
 
     Args:
         data: As for `fit`.
@@ -365,21 +373,22 @@ def load_dataset(
         >>> model.fit(bcn_keras.load_dataset("photos"), epochs=5)
     """
     named = {"data": data, "split": split, "image_size": image_size, "batch_size": batch_size}
-    asked = BatchOptions.from_keywords(flags | named)
+    options = BatchOptions.from_keywords(flags | named)
     with _job(progress):
         from bcn_keras.training.tuning.tf_dataset import load_batches
 
-        return load_batches(asked)
+        return load_batches(options)
 
 
 def load_model(run_folder: PathLike) -> "keras.Model":
-    """The run's model, from RGB pixels (0 to 255) to logits.
+    """Loads a run's Keras model, from RGB pixels (0 to 255) to logits.
 
     It has the attributes `image_size`, `framing`, `class_names` and `temperature`. Calibrated
     probabilities are `softmax(logits / temperature)`.
     """
     run = open_run(run_folder)
-    run.model.image_size, run.model.framing = run.pictures.image_size, run.pictures.framing
+    run.model.image_size = run.pictures.image_size
+    run.model.framing = run.pictures.framing
     run.model.temperature = run.record.temperature
     # Past Keras's tracking, which would wrap the list in a class of its own.
     object.__setattr__(run.model, "class_names", run.class_names)
@@ -387,5 +396,5 @@ def load_model(run_folder: PathLike) -> "keras.Model":
 
 
 def predict_files(run_folder: PathLike, paths: Images, top_k: int = 5) -> list[Prediction]:
-    """Short for `open_run(run_folder).predict(paths, top_k, progress=False)`."""
+    """Opens a run, and returns its answer for each picture, with no progress bar."""
     return open_run(run_folder).predict(paths, top_k, progress=False)

@@ -119,6 +119,14 @@ def tiny_dinov2(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def one_patch_backbone(tmp_path_factory):
+    """Its mean feature is nearly a random projection of the pixels, so it keeps their geometry."""
+    shape = {"image_shape": (32, 32, 3), "position_embedding_shape": (64, 64, 3)}
+    sizes = {"num_layers": 1, "hidden_dim": 96, "num_heads": 2, "intermediate_dim": 24}
+    return _preset(tmp_path_factory, "DINOV2Backbone", patch_size=32, **sizes, **shape)
+
+
+@pytest.fixture(scope="session")
 def tiny_siglip(tmp_path_factory):
     from tests.checkpoints import save_siglip
 
@@ -135,10 +143,7 @@ def narrow_fc(monkeypatch):
 @pytest.fixture(scope="session")
 def train(photos, tiny_resnet):
     """Trains a tiny model in this process, and gives the run's folder."""
-
     import bcn_keras
-
-    pass
 
     def run(workdir, report=False, **flags):
         usual = {"data": str(photos), "backbone": tiny_resnet, "image_size": 32, "batch_size": 8}

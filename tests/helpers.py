@@ -31,6 +31,20 @@ def draw(path, colour=(128, 128, 128), seed=0, size=(48, 40)):
     return path
 
 
+def draw_mosaics(folder, patterns, per_class, noise, seed):
+    """A class folder for each 4 × 4 × 3 pattern. Each picture is its pattern, plus noise."""
+    rng = np.random.default_rng(seed)
+    for label, pattern in enumerate(patterns):
+        (folder / str(label)).mkdir(parents=True)
+        for number in range(per_class):
+            tiles = 128 + 20 * (pattern + noise * rng.normal(size=pattern.shape))
+            picture = Image.fromarray(tiles.clip(0, 255).astype(np.uint8))
+            picture.resize((32, 32), Image.Resampling.NEAREST).save(
+                folder / f"{label}/{number}.png"
+            )
+    return folder
+
+
 def dated(path, time):
     exif = Image.Exif()
     exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.DateTimeOriginal] = time

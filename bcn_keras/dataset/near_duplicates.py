@@ -91,7 +91,7 @@ class NearDuplicateIndex(NamedTuple):
             for key, thumbnail in zip(keys, _thumbnails(pictures), strict=True)
         ]
 
-    def among(self, pictures: Dataset, sketches: np.ndarray) -> np.ndarray:
+    def has_near_duplicate(self, pictures: Dataset, sketches: np.ndarray) -> np.ndarray:
         """Returns a mask of the checked `pictures` that have a near-duplicate, mirrored or not."""
         known_directions = self.directions.astype(np.float32)
         known = _standardised(self.thumbnails)

@@ -42,7 +42,7 @@ def apart_from(pool: Dataset, tests: Dataset, of_pool: Vectors, of_tests: Vector
     if not (len(pool) and len(tests)):
         return pool
     index = NearDuplicateIndex.of(tests, sketched(of_tests(tests)))
-    is_near_duplicate = index.among(pool, sketched(of_pool(pool)))
+    is_near_duplicate = index.has_near_duplicate(pool, sketched(of_pool(pool)))
     is_test_or_like_one = np.concatenate([is_near_duplicate, np.ones(len(tests), bool)])
     is_linked = Splits.of(pool.followed_by(tests)).linked_to(is_test_or_like_one)[: len(pool)]
     if is_linked.any():

@@ -1,1 +1,1 @@
-"""A frozen model's pass over pictures, and the store of what it gives."""
+"""Runs frozen backbones over pictures, and caches the features that they give."""

@@ -21,26 +21,33 @@ CPU_BATCH, GPU_BATCH = 16, 64
 
 
 class KerasEngine:
-    """It traces `model` once. When the device's memory is full, it halves its batch and goes on."""
+    """Runs a Keras model in batches, on a graph that is traced once.
+
+    When the device's memory is full, it halves its batch and goes on.
+    """
 
     def __init__(self, model: keras.Model, workers: Workers | None = None) -> None:
-        self.model, self.workers = model, workers or Workers()
+        self.model = model
+        self.workers = workers or Workers()
         self.per_replica = GPU_BATCH if has_gpu() else CPU_BATCH
         self._replicas = len(self.workers.own_replicas)
         signature = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape), model.input)
-        self._forward = tf.function(self._graph, [signature], autograph=False)
+        self._forward = tf.function(self._run_on_replicas, [signature], autograph=False)
 
     @classmethod
-    def folded(cls, model: keras.Model, precision: str, workers: Workers | None) -> Self:
-        with (workers := workers or Workers()).strategy.scope():
-            return cls(for_inference(model, precision), workers)
+    def optimised(cls, model: keras.Model, dtype: str, workers: Workers | None) -> Self:
+        """Returns an engine for the model's faster inference graph, which computes in `dtype`."""
+        workers = workers or Workers()
+        with workers.strategy.scope():
+            return cls(for_inference(model, dtype), workers)
 
     def __call__(self, rows: Iterable[Any]) -> Iterator[Any]:
         rows = iter(rows)
         while taken := list(itertools.islice(rows, self.per_replica * self._replicas)):
-            # Each replica gets as many, and two or more: see `accompanied`.
+            # Every replica gets as many rows, and at least two: oneDNN is slow on a lone picture.
             size = max(math.ceil(len(taken) / self._replicas), min(self.per_replica, 2))
-            batch = stacked(taken + taken[-1:] * (size * self._replicas - len(taken)))
+            padding = taken[-1:] * (size * self._replicas - len(taken))
+            batch = stacked(taken + padding)
             if isinstance(batch, dict):
                 batch = {name: batch[name] for name in self.model.input}
             try:
@@ -49,19 +56,20 @@ class KerasEngine:
                 self.per_replica = _halved(size)
                 rows = itertools.chain(taken, rows)
             else:
-                arrays = tf.nest.map_structure(lambda x: x.numpy(), results)
+                arrays = tf.nest.map_structure(lambda tensor: tensor.numpy(), results)
                 yield from itertools.islice(each_row(arrays), len(taken))
 
-    def _graph(self, batch: Any) -> Any:
+    def _run_on_replicas(self, batch: Any) -> Any:
         strategy = self.workers.strategy
         results = strategy.run(
-            lambda x: self.model(x, training=False), (self.workers.spread(batch),)
+            lambda inputs: self.model(inputs, training=False), (self.workers.spread(batch),)
         )
-        parts = strategy.experimental_local_results(results)
-        return tf.nest.map_structure(lambda *each: tf.concat(each, axis=0), *parts)
+        by_replica = strategy.experimental_local_results(results)
+        return tf.nest.map_structure(lambda *parts: tf.concat(parts, axis=0), *by_replica)
 
 
 def _halved(batch_size: int) -> int:
+    """Returns half of a batch that has filled the memory, or refuses if it was one picture."""
     if batch_size == 1:
         raise UserError(
             "The device's memory is too small for one picture. Close other programs that use it, "

@@ -1,23 +1,20 @@
-"""What a frozen backbone makes of pictures: read from the cache, or computed on the way.
+"""The features that a frozen backbone gives a job's pictures, cached or computed on the way.
 
-Workers share the computing, and each keeps all.
+A job's workers share the computing, and each of them caches all the results.
 """
 
 import dataclasses
 import functools
-import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import keras
 import numpy as np
 
 from bcn_keras.common.batches import Arrays
-from bcn_keras.common.cache import (
-    make_room,
-    room,
-)
+from bcn_keras.common.cache import make_room, room
 from bcn_keras.common.console import log
-from bcn_keras.common.hardware import in_parallel
+from bcn_keras.common.forecast import Pace
 from bcn_keras.common.runtime import has_gpu
 from bcn_keras.common.workers import Workers
 from bcn_keras.dataset.pictures import contrasts
@@ -31,33 +28,32 @@ from bcn_keras.models.backbones import members
 from bcn_keras.models.classifier import Classifier, vector_model, vector_name
 from bcn_keras.models.graphs import for_inference
 
-WRITTEN_BEHIND = 128  # Pictures that may wait for the disk before the pass does.
+MAX_WAITING_FOR_DISK = 128  # Pictures, before the backbone has to wait too.
 
 
-class TimedEngine:
-    """One backbone's engine in one precision, and the `seconds` that it took for each picture."""
+class _Member(NamedTuple):
+    """One of the backbones that a store's backbone joins, or the only one.
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine, self.seconds = engine, 0.0
+    Attributes:
+        names: Maps the joined backbone's name of each feature to this member's own name.
+    """
 
-    def __call__(self, pictures: Iterable[np.ndarray]) -> Iterator[Arrays]:
-        times = []
-        for features in self.engine(pictures):
-            times.append(time.perf_counter())
-            yield features
-        if half := len(times) // 2:  # The first pictures wait for the graph.
-            self.seconds = (times[-1] - times[-half - 1]) / half
+    backbone: keras.Model
+    cache: FeatureCache
+    names: dict[str, str]
 
 
 @dataclasses.dataclass(frozen=True)
 class FeatureStore:
-    """The named features of any pictures, for as long as the backbone's weights do not change.
+    """Gives the named features of any pictures, for as long as the backbone's weights stay.
 
     Attributes:
-        view: Whether they are those of each picture itself, or of it mirrored or turned.
-        also: Features that a pass caches beside those asked for, since a later step wants them.
-        precision: What a transformer's blocks compute in. The features are always float32.
-        passes: Those made so far. An engine takes seconds to open, so stores share them.
+        pictures: How each picture is framed and sized.
+        use_cache: Whether features go through the cache. If not, they are computed at each use.
+        view: Whether the features are those of each picture itself, or of it mirrored or turned.
+        extra_maps: Feature maps to cache beside those asked for, since a later step wants them.
+        dtype: What a transformer's blocks compute in. The features are always float32.
+        engines: The engines that are open. One takes seconds to open, so stores share them.
     """
 
     backbone: keras.Model
@@ -65,118 +61,152 @@ class FeatureStore:
     workers: Workers = dataclasses.field(default_factory=Workers)
     use_cache: bool = True
     view: View = "plain"
-    also: tuple[str, ...] = ()
-    precision: str = "float32"
-    passes: dict[str, TimedEngine] = dataclasses.field(default_factory=dict, compare=False)
-
-    def seconds_needed(self, dataset: Dataset) -> float:
-        """For the pictures that the cache lacks. It times the first few, which it caches."""
-        entries = self._by_entry([*vector_model(self.backbone).input, *self.also])
-        return sum(entry.seconds_needed(dataset, own.values()) for entry, own in entries)
-
-    def close_other_passes(self) -> None:
-        """Frees the memory of other backbones' engines."""
-        for key in self.passes.keys() - {entry.key for entry, _ in self._entries}:
-            del self.passes[key]
-
-    def has_room(self, dataset: Dataset, names: Collection[str]) -> bool:
-        if not self.use_cache:
-            return True
-        return not self.workers.anywhere(self.bytes_needed(dataset, names) > room())
-
-    def bytes_needed(self, dataset: Dataset, names: Collection[str]) -> int:
-        return sum(x.bytes_needed(dataset, own.values()) for x, own in self._by_entry(names))
+    extra_maps: tuple[str, ...] = ()
+    dtype: str = "float32"
+    engines: dict[str, Engine] = dataclasses.field(default_factory=dict, compare=False)
 
     def read(
         self, dataset: Dataset, names: Collection[str], augmentation: Augmentation = "none"
     ) -> InputPipeline:
-        """Rows with at least these features. Cached ones are never augmented."""
+        """Returns a pipeline with at least the named features of each picture.
+
+        Features that the cache lacks are computed and stored first. Cached features are those of
+        the plain pictures, so `augmentation` applies only where the cache is not used.
+        """
         if self.use_cache:
-            for kept in ([*names, *self.also], names):
-                if self.has_room(dataset, kept):
-                    for entry, own in self._by_entry(kept):
-                        entry.fill(dataset, own.values())
-                    return self._cached(dataset, names)
+            for to_cache in ([*names, *self.extra_maps], names):
+                if self.has_room(dataset, to_cache):
+                    for member in self._members_giving(to_cache):
+                        self._fill(member, self._missing(member, dataset))
+                    return self._from_cache(dataset, names)
             log.warning("The features would not fit on the cache's disk, so they are not kept.")
         with self.workers.strategy.scope():
-            backbone = for_inference(self.backbone, self.precision)
+            backbone = for_inference(self.backbone, self.dtype)
         return self.pixels(dataset, augmentation).then(backbone)
 
     def pixels(self, dataset: Dataset, augmentation: Augmentation = "none") -> InputPipeline:
+        """Returns a pipeline of the pictures' framed pixels, which no backbone has seen."""
         return InputPipeline.of_pictures(
             dataset, self.pictures, self.workers, self.view, augmentation
         )
 
     def through(self, dataset: Dataset, *head: keras.Model) -> InputPipeline:
-        """The outputs of models that follow the backbone."""
+        """Returns a pipeline that passes the pictures' features through the `head`'s models."""
         return self.read(dataset, head[0].input).then(*head)
 
     def vectors(self, dataset: Dataset, name: str | None = None) -> np.ndarray:
-        """One vector for each picture: the named one, or that to compare pictures by."""
+        """Returns a vector for each picture: the named one, or the one to compare pictures by."""
         name = name or vector_name(self.backbone)
         return np.stack([row[name] for row in self.read(dataset, [name]).outputs()])
 
     def answers(self, dataset: Dataset, classifier: Classifier) -> Iterator[Arrays]:
-        """Each picture's `logits`, `vector` and `contrast`, as a stored run will give them."""
-        store = dataclasses.replace(self, precision=answering_dtype(self.precision))
-        rows = store.through(dataset, classifier.answering_head()).outputs("Scoring")
+        """Yields each picture's `logits`, `vector` and `contrast`, as a stored run will."""
+        rows = self.as_served().through(dataset, classifier.answering_head()).outputs("Scoring")
         pairs = zip(rows, contrasts(dataset, self.pictures), strict=True)
         return (row | {"contrast": contrast} for row, contrast in pairs)
 
+    def as_served(self) -> "FeatureStore":
+        """Returns this store in the dtype in which a stored run will answer."""
+        return dataclasses.replace(self, dtype=answering_dtype(self.dtype))
+
+    def in_view(self, view: View) -> "FeatureStore":
+        """Returns the store of the same pictures when they are mirrored or turned."""
+        return dataclasses.replace(self, view=view)
+
+    def without_extra_maps(self) -> "FeatureStore":
+        """Returns a store that caches no feature map unless it is asked for."""
+        return dataclasses.replace(self, extra_maps=())
+
+    def has_room(self, dataset: Dataset, names: Collection[str]) -> bool:
+        """Returns whether every worker's cache can take the named features that it lacks."""
+        if not self.use_cache:
+            return True
+        return not self.workers.anywhere(self.bytes_needed(dataset, names) > room())
+
+    def bytes_needed(self, dataset: Dataset, names: Collection[str]) -> int:
+        """Returns the disk space for those of the named features that the cache lacks."""
+        total = 0
+        for member in self._members_giving(names):
+            per_picture = member.cache.bytes_per_picture(member.names.values())
+            total += per_picture * len(self._missing(member, dataset))
+        return total
+
+    def seconds_needed(self, dataset: Dataset) -> float:
+        """Estimates the time to compute the features that the cache lacks.
+
+        It times two batches of the pictures, whose features are then cached.
+        """
+        batch = GPU_BATCH if has_gpu() else CPU_BATCH
+        seconds = 0.0
+        for member in self._members_giving([*vector_model(self.backbone).input, *self.extra_maps]):
+            unseen = self._missing(member._replace(names={}), dataset)
+            if len(unseen) > 2 * batch:
+                pace = Pace(warm_up=batch)
+                self._fill(member, unseen.take(slice(2 * batch)), pace)
+                seconds += (len(unseen) - 2 * batch) * pace.seconds_per_item
+        return seconds
+
+    def close_other_engines(self) -> None:
+        """Frees the memory of other backbones' engines."""
+        for key in self.engines.keys() - set(map(self._engine_key, self._members)):
+            del self.engines[key]
+
     @functools.cached_property
-    def _entries(self) -> list[tuple["_CachedBackbone", dict[str, str]]]:
-        """One for each of two joined backbones, so that neither runs twice on a picture."""
-        return [(_CachedBackbone(self, member), names) for member, names in members(self.backbone)]
+    def _members(self) -> list[_Member]:
+        """Each of two joined backbones has a cache of its own, which it shares with other runs."""
+        found = []
+        for backbone, names in members(self.backbone):
+            signature = BackboneSignature.of(backbone)
+            cache = FeatureCache(signature, self.pictures, self.view, self.dtype)
+            found.append(_Member(backbone, cache, names))
+        return found
 
-    def _by_entry(self, names: Collection[str]) -> list[tuple["_CachedBackbone", dict[str, str]]]:
-        wanted = [(x, {k: own[k] for k in own if k in names}) for x, own in self._entries]
-        return [(entry, own) for entry, own in wanted if own]
+    def _members_giving(self, wanted: Collection[str]) -> list[_Member]:
+        """Lists the members that give any `wanted` feature, each with those names alone."""
+        giving = []
+        for member in self._members:
+            names = {alias: name for alias, name in member.names.items() if alias in wanted}
+            if names:
+                giving.append(member._replace(names=names))
+        return giving
 
-    def _cached(self, dataset: Dataset, names: Collection[str]) -> InputPipeline:
-        entries, keys = self._by_entry(names), dataset.keys
+    def _missing(self, member: _Member, dataset: Dataset) -> Dataset:
+        """Returns the pictures whose features any worker's cache lacks, without repeats."""
+        keys, rows = np.unique(dataset.keys, return_index=True)
+        is_missing = self.workers.anywhere(member.cache.missing(keys, member.names.values()))
+        return dataset.take(np.sort(rows[is_missing]))
+
+    def _fill(self, member: _Member, missing: Dataset, pace: Pace | None = None) -> None:
+        """Computes and caches a member's features of the `missing` pictures."""
+        if not len(missing):
+            return
+        names = member.names.values()
+        make_room(len(missing) * member.cache.bytes_per_picture(names))
+        computed = self.pixels(missing).outputs("Features", engine=self._engine(member))
+        if pace:
+            computed = pace.timing(computed)
+        list(member.cache.fill(missing.keys, computed, names, MAX_WAITING_FOR_DISK))
+
+    def _from_cache(self, dataset: Dataset, names: Collection[str]) -> InputPipeline:
+        giving = self._members_giving(names)
+        keys = dataset.keys
 
         def load(row: int, _: object) -> Arrays:
-            return {name: x.shelf.load(keys[row], own[name]) for x, own in entries for name in own}
+            features: Arrays = {}
+            for member in giving:
+                features |= member.cache.load(keys[row], member.names)
+            return features
 
         return InputPipeline(len(dataset), load, self.workers)
 
+    def _engine(self, member: _Member) -> Engine:
+        key = self._engine_key(member)
+        if key not in self.engines:
+            identity = member.cache.signature.identity
+            self.engines[key] = open_engine(
+                identity, lambda: member.backbone, self.dtype, self.workers
+            )
+        return self.engines[key]
 
-class _CachedBackbone:
-    """Fills one backbone's shelf, for its weights as they are now."""
-
-    def __init__(self, store: FeatureStore, backbone: keras.Model) -> None:
-        self.store, self.backbone = store, backbone
-        self.shelf = FeatureCache(
-            BackboneSignature.of(backbone), store.pictures, store.view, store.precision
-        )
-        self.key = repr((self.shelf.maker.identity, store.precision))
-
-    def bytes_needed(self, dataset: Dataset, names: Collection[str]) -> int:
-        return len(self._missing(dataset, names)) * self.shelf.bytes_of_each(names)
-
-    def fill(self, dataset: Dataset, names: Collection[str]) -> None:
-        if not len(missing := self._missing(dataset, names)):
-            return
-        make_room(self.bytes_needed(missing, names))
-        rows = self.store.pixels(missing).outputs("Features", engine=self._pass())
-        pairs = zip(missing.keys, rows, strict=True)
-        list(in_parallel(lambda pair: self.shelf.put(*pair, names), pairs, WRITTEN_BEHIND))
-
-    def seconds_needed(self, dataset: Dataset, names: Collection[str]) -> float:
-        missing, timed = self._missing(dataset, ()), 2 * (GPU_BATCH if has_gpu() else CPU_BATCH)
-        if len(missing) <= timed:
-            return 0.0
-        self.fill(missing.take(slice(timed)), names)
-        return (len(missing) - timed) * self._pass().seconds
-
-    def _pass(self) -> TimedEngine:
-        store, identity = self.store, self.shelf.maker.identity
-        if self.key not in store.passes:
-            engine = open_engine(identity, lambda: self.backbone, store.precision, store.workers)
-            store.passes[self.key] = TimedEngine(engine)
-        return store.passes[self.key]
-
-    def _missing(self, dataset: Dataset, names: Collection[str]) -> Dataset:
-        keys, rows = np.unique(dataset.keys, return_index=True)
-        lacking = np.array([not self.shelf.has(key, names) for key in keys], bool)
-        return dataset.take(np.sort(rows[self.store.workers.anywhere(lacking)]))
+    def _engine_key(self, member: _Member) -> str:
+        return repr((member.cache.signature.identity, self.dtype))

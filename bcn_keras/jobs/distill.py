@@ -1,4 +1,4 @@
-"""The `distill` job: a small network, the student, learns a run's labels and its guesses."""
+"""The `distill` job: a small network, the student, learns a run's labels and its pseudo-labels."""
 
 import dataclasses
 from pathlib import Path
@@ -10,150 +10,167 @@ from bcn_keras.common.errors import UserError
 from bcn_keras.common.files import file_digest
 from bcn_keras.common.options import Flags
 from bcn_keras.common.workers import Workers
-from bcn_keras.dataset import pool as pools
 from bcn_keras.dataset.identity import check_pictures
 from bcn_keras.dataset.pictures import sample_sizes
 from bcn_keras.dataset.places import Places
+from bcn_keras.dataset.pool import apart_from, check_pool
 from bcn_keras.dataset.splits import for_fitting
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.images.framing import PictureSpec
-from bcn_keras.jobs import run_folder
-from bcn_keras.jobs.finalize import finalize
+from bcn_keras.jobs.ending import Job, complete
+from bcn_keras.jobs.failures import explaining_failures
+from bcn_keras.jobs.finalize import NewRun, finalize
 from bcn_keras.jobs.options import DistillOptions
+from bcn_keras.jobs.records import as_trained, new_record
+from bcn_keras.jobs.requests import make_request
 from bcn_keras.jobs.teacher import Teacher
-from bcn_keras.jobs.train import as_trained, explained, new_record, request_of
 from bcn_keras.models.backbones import describe
 from bcn_keras.readers.options import DataOptions
-from bcn_keras.reports.report import REPORT, write_results
-from bcn_keras.reports.scores import summarize
 from bcn_keras.reports.student import side_by_side
-from bcn_keras.runs.migrate import as_known_to, comparable
 from bcn_keras.runs.record import MODEL
 from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.season.audit_draws import inherit_draws
-from bcn_keras.training.fitting import with_hold_out
-from bcn_keras.training.probe.solving import Fitted
+from bcn_keras.training.fitted import FitInputs, Fitted
+from bcn_keras.training.hold_out import with_hold_out
 from bcn_keras.training.probe.symmetry import strongest_augmentation
-from bcn_keras.training.recipe.automatic import Request
 from bcn_keras.training.recipe.building import Backbones
-from bcn_keras.training.recipe.recipe import WISHES
+from bcn_keras.training.recipe.recipe import GOAL_FLAGS, Recipe
+from bcn_keras.training.recipe.resolving import resolve_recipe
 from bcn_keras.training.tuning.checkpoints import Checkpointer
 from bcn_keras.training.tuning.fine_tuning import run_stages
 from bcn_keras.training.tuning.head_start import start_head
 
-TRAINING = {
-    **{"recipe": "none", "head": "average", "batch_size": 32, "warmup_epochs": 1.0},
-    **{"optimizer": "adamw", "learning_rate": 2e-3, "weight_decay": 0.05},
+STUDENT_FLAGS = {
+    "recipe": "none",
+    "head": "average",
+    "batch_size": 32,
+    "warmup_epochs": 1.0,
+    "optimizer": "adamw",
+    "learning_rate": 2e-3,
+    "weight_decay": 0.05,
 }
+INHERITED_FLAGS = (*DataOptions.flags(), *PictureSpec.flags(), *GOAL_FLAGS)
 # The network shrinks a picture 32 times. In the same time, more steps gain more than more pixels.
-SIDES, ENLARGEMENT = (96, 128), 1.5
-PIXELS = 64_000 * 128**2  # In all the steps, which then take a quarter of an hour on two cores.
-FEWEST_EPOCHS, MOST_EPOCHS = 5, 60
-HELD_OUT = 250  # Pictures.
-HELD_OUT_SHARES = 0.1, 0.2  # The least and the most of the labels that they may be.
+IMAGE_SIZES = (96, 128)
+ENLARGEMENT = 1.5
+TOTAL_PIXELS = 64_000 * 128**2  # In all the steps, which then take 15 minutes on two cores.
+MIN_EPOCHS, MAX_EPOCHS = 5, 60
+HELD_OUT_PICTURES = 250
+MIN_HELD_OUT_SHARE, MAX_HELD_OUT_SHARE = 0.1, 0.2  # Of the labelled pictures.
 
 
 @collecting_caveats()
-def distill(teacher: StoredRun, options: DistillOptions) -> None:
-    """Runs the job, or goes on with it, and prints the two runs side by side."""
-    output, workers = Path(options.output).expanduser(), Workers()
-    if output.resolve() == teacher.folder.resolve():
+def distill(run: StoredRun, options: DistillOptions) -> None:
+    """Trains a student of the `run`, or goes on with one, and prints the two side by side."""
+    output = Path(options.output).expanduser()
+    if output.resolve() == run.folder.resolve():
         raise UserError(f"--output={output} is the run itself. Give a new folder.")
-    with explained(workers):
-        own = _pictures_of(teacher, options)
-        pictures = dataclasses.replace(own, seen_by=np.full_like(own.seen_by, ""))
-        dataset = for_fitting(pictures)
+    workers = Workers()
+    with explaining_failures(workers):
+        teacher = Teacher(run, _teachers_pictures(run, options))
+        table = dataclasses.replace(teacher.table, seen_by=np.full_like(teacher.table.seen_by, ""))
+        dataset = for_fitting(table)
         # The teacher's seed draws the pictures whose features its own job has cached.
-        taken = {name: teacher.record.flags.get(name) for name in ("group_column", "seed")}
-        pool = pools.check_pool(options.pool.listed(options.values() | taken, pictures), pictures)
-        request = request_of(_flags(teacher, options, dataset, pool), workers).with_data(dataset)
-        request.recipe()  # Refuses bad flags before anything is written.
-        teachers_model = file_digest(teacher.folder / MODEL)
+        listing = {name: run.record.flags.get(name) for name in ("group_column", "seed")}
+        pool = check_pool(options.pool.listed(options.values() | listing, table), table)
+        request = make_request(_student_flags(run, options, dataset, pool), workers).with_data(
+            dataset
+        )
+        recipe = resolve_recipe(request)
+
+        teacher_digest = file_digest(run.folder / MODEL)
         record = dataclasses.replace(
-            new_record(request, pictures),
-            pool_fingerprint=pools.fingerprint(pool, teachers_model),
-            teacher=str(teacher.folder),
-            named_classes=teacher.record.named_classes,
-            renames=teacher.record.renames,
+            new_record(request, table, pool, teacher_digest),
+            teacher=str(run.folder),
+            named_classes=run.record.named_classes,
+            renames=run.record.renames,
         )
-        begun = run_folder.work_in(output)
-        same_way = dataclasses.replace(
-            comparable(record, begun, pictures),
-            pool_fingerprint=pools.fingerprint(as_known_to(begun, pool), teachers_model),
-        )
-        with run_folder.claim(output, same_way, "output") as stored:
-            if stored.finished:
-                log.info("The run in %s is already finished.", output)
-            else:
-                checkpointer = Checkpointer(output, workers)
-                fitted = _train(request, dataset, pool, Teacher(teacher, own), checkpointer)
-                record = as_trained(record, fitted.recipe, checkpointer)
-                run, marked, scored = finalize(fitted, record, pictures, output, origin=None)
-                write_results(output, run, scored)
-                inherit_draws(teacher.folder, output)
-                run_folder.finish(run, marked, fitted.recipe)
-                log.info("Finished. The report is %s.", output / REPORT)
-        student, train = StoredRun.open(output), dataset.split("train")
-        log.info("%s\n%s", summarize(student.metrics), side_by_side(teacher, student, train))
+
+        def make_run() -> NewRun:
+            checkpointer = Checkpointer(output, workers)
+            fitted = _train_student(recipe, dataset, pool, teacher, checkpointer)
+            inherit_draws(run.folder, output)
+            return finalize(fitted, as_trained(record, fitted.recipe, checkpointer), table, output)
+
+        complete(Job(output, record, table, pool, teacher_digest, flag="output"), make_run)
+        log.info("%s", side_by_side(run, StoredRun.open(output), dataset.split("train")))
 
 
-def _pictures_of(teacher: StoredRun, options: DistillOptions) -> Dataset:
-    own = teacher.dataset(options.data).relabelled(teacher.class_names)
-    if not (own.labels >= 0).any():
+def _teachers_pictures(run: StoredRun, options: DistillOptions) -> Dataset:
+    """Finds and checks the pictures that the teacher's own job had."""
+    table = run.dataset(options.data).relabelled(run.class_names)
+    if not (table.labels >= 0).any():
         raise UserError(
-            f"The run in {teacher.folder} has no labelled pictures, or they are gone. Say where "
+            f"The run in {run.folder} has no labelled pictures, or they are gone. Say where "
             "they lie with --data, or label some with `review` and `train --add_to`."
         )
-    return check_pictures(own)
+    return check_pictures(table)
 
 
-def _flags(teacher: StoredRun, options: DistillOptions, dataset: Dataset, pool: Dataset) -> Flags:
-    """The student's, as `train` takes them."""
-    inherited, labelled = (*DataOptions.flags(), *PictureSpec.flags(), *WISHES), dataset.counts()
-    old = {k: v for k, v in teacher.record.flags.items() if k in inherited and v is not None}
-    side = options.image_size or _side(options, dataset)
-    epochs = round(PIXELS / side**2 / max(labelled.sum() + len(pool), 1))
-    chosen = {
-        "image_size": side,
-        "epochs": options.epochs or int(np.clip(epochs, FEWEST_EPOCHS, MOST_EPOCHS)),
-        "loss": "logit_adjusted" if old["goal"] == "balanced" else "cross_entropy",
-        "val_fraction": float(np.clip(HELD_OUT / max(labelled.sum(), 1), *HELD_OUT_SHARES)),
+def _student_flags(
+    run: StoredRun, options: DistillOptions, dataset: Dataset, pool: Dataset
+) -> Flags:
+    """Returns the flags with which `train` would train the student."""
+    old = run.record.flags
+    inherited = {
+        name: old[name] for name in old if name in INHERITED_FLAGS and old[name] is not None
     }
-    named = {x: getattr(options, x) for x in ("backbone", "weights", "checkpoint_minutes", "seed")}
-    return old | TRAINING | chosen | {name: x for name, x in named.items() if x is not None}
+    num_labelled = dataset.counts().sum()
+    image_size = options.image_size or _image_size(options, dataset)
+    epochs = round(TOTAL_PIXELS / image_size**2 / max(num_labelled + len(pool), 1))
+    held_out_share = HELD_OUT_PICTURES / max(num_labelled, 1)
+    chosen = {
+        "image_size": image_size,
+        "epochs": options.epochs or int(np.clip(epochs, MIN_EPOCHS, MAX_EPOCHS)),
+        "loss": "logit_adjusted" if inherited["goal"] == "balanced" else "cross_entropy",
+        "val_fraction": float(np.clip(held_out_share, MIN_HELD_OUT_SHARE, MAX_HELD_OUT_SHARE)),
+    }
+    for name in ("backbone", "weights", "checkpoint_minutes", "seed"):
+        if getattr(options, name) is not None:
+            chosen[name] = getattr(options, name)
+    return inherited | STUDENT_FLAGS | chosen
 
 
-def _side(options: DistillOptions, dataset: Dataset) -> int:
-    """Small pictures need no large input, and the time goes with its area."""
-    if (backbone := describe(options.backbone, options.weights)).patch_size > 1:
+def _image_size(options: DistillOptions, dataset: Dataset) -> int:
+    """Chooses the student's input. Small pictures need no large one, whose area costs time."""
+    backbone = describe(options.backbone, options.weights)
+    if backbone.patch_size > 1:
         return backbone.sizes[0]
     wanted = ENLARGEMENT * np.median([max(size) for size in sample_sizes(dataset)])
-    return min(SIDES, key=lambda side: abs(side - wanted))
+    return min(IMAGE_SIZES, key=lambda side: abs(side - wanted))
 
 
-def _train(
-    request: Request, dataset: Dataset, pool: Dataset, teacher: Teacher, checkpointer: Checkpointer
+def _train_student(
+    recipe: Recipe, dataset: Dataset, pool: Dataset, teacher: Teacher, checkpointer: Checkpointer
 ) -> Fitted:
-    store = Backbones().open(recipe := request.recipe())
-    store = dataclasses.replace(store, use_cache=True)
+    """Holds out pictures, lets the teacher pseudo-label the pool, and trains on both."""
+    store = dataclasses.replace(Backbones().open(recipe), use_cache=True)
     places = Places(teacher.run.record.place_column, teacher.run.record.holds_out_places)
     if teacher.can_forget or not len(pool):
-        dataset = with_hold_out(dataset, recipe, store, checkpointer, places)
+        dataset = with_hold_out(
+            FitInputs(store, dataset, places=places), recipe, checkpointer
+        ).dataset
     else:
-        dataset = teacher.with_own_hold_out(dataset)
-    train, tests = dataset.split("train"), dataset.take(dataset.splits != "train")
-    pool = pools.apart_from(pool, tests, store.vectors, store.vectors)
+        dataset = teacher.hold_out_unseen(dataset)
+    train = dataset.split("train")
+    pool = apart_from(pool, dataset.take(dataset.splits != "train"), store.vectors, store.vectors)
+
+    assert recipe.full_stage
     augmentation = strongest_augmentation(store, train, recipe.seed)
-    recipe = request.recipe({"augmentation": augmentation})
+    full_stage = dataclasses.replace(recipe.full_stage, augmentation=augmentation)
+    recipe = dataclasses.replace(recipe, full_stage=full_stage)
     log.info(
         "The student is %s at %d pixels. It learns from %s labelled and %s unlabelled pictures.",
-        *(recipe.features.backbone, recipe.pictures.image_size),
-        *(f"{len(train):,}", f"{len(pool):,}"),
+        recipe.features.backbone,
+        recipe.pictures.image_size,
+        f"{len(train):,}",
+        f"{len(pool):,}",
     )
     if not len(pool):
         log.warning("With no --unlabelled pictures, the student learns nothing from the teacher.")
-    guesses = teacher.guesses(pool, train) if len(pool) else None
+    pseudo_labels = teacher.pseudo_label(pool, train) if len(pool) else None
+
     classifier = start_head(recipe, store, train, origin=None)
-    store = run_stages(recipe, classifier, store, dataset, checkpointer, guesses)
+    store = run_stages(recipe, classifier, store, dataset, checkpointer, pseudo_labels)
     findings = {"unlabelled_used": len(pool)}
     return Fitted(classifier, recipe, store, dataset, findings=findings, places=places)

@@ -1,9 +1,9 @@
-"""From a fitted classifier to a run: its calibration, its test of novelty, and its figures."""
+"""Turns a fitted classifier into a run: calibrates it, fits its novelty detector, and scores it."""
 
 import dataclasses
 import functools
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,69 +27,180 @@ from bcn_keras.reports.places import scored_places
 from bcn_keras.reports.scores import TOP_K, Scored
 from bcn_keras.runs.record import RunRecord
 from bcn_keras.runs.stored_run import StoredRun
-from bcn_keras.training.fitting import val_sample
-from bcn_keras.training.probe.solving import Fitted
+from bcn_keras.training.fitted import CrossValidation, Fitted
 from bcn_keras.training.recipe.recipe import Recipe
 
 # A val split of this size is truer than the folds, since it tests the final model.
-ENOUGH_TO_CALIBRATE = 200
-FOR_MEANS, FOR_CONTRAST = 30_000, 300  # Training pictures.
-FEWEST_PER_CLASS = 2
-FEWEST_FAIR = 20  # Pictures, to give a headline.
+MIN_VAL_TO_CALIBRATE = 200
+MAX_PICTURES_FOR_NOVELTY = 30_000
+MAX_PICTURES_FOR_CONTRAST = 300
+MIN_PER_CLASS = 2  # In those two samples.
+MIN_FAIR_PICTURES = 20  # To give a headline from the pictures that no review has picked.
 
 
-class _Unseen(NamedTuple):
-    """The pictures to calibrate on: where from, `val` or `folds`, and their logits and vectors."""
+class NewRun(NamedTuple):
+    """A run that is ready to be stored.
+
+    Attributes:
+        table: Its pictures, marked with what the model has learnt from.
+        recipe: How it was trained.
+        scored: Its answers for labelled pictures. `None` if it has none.
+    """
+
+    run: StoredRun
+    table: Dataset
+    recipe: Recipe
+    scored: Scored | None
+
+
+class _CalibrationSet(NamedTuple):
+    """The pictures to calibrate on, which the model that answered them had not learnt from.
+
+    Attributes:
+        source: `val` or `folds`.
+        held_out: Their logits.
+        vectors: Their vectors.
+    """
 
     source: str
+    pictures: Dataset
     held_out: HeldOut
     vectors: LabelledVectors
-    units: np.ndarray
-
-    @classmethod
-    def of(
-        cls, source: str, pictures: Dataset, held_out: HeldOut, vectors: LabelledVectors
-    ) -> Self:
-        return cls(source, held_out, vectors, Splits.of(pictures, vectors.vectors, BY_SIZE).units)
 
 
 def finalize(
-    fitted: Fitted, record: RunRecord, table: Dataset, folder: Path, origin: StoredRun | None
-) -> tuple[StoredRun, Dataset, Scored]:
-    """The calibrated run, its table, and its answers for the most independent pictures."""
+    fitted: Fitted, record: RunRecord, table: Dataset, folder: Path, origin: StoredRun | None = None
+) -> NewRun:
+    """Calibrates a classifier, fits its novelty detector, and scores it. It writes nothing.
+
+    Args:
+        fitted: The classifier.
+        record: The run's record so far.
+        table: All the job's pictures.
+        folder: Where the run will be stored.
+        origin: Any run that it started from, whose thumbnails need not be made again.
+    """
     fitted = fitted._replace(dataset=fitted.places.grouped(fitted.dataset))
-    classifier, recipe, store, dataset, folds, findings, *_ = fitted
-    train = dataset.split("train")
-    rows = _each_class(train.labels, FOR_MEANS, recipe.seed)
-    vectors, sketches = _vectors(fitted, train, rows)
-    numbers = folds.numbers[rows] if folds else np.arange(len(rows)) % FOLDS
-    known = LabelledVectors(vectors, train.labels[rows], numbers)
-    twins = NearDuplicateIndex.of(train, sketches, origin.twins if origin else None)
-    unseen = _held_out(fitted, train, twins)
-    temperature, trade_off, thresholds = _calibration(recipe, train, unseen)
-    detector, is_novel, caught = _detector(fitted, train, known, unseen)
+    recipe, train = fitted.recipe, fitted.dataset.split("train")
+    known, sketches = _training_vectors(fitted, train)
+    earlier = origin.near_duplicates if origin else None
+    near_duplicates = NearDuplicateIndex.of(train, sketches, earlier)
+
+    unseen = _calibration_set(fitted, train, near_duplicates)
+    if unseen:
+        units = Splits.of(unseen.pictures, unseen.vectors.vectors, BY_SIZE).units
+        temperature = fit_temperature(unseen.held_out)
+        trade_off = TradeOff.of(unseen.held_out, units, temperature, Hierarchy(train.lineages))
+        thresholds = trade_off.thresholds(recipe.target_precision)
+        tested = novelty.fit(known, unseen.vectors, unseen.held_out, _count_scenes(fitted, units))
+    else:
+        caveat(
+            "The scores are not calibrated, and no answer is sure: the model has learnt from all "
+            "but the test pictures. Others in a val split would calibrate them."
+        )
+        temperature, trade_off, thresholds = 1.0, None, Thresholds()
+        tested = Tested(novelty.fit_untested(known), np.zeros(0, bool), None)
+    detector, is_novel_in_folds, share_caught = tested
+    sample = train.take(_sample_each_class(train.labels, MAX_PICTURES_FOR_CONTRAST, recipe.seed))
+    detector = detector.sparing(contrasts(sample, recipe.pictures))
+
     record = dataclasses.replace(
         record,
-        class_norms=np.round(classifier.class_norms(), 6).tolist(),
+        class_norms=np.round(fitted.classifier.class_norms(), 6).tolist(),
         class_lineages=list(map(list, table.lineages)) if any(table.lineages) else [],
-        precision=store.precision,
+        precision=fitted.store.dtype,
         temperature=temperature,
         calibrated_on=unseen.source if unseen else None,
         knows_novel=True,
-        novel_caught=caught,
-        near_duplicate_radius=near_duplicate_radius(detector.centred(vectors), known.labels),
+        novel_caught=share_caught,
+        near_duplicate_radius=near_duplicate_radius(detector.centred(known.vectors), known.labels),
         **thresholds._asdict(),
-        **findings,
-        **_of_places(train, fitted.places.column),
+        **fitted.findings,
+        **_place_fields(train, fitted.places.column),
     )
     decision = record.decision(detector, trade_off)
-    run = StoredRun(folder, record, decision, classifier.as_model(), twins)
-    table = _marked_as_seen(table, train, "backbone" if recipe.tunes_backbone else "head")
-    return run, table, _scored(run, fitted, table, is_novel)
+    run = StoredRun(folder, record, decision, fitted.classifier.as_model(), near_duplicates)
+    table = _mark_as_seen(table, train, "backbone" if recipe.tunes_backbone else "head")
+    return NewRun(run, table, recipe, _score(run, fitted, table, is_novel_in_folds))
 
 
-def _of_places(train: Dataset, column: str | None) -> dict[str, Any]:
-    """Gives the record's fields about places, and warns of classes that have only one."""
+def _training_vectors(fitted: Fitted, train: Dataset) -> tuple[LabelledVectors, np.ndarray]:
+    """Returns the vectors of a sample of the training pictures, and short sketches of all."""
+    rows = _sample_each_class(train.labels, MAX_PICTURES_FOR_NOVELTY, fitted.recipe.seed)
+    is_sampled = np.isin(np.arange(len(train)), rows)
+    vectors, sketches = [], []
+    pipeline = fitted.store.through(train, vector_model(fitted.classifier.backbone))
+    for row, vector in enumerate(pipeline.outputs("Learning what is novel")):
+        sketches.append(sketched(vector[None])[0])
+        if is_sampled[row]:
+            vectors.append(vector.copy())  # Or it would keep its whole batch in memory.
+    folds = fitted.folds.numbers[rows] if fitted.folds else np.arange(len(rows)) % FOLDS
+    return LabelledVectors(np.array(vectors), train.labels[rows], folds), np.stack(sketches)
+
+
+def _sample_each_class(labels: np.ndarray, limit: int, seed: int) -> np.ndarray:
+    """Draws rows of every class, and no more than `limit` unless the classes are very many."""
+    classes = rows_by_class(labels)
+    cap = max(limit // len(classes), MIN_PER_CLASS)
+    rng = np.random.default_rng(seed)
+    return np.sort(np.concatenate([rng.permutation(rows)[:cap] for rows in classes]))
+
+
+def _calibration_set(
+    fitted: Fitted, train: Dataset, near_duplicates: NearDuplicateIndex
+) -> _CalibrationSet | None:
+    """Chooses between the val split and the folds, and returns `None` if there is neither."""
+    val, folds = fitted.val_sample(), fitted.folds
+    if not folds:
+        return _from_val(fitted, val, near_duplicates)
+    if fitted.places.is_blamed:  # The folds are of new places, and so must the val pictures be.
+        val = val.take(~np.isin(val.groups, train.groups[train.groups != ""]))
+    is_val_reported = "test" not in fitted.dataset.splits
+    is_val_enough = len(val) >= min(len(folds.held_out.labels), MIN_VAL_TO_CALIBRATE)
+    from_val = None
+    if is_val_enough and not is_val_reported:
+        from_val = _from_val(fitted, val, near_duplicates)
+    return from_val or _from_folds(fitted, folds, train)
+
+
+def _from_val(
+    fitted: Fitted, val: Dataset, near_duplicates: NearDuplicateIndex
+) -> _CalibrationSet | None:
+    """Answers the val pictures that are no near-duplicates of training pictures, if any."""
+    if not len(val):
+        return None
+    outputs = stacked(list(fitted.store.answers(val, fitted.classifier)))
+    is_new = ~near_duplicates.has_near_duplicate(val, sketched(outputs["vector"]))
+    if not is_new.any():
+        return None
+    labels = val.labels[is_new]
+    weights = picture_weights(labels, fitted.recipe.is_balanced)
+    held_out = HeldOut(require_finite(outputs["logits"][is_new]), labels, weights)
+    # In a fold of their own, so that each is compared with all the training pictures.
+    vectors = LabelledVectors(outputs["vector"][is_new], labels, np.full(len(labels), FOLDS))
+    return _CalibrationSet("val", val.take(is_new), held_out, vectors)
+
+
+def _from_folds(fitted: Fitted, folds: CrossValidation, train: Dataset) -> _CalibrationSet:
+    rows = np.asarray(folds.held_out.rows)
+    pictures = train.take(rows)
+    pipeline = fitted.store.through(pictures, vector_model(fitted.classifier.backbone))
+    vectors = LabelledVectors(
+        np.stack(list(pipeline.outputs())), pictures.labels, folds.numbers[rows]
+    )
+    return _CalibrationSet("folds", pictures, folds.held_out, vectors)
+
+
+def _count_scenes(fitted: Fitted, units: np.ndarray) -> int:
+    """Counts the independent scenes among the calibration pictures, for the novelty threshold."""
+    num_units = len({*units})
+    if fitted.places.column:  # A place has many scenes. As one unit, nothing would be novel.
+        return max(num_units, len(units) // BURST_SIZE)
+    return num_units
+
+
+def _place_fields(train: Dataset, column: str | None) -> dict[str, Any]:
+    """Returns the record's fields about places, and warns of classes that have only one."""
     if not column:
         return {}
     places = places_of(train, column)
@@ -105,123 +216,74 @@ def _of_places(train: Dataset, column: str | None) -> dict[str, Any]:
     return {"place_column": column, "holds_out_places": is_held_out, "one_place_classes": confined}
 
 
-def _calibration(
-    recipe: Recipe, train: Dataset, unseen: _Unseen | None
-) -> tuple[float, TradeOff | None, Thresholds]:
-    """The temperature, the held-out answers under it, and the thresholds that those give."""
-    if not unseen:
-        caveat(
-            "The scores are not calibrated, and no answer is sure: the model has learnt from all "
-            "but the test pictures. Others in a val split would calibrate them."
-        )
-        return 1.0, None, Thresholds()
-    temperature = fit_temperature(unseen.held_out)
-    trade_off = TradeOff.of(unseen.held_out, unseen.units, temperature, Hierarchy(train.lineages))
-    return temperature, trade_off, trade_off.thresholds(recipe.target_precision)
+def _mark_as_seen(table: Dataset, train: Dataset, part: str) -> Dataset:
+    """Notes in the table that the model's `part` has learnt from the training pictures.
 
-
-def _detector(
-    fitted: Fitted, train: Dataset, known: LabelledVectors, unseen: _Unseen | None
-) -> Tested:
-    recipe = fitted.recipe
-    if unseen:
-        units = len({*unseen.units})
-        if fitted.places.column:  # A place has many scenes. As one unit, nothing would be novel.
-            units = max(units, len(unseen.units) // BURST_SIZE)
-        tested = novelty.fit(known, unseen.vectors, unseen.held_out, units)
-    else:
-        tested = Tested(novelty.fit_untested(known), np.zeros(0, bool), None)
-    sample = train.take(_each_class(train.labels, FOR_CONTRAST, recipe.seed))
-    return tested._replace(novelty=tested.novelty.sparing(contrasts(sample, recipe.pictures)))
-
-
-def _marked_as_seen(table: Dataset, train: Dataset, part: str) -> Dataset:
+    What an earlier run's backbone has learnt from stays marked so.
+    """
     trained = {*train.keys}
     is_trained = np.array([key in trained for key in table.keys], bool)
-    is_deeper = is_trained & (table.seen_by != "backbone")
-    return dataclasses.replace(table, seen_by=np.where(is_deeper, part, table.seen_by))
+    is_marked = is_trained & (table.seen_by != "backbone")
+    return dataclasses.replace(table, seen_by=np.where(is_marked, part, table.seen_by))
 
 
-def _each_class(labels: np.ndarray, limit: int, seed: int) -> np.ndarray:
-    """Rows of every class, and no more than `limit` unless the classes are very many."""
-    classes, rng = rows_by_class(labels), np.random.default_rng(seed)
-    cap = max(limit // len(classes), FEWEST_PER_CLASS)
-    return np.sort(np.concatenate([rng.permutation(rows)[:cap] for rows in classes]))
+def _score(run: StoredRun, fitted: Fitted, table: Dataset, is_novel_in_folds: np.ndarray) -> Scored:
+    """Scores the run on the most independent pictures that there are.
 
-
-def _vectors(fitted: Fitted, part: Dataset, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The vectors of `rows`, and sketches of all, in one pass that keeps no more than those."""
-    stream = fitted.store.through(part, vector_model(fitted.classifier.backbone))
-    kept, sketches = dict.fromkeys(rows.tolist()), []
-    for row, vector in enumerate(stream.outputs("Learning what is novel")):
-        sketches.append(sketched(vector[None])[0])
-        if row in kept:
-            kept[row] = vector.copy()
-    return np.array(list(kept.values())), np.stack(sketches)
-
-
-def _held_out(fitted: Fitted, train: Dataset, twins: NearDuplicateIndex) -> _Unseen | None:
-    val, folds = val_sample(fitted), fitted.folds
-    if folds and fitted.places.is_blamed:  # The folds are of new places, and so must it be.
-        val = val.take(~np.isin(val.groups, train.groups[train.groups != ""]))
-    # With no test split, val is what gets reported, so the folds are used where there are any.
-    is_free = len(val) and (folds is None or "test" in fitted.dataset.splits)
-    is_enough = folds is None or len(val) >= min(len(folds.held_out.labels), ENOUGH_TO_CALIBRATE)
-    if is_free and is_enough:
-        outputs = stacked(list(fitted.store.answers(val, fitted.classifier)))
-        if (is_new := ~twins.among(val, sketched(outputs["vector"]))).any():
-            labels, logits = val.labels[is_new], require_finite(outputs["logits"][is_new])
-            # In a fold of their own, so that each is compared with all the training pictures.
-            tested = LabelledVectors(outputs["vector"][is_new], labels, np.full(len(labels), FOLDS))
-            weights = picture_weights(labels, fitted.recipe.is_balanced)
-            return _Unseen.of("val", val.take(is_new), HeldOut(logits, labels, weights), tested)
-    if folds is None:
-        return None
-    rows = np.asarray(folds.held_out.rows)
-    vectors, _ = _vectors(fitted, train.take(rows), np.arange(len(rows)))
-    tested = LabelledVectors(vectors, train.labels[rows], folds.numbers[rows])
-    return _Unseen.of("folds", train.take(rows), folds.held_out, tested)
-
-
-def _scored(run: StoredRun, fitted: Fitted, table: Dataset, novel_in_folds: np.ndarray) -> Scored:
-    """On the test split; failing that val, then the folds, then the training pictures."""
-    train = fitted.dataset.split("train")
+    Those are the test split, the val split, the hold-out, the folds or the training pictures.
+    """
     outputs_of = functools.partial(fitted.store.answers, classifier=fitted.classifier)
     for split in ("test", "val"):
-        if scored := score(run, split, table.split(split), table, outputs_of):
+        scored = score(run, split, table.split(split), table, outputs_of)
+        if scored:
             return scored
-    if fitted.recipe.val_fraction and len(held := fitted.dataset.split("val")):
-        is_fair = _fair_sample(held)
-        if scored := score(run, "val", held.take(is_fair), table, outputs_of):
+    hold_out = fitted.dataset.split("val")
+    if fitted.recipe.val_fraction and len(hold_out):
+        is_fair = _fair_sample(hold_out)
+        scored = score(run, "val", hold_out.take(is_fair), table, outputs_of)
+        if scored:
             left_out = {**scored.left_out, "picked": int(np.sum(~is_fair))}
             return dataclasses.replace(scored, left_out=left_out)
-    if fitted.folds and (detector := run.decision.novelty):
-        _, held_out, estimate = fitted.folds
-        logits = estimate().logits * run.record.temperature if estimate else held_out.logits
-        tested = train.take(np.asarray(held_out.rows))
-        is_fair = _fair_sample(tested)
-        tested, logits, is_novel = tested.take(is_fair), logits[is_fair], novel_in_folds[is_fair]
-        is_blank = detector.is_blank(np.fromiter(contrasts(tested, run.pictures), float))
-        answers = run.decision.answers(Evidence(logits, is_novel | is_blank, is_blank), TOP_K)
-        units = Splits.of(tested, fitted.store.vectors(tested), BY_SIZE).units
-        places = scored_places(run.record, tested, None)
-        return Scored(
-            *("folds", tested, answers, run.record, run.decision),
-            left_out={"picked": int(np.sum(~is_fair))},
-            caveats=caveats(),
-            units=units,
-            places=places,
-        )
+    if fitted.folds:
+        return _score_on_folds(run, fitted, fitted.folds, is_novel_in_folds)
     log.warning("No picture could be held out: the figures are those of the training pictures.")
-    scored = score(run, "train", train, table, outputs_of)
+    scored = score(run, "train", fitted.dataset.split("train"), table, outputs_of)
     assert scored
     return scored
 
 
+def _score_on_folds(
+    run: StoredRun, fitted: Fitted, folds: CrossValidation, is_novel: np.ndarray
+) -> Scored:
+    """Scores the training pictures by cross-validation, nested where that is possible."""
+    # The nested logits are calibrated, and the run's decision will divide by its temperature.
+    logits = (
+        folds.nested().logits * run.record.temperature if folds.nested else folds.held_out.logits
+    )
+    tested = fitted.dataset.split("train").take(np.asarray(folds.held_out.rows))
+    is_fair = _fair_sample(tested)
+    tested = tested.take(is_fair)
+
+    assert run.decision.novelty
+    is_blank = run.decision.novelty.is_blank(np.fromiter(contrasts(tested, run.pictures), float))
+    evidence = Evidence(logits[is_fair], is_novel[is_fair] | is_blank, is_blank)
+    return Scored(
+        "folds",
+        tested,
+        run.decision.answers(evidence, TOP_K),
+        run.record,
+        run.decision,
+        left_out={"picked": int(np.sum(~is_fair))},
+        caveats=caveats(),
+        units=Splits.of(tested, fitted.store.vectors(tested), BY_SIZE).units,
+        places=scored_places(run.record, tested, None),
+    )
+
+
 def _fair_sample(pictures: Dataset) -> np.ndarray:
-    """Masks the pictures that no review has picked, or all of them if too few are such."""
+    """Returns a mask of the pictures that no review has picked, or of all if those are too few."""
     is_fair = ~pictures.is_picked.astype(bool)
-    if is_fair.sum() >= FEWEST_FAIR and len({*pictures.labels[is_fair]}) > 1:
+    if is_fair.sum() >= MIN_FAIR_PICTURES and len({*pictures.labels[is_fair]}) > 1:
         return is_fair
     if not is_fair.all():
         caveat(

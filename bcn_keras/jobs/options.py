@@ -7,6 +7,8 @@ from bcn_keras.training.recipe.options import PoolOptions
 
 
 class DistillOptions(Options):
+    """The flags of `distill`."""
+
     TITLE = "Distillation"
 
     workdir: str = option("", "The finished run to learn from: the teacher.")
@@ -31,6 +33,8 @@ class DistillOptions(Options):
 
 
 class CompressOptions(Options):
+    """The flags of `compress`."""
+
     TITLE = "Compression"
 
     workdir: str = option("", "A run trained with --head=bilinear --bilinear_root=before.")
@@ -47,8 +51,10 @@ class CompressOptions(Options):
 
     @property
     def ranks(self) -> list[int]:
+        """The ranks to try."""
         return whole_numbers("rank", self.rank)
 
     @property
     def reduced_dims(self) -> list[int]:
+        """The dimensions to try."""
         return whole_numbers("reduced_dim", self.reduced_dim)

@@ -1,7 +1,7 @@
-"""What a run tells its student, and which pictures are kept from both.
+"""The run that teaches a student: its pseudo-labels, and the pictures that are kept from both.
 
 A teacher passes on what it has learnt of a picture through that picture's unlabelled look-alikes.
-So pictures can measure the student only if no guess owes anything to them.
+So a picture can measure the student only if no pseudo-label owes anything to it.
 """
 
 import dataclasses
@@ -15,19 +15,20 @@ from bcn_keras.common.console import in_silence
 from bcn_keras.common.workers import Workers
 from bcn_keras.dataset.pool import NO_PICTURES, PseudoLabels
 from bcn_keras.dataset.table import Dataset
-from bcn_keras.jobs.train import request_of
-from bcn_keras.runs import cached_outputs
-from bcn_keras.runs.stored_run import StoredRun, all_of
+from bcn_keras.jobs.requests import make_request
+from bcn_keras.runs.stored_run import StoredRun, require_readable
 from bcn_keras.training.fitting import fit_classifier
+from bcn_keras.training.recipe.building import Backbones
 from bcn_keras.training.recipe.recipe import Recipe
+from bcn_keras.training.recipe.resolving import resolve_recipe
 from bcn_keras.training.tuning.checkpoints import Checkpointer
 
-ASKING = "Asking the teacher"
+PROGRESS_TITLE = "Asking the teacher"
 
 
 @dataclasses.dataclass(frozen=True)
 class Teacher:
-    """A `run`, and its `table`, which says what it has learnt from."""
+    """A finished run, and its table of pictures, which says what it has learnt from."""
 
     run: StoredRun
     table: Dataset
@@ -39,35 +40,45 @@ class Teacher:
         is_solved = bool(record.search) and Recipe.of(record.flags).ends_with_probe
         return is_solved and "backbone" not in self.table.seen_by
 
-    def with_own_hold_out(self, dataset: Dataset) -> Dataset:
-        """With the training pictures that it has not learnt from as the val split."""
-        is_unseen = (dataset.splits == "train") & ~np.isin(dataset.keys, self._learnt)
+    def hold_out_unseen(self, dataset: Dataset) -> Dataset:
+        """Moves the training pictures that the teacher has not learnt from to the val split."""
+        is_unseen = (dataset.splits == "train") & ~np.isin(dataset.keys, self._learnt_keys)
         return dataclasses.replace(dataset, splits=np.where(is_unseen, "val", dataset.splits))
 
-    def guesses(self, pool: Dataset, train: Dataset) -> PseudoLabels:
-        """From no labels but those of `train`, as far as it can forget the others."""
-        if self.can_forget and not {*self._learnt} <= {*train.keys}:
+    def pseudo_label(self, pool: Dataset, train: Dataset) -> PseudoLabels:
+        """Returns calibrated probabilities for the `pool`.
+
+        If the teacher can forget, they come from no labels but those of `train`.
+        """
+        if self.can_forget and not {*self._learnt_keys} <= {*train.keys}:
             logits = self._logits_of_new_head(pool, train)
         else:
-            outputs = all_of(
-                records := pool.records(), cached_outputs.outputs(self.run, records, ASKING)
+            records = pool.records()
+            outputs = require_readable(records, self.run.outputs(records, PROGRESS_TITLE))
+            logits = (
+                np.stack([output["logits"] for output in outputs]) / self.run.record.temperature
             )
-            logits = np.stack([each["logits"] for each in outputs]) / self.run.record.temperature
         return PseudoLabels(pool, scipy.special.softmax(logits, axis=1))
 
     @property
-    def _learnt(self) -> np.ndarray:
+    def _learnt_keys(self) -> np.ndarray:
         return self.table.keys[self.table.seen_by != ""]
 
     def _logits_of_new_head(self, pool: Dataset, train: Dataset) -> np.ndarray:
-        """Calibrated. It is the head that `--add_to` would fit, with no search."""
+        """Solves the teacher's head on `train` alone, and returns its calibrated logits of `pool`.
+
+        It is the head that `--add_to` would fit, with no search.
+        """
         record, workers = self.run.record, Workers()
-        request = request_of({"add_to": str(self.run.folder)}, workers).with_data(train)
-        named_share = np.mean(request.counts == 0) * bool(record.named_classes)
-        request = dataclasses.replace(request, named_share=float(named_share))
-        own_pool = pool if record.unlabelled_used else NO_PICTURES
+        request = make_request({"add_to": str(self.run.folder)}, workers).with_data(train)
+        if record.named_classes:
+            request = dataclasses.replace(request, named_share=float(np.mean(request.counts == 0)))
         with tempfile.TemporaryDirectory() as scratch, in_silence():
             fitted = fit_classifier(
-                request, train, Checkpointer(Path(scratch), workers), pool=own_pool
+                resolve_recipe(request),
+                train,
+                Backbones(workers, request.origin),
+                Checkpointer(Path(scratch), workers),
+                pool=pool if record.unlabelled_used else NO_PICTURES,
             )
-        return fitted.logits(pool, ASKING) / fitted.temperature()
+        return fitted.logits(pool, PROGRESS_TITLE) / fitted.temperature()

@@ -25,8 +25,8 @@ from bcn_keras.readers.sorted_mark import question_about
 from bcn_keras.readers.walk import find_files, is_picture_name
 from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.season.audit_draws import drawn_for_audits
-from bcn_keras.training.probe.race import NAMING_BACKBONE
 from bcn_keras.training.recipe.options import TrainOptions
+from bcn_keras.training.recipe.resolving import NAMING_BACKBONE
 
 # The default flags of a model that must know some classes by their names alone.
 BY_NAMES = {"backbone": NAMING_BACKBONE, "framing": "stretch", "start": "ridge"}

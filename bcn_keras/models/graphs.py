@@ -47,7 +47,7 @@ class _ConvolutionCall(NamedTuple):
     output: Tensor
 
 
-def for_inference(model: keras.Model, precision: str = "float32") -> keras.Model:
+def for_inference(model: keras.Model, dtype: str = "float32") -> keras.Model:
     """Returns the model with each BatchNorm folded into the convolution before it.
 
     The rewritten layers copy their weights, so they do not follow any later training.
@@ -60,8 +60,8 @@ def for_inference(model: keras.Model, precision: str = "float32") -> keras.Model
     convolutions: dict[int, _ConvolutionCall] = {}  # By the id of the output.
 
     def call(layer: keras.Layer, x: Any, **kwargs: Any) -> Any:
-        if isinstance(layer, TransformerBlock) and precision == "bfloat16":
-            return _copy_layer(layer, x.shape, dtype=precision)(x)
+        if isinstance(layer, TransformerBlock) and dtype == "bfloat16":
+            return _copy_layer(layer, x.shape, dtype=dtype)(x)
         if _is_channel_norm(layer) and id(x) in convolutions:
             convolution = convolutions[id(x)]
             return _FoldedConvolution(convolution.layer, norm=layer)(convolution.source)

@@ -39,11 +39,11 @@ class HeadSpec(Options):
     """The base class of a head's options, which also builds the head's pooling.
 
     Attributes:
-        WORDS: What the head classifies, in words that follow "works on" in a message.
+        WORDS: What kind of classifier it is, for a message.
     """
 
     TITLE = "Head"
-    WORDS: ClassVar[str] = "a pooling of its local features"
+    WORDS: ClassVar[str] = "a pooling of each picture's local features"
 
     map_stage: Literal["last", "earlier", "both"] = option(
         "last",
@@ -117,7 +117,7 @@ class Solvable(HeadSpec):
 class Average(Solvable):
     """A linear classifier on the mean of the last map."""
 
-    WORDS = "each picture's mean feature"
+    WORDS = "a linear one on each picture's mean feature"
 
     def pool(self, features: Features) -> Features:
         """Returns the mean feature as the `vector`."""
@@ -135,7 +135,7 @@ class Average(Solvable):
 class Token(Average):
     """A linear classifier on a transformer's class token."""
 
-    WORDS = "its summary of each picture"
+    WORDS = "a linear one on the backbone's summary of each picture"
 
     def pool(self, features: Features) -> Features:
         """Returns the class token as the `vector`."""
@@ -154,7 +154,7 @@ class Token(Average):
 class LowRank(Solvable):
     """A low-rank bilinear classifier (LRBP) on the local features of one map or two."""
 
-    WORDS = "which local details occur together"
+    WORDS = "low-rank bilinear pooling, which suits textures"
 
     rank: int = option(8, "r of the lrbp and fused heads, an even number.", 2)
     reduced_dim: int = option(100, "m of the lrbp and fused heads.", 1)
@@ -184,7 +184,7 @@ class LowRank(Solvable):
 class Fused(LowRank):
     """The sum of a low-rank bilinear classifier and a linear one on the token or the mean."""
 
-    WORDS = "its summary of each picture, and which local details occur together"
+    WORDS = "a linear one joined with low-rank bilinear pooling, which sees fine details"
 
     token_share: float = option(
         0.5, "The weight of the token or mean in a fused head, against second-order pooling.", 0, 1

@@ -27,12 +27,12 @@ from bcn_keras.readers.reading import read_dataset
 from bcn_keras.reports.comparison import CHANGES, Comparison
 from bcn_keras.reports.options import EvaluateOptions
 from bcn_keras.reports.places import scored_places
-from bcn_keras.reports.report import REPORT, RESULT_FILES, write_results
-from bcn_keras.reports.scores import TOP_K, Scored, summarize
-from bcn_keras.runs import cached_outputs
+from bcn_keras.reports.report import RESULT_FILES, write_results
+from bcn_keras.reports.scores import TOP_K, Scored
+from bcn_keras.reports.summary import summarize
 from bcn_keras.runs.migrate import STORES_PICTURES
-from bcn_keras.runs.record import METRICS, PREDICTIONS, RECORD, RunRecord, read_pictures
-from bcn_keras.runs.stored_run import StoredRun, all_of
+from bcn_keras.runs.record import METRICS, PREDICTIONS, RECORD, REPORT, RunRecord, read_pictures
+from bcn_keras.runs.stored_run import StoredRun, require_readable
 
 PICTURES_PER_BATCH = 256  # So that the logits of all the pictures are never held at once.
 
@@ -149,7 +149,7 @@ def _read_with_run_class_names(
 def _model_outputs(run: StoredRun, pictures: Dataset) -> Iterator[Arrays]:
     """Returns each picture's outputs, through the cache. An unreadable one raises `UserError`."""
     records = pictures.records()
-    return all_of(records, cached_outputs.outputs(run, records, "Scoring"))
+    return require_readable(records, run.outputs(records, "Scoring"))
 
 
 def chosen_split(dataset: Dataset, split: str) -> tuple[str, Dataset]:
@@ -172,7 +172,7 @@ def score(
     run: StoredRun,
     split: str,
     pictures: Dataset,
-    own: Dataset,
+    run_table: Dataset,
     outputs_of: Callable[[Dataset], Iterable[Arrays]],
 ) -> Scored | None:
     """Scores a run on labelled pictures, less those that it has learnt from.
@@ -181,13 +181,13 @@ def score(
         run: The model.
         split: What the figures call the pictures. Only `train` keeps those it has learnt from.
         pictures: Checked pictures, including those that cannot be read.
-        own: The run's table of its own pictures.
+        run_table: The run's table of its own pictures.
         outputs_of: Gives each picture's `logits`, `vector` and `contrast`.
 
     Returns:
         The answers, or `None` if no picture of a known class is left.
     """
-    scored = _answer_unseen(run, split, pictures, own, outputs_of)
+    scored = _answer_unseen(run, split, pictures, run_table, outputs_of)
     return scored if scored and np.any(scored.labels >= 0) else None
 
 
@@ -213,8 +213,8 @@ def _answer_unseen(
         return None
     answers, sketches = _answers_and_sketches(run.decision, outputs_of(candidates))
     is_near_duplicate = np.zeros(len(candidates), bool)
-    if split != "train" and run.twins:
-        is_near_duplicate = run.twins.among(candidates, sketches)
+    if split != "train" and run.near_duplicates:
+        is_near_duplicate = run.near_duplicates.has_near_duplicate(candidates, sketches)
         is_seen[~is_seen] = is_near_duplicate
     _note_seen_pictures(split, usable, is_seen)
 

@@ -18,17 +18,16 @@ from bcn_keras.reports import advice, drawing, plots
 from bcn_keras.reports.columns import ranked_cells, ranked_columns
 from bcn_keras.reports.comparison import CHANGES
 from bcn_keras.reports.mistakes import MistakeGallery, confusion_matrix
-from bcn_keras.reports.scores import (
+from bcn_keras.reports.scores import Scored
+from bcn_keras.reports.summary import (
     UNTESTED,
-    Scored,
     describe_comparison,
     headline_warnings,
     more_labels_advice,
 )
-from bcn_keras.runs.record import METRICS, PREDICTIONS
+from bcn_keras.runs.record import METRICS, PREDICTIONS, REPORT
 from bcn_keras.runs.stored_run import StoredRun
 
-REPORT = "report.html"
 RESULT_FILES = (METRICS, PREDICTIONS, REPORT)
 
 MAX_PICTURE_SIDE = 240

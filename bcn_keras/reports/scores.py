@@ -1,4 +1,4 @@
-"""The figures of `metrics.json`, all as fractions, and their summary in words."""
+"""The figures of `metrics.json`, all as fractions."""
 
 import dataclasses
 import math
@@ -15,7 +15,7 @@ from bcn_keras.dataset.table import Dataset, picture_weights
 from bcn_keras.inference.decision import Answers, Decision
 from bcn_keras.inference.hierarchy import NO_PARENT
 from bcn_keras.reports.comparison import Z_95, Comparison
-from bcn_keras.reports.places import ScoredPlaces, describe_places
+from bcn_keras.reports.places import ScoredPlaces
 from bcn_keras.runs.record import RunRecord
 
 TOP_K = 5
@@ -27,10 +27,6 @@ LEFT_OUT = {
     "seen_in_training": "are training pictures, or too close to some",
     "picked": "the review has picked, which are no fair sample",
 }
-UNTESTED = (
-    "The model knows its classes by their names alone. Nothing has measured its accuracy, and none "
-    "of its answers is sure. To teach it, label some pictures with the review command."
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -239,148 +235,3 @@ def calibration_bins(scores: np.ndarray) -> np.ndarray:
 def expected_calibration_error(scores: np.ndarray, right: np.ndarray) -> float:
     """Returns the gap between score and accuracy, averaged over bins of equal width."""
     return float(np.abs(np.bincount(calibration_bins(scores), scores - right)).sum() / len(scores))
-
-
-def summarize(metrics: dict[str, Any]) -> str:
-    """Returns the main figures in a few lines, for a terminal."""
-    if not metrics["num_images"]:
-        return UNTESTED
-    lines = [
-        _describe_balanced_accuracy(metrics),
-        *headline_warnings(metrics),
-        _describe_left_out(metrics),
-        _describe_unscored_classes(metrics),
-        _describe_top1_and_recall(metrics),
-        _describe_sure_answers(metrics) + more_labels_advice(metrics),
-        _describe_parents(metrics),
-        _describe_unknown_classes(metrics),
-        describe_comparison(metrics),
-    ]
-    return "\n".join(line for line in lines if line)
-
-
-# Each function below puts a part of the metrics into words, and gives none if it does not apply.
-
-
-def headline_warnings(metrics: dict[str, Any]) -> list[str]:
-    """Lists what a reader must know to take the headline rightly."""
-    return [line for line in (chance_warning(metrics), describe_places(metrics)) if line]
-
-
-def chance_warning(metrics: dict[str, Any]) -> str:
-    """Returns a warning if the headline is no better than guessing."""
-    chance = 1 / len(metrics["per_class"])
-    if metrics["balanced_accuracy"] > chance + 1e-9:
-        return ""
-    return (
-        f"That is no better than guessing, which gets {chance:.1%}. Either the model has learnt "
-        "nothing, or these pictures are unlike those that it has learnt from. Do not rely on it."
-    )
-
-
-def describe_comparison(metrics: dict[str, Any]) -> str:
-    """Says whether the run is better or worse than the one that it was compared with."""
-    pair = metrics["against"]
-    if not pair:
-        return ""
-    low, high = pair["difference_interval"]
-    if low > 0:
-        verdict = "better"
-    elif high < 0:
-        verdict = "worse"
-    else:
-        verdict = "not clearly different"
-    return (
-        f"On the same {pair['num_images']:,} pictures: {pair['before']:.1%} before "
-        f"({pair['run']}), and {pair['now']:.1%} now. That is {verdict}: "
-        f"{100 * pair['difference']:+.1f} points (95% interval {100 * low:+.1f} to "
-        f"{100 * high:+.1f}), with {pair['mended']:,} answers mended and {pair['broken']:,} broken."
-    )
-
-
-def more_labels_advice(metrics: dict[str, Any]) -> str:
-    """Says how many more labels or places would make more answers sure.
-
-    The text starts with a space, since it follows the sentence about the sure answers.
-    """
-    outlook = metrics["more_labels"]
-    if not outlook:
-        return ""
-    more_places = outlook.get("places")
-    if more_places:
-        return (
-            f" It has seen too few places to prove more. With {more_places:,} more values of "
-            f"{metrics['places']['column']!r}, it could be sure of {outlook['coverage']:.0%}."
-        )
-    val_size = outlook.get("val")
-    if val_size:
-        needed = f"a val split of about {val_size:,}"
-    else:
-        needed = f"about {outlook['labels']:,} more"
-    return (
-        f" It has too few labels to prove more. With {needed}, of other subjects or scenes, it "
-        f"could be sure of {outlook['coverage']:.0%}."
-    )
-
-
-def _describe_balanced_accuracy(metrics: dict[str, Any]) -> str:
-    low, high = metrics["balanced_accuracy_interval"]
-    return (
-        f"Balanced accuracy {metrics['balanced_accuracy']:.1%} (95% interval {low:.1%} to "
-        f"{high:.1%}) on {metrics['num_images']:,} pictures ({metrics['split']})."
-    )
-
-
-def _describe_left_out(metrics: dict[str, Any]) -> str:
-    reasons = [
-        f"{count:,} pictures that {LEFT_OUT[reason]}"
-        for reason, count in metrics["left_out"].items()
-        if count
-    ]
-    return f"Left out: {', and '.join(reasons)}." if reasons else ""
-
-
-def _describe_unscored_classes(metrics: dict[str, Any]) -> str:
-    unscored = metrics["unscored_classes"]
-    if not unscored:
-        return ""
-    total = len(metrics["per_class"])
-    worst_case = metrics["balanced_accuracy"] * (total - unscored) / total
-    return (
-        f"That leaves out {unscored:,} of the {total:,} classes, which had no picture to test on. "
-        f"If those were all missed, it would be {worst_case:.1%}."
-    )
-
-
-def _describe_top1_and_recall(metrics: dict[str, Any]) -> str:
-    groups = [group for group in reversed(CLASS_SIZE_GROUPS) if metrics[group] is not None]
-    recalls = ", ".join(f"{metrics[group]:.1%} in the {group} classes" for group in groups)
-    top1 = metrics["top1"]
-    return f"Its first answer is right for {top1:.1%} of the pictures. It finds {recalls}."
-
-
-def _describe_sure_answers(metrics: dict[str, Any]) -> str:
-    text = f"It is sure of {metrics['sure_coverage']:.1%} of the pictures"
-    if metrics["sure_precision"] is not None:
-        text += f", and right on {metrics['sure_precision']:.1%} of those"
-    return f"{text}."
-
-
-def _describe_parents(metrics: dict[str, Any]) -> str:
-    if metrics["parent_precision"] is None:
-        return ""
-    return (
-        f"It names a parent for {metrics['parent_coverage']:.1%} of the rest, and "
-        f"{metrics['parent_precision']:.1%} of those are right."
-    )
-
-
-def _describe_unknown_classes(metrics: dict[str, Any]) -> str:
-    total = sum(metrics["unknown_classes"].values())
-    if not total:
-        return ""
-    sure = round(total * (1 - metrics["unknown_unsure"]))
-    text = f"Of {total:,} more pictures, of unknown classes, it answered {sure:,} with confidence"
-    if metrics["unknown_novel"] is not None:
-        text += f", and marked {round(total * metrics['unknown_novel']):,} as novel"
-    return f"{text}."

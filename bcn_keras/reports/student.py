@@ -8,7 +8,7 @@ from typing import Any
 from bcn_keras.common.console import table
 from bcn_keras.common.files import write_json
 from bcn_keras.dataset.table import Dataset, Record, random_rows
-from bcn_keras.reports.scores import chance_warning
+from bcn_keras.reports.summary import chance_warning
 from bcn_keras.runs.record import MODEL
 from bcn_keras.runs.stored_run import StoredRun
 
@@ -64,13 +64,18 @@ def _measure(run: StoredRun, sample: list[Record]) -> dict[str, Any]:
 def _pictures_per_second(run: StoredRun, sample: list[Record]) -> float:
     """Times a run from files to answers, on more and more pictures until that takes long enough."""
     groups = [[picture] for picture in itertools.islice(itertools.cycle(sample), MOST_TIMED)]
-    list(run.answers(groups[:2], top_k=1, doing=None))  # Loading the model is not timed.
+
+    def answer(count: int) -> None:
+        # With a reader of its own, the run computes every picture and reads no cached feature.
+        list(run.answers(groups[:count], top_k=1, title=None, read=run.read_pixels))
+
+    answer(2)  # Loading the model is not timed.
     count = MIN_PICTURES_TIMED
     seconds = 0.0
     while seconds < TARGET_SECONDS / 2 and count < MOST_TIMED:
         if seconds:
             count = min(round(count * TARGET_SECONDS / seconds), MOST_TIMED)
         began = time.perf_counter()
-        list(run.answers(groups[:count], top_k=1, doing=None))
+        answer(count)
         seconds = time.perf_counter() - began
     return count / seconds

@@ -4,6 +4,6 @@ from bcn_keras.common.options import Options, option
 
 
 class RunOptions(Options):
-    """What every command on a finished run has."""
+    """The options that every command on a finished run has."""
 
     workdir: str = option("", "The run folder.")

@@ -31,6 +31,7 @@ FORMAT_VERSION = 4
 RECORD = "run.json"
 RUN_FLAGS = "run.flags"
 MODEL = "model.keras"
+REPORT = "report.html"
 METRICS = "metrics.json"
 PICTURES = "pictures.jsonl"
 PREDICTIONS = "predictions.csv"

@@ -1,10 +1,10 @@
-"""A finished run, and its answers."""
+"""A finished run, and its answers for pictures."""
 
 import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,17 +13,17 @@ import numpy as np
 from bcn_keras.common.batches import Arrays
 from bcn_keras.common.console import progress
 from bcn_keras.common.errors import UserError
-from bcn_keras.common.hardware import in_parallel
 from bcn_keras.common.runtime import Deferred, has_gpu
 from bcn_keras.common.stamps import stamp
 from bcn_keras.dataset.near_duplicates import NearDuplicateIndex
 from bcn_keras.dataset.pictures import Picture, name_of, open_picture, warn_of_notes
-from bcn_keras.dataset.table import Dataset
+from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.features import engine as engines
-from bcn_keras.features.engine import DECODED_AHEAD, Engine
+from bcn_keras.features.engine import Engine
 from bcn_keras.images.decoding import UnreadableError
-from bcn_keras.images.framing import PictureSpec, contrast, framed
+from bcn_keras.images.framing import PictureSpec, framed
 from bcn_keras.inference.decision import Decision, Prediction
+from bcn_keras.runs.cached_model import CachedModel, can_write_to_cache
 from bcn_keras.runs.migrate import (
     read_dataset_of,
     read_metrics,
@@ -32,19 +32,27 @@ from bcn_keras.runs.migrate import (
     read_trade_off,
     with_thresholds,
 )
+from bcn_keras.runs.model_inputs import (
+    ModelInput,
+    PictureOutput,
+    PictureReader,
+    apply_model,
+    read_inputs,
+)
 from bcn_keras.runs.record import MODEL, TWINS, RunRecord, read_arrays
 
 if TYPE_CHECKING:
     import keras
 
-# From a picture to the model's input and any note. It raises `UnreadableError`.
-PictureReader = Callable[[Picture], tuple[np.ndarray, str]]
-
 classifiers = Deferred("bcn_keras.models.classifier")
 
 
 class StoredRun:
-    """A model with its framing, class names and `Decision`."""
+    """A trained model with its framing, its class names and its `Decision`.
+
+    A job that has just trained a run gives its `model` and `near_duplicates`. Otherwise they are
+    read from the folder when they are first used.
+    """
 
     def __init__(
         self,
@@ -52,14 +60,18 @@ class StoredRun:
         record: RunRecord,
         decision: Decision,
         model: "keras.Model | None" = None,
-        twins: NearDuplicateIndex | None = None,
+        near_duplicates: NearDuplicateIndex | None = None,
     ) -> None:
-        self.folder, self.record, self.decision = folder, record, decision
+        self.folder = folder
+        self.record = record
+        self.decision = decision
         if model is not None:
-            self.model, self.twins = model, twins
+            self.model = model
+            self.near_duplicates = near_duplicates
 
     @classmethod
     def open(cls, run_folder: str | os.PathLike[str], flag: str = "workdir") -> Self:
+        """Opens a finished run of any format. `flag` names the folder's flag in error messages."""
         if not os.fspath(run_folder):
             raise UserError("--workdir is missing. Give the folder of a finished run.")
         folder = Path(run_folder).expanduser()
@@ -73,141 +85,177 @@ class StoredRun:
 
     @functools.cached_property
     def model(self) -> "keras.Model":
-        """From pixels to logits. It is loaded on first use, and TensorFlow with it."""
+        """The Keras model from pixels to logits. Its first use loads it, and TensorFlow with it."""
         return classifiers.load_model(self.folder / MODEL)
 
     @functools.cached_property
-    def twins(self) -> NearDuplicateIndex | None:
-        """They are large, and only scoring needs them."""
-        return (
-            read_arrays(file, NearDuplicateIndex)
-            if (file := self.folder / TWINS).exists()
-            else None
-        )
+    def near_duplicates(self) -> NearDuplicateIndex | None:
+        """The index that finds near-duplicates of the training pictures, if the run has one."""
+        file = self.folder / TWINS
+        return read_arrays(file, NearDuplicateIndex) if file.exists() else None
 
     @property
     def class_names(self) -> list[str]:
+        """The classes, in the order of the model's outputs."""
         return self.record.class_names
 
     @property
     def metrics(self) -> dict[str, Any]:
+        """The contents of `metrics.json`."""
         return read_metrics(self.folder)
 
     @functools.cached_property
     def pictures(self) -> PictureSpec:
+        """The framing and the size of the model's input."""
         return PictureSpec.of(self.record.flags)
 
     def dataset(self, *hints: str | None) -> Dataset:
-        """Its table. `hints` are the user's flags that may say where its pictures are now."""
+        """Returns the run's table of pictures. `hints` are paths where they may have moved to."""
         return read_dataset_of(self.folder, hints)
-
-    def answering_model(self) -> "keras.Model":
-        return classifiers.Classifier.from_model(self.model).answering_model()
-
-    @functools.cached_property
-    def engine(self) -> Engine:
-        """One for all its answers, however many pictures are waiting."""
-        precision = engines.answering_dtype(self.record.precision)
-        return engines.open_engine(self.identity, self.answering_model, precision)
-
-    def awaits_conversion(self) -> bool:
-        """Whether `convert` would spare `engine` the loading of TensorFlow."""
-        return not (has_gpu() or engines.is_converted(self.identity, self._is_int8))
-
-    def convert(self) -> None:
-        engines.convert(self.identity, self.answering_model(), self._is_int8)
-
-    @property
-    def identity(self) -> bytes:
-        """Names its model in the cache."""
-        return stamp(str(self.folder / MODEL))
-
-    @property
-    def _is_int8(self) -> bool:
-        return engines.answering_dtype(self.record.precision) == "int8"
 
     def answers(
         self,
         groups: Sequence[Sequence[Picture]],
         top_k: int,
         precision: float | None = None,
-        doing: str | None = "Predicting",
+        title: str | None = "Predicting",
         read: PictureReader | None = None,
     ) -> Iterator[Prediction]:
-        """One answer for each group of pictures, with the path and box of its first.
+        """Yields one answer for each group of pictures, with the path and box of its first.
 
         Args:
             groups: Each is one picture, or several of one subject.
             top_k: How many labels and scores each answer has.
-            precision: That wanted of sure answers. By default the run's.
-            doing: The progress bar's title. Without one, nothing is shown or warned of.
-            read: What decodes the pictures, if not this process.
+            precision: The precision wanted of sure answers. By default the run's.
+            title: As for `outputs`.
+            read: As for `outputs`.
         """
         if top_k < 1:
             raise UserError(f"`top_k` must be positive. Received: top_k={top_k}")
         decision = self.decision.at_precision(precision)
-        outputs = self.outputs([picture for group in groups for picture in group], doing, read)
-        return answered(groups, outputs, decision, top_k)
+        outputs = self.outputs([picture for group in groups for picture in group], title, read)
+        return decide_groups(groups, outputs, decision, top_k)
 
     def outputs(
         self,
         pictures: Sequence[Picture],
-        doing: str | None = None,
+        title: str | None = None,
         read: PictureReader | None = None,
-    ) -> Iterator[Arrays | UnreadableError]:
-        """Each picture's `logits`, `vector`, `contrast` and `note`, or its problem."""
-        results, inputs = itertools.tee(self.inputs(pictures, read))
-        rows, notes = self.engine(each[0] for each in inputs if isinstance(each, tuple)), []
-        bar = progress(doing, len(pictures), iterable=results)
-        for each, picture in zip(bar, pictures, strict=True):
-            if isinstance(each, tuple):
-                notes += [(name_of(picture), each[1])] * bool(each[1] and doing)
-                yield next(rows) | {"contrast": contrast(each[0][None])[0], "note": each[1]}
-            else:
-                yield each
+    ) -> Iterator[PictureOutput]:
+        """Yields each picture's `logits`, `vector`, `contrast` and `note`, or its error.
+
+        If all the pictures are files, their features go through the cache.
+
+        Args:
+            pictures: Records, paths, files' bytes, PIL pictures or arrays.
+            title: The progress bar's title. Without one, nothing is shown or warned of.
+            read: What decodes the pictures in place of `read_pixels`. With it, every picture is
+                decoded and computed, and the cache is not used.
+        """
+        if not pictures:
+            return
+        files = _as_records(pictures)
+        if files and read is None and self._can_cache():
+            outputs = self._cached_model.outputs(files, self.read_pixels)
+        else:
+            outputs = apply_model(self._run_whole, read_inputs(pictures, read or self.read_pixels))
+        notes = []
+        bar = progress(title, len(pictures), iterable=outputs)
+        for output, picture in zip(bar, pictures, strict=True):
+            if title and isinstance(output, dict) and output["note"]:
+                notes.append((name_of(picture), str(output["note"])))
+            yield output
         warn_of_notes(notes)
 
-    def inputs(
-        self, pictures: Sequence[Picture], read: PictureReader | None = None
-    ) -> Iterator[tuple[np.ndarray, str] | UnreadableError]:
-        """Each picture's framed pixels and note, or its problem."""
-
-        def attempt(picture: Picture) -> tuple[np.ndarray, str] | UnreadableError:
-            try:
-                return (read or self._read)(picture)
-            except UnreadableError as error:
-                return UnreadableError(str(error))  # Without the frames, which hold the file.
-
-        return in_parallel(attempt, pictures, DECODED_AHEAD)
-
-    def _read(self, picture: Picture) -> tuple[np.ndarray, str]:
+    def read_pixels(self, picture: Picture) -> tuple[np.ndarray, str]:
+        """Returns a picture framed as the model's input, and any note on its decoding."""
         decoded = open_picture(picture, self.pictures)
         return framed(decoded.picture, self.pictures), decoded.note
 
+    def answering_model(self) -> "keras.Model":
+        """Returns the Keras model from pixels to the `logits` and the `vector` of each picture."""
+        return classifiers.Classifier.from_model(self.model).answering_model()
 
-def answered(
+    @functools.cached_property
+    def engine(self) -> Engine:
+        """The engine that runs `answering_model`, for pictures that do not go through the cache."""
+        return engines.open_engine(self._identity, self.answering_model, self._dtype)
+
+    def awaits_conversion(self) -> bool:
+        """Returns whether `convert` would spare `engine` the loading of TensorFlow."""
+        return not (has_gpu() or engines.is_converted(self._identity, self._dtype == "int8"))
+
+    def convert(self) -> None:
+        """Caches an ONNX copy of the whole model, for `engine`."""
+        engines.convert(self._identity, self.answering_model(), self._dtype == "int8")
+
+    def convert_head(self) -> None:
+        """Caches an ONNX copy of the head, so that the next command need not load the model."""
+        if self._can_cache() and self.model.count_params() >= engines.MIN_WEIGHTS_TO_CONVERT:
+            self._cached_model  # noqa: B018  (opening it converts the head)
+
+    def _run_whole(self, inputs: Iterator[ModelInput]) -> Iterator[Arrays]:
+        return self.engine(picture.pixels for picture in inputs)
+
+    def _can_cache(self) -> bool:
+        """Returns whether features can be cached. An adopted model has no separate backbone."""
+        return not self.record.is_adopted and can_write_to_cache()
+
+    @functools.cached_property
+    def _cached_model(self) -> CachedModel:
+        return CachedModel(self._identity, lambda: self.model, self.pictures, self._dtype)
+
+    @property
+    def _identity(self) -> bytes:
+        """The name of its model in the cache."""
+        return stamp(str(self.folder / MODEL))
+
+    @property
+    def _dtype(self) -> str:
+        return engines.answering_dtype(self.record.precision)
+
+
+def _as_records(pictures: Sequence[Picture]) -> list[Record] | None:
+    """Returns a record of each picture, or `None` if any of them is not a file."""
+    records = []
+    for picture in pictures:
+        if isinstance(picture, Record):
+            records.append(picture)
+        elif isinstance(picture, str):
+            records.append(Record(picture))
+        else:
+            return None
+    return records
+
+
+def decide_groups(
     groups: Sequence[Sequence[Picture]],
-    outputs: Iterator[Arrays | UnreadableError],
+    outputs: Iterator[PictureOutput],
     decision: Decision,
     top_k: int,
 ) -> Iterator[Prediction]:
-    """One answer for each group, from the `outputs` for all their pictures in order."""
+    """Yields one answer for each group, from the `outputs` of all the groups' pictures in order.
+
+    A group gets an error only if none of its pictures can be read.
+    """
     for group in groups:
-        first, results = group[0], list(itertools.islice(outputs, len(group)))
-        if good := [each for each in results if isinstance(each, dict)]:
-            answer = decision.prediction(name_of(first), good, top_k)
+        first = group[0]
+        results = list(itertools.islice(outputs, len(group)))
+        readable = [output for output in results if isinstance(output, dict)]
+        if readable:
+            answer = decision.prediction(name_of(first), readable, top_k)
         else:
             answer = Prediction(name_of(first), error=str(results[0]))
-        note = next((each["note"] for each in good if each["note"]), None)
+        note = next((output["note"] for output in readable if output["note"]), None)
         yield dataclasses.replace(answer, box=getattr(first, "box", ()), note=note)
     next(outputs, None)  # Ends its progress bar, and lets it give its warnings.
 
 
-def all_of(
-    pictures: Sequence[Picture], outputs: Iterator[Arrays | UnreadableError]
+def require_readable(
+    pictures: Sequence[Picture], outputs: Iterator[PictureOutput]
 ) -> Iterator[Arrays]:
-    """The `outputs` for the pictures. One that cannot be read raises `UserError`."""
-    for each, picture in zip(outputs, pictures, strict=True):
-        if isinstance(each, UnreadableError):
-            raise UserError(f"{name_of(picture)} cannot be read: {each}.")
-        yield each
+    """Yields the pictures' `outputs`, and raises `UserError` at one that cannot be read."""
+    for output, picture in zip(outputs, pictures, strict=True):
+        if isinstance(output, UnreadableError):
+            raise UserError(f"{name_of(picture)} cannot be read: {output}.")
+        yield output

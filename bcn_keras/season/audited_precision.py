@@ -15,7 +15,6 @@ from bcn_keras.inference.decision import Decision, Prediction
 from bcn_keras.inference.novelty import KEPT
 from bcn_keras.inference.trade_off import TradeOff, effective_units, lower_bound
 from bcn_keras.readers.corrections import CANNOT_TELL
-from bcn_keras.runs import cached_outputs
 from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.season.audit import Audit
 from bcn_keras.season.subjects import Subject, pictures_of
@@ -82,7 +81,7 @@ def _run_model_on_audit(
         for subject in audit.without_discards(subjects)
         if audit.label_of(subject) is not None and not audit.is_settled(subject)
     ]
-    outputs = cached_outputs.outputs(run, pictures_of(sampled_subjects), "Auditing")
+    outputs = run.outputs(pictures_of(sampled_subjects), "Auditing")
     sample = []
     for subject in sampled_subjects:
         subject_outputs = itertools.islice(outputs, len(subject))

@@ -16,8 +16,7 @@ from bcn_keras.inference.decision import Prediction
 from bcn_keras.readers.corrections import CANNOT_TELL, files_in
 from bcn_keras.readers.unlabelled import list_images, named_in
 from bcn_keras.reports import drawing, plots
-from bcn_keras.runs import cached_outputs
-from bcn_keras.runs.stored_run import StoredRun, answered
+from bcn_keras.runs.stored_run import StoredRun, decide_groups
 from bcn_keras.season.audit import HOW_TO_DRAW_AUDIT, Audit
 from bcn_keras.season.audited_precision import warn_of_drift
 from bcn_keras.season.count_divisions import Part, parts_of
@@ -69,8 +68,8 @@ def count(run: StoredRun, options: CountOptions) -> list[dict[str, Any]]:
     parts = parts_of(first_pictures, options.divisions, named_images, options.subjects.date_order)
 
     # The model's answers. A subject that has none is in no count.
-    outputs = cached_outputs.outputs(run, pictures_of(subjects), "Predicting")
-    answers = list(answered(subjects, outputs, run.decision, TOP_K))
+    outputs = run.outputs(pictures_of(subjects), "Predicting")
+    answers = list(decide_groups(subjects, outputs, run.decision, TOP_K))
     if audit:
         audit.require_typical_scores(subjects, [answer.score for answer in answers])
     counted = _indices_with_answers(answers, options)

@@ -18,8 +18,7 @@ from bcn_keras.inference.decision import Decision, Prediction
 from bcn_keras.readers.corrections import files_in
 from bcn_keras.readers.unlabelled import list_images, named_in
 from bcn_keras.reports.columns import ranked_cells, ranked_columns
-from bcn_keras.runs import cached_outputs
-from bcn_keras.runs.stored_run import StoredRun, answered
+from bcn_keras.runs.stored_run import StoredRun, decide_groups
 from bcn_keras.season import sidecars, sorting
 from bcn_keras.season.audit import HOW_TO_DRAW_AUDIT, Audit
 from bcn_keras.season.audited_precision import fit_decision_to_audit, warn_of_drift
@@ -139,10 +138,8 @@ class _PredictionTable:
             subject for subject in remaining if majority_label(self.corrections, subject) is None
         ]
         pictures = pictures_of(uncorrected)
-        outputs = with_forecast(
-            cached_outputs.outputs(self.run, pictures, "Predicting"), self.run, pictures
-        )
-        model_answers = answered(uncorrected, outputs, decision, self.top_k)
+        outputs = with_forecast(self.run.outputs(pictures, "Predicting"), self.run, pictures)
+        model_answers = decide_groups(uncorrected, outputs, decision, self.top_k)
         for subject in remaining:
             corrected_label = majority_label(self.corrections, subject)
             if corrected_label is None:
@@ -242,8 +239,8 @@ def _model_scores(
     corrected_rows = [row for row, answer in enumerate(answers) if _kind_of(answer) == "person"]
     if corrected_rows:
         corrected_subjects = [subjects[row] for row in corrected_rows]
-        outputs = cached_outputs.outputs(run, pictures_of(corrected_subjects), "Auditing")
-        model_answers = answered(corrected_subjects, outputs, run.decision, 1)
+        outputs = run.outputs(pictures_of(corrected_subjects), "Auditing")
+        model_answers = decide_groups(corrected_subjects, outputs, run.decision, 1)
         for row, answer in zip(corrected_rows, model_answers, strict=True):
             scores[row] = answer.score
     return scores

@@ -25,7 +25,6 @@ from bcn_keras.readers.corrections import CANNOT_TELL, files_in
 from bcn_keras.readers.lists.paths import paths_in
 from bcn_keras.readers.options import ImagesOptions
 from bcn_keras.readers.unlabelled import list_images, named_in
-from bcn_keras.runs import cached_outputs
 from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.season.audit_draws import (
     drawn_for_audits,
@@ -223,7 +222,7 @@ class _ScoredPicture(NamedTuple):
 
 def _score_pictures(run: StoredRun, pictures: list[Record]) -> list[_ScoredPicture]:
     """Runs the model on the pictures. It leaves out those that cannot be read, with a warning."""
-    outputs = cached_outputs.outputs(run, pictures, "Predicting")
+    outputs = run.outputs(pictures, "Predicting")
     scored_pictures, unreadable = [], []
     for picture, output in zip(pictures, outputs, strict=True):
         if isinstance(output, UnreadableError):

@@ -239,7 +239,7 @@ class Server:
             return self._read_picture(pictures.model_input, sent)
 
         groups = [[picture] for picture in batch]
-        return list(self.run.answers(groups, self.top_k, doing=None, read=read))
+        return list(self.run.answers(groups, self.top_k, title=None, read=read))
 
     def _read_picture(self, function: Callable[..., Result], sent: SentPicture) -> Result:
         """Calls a function of the `pictures` module in the `reader` process."""

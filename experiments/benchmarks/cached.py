@@ -22,11 +22,14 @@ from bcn_keras.readers.options import DataOptions
 from bcn_keras.readers.reading import read_dataset
 from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.training.probe import search
-from bcn_keras.training.probe.design import DescriptorReader, Design, weighted
-from bcn_keras.training.probe.examples import folds_for
-from bcn_keras.training.recipe.automatic import Request
+from bcn_keras.training.probe.design import DescriptorReader, Design, design_matrix
+from bcn_keras.training.probe.examples import Examples, NameVectors
+from bcn_keras.training.probe.fits import fit_all_rows
+from bcn_keras.training.probe.loading import fold_numbers
 from bcn_keras.training.recipe.building import Backbones
 from bcn_keras.training.recipe.recipe import Recipe
+from bcn_keras.training.recipe.request import Request
+from bcn_keras.training.recipe.resolving import resolve_recipe
 
 SEARCH = {"recipe": "quick", "head": "token", "start": "ridge"}
 
@@ -57,10 +60,10 @@ class Cached:
         dataset = check_pictures(read_dataset(DataOptions(manifest))).usable()
         kept = ["backbone", "image_size", *["second_backbone", "second_share"] * (not first_alone)]
         given = {name: run.record.flags[name] for name in kept}
-        recipe, parts = Request(given | SEARCH, dataset.counts()).recipe(), {}
+        recipe, parts = resolve_recipe(Request(given | SEARCH, dataset.counts())), {}
         backbones = members(run.model.get_layer("backbone"))
         for name, (backbone, _) in zip(recipe.candidates[0].shares, backbones, strict=False):
-            store = FeatureStore(backbone, run.pictures, precision=run.record.precision)
+            store = FeatureStore(backbone, run.pictures, dtype=run.record.precision)
             parts[name] = unit_vectors(store.vectors(dataset))
         reader = recipe.backbones[-1]
         names = class_vectors(reader, dataset.class_names) if recipe.reads_names else None
@@ -69,7 +72,7 @@ class Cached:
     @classmethod
     def seen_by(cls, flags: Flags, dataset: Dataset) -> Self:
         """The same search on the one backbone that the `flags` name."""
-        recipe = Request(flags | SEARCH, dataset.counts()).recipe()
+        recipe = resolve_recipe(Request(flags | SEARCH, dataset.counts()))
         vectors = unit_vectors(Backbones().open(recipe).vectors(dataset))
         reader = recipe.backbones[-1]
         names = class_vectors(reader, dataset.class_names) if recipe.reads_names else None
@@ -90,16 +93,16 @@ class Cached:
         recipe = dataclasses.replace(
             self.recipe, seed=seed, named_share=float(np.mean(counts == 0))
         )
-        folds = folds_for(recipe, splits)
+        folds = fold_numbers(recipe, splits)
         design = Design.fit(self._reader(train), len(train), 0, seed)
         tokens = [*self.parts.values()][-1]
-        names = None if self.names is None else search.Names(tokens[train], self.names[classes])
-        examples = search.Examples.load(design, labels, folds, counts, names, seed)
+        names = None if self.names is None else NameVectors(tokens[train], self.names[classes])
+        examples = Examples.load(design, labels, folds, counts, names, seed)
         trials = search.cross_validate(recipe, examples)
-        candidate, mix, held_out, _ = trials[search.choose(trials)]
+        candidate, mix, held_out, _ = trials[search.index_of_best(trials)]
 
-        columns = design.over(self._reader(asked)).load(np.arange(len(asked)), candidate.shares)
-        scores = search.solve(candidate, examples)(weighted(columns, candidate.shares))
+        columns = design.reading(self._reader(asked)).load(np.arange(len(asked)), candidate.shares)
+        scores = fit_all_rows(candidate, examples)(design_matrix(columns, candidate.shares))
         logits = mix.logits(scores, tokens[asked] @ names.classes.T if names else 0.0, counts)
         known = novelty.LabelledVectors(self.vectors[train], labels, folds)
         tested = novelty.LabelledVectors(*(each[held_out.rows] for each in known))

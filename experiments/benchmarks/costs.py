@@ -1,4 +1,4 @@
-"""One `train` job, watched: what its passes cost, and how long it said that it would take."""
+"""Watches one `train` job: what its passes cost, and how long it said that it would take."""
 
 import collections
 import time
@@ -10,39 +10,47 @@ from bcn_keras.common.runtime import loading_tensorflow
 from experiments.benchmarks.timing import serve
 
 with loading_tensorflow():
-    from bcn_keras.features import store
     from bcn_keras.features.cache import BackboneSignature
+    from bcn_keras.features.store import FeatureStore
     from bcn_keras.models.backbones import members
-    from bcn_keras.training import messages
+    from bcn_keras.training import forecast
 
 
 def train(data: str, workdir: str, recipe: str) -> dict[str, float]:
-    """Seconds of processor time, but for those `announced` after the race, and then `taken`."""
-    spent, forecasts = collections.defaultdict[object, float](float), []
-    fill, reckon = store._CachedBackbone.fill, messages._seconds_to_solve
+    """Returns the processor seconds of a job, of all its passes and of its winning backbones'.
 
-    def timed_fill(entry: Any, *arguments: Any) -> None:
+    It also returns the wall-clock seconds that were `announced` after the race, and then `taken`.
+    """
+    spent = collections.defaultdict[object, float](float)
+    forecasts = []
+    fill = FeatureStore._fill
+
+    def timed_fill(store: FeatureStore, member: Any, *arguments: Any) -> None:
         began = time.process_time()
-        fill(entry, *arguments)
-        spent[repr(entry.shelf.maker.identity), entry.store.pictures] += time.process_time() - began
+        fill(store, member, *arguments)
+        spent[repr(member.cache.signature.identity), store.pictures] += time.process_time() - began
 
-    def noted(*arguments: Any) -> float:
-        forecasts.append((reckon(*arguments), time.perf_counter()))
-        return forecasts[-1][0]
+    def note_forecast(_: str, seconds: float) -> None:
+        forecasts.append((seconds, time.perf_counter()))
 
     with (
-        mock.patch.object(store._CachedBackbone, "fill", timed_fill),
-        mock.patch.object(messages, "_seconds_to_solve", noted),
+        mock.patch.object(FeatureStore, "_fill", timed_fill),
+        mock.patch.object(forecast, "announce_time", note_forecast),
     ):
         run = bcn_keras.fit(data, workdir, recipe=recipe, progress=False)
     assert run
-    [(announced, said_at)] = forecasts
-    figures = {"job": time.process_time(), "announced": announced}
-    figures |= {"taken": time.perf_counter() - said_at, "passes": sum(spent.values())}
-    winners = (
-        BackboneSignature.of(each).identity for each, _ in members(run.model.get_layer("backbone"))
-    )
-    return figures | {"winning_passes": sum(spent[repr(x), run.pictures] for x in winners)}
+    [(announced, announced_at)] = forecasts
+    figures = {
+        "job": time.process_time(),
+        "announced": announced,
+        "taken": time.perf_counter() - announced_at,
+        "passes": sum(spent.values()),
+        "winning_passes": 0.0,
+    }
+    for backbone, _ in members(run.model.get_layer("backbone")):
+        identity = BackboneSignature.of(backbone).identity
+        figures["winning_passes"] += spent[repr(identity), run.pictures]
+    return figures
 
 
 if __name__ == "__main__":

@@ -48,19 +48,19 @@ def features(_: str) -> dict[str, float]:
     figures = {}
     for name in (*RESNETS, *TRANSFORMERS):
         backbone = build_backbone(describe(name), SIZE)
-        for precision in ["float32"] + (name in TRANSFORMERS) * ["int8", "bfloat16"]:
-            if engine := _engine(name, backbone, precision):
+        for dtype in ["float32"] + (name in TRANSFORMERS) * ["int8", "bfloat16"]:
+            if engine := _engine(name, backbone, dtype):
                 seconds = seconds_per_call(functools.partial(_drain, engine))
-                figures[f"features, {name}, {precision}"] = BATCH / seconds
+                figures[f"features, {name}, {dtype}"] = BATCH / seconds
     return figures
 
 
-def _engine(name: str, backbone: keras.Model, precision: str) -> Engine | None:
+def _engine(name: str, backbone: keras.Model, dtype: str) -> Engine | None:
     """`None` where the work would quietly be done in float32, or be emulated."""
-    if precision == "bfloat16" and not has_bfloat16():
+    if dtype == "bfloat16" and not has_bfloat16():
         return None
-    engine = open_engine(("benchmark", name), lambda: backbone, precision)
-    return engine if precision != "int8" or isinstance(engine, OnnxEngine) else None
+    engine = open_engine(("benchmark", name), lambda: backbone, dtype)
+    return engine if dtype != "int8" or isinstance(engine, OnnxEngine) else None
 
 
 def _drain(engine: Engine) -> None:

@@ -29,7 +29,7 @@ def probes(folder: str) -> dict[str, float]:
     train, test = dataset.split("train"), dataset.split("test")
     for name in ("dinov2_small", "siglip2_base"):
         spec = describe(name)
-        store = FeatureStore(build_backbone(spec, SIZE), pictures, precision=run.record.precision)
+        store = FeatureStore(build_backbone(spec, SIZE), pictures, dtype=run.record.precision)
         seen, unseen = store.vectors(train), store.vectors(test)
         centre = seen.mean(axis=0)
         ridge = RidgeClassifierCV(np.logspace(-2, 2, 9), class_weight="balanced")

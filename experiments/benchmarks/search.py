@@ -13,11 +13,14 @@ from experiments.benchmarks.timing import serve
 with loading_tensorflow():
     import numpy as np
 
+    from bcn_keras.common.workers import Workers
     from bcn_keras.dataset.splits import FOLDS
     from bcn_keras.models import solvers
     from bcn_keras.models.heads import Token
     from bcn_keras.training.probe.design import Design, Parts
-    from bcn_keras.training.probe.search import Examples, choose, confirm, cross_validate, solve
+    from bcn_keras.training.probe.examples import Examples
+    from bcn_keras.training.probe.fits import fit_all_rows
+    from bcn_keras.training.probe.search import choose_winner, cross_validate
     from bcn_keras.training.recipe.recipe import Candidate, Recipe, Ridge
 
 WIDTH = 384
@@ -42,10 +45,10 @@ def search(output: str, passes: str) -> dict[str, int]:
     examples = Examples.load(design, labels, folds, counts, None, 0)
     examples = dataclasses.replace(examples, savepoints=Path(output, "fits"))
     ridges = (Candidate(Token(), Ridge(l2), Token().shares(), (0.0,), {}) for l2 in (0.1, 2.5))
-    trials = cross_validate(recipe := Recipe(candidates=tuple(ridges)), examples)
-    finalist = confirm(trials[choose(trials)].candidate, recipe, examples)
+    recipe = Recipe(candidates=tuple(ridges))
+    finalist = choose_winner(cross_validate(recipe, examples), recipe, examples, Workers())
     figures["classes"] = finalist.held_out.logits.shape[1]
-    solve(finalist.candidate, examples)
+    fit_all_rows(finalist.candidate, examples)
     return figures
 
 

@@ -27,7 +27,7 @@ with loading_tensorflow():
     from bcn_keras.season.counting import TOP_K
     from bcn_keras.season.review import CHOICES
     from bcn_keras.season.review_order import Unreviewed, review_order
-    from bcn_keras.training.probe.place_test import blamed
+    from bcn_keras.training.probe.place_test import most_harmful_column
     from experiments.benchmarks.cached import Cached
 
 DINO, SIGLIP = {"backbone": "dinov2_small"}, {"backbone": "siglip2_base", "framing": "stretch"}
@@ -174,7 +174,7 @@ def random_columns(data: str, name: str) -> dict[str, float]:
     for seed in range(RANDOM_COLUMNS):
         shares = rng.dirichlet(np.full(rng.choice([2, 3, 5, 10, 30]), 2))
         values = rng.choice(len(shares), len(pictures), p=shares).astype(str).astype(object)
-        alarms.append(bool(blamed({"random": values}, pictures, vectors, seed)))
+        alarms.append(bool(most_harmful_column({"random": values}, pictures, vectors, seed)))
     return _means({"A random column is blamed": alarms})
 
 

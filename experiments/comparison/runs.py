@@ -22,14 +22,16 @@ from bcn_keras.dataset.identity import check_pictures
 from bcn_keras.dataset.splits import Splits, for_fitting
 from bcn_keras.dataset.table import Dataset, picture_weights, rows_by_class
 from bcn_keras.inference.calibration import HeldOut
-from bcn_keras.jobs.train import new_record, request_of
+from bcn_keras.jobs.records import new_record
+from bcn_keras.jobs.requests import make_request
 from bcn_keras.readers.options import DataOptions
 from bcn_keras.readers.reading import read_dataset
 from bcn_keras.reports.scores import TOP_K, Scored
+from bcn_keras.training.fitted import Fitted
 from bcn_keras.training.fitting import fit_classifier
-from bcn_keras.training.probe.solving import Fitted
-from bcn_keras.training.recipe.automatic import Request
 from bcn_keras.training.recipe.building import Backbones
+from bcn_keras.training.recipe.request import Request
+from bcn_keras.training.recipe.resolving import resolve_recipe
 from bcn_keras.training.recipe.stages import HeadStage
 from bcn_keras.training.tuning.checkpoints import Checkpointer, Variables
 from bcn_keras.training.tuning.loop import DivergedError
@@ -54,7 +56,7 @@ class Runs:
         self._heads = tempfile.TemporaryDirectory()
 
     def request(self, given: Flags) -> Request:
-        return request_of(given, self.workers).with_data(self._to_fit(given))
+        return make_request(given, self.workers).with_data(self._to_fit(given))
 
     def validation_error(self, given: Flags) -> float:
         """The calibrated Brier score, all classes alike. It is steadier than the accuracy."""
@@ -99,15 +101,16 @@ class Runs:
         return self._recent(frozenset(given.items()))
 
     def _train(self, given: Flags) -> "_Trained":
-        recipe = (request := self.request(given)).recipe()
+        request = self.request(given)
+        recipe = resolve_recipe(request)
         # Runs that differ only in the backbone's schedule go on from one head stage.
         shared = self._name({k: x for k, x in given.items() if k not in BACKBONE_SCHEDULE})
         is_shared = recipe.tunes_backbone and "head_learning_rate" in given
-        checkpointer = _Journal(Path(self._heads.name, shared), self.workers, is_shared)
+        checkpointer = _HeadCheckpointer(Path(self._heads.name, shared), self.workers, is_shared)
         stays = recipe.features.is_pretrained and not (recipe.tunes_backbone or request.origin)
-        backbones = self._frozen if stays else None
+        backbones = self._frozen if stays else Backbones(self.workers, request.origin)
         start = time.perf_counter()
-        fitted = fit_classifier(request, self._to_fit(given), checkpointer, backbones)
+        fitted = fit_classifier(recipe, self._to_fit(given), backbones, checkpointer)
         losses = [epoch["loss"] for epoch in checkpointer.history]
         return _Trained(fitted, losses, time.perf_counter() - start)
 
@@ -137,7 +140,7 @@ class _Trained(NamedTuple):
     seconds: float
 
 
-class _Journal(Checkpointer):
+class _HeadCheckpointer(Checkpointer):
     """It stores the head stage at most. Many a checkpoint takes longer to write than its run."""
 
     savepoints = None

@@ -9,6 +9,7 @@ from typing import Self
 from bcn_keras.common.console import log
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.options import Flags
+from bcn_keras.training.recipe.resolving import resolve_recipe
 from experiments.comparison.runs import Runs
 
 RATE_FACTOR, MOST_RATE_STEPS = 3, 6
@@ -38,7 +39,7 @@ class Schedule:
 
 def tuned_schedules(given: Flags, runs: Runs) -> list[Schedule]:
     """The head stage's, chosen as if it were the only one, and then the backbone's."""
-    recipe, schedules = runs.request(given).recipe(), []
+    recipe, schedules = resolve_recipe(runs.request(given)), []
 
     def tuned(start: Schedule, others: Flags) -> Schedule:
         @functools.cache

@@ -10,6 +10,7 @@ from bcn_keras.common.options import Flags, whole_numbers
 from bcn_keras.common.workers import Workers, make_strategy
 from bcn_keras.readers.lists.text import read_text
 from bcn_keras.training.recipe.options import DeviceOptions, TrainOptions
+from bcn_keras.training.recipe.resolving import resolve_recipe
 from experiments.comparison.options import CompareOptions
 from experiments.comparison.report import Outcome, write_report
 from experiments.comparison.runs import Runs
@@ -25,7 +26,7 @@ def compare(
     runs = Runs(results or output / "results", workers, options.tune, options.per_class)
     variants = {name: own | shared for name, own in read_variants(Path(options.variants)).items()}
     for given in variants.values():  # A bad variant is refused before the first one trains.
-        runs.request(given).recipe()
+        resolve_recipe(runs.request(given))
 
     outcomes = {}
     for name, given in variants.items():

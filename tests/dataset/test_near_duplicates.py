@@ -37,7 +37,9 @@ def test_what_makes_a_near_duplicate(tmp_path, picture, is_like_the_first, expec
         saved(tmp_path / "train", map(scene, range(12))), sketched(VECTORS)
     )
     vector = is_like_the_first * VECTORS[:1] + 0.1 * normal(1, 300, seed=1)
-    assert index.among(saved(tmp_path / "test", [picture]), sketched(vector)) == [expected]
+    assert index.has_near_duplicate(saved(tmp_path / "test", [picture]), sketched(vector)) == [
+        expected
+    ]
 
 
 def test_different_parts_on_one_rig_are_no_near_duplicates(tmp_path):
@@ -48,4 +50,4 @@ def test_different_parts_on_one_rig_are_no_near_duplicates(tmp_path):
         saved(tmp_path / "train", map(on_the_rig, range(12))), sketched(VECTORS)
     )
     others = saved(tmp_path / "test", map(on_the_rig, range(20, 30)))
-    assert not index.among(others, sketched(normal(10, 300, seed=1))).any()
+    assert not index.has_near_duplicate(others, sketched(normal(10, 300, seed=1))).any()

@@ -17,8 +17,9 @@ from bcn_keras.readers.options import DataOptions
 from bcn_keras.readers.reading import read_dataset
 from bcn_keras.training.fitting import fit_classifier
 from bcn_keras.training.recipe import building
-from bcn_keras.training.recipe.automatic import Request
 from bcn_keras.training.recipe.options import TrainOptions
+from bcn_keras.training.recipe.request import Request
+from bcn_keras.training.recipe.resolving import resolve_recipe
 from bcn_keras.training.tuning.checkpoints import Checkpointer
 from bcn_keras.training.tuning.head_start import silence_residual_branches
 from experiments.benchmarks.recipes import SHORT_RUNS
@@ -31,7 +32,7 @@ FROZEN = "--epochs=0 --cache_features --augmentation=none"
 def trained(birds, tmp_path, monkeypatch):
     """Gives a classifier of five species, and each epoch's loss."""
     monkeypatch.setattr(Checkpointer, "save", lambda *_: None)  # VGG weighs half a gigabyte.
-    monkeypatch.setattr(engine, "WORTH_CONVERTING", math.inf)  # Not for so few pictures.
+    monkeypatch.setattr(engine, "MIN_WEIGHTS_TO_CONVERT", math.inf)  # Not for so few pictures.
     built, build = [], building.build_backbone
 
     def build_once(*arguments):
@@ -41,12 +42,13 @@ def trained(birds, tmp_path, monkeypatch):
 
     monkeypatch.setattr(building, "build_backbone", build_once)
 
-    def of(recipe, more):
-        arguments = [f"--flagfile={ROOT}/experiments/{recipe}.flags", f"--data={birds}"]
+    def of(flagfile, more):
+        arguments = [f"--flagfile={ROOT}/experiments/{flagfile}.flags", f"--data={birds}"]
         given = flags.parse(TrainOptions, [*arguments, *FROZEN.split(), *more.split()])
         dataset = check_pictures(read_dataset(DataOptions.of(given)))
         checkpointer = Checkpointer(tmp_path, Workers())
-        fitted = fit_classifier(Request(given).with_data(dataset), dataset, checkpointer)
+        recipe = resolve_recipe(Request(given).with_data(dataset))
+        fitted = fit_classifier(recipe, dataset, building.Backbones(), checkpointer)
         return fitted, [epoch["loss"] for epoch in checkpointer.history]
 
     return of

@@ -5,7 +5,7 @@ import pytest
 
 from bcn_keras.cli import flags
 from bcn_keras.common.errors import UserError
-from bcn_keras.jobs import train
+from bcn_keras.jobs import dry_run, train
 from bcn_keras.training.recipe import building
 from bcn_keras.training.recipe.options import TrainOptions
 from tests.helpers import ROOT
@@ -30,7 +30,7 @@ def test_every_recipe_describes_itself_and_passes_a_dry_run(recipe, tmp_path, mo
     assert all(f"# {title}: " in text for title in ("Data", "The paper's figure", "Status"))
 
     monkeypatch.setattr(building, "build_backbone", build_once)
-    monkeypatch.setattr(train, "tell_time", lambda *_: None)
+    monkeypatch.setattr(dry_run, "forecast", lambda *_: None)
     monkeypatch.chdir(tmp_path)
     # In this scope no weight gets a value. A dry run needs only their shapes.
     with caplog.at_level("INFO", "bcn_keras"), keras.StatelessScope(initialize_variables=False):

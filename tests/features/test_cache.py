@@ -25,9 +25,10 @@ def test_it_computes_what_is_new_or_damaged_and_nothing_else(
     index = check_pictures(read_dataset(DataOptions(str(photos)))).split("train")
     outputs, computed = InputPipeline.outputs, []
 
-    def counted(stream, doing=None, rows=None, engine=None):
-        computed.extend([stream.count] * bool(engine))
-        return outputs(stream, doing, rows, engine)
+    def counted(pipeline, title=None, rows=None, engine=None):
+        if engine:
+            computed.append(pipeline.count)
+        return outputs(pipeline, title, rows, engine)
 
     monkeypatch.setattr(InputPipeline, "outputs", counted)
 

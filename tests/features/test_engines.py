@@ -16,14 +16,14 @@ NO_TENSORFLOW = """
 import sys, bcn_keras
 sys.modules["tensorflow"] = sys.modules["keras"] = None
 from bcn_keras.features import engine as engines
-engines.WORTH_CONVERTING = 0
+engines.MIN_WEIGHTS_TO_CONVERT = 0
 print(bcn_keras.open_run(sys.argv[1]).predict(sys.argv[2])[0].score)
 """
 
 
 @pytest.fixture
 def _any_size(monkeypatch, empty_cache):
-    monkeypatch.setattr(engines, "WORTH_CONVERTING", 0)
+    monkeypatch.setattr(engines, "MIN_WEIGHTS_TO_CONVERT", 0)
 
 
 def transformer(depth=2, **options):

@@ -90,15 +90,15 @@ def test_labels_are_certain_and_guesses_are_not():
     np.testing.assert_allclose(targets, [[0.1, 0.9], [0, 1], [0.6, 0.4]])
 
 
-def test_the_guesses_owe_nothing_to_a_held_out_picture(finished_run, season):
+def test_the_pseudo_labels_owe_nothing_to_a_held_out_picture(finished_run, season):
     run = bcn_keras.open_run(finished_run)
     table = run.dataset()
     train = dataclasses.replace(table, seen_by=np.full_like(table.seen_by, "")).split("train")
     pool = check_pool(list_pool(ImagesOptions(str(season / "red")), None, table, 10, 0), table)
     red, teacher = run.class_names.index("red"), Teacher(run, table)
-    assert (teacher.guesses(pool, train).probabilities.argmax(axis=1) == red).all()
+    assert (teacher.pseudo_label(pool, train).probabilities.argmax(axis=1) == red).all()
     # Held out, the red pictures must leave no trace.
-    without = teacher.guesses(pool, train.take(train.labels != red))
+    without = teacher.pseudo_label(pool, train.take(train.labels != red))
     assert (without.probabilities.argmax(axis=1) != red).all()
 
 

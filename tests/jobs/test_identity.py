@@ -137,15 +137,15 @@ def test_a_project_that_has_moved_finds_its_pictures(start, tmp_path, tmp_path_f
 @pytest.mark.parametrize("flags", [{"recipe": "quick"}, {"recipe": "quick", "head_epochs": 1}])
 def test_nothing_that_the_backbone_has_seen_calibrates(start, tmp_path, add, monkeypatch, flags):
     old = start(recipe="none", epochs=1, val_fraction=0.0)
-    calibrated_on, held_out = [], finalize._held_out
+    calibrated_on, held_out = [], finalize._calibration_set
 
-    def spy(fitted, train, twins):
+    def spy(fitted, train, near_duplicates):
         folds = fitted.folds and fitted.folds.held_out
         part = train.take(np.asarray(folds.rows)) if folds else fitted.dataset.split("val")
         calibrated_on.extend(part.digests)
-        return held_out(fitted, train, twins)
+        return held_out(fitted, train, near_duplicates)
 
-    monkeypatch.setattr(finalize, "_held_out", spy)
+    monkeypatch.setattr(finalize, "_calibration_set", spy)
     new = draw_classes(tmp_path / "new", dict.fromkeys(COLOURS, 12), seed=2)
     assert add(old, new, **flags).record.calibrated_on
     assert calibrated_on

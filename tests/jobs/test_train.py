@@ -237,7 +237,7 @@ def test_a_stopped_job_keeps_what_was_chosen_but_not_a_flag_that_is_dropped(
     with pytest.raises(UserError, match="--loss was hinge and is now logit_adjusted"):
         train(tmp_path, **flags | {"loss": None})
     monkeypatch.setattr(
-        "bcn_keras.training.recipe.automatic.VAL_FRACTION", 0.5
+        "bcn_keras.training.recipe.defaults.VAL_FRACTION", 0.5
     )  # As a later release may.
     assert read_json(train(tmp_path, **flags) / "run.json")["flags"]["val_fraction"] == 0.1
 

@@ -6,8 +6,8 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.utils.class_weight import compute_sample_weight
 
 from bcn_keras.models import solvers
-from bcn_keras.training.probe.design import Loaded, weighted
-from bcn_keras.training.probe.search import softmax_loss
+from bcn_keras.training.probe.design import LoadedDesign, design_matrix
+from bcn_keras.training.probe.fits import softmax_loss
 from bcn_keras.training.recipe.objective import Objective
 from bcn_keras.training.tuning.step import BatchLoss
 from tests.helpers import gradient, normal
@@ -52,11 +52,11 @@ def test_the_softmax_loss_and_its_gradient():
 
 def test_the_kernel_route_gives_the_same_weights_as_the_full_design():
     parts, shares = {"vector": DESIGN, "local": normal(30, 80)}, {"vector": 0.3, "local": 0.7}
-    loaded = Loaded.of(parts)
+    loaded = LoadedDesign.of(parts)
     coordinates = loaded.coordinates(shares)
     assert coordinates.shape == (30, 30)
     [short], [full] = (
-        solvers.ridge([x], LABELS, 3, [2.0]) for x in (coordinates, weighted(parts, shares))
+        solvers.ridge([x], LABELS, 3, [2.0]) for x in (coordinates, design_matrix(parts, shares))
     )
     np.testing.assert_allclose(
         loaded.design_weights(shares, coordinates, short.weights), full.weights, atol=1e-4

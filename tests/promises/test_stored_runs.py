@@ -216,7 +216,7 @@ def test_a_stopped_job_of_format_3_keeps_the_hold_out_that_it_has_not_trained_on
     train, tmp_path, monkeypatch
 ):
     flags = {"data": draw_classes(tmp_path / "data", {"red": 60, "blue": 60}), "head_epochs": 1}
-    monkeypatch.setattr("bcn_keras.training.fitting.has_begun_in_older_format", lambda _: True)
+    monkeypatch.setattr("bcn_keras.training.hold_out.has_begun_in_older_format", lambda _: True)
     first = train(tmp_path / "run", **flags)
     held_out = [row["path"] for row in read_csv(first / "predictions.csv")]
     monkeypatch.undo()

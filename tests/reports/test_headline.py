@@ -7,7 +7,8 @@ import scipy.stats
 import bcn_keras
 from bcn_keras.dataset.splits import Splits
 from bcn_keras.dataset.table import Dataset, Record
-from bcn_keras.reports.scores import balanced_accuracy_interval, chance_warning
+from bcn_keras.reports.scores import balanced_accuracy_interval
+from bcn_keras.reports.summary import chance_warning
 from tests.helpers import COLOURS, draw, draw_classes
 
 

@@ -12,7 +12,8 @@ from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.inference.calibration import HeldOut, fit_temperature
 from bcn_keras.inference.trade_off import TradeOff
 from bcn_keras.reports.report import write_predictions
-from bcn_keras.reports.scores import Scored, expected_calibration_error, more_labels_advice
+from bcn_keras.reports.scores import Scored, expected_calibration_error
+from bcn_keras.reports.summary import more_labels_advice
 from bcn_keras.runs.record import RunRecord
 from tests.helpers import normal, read_csv
 

@@ -1,6 +1,8 @@
 import json
+import math
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from bcn_keras.inference.decision import Evidence
 from bcn_keras.inference.novelty import Novelty
 from bcn_keras.readers.options import DataOptions
 from bcn_keras.readers.reading import read_dataset
-from bcn_keras.runs import cached_outputs
+from bcn_keras.runs import cached_model
 from tests.helpers import COLOURS, dated, draw, draw_classes, read_csv
 
 
@@ -43,7 +45,7 @@ def test_bad_pictures_get_a_row_and_the_rest_an_answer(finished_run, tmp_path, m
 
 def test_a_stopped_job_leaves_no_output_and_goes_on(finished_run, photos, tmp_path, monkeypatch):
     monkeypatch.setenv("BCN_KERAS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(cached_outputs, "CHUNK", 8)
+    monkeypatch.setattr(cached_model, "CHUNK", 8)
     (tmp_path := tmp_path / "out").mkdir()
     read_file, read = decoding.read_file, []
 
@@ -173,17 +175,89 @@ def test_a_new_head_answers_from_the_kept_features_alone(
     finished_run, train, tmp_path, monkeypatch
 ):
     new = draw_classes(tmp_path / "new", {"red": 3, "blue": 2}, seed=41)
-    monkeypatch.setattr("bcn_keras.features.engine.WORTH_CONVERTING", 0)
-    monkeypatch.setattr(cached_outputs, "WORTH_CONVERTING", 0)
+    monkeypatch.setattr("bcn_keras.features.engine.MIN_WEIGHTS_TO_CONVERT", 0)
     first, second = (train(tmp_path / x, head="fused", l2=float(x)) for x in ("1", "9"))
-    expected = bcn_keras.open_run(second).predict(new)
+    expected = bcn_keras.open_run(second).predict(map(Path.read_bytes, sorted(new.rglob("*.jpg"))))
     predict(first, new, tmp_path / "out.csv")
-    monkeypatch.setattr("bcn_keras.runs.stored_run.StoredRun._read", None)
+    monkeypatch.setattr("bcn_keras.runs.stored_run.StoredRun.read_pixels", None)
     monkeypatch.setattr("bcn_keras.runs.stored_run.StoredRun.model", None)
     rows = predict(second, shutil.move(new, tmp_path / "moved"), tmp_path / "out.csv")
     for row, answer in zip(rows, expected, strict=True):
         assert (row["label"], row["novel"]) == (answer.label, str(answer.novel).lower())
         assert float(row["score_2"]) == pytest.approx(answer.scores[1], abs=1e-4)
+
+
+def count_decoded(monkeypatch):
+    decoded, read_pixels = [], bcn_keras.Run.read_pixels
+
+    def counted(run, picture):
+        decoded.append(picture)
+        return read_pixels(run, picture)
+
+    monkeypatch.setattr(bcn_keras.Run, "read_pixels", counted)
+    return decoded
+
+
+def scores_of(answers):
+    return [answer.score for answer in answers]
+
+
+def test_the_api_answers_files_from_the_features_that_the_command_has_cached(
+    finished_run, photos, tmp_path, empty_cache, monkeypatch
+):
+    rows = predict(finished_run, photos / "test", tmp_path / "out.csv")
+    paths, decoded = [row["path"] for row in rows], count_decoded(monkeypatch)
+    run = bcn_keras.open_run(finished_run)
+    expected = pytest.approx([float(row["score"]) for row in rows], abs=1e-4)
+    assert scores_of(run.predict(photos / "test")) == expected
+    assert scores_of(run.predict(paths)) == expected
+    vectors = run.embed(paths)
+    assert not decoded
+
+    contents = [Path(path).read_bytes() for path in paths]
+    assert scores_of(run.predict(contents)) == expected
+    np.testing.assert_allclose(run.embed(contents), vectors, atol=1e-4)
+    assert len(decoded) == 2 * len(paths)
+
+
+def test_a_full_disk_keeps_no_new_picture_and_still_reads_the_cached_ones(
+    train, photos, tiny_dinov2, tiny_siglip, tmp_path, empty_cache, monkeypatch
+):
+    joined = {"backbone": tiny_dinov2, "second_backbone": tiny_siglip, "head": "token", "l2": 0.5}
+    run = bcn_keras.open_run(train(tmp_path / "run", **joined))
+    old, new = (
+        sorted(draw_classes(tmp_path / str(seed), {"red": 3, "blue": 2}, seed).rglob("*.jpg"))
+        for seed in (41, 42)
+    )
+    (tmp_path / "empty.jpg").touch()
+    mixed = [new[0], *old[:2], tmp_path / "empty.jpg", *new[1:], *old[2:], new[0]]
+    expected = scores_of(run.predict(map(Path.read_bytes, mixed)))
+    run.predict(old)
+
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    cached, decoded = {*empty_cache.glob("features/**/*")}, count_decoded(monkeypatch)
+    run.predict(old)
+    assert not decoded
+    assert scores_of(run.predict(mixed)) == pytest.approx(expected, abs=1e-4)
+    assert sorted(picture.path for picture in decoded) == list(map(str, new))
+    assert {*empty_cache.glob("features/**/*")} == cached
+
+
+def test_one_command_fills_a_quarter_of_the_caches_room_at_most(
+    finished_run, photos, empty_cache, monkeypatch
+):
+    monkeypatch.setattr(cached_model, "CHUNK", 5)
+    run = bcn_keras.open_run(finished_run)
+    run.predict(photos / "test/red/0.jpg")
+
+    def disk_used():
+        files = filter(Path.is_file, empty_cache.glob("features/**/*"))
+        return sum(math.ceil(file.stat().st_size / 4096) * 4096 for file in files)
+
+    per_picture = disk_used()
+    monkeypatch.setenv("BCN_KERAS_CACHE_GB", str(4 * 12 * per_picture / 1e9))
+    assert all(answer.label for answer in run.predict(photos / "train"))
+    assert disk_used() == (1 + 10) * per_picture
 
 
 def test_a_season_that_the_cache_cannot_hold_is_answered_all_the_same(

@@ -6,10 +6,14 @@ import tensorflow as tf
 
 import bcn_keras
 from bcn_keras.models import graphs
-from bcn_keras.training import fitting
+from bcn_keras.training.probe import rounding
 from tests.helpers import top_scores
 
 needs_bfloat16 = pytest.mark.skipif(not graphs.has_bfloat16(), reason="This CPU has no bfloat16.")
+
+
+def entries_with_tokens(cache):
+    return {file.parents[1] for file in cache.glob("features/*/*/*.token")}
 
 
 @pytest.fixture
@@ -22,9 +26,9 @@ def fit(train, tiny_dinov2, tmp_path, empty_cache):
 def test_it_has_features_of_its_own_and_float32_serves_its_head(
     fit, photos, empty_cache, monkeypatch
 ):
-    monkeypatch.setattr(fitting, "MAX_DEVIATION", np.inf)
+    monkeypatch.setattr(rounding, "MAX_DEVIATION", np.inf)
     full, half = fit("full"), fit("half", feature_precision="bfloat16")
-    assert len(list(empty_cache.glob("features/*"))) == 2
+    assert len(entries_with_tokens(empty_cache)) == 2
     assert (full.record.precision, half.record.precision) == ("float32", "bfloat16")
     assert top_scores(half.folder) != top_scores(full.folder)
     answers = half.predict(photos / "test")
@@ -36,7 +40,7 @@ def test_it_has_features_of_its_own_and_float32_serves_its_head(
 
 @needs_bfloat16
 def test_where_it_changes_the_answers_the_work_is_redone(fit, monkeypatch, caplog):
-    monkeypatch.setattr(fitting, "MAX_DEVIATION", 0)
+    monkeypatch.setattr(rounding, "MAX_DEVIATION", 0)
     full, redone = fit("full"), fit("redone", feature_precision="bfloat16")
     assert "redone in float32" in caplog.text
     assert redone.record.precision == redone.record.flags["feature_precision"] == "float32"
@@ -50,13 +54,13 @@ def test_a_cpu_without_it_says_so(fit, tmp_path, monkeypatch, caplog):
 
 
 def test_int8_has_features_of_its_own_and_the_same_check(fit, photos, empty_cache, monkeypatch):
-    monkeypatch.setattr(fitting, "MAX_DEVIATION", np.inf)
+    monkeypatch.setattr(rounding, "MAX_DEVIATION", np.inf)
     rounded = fit("rounded", feature_precision="int8")
     assert rounded.record.precision == "int8"
     scores = [answer.score for answer in rounded.predict(photos / "test")]
     np.testing.assert_allclose(scores, top_scores(rounded.folder), atol=2e-3)
-    monkeypatch.setattr(fitting, "MAX_DEVIATION", 0)
+    monkeypatch.setattr(rounding, "MAX_DEVIATION", 0)
     redone = fit("redone", feature_precision="int8")
     assert redone.record.precision == "float32"
     assert top_scores(redone.folder) != top_scores(rounded.folder)
-    assert len(list(empty_cache.glob("features/*"))) == 2
+    assert len(entries_with_tokens(empty_cache)) == 2

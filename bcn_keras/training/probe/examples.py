@@ -1,123 +1,136 @@
-"""From a store's features to the arrays that the search works on."""
+"""The arrays that the search works on: labelled rows of a design matrix, in folds."""
 
 import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from bcn_keras.common.batches import in_batches
-from bcn_keras.common.console import caveat, log
-from bcn_keras.dataset.directions import unit_vectors
-from bcn_keras.dataset.pool import apart_from
-from bcn_keras.dataset.splits import BY_SIZE, FOLDS, Splits
-from bcn_keras.dataset.table import Dataset
-from bcn_keras.features.engine import answering_dtype
-from bcn_keras.features.names import class_vectors
-from bcn_keras.features.store import FeatureStore
-from bcn_keras.inference.novelty import LabelledVectors, are_unlike
-from bcn_keras.models.backbones import SECOND_TOKEN
-from bcn_keras.models.backbones.weights import UnavailableError
-from bcn_keras.models.classifier import vector_model
-from bcn_keras.models.heads import LowRank
-from bcn_keras.training.probe.design import DescriptorReader, Design
-from bcn_keras.training.probe.search import Examples, Names
-from bcn_keras.training.probe.self_training import UnlabelledExamples
-from bcn_keras.training.probe.symmetry import OF_RARE
-from bcn_keras.training.recipe.building import build_classifier
-from bcn_keras.training.recipe.recipe import Recipe
+from bcn_keras.dataset.table import rows_by_class
+from bcn_keras.models.cross_validation import Fold, split_into_folds
+from bcn_keras.models.heads import Shares
+from bcn_keras.training.probe.design import Design, LoadedDesign, Parts, design_matrix
+from bcn_keras.training.recipe.recipe import MAX_ROWS, Recipe
 
-READ_AT_ONCE = 16
+MIN_SAMPLED_PER_CLASS = 10  # Where a search must leave pictures out, a class keeps this many.
 
 
-def find_folds(recipe: Recipe, store: FeatureStore, train: Dataset) -> np.ndarray:
-    return folds_for(recipe, Splits.of(train, store.vectors(train), FOLDS))
+class NameVectors(NamedTuple):
+    """Unit vectors of the pictures, (rows, d), and of the classes' names, (classes, d)."""
+
+    pictures: np.ndarray
+    classes: np.ndarray
 
 
-def folds_for(recipe: Recipe, splits: Splits) -> np.ndarray:
-    """Where classes go by their names alone, as many of the others are tested as if they did."""
-    if recipe.relies_on_names:
-        splits = splits.with_whole_classes(recipe.named_share)
-    return splits.folds(FOLDS, recipe.seed)
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """The training pictures as rows of a design matrix, with their labels and folds.
+
+    Attributes:
+        design: Computes the matrix's rows.
+        labels: Each row's class.
+        fold_numbers: Each row's fold.
+        counts: The number of training pictures in each class.
+        searched_rows: The rows that the search sees: all, or a sample of a large set.
+        loaded: The part of the matrix that the searched rows make, in memory.
+        names: The vectors to compare pictures with class names, if the backbone reads text.
+        savepoints: A folder for the state of the long fits on all the rows of a large set.
+        num_views: How many of the last rows are turned or mirrored copies. They are never tested.
+    """
+
+    design: Design
+    labels: np.ndarray
+    fold_numbers: np.ndarray
+    counts: np.ndarray
+    searched_rows: np.ndarray
+    loaded: LoadedDesign
+    names: NameVectors | None
+    savepoints: Path | None = None
+    num_views: int = 0
+
+    @classmethod
+    def load(
+        cls,
+        design: Design,
+        labels: np.ndarray,
+        fold_numbers: np.ndarray,
+        counts: np.ndarray,
+        names: NameVectors | None,
+        seed: int,
+    ) -> Self:
+        """Loads all the design's rows into memory, or a sample if there are over `MAX_ROWS`."""
+        rows = class_sample(labels, MAX_ROWS, MIN_SAMPLED_PER_CLASS, seed)
+        loaded = LoadedDesign.of(design.load(rows, design.centres))
+        return cls(design, labels, fold_numbers, counts, rows, loaded, names)
+
+    @property
+    def is_all_loaded(self) -> bool:
+        """Whether every row is in memory, and not only a sample."""
+        return len(self.searched_rows) == len(self.labels)
+
+    def take(self, rows: np.ndarray) -> "Examples":
+        """Returns some of the rows as examples of their own. All rows must be loaded."""
+        num_views = int(np.sum(rows >= len(self.labels) - self.num_views))
+        return self._with_rows(rows, self.loaded.take(rows), num_views)
+
+    def with_views(self, shown_rows: np.ndarray, views: Parts) -> "Examples":
+        """Returns the examples with `views` as further rows, which show the `shown_rows` turned.
+
+        Each view gets the label and the fold of the row that it shows.
+        """
+        parts = {
+            name: np.concatenate([part, views[name]]) for name, part in self.loaded.parts.items()
+        }
+        rows = np.concatenate([self.searched_rows, shown_rows])
+        return self._with_rows(rows, LoadedDesign.of(parts), num_views=len(shown_rows))
+
+    def folds(self, recipe: Recipe) -> list[Fold]:
+        """Returns the rounds of cross-validation, whose rows count among the searched ones."""
+        labels = self.labels[self.searched_rows]
+        folds = split_into_folds(
+            labels, self.fold_numbers[self.searched_rows], recipe.relies_on_names
+        )
+        first_view = len(labels) - self.num_views
+        return [Fold(train, test[test < first_view]) for train, test in folds]
+
+    def blocks(self, rows: np.ndarray, shares: Shares) -> Iterable[np.ndarray]:
+        """Returns the design matrix of some rows in blocks, from memory if all are loaded."""
+        if not self.is_all_loaded:
+            return self.design.blocks(rows, shares)
+        return [design_matrix({name: self.loaded.parts[name][rows] for name in shares}, shares)]
+
+    def cosines(
+        self, rows: np.ndarray, classes: np.ndarray | slice = slice(None)
+    ) -> np.ndarray | float:
+        """Returns the cosines of the rows' pictures with the classes' names, or 0 without names."""
+        return self.names.pictures[rows] @ self.names.classes[classes].T if self.names else 0.0
+
+    def _with_rows(self, rows: np.ndarray, loaded: LoadedDesign, num_views: int) -> "Examples":
+        return Examples(
+            self.design,
+            self.labels[rows],
+            self.fold_numbers[rows],
+            self.counts,
+            searched_rows=np.arange(len(rows)),
+            loaded=loaded,
+            names=self.names._replace(pictures=self.names.pictures[rows]) if self.names else None,
+            num_views=num_views,
+        )
 
 
-def load_examples(
-    recipe: Recipe, store: FeatureStore, train: Dataset, folds: np.ndarray
-) -> Examples:
-    """With all that any of the recipe's candidates reads."""
-    widest = _widest(recipe)
-    reduced_dim = widest.head.reduced_dim if isinstance(widest.head, LowRank) else 0
-    design = Design.fit(reader(widest, store, train), len(train), reduced_dim, recipe.seed)
-    names = _names(recipe, store, train)
-    return Examples.load(design, train.labels, folds, train.counts(), names, recipe.seed)
+def class_sample(labels: np.ndarray, limit: int, min_per_class: int, seed: int) -> np.ndarray:
+    """Draws at most `limit` rows, as evenly from the classes as their sizes allow.
 
-
-def load_views(
-    examples: Examples, recipe: Recipe, store: FeatureStore, train: Dataset, rows: np.ndarray
-) -> Examples:
-    """The `examples`, and the other views of these `rows`."""
-    widest, names, loaded = _widest(recipe), examples.loaded.parts, []
-    for view in OF_RARE:
-        read = reader(widest, dataclasses.replace(store, view=view), train.take(rows))
-        loaded.append(examples.design.over(read).load(np.arange(len(rows)), names))
-    parts = {name: np.concatenate([each[name] for each in loaded]) for name in names}
-    return examples.with_views(np.tile(rows, len(OF_RARE)), parts)
-
-
-def load_pool(
-    examples: Examples, solved: Recipe, store: FeatureStore, dataset: Dataset, pool: Dataset
-) -> UnlabelledExamples | None:
-    """For one head. Less what shares a unit with a val or test picture, or is of no class."""
-    store = dataclasses.replace(store, also=solved.head.maps())
-    train, tests = dataset.split("train"), dataset.take(dataset.splits != "train")
-    # As they will be scored, so that they pass through the backbone once.
-    answering = dataclasses.replace(store, precision=answering_dtype(store.precision))
-    if not len(pool := apart_from(pool, tests, store.vectors, answering.vectors)):
-        return None
-    compared = vector_model(store.backbone)
-    known, new = (np.stack(list(store.through(x, compared).outputs())) for x in (train, pool))
-    labelled = LabelledVectors(known, train.labels, examples.folds[: len(train)])
-    if (is_foreign := store.workers.anywhere(are_unlike(labelled, new))).any():
-        log.info("%d unlabelled pictures are left out, as unlike every class.", is_foreign.sum())
-    if not len(pool := pool.take(~is_foreign)):
-        return None
-    pooling = build_classifier(solved, store, num_classes=2).pooling
-    design = examples.design.over(reader(solved, store, pool))
-    tokens = _text_tokens(solved, store, pool) if examples.names else None
-    units = Splits.of(pool, new[~is_foreign], BY_SIZE).units
-    return UnlabelledExamples(
-        pool, units, design.load(np.arange(len(pool)), pooling.output), tokens
-    )
-
-
-def reader(recipe: Recipe, store: FeatureStore, pictures: Dataset) -> DescriptorReader:
-    """Of the descriptors that the recipe's head pools."""
-    stream = store.through(pictures, build_classifier(recipe, store, num_classes=2).pooling)
-    return lambda rows: in_batches(stream.outputs(None, rows), READ_AT_ONCE)
-
-
-def _widest(recipe: Recipe) -> Recipe:
-    widest = recipe.solved_by(max(recipe.candidates, key=lambda each: len(each.head.shares())))
-    block_share = max(each.head.block_share for each in recipe.candidates)
-    head = type(widest.head).of(widest.head.values() | {"block_share": block_share})
-    return dataclasses.replace(widest, head=head)
-
-
-def _names(recipe: Recipe, store: FeatureStore, train: Dataset) -> Names | None:
-    weights = {w for each in recipe.candidates for w in each.names_weights}
-    if not any(weights):
-        return None
-    try:
-        classes = class_vectors(recipe.backbones[-1], train.class_names, train.descriptions)
-    except UnavailableError as error:
-        if 0 not in weights:
-            raise
-        if {"backbone", "second_backbone"} <= recipe.auto:
-            raise error.in_the_race() from None
-        caveat(f"The class names are not used. {error.problem}")
-        return None
-    return Names(_text_tokens(recipe, store, train), classes)
-
-
-def _text_tokens(recipe: Recipe, store: FeatureStore, pictures: Dataset) -> np.ndarray:
-    """The unit vectors to compare with the names."""
-    name = SECOND_TOKEN if len(recipe.backbones) > 1 else "token"
-    return unit_vectors(store.vectors(pictures, name))
+    The large classes are thinned first. If `min_per_class` of each are still too many, random
+    classes are left out.
+    """
+    classes = rows_by_class(labels)
+    sizes = np.array([len(rows) for rows in classes])
+    if sizes.sum() <= limit:
+        return np.arange(len(labels))
+    caps = (cap for cap in range(min_per_class, limit) if np.minimum(sizes, cap).sum() <= limit)
+    cap = max(caps, default=min_per_class)
+    rng = np.random.default_rng(seed)
+    thinned = [rng.permutation(classes[i])[:cap] for i in rng.permutation(len(classes))]
+    return np.sort(np.concatenate(thinned)[:limit])

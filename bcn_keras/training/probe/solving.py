@@ -6,290 +6,238 @@ part is then co-decomposed into `LowRankBilinear`.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bcn_keras.checks.likeness import doubted_labels
 from bcn_keras.common.console import log
-from bcn_keras.common.workers import Workers
-from bcn_keras.dataset.places import NO_PLACES, Places, without_places
-from bcn_keras.dataset.pool import PseudoLabels
-from bcn_keras.dataset.splits import BY_SIZE, NO_FOLD, Splits
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.features.store import FeatureStore
-from bcn_keras.inference.calibration import HeldOut, fit_temperature
-from bcn_keras.inference.hierarchy import Hierarchy
-from bcn_keras.inference.trade_off import TradeOff
-from bcn_keras.models.classifier import Classifier
 from bcn_keras.models.heads import HeadSpec
 from bcn_keras.models.solvers import Linear
-from bcn_keras.training.messages import tell_head, tell_self_training
-from bcn_keras.training.probe import search
-from bcn_keras.training.probe.examples import (
+from bcn_keras.training.fitted import CrossValidation, FitInputs, Fitted
+from bcn_keras.training.probe import estimates
+from bcn_keras.training.probe.examples import Examples
+from bcn_keras.training.probe.fits import fit_all_rows
+from bcn_keras.training.probe.loading import (
+    descriptor_reader,
     find_folds,
     load_examples,
-    load_pool,
     load_views,
-    reader,
 )
-from bcn_keras.training.probe.search import Examples, Mix, Trial, choose, is_clearly_better
-from bcn_keras.training.probe.self_training import SelfTrained, self_train
+from bcn_keras.training.probe.paired_test import ANY_LEAD, has_lead
+from bcn_keras.training.probe.search import choose_winner, cross_validate
+from bcn_keras.training.probe.self_training import SelfTrained
 from bcn_keras.training.probe.symmetry import rows_to_turn
+from bcn_keras.training.probe.trials import LogitMix, Trial
+from bcn_keras.training.probe.unlabelled import try_self_training
 from bcn_keras.training.recipe.building import build_classifier
-from bcn_keras.training.recipe.recipe import Candidate, Recipe, Ridge
+from bcn_keras.training.recipe.recipe import Candidate, Recipe
 from bcn_keras.training.tuning.checkpoints import Checkpointer
 
 UNTESTED_LOGIT_SCALE = 10.0  # For ridge scores, where no picture can be held out to fit one.
-SELF_TRAINING_L2 = 0.5  # Under a lower penalty a head clings to its wrong guesses.
-SURE_NOISE = 0.02  # The share of the answers by which a threshold moves for one picture or two.
 
 
-class Folds(NamedTuple):
-    """What cross-validation says of a head.
+class _Choice(NamedTuple):
+    """The head that the search has settled on.
 
     Attributes:
-        numbers: Each training picture's fold.
-        held_out: The winner's predictions on the folds.
-        estimate: Gives calibrated ones that owe nothing to the choice of the winner.
+        trial: Its cross-validation.
+        examples: The rows that it learns from, with any turned views.
+        self_trained: Its fit and pseudo-labels, if it has also learnt from unlabelled pictures.
     """
 
-    numbers: np.ndarray
-    held_out: HeldOut
-    estimate: Callable[[], HeldOut] | None
+    trial: Trial
+    examples: Examples
+    self_trained: SelfTrained | None = None
 
 
-class Fitted(NamedTuple):
-    """A classifier, and how it came about.
+def solve_head(recipe: Recipe, inputs: FitInputs, checkpointer: Checkpointer) -> Fitted:
+    """Cross-validates the recipe's candidates, and solves the best on all the training pictures.
 
-    Attributes:
-        recipe: With what has been chosen.
-        store: Its backbone's features.
-        dataset: Any hold-out stands in it as the val split.
-        folds: `None` if there were none, or later steps have outdated them.
-        findings: What the race and the folds showed, as fields of the run's record.
-        guesses: Those for the unlabelled pictures, if it has learnt from any.
-        places: The column that new pictures may differ in.
+    The head also learns from turned pictures of the rare classes, and from the unlabelled pool,
+    where the folds show a gain.
     """
-
-    classifier: Classifier
-    recipe: Recipe
-    store: FeatureStore
-    dataset: Dataset
-    folds: Folds | None = None
-    findings: Mapping[str, Any] = MappingProxyType({})
-    guesses: PseudoLabels | None = None
-    places: Places = NO_PLACES
-
-    def logits(self, pictures: Dataset, doing: str) -> np.ndarray:
-        stream = self.store.through(pictures, self.classifier.pooling, self.classifier.scorer)
-        return np.stack(list(stream.outputs(doing)))
-
-    def temperature(self) -> float:
-        """That of the folds, if there are any."""
-        return fit_temperature(self.folds.held_out) if self.folds else 1.0
-
-
-def solve_head(
-    recipe: Recipe,
-    store: FeatureStore,
-    dataset: Dataset,
-    pool: Dataset,
-    checkpointer: Checkpointer,
-    places: Places = NO_PLACES,
-) -> Fitted:
-    """Cross-validates the recipe's candidates, and solves the best on all training pictures.
-
-    It also learns from other views, and from the unlabelled `pool`, if the folds show a gain.
-    """
-    train = dataset.split("train")
-    recipe = _within_cache(recipe, store, train)
-    classes = len(train.class_names)
-    examples = load_examples(recipe, store, train, find_folds(recipe, store, train))
+    train = inputs.dataset.split("train")
+    recipe = _limit_to_cache(recipe, inputs.store, train)
+    examples = load_examples(recipe, inputs.store, train, find_folds(recipe, inputs.store, train))
     examples = dataclasses.replace(examples, savepoints=checkpointer.savepoints)
-    store = dataclasses.replace(store, also=())
-    trials = search.cross_validate(recipe, examples)
-    best = _winner(trials, recipe, examples, store.workers) if trials else None
+    inputs = inputs._replace(store=inputs.store.without_extra_maps())  # They are cached by now.
 
-    @functools.cache
-    def fits(head: HeadSpec) -> bool:
-        other = dataclasses.replace(recipe, head=head)
-        return checkpointer.fits(build_classifier(other, store, classes).as_model())
+    trials = cross_validate(recipe, examples)
+    if not trials:
+        return _solve_untested(recipe, examples, inputs)
+    winner = choose_winner(trials, recipe, examples, inputs.store.workers)
+    if recipe.stages and checkpointer.has_begun:
+        winner, trials = _match_checkpoint(winner, trials, recipe, examples, inputs, checkpointer)
 
-    if best and recipe.stages and checkpointer.has_begun:
-        trials = [each for each in trials if fits(each.candidate.head)] or trials
-        best = (
-            best if fits(best.candidate.head) else _winner(trials, recipe, examples, store.workers)
-        )
-    plain = examples
-    if best:
-        best, examples = _with_views(best, recipe, examples, store, train)
-    taught = _with_pool(best, trials, recipe, examples, store, dataset, pool) if len(pool) else None
-    best = taught.trial if taught else best
+    choice = _try_turned_views(winner, recipe, examples, inputs)
+    if len(inputs.pool):
+        self_trained = try_self_training(choice.trial, trials, recipe, choice.examples, inputs)
+        if self_trained:
+            choice = _Choice(self_trained.trial, choice.examples, self_trained)
 
-    candidate = best.candidate if best else recipe.candidates[0]
-    # With nothing to test on, the names get the middle one of their weights.
-    untested = float(np.median(candidate.names_weights)) if examples.names else 0.0
-    mix = best.mix if best else Mix(UNTESTED_LOGIT_SCALE, untested, recipe.prior_correction)
-    has_views = examples.views > 0
-    probe = dataclasses.replace(
-        candidate.probe, names_weight=mix.names_weight, rare_views=has_views
-    )
-    solved = recipe.solved_by(candidate._replace(probe=probe))
-    solved = dataclasses.replace(solved, prior_correction=mix.correction)
-    classifier = build_classifier(solved, store, classes)
-    fit = taught.fit if taught else _final_fit(candidate, solved, examples, store, train)
-    scaled = Linear(*(mix.logit_scale * x for x in fit))
-    examples.design.install(classifier, candidate.shares, scaled)
-    if examples.names and mix.names_weight:
-        classifier.add_cosines(mix.names_weight * examples.names.classes)
-    if not best:
-        return Fitted(classifier, solved, store, dataset, places=places)
-
-    tell_head(best, len(trials))
-    rivals = sorted((t for t in trials if t.candidate != candidate), key=lambda t: t.brier_score)
-    first_trial = next(trial for trial in trials if trial.candidate == candidate)
-    findings: dict[str, Any] = {
-        "search": [each.summary() for each in (best, *rivals)],
-        "labels_checked": len(best.held_out.labels),
-        "doubted_labels": doubted_labels(train, best.held_out),
-        "errors_after_doubling": search.errors_after_doubling(first_trial, recipe, plain),
-        "unlabelled_used": len(taught.guesses.pictures) if taught else 0,
-    }
-    estimate = functools.partial(search.estimate, best, recipe, examples)
-    is_nested = examples.is_whole and not taught
-    folds = Folds(plain.folds, best.held_out, estimate if is_nested else None)
-
-    def on_folds_of(pictures: Dataset) -> Folds | None:
-        numbers = find_folds(recipe, store, pictures)
-        if not (plain.is_whole or places.is_blamed):  # A figure on the side is worth one large fit.
-            numbers = np.where(numbers == 0, 0, NO_FOLD)
-        held_out = search.retested(first_trial, recipe, dataclasses.replace(plain, folds=numbers))
-        return held_out and Folds(numbers, held_out, None)
-
-    folds, findings["place_accuracies"] = _at_new_places(folds, train, places, on_folds_of)
-    guesses = taught.guesses if taught else None
-    return Fitted(classifier, solved, store, dataset, folds, findings, guesses, places)
+    best = choice.trial
+    fitted = _solve(best.candidate, best.mix, recipe, choice.examples, inputs, choice.self_trained)
+    _announce_head(best, len(trials))
+    return _with_estimates(fitted, choice, trials, recipe, examples)
 
 
-def _at_new_places(
-    folds: Folds, train: Dataset, places: Places, on_folds_of: Callable[[Dataset], Folds | None]
-) -> tuple[Folds, dict[str, float]]:
-    """Gives the folds to calibrate on, and the accuracy at new and at familiar places.
-
-    The head has been chosen on the usual `folds`. Those by place may test only a few classes.
-    """
-    new, familiar = None, None
-    if places.is_blamed:
-        new, familiar = on_folds_of(places.grouped(train)), folds
-    elif places.column:
-        mixed = without_places(train, places.column)
-        if np.any(mixed.groups != train.groups):
-            new, familiar = folds, on_folds_of(mixed)
-    if not (new and familiar):
-        return folds, {}
-    accuracies = {"new": new.held_out, "familiar": familiar.held_out}
-    return new, {name: held_out.balanced_accuracy() for name, held_out in accuracies.items()}
-
-
-def _with_views(
-    best: Trial, recipe: Recipe, examples: Examples, store: FeatureStore, train: Dataset
-) -> tuple[Trial, Examples]:
-    """With the rare classes' turned pictures, if they are asked for, or help."""
-    if not len(rows := rows_to_turn(recipe, store, train)):
-        return best, examples
-    more = load_views(examples, recipe, store, train, rows)
-    [trial] = search.cross_validate(dataclasses.replace(recipe, candidates=(best.candidate,)), more)
-    is_kept = best.candidate.probe.rare_views or _beats(trial, best, store.workers)
-    return (trial, more) if is_kept else (best, examples)
-
-
-def _with_pool(
-    best: Trial | None,
-    trials: list[Trial],
-    recipe: Recipe,
-    examples: Examples,
-    store: FeatureStore,
-    dataset: Dataset,
-    pictures: Dataset,
-) -> SelfTrained | None:
-    """The best ridge head of the `trials`, self-trained, if it beats the `best`."""
-    ridge = [each for each in trials if isinstance(each.candidate.probe, Ridge)]
-    if not (best and ridge):
-        log.warning("--unlabelled is not used, since no labelled picture could test its gain.")
-        return None
-    firm = [each for each in ridge if each.candidate.probe.l2 >= SELF_TRAINING_L2]
-    start = _winner(firm or ridge, recipe, examples, store.workers)
-    solved = recipe.solved_by(start.candidate)
-    if not (pool := load_pool(examples, solved, store, dataset, pictures)):
-        log.warning("--unlabelled is not used, since none of its pictures is left.")
-        return None
-    taught = self_train(start, recipe, examples, pool)
-    tested = dataset.split("train").take(np.asarray(best.held_out.rows))
-    units = Splits.of(tested, store.vectors(tested), BY_SIZE).units
-    objection = store.workers.on_chief(
-        lambda: objection_to_pool(taught.trial.held_out, best.held_out, units, recipe)
-    )
-    tell_self_training(len(pool.pictures), taught.trial, best, objection)
-    return None if objection else taught
-
-
-def objection_to_pool(taught: HeldOut, rival: HeldOut, units: np.ndarray, recipe: Recipe) -> str:
-    """Says why a self-trained head should not replace its `rival`, or nothing if it should."""
-    if not is_clearly_better(taught.squared_errors(), rival.squared_errors(), rival.weights):
-        return "bring no clear gain"
-
-    def sure_share(held_out: HeldOut) -> float:
-        no_parents = Hierarchy([()] * held_out.logits.shape[1])
-        answers = TradeOff.of(held_out, units, fit_temperature(held_out), no_parents)
-        return answers.coverage(recipe.target_precision)
-
-    return "would cost sure answers" if sure_share(taught) < sure_share(rival) - SURE_NOISE else ""
-
-
-def _beats(trial: Trial, rival: Trial, workers: Workers) -> bool:
-    """Any lead will do, since the rival has had the luck of being the best of many."""
-    return workers.on_chief(lambda: trial.brier_score < rival.brier_score)
-
-
-def _final_fit(
-    candidate: Candidate, solved: Recipe, examples: Examples, store: FeatureStore, train: Dataset
-) -> Linear:
-    """Through the winner's pooling, which may read and cache far less than the search did."""
-    design = examples.design.over(reader(solved, store, train))
-    is_mirrored = candidate.probe.fit_mirrored and not examples.views
-    others = [dataclasses.replace(store, view="mirrored")] * is_mirrored
-    views = [design.over(reader(solved, other, train)) for other in others]
-    return search.solve(candidate, dataclasses.replace(examples, design=design), views)
-
-
-def _winner(trials: list[Trial], recipe: Recipe, examples: Examples, workers: Workers) -> Trial:
-    def chosen(among: list[Trial]) -> Trial:
-        """By the chief, since rounding on other processors must not lead to another choice."""
-        place, mix = workers.on_chief(lambda: (i := choose(among), among[i].mix))
-        return among[place]._replace(mix=Mix(*mix))
-
-    best = chosen(trials)
-    if examples.is_whole:
-        return best
-    # A sample holds few of a large set's classes, so its finalists meet again on all of them.
-    simple = [each for each in trials if not each.candidate.head.maps()]
-    is_open = simple and best.candidate.head.maps()
-    finalists = [best, chosen(simple)] if is_open else [best]
-    return chosen([search.confirm(each.candidate, recipe, examples) for each in finalists])
-
-
-def _within_cache(recipe: Recipe, store: FeatureStore, pictures: Dataset) -> Recipe:
-    """Without the candidates whose feature maps the cache's disk has no room for."""
-    every = list(store.backbone.output)
-    vectors = [name for name in every if not name.endswith("map")]
-    fitting = (names for names in (every, [*vectors, "map"]) if store.has_room(pictures, names))
-    smaller = recipe.reading(next(fitting, vectors))
-    if len(smaller.candidates) < len(recipe.candidates):
+def _limit_to_cache(recipe: Recipe, store: FeatureStore, train: Dataset) -> Recipe:
+    """Drops the candidates whose feature maps the cache's disk has no room for."""
+    features = list(store.backbone.output)
+    vectors = [name for name in features if not name.endswith("map")]
+    if not store.has_room(train, features):
+        features = [*vectors, "map"] if store.has_room(train, [*vectors, "map"]) else vectors
+    limited = recipe.limited_to_maps(features)
+    if len(limited.candidates) < len(recipe.candidates):
         log.warning(
             "The cache has no room for all the feature maps, so fewer heads are tried. Set "
             "BCN_KERAS_CACHE to a folder on a larger disk, or raise BCN_KERAS_CACHE_GB."
         )
-    return smaller
+    return limited
+
+
+def _solve_untested(recipe: Recipe, examples: Examples, inputs: FitInputs) -> Fitted:
+    """Solves the first candidate, where no picture can be held out to choose by."""
+    if len(inputs.pool):
+        log.warning("--unlabelled is not used, since no labelled picture could test its gain.")
+    candidate = recipe.candidates[0]
+    names_weight = float(np.median(candidate.names_weights)) if examples.names else 0.0
+    mix = LogitMix(UNTESTED_LOGIT_SCALE, names_weight, recipe.prior_correction)
+    return _solve(candidate, mix, recipe, examples, inputs)
+
+
+def _match_checkpoint(
+    winner: Trial,
+    trials: list[Trial],
+    recipe: Recipe,
+    examples: Examples,
+    inputs: FitInputs,
+    checkpointer: Checkpointer,
+) -> tuple[Trial, list[Trial]]:
+    """Keeps a resumed job to the heads that its checkpoint fits, if any does.
+
+    Another machine's rounding may have chosen another head before the job stopped.
+
+    Returns:
+        The winner among those heads, and their trials.
+    """
+
+    @functools.cache
+    def fits_checkpoint(head: HeadSpec) -> bool:
+        with_head = dataclasses.replace(recipe, head=head)
+        classifier = build_classifier(with_head, inputs.store, len(inputs.dataset.class_names))
+        return checkpointer.fits(classifier.as_model())
+
+    trials = [trial for trial in trials if fits_checkpoint(trial.candidate.head)] or trials
+    if not fits_checkpoint(winner.candidate.head):
+        winner = choose_winner(trials, recipe, examples, inputs.store.workers)
+    return winner, trials
+
+
+def _try_turned_views(
+    winner: Trial, recipe: Recipe, examples: Examples, inputs: FitInputs
+) -> _Choice:
+    """Adds turned and mirrored pictures of the rare classes, if they are asked for or they help."""
+    store, train = inputs.store, inputs.dataset.split("train")
+    rows = rows_to_turn(recipe, store, train)
+    if not len(rows):
+        return _Choice(winner, examples)
+    with_views = load_views(examples, recipe, store, train, rows)
+    [trial] = cross_validate(recipe.with_candidates(winner.candidate), with_views)
+
+    def views_help() -> bool:
+        # Any lead will do, since the winner has had the luck of being the best of many.
+        return has_lead(trial.errors, winner.errors, winner.held_out.weights, ANY_LEAD)
+
+    if winner.candidate.probe.rare_views or store.workers.on_chief(views_help):
+        return _Choice(trial, with_views)
+    return _Choice(winner, examples)
+
+
+def _solve(
+    candidate: Candidate,
+    mix: LogitMix,
+    recipe: Recipe,
+    examples: Examples,
+    inputs: FitInputs,
+    self_trained: SelfTrained | None = None,
+) -> Fitted:
+    """Fits the candidate on all the examples, and builds the Keras classifier with its weights.
+
+    A head that is `self_trained` brings its fit along.
+    """
+    store, dataset = inputs.store, inputs.dataset
+    probe = dataclasses.replace(
+        candidate.probe, names_weight=mix.names_weight, rare_views=examples.num_views > 0
+    )
+    solved = recipe.solved_by(candidate._replace(probe=probe))
+    solved = dataclasses.replace(solved, prior_correction=mix.prior_correction)
+    classifier = build_classifier(solved, store, len(dataset.class_names))
+
+    if self_trained:
+        fit, pseudo_labels = self_trained.fit, self_trained.pseudo_labels
+    else:
+        fit, pseudo_labels = _final_fit(candidate, solved, examples, inputs), None
+    scaled = Linear(mix.logit_scale * fit.weights, mix.logit_scale * fit.bias)
+    examples.design.install(classifier, candidate.shares, scaled)
+    if examples.names and mix.names_weight:
+        classifier.add_cosines(mix.names_weight * examples.names.classes)
+    return Fitted(
+        classifier, solved, store, dataset, pseudo_labels=pseudo_labels, places=inputs.places
+    )
+
+
+def _final_fit(
+    candidate: Candidate, solved: Recipe, examples: Examples, inputs: FitInputs
+) -> Linear:
+    """Fits through the winner's own pooling, which may read and cache far less than the search."""
+    store, train = inputs.store, inputs.dataset.split("train")
+    design = examples.design.reading(descriptor_reader(solved, store, train))
+    other_views = []
+    if candidate.probe.fit_mirrored and not examples.num_views:
+        mirrored = descriptor_reader(solved, store.in_view("mirrored"), train)
+        other_views.append(design.reading(mirrored))
+    return fit_all_rows(candidate, dataclasses.replace(examples, design=design), other_views)
+
+
+def _announce_head(best: Trial, num_tried: int) -> None:
+    title = f"Best of {num_tried} classifiers" if num_tried > 1 else "Classifier"
+    names = ", helped by the classes' names" if best.mix.names_weight else ""
+    log.info("%s: %s%s.", title, best.candidate.head.WORDS, names)
+
+
+def _with_estimates(
+    fitted: Fitted, choice: _Choice, trials: list[Trial], recipe: Recipe, examples: Examples
+) -> Fitted:
+    """Adds the folds to calibrate on, and what the search has shown, to a solved classifier.
+
+    Args:
+        fitted: The solved classifier.
+        choice: Its head.
+        trials: Those of the search, on the labelled pictures alone.
+        recipe: The recipe with all its candidates.
+        examples: The rows that the search saw, with no turned views.
+    """
+    best, train = choice.trial, fitted.dataset.split("train")
+    nested = None
+    if choice.examples.is_all_loaded and not choice.self_trained:
+        nested = functools.partial(estimates.nested_cross_validation, best, recipe, choice.examples)
+    usual = CrossValidation(examples.fold_numbers, best.held_out, nested)
+
+    as_searched = next(trial for trial in trials if trial.candidate == best.candidate)
+    rivals = [trial for trial in trials if trial.candidate != best.candidate]
+    rivals.sort(key=lambda trial: trial.brier_score)
+    findings: dict[str, Any] = {
+        "search": [trial.summary() for trial in (best, *rivals)],
+        "labels_checked": len(best.held_out.labels),
+        "doubted_labels": doubted_labels(train, best.held_out),
+        "errors_after_doubling": estimates.errors_after_doubling(as_searched, recipe, examples),
+        "unlabelled_used": len(fitted.pseudo_labels.pictures) if fitted.pseudo_labels else 0,
+    }
+    folds, findings["place_accuracies"] = estimates.compare_places(
+        usual, as_searched, recipe, examples, fitted.store, train, fitted.places
+    )
+    return fitted._replace(folds=folds, findings=findings)

@@ -13,6 +13,8 @@ from bcn_keras.training.recipe.recipe import Recipe
 
 
 class DeviceOptions(Options):
+    """The devices that a job trains on."""
+
     TITLE = "Hardware"
 
     strategy: Literal["auto", "single", "mirrored", "multi_worker"] = option(
@@ -24,6 +26,8 @@ class DeviceOptions(Options):
 
 
 class PoolOptions(Options):
+    """The pool: unlabelled pictures that a job may learn from."""
+
     TITLE = "Unlabelled pictures"
 
     unlabelled: str | None = option(
@@ -32,19 +36,27 @@ class PoolOptions(Options):
     max_unlabelled: int = option(4000, "If there are more of them, so many are drawn.", 1)
 
     def listed(self, flags: Flags, table: Dataset) -> Dataset:
-        """`flags` say how lists are read, and give the seed."""
+        """Lists the pool's pictures that are not in `table`, without opening them.
+
+        The job's `flags` say how a list is read, and give the seed that draws from a long one.
+        """
         if not self.unlabelled:
             return NO_PICTURES
         images = ImagesOptions.of(flags | {"images": self.unlabelled})
-        group_column, seed = flags.get("group_column"), flags.get("seed") or 0
-        return list_pool(images, group_column, table, self.max_unlabelled, seed)
+        seed = flags.get("seed") or 0
+        return list_pool(images, flags.get("group_column"), table, self.max_unlabelled, seed)
 
     def unread(self) -> dict[str, str]:
+        """Lists the limit on the pool's size where there is no pool."""
         return {} if self.unlabelled else {"max_unlabelled": "--unlabelled"}
 
 
 class TrainOptions(Options):
-    """`asked` is the recipe as the flags alone give it, before anything is chosen."""
+    """The flags of `train`.
+
+    Attributes:
+        asked: The recipe as the flags alone give it, before anything is chosen.
+    """
 
     TITLE = "Job"
     MOST_USED = (
@@ -85,7 +97,13 @@ class TrainOptions(Options):
 
     @property
     def has_names_alone(self) -> bool:
+        """Whether the job has class names, and no labelled picture."""
         return bool(self.classes and not (self.dataset.data or self.add_to or self.model))
+
+    def require_workdir(self) -> None:
+        """Raises `UserError` if the job would write a run, and has no folder for it."""
+        if not (self.workdir or self.dry_run):
+            raise UserError("--workdir is missing. Give a new folder for the run.")
 
     def __post_init__(self) -> None:
         if self.pool.unlabelled and not (self.classes or self.dataset.data or self.add_to):

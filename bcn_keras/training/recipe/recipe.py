@@ -1,11 +1,11 @@
-"""How to train, as a tree of typed specs. The defaults are those of `--recipe=none`.
+"""The `Recipe`: how to train, as a tree of typed specs. Its defaults are `--recipe=none`'s.
 
-`automatic.py` makes a `Recipe` from a user's flags. A job's steps read it, and never the flags.
+`automatic.py` makes a recipe from a user's flags. A job's steps read the recipe, never the flags.
 """
 
 import dataclasses
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -30,10 +30,13 @@ if TYPE_CHECKING:
 # Up to this many pictures, all are searched on and fitted through their N × N kernel.
 MAX_ROWS = 4000
 # The flags that say what is wanted of a model, however it is trained.
-WISHES = ("goal", "target_precision", "group_thresholds", "seed")
+GOAL_FLAGS = ("goal", "target_precision", "group_thresholds", "seed")
+FRAMING_WORDS = {"crop": "cut to its centre", "stretch": "stretched square", "pad": "padded square"}
 
 
 class FeatureSpec(Options):
+    """The backbone, and how its features are computed."""
+
     TITLE = "Backbone"
 
     backbone: str = option(
@@ -61,11 +64,12 @@ class FeatureSpec(Options):
 
     @property
     def is_pretrained(self) -> bool:
+        """Whether the backbone starts from trained weights."""
         return (self.weights or "").lower() != "none"
 
 
 class Probe(Options):
-    """A head that is solved on frozen features."""
+    """The way to solve a head on frozen features, with no gradient steps."""
 
     TITLE = "The head's start"
 
@@ -84,7 +88,7 @@ class Probe(Options):
     objective: Objective = part(Objective)
 
     def obstacle(self, recipe: "Recipe", counts: np.ndarray) -> str | None:
-        """What it would have to do and cannot, in words that follow "cannot"."""
+        """Returns what the recipe needs and this solver lacks, in words that follow "cannot"."""
         if not recipe.head.shares():
             return "solve this --head"
         if recipe.head.gate:
@@ -93,29 +97,38 @@ class Probe(Options):
 
 
 class Ridge(Probe):
+    """Class-balanced ridge regression on one-hot targets."""
+
     def obstacle(self, recipe: "Recipe", counts: np.ndarray) -> str | None:
-        is_named = self.objective.regularizer or self.objective.loss != CrossEntropy()
-        ignored = "use a --loss or a --regularizer" if is_named and recipe.ends_with_probe else None
-        return super().obstacle(recipe, counts) or ignored
+        """Also refuses a loss or regulariser that no later stage would use."""
+        obstacle = super().obstacle(recipe, counts)
+        has_objective = self.objective.regularizer or self.objective.loss != CrossEntropy()
+        if not obstacle and has_objective and recipe.ends_with_probe:
+            return "use a --loss or a --regularizer"
+        return obstacle
 
     def unread(self) -> dict[str, str]:
+        """Lists the flags of the objective, which least squares ignores."""
         return dict.fromkeys(Objective.flags(), "--start=lbfgs")
 
 
 class Lbfgs(Probe):
+    """Softmax regression, which minimises the loss and the regulariser by L-BFGS."""
+
     def obstacle(self, recipe: "Recipe", counts: np.ndarray) -> str | None:
+        """Also refuses an objective that is no sum over single pictures, and a too large design."""
         objective, bcn = self.objective, self.objective.bcn
         if objective.loss.LOG_PRIOR is None or objective.reweights:
             return "minimise any loss but unweighted cross_entropy and logit_adjusted"
         if objective.regularizer and not (bcn and bcn.bcn_norm == "trace"):
             return "minimise a regulariser that couples the pictures of a batch"
-        if (
-            isinstance(recipe.head, LowRank) or recipe.head.block_share
-        ) and counts.sum() > MAX_ROWS:
+        is_wide = isinstance(recipe.head, LowRank) or recipe.head.block_share
+        if is_wide and counts.sum() > MAX_ROWS:
             return f"solve a low-rank head or --block_share for more than {MAX_ROWS:,} pictures"
         return super().obstacle(recipe, counts)
 
     def unread(self) -> dict[str, str]:
+        """Lists the objective's flags that only gradient steps use."""
         of_batches = "label_smoothing", "normalize_loss", "reweight_after"
         of_anchor = "bcn_eta", "bcn_learnable", "bcn_squared_anchor"
         return dict.fromkeys(of_batches + of_anchor, "--epochs")
@@ -125,9 +138,9 @@ class Candidate(NamedTuple):
     """A head and a way to solve it, which the search may choose.
 
     Attributes:
-        shares: The weight of each of the pooling's outputs that it reads.
-        names_weights: The multiples of the names' cosines to try adding to its logits.
-        flags: Those that tell it from the other candidates, for the run's record.
+        shares: The weight of each of the pooling's outputs that the head reads.
+        names_weights: The multiples of the class names' cosines to try adding to its logits.
+        flags: The flags that tell it from the other candidates, for the run's record.
     """
 
     head: HeadSpec
@@ -138,18 +151,48 @@ class Candidate(NamedTuple):
 
     @property
     def rank(self) -> int:
+        """The rank of its bilinear classifiers, or zero if it has none."""
         return self.head.rank if isinstance(self.head, LowRank) else 0
 
 
-class Recipe(Options):
-    """All that a job will do. A part that is `None` does not happen.
+class OpenChoices(NamedTuple):
+    """The choices that a recipe leaves to the data. An empty field means that there is no choice.
+
+    The race settles the first four, which list the cheapest first.
 
     Attributes:
-        backbones: Where the features come from: one, or two that are joined.
-        candidates: While the search is to come, what it chooses `head` and `probe` from. Those with
-            one design matrix and one solver stand together.
-        auto: The flags that the user has left to the recipe.
+        framings: The ways to make a picture square.
+        other_backbones: The whole recipe under each rival of its own backbone, since a backbone
+            decides the heads, the sizes and the rates.
+        image_sizes: The sides of the input.
+        mirrored: The whole recipe if it also looks at each picture's mirror image.
+        prior_corrections: The multiples of the log prior that the search tries subtracting.
+        rare_views: Whether turned pictures of the rare classes are added where they help.
+        augmentation: Whether the adapters get the strongest augmentation that keeps the classes.
+        backbone: Whether the user has named no backbone, so that the recipe has chosen it.
+    """
+
+    framings: tuple[str, ...] = ()
+    other_backbones: tuple["Recipe", ...] = ()
+    image_sizes: tuple[int, ...] = ()
+    mirrored: "Recipe | None" = None
+    prior_corrections: tuple[float, ...] = ()
+    rare_views: bool = False
+    augmentation: bool = False
+    backbone: bool = False
+
+
+class Recipe(Options):
+    """Everything that a job will do. A part that is `None` does not happen.
+
+    Attributes:
+        backbones: Where the features come from: one backbone, or two that are joined.
+        candidates: The heads and solvers that the search will choose `head` and `probe` from.
+            Those with one design matrix and one solver stand together.
+        open_choices: What else is left to the data.
+        without_adapters: If it has adapters and a probe, the recipe that the adapters must beat.
         named_share: The share of the classes that have a name from `--classes`, and no picture.
+        finds_places: Whether to look for a column, such as a site, at whose new values to measure.
     """
 
     TITLE = "Recipe"
@@ -206,8 +249,10 @@ class Recipe(Options):
 
     backbones: tuple["BackboneSpec", ...] = ()
     candidates: tuple[Candidate, ...] = ()
-    auto: frozenset[str] = frozenset()
+    open_choices: OpenChoices = OpenChoices()
+    without_adapters: "Recipe | None" = None
     named_share: float = 0.0
+    finds_places: bool = True
 
     def __post_init__(self) -> None:
         if len(whole_numbers("group_thresholds", self.group_thresholds)) != 2:
@@ -215,12 +260,13 @@ class Recipe(Options):
 
     @property
     def stages(self) -> list[StageSpec]:
-        """In order."""
+        """The stages of gradient steps, in order."""
         parts = self.head_stage, self.adapters, self.full_stage, self.rebalance
-        return [each for each in parts if isinstance(each, StageSpec)]
+        return [stage for stage in parts if isinstance(stage, StageSpec)]
 
     @property
     def tunes_backbone(self) -> bool:
+        """Whether any stage changes the backbone's weights."""
         return bool(self.adapters or self.full_stage)
 
     @property
@@ -230,40 +276,81 @@ class Recipe(Options):
 
     @property
     def objective(self) -> Objective:
+        """The loss and the regulariser, which the main stages and the probe share."""
         owner = self.head_stage or self.adapters or self.full_stage or self.probe
         return owner.objective if owner else Objective()
 
     @property
     def is_balanced(self) -> bool:
+        """Whether all classes count alike in what is chosen and calibrated."""
         return self.goal == "balanced"
 
     @property
     def reads_names(self) -> bool:
-        """The last backbone reads them, and its token must reach the scorer as it is."""
-        reader, head = self.backbones[-1:], self.head
-        has_token = len(self.backbones) > 1 or (
-            isinstance(head, Token | Fused) and head.unit_features
-        )
-        return has_token and any(x.embed_texts and not x.weights.is_random for x in reader)
+        """Whether the head can compare pictures with the classes' names.
+
+        The last backbone must have a trained text encoder, and its token must reach the scorer
+        as a unit vector. That of a second backbone always does.
+        """
+        if not self.backbones:
+            return False
+        last = self.backbones[-1]
+        reads_text = bool(last.embed_texts) and not last.weights.is_random
+        has_unit_token = isinstance(self.head, Token | Fused) and self.head.unit_features
+        return reads_text and (len(self.backbones) > 1 or has_unit_token)
 
     @property
     def relies_on_names(self) -> bool:
+        """Whether some classes have no picture, and are known by their names alone."""
         return self.reads_names and self.named_share > 0
 
+    @property
+    def baseline(self) -> "Recipe":
+        """This recipe, or if its adapters are on trial, the one without them."""
+        return self.without_adapters or self
+
+    def describe_input(self) -> str:
+        """Says which backbone sees the pictures and how, for a message."""
+        features, pictures = self.features, self.pictures
+        backbones = " and ".join(filter(None, (features.backbone, features.second_backbone)))
+        framing = FRAMING_WORDS[pictures.framing]
+        mirror = ", with its mirror image" if features.mirror else ""
+        return f"{backbones} on each picture {framing}, at {pictures.image_size} pixels{mirror}"
+
     def variants(self) -> list[Self]:
-        """The job under each of its candidates."""
-        return [self.solved_by(each) for each in self.candidates] or [self]
+        """Returns the recipe under each of its candidates, or itself alone if it has none."""
+        return [self.solved_by(candidate) for candidate in self.candidates] or [self]
 
     def solved_by(self, candidate: Candidate) -> Self:
+        """Returns the recipe with its search settled on one candidate."""
         return dataclasses.replace(self, head=candidate.head, probe=candidate.probe, candidates=())
 
-    def reading(self, features: Collection[str]) -> Self:
-        """With only the candidates that need no other maps, or else those of the first head."""
-        fitting = [each for each in self.candidates if {*each.head.maps()} <= {*features}]
-        first = [each for each in self.candidates if each.head == self.candidates[0].head]
-        return dataclasses.replace(self, candidates=tuple(fitting or first))
+    def with_candidates(self, *candidates: Candidate) -> Self:
+        """Returns the recipe with a search among these candidates alone."""
+        return dataclasses.replace(self, candidates=candidates)
+
+    def limited_to_maps(self, maps: Collection[str]) -> Self:
+        """Returns the recipe with only the candidates that read no feature map but the named ones.
+
+        If there is no such candidate, those of its first head stay.
+        """
+        kept = [candidate for candidate in self.candidates if {*candidate.head.maps()} <= {*maps}]
+        if not kept:
+            kept = [
+                candidate
+                for candidate in self.candidates
+                if candidate.head == self.candidates[0].head
+            ]
+        return self.with_candidates(*kept)
+
+    def with_pictures(self, **changes: Any) -> Self:
+        """Returns the recipe with another framing or input size, with or without its adapters."""
+        baseline = self.without_adapters and self.without_adapters.with_pictures(**changes)
+        pictures = dataclasses.replace(self.pictures, **changes)
+        return dataclasses.replace(self, pictures=pictures, without_adapters=baseline)
 
     def unread(self) -> dict[str, str]:
+        """Lists the flags whose effect depends on another part of the recipe, and is missing."""
         is_augmented = self.tunes_backbone or not self.features.cache_features
         needs = {
             "second_share": ("--second_backbone", self.features.second_backbone),
@@ -275,39 +362,48 @@ class Recipe(Options):
         return {flag: need for flag, (need, is_met) in needs.items() if not is_met}
 
     def check(self, counts: np.ndarray, replicas: int) -> None:
-        """Raises `UserError`, with the reason, if its parts cannot work together."""
-        name, full = self.features.backbone, self.full_stage
-        self.head.check(self.backbones[0].outputs, name)
+        """Raises `UserError`, with the reason, if the recipe's parts cannot work together.
+
+        Args:
+            counts: The number of training pictures in each class.
+            replicas: The number of devices that share each batch.
+        """
+        self.head.check(self.backbones[0].outputs, self.features.backbone)
         for stage in self.stages:
             stage.check(counts, replicas)
-        if not (self.probe or self.head_stage or self.tunes_backbone):
-            raise UserError(
-                "--head_epochs=0 and --epochs=0 leave nothing to train. Raise one of them."
-            )
-        if self.adapters and full:
-            raise UserError(
-                "--epochs trains every weight, and --adapter_rank only a few new ones. Give one."
-            )
-        if (self.adapters or (full and full.stochastic_depth)) and not self.backbones[0].blocks:
-            raise UserError(
-                "--adapter_rank and --stochastic_depth need DINOv2, SigLIP 2, ViT or DeiT, and "
-                f"{name} is none of them."
-            )
+        self._check_what_trains()
         if self.objective.loss.ON_COSINES:
-            head = self.head
-            if self.features.second_backbone or head.block_share or isinstance(head, LowRank):
-                raise UserError(
-                    "This --loss sets margins between cosines, and a low-rank --head, a "
-                    "--block_share or a --second_backbone adds other scores. Use "
-                    "--loss=logit_adjusted."
-                )
-            if isinstance(self.rebalance, TauNorm):
-                raise UserError(
-                    "--rebalance=tau_norm does nothing to cosines, which have equal norms."
-                )
-        if self.probe and (obstacle := self.probe.obstacle(self, counts)):
+            self._check_cosine_classifier()
+        obstacle = self.probe and self.probe.obstacle(self, counts)
+        if obstacle:
             raise UserError(
                 f"--start={self.values()['start']} cannot {obstacle}. Use --start=data."
             )
         if self.objective.bcn:
-            self.objective.bcn.weights(counts)
+            self.objective.bcn.weights(counts)  # It refuses counts that give no weights.
+
+    def _check_what_trains(self) -> None:
+        if not (self.probe or self.head_stage or self.tunes_backbone):
+            raise UserError(
+                "--head_epochs=0 and --epochs=0 leave nothing to train. Raise one of them."
+            )
+        if self.adapters and self.full_stage:
+            raise UserError(
+                "--epochs trains every weight, and --adapter_rank only a few new ones. Give one."
+            )
+        needs_transformer = self.adapters or (self.full_stage and self.full_stage.stochastic_depth)
+        if needs_transformer and not self.backbones[0].blocks:
+            raise UserError(
+                "--adapter_rank and --stochastic_depth need DINOv2, SigLIP 2, ViT or DeiT, and "
+                f"{self.features.backbone} is none of them."
+            )
+
+    def _check_cosine_classifier(self) -> None:
+        if self.features.second_backbone or self.head.block_share or isinstance(self.head, LowRank):
+            raise UserError(
+                "This --loss sets margins between cosines, and a low-rank --head, a "
+                "--block_share or a --second_backbone adds other scores. Use "
+                "--loss=logit_adjusted."
+            )
+        if isinstance(self.rebalance, TauNorm):
+            raise UserError("--rebalance=tau_norm does nothing to cosines, which have equal norms.")

@@ -148,7 +148,7 @@ class _StageTrainer:
             optimizer = build_optimizer(spec, steps, sampler.steps_per_epoch, rate_shares)
             stage = Stage(
                 spec=spec,
-                stream=pipeline,
+                pipeline=pipeline,
                 sampler=sampler,
                 model=setup.model,
                 loss=self.losses[spec.objective],
@@ -184,7 +184,7 @@ def _store_after_tuning(
     # the pictures, which cached features never are.
     has_second_backbone = SECOND_TOKEN in classifier.backbone.output
     use_cache = store.use_cache and has_second_backbone and is_last_stage
-    return dataclasses.replace(store, use_cache=use_cache, precision="float32")
+    return dataclasses.replace(store, use_cache=use_cache, dtype="float32")
 
 
 @contextlib.contextmanager

@@ -87,7 +87,7 @@ class Stage:
     """
 
     spec: StageSpec
-    stream: InputPipeline
+    pipeline: InputPipeline
     sampler: Sampler
     model: keras.Model
     loss: BatchLoss
@@ -100,7 +100,7 @@ class Stage:
     @property
     def workers(self) -> Workers:
         """The workers that run the stage."""
-        return self.stream.workers
+        return self.pipeline.workers
 
     @property
     def num_replicas(self) -> int:
@@ -143,7 +143,7 @@ class Stage:
         """
         slots_by_replica = np.arange(self.sampler.batch_size).reshape(self.num_replicas, -1)
         slots = slots_by_replica[list(self.workers.own_replicas)].ravel().tolist()
-        loaded = self.stream.surviving(self._draws(first_step, slots), ahead=2 * len(slots))
+        loaded = self.pipeline.surviving(self._draws(first_step, slots), ahead=2 * len(slots))
         pictures_per_pass = len(slots) // self.spec.accumulation_steps
         while True:
             inputs, rows = zip(*itertools.islice(loaded, pictures_per_pass), strict=True)
@@ -184,7 +184,7 @@ def make_step(stage: Stage) -> Callable[[Iterator[Any], tf.Tensor], tf.Tensor]:
     """
     strategy = stage.workers.strategy
     num_passes = stage.spec.accumulation_steps
-    replica_pass = functools.partial(_compute_gradients, stage, stage.stream.as_model())
+    replica_pass = functools.partial(_compute_gradients, stage, stage.pipeline.as_model())
 
     def compiled_replica_pass(inputs: Any, labels: tf.Tensor) -> PassResult:
         # A function for each replica, since XLA binds it to the variables of one device.

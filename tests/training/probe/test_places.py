@@ -7,7 +7,7 @@ from PIL import ExifTags, Image
 import bcn_keras
 from bcn_keras.dataset.places import CAMERA, DAY, FOLDER, places_of
 from bcn_keras.dataset.table import Dataset, Record
-from bcn_keras.training.probe.place_test import blamed, can_be_tested
+from bcn_keras.training.probe.place_test import can_be_tested, most_harmful_column
 from tests.helpers import dated, draw
 
 # Each class has one colour at each of its places, so a model can learn nothing but the places.
@@ -61,7 +61,8 @@ def test_the_headline_is_that_of_a_new_place(train, table_of, tmp_path, column):
 
 @pytest.mark.parametrize("column", ["batch", "site"])
 def test_a_large_set_is_measured_at_new_places_too(train, table_of, tmp_path, monkeypatch, column):
-    monkeypatch.setattr("bcn_keras.training.probe.search.MAX_ROWS", 60)
+    for module in ("examples", "search", "estimates"):
+        monkeypatch.setattr(f"bcn_keras.training.probe.{module}.MAX_ROWS", 60)
     run = bcn_keras.open_run(train(tmp_path / "run", data=table_of(tmp_path, column)))
     assert run.record.labels_checked < 60
     assert run.metrics["balanced_accuracy"] < 0.6 < run.metrics["places"]["familiar"]
@@ -107,14 +108,17 @@ def world(seed, place_effect):
 def test_the_column_that_matters_is_blamed_and_a_genus_cannot_be():
     pictures, vectors, places, rng = world(0, place_effect=0.6)
     columns = {"colour": rng.permutation(places), "tray": places}
-    assert blamed(columns, pictures, vectors, 0) == "tray"
+    assert most_harmful_column(columns, pictures, vectors, 0) == "tray"
     assert not can_be_tested((pictures.labels // 2).astype(str).astype(object), pictures)
     assert not can_be_tested(pictures.paths, pictures)
 
 
 def test_a_random_column_is_blamed_in_under_one_run_of_twenty():
     runs = [world(seed, place_effect=0) for seed in range(60)]
-    alarms = [blamed({"x": places}, pictures, vectors, 0) for pictures, vectors, places, _ in runs]
+    alarms = [
+        most_harmful_column({"x": places}, pictures, vectors, 0)
+        for pictures, vectors, places, _ in runs
+    ]
     assert sum(map(bool, alarms)) < 3
 
 

@@ -14,7 +14,7 @@ from bcn_keras.cli import flags
 from bcn_keras.features.names import class_vectors
 from bcn_keras.models.backbones import describe
 from bcn_keras.training.probe import race
-from bcn_keras.training.recipe import automatic
+from bcn_keras.training.recipe import defaults, resolving
 from bcn_keras.training.recipe.options import TrainOptions
 from tests.helpers import COLOURS, draw, normal, top_scores
 
@@ -52,12 +52,12 @@ def test_backbones_race_and_one_that_is_missing_stops_the_job(
     photos, tiny_dinov2, tiny_siglip, tmp_path, monkeypatch
 ):
     (tmp_path / "config.json").write_text((Path(tiny_siglip) / "config.json").read_text())
-    monkeypatch.setattr(automatic, "BACKBONES", {"CPU": tiny_dinov2})
-    monkeypatch.setattr(race, "NAMING_BACKBONE", str(tmp_path))
+    monkeypatch.setattr(defaults, "BACKBONES", {"CPU": tiny_dinov2})
+    monkeypatch.setattr(resolving, "NAMING_BACKBONE", str(tmp_path))
     small = {"image_size": 32, "framing": "crop", "head": "token"}
     with pytest.raises(bcn_keras.UserError, match=r"Run it again .* --recipe=quick"):
         bcn_keras.fit(photos, tmp_path / "run", **small)
-    monkeypatch.setattr(race, "NAMING_BACKBONE", tiny_siglip)
+    monkeypatch.setattr(resolving, "NAMING_BACKBONE", tiny_siglip)
     run = bcn_keras.fit(photos, tmp_path / "run", **small)
     assert len(run.record.race) == 3
     assert run.record.flags["second_backbone"] is None  # Either alone tells colours apart.
@@ -103,8 +103,8 @@ def test_the_default_recipe_goes_the_whole_way(
     tiny_dinov2, tiny_siglip, tmp_path, monkeypatch, caplog
 ):
     """With no flag: the race, two backbones, the names, the search, and every answer after."""
-    monkeypatch.setattr(automatic, "BACKBONES", {"CPU": tiny_dinov2})
-    monkeypatch.setattr(race, "NAMING_BACKBONE", str(tiny_siglip))
+    monkeypatch.setattr(defaults, "BACKBONES", {"CPU": tiny_dinov2})
+    monkeypatch.setattr(resolving, "NAMING_BACKBONE", str(tiny_siglip))
     monkeypatch.setattr("bcn_keras.models.backbones.dinov2.SIDES", (32, 48))
     # Tiny weights tell colours apart alone, so the costliest entrant is made to win each choice.
     monkeypatch.setattr(race, "simplest_of_the_best", lambda errors, *_: len(errors) - 1)
@@ -130,8 +130,27 @@ def test_the_default_recipe_goes_the_whole_way(
     answers = run.predict(tmp_path / "data/test")
     np.testing.assert_allclose([x.score for x in answers], top_scores(run.folder), atol=1e-4)
     assert all(words in caplog.text for words in ("padded square, at 48 pixels", "classes' names"))
-    assert not re.search(r"--\w|Brier|\|", caplog.text)
+    *said, next_command = caplog.text.splitlines()
+    assert not re.search(r"--\w|Brier|\|", "".join(said))
+    assert (
+        next_command.strip()
+        == f"python -m bcn_keras.predict --workdir={run.folder} --images=FOLDER"
+    )
     assert "--second_backbone" in (run.folder / "report.html").read_text()
+
+
+def test_the_thorough_recipe_goes_the_whole_way(train, tiny_dinov2, photos, tmp_path, caplog):
+    """Any backbone tells colours apart, so neither mirroring nor adapters can earn their cost."""
+    with caplog.at_level("INFO", "bcn_keras"):
+        run = bcn_keras.open_run(train(tmp_path, recipe="thorough", backbone=tiny_dinov2))
+    assert [result["flags"] for result in run.record.race][-2:] == [
+        {"mirror": False},
+        {"mirror": True},
+    ]
+    assert "are dropped" in caplog.text
+    assert (run.record.flags["mirror"], run.record.flags["adapter_rank"]) == (False, 0)
+    assert (run.record.calibrated_on, run.metrics["top1"]) == ("folds", 1)
+    assert [answer.label for answer in run.predict(photos / "test/red")] == ["red"] * 11
 
 
 def test_only_entrants_that_may_yet_win_go_on():
@@ -143,7 +162,7 @@ def test_only_entrants_that_may_yet_win_go_on():
 
 
 def test_a_clear_loser_sees_only_the_first_sample(train, wide_photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(race, "FEWEST", 12)
+    monkeypatch.setattr(race, "MIN_SAMPLE", 12)
     run = bcn_keras.open_run(train(tmp_path, data=wide_photos, recipe="auto", head="average"))
     assert {x["flags"]["framing"]: x["pictures"] for x in run.record.race}["crop"] == 12
     assert run.pictures.framing != "crop"

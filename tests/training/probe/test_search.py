@@ -9,17 +9,18 @@ from sklearn.utils import compute_sample_weight
 from bcn_keras.dataset.splits import Splits
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.models import solvers
+from bcn_keras.models.cross_validation import Fold, split_into_folds
 from bcn_keras.models.heads import Average, LowRank, Token
-from bcn_keras.training.probe import search
+from bcn_keras.training.probe import estimates, search
 from bcn_keras.training.probe.design import Design
-from bcn_keras.training.probe.examples import folds_for
-from bcn_keras.training.probe.search import (
-    Examples,
-    Names,
-    choose,
-    class_sample,
-    fold_pairs,
-    is_clearly_better,
+from bcn_keras.training.probe.examples import Examples, NameVectors, class_sample
+from bcn_keras.training.probe.fits import fit_all_rows
+from bcn_keras.training.probe.loading import fold_numbers
+from bcn_keras.training.probe.paired_test import (
+    ANY_LEAD,
+    CLEAR_LEAD,
+    Lead,
+    has_lead,
     simplest_of_the_best,
 )
 from bcn_keras.training.recipe.grid import NAMES_WEIGHTS
@@ -53,7 +54,7 @@ def test_held_out_ridge_scores_are_scikit_learns(width):
     examples = examples_of({"vector": vectors}, labels=labels)
     [(_, mix, held_out, _)] = search.cross_validate(recipe_of(ridge()), examples)
     x, expected = examples.loaded.parts["vector"], np.zeros((40, 3))
-    for tested in examples.folds == np.arange(5)[:, None]:
+    for tested in examples.fold_numbers == np.arange(5)[:, None]:
         known, weights = labels[~tested], compute_sample_weight("balanced", labels[~tested])
         peer = linear_model.Ridge(0.5).fit(x[~tested], np.eye(3)[known], weights)
         expected[tested] = peer.predict(x[tested])
@@ -75,14 +76,14 @@ def test_a_few_labelled_classes_do_not_swallow_those_that_have_only_names():
         named_share=0.7,
     )
     examples = dataclasses.replace(
-        examples_of({"vector": pictures}, Names(pictures, meanings), labels),
-        folds=folds_for(recipe, Splits.of(table)),
+        examples_of({"vector": pictures}, NameVectors(pictures, meanings), labels),
+        fold_numbers=fold_numbers(recipe, Splits.of(table)),
         counts=np.bincount(labels, minlength=10),
     )
     [(candidate, mix, held_out, _)] = search.cross_validate(recipe, examples)
     columns = (asked - examples.design.centres["vector"]) / examples.design.scales["vector"]
     logits = mix.logits(
-        search.solve(candidate, examples)(columns), asked @ meanings.T, examples.counts
+        fit_all_rows(candidate, examples)(columns), asked @ meanings.T, examples.counts
     )
     assert np.mean(logits.argmax(axis=1) == LABELS) >= 0.95
     assert (len(held_out.labels), mix.logit_scale < 0.1 * mix.names_weight) == (30, True)
@@ -97,7 +98,7 @@ def test_names_count_only_where_they_help(names):
         "shuffled": np.roll(meanings, 1, 0),
         "all alike": meanings[[0] * 10],
     }
-    examples = examples_of({"vector": pictures}, Names(pictures, texts[names]))
+    examples = examples_of({"vector": pictures}, NameVectors(pictures, texts[names]))
     spec = recipe_of(ridge(), ridge(names_weights=(0.0, 5.0, 20.0, 80.0)))
     plain, named = search.cross_validate(spec, examples)
     if names == "right":
@@ -108,16 +109,16 @@ def test_names_count_only_where_they_help(names):
 
 def test_the_estimate_owes_nothing_to_the_luck_of_the_winner():
     """On noise the best of many candidates looks well above chance."""
-    winners, estimates = [], []
+    winners, nested = [], []
     for seed in range(8):
         parts = {str(i): normal(50, 8, seed=100 * seed + i) for i in range(30)}
         spec = recipe_of(*map(ridge, parts))
         examples = examples_of(parts, labels=np.arange(50) // 25)
         trials = search.cross_validate(spec, examples)
-        winners.append((winner := trials[choose(trials)]).held_out.accuracy())
-        estimates.append(search.estimate(winner, spec, examples).accuracy())
+        winners.append((winner := trials[search.index_of_best(trials)]).held_out.accuracy())
+        nested.append(estimates.nested_cross_validation(winner, spec, examples).accuracy())
     assert np.mean(winners) > 0.6
-    assert np.mean(estimates) == pytest.approx(0.5, abs=0.06)
+    assert np.mean(nested) == pytest.approx(0.5, abs=0.06)
 
 
 def test_the_estimate_is_of_the_head_at_its_stored_rank():
@@ -126,19 +127,29 @@ def test_the_estimate_is_of_the_head_at_its_stored_rank():
     examples = examples_of({"local": normal(80, 4, 6) * spreads[labels, None]}, labels=labels)
     whole, cut = (recipe_of(ridge("local", head=LowRank(rank=rank))) for rank in (12, 2))
     [trial] = search.cross_validate(whole, examples)
-    uncut = search.estimate(trial, whole, examples)
+    uncut = estimates.nested_cross_validation(trial, whole, examples)
     assert uncut.accuracy() == trial.held_out.accuracy()
     assert (
-        search.estimate(trial, cut, examples).squared_errors().mean()
+        estimates.nested_cross_validation(trial, cut, examples).squared_errors().mean()
         > uncut.squared_errors().mean() + 0.02
     )
 
 
 def test_a_costlier_model_must_win_by_more_than_the_noise():
     weights, simple, noise = np.full(100, 0.01), np.full(100, 0.5), np.tile([0.3, -0.3], 50)
-    assert not is_clearly_better(simple + noise - 0.029, simple, weights)  # 0.3 / √100 = 0.03.
+    assert not has_lead(simple + noise - 0.029, simple, weights, CLEAR_LEAD)  # 0.3 / √100 = 0.03.
     assert simplest_of_the_best([simple + noise - 0.029, simple], [1, 0], weights) == 1
     assert simplest_of_the_best([simple + noise - 0.031, simple], [1, 0], weights) == 0
+
+
+@pytest.mark.parametrize(
+    ("lead", "needed"),
+    [(ANY_LEAD, 0), (CLEAR_LEAD, 0.03), (Lead(2, margin=0.01), 0.07), (Lead(-1, 0.005), -0.025)],
+)
+def test_a_lead_is_its_standard_errors_and_its_margin(lead, needed):
+    weights, rival, noise = np.full(100, 0.01), np.full(100, 0.5), np.tile([0.3, -0.3], 50)
+    assert has_lead(rival + noise - needed - 0.001, rival, weights, lead)
+    assert not has_lead(rival + noise - needed + 0.001, rival, weights, lead)
 
 
 def test_a_sample_thins_large_classes_before_it_leaves_any_out():
@@ -150,10 +161,10 @@ def test_a_sample_thins_large_classes_before_it_leaves_any_out():
 @pytest.mark.parametrize("solver", ["ridge", "lbfgs"])
 def test_a_stopped_fit_on_a_large_set_goes_on_where_it_was(tmp_path, monkeypatch, solver):
     monkeypatch.setattr(solvers, "SECONDS_BETWEEN", 0)
-    monkeypatch.setattr("bcn_keras.training.probe.design.BLOCK", 16)
-    monkeypatch.setattr("bcn_keras.training.probe.search.MAX_ROWS", 20)
+    monkeypatch.setattr("bcn_keras.training.probe.design.BLOCK_ROWS", 16)
+    monkeypatch.setattr("bcn_keras.training.probe.examples.MAX_ROWS", 20)
     examples = examples_of({"vector": normal(10, 8)[LABELS] + normal(50, 8, seed=1)})
-    mirrored = examples.design.over(lambda rows: [{"vector": normal(50, 8, seed=2)[rows]}])
+    mirrored = examples.design.reading(lambda rows: [{"vector": normal(50, 8, seed=2)[rows]}])
     candidate, offers = ridge()._replace(probe={"ridge": Ridge, "lbfgs": Lbfgs}[solver](l2=0.5)), []
     offer = solvers.Savepoint.offer
 
@@ -165,7 +176,7 @@ def test_a_stopped_fit_on_a_large_set_goes_on_where_it_was(tmp_path, monkeypatch
 
         offers.clear()
         monkeypatch.setattr(solvers.Savepoint, "offer", counted)
-        return search.solve(candidate, dataclasses.replace(examples, savepoints=folder), [mirrored])
+        return fit_all_rows(candidate, dataclasses.replace(examples, savepoints=folder), [mirrored])
 
     expected, steps = solve(None).weights, len(offers)
     with pytest.raises(KeyboardInterrupt):
@@ -183,9 +194,8 @@ def test_a_stopped_fit_on_a_large_set_goes_on_where_it_was(tmp_path, monkeypatch
 
 def test_halving_keeps_every_class_and_the_same_test_rows():
     labels, folds = np.repeat([0, 1, 2], [20, 5, 2]), np.arange(27) % 5
-    for (train, test), (half, same) in zip(
-        fold_pairs(labels, folds), fold_pairs(labels, folds, True), strict=True
-    ):
+    for train, test in split_into_folds(labels, folds):
+        half, same = estimates.halve_training_rows(Fold(train, test), labels, folds)
         assert ({*half} <= {*train}, same.tolist()) == (True, test.tolist())
         assert (
             np.bincount(labels[half]).tolist() == np.ceil(np.bincount(labels[train]) / 2).tolist()
@@ -199,6 +209,6 @@ def test_doubling_pays_where_pictures_are_scarce_and_not_where_they_say_nothing(
         vectors = signal * normal(10, 200, seed=1)[labels] + normal(200, 200)
         examples = examples_of({"vector": vectors}, labels=labels)
         [trial] = search.cross_validate(spec := recipe_of(ridge()), examples)
-        return search.errors_after_doubling(trial, spec, examples)
+        return estimates.errors_after_doubling(trial, spec, examples)
 
     assert errors_left(0.25) < 0.9 < 0.97 < errors_left(0)

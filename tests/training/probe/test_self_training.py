@@ -13,14 +13,15 @@ from bcn_keras.inference.calibration import HeldOut
 from bcn_keras.inference.novelty import LabelledVectors, are_unlike
 from bcn_keras.readers.options import ImagesOptions
 from bcn_keras.readers.unlabelled import list_pool
-from bcn_keras.training import fitting
-from bcn_keras.training.probe import search, solving
+from bcn_keras.training.probe import search
 from bcn_keras.training.probe.design import Design
-from bcn_keras.training.probe.self_training import UnlabelledExamples, self_train, surest
-from bcn_keras.training.probe.symmetry import rarest
-from bcn_keras.training.recipe.automatic import Request
-from bcn_keras.training.recipe.recipe import Recipe
-from tests.helpers import COLOURS, draw, draw_classes, normal
+from bcn_keras.training.probe.examples import Examples
+from bcn_keras.training.probe.fits import fit_all_rows
+from bcn_keras.training.probe.self_training import UnlabelledExamples, most_confident, self_train
+from bcn_keras.training.probe.unlabelled import objection_to_pool
+from bcn_keras.training.recipe.request import Request
+from bcn_keras.training.recipe.resolving import resolve_recipe
+from tests.helpers import draw, draw_classes, draw_mosaics, normal, top_scores
 
 CLASSES, WIDTH = 4, 150
 
@@ -34,12 +35,12 @@ def taught(apart, pooled=(250, 100, 30, 20)):
     """A head on five labels a class, before and after a pool of another mix."""
     (vectors, labels), (others, truth) = clusters(5, 1, apart), clusters(pooled, 2, apart)
     flags = {"recipe": "quick", "head": "token", "start": "ridge", "l2": 0.5}
-    recipe = Request(flags, counts := np.bincount(labels)).recipe()
+    recipe = resolve_recipe(Request(flags, counts := np.bincount(labels)))
     design = Design.fit(lambda rows: [{"vector": vectors[rows]}], len(labels), 0, 0)
-    examples = search.Examples.load(design, labels, np.arange(20) % 5, counts, None, 0)
+    examples = Examples.load(design, labels, np.arange(20) % 5, counts, None, 0)
 
     def columns(x):
-        return design.over(lambda _: [{"vector": x}]).load(np.arange(len(x)), ["vector"])
+        return design.reading(lambda _: [{"vector": x}]).load(np.arange(len(x)), ["vector"])
 
     [start] = search.cross_validate(recipe, examples)
     after = self_train(
@@ -48,7 +49,7 @@ def taught(apart, pooled=(250, 100, 30, 20)):
         examples,
         UnlabelledExamples(NO_PICTURES, np.arange(len(others)), columns(others), None),
     )
-    fits = search.solve(start.candidate, examples), after.fit
+    fits = fit_all_rows(start.candidate, examples), after.fit
     return *(lambda x, fit=fit: fit(columns(x)["vector"]) for fit in fits), others, truth
 
 
@@ -67,9 +68,9 @@ def test_the_head_is_no_surer_of_the_pool_than_of_new_pictures():
     assert sure[0] < sure[1] + 0.08
 
 
-def test_each_class_keeps_its_share_of_the_surest_guesses():
+def test_each_class_keeps_its_share_of_the_most_confident_predictions():
     logits = np.array([[9, 0], [8, 0], [7, 0], [6, 0], [0, 1], [0, 2]])
-    assert sorted(surest(logits, 0.5)) == [0, 1, 5]
+    assert sorted(most_confident(logits, 0.5)) == [0, 1, 5]
 
 
 def test_things_of_no_class_are_found():
@@ -110,7 +111,7 @@ def test_a_pool_needs_a_clear_lead_and_may_not_cost_the_sure_answers():
     before = answers(is_easy | (rows % 5 > 1), confidence)
 
     def objection(taught):
-        return solving.objection_to_pool(taught, before, rows, Recipe.of({}))
+        return objection_to_pool(taught, before, rows, 0.95)
 
     swapped = answers(is_easy | (rows % 5 < 3) | (rows == 399), confidence)
     assert objection(swapped) == "bring no clear gain"
@@ -118,35 +119,45 @@ def test_a_pool_needs_a_clear_lead_and_may_not_cost_the_sure_answers():
     assert objection(answers(rows % 12 > 0, np.full(400, 3.0))) == "would cost sure answers"
 
 
-def test_a_run_keeps_or_drops_its_pool_whole(train, photos, tmp_path, monkeypatch, caplog):
-    season = draw_classes(tmp_path / "season", dict.fromkeys(COLOURS, 6), seed=7)
-    shutil.copy(photos / "test/red/0.jpg", season / "copy.jpg")
+PATTERNS = np.random.default_rng(0).normal(size=(8, 4, 4, 3))
+
+
+@pytest.fixture
+def few_labels(train, one_patch_backbone, tmp_path):
+    """Trains on five noisy pictures of each class, too few to find its pattern exactly."""
+    data = tmp_path / "data"
+    draw_mosaics(data / "train", PATTERNS, 5, noise=1.4, seed=3)
+    draw_mosaics(data / "test", PATTERNS, 25, noise=1.4, seed=4)
+    usual = {"data": data, "backbone": one_patch_backbone, "head": "average"}
+    return lambda name, **flags: bcn_keras.open_run(train(tmp_path / name, **usual | flags))
+
+
+def test_a_pool_of_the_same_classes_is_kept_and_helps(few_labels, tmp_path, monkeypatch):
+    season = draw_mosaics(tmp_path / "season", PATTERNS, 40, noise=1.4, seed=2)
+    shutil.copy(tmp_path / "data/test/0/0.png", season / "copy.png")
     monkeypatch.chdir(tmp_path)
-    runs, pattern = {}, "season/**/*.jpg"
-    for helps in (True, False):
-        objection = "" if helps else "bring no clear gain"
-        monkeypatch.setattr(solving, "objection_to_pool", lambda *_, said=objection: said)
-        with caplog.at_level("INFO", "bcn_keras"):
-            runs[helps] = bcn_keras.open_run(train(tmp_path / str(helps), unlabelled=pattern))
-        assert runs[helps].metrics["balanced_accuracy"] > 0.9
-        assert runs[helps].metrics["num_images"] == 35
-    assert 12 <= runs[True].record.unlabelled_used <= 18
-    assert runs[False].record.unlabelled_used == 0
-    assert "are not used" in caplog.text
+    pattern = "season/**/*.png"
+    plain, run = few_labels("plain"), few_labels("run", unlabelled=pattern)
+    assert 300 <= run.record.unlabelled_used <= 320
+    assert run.metrics["num_images"] == plain.metrics["num_images"] == 200
+    assert run.metrics["top1"] > plain.metrics["top1"]
 
-    draw(tmp_path / "more/red/new.jpg", COLOURS["red"], 99)
+    draw_mosaics(tmp_path / "more", PATTERNS[:1], 1, noise=1.4, seed=5)
     monkeypatch.chdir(season)
-    later = bcn_keras.fit(tmp_path / "more", tmp_path / "later", add_to=runs[True].folder)
+    later = bcn_keras.fit(tmp_path / "more/0", tmp_path / "later", add_to=run.folder)
     assert later.record.flags["unlabelled"] == str(tmp_path / pattern)
-    draw(season / "one_more.jpg")
+    draw(season / "one_more.png")
     with pytest.raises(bcn_keras.UserError, match="the unlabelled pictures differ"):
-        train(tmp_path / "True", unlabelled=season)
+        few_labels("run", unlabelled=season)
 
 
-def test_the_rarest_classes_fill_a_tenth():
-    labels = np.repeat([0, 1, 2, 3], [80, 3, 6, 11])
-    assert {*labels[rarest(labels)]} == {1, 2}
-    assert len(rarest(np.arange(100) % 20)) == 0
+def test_a_pool_of_mere_noise_is_dropped_whole(few_labels, tmp_path, caplog):
+    season = draw_mosaics(tmp_path / "season", 0 * PATTERNS, 40, noise=1.4, seed=2)
+    with caplog.at_level("INFO", "bcn_keras"):
+        plain, run = few_labels("plain"), few_labels("run", unlabelled=season)
+    assert "bring no clear gain, and are not used" in caplog.text
+    assert run.record.unlabelled_used == 0
+    assert top_scores(run.folder) == top_scores(plain.folder)
 
 
 def test_views_train_but_are_never_tested(train, tiny_dinov2, tmp_path):
@@ -160,17 +171,17 @@ def test_views_train_but_are_never_tested(train, tiny_dinov2, tmp_path):
     assert [each.label for each in run.predict(more / "red")] == ["red"] * 3
 
 
-def test_adapters_learn_the_guesses_too(train, tiny_siglip, tmp_path, monkeypatch):
-    monkeypatch.setattr(solving, "objection_to_pool", lambda *_: "")
-    monkeypatch.setattr(fitting, "is_clearly_better", lambda *_: True)
+def test_adapters_learn_the_pseudo_labels_too(few_labels, tmp_path, monkeypatch):
     learnt, targets = [], PseudoLabels.targets
-    monkeypatch.setattr(
-        PseudoLabels, "targets", lambda *x: learnt.append(targets(*x)) or learnt[-1]
-    )
-    season = draw_classes(tmp_path / "season", dict.fromkeys(COLOURS, 6), seed=7)
-    flags = {"backbone": tiny_siglip, "adapter_rank": 2, "adapter_epochs": 1, "head": "token"}
-    run = bcn_keras.open_run(train(tmp_path / "run", unlabelled=season, **flags))
+
+    def watched(*arguments):
+        learnt.extend(targets(*arguments))
+        return targets(*arguments)
+
+    monkeypatch.setattr(PseudoLabels, "targets", watched)
+    season = draw_mosaics(tmp_path / "season", PATTERNS, 40, noise=1.4, seed=2)
+    # With no hold-out to compare on, adapters are kept.
+    run = few_labels("run", unlabelled=season, adapter_rank=2, adapter_epochs=1, val_fraction=0.0)
     assert run.record.flags["adapter_rank"] == 2
-    assert run.record.calibrated_on == "val"
-    guessed = [row for row in np.concatenate(learnt) if np.count_nonzero(row) > 1]
-    assert len(np.unique(guessed, axis=0)) == run.record.unlabelled_used > 0
+    soft = [row for row in learnt if np.count_nonzero(row) > 1]
+    assert len(np.unique(soft, axis=0)) == run.record.unlabelled_used > 0

@@ -14,13 +14,14 @@ from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.jobs import train
 from bcn_keras.models.classifier import Classifier
-from bcn_keras.training.probe import search, solving
+from bcn_keras.training.probe import search
 from bcn_keras.training.probe.design import Design
-from bcn_keras.training.probe.race import ROUNDS, entrants
-from bcn_keras.training.recipe.automatic import Request
-from bcn_keras.training.recipe.grid import prior_corrections
+from bcn_keras.training.probe.race import ROUNDS
+from bcn_keras.training.recipe.defaults import Draft
 from bcn_keras.training.recipe.options import TrainOptions
 from bcn_keras.training.recipe.recipe import Recipe
+from bcn_keras.training.recipe.request import Request
+from bcn_keras.training.recipe.resolving import idle_flags, resolve_recipe
 from tests.helpers import TRAIN_COUNTS, draw, draw_classes, read_json, top_scores
 
 
@@ -30,7 +31,7 @@ def request_of(on_gpu=False, picture="", **given):
 
 
 def recipe_of(**given):
-    return request_of(**given).recipe()
+    return resolve_recipe(request_of(**given))
 
 
 @pytest.mark.parametrize(
@@ -51,7 +52,7 @@ def recipe_of(**given):
     ],
 )
 def test_what_it_fills_in(given, expected):
-    assert request_of(**given).flags().items() >= expected.items()
+    assert Draft(request_of(**given)).flags.items() >= expected.items()
 
 
 @pytest.mark.parametrize(
@@ -62,8 +63,10 @@ def test_the_batch_grows_with_the_replicas_unless_the_job_has_begun(
     pictures, replicas, so_far, batch
 ):
     begun = {"batch_size": so_far} if so_far else {}
-    request = Request({"epochs": 1}, np.full(2, pictures // 2), replicas=replicas, begun=begun)
-    assert request.recipe().full_stage.batch_size == batch
+    request = Request(
+        {"epochs": 1}, np.full(2, pictures // 2), replicas=replicas, resumed_flags=begun
+    )
+    assert resolve_recipe(request).full_stage.batch_size == batch
 
 
 @pytest.mark.parametrize(("side", "size"), [(100, 224), (900, 280)])
@@ -87,8 +90,22 @@ def test_the_quick_input_grows_only_as_far_as_the_photos(tmp_path, side, size):
 )
 def test_the_race_compares_only_what_is_open(tmp_path, shape, given, expected):
     request = request_of(picture=draw(tmp_path / "a.jpg", size=shape), **given)
-    sizes = {name: len(entrants(request, request.recipe(), name, {})) for name in ROUNDS}
+    sizes = {name: len(entrants(resolve_recipe(request))) for name, entrants in ROUNDS.items()}
     assert {name: size for name, size in sizes.items() if size} == expected
+
+
+def test_each_round_of_the_race_keeps_what_the_rounds_before_have_chosen(tmp_path):
+    recipe = recipe_of(picture=draw(tmp_path / "a.jpg", size=(600, 350)), recipe="thorough")
+    for list_entrants in ROUNDS.values():
+        recipe = list_entrants(recipe)[-1].recipe
+    chosen = {
+        "framing": "pad",
+        "second_backbone": "siglip2_base",
+        "image_size": 336,
+        "mirror": True,
+    }
+    assert recipe.values().items() >= (chosen | {"adapter_rank": 8}).items()
+    assert recipe.without_adapters.values().items() >= (chosen | {"adapter_rank": 0}).items()
 
 
 @pytest.mark.parametrize(
@@ -116,8 +133,8 @@ def test_the_search_cannot_change_the_objective_of_the_stages():
 
 def test_a_local_folder_gets_the_recipe_of_its_family(tiny_dinov2):
     named, local = request_of(head_epochs=1), request_of(head_epochs=1, backbone=tiny_dinov2)
-    assert local.flags() == named.flags() | {"backbone": tiny_dinov2}
-    assert local.flags().items() >= {"head": "token", "learning_rate": 1e-5}.items()
+    assert dict(Draft(local).flags) == dict(Draft(named).flags) | {"backbone": tiny_dinov2}
+    assert dict(Draft(local).flags).items() >= {"head": "token", "learning_rate": 1e-5}.items()
 
 
 @pytest.mark.parametrize(
@@ -134,14 +151,17 @@ def test_a_local_folder_gets_the_recipe_of_its_family(tiny_dinov2):
 )
 def test_a_flag_that_does_nothing_is_known(given, unused):
     request = request_of(**given)
-    assert given.keys() & request.idle(request.recipe()).keys() == unused
+    assert given.keys() & idle_flags(request, resolve_recipe(request)).keys() == unused
 
 
 @pytest.mark.parametrize("given", [{}, {"recipe": "none"}, {"head": "fisher", "rebalance": "lws"}])
 def test_every_flag_is_taken_or_says_what_it_needs(given):
     request = request_of(**given)
-    taken = {name for each in request.recipe().variants() for name in each.values()}
-    assert taken | request.idle(request.recipe()).keys() - {"unlabelled"} == Recipe.flags().keys()
+    taken = {name for each in resolve_recipe(request).variants() for name in each.values()}
+    assert (
+        taken | idle_flags(request, resolve_recipe(request)).keys() - {"unlabelled"}
+        == Recipe.flags().keys()
+    )
 
 
 @pytest.mark.parametrize(
@@ -155,7 +175,7 @@ def test_every_flag_is_taken_or_says_what_it_needs(given):
 )
 def test_an_idle_flag_is_told_the_nearest_thing_that_it_lacks(flag, need):
     request = request_of(head_epochs=1)
-    assert request.idle(request.recipe())[flag] == need
+    assert idle_flags(request, resolve_recipe(request))[flag] == need
 
 
 def test_a_dry_run_names_idle_flags_and_the_heads_that_would_be_tried(photos, caplog):
@@ -200,7 +220,7 @@ def test_the_plain_goal_adds_the_prior(train, tmp_path):
     run = train(tmp_path, goal="plain", prior_correction=-1.0, head="average")
     shift = Classifier.from_model(bcn_keras.load_model(run)).layer("affine").shift
     np.testing.assert_allclose(shift, np.log([24 / 38, 10 / 38, 4 / 38]), rtol=1e-5)
-    assert -1 in prior_corrections(recipe_of(goal="plain"))
+    assert -1 in recipe_of(goal="plain").open_choices.prior_corrections
 
 
 def test_the_keras_head_scores_what_the_solver_fitted(
@@ -223,7 +243,7 @@ def test_a_large_set_streams_to_the_same_answers(train, tmp_path, monkeypatch, s
     fixed = {"start": start, "l2": 0.5, "prior_correction": 0.0, "loss": "cross_entropy"}
     fixed["head"] = "fused" if start == "ridge" else "average"
     whole = train(tmp_path / "whole", token_share=0.5, **fixed)
-    monkeypatch.setattr(search, "MAX_ROWS", 30)
+    monkeypatch.setattr("bcn_keras.training.probe.examples.MAX_ROWS", 30)
     streamed = train(tmp_path / "streamed", token_share=0.5, **fixed)
     x = np.random.default_rng(0).uniform(0, 255, (6, 1, 1, 3)) * np.ones((32, 32, 1))
     logits = [bcn_keras.load_model(run)(x).numpy() for run in (whole, streamed)]
@@ -256,7 +276,9 @@ def test_with_room_for_one_map_it_keeps_the_last(train, tmp_path, empty_cache, m
 def test_the_mirrored_view_caches_only_what_the_winner_reads(
     train, tmp_path, empty_cache, monkeypatch
 ):
-    monkeypatch.setattr(solving, "choose", lambda *_: 0)  # The first reads the last map alone.
+    monkeypatch.setattr(
+        search, "index_of_best", lambda *_: 0
+    )  # The first reads the last map alone.
     train(tmp_path / "run", head="lrbp", l2=0.1)
     cached = [len(list(empty_cache.rglob(f"*.{name}"))) for name in ("earlier_map", "map")]
     assert cached == [38, 2 * 38 + 35]

@@ -7,7 +7,6 @@ import pytest
 import tensorflow as tf
 
 import bcn_keras
-from bcn_keras.common.console import in_words
 from bcn_keras.jobs import dry_run
 from bcn_keras.training.tuning import loop, memory
 from tests.helpers import assert_same_state, draw_classes
@@ -63,7 +62,7 @@ def test_a_cpu_does_not_wait_to_be_killed(train, tmp_path, monkeypatch):
 
 def test_a_dry_run_times_every_stage_without_the_data(tiny_resnet, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(dry_run, "SECONDS", 0)
+    monkeypatch.setattr(dry_run, "SECONDS_TIMED", 0)
     flags = {"recipe": "none", "backbone": tiny_resnet, "image_size": 32, "cache_features": True}
     flags |= {"head_epochs": 1, "epochs": 10**7, "rebalance": "lws", "batch_size": 512}
     with caplog.at_level("INFO", "bcn_keras"):
@@ -74,12 +73,12 @@ def test_a_dry_run_times_every_stage_without_the_data(tiny_resnet, tmp_path, mon
     ).groups()
     steps = 10**7 * 1880 / 512
     assert int(days.replace(",", "")) == pytest.approx(float(step) * steps / 86400, rel=0.06)
-    assert "days. It needs a GPU" in caplog.text
+    assert "days needs a GPU" in caplog.text
     assert not list(tmp_path.iterdir())
 
 
 def test_a_dry_run_counts_the_unlabelled_pictures(train, photos, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(dry_run, "_seconds_to_learn", lambda *_: 86400)
+    monkeypatch.setattr(dry_run, "_seconds_per_trained_picture", lambda *_: 86400)
     season = draw_classes(tmp_path / "season", {"red": 60})
     labelled = len([*photos.glob("train/*/*.jpg")])
     with caplog.at_level("INFO", "bcn_keras"):
@@ -88,24 +87,8 @@ def test_a_dry_run_counts_the_unlabelled_pictures(train, photos, tmp_path, monke
 
 
 def test_a_long_job_is_timed_before_its_pictures_are_checked(train, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(dry_run, "SECONDS", 0)
+    monkeypatch.setattr(dry_run, "SECONDS_TIMED", 0)
     monkeypatch.setattr("bcn_keras.jobs.train.check_pictures", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train(tmp_path, recipe="none", epochs=10**8)
-    assert "days. It needs a GPU" in caplog.text
-
-
-def test_a_duration_in_words():
-    assert list(map(in_words, (100, 600, 9000, 4e8))) == [
-        *("under two minutes", "about 10 minutes", "about 2 hours", "about 4,630 days")
-    ]
-
-
-def test_a_long_stage_says_once_how_long_it_will_take(monkeypatch, caplog):
-    clock, forecast = [500.0], loop._Forecast("full")
-    monkeypatch.setattr(loop.time, "perf_counter", lambda: clock[0])
-    with caplog.at_level("INFO", "bcn_keras"):
-        for left in range(610, 0, -1):
-            forecast.note(left)
-            clock[0] += 3
-    assert caplog.messages == ["The rest of the full stage should take about 30 minutes."]
+    assert "days needs a GPU" in caplog.text

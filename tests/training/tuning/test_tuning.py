@@ -10,16 +10,17 @@ import tensorflow as tf
 from PIL import Image
 
 import bcn_keras
+from bcn_keras.inference.calibration import HeldOut
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.models.heads import Average
-from bcn_keras.training import fitting
-from bcn_keras.training.probe import search
+from bcn_keras.training.adapters_trial import adapters_win
+from bcn_keras.training.probe import solving
 from bcn_keras.training.recipe.stages import FullStage
 from bcn_keras.training.tuning import fine_tuning, step
 from bcn_keras.training.tuning.blocks import Adapted, Skipped, blocks_of, wrapped
 from bcn_keras.training.tuning.checkpoints import Checkpointer
 from bcn_keras.training.tuning.optimizers import build_optimizer
-from tests.helpers import draw_classes, normal, read_csv, read_json
+from tests.helpers import draw_classes, draw_mosaics, normal, read_csv, read_json
 
 PIXELS = 128 + 50 * normal(3, 32, 32, 3)
 
@@ -89,9 +90,8 @@ MODERN |= {"label_smoothing": 0.1, "average_decay": 0.9}
 def test_it_learns_and_resumes_to_the_same_plain_model(
     train, tiny_siglip, tmp_path, monkeypatch, flags
 ):
-    monkeypatch.setattr(fitting, "is_clearly_better", lambda *_: True)
     flags = flags | {"backbone": tiny_siglip, "head": "token", "start": "ridge", "l2": 0.1}
-    flags |= {"checkpoint_minutes": 0, "val_fraction": 0.2}
+    flags |= {"checkpoint_minutes": 0, "val_fraction": 0.2 if "epochs" in flags else 0.0}
     whole, save = bcn_keras.open_run(train(tmp_path / "whole", **flags)), Checkpointer.save
 
     def save_and_stop(checkpointer, stage, step, state):
@@ -114,6 +114,41 @@ def test_it_learns_and_resumes_to_the_same_plain_model(
     assert changed == {"kernel"} if "adapter_rank" in flags else changed > {"kernel", "bias"}
 
 
+@pytest.mark.parametrize(
+    ("pictures", "mended", "wins"),
+    [(200, 30, True), (200, 0, False), (20, 2, False), (20_000, 60, False)],
+    ids=["clear", "no gain", "within the noise", "significant but too small"],
+)
+def test_adapters_need_a_lead_that_is_both_clear_and_worthwhile(pictures, mended, wins):
+    labels = np.arange(pictures) % 2
+
+    def answers(wrong):
+        chosen = np.where(np.arange(pictures) < wrong, 1 - labels, labels)
+        return HeldOut(np.eye(2)[chosen], labels, np.full(pictures, 1 / pictures))
+
+    assert adapters_win(answers(pictures // 4 - mended), answers(pictures // 4)) == wins
+
+
+def test_adapters_that_beat_the_probe_are_kept(train, one_patch_backbone, tmp_path, caplog):
+    """Each class is a pattern or its negative, which a linear head can hardly learn."""
+    data, patterns = tmp_path / "photos", normal(2, 4, 4, 3)
+    draw_mosaics(data, patterns, 100, noise=1.0, seed=0)
+    for file in draw_mosaics(tmp_path / "negatives", -patterns, 100, noise=1.0, seed=1).glob("*/*"):
+        file.rename(data / file.parent.name / f"negative_{file.name}")
+    flags = {
+        "data": data,
+        "backbone": one_patch_backbone,
+        "head": "average",
+        "augmentation": "none",
+    }
+    flags |= {"adapter_rank": 4, "adapter_epochs": 5, "optimizer": "adamw", "learning_rate": 0.01}
+    with caplog.at_level("INFO", "bcn_keras"):
+        run = bcn_keras.open_run(train(tmp_path / "run", val_fraction=0.3, **flags))
+    assert "They are kept" in caplog.text
+    assert (run.record.flags["adapter_rank"], run.record.calibrated_on) == (4, "val")
+    assert run.metrics["top1"] > 0.9
+
+
 def test_adapters_that_do_not_beat_the_probe_are_dropped(train, tiny_siglip, tmp_path):
     flags = {"backbone": tiny_siglip, "head": "token", "l2": 0.1}
     probed = bcn_keras.load_model(train(tmp_path / "probe", **flags))
@@ -132,13 +167,13 @@ def test_adapters_that_do_not_beat_the_probe_are_dropped(train, tiny_siglip, tmp
 def test_adapters_must_beat_the_head_that_the_job_would_have_without_them(
     train, tiny_siglip, tmp_path, monkeypatch
 ):
-    searched, cross_validate = [], search.cross_validate
+    searched, cross_validate = [], solving.cross_validate
 
     def watched(recipe, examples, **options):
         searched.append((bool(recipe.adapters), len(examples.labels)))
         return cross_validate(recipe, examples, **options)
 
-    monkeypatch.setattr(search, "cross_validate", watched)
+    monkeypatch.setattr(solving, "cross_validate", watched)
     wide = tmp_path / "photos"
     for file in draw_classes(wide, {"blue": 20, "green": 12, "red": 8}).rglob("*.jpg"):
         Image.open(file).resize((64, 32)).save(file)
@@ -154,9 +189,9 @@ def test_adapters_must_beat_the_head_that_the_job_would_have_without_them(
     assert (False, start) in searched
 
 
-def test_a_run_with_adapters_repeats_from_its_flags(train, tiny_siglip, tmp_path, monkeypatch):
-    monkeypatch.setattr(fitting, "is_clearly_better", lambda *_: True)
+def test_a_run_with_adapters_repeats_from_its_flags(train, tiny_siglip, tmp_path):
     flags = {"backbone": tiny_siglip, "head": "token", "start": "ridge", "adapter_epochs": 1}
+    flags["val_fraction"] = 0.0  # With nothing to compare on, adapters are kept.
     first = train(tmp_path / "first", adapter_rank=2, **flags)
     stored = bcn_keras.open_run(first).record.flags
     assert (stored["adapter_rank"], stored["loss"]) == (2, "logit_adjusted")
@@ -168,13 +203,13 @@ def test_a_run_with_adapters_repeats_from_its_flags(train, tiny_siglip, tmp_path
 
 
 def test_after_adapters_only_the_tuned_backbone_runs_again(
-    train, tiny_dinov2, tiny_siglip, tmp_path, monkeypatch, empty_cache
+    train, tiny_dinov2, tiny_siglip, tmp_path, empty_cache
 ):
-    monkeypatch.setattr(fitting, "is_clearly_better", lambda *_: True)
     flags = {"backbone": tiny_dinov2, "second_backbone": tiny_siglip, "head": "token", "l2": 0.5}
+    flags["val_fraction"] = 0.0  # With nothing to compare on, adapters are kept.
     run = bcn_keras.open_run(train(tmp_path / "run", adapter_rank=2, adapter_epochs=1, **flags))
-    shelves = [entry for entry in empty_cache.glob("features/*") if any(entry.rglob("*.token"))]
-    pictures = sorted(len([*entry.rglob("*.token")]) for entry in shelves)
+    entries = [entry for entry in empty_cache.glob("features/*") if any(entry.rglob("*.token"))]
+    pictures = sorted(len([*entry.rglob("*.token")]) for entry in entries)
     assert pictures[-3:] == [len(run.dataset().split("train")), *[len(run.dataset())] * 2]
     rows = read_csv(run.folder / "predictions.csv")
     shutil.rmtree(empty_cache)
