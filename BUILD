@@ -43,6 +43,7 @@ py_library(
         "@pypi//openpyxl",
         "@pypi//pi_heif",
         "@pypi//pillow",
+        "@pypi//protobuf",
         "@pypi//psutil",
         "@pypi//pyarrow",
         "@pypi//python_dateutil",
@@ -58,6 +59,7 @@ py_library(
         "@pypi//tensorflow",
         "@pypi//tensorflow_datasets",
         "@pypi//tf2onnx",
+        "@pypi//threadpoolctl",
         "@pypi//tifffile",
         "@pypi//tqdm",
         "@pypi//uvicorn",
@@ -78,20 +80,21 @@ py_library(
 py_library(
     name = "test_support",
     testonly = True,
-    srcs = glob(["experiments/**/*.py"]) + [
-        "tests/browsing.py",
-        "tests/checkpoints.py",
-        "tests/conftest.py",
-        "tests/readers/exports.py",
-        "tests/readers/reading.py",
-        "tests/helpers.py",
-    ],
+    srcs = glob(
+        [
+            "experiments/**/*.py",
+            "tests/**/*.py",
+        ],
+        exclude = ["tests/**/test_*.py"],
+    ),
     data = glob([
         "docs/*",
         "experiments/**/*.flags",
+        "experiments/**/*.md",
         "experiments/**/*.txt",
         "tests/promises/**",
     ]) + [
+        "BUILD",
         "CHANGELOG.md",
         "LICENSE",
         "README.md",
@@ -102,6 +105,7 @@ py_library(
         ":library",
         "@pypi//build",
         "@pypi//flit_core",
+        "@pypi//grpcio",
         "@pypi//httpx",
         "@pypi//hypothesis",
         "@pypi//packaging",

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
         predict_files,
     )
 
-__version__ = "0.2.0"
+__version__ = "0.4.0"
 __all__ = [
     "Run",
     "UserError",

@@ -22,7 +22,7 @@ from bcn_keras.common.runtime import Deferred, in_float32, load_tensorflow
 from bcn_keras.export.options import ExportOptions
 from bcn_keras.inference.decision import Prediction
 from bcn_keras.jobs.options import CompressOptions, DistillOptions
-from bcn_keras.readers.unlabelled import Images, each_picture
+from bcn_keras.readers.unlabelled import Images, iterate_pictures
 from bcn_keras.reports.options import EvaluateOptions, ExplainOptions
 from bcn_keras.reports.summary import summarize
 from bcn_keras.runs.stored_run import StoredRun, require_readable
@@ -96,13 +96,13 @@ class Run(StoredRun):
                 run's.
         """
         with _job(progress, tensorflow=False):
-            pictures = each_picture(images, bool(self.pictures.levels))
+            pictures = iterate_pictures(images, bool(self.pictures.levels))
             return list(self.answers([[picture] for picture in pictures], top_k, target_precision))
 
     def embed(self, images: Images, *, progress: bool = True) -> np.ndarray:
         """Returns the backbone's vector of each of the `images`, (pictures, width)."""
         with _job(progress, tensorflow=False):
-            pictures = list(each_picture(images, bool(self.pictures.levels)))
+            pictures = list(iterate_pictures(images, bool(self.pictures.levels)))
             if not pictures:
                 return np.empty((0, self.answering_model().output["vector"].shape[1]), np.float32)
             outputs = require_readable(pictures, self.outputs(pictures, "Embedding"))

@@ -12,7 +12,7 @@ from starlette.testclient import TestClient
 
 import bcn_keras
 from bcn_keras.common.files import write_json
-from bcn_keras.export.verdicts import description
+from bcn_keras.export.verdicts import describe_export
 from bcn_keras.images.decoding import Image, decode
 from bcn_keras.server.app import Server
 from tests.helpers import ROOT, blocks, python, read_json
@@ -38,7 +38,7 @@ def exported(birds, tmp_path_factory):
             head="average",
             recipe="quick",
         )
-        patch.setattr("bcn_keras.export.trial.TRIED", 2)
+        patch.setattr("bcn_keras.export.trial.MAX_PICTURES_TRIED", 2)
         for kind in ("onnx", "litert"):
             run.export(folder / "model", format=kind)
     return folder
@@ -82,7 +82,7 @@ def test_every_door_gives_the_same_scores(
     record["flags"] |= {"framing": framing, "crop_fraction": fraction}
     write_json(tmp_path / "run/run.json", record)
     run = bcn_keras.open_run(tmp_path / "run")
-    write_json(tmp_path / "model/model.json", description(run))
+    write_json(tmp_path / "model/model.json", describe_export(run))
     files = [real_data / "formats" / name for name in PHOTOS] + sorted(
         real_data.glob("cars/images/*")
     )[:2]
@@ -92,7 +92,7 @@ def test_every_door_gives_the_same_scores(
     expected, arrays = predicted(run, files), [np.asarray(decode(str(x)).picture) for x in files]
     assert np.ptp(expected, axis=0).max() > 0.2
 
-    monkeypatch.setattr("bcn_keras.export.trial.TRIED", 2)
+    monkeypatch.setattr("bcn_keras.export.trial.MAX_PICTURES_TRIED", 2)
     signatures = tf.saved_model.load(run.export()).signatures
     from_bytes = signatures["serving_default"](
         image_bytes=tf.constant([x.read_bytes() for x in files])

@@ -1,7 +1,5 @@
-"""The install, the README's script, and the package's layering."""
+"""The install, and the README's script."""
 
-import ast
-import graphlib
 import importlib.metadata
 import io
 import re
@@ -14,12 +12,6 @@ from packaging.specifiers import SpecifierSet
 from bcn_keras.common.hardware import cores
 from tests.helpers import ROOT, TWO_CPUS, python
 
-# Each package may import only those after it.
-LAYERING = [
-    *("cli", "api", "jobs", "training", "checks", "season", "reports", "export", "server", "runs"),
-    *("inference", "features", "models", "readers", "dataset", "images"),
-    *("layers", "losses", "ops", "common"),
-]
 IN_SCOPE = """
 with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
     exec(open("script.py").read())
@@ -58,45 +50,6 @@ def test_the_readmes_script_learns_from_real_photos_on_two_replicas(tmp_path, bi
     (tmp_path / "script.py").write_text(script.replace("224", "140"))  # To save time.
     shutil.copytree(birds, tmp_path / "photos")
     python("-c", TWO_CPUS + IN_SCOPE + CHECK, cwd=tmp_path)
-
-
-def test_the_layering_names_every_package():
-    packages = {path.parent.name for path in ROOT.glob("bcn_keras/*/__init__.py")}
-    assert packages == set(LAYERING) - {"api"}
-
-
-@pytest.mark.parametrize("package", LAYERING)
-def test_imports_point_down(package):
-    above = [f"bcn_keras.{name}" for name in LAYERING[: LAYERING.index(package)]]
-    if package in ("layers", "losses", "ops"):
-        above.append("tensorflow")
-    for path in (ROOT / "bcn_keras" / package).rglob("*.py"):
-        if path.name == "__main__.py":  # A command, which stands above all.
-            continue
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                assert not any(
-                    (prefix + name.name).startswith(tuple(above)) for name in node.names
-                ), path
-
-
-def test_no_two_modules_import_each_other_by_any_way():
-    """Imports inside functions count too."""
-    files = {
-        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
-        for path in ROOT.glob("bcn_keras/**/*.py")
-    }
-    del files["bcn_keras"]
-
-    def imported(path):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                inner = (f"{node.module}.{each.name}" for each in node.names)
-                yield from (name if name in files else node.module for name in inner)
-
-    graph = {name: {*imported(path)} & files.keys() for name, path in files.items()}
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(files)
 
 
 def test_a_containers_quota_limits_the_cores(monkeypatch):

@@ -26,7 +26,7 @@ from bcn_keras.common.errors import UserError
 from bcn_keras.common.outputs import claimed, replacing, require_replaceable
 from bcn_keras.common.spreadsheets import writing_rows
 from bcn_keras.dataset.directions import centred_directions
-from bcn_keras.dataset.identity import sort_out
+from bcn_keras.dataset.identity import inspect_pictures
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.readers.reading import read_dataset
 from bcn_keras.reports import drawing
@@ -111,7 +111,7 @@ def _read_with_conflicts(options: CheckOptions) -> tuple[Dataset, list[Finding]]
             Finding("listed_twice", record.path, record.label, record.split, detail=detail)
         )
 
-    listed = sort_out(read_dataset(options.dataset, on_conflict))
+    listed = inspect_pictures(read_dataset(options.dataset, on_conflict))
     return listed, conflicts
 
 
@@ -173,7 +173,7 @@ def _plot_class_counts(names: list[str], counts: np.ndarray) -> Figure:
         if sizes.any():
             axes.stairs(sizes, edges, fill=split == "train", label=split)
     if len(names) <= MAX_CLASSES_NAMED_IN_PLOT:
-        labels = [drawing.literal(name[:30]) for name in names]
+        labels = [drawing.escape_maths(name[:30]) for name in names]
         axes.set_xticks(edges[:-1] + 0.5, labels, rotation=90, fontsize=7)
     axes.set(xlabel="Classes, largest first", ylabel="Pictures", xlim=edges[[0, -1]])
     median_training_count = max(np.median(counts[0]), 1)

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.stats
 
 from bcn_keras.checks.findings import Finding
-from bcn_keras.dataset.directions import gaps_from, unit_vectors
+from bcn_keras.dataset.directions import distances_from_cosines, unit_vectors
 from bcn_keras.dataset.table import Dataset, rows_by_class
 
 MIN_CLASS_SIZE = 3  # In a class of two pictures, either may be the odd one.
@@ -69,7 +69,7 @@ def _find_neighbours(vectors: np.ndarray, class_rows: np.ndarray) -> _ClassNeigh
     compared = np.arange(0, len(class_rows), step)
     cosines = class_vectors @ class_vectors[compared].T
     cosines[compared, np.arange(len(compared))] = np.nan  # No picture is its own neighbour.
-    distances = gaps_from(cosines)
+    distances = distances_from_cosines(cosines)
     # The usual pair is measured from the class's most central picture, which no outlier is.
     median_distances = np.nanquantile(distances[compared], 0.5, axis=1, method="lower")
     return _ClassNeighbours(

@@ -23,7 +23,7 @@ def in_batches(rows: Iterable[Any], size: int) -> Iterator[Any]:
         yield stacked(batch)
 
 
-def each_row(batch: Any) -> Iterator[Any]:
+def unbatched(batch: Any) -> Iterator[Any]:
     """Returns an iterator over the rows of a batch."""
     if isinstance(batch, dict):
         return (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))

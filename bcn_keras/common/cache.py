@@ -21,7 +21,7 @@ from bcn_keras.common.errors import UserError
 from bcn_keras.common.files import atomic, remove, size_of
 from bcn_keras.common.options import Options, option
 
-CHECKSUM = 4  # Bytes.
+CHECKSUM_BYTES = 4  # Bytes.
 CHECKSUMS_FILE = ".checksums"
 CHECKSUM_LINES = re.compile(rb"([0-9a-f]{8} [^\n]+\n)+")
 ENTRY_NAME = re.compile("[0-9a-f]{16}")
@@ -81,14 +81,14 @@ def cache_entry(kind: str, *identity: object) -> Path:
 def write_checked(path: Path, contents: bytes) -> None:
     """Writes `contents` atomically, followed by their checksum."""
     with atomic(path) as draft:
-        draft.write_bytes(contents + zlib.crc32(contents).to_bytes(CHECKSUM))
+        draft.write_bytes(contents + zlib.crc32(contents).to_bytes(CHECKSUM_BYTES))
 
 
 def read_checked(path: Path) -> bytes | None:
     """Returns what `write_checked` wrote, or `None` if the file is missing or damaged."""
     stored = path.read_bytes() if path.is_file() else b""
-    contents = stored[:-CHECKSUM]
-    checksum = int.from_bytes(stored[-CHECKSUM:])
+    contents = stored[:-CHECKSUM_BYTES]
+    checksum = int.from_bytes(stored[-CHECKSUM_BYTES:])
     return contents if contents and zlib.crc32(contents) == checksum else None
 
 
@@ -139,7 +139,7 @@ def max_bytes() -> float:
         raise UserError(f"{CAP_VARIABLE} must be a number of gigabytes.") from None
 
 
-def room() -> float:
+def available_cache_bytes() -> float:
     """Returns the bytes that new entries may take, under the cap and the disk's free space."""
     return min(max_bytes(), SHARE_OF_FREE_SPACE * shutil.disk_usage(cache_folder()).free)
 
@@ -153,7 +153,7 @@ def make_room(needed: int) -> None:
         return
     sizes = {entry: size_of(entry) for entry in entries}
     for entry in idle:
-        if sum(sizes.values()) + needed > max_bytes() or needed > room():
+        if sum(sizes.values()) + needed > max_bytes() or needed > available_cache_bytes():
             with contextlib.suppress(OSError):  # Another job may be doing the same.
                 remove(entry)
             del sizes[entry]

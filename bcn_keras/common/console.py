@@ -87,7 +87,7 @@ def some(names: Sequence[object], shown: int = 5) -> str:
     return ", ".join(map(str, names[:shown])) + rest
 
 
-def in_words(seconds: float) -> str:
+def duration_in_words(seconds: float) -> str:
     """Returns a duration in rough words, such as "about 3 hours"."""
     for unit, length in SECONDS_PER_UNIT.items():
         if seconds >= 2 * length:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 
-from bcn_keras.common.console import in_words, interject
+from bcn_keras.common.console import duration_in_words, interject
 from bcn_keras.common.hardware import Item
 
 SECONDS_PER_MEASUREMENT = 10
@@ -80,4 +80,4 @@ class Forecast:
 
 def announce_time(work: str, seconds: float) -> None:
     """Tells the user how long some `work` should take."""
-    interject("%s should take %s.", work, in_words(seconds))
+    interject("%s should take %s.", work, duration_in_words(seconds))

@@ -16,19 +16,19 @@ from bcn_keras.common.files import file_digest
 LEDGER = ".bcn_keras_outputs"
 
 
-def is_own(file: Path) -> bool:
+def is_unedited_output(file: Path) -> bool:
     """Returns whether a command has written the file, and nobody has changed it since."""
     ledger = file.with_name(LEDGER)
     return ledger.is_file() and _ledger_line(file) in ledger.read_bytes().splitlines(keepends=True)
 
 
-def own_files_in(folder: Path) -> list[Path]:
-    """Lists the files of a folder for which `is_own` holds."""
+def unedited_outputs_in(folder: Path) -> list[Path]:
+    """Lists the files of a folder for which `is_unedited_output` holds."""
     if not os.path.isfile(folder / LEDGER):
         return []
     lines = (folder / LEDGER).read_bytes().splitlines()
     files = {folder / os.fsdecode(line.partition(b" ")[2]) for line in lines}
-    return [file for file in files if file.is_file() and is_own(file)]
+    return [file for file in files if file.is_file() and is_unedited_output(file)]
 
 
 def require_replaceable(
@@ -50,7 +50,7 @@ def require_replaceable(
             raise UserError(f"{path} is {kind}. Give another --{flag}.")
         if any(file and os.path.isfile(file) and path.samefile(file) for file in inputs):
             raise UserError(f"{path} is this command's own input. Give another --{flag}.")
-        if path.stat().st_size and not is_own(path):
+        if path.stat().st_size and not is_unedited_output(path):
             raise UserError(
                 f"{path} holds something else than this command left there, such as your edits. "
                 f"Move or delete it, or give another --{flag}."

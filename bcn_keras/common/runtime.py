@@ -66,7 +66,7 @@ def loading_tensorflow() -> Iterator[None]:
     set_environment()
     gc.disable()  # The imports make objects that last, so collecting only costs time.
     try:
-        with silenced():
+        with silenced_stderr():
             yield
     finally:
         gc.freeze()
@@ -76,7 +76,7 @@ def loading_tensorflow() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def silenced() -> Iterator[None]:
+def silenced_stderr() -> Iterator[None]:
     """Drops the standard error, for lines from C++ that no setting turns off."""
     with tempfile.TemporaryFile() as noise, os.fdopen(os.dup(2), "wb") as terminal:
         os.dup2(noise.fileno(), 2)

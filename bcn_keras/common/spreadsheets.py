@@ -68,7 +68,7 @@ def escape_formula(text: str) -> str:
     return f"'{text}" if text.lstrip(" ").startswith(FORMULA_STARTS) else text
 
 
-def as_read(cell: str) -> str:
+def unescape_formula(cell: str) -> str:
     """Returns a cell's text without the apostrophe that `escape_formula` may have put there."""
     return cell[1:] if escape_formula(cell[1:]) == cell else cell
 

@@ -17,7 +17,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bcn_keras.common.batches import each_row, in_batches
+from bcn_keras.common.batches import in_batches, unbatched
 from bcn_keras.common.console import log
 from bcn_keras.common.errors import UserError, first_line
 from bcn_keras.common.hardware import cores
@@ -43,18 +43,18 @@ class Workers:
     @property
     def is_alone(self) -> bool:
         """True if this worker has all the replicas."""
-        return self.strategy.num_replicas_in_sync == len(self.own_replicas)
+        return self.strategy.num_replicas_in_sync == len(self.local_replicas)
 
     @property
     def is_chief(self) -> bool:
         """True if this worker has the first replica."""
-        return 0 in self.own_replicas
+        return 0 in self.local_replicas
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """Returns the sum of every worker's array."""
         if self.is_alone:
             return values
-        first_replica = self.own_replicas[0]
+        first_replica = self.local_replicas[0]
 
         def contribution(context: Any) -> tf.Tensor:
             # A worker counts once, however many replicas it has.
@@ -108,16 +108,18 @@ class Workers:
         for variable, value in zip(variables, np.split(values, ends[:-1]), strict=True):
             variable.assign(value.reshape(variable.shape).astype(variable.dtype))
 
-    def in_turns(self, compute: Callable[[np.ndarray], Iterable], rows: np.ndarray) -> Iterator:
+    def map_across_workers(
+        self, compute: Callable[[np.ndarray], Iterable], rows: np.ndarray
+    ) -> Iterator:
         """Divides the `rows` among the workers, and gives all of them every result, in order.
 
         `compute` takes some of the rows, and yields an array or a dict of arrays for each.
         """
         if self.is_alone:
             return iter(compute(rows))
-        replicas_per_worker = len(self.own_replicas)
+        replicas_per_worker = len(self.local_replicas)
         worker_count = self.strategy.num_replicas_in_sync // replicas_per_worker
-        worker_index = self.own_replicas[0] // replicas_per_worker
+        worker_index = self.local_replicas[0] // replicas_per_worker
 
         def all_gather(part: np.ndarray) -> np.ndarray:
             whole = np.zeros((len(part), worker_count, *part.shape[1:]), part.dtype)
@@ -128,13 +130,13 @@ class Workers:
         rounds = np.resize(rows, (math.ceil(len(rows) / worker_count), worker_count))
         batches = in_batches(compute(rounds[:, worker_index]), ROWS_PER_EXCHANGE)
         gathered = (tf.nest.map_structure(all_gather, batch) for batch in batches)
-        results = (row for batch in gathered for row in each_row(batch))
+        results = (row for batch in gathered for row in unbatched(batch))
         return itertools.islice(results, len(rows))
 
     def spread(self, batch: Any) -> Any:
         """Divides this worker's batch evenly among its replicas, inside a graph."""
-        first_replica = self.own_replicas[0]
-        replica_count = len(self.own_replicas)
+        first_replica = self.local_replicas[0]
+        replica_count = len(self.local_replicas)
 
         def shard(context: Any) -> Any:
             index = context.replica_id_in_sync_group - first_replica
@@ -145,7 +147,7 @@ class Workers:
         return self.strategy.experimental_distribute_values_from_function(shard)
 
     @functools.cached_property
-    def own_replicas(self) -> tuple[int, ...]:
+    def local_replicas(self) -> tuple[int, ...]:
         """The numbers of this worker's replicas, among those of all the workers."""
         numbers = self.strategy.experimental_distribute_values_from_function(
             lambda context: context.replica_id_in_sync_group

@@ -5,7 +5,7 @@ import numpy as np
 from bcn_keras.dataset.table import rows_by_class
 
 # A near-duplicate lies within this share of the typical distance between two pictures of a class.
-NEAR_DUPLICATE = 0.25
+NEAR_DUPLICATE_SHARE = 0.25
 PAIRS_AT_ONCE = 2**24  # Limits the memory that a block of pairwise similarities takes.
 PICTURES_SAMPLED_PER_CLASS = 50
 
@@ -20,7 +20,7 @@ def centred_directions(descriptors: np.ndarray) -> np.ndarray:
     return unit_vectors(descriptors - descriptors.mean(axis=0))
 
 
-def gaps_from(cosines: np.ndarray) -> np.ndarray:
+def distances_from_cosines(cosines: np.ndarray) -> np.ndarray:
     """Returns the Euclidean distances between unit vectors that have these cosines."""
     return np.sqrt(np.maximum(2 - 2 * cosines, 0))
 
@@ -34,8 +34,8 @@ def near_duplicate_radius(directions: np.ndarray, labels: np.ndarray) -> float:
     for rows in rows_by_class(labels):
         sample = directions[rows[:PICTURES_SAMPLED_PER_CLASS]].astype(float)
         if len(sample) > 1:
-            distances = gaps_from(sample @ sample.T)
+            distances = distances_from_cosines(sample @ sample.T)
             class_medians.append(np.median(distances[np.triu_indices(len(sample), 1)]))
     if not class_medians:
         return 0.0
-    return NEAR_DUPLICATE * float(np.median(class_medians))
+    return NEAR_DUPLICATE_SHARE * float(np.median(class_medians))

@@ -89,7 +89,7 @@ def current_digests(pictures: Iterable[Record]) -> dict[str, str]:
     return {old: picture.digest for picture in pictures for old in picture.file_digests}
 
 
-def recognised(stored: Iterable[Record], pictures: Iterable[Record]) -> list[Record]:
+def with_current_digests(stored: Iterable[Record], pictures: Iterable[Record]) -> list[Record]:
     """Updates the digest of each `stored` record that knows one of `pictures` by a file digest.
 
     That finds a picture which is no longer where it was stored, but has turned up elsewhere.
@@ -98,14 +98,14 @@ def recognised(stored: Iterable[Record], pictures: Iterable[Record]) -> list[Rec
     return [record._replace(digest=digests.get(record.digest, record.digest)) for record in stored]
 
 
-def recognised_table(stored: Dataset, pictures: Iterable[Record]) -> Dataset:
-    """Does what `recognised` does, for a run's whole table."""
+def table_with_current_digests(stored: Dataset, pictures: Iterable[Record]) -> Dataset:
+    """Does what `with_current_digests` does, for a run's whole table."""
     current = current_digests(pictures)
     digests = np.array([current.get(digest, digest) for digest in stored.digests], object)
     return dataclasses.replace(stored, digests=digests)
 
 
-def sort_out(dataset: Dataset) -> Dataset:
+def inspect_pictures(dataset: Dataset) -> Dataset:
     """Decodes each labelled picture once, and fills in its digests, problem and extent."""
     columns = {
         name: getattr(dataset, name).copy()
@@ -124,12 +124,12 @@ def sort_out(dataset: Dataset) -> Dataset:
 
 
 def check_pictures(dataset: Dataset, strict: bool = False) -> Dataset:
-    """Does what `sort_out` does, and warns of the labelled pictures that cannot be read.
+    """Does what `inspect_pictures` does, and warns of the labelled pictures that cannot be read.
 
     Raises:
         UserError: If none of them can be read, or if any cannot and `strict` is set.
     """
-    checked = sort_out(dataset)
+    checked = inspect_pictures(dataset)
     labelled = checked.take(checked.labels >= 0)
     unreadable = labelled.take(~labelled.is_usable).records()
     problems = [f"{record.path} ({record.problem})" for record in unreadable]
@@ -231,7 +231,7 @@ def likely_moves(records: Sequence[Record], folders: Iterable[Path]) -> dict[Mov
     return moves
 
 
-def followed(records: Sequence[Record], folders: Iterable[Path]) -> list[Record]:
+def with_moved_paths(records: Sequence[Record], folders: Iterable[Path]) -> list[Record]:
     """Updates the paths of pictures that have moved into one of `folders`, as a digest proves."""
     with_digest = [record for record in records if record.digest]
     for move, moved in likely_moves(with_digest, folders).items():

@@ -113,7 +113,7 @@ def splits_among(names: Collection[str]) -> dict[str, str]:
     return splits
 
 
-def resemblance(names: Collection[str]) -> str | None:
+def non_class_kind(names: Collection[str]) -> str | None:
     """Returns "splits", "dates" or "sites or batches" if most would-be classes look like those."""
     if not names:
         return None
@@ -132,7 +132,7 @@ def resemblance(names: Collection[str]) -> str | None:
     return "sites or batches" if 2 * len(sites) > len(names) else None
 
 
-def split_on_the_way(folders: Collection[str]) -> str | None:
+def split_in_folders(folders: Collection[str]) -> str | None:
     """Returns the split of the outermost of a path's folders that names one."""
     return next(filter(None, map(split_of, folders)), None)
 
@@ -160,7 +160,7 @@ def speller(known: Collection[str]) -> Callable[[str], str]:
     return spell
 
 
-def is_one_slip_from(written: str, known: str) -> bool:
+def is_one_typo_from(written: str, known: str) -> bool:
     """Returns whether two names differ only by one wrong, missing, extra or swapped letter.
 
     A number or a letter that stands alone, as in `grade 2` or `type b`, is never taken for a typo.

@@ -14,7 +14,7 @@ from PIL import Image
 from bcn_keras.common.console import progress
 from bcn_keras.dataset.directions import (
     PAIRS_AT_ONCE,
-    gaps_from,
+    distances_from_cosines,
     near_duplicate_radius,
     unit_vectors,
 )
@@ -115,7 +115,9 @@ def _is_copy(correlations: np.ndarray) -> np.ndarray:
     rival_column = -min(RIVAL_RANK, correlations.shape[1])
     best = correlations.max(axis=1)
     rival = np.partition(correlations, rival_column, axis=1)[:, rival_column]
-    stands_out = gaps_from(best) < MAX_SHARE_OF_RIVAL_DISTANCE * gaps_from(rival)
+    stands_out = distances_from_cosines(
+        best
+    ) < MAX_SHARE_OF_RIVAL_DISTANCE * distances_from_cosines(rival)
     return (best >= COPY_CORRELATION) & stands_out
 
 

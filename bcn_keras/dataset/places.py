@@ -32,16 +32,16 @@ class Places(NamedTuple):
 
     Attributes:
         column: A heading of the data's table, or `DAY`, `CAMERA` or `FOLDER`.
-        is_blamed: Whether the model has proven worse at new values of the column, which the data's
-            own groups do not hold out.
+        holds_out_column: Whether its values must be held out in place of the data's own groups,
+            since the model has proven worse at new ones.
     """
 
     column: str | None = None
-    is_blamed: bool = False
+    holds_out_column: bool = False
 
     def grouped(self, pictures: Dataset) -> Dataset:
         """Gives the pictures in the groups that are to be held out together."""
-        if self.column and self.is_blamed:
+        if self.column and self.holds_out_column:
             return grouped_by_place(pictures, self.column)
         return pictures
 

@@ -11,7 +11,7 @@ import numpy as np
 from bcn_keras.common.console import log, some
 from bcn_keras.dataset.identity import check_pictures
 from bcn_keras.dataset.near_duplicates import NearDuplicateIndex, sketched
-from bcn_keras.dataset.splits import AS_SEEN, Splits
+from bcn_keras.dataset.splits import SAME_UNIT_WORDING, Splits
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.images.digests import digest_of
 
@@ -30,7 +30,9 @@ def check_pool(pool: Dataset, table: Dataset) -> Dataset:
     return pool.take(np.array([key not in table_keys for key in pool.keys], bool))
 
 
-def apart_from(pool: Dataset, tests: Dataset, of_pool: Vectors, of_tests: Vectors) -> Dataset:
+def without_test_neighbours(
+    pool: Dataset, tests: Dataset, of_pool: Vectors, of_tests: Vectors
+) -> Dataset:
     """Removes from the pool every picture that shares a unit with one that measures the model.
 
     Args:
@@ -49,7 +51,7 @@ def apart_from(pool: Dataset, tests: Dataset, of_pool: Vectors, of_tests: Vector
         log.info(
             "%d unlabelled pictures are left out, since a val or test picture is %s: %s.",
             is_linked.sum(),
-            AS_SEEN,
+            SAME_UNIT_WORDING,
             some(pool.paths[is_linked].tolist(), 3),
         )
     return pool.take(~is_linked)

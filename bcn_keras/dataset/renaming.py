@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from bcn_keras.common.console import log
-from bcn_keras.dataset.identity import recognised_table, with_digests
+from bcn_keras.dataset.identity import table_with_current_digests, with_digests
 from bcn_keras.dataset.names import speller
 from bcn_keras.dataset.table import Dataset, Record
 
@@ -83,7 +83,7 @@ def _class_shown_by(pictures: list[Record], table: Dataset, classes: set[str]) -
 
     A few known pictures among many new ones show nothing, since a person may have moved them there.
     """
-    table = recognised_table(table, pictures)
+    table = table_with_current_digests(table, pictures)
     keys = {picture.key for picture in pictures}
     stored = [record for record in table.records() if record.label in classes]
     sizes = Counter(record.label for record in stored)

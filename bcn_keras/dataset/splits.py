@@ -21,14 +21,14 @@ from scipy.spatial import distance
 from bcn_keras.dataset.directions import (
     PAIRS_AT_ONCE,
     centred_directions,
-    gaps_from,
+    distances_from_cosines,
     near_duplicate_radius,
 )
 from bcn_keras.dataset.table import Dataset, rows_by_class
 
 # Photos come in bursts if most have one of their class with at least this cosine. The median is
 # 0.89 for shelves filmed with a phone, and 0.62 to 0.72 for independent cars, plankton and birds.
-BURST = 0.82
+MIN_BURST_COSINE = 0.82
 MAX_CLUSTERED = 1000  # Further pictures of a class join the nearest of these.
 FOLDS = 5
 BURST_SIZE = 5
@@ -39,7 +39,9 @@ MAX_CHAIN_PICTURES = 30  # A hold-out may cut a longer chain of near-duplicates.
 HOLD_OUT_DRAWS = 20
 MAX_PICTURES_COMPARED = 20_000  # Among more pictures, any draw of a hold-out is typical.
 NO_FOLD = -1  # Always trained on, and never tested.
-AS_SEEN = "a copy, a near-duplicate, a box of the same photo or a picture of the same group"
+SAME_UNIT_WORDING = (
+    "a copy, a near-duplicate, a box of the same photo or a picture of the same group"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -224,7 +226,7 @@ def _mean_shift(held: np.ndarray, directions: np.ndarray, labels: np.ndarray) ->
     return float(np.mean(shifts)) if shifts else np.inf
 
 
-def for_fitting(table: Dataset) -> Dataset:
+def without_leaks(table: Dataset) -> Dataset:
     """Returns the usable pictures, less the val and test ones that have `leaked`."""
     return table.take(table.is_usable & ~Splits.of(table).leaked())
 
@@ -277,7 +279,7 @@ def come_in_bursts(vectors: np.ndarray, labels: np.ndarray) -> bool:
             nearest_cosines.append(np.sort(sample @ sample.T, axis=1)[:, -2])
     if not nearest_cosines:
         return False
-    return bool(np.median(np.concatenate(nearest_cosines)) >= BURST)
+    return bool(np.median(np.concatenate(nearest_cosines)) >= MIN_BURST_COSINE)
 
 
 def _links_by_key(rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -292,7 +294,9 @@ def _links_within_radius(directions: np.ndarray, radius: float) -> np.ndarray:
     all_rows = np.arange(count)
     links = []
     for block in np.array_split(all_rows, 1 + count**2 // PAIRS_AT_ONCE):
-        in_block, neighbours = np.nonzero(gaps_from(directions[block] @ directions.T) <= radius)
+        in_block, neighbours = np.nonzero(
+            distances_from_cosines(directions[block] @ directions.T) <= radius
+        )
         # One link for each row connects the same rows as all the pairs, in far less memory.
         components = _connected_components([np.stack([block[in_block], neighbours])], count)
         links.append(_links_by_key(all_rows, components))
@@ -311,7 +315,9 @@ def _cluster_links(directions: np.ndarray, clusters: int) -> np.ndarray:
     rows = np.arange(len(directions))
     sample = np.unique(np.linspace(0, len(rows) - 1, min(len(rows), MAX_CLUSTERED)).astype(int))
     cosines = directions @ directions[sample].T
-    tree = hierarchy.ward(distance.squareform(gaps_from(cosines[sample]), checks=False))
+    tree = hierarchy.ward(
+        distance.squareform(distances_from_cosines(cosines[sample]), checks=False)
+    )
     within_sample = _links_by_key(sample, hierarchy.fcluster(tree, clusters, "maxclust"))
     to_nearest_in_sample = np.stack([rows, sample[cosines.argmax(axis=1)]])
     return np.concatenate([within_sample, to_nearest_in_sample], axis=1)

@@ -14,7 +14,7 @@ from bcn_keras.export.options import ExportOptions
 from bcn_keras.export.portable import FORMATS
 from bcn_keras.export.saved_model import next_version, open_saved_model, write_saved_model
 from bcn_keras.export.trial import check_export
-from bcn_keras.export.verdicts import DESCRIPTION_FILE, description
+from bcn_keras.export.verdicts import DESCRIPTION_FILE, describe_export
 from bcn_keras.images.framing import framed
 from bcn_keras.runs.stored_run import StoredRun
 
@@ -52,7 +52,7 @@ def _export_portable(run: StoredRun, folder: Path, options: ExportOptions) -> No
     file_format = FORMATS[options.format]
     if not importlib.util.find_spec(file_format.module):
         raise UserError(f"--format={options.format} needs: pip install {file_format.package}")
-    described = description(run)
+    described = describe_export(run)
     target = folder / file_format.file
     description_path = folder / DESCRIPTION_FILE
     _require_no_other_model(target, described)

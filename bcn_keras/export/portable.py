@@ -14,7 +14,7 @@ import tensorflow as tf
 from bcn_keras.common.batches import Arrays
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.hardware import cores
-from bcn_keras.common.runtime import silenced
+from bcn_keras.common.runtime import silenced_stderr
 from bcn_keras.export.verdicts import deciding_model
 from bcn_keras.models.graphs import for_converters, sensitive_kernels
 from bcn_keras.models.onnx_graph import to_onnx
@@ -77,7 +77,7 @@ def write_litert(run: StoredRun, path: Path, int8: bool) -> None:
     converter = tf.lite.TFLiteConverter.from_concrete_functions([traced], module)
     # Weights in int8, and each row of a product's input rounded as it comes, on its own scale.
     converter.optimizations = [tf.lite.Optimize.DEFAULT] if int8 else []
-    with silenced(), contextlib.redirect_stdout(io.StringIO()):
+    with silenced_stderr(), contextlib.redirect_stdout(io.StringIO()):
         path.write_bytes(converter.convert())
 
 
@@ -85,7 +85,7 @@ def open_litert(path: Path) -> Callable[[np.ndarray], Arrays]:
     """Loads a LiteRT export as a function from a batch of pixels to its verdicts."""
     from ai_edge_litert.interpreter import Interpreter
 
-    with silenced():
+    with silenced_stderr():
         interpreter = Interpreter(model_content=path.read_bytes(), num_threads=cores())
         interpreter.allocate_tensors()
     return lambda pixels: interpreter.get_signature_runner()(pixels=pixels)

@@ -12,9 +12,9 @@ from bcn_keras.common.batches import Arrays
 from bcn_keras.common.errors import UserError, first_line
 from bcn_keras.common.files import printable, write_json
 from bcn_keras.export.decoding import UNREADABLE, decode_in_graph, frame_in_graph
-from bcn_keras.export.verdicts import DESCRIPTION_FILE, deciding_model, description
+from bcn_keras.export.verdicts import DESCRIPTION_FILE, deciding_model, describe_export
 from bcn_keras.images.framing import PictureSpec
-from bcn_keras.models.graphs import accompanied, for_inference
+from bcn_keras.models.graphs import for_inference, repeat_lone_picture
 from bcn_keras.runs.stored_run import StoredRun
 
 BYTES_INPUT = tf.TensorSpec([None], tf.string, "image_bytes")
@@ -41,7 +41,7 @@ def write_saved_model(run: StoredRun, folder: Path, top_k: int) -> None:
         raise UserError(
             f"The export cannot be written to {folder.parent}: {first_line(error)}."
         ) from None
-    write_json(folder / "assets.extra" / DESCRIPTION_FILE, description(run))
+    write_json(folder / "assets.extra" / DESCRIPTION_FILE, describe_export(run))
     _write_warmup(folder / "assets.extra", run.pictures.image_size)
 
 
@@ -54,7 +54,9 @@ def open_saved_model(run: StoredRun, folder: Path) -> Callable[[Image.Image], Ar
     class_numbers = {printable(name).encode(): i for i, name in enumerate(run.class_names)}
 
     def answer(picture: Image.Image) -> Arrays:
-        outputs = loaded.signatures["serving_pixels"](pixels=accompanied(np.asarray(picture)[None]))
+        outputs = loaded.signatures["serving_pixels"](
+            pixels=repeat_lone_picture(np.asarray(picture)[None])
+        )
         verdicts = {name: column.numpy()[:1] for name, column in outputs.items()}
         scores = np.full((1, len(run.class_names)), np.nan)
         scores[0, [class_numbers[label] for label in verdicts["labels"][0]]] = verdicts["scores"]

@@ -27,7 +27,7 @@ from bcn_keras.readers.rereading import read_for_run
 from bcn_keras.runs.stored_run import StoredRun
 
 # A float32 export gives the model's own answers unless it is broken, which a few pictures show.
-TRIED = 32
+MAX_PICTURES_TRIED = 32
 MAX_INT8_PICTURES_TRIED = 600
 MAX_ROUNDING_ERROR = 0.01  # In a score, and in a picture's novelty.
 MAX_ACCURACY_LOSS = 0.5  # In percentage points.
@@ -135,7 +135,9 @@ def _held_out_pictures(run: StoredRun, options: ExportOptions) -> list[Record]:
         part = part.take(part.seen_by == "")
     rows = np.random.default_rng(0).permutation(len(part))
     present = (part.record(row) for row in rows if os.path.isfile(part.paths[row]))
-    return list(itertools.islice(present, MAX_INT8_PICTURES_TRIED if options.int8 else TRIED))
+    return list(
+        itertools.islice(present, MAX_INT8_PICTURES_TRIED if options.int8 else MAX_PICTURES_TRIED)
+    )
 
 
 def _synthetic_pictures(run: StoredRun) -> list[Image.Image]:

@@ -20,7 +20,7 @@ def deciding_model(run: StoredRun, dtype: str) -> keras.Model:
     return keras.Model(pixels, _Verdicts(run.decision)(outputs | {"pixels": floats}))
 
 
-def description(run: StoredRun) -> dict[str, object]:
+def describe_export(run: StoredRun) -> dict[str, object]:
     """Returns the contents of `model.json`: all that an export's client needs to know."""
     stored = ("class_names", "temperature", "unsure_below")
     described = {name: getattr(run.record, name) for name in stored} | run.pictures.values()

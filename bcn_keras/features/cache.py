@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 import numpy as np
 
 from bcn_keras.common.batches import Arrays
-from bcn_keras.common.cache import CHECKSUM, cache_entry, read_checked, write_checked
+from bcn_keras.common.cache import CHECKSUM_BYTES, cache_entry, read_checked, write_checked
 from bcn_keras.common.errors import UserError, first_line
 from bcn_keras.common.hardware import in_parallel
 from bcn_keras.images.framing import PictureSpec, View
@@ -28,7 +28,7 @@ BYTES_PER_VALUE = 4
 
 
 class BackboneSignature(NamedTuple):
-    """What the cache knows of a backbone, in plain values, so that it need not be loaded.
+    """A backbone's name in the cache, in plain values, so that it need not be loaded.
 
     Attributes:
         identity: Its input's size, its graph and checksums of its weights.
@@ -70,7 +70,7 @@ class FeatureCache:
 
     def bytes_per_picture(self, names: Collection[str]) -> int:
         """Returns the disk space that storing the named features of one picture takes."""
-        sizes = (self._bytes(name) + CHECKSUM for name in self._stored_with(names))
+        sizes = (self._bytes(name) + CHECKSUM_BYTES for name in self._stored_with(names))
         return DISK_BLOCK * sum(math.ceil(size / DISK_BLOCK) for size in sizes)
 
     def fill(

@@ -61,7 +61,7 @@ def open_engine(
             all of which a conversion would spare later commands from loading.
     """
     load_model = functools.cache(load_model)
-    has_replicas = workers is not None and len(workers.own_replicas) > 1
+    has_replicas = workers is not None and len(workers.local_replicas) > 1
     # ONNX Runtime is installed for one CPU, and has no bfloat16 there.
     if not (has_replicas or dtype == "bfloat16" or has_gpu()):
         is_int8 = dtype == "int8"

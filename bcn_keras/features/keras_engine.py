@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bcn_keras.common.batches import each_row, stacked
+from bcn_keras.common.batches import stacked, unbatched
 from bcn_keras.common.console import log
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.runtime import has_gpu
@@ -30,7 +30,7 @@ class KerasEngine:
         self.model = model
         self.workers = workers or Workers()
         self.per_replica = GPU_BATCH if has_gpu() else CPU_BATCH
-        self._replicas = len(self.workers.own_replicas)
+        self._replicas = len(self.workers.local_replicas)
         signature = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape), model.input)
         self._forward = tf.function(self._run_on_replicas, [signature], autograph=False)
 
@@ -57,7 +57,7 @@ class KerasEngine:
                 rows = itertools.chain(taken, rows)
             else:
                 arrays = tf.nest.map_structure(lambda tensor: tensor.numpy(), results)
-                yield from itertools.islice(each_row(arrays), len(taken))
+                yield from itertools.islice(unbatched(arrays), len(taken))
 
     def _run_on_replicas(self, batch: Any) -> Any:
         strategy = self.workers.strategy

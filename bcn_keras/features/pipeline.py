@@ -123,7 +123,7 @@ class InputPipeline:
 
         if rows is None:
             rows = np.arange(self.count)
-        results = self.workers.in_turns(compute, rows) if self.decodes else compute(rows)
+        results = self.workers.map_across_workers(compute, rows) if self.decodes else compute(rows)
         return progress(title, len(rows), iterable=results)
 
     def computed_once(self) -> "InputPipeline":

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from bcn_keras.common.batches import Arrays
-from bcn_keras.common.cache import make_room, room
+from bcn_keras.common.cache import available_cache_bytes, make_room
 from bcn_keras.common.console import log
 from bcn_keras.common.forecast import Pace
 from bcn_keras.common.runtime import has_gpu
@@ -24,7 +24,7 @@ from bcn_keras.features.engine import Engine, answering_dtype, open_engine
 from bcn_keras.features.keras_engine import CPU_BATCH, GPU_BATCH
 from bcn_keras.features.pipeline import InputPipeline
 from bcn_keras.images.framing import Augmentation, PictureSpec, View
-from bcn_keras.models.backbones import members
+from bcn_keras.models.backbones import member_backbones
 from bcn_keras.models.classifier import Classifier, vector_model, vector_name
 from bcn_keras.models.graphs import for_inference
 
@@ -32,7 +32,7 @@ MAX_WAITING_FOR_DISK = 128  # Pictures, before the backbone has to wait too.
 
 
 class _Member(NamedTuple):
-    """One of the backbones that a store's backbone joins, or the only one.
+    """A backbone with its cache. A store has one, or two that are joined.
 
     Attributes:
         names: Maps the joined backbone's name of each feature to this member's own name.
@@ -121,7 +121,9 @@ class FeatureStore:
         """Returns whether every worker's cache can take the named features that it lacks."""
         if not self.use_cache:
             return True
-        return not self.workers.anywhere(self.bytes_needed(dataset, names) > room())
+        return not self.workers.anywhere(
+            self.bytes_needed(dataset, names) > available_cache_bytes()
+        )
 
     def bytes_needed(self, dataset: Dataset, names: Collection[str]) -> int:
         """Returns the disk space for those of the named features that the cache lacks."""
@@ -153,9 +155,9 @@ class FeatureStore:
 
     @functools.cached_property
     def _members(self) -> list[_Member]:
-        """Each of two joined backbones has a cache of its own, which it shares with other runs."""
+        """The one or two backbones. Each has a cache of its own, which other runs share."""
         found = []
-        for backbone, names in members(self.backbone):
+        for backbone, names in member_backbones(self.backbone):
             signature = BackboneSignature.of(backbone)
             cache = FeatureCache(signature, self.pictures, self.view, self.dtype)
             found.append(_Member(backbone, cache, names))

@@ -72,7 +72,8 @@ def decode(
         value_range: The values of black and white in the data set's pictures of more than 8 bits.
         box: The part to keep.
         min_side: If set, a JPEG may be decoded at a smaller scale that keeps this many pixels a
-            side. That is faster but moves a model's scores, so no answer is made from it.
+            side. That is faster but moves a model's scores, so no answer is made from it. Most
+            of a large JPEG's time goes on its entropy code, which no smaller scale skips.
 
     Raises:
         UnreadableError: With what is wrong.

@@ -10,18 +10,18 @@ from bcn_keras.images.containers import Piece, earlier_versions, split_file
 from bcn_keras.images.decoding import Image
 from bcn_keras.images.profiles import changes_colours
 
-DIGITS = 32
+DIGEST_DIGITS = 32
 TURNING_ORIENTATIONS = range(2, 9)  # They turn or mirror a picture.
 # Only such metadata can hold an orientation or a profile. To look costs a PNG a whole decoding.
 MAY_CHANGE_THE_VIEW = re.compile(rb"exif|xmp|icc|orientation", re.IGNORECASE)
 
 
 def digest_of(*pieces: Piece) -> str:
-    """Hashes some bytes to `DIGITS` hexadecimal digits."""
+    """Hashes some bytes to `DIGEST_DIGITS` hexadecimal digits."""
     digest = hashlib.sha256()
     for piece in pieces:
         digest.update(piece)
-    return digest.hexdigest()[:DIGITS]
+    return digest.hexdigest()[:DIGEST_DIGITS]
 
 
 def picture_digest(contents: bytes) -> str:

@@ -19,7 +19,7 @@ from bcn_keras.dataset.table import rows_by_class
 from bcn_keras.inference.calibration import HeldOut
 
 # The threshold passes at least this share of the held-out pictures of known classes.
-KEPT = 0.95
+MIN_KNOWN_SHARE_KEPT = 0.95
 # It passes more for as long as it still catches this share of those whose class is held out.
 ENOUGH_SHARE_CAUGHT = 0.99
 USUAL_DISTANCE_QUANTILE = 0.98  # Of the training pictures' distances to the nearest class.
@@ -34,7 +34,9 @@ DEFAULT_LOGIT_WEIGHT = 0.25
 
 MAX_DIRECTIONS = 32
 SHRINKAGE = 5.0  # Added to every direction's variance, in multiples of the mean variance.
-REACH = 1.1  # A picture is foreign past this multiple of the furthest held-out squared distance.
+REACH_FACTOR = (
+    1.1  # A picture is foreign past this multiple of the furthest held-out squared distance.
+)
 MAX_BLANK_CONTRAST = 16.0  # Out of 255.
 MAX_SQUARED_DISTANCE = 4.0  # That of opposite unit vectors.
 ROUNDING_TOLERANCE = 1e-5
@@ -153,7 +155,7 @@ class Novelty(_NoveltyArrays):
         """Returns each picture's novelty, given its squared distance to the `nearest` class."""
         return nearest - float(self.logit_weight) * xp.max(logits, axis=1)
 
-    def sparing(self, contrasts: Iterable[float]) -> Self:
+    def with_blank_threshold(self, contrasts: Iterable[float]) -> Self:
         """Returns a copy that takes no picture for blank that is as faint as a labelled one.
 
         Args:
@@ -192,7 +194,7 @@ def _principal_axes(offsets: np.ndarray) -> np.ndarray:
     return axes
 
 
-class Tested(NamedTuple):
+class FittedNovelty(NamedTuple):
     """A fitted novelty detector, and what it does to held-out pictures.
 
     Attributes:
@@ -206,7 +208,9 @@ class Tested(NamedTuple):
     caught: float | None
 
 
-def fit(train: LabelledVectors, tested: LabelledVectors, held_out: HeldOut, units: int) -> Tested:
+def fit(
+    train: LabelledVectors, tested: LabelledVectors, held_out: HeldOut, units: int
+) -> FittedNovelty:
     """Fits a detector to training pictures, and sets its thresholds on held-out ones.
 
     Each held-out picture is judged twice: as it is, when it should pass, and with its class held
@@ -237,13 +241,14 @@ def fit(train: LabelledVectors, tested: LabelledVectors, held_out: HeldOut, unit
 
     is_novel = (known_scores > threshold) | (subspace_distances > detector.outside_from)
     share_kept = min(weights @ (known_scores <= threshold), 1)
-    return Tested(detector, is_novel, _share_caught(distances, share_kept, weights))
+    return FittedNovelty(detector, is_novel, _share_caught(distances, share_kept, weights))
 
 
-def fit_untested(train: LabelledVectors) -> Novelty:
+def fit_without_held_out(train: LabelledVectors) -> Novelty:
     """Fits a detector for a run that held no picture out.
 
-    The model has seen every picture, so only what lies well beyond them all is novel.
+    The model has seen every picture, so only what lies well beyond them all is novel. Fine-tuning
+    draws the training pictures together, so after it too many new pictures are marked.
     """
     detector = Novelty.from_vectors(train.vectors, train.labels)
     distances, subspace_distances = _out_of_fold_distances(detector, train, train)
@@ -252,7 +257,7 @@ def fit_untested(train: LabelledVectors) -> Novelty:
     return detector._replace(threshold=reach, reach=reach, outside_from=outside_from)
 
 
-def are_unlike(train: LabelledVectors, vectors: np.ndarray) -> np.ndarray:
+def are_far_from_classes(train: LabelledVectors, vectors: np.ndarray) -> np.ndarray:
     """Returns a mask of the `vectors` that lie further from every class than nearly all `train`."""
     detector = Novelty.from_vectors(train.vectors, train.labels)
     train_distances = _out_of_fold_distances(detector, train, train).to_classes[0]
@@ -322,7 +327,7 @@ def _choose_threshold(
 ) -> float:
     """Returns a threshold that passes enough known pictures, and more where that costs little."""
     # One more unit than these could lie beyond them all.
-    lowest = _quantile(known_scores, min(KEPT * (1 + 1 / units), 1), weights)
+    lowest = _quantile(known_scores, min(MIN_KNOWN_SHARE_KEPT * (1 + 1 / units), 1), weights)
     still_catching = _quantile(unseen_scores, 1 - ENOUGH_SHARE_CAUGHT, weights)
     threshold = float(np.clip(still_catching, lowest, known_scores.max()))
     # Few units place that quantile poorly, and seldom show how much new scenes differ.
@@ -346,7 +351,7 @@ def _margin(values: np.ndarray, units: int) -> float:
 
 def _limit_beyond(distances: np.ndarray) -> float:
     """Returns a limit that lies well beyond all the `distances`."""
-    return REACH * float(distances.max()) + ROUNDING_TOLERANCE
+    return REACH_FACTOR * float(distances.max()) + ROUNDING_TOLERANCE
 
 
 def _quantile(values: np.ndarray, share: float, weights: np.ndarray) -> float:

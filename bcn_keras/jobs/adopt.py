@@ -18,17 +18,17 @@ from bcn_keras.common.files import write_text
 from bcn_keras.common.options import Flags
 from bcn_keras.dataset.identity import check_pictures
 from bcn_keras.dataset.places import Places, site_column
-from bcn_keras.dataset.splits import for_fitting
+from bcn_keras.dataset.splits import without_leaks
 from bcn_keras.dataset.table import Dataset, random_rows
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.images.framing import PictureSpec
-from bcn_keras.jobs.class_order import orders_to_try, tested_order
+from bcn_keras.jobs.class_order import choose_class_order, orders_to_try
 from bcn_keras.jobs.ending import Job, complete
 from bcn_keras.jobs.finalize import NewRun, finalize
 from bcn_keras.jobs.records import with_absolute_paths
 from bcn_keras.models import adopted
 from bcn_keras.models.classifier import Classifier, load_model
-from bcn_keras.readers.class_lists import names_in
+from bcn_keras.readers.class_lists import read_name_list
 from bcn_keras.readers.options import DataOptions
 from bcn_keras.readers.reading import read_dataset
 from bcn_keras.runs.record import MODEL, RunRecord
@@ -51,13 +51,17 @@ def adopt(
     `model` and `class_names` stand in for the files that the flags of those names would give.
     """
     options = _checked_options(given)
-    model = _load(Path(options.model).expanduser()) if options.model else adopted.copied(model)
+    model = (
+        _load(Path(options.model).expanduser())
+        if options.model
+        else adopted.saved_and_reloaded(model)
+    )
     model = adopted.with_preprocessing(model)
     image_size = _image_size(model, given)
     classifier = adopted.as_classifier(model, image_size)
     table = read_dataset(options.dataset)
     if options.class_names:
-        class_names = names_in(options.class_names, "class_names")
+        class_names = read_name_list(options.class_names, "class_names")
     has_names = class_names is not None
     orders = orders_to_try(table, options.dataset.data, class_names)
     orders = _orders_that_fit(orders, classifier, table, options.dataset.data)
@@ -66,17 +70,17 @@ def adopt(
         return False
 
     table = check_pictures(table, options.dataset.strict_pictures)
-    dataset = for_fitting(table)
+    dataset = without_leaks(table)
     workdir = Path(options.workdir).expanduser()
     flags = _run_flags(given | {"image_size": image_size}, workdir, dataset, has_names)
     recipe = Recipe.of(flags)  # By default it trains every weight, as the user may have.
     store = FeatureStore(classifier.backbone, recipe.pictures, use_cache=False)
 
     sample, logits = _try_on_sample(store, dataset.split("train"))
-    order = tested_order(orders, store, dataset.split("train"), is_given=has_names)
+    order = choose_class_order(orders, store, dataset.split("train"), is_given=has_names)
     table, dataset = table.relabelled(order), dataset.relabelled(order)
     _warn_unless_learnt(sample.relabelled(order), logits)
-    custom_layers = adopted.own_layers(model)
+    custom_layers = adopted.custom_layer_names(model)
     if custom_layers:
         log.warning(
             "Only a script that defines %s can open this run. Its exports need none.",

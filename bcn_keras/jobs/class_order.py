@@ -50,7 +50,7 @@ def orders_to_try(table: Dataset, data: str, names: Sequence[str] | None) -> lis
     return [order]
 
 
-def tested_order(
+def choose_class_order(
     orders: Sequence[list[str]], store: FeatureStore, train: Dataset, is_given: bool
 ) -> list[str]:
     """Picks the order that fits the model's answers best, on some pictures of every class.

@@ -20,8 +20,8 @@ from bcn_keras.models.classifier import Classifier
 from bcn_keras.models.heads import Bilinear, HeadSpec, LowRank
 from bcn_keras.ops.decomposition import psnr, share_projection, signed_factors
 from bcn_keras.readers.rereading import read_for_run
-from bcn_keras.reports.compression_plots import Point, draw_compression
-from bcn_keras.reports.evaluation import chosen_split, score
+from bcn_keras.reports.compression_plots import HeadFigures, draw_compression
+from bcn_keras.reports.evaluation import score, select_split
 from bcn_keras.reports.scores import Scored
 from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.training.recipe.recipe import Recipe
@@ -97,7 +97,7 @@ def _require_full_bilinear(recipe: Recipe) -> None:
 def _pictures_to_score(run: StoredRun, known: Dataset, data: str | None) -> tuple[str, Dataset]:
     """Returns the name and the checked pictures of the best split of `data`, or else of `known`."""
     given = read_for_run(data, run.record.flags, run.class_names) if data else known
-    split, pictures = chosen_split(given, "auto")
+    split, pictures = select_split(given, "auto")
     num_unknown = np.count_nonzero(pictures.relabelled(run.class_names).labels < 0)
     if num_unknown:
         raise UserError(
@@ -150,16 +150,18 @@ def _as_new_run(
     return NewRun(run, known, recipe, scored)
 
 
-def _point(variant: _Variant, scored: Scored) -> Point:
+def _point(variant: _Variant, scored: Scored) -> HeadFigures:
     """Returns a variant's size and accuracy, for the table and the plots."""
     metrics, head = scored.metrics, variant.head
-    point = Point(variant.classifier.head_bytes(), metrics["top1"], metrics["balanced_accuracy"])
+    point = HeadFigures(
+        variant.classifier.head_bytes(), metrics["top1"], metrics["balanced_accuracy"]
+    )
     if not isinstance(head, LowRank):
         return point
     return point._replace(rank=head.rank, reduced_dim=head.reduced_dim, psnr=variant.psnr)
 
 
-def _as_table(points: list[Point]) -> str:
+def _as_table(points: list[HeadFigures]) -> str:
     rows = [
         (
             f"r = {point.rank}, m = {point.reduced_dim}" if point.rank else "full bilinear",

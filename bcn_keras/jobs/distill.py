@@ -13,8 +13,8 @@ from bcn_keras.common.workers import Workers
 from bcn_keras.dataset.identity import check_pictures
 from bcn_keras.dataset.pictures import sample_sizes
 from bcn_keras.dataset.places import Places
-from bcn_keras.dataset.pool import apart_from, check_pool
-from bcn_keras.dataset.splits import for_fitting
+from bcn_keras.dataset.pool import check_pool, without_test_neighbours
+from bcn_keras.dataset.splits import without_leaks
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.images.framing import PictureSpec
 from bcn_keras.jobs.ending import Job, complete
@@ -26,7 +26,7 @@ from bcn_keras.jobs.requests import make_request
 from bcn_keras.jobs.teacher import Teacher
 from bcn_keras.models.backbones import describe
 from bcn_keras.readers.options import DataOptions
-from bcn_keras.reports.student import side_by_side
+from bcn_keras.reports.student import comparison_table
 from bcn_keras.runs.record import MODEL
 from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.season.audit_draws import inherit_draws
@@ -69,7 +69,7 @@ def distill(run: StoredRun, options: DistillOptions) -> None:
     with explaining_failures(workers):
         teacher = Teacher(run, _teachers_pictures(run, options))
         table = dataclasses.replace(teacher.table, seen_by=np.full_like(teacher.table.seen_by, ""))
-        dataset = for_fitting(table)
+        dataset = without_leaks(table)
         # The teacher's seed draws the pictures whose features its own job has cached.
         listing = {name: run.record.flags.get(name) for name in ("group_column", "seed")}
         pool = check_pool(options.pool.listed(options.values() | listing, table), table)
@@ -93,7 +93,7 @@ def distill(run: StoredRun, options: DistillOptions) -> None:
             return finalize(fitted, as_trained(record, fitted.recipe, checkpointer), table, output)
 
         complete(Job(output, record, table, pool, teacher_digest, flag="output"), make_run)
-        log.info("%s", side_by_side(run, StoredRun.open(output), dataset.split("train")))
+        log.info("%s", comparison_table(run, StoredRun.open(output), dataset.split("train")))
 
 
 def _teachers_pictures(run: StoredRun, options: DistillOptions) -> Dataset:
@@ -153,7 +153,9 @@ def _train_student(
     else:
         dataset = teacher.hold_out_unseen(dataset)
     train = dataset.split("train")
-    pool = apart_from(pool, dataset.take(dataset.splits != "train"), store.vectors, store.vectors)
+    pool = without_test_neighbours(
+        pool, dataset.take(dataset.splits != "train"), store.vectors, store.vectors
+    )
 
     assert recipe.full_stage
     augmentation = strongest_augmentation(store, train, recipe.seed)

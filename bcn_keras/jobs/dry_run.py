@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from bcn_keras.common.console import in_silence, in_words, log, showing_progress
+from bcn_keras.common.console import duration_in_words, in_silence, log, showing_progress
 from bcn_keras.common.forecast import Pace, announce_time
 from bcn_keras.common.runtime import has_gpu
 from bcn_keras.common.workers import Workers
@@ -92,7 +92,7 @@ def forecast(
             "The %s stage takes %s s a step, and %s in all.",
             stage.NAME,
             _rounded(seconds * stage.batch_size),
-            in_words(stage.num_epochs * epoch_seconds),
+            duration_in_words(stage.num_epochs * epoch_seconds),
         )
     _announce_total(total, recipe)
 
@@ -106,7 +106,9 @@ def _announce_total(seconds: float, recipe: Recipe) -> None:
         slowest = max(map(_pass_cost, rivals)) / _pass_cost(recipe)
         announce_time("With the slowest choice that it tries, it", seconds * slowest)
     if seconds > DAY and not has_gpu():
-        log.warning("A job of %s needs a GPU, or fewer epochs or pixels.", in_words(seconds))
+        log.warning(
+            "A job of %s needs a GPU, or fewer epochs or pixels.", duration_in_words(seconds)
+        )
 
 
 def _pass_cost(recipe: Recipe) -> float:

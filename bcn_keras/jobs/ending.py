@@ -18,15 +18,15 @@ from bcn_keras.jobs.records import pool_fingerprint, unused_flags
 from bcn_keras.jobs.run_folder import claim, stored_work
 from bcn_keras.reports.report import write_results, write_untested
 from bcn_keras.reports.summary import summarize_job
-from bcn_keras.runs.migrate import as_known_to, comparable, read_metrics
+from bcn_keras.runs.migrate import as_known_to, comparable_record, read_metrics
 from bcn_keras.runs.record import (
     FORMAT_VERSION,
     MODEL,
+    NEAR_DUPLICATES,
     NOVELTY,
     RUN_FLAGS,
     SAVEPOINTS,
     TRADE_OFF,
-    TWINS,
     RunRecord,
     write_arrays,
     write_pictures,
@@ -34,7 +34,7 @@ from bcn_keras.runs.record import (
 
 
 class Job(NamedTuple):
-    """Where a job writes its run, and all that tells it from another job in that folder.
+    """A job's run folder, and all that tells the job from another one in that folder.
 
     Attributes:
         record: The run's record, as it stands before any training.
@@ -93,7 +93,9 @@ def _as_stored_release_would_record(job: Job) -> RunRecord:
     if stored is None:
         return job.record
     pool = pool_fingerprint(as_known_to(stored, job.pool), job.teacher_digest)
-    return dataclasses.replace(comparable(job.record, stored, job.table), pool_fingerprint=pool)
+    return dataclasses.replace(
+        comparable_record(job.record, stored, job.table), pool_fingerprint=pool
+    )
 
 
 def _store(new_run: NewRun) -> None:
@@ -108,7 +110,7 @@ def _store(new_run: NewRun) -> None:
         run.model.save(draft)
     write_arrays(folder / NOVELTY, run.decision.novelty)
     write_arrays(folder / TRADE_OFF, run.decision.trade_off)
-    write_arrays(folder / TWINS, run.near_duplicates)
+    write_arrays(folder / NEAR_DUPLICATES, run.near_duplicates)
     write_pictures(folder, table)
     unused = unused_flags(run.record.flags, recipe)
     flags = {name: value for name, value in run.record.flags.items() if name not in unused}

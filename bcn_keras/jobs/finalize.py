@@ -19,7 +19,7 @@ from bcn_keras.inference import novelty
 from bcn_keras.inference.calibration import HeldOut, fit_temperature, require_finite
 from bcn_keras.inference.decision import Evidence
 from bcn_keras.inference.hierarchy import Hierarchy
-from bcn_keras.inference.novelty import LabelledVectors, Tested
+from bcn_keras.inference.novelty import FittedNovelty, LabelledVectors
 from bcn_keras.inference.trade_off import Thresholds, TradeOff
 from bcn_keras.models.classifier import vector_model
 from bcn_keras.reports.evaluation import score
@@ -99,10 +99,10 @@ def finalize(
             "but the test pictures. Others in a val split would calibrate them."
         )
         temperature, trade_off, thresholds = 1.0, None, Thresholds()
-        tested = Tested(novelty.fit_untested(known), np.zeros(0, bool), None)
+        tested = FittedNovelty(novelty.fit_without_held_out(known), np.zeros(0, bool), None)
     detector, is_novel_in_folds, share_caught = tested
     sample = train.take(_sample_each_class(train.labels, MAX_PICTURES_FOR_CONTRAST, recipe.seed))
-    detector = detector.sparing(contrasts(sample, recipe.pictures))
+    detector = detector.with_blank_threshold(contrasts(sample, recipe.pictures))
 
     record = dataclasses.replace(
         record,
@@ -153,7 +153,9 @@ def _calibration_set(
     val, folds = fitted.val_sample(), fitted.folds
     if not folds:
         return _from_val(fitted, val, near_duplicates)
-    if fitted.places.is_blamed:  # The folds are of new places, and so must the val pictures be.
+    if (
+        fitted.places.holds_out_column
+    ):  # The folds are of new places, and so must the val pictures be.
         val = val.take(~np.isin(val.groups, train.groups[train.groups != ""]))
     is_val_reported = "test" not in fitted.dataset.splits
     is_val_enough = len(val) >= min(len(folds.held_out.labels), MIN_VAL_TO_CALIBRATE)

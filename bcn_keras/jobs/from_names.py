@@ -18,7 +18,7 @@ from bcn_keras.jobs.ending import Job, complete
 from bcn_keras.jobs.finalize import NewRun
 from bcn_keras.jobs.records import new_record
 from bcn_keras.jobs.requests import make_request
-from bcn_keras.jobs.training_data import BY_NAMES
+from bcn_keras.jobs.training_data import FROM_NAMES_FLAGS
 from bcn_keras.readers.class_lists import read_class_names
 from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.training.forecast import announce_downloads
@@ -52,7 +52,7 @@ def train_from_names(given: Flags) -> bool:
 
     few = dataclasses.replace(options.pool, max_unlabelled=PICTURES_SAMPLED)
     sample = check_pool(few.listed(options.dataset.values(), NO_PICTURES), NO_PICTURES)
-    request = make_request(BY_NAMES | given | FIXED_FLAGS, Workers()).with_data(sample)
+    request = make_request(FROM_NAMES_FLAGS | given | FIXED_FLAGS, Workers()).with_data(sample)
     request = dataclasses.replace(request, counts=np.zeros(len(classes), int))
     recipe = resolve_recipe(request)
     if not recipe.reads_names:

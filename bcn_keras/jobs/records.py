@@ -10,7 +10,7 @@ from bcn_keras.dataset.pool import NO_PICTURES, fingerprint
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.models.backbones import RANDOM_WEIGHTS
 from bcn_keras.models.backbones.presets import PRESETS
-from bcn_keras.readers.corrections import files_in
+from bcn_keras.readers.corrections import correction_files
 from bcn_keras.readers.lists.paths import paths_in
 from bcn_keras.readers.options import DataOptions
 from bcn_keras.runs.record import RunRecord
@@ -80,7 +80,7 @@ def with_absolute_paths(flags: Flags) -> Flags:
     if flags.get("unlabelled"):
         flags["unlabelled"] = ",".join(map(_absolute_pattern, paths_in(flags["unlabelled"])))
     if flags.get("corrections"):
-        flags["corrections"] = ",".join(map(str, files_in(flags["corrections"])))
+        flags["corrections"] = ",".join(map(str, correction_files(flags["corrections"])))
     return flags
 
 

@@ -12,7 +12,7 @@ from bcn_keras.common.options import Flags
 from bcn_keras.common.workers import Workers, make_strategy
 from bcn_keras.dataset.identity import check_pictures
 from bcn_keras.dataset.pool import NO_PICTURES, check_pool
-from bcn_keras.dataset.splits import for_fitting
+from bcn_keras.dataset.splits import without_leaks
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.jobs import dry_run, run_folder
 from bcn_keras.jobs.ending import Job, complete
@@ -21,9 +21,9 @@ from bcn_keras.jobs.finalize import NewRun, finalize
 from bcn_keras.jobs.plan import announce_plan, warn_of_idle_flags
 from bcn_keras.jobs.records import as_trained, new_record
 from bcn_keras.jobs.requests import make_request
-from bcn_keras.jobs.training_data import BY_NAMES, Gathered, gather
+from bcn_keras.jobs.training_data import FROM_NAMES_FLAGS, TrainingData, gather_training_data
 from bcn_keras.readers.reading import NotDownloadedError
-from bcn_keras.reports.evaluation import compared
+from bcn_keras.reports.evaluation import with_comparison
 from bcn_keras.reports.scores import Scored
 from bcn_keras.runs.record import RunRecord
 from bcn_keras.runs.stored_run import StoredRun
@@ -98,7 +98,7 @@ def _read_data(given: Flags, options: TrainOptions, workers: Workers) -> _Setup:
     request = make_request(given, workers)
     table, named_classes, renames = _gather_or_invent(options, request.origin)
     if not request.origin and _classes_without_pictures(table).intersection(named_classes):
-        request = dataclasses.replace(request, given=BY_NAMES | request.given)
+        request = dataclasses.replace(request, given=FROM_NAMES_FLAGS | request.given)
     dataset = table.usable()
     _require_two_classes(dataset, options)
     request = request.with_data(dataset)
@@ -118,7 +118,7 @@ def _check_data(setup: _Setup, options: TrainOptions) -> _Setup:
     if setup.recipe.probe:  # It solves the head afresh, which forgets what an old one had learnt.
         seen_by = np.where(table.seen_by == "head", "", table.seen_by)
         table = dataclasses.replace(table, seen_by=seen_by)
-    dataset = for_fitting(table)
+    dataset = without_leaks(table)
     _require_two_classes(dataset, options)
 
     without_pictures = _classes_without_pictures(dataset)
@@ -164,7 +164,7 @@ def _compare_with_old_run(scored: Scored, origin: StoredRun, data: str) -> Score
     """Adds how the run of `--add_to` does on the same pictures, where they are new to both."""
     if scored.split in ("test", "val", "folds"):
         # Opened again, since tuning has changed the weights that are loaded.
-        scored = compared(scored, StoredRun.open(origin.folder), data)
+        scored = with_comparison(scored, StoredRun.open(origin.folder), data)
     if not scored.comparison:
         log.info(
             "No test picture is new to both runs. `evaluate --against` compares them on others."
@@ -172,10 +172,10 @@ def _compare_with_old_run(scored: Scored, origin: StoredRun, data: str) -> Score
     return scored
 
 
-def _gather_or_invent(options: TrainOptions, origin: StoredRun | None) -> Gathered:
+def _gather_or_invent(options: TrainOptions, origin: StoredRun | None) -> TrainingData:
     """Gathers the job's pictures. A dry run makes up those of a benchmark that is not here."""
     try:
-        return gather(options, origin)
+        return gather_training_data(options, origin)
     except NotDownloadedError as missing:
         if not options.dry_run:
             raise UserError(f"{missing} --dry_run says how long the job would take.") from None
@@ -183,7 +183,7 @@ def _gather_or_invent(options: TrainOptions, origin: StoredRun | None) -> Gather
         num_classes = missing.benchmark.num_classes
         one_of_each = Dataset.from_records(Record("", str(label)) for label in range(num_classes))
         rows = np.arange(missing.benchmark.num_pictures) % num_classes
-        return Gathered(one_of_each.take(rows), [], [])
+        return TrainingData(one_of_each.take(rows), [], [])
 
 
 def _classes_without_pictures(dataset: Dataset) -> set[str]:

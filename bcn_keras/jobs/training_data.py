@@ -10,29 +10,29 @@ import numpy as np
 from bcn_keras.common.console import log, some
 from bcn_keras.common.errors import UserError
 from bcn_keras.dataset import revisions
-from bcn_keras.dataset.identity import identified, recognised, recognised_table
+from bcn_keras.dataset.identity import identified, table_with_current_digests, with_current_digests
 from bcn_keras.dataset.lineages import grafted
 from bcn_keras.dataset.names import is_container, is_unlabelled
 from bcn_keras.dataset.renaming import Vocabulary
 from bcn_keras.dataset.table import Dataset, Record
-from bcn_keras.readers.class_lists import read_class_names, read_renames, renamed
-from bcn_keras.readers.corrections import files_in, read_corrections
+from bcn_keras.readers.class_lists import apply_renames, read_class_names, read_renames
+from bcn_keras.readers.corrections import correction_files, read_corrections
 from bcn_keras.readers.layouts import label_files
 from bcn_keras.readers.options import DataOptions
-from bcn_keras.readers.questions import QuestionError, flag
+from bcn_keras.readers.questions import QuestionError, format_flag
 from bcn_keras.readers.reading import read_dataset
-from bcn_keras.readers.sorted_mark import question_about
+from bcn_keras.readers.sorted_mark import question_if_model_sorted
 from bcn_keras.readers.walk import find_files, is_picture_name
 from bcn_keras.runs.stored_run import StoredRun
-from bcn_keras.season.audit_draws import drawn_for_audits
+from bcn_keras.season.audit_draws import keys_drawn_for_audits
 from bcn_keras.training.recipe.options import TrainOptions
 from bcn_keras.training.recipe.resolving import NAMING_BACKBONE
 
 # The default flags of a model that must know some classes by their names alone.
-BY_NAMES = {"backbone": NAMING_BACKBONE, "framing": "stretch", "start": "ridge"}
+FROM_NAMES_FLAGS = {"backbone": NAMING_BACKBONE, "framing": "stretch", "start": "ridge"}
 
 
-class Gathered(NamedTuple):
+class TrainingData(NamedTuple):
     """A job's table, with what the new run must remember of `--classes` and `--rename`.
 
     Attributes:
@@ -45,7 +45,7 @@ class Gathered(NamedTuple):
     renames: list[dict[str, str]]
 
 
-def gather(job: TrainOptions, origin: StoredRun | None) -> Gathered:
+def gather_training_data(job: TrainOptions, origin: StoredRun | None) -> TrainingData:
     """Returns the job's table, after its corrections, its renames and its named classes.
 
     It opens no picture unless it has to match some with an old run's, or with corrections.
@@ -62,7 +62,7 @@ def gather(job: TrainOptions, origin: StoredRun | None) -> Gathered:
     new_names: dict[str, str] = {}
     if job.rename:
         new_names = read_renames(job.rename, {*table.class_names, *named_classes})
-        table = Dataset.from_records(renamed(table.records(), new_names))
+        table = Dataset.from_records(apply_renames(table.records(), new_names))
         named_classes = [new_names.get(name, name) for name in named_classes]
         renames = [*renames, new_names]
     if job.classes:
@@ -77,7 +77,7 @@ def gather(job: TrainOptions, origin: StoredRun | None) -> Gathered:
         old_classes = {new_names.get(name, name) for name in old_run.class_names}
         added = sorted(set(table.class_names) - old_classes)
         log.info("Together: %s New classes: %s.", table.describe(), some(added, 20) or "none")
-    return Gathered(table, sorted(set(named_classes)), renames)
+    return TrainingData(table, sorted(set(named_classes)), renames)
 
 
 def _corrected_table(job: TrainOptions, old_run: StoredRun | None) -> Dataset:
@@ -103,10 +103,15 @@ def _apply_corrections(
     if job.classes:  # What --classes names is no slip, however like another name it is.
         known_classes.update(read_class_names(job.classes, classes))
     vocabulary = old_run.record.vocabulary(known_classes) if old_run else Vocabulary(known_classes)
-    decisions = read_corrections(files_in(job.corrections), job.dataset.image_root, vocabulary)
+    decisions = read_corrections(
+        correction_files(job.corrections), job.dataset.image_root, vocabulary
+    )
 
     # Either side may know a picture by an older format's digest.
-    records, decisions = recognised(records, decisions), recognised(decisions, records)
+    records, decisions = (
+        with_current_digests(records, decisions),
+        with_current_digests(decisions, records),
+    )
     table = Dataset.from_records(revisions.corrected(records, decisions))
 
     if old_run:
@@ -122,7 +127,7 @@ def _apply_corrections(
 
 def _warn_of_audited_pictures(old_run: StoredRun, decisions: list[Record]) -> None:
     """Warns if the new run will train on pictures that were drawn to audit the old one."""
-    audited = drawn_for_audits(old_run.folder, decisions)
+    audited = keys_drawn_for_audits(old_run.folder, decisions)
     if audited:
         log.warning(
             "%d of the corrections are pictures of an audit. The new run trains on them, so it "
@@ -148,7 +153,7 @@ def _with_seen_pictures(table: Dataset, old_table: Dataset) -> Dataset:
 
     Those that `table` lacks are added without a label.
     """
-    old_table = recognised_table(old_table, table.records())
+    old_table = table_with_current_digests(old_table, table.records())
     seen = {record.key: record for record in old_table.take(old_table.seen_by != "").records()}
     records = [
         record._replace(seen_by=seen[record.key].seen_by) if record.key in seen else record
@@ -169,7 +174,7 @@ def _join_with_old_run(old_run: StoredRun, job: TrainOptions) -> list[Record]:
     old_table = old_run.dataset(job.dataset.data, job.dataset.image_root)
     listed = _read_new_records(job.dataset, old_run.class_names) if job.dataset.data else []
     new_records = _with_old_names(identified(listed), old_table, old_run)
-    old_records = recognised(identified(old_table.records()), new_records)
+    old_records = with_current_digests(identified(old_table.records()), new_records)
     return revisions.extended(old_records, new_records)
 
 
@@ -203,9 +208,9 @@ def _read_new_records(options: DataOptions, old_classes: Collection[str]) -> lis
     if not pictures:
         return read_dataset(options).records()
     if not options.class_depth:
-        question = question_about(folder, files)
+        question = question_if_model_sorted(folder, files)
         if question:
-            raise QuestionError(question, {flag("class_depth", 1): [folder.name]})
+            raise QuestionError(question, {format_flag("class_depth", 1): [folder.name]})
     log.info("Read %s as %d pictures of the class %s.", folder, len(pictures), folder.name)
     return [Record(str(file), folder.name) for file in pictures]
 

@@ -68,6 +68,7 @@ class BCNRegularizer(FullPrecisionLayer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
+        """Rebuilds the layer of a stored model."""
         layer = super().from_config(config)
         layer._was_stored = True  # A stored model opens whatever the layer follows.
         return layer

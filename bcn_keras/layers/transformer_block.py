@@ -78,6 +78,7 @@ class TransformerBlock(Layer):
         return [layer for layer in self._layers if not isinstance(layer, _LayerScale)]
 
     def load_own_variables(self, store: Any) -> None:
+        """Loads the block's weights from a model of any run format."""
         if len(store.keys()):  # Format 1 kept every weight here, and none with the sublayers.
             self.set_weights([store[str(i)] for i in range(len(self.weights))])
             for layer in self._layers:

@@ -22,7 +22,7 @@ VECTOR_WIDTHS = range(8, 4097)  # Fewer numbers tell little, and more make novel
 GRAPH_CALLS = (keras.src.models.Functional.call, keras.Sequential.call)
 
 
-def copied(model: keras.Model) -> keras.Model:
+def saved_and_reloaded(model: keras.Model) -> keras.Model:
     """Returns a copy that was saved and loaded as a run would do it, and belongs to no strategy."""
     if not isinstance(model, keras.Model):
         raise UserError(f"`model` must be a keras.Model or its file, not a {type(model).__name__}.")
@@ -52,7 +52,7 @@ def with_preprocessing(model: keras.Model) -> keras.Model:
     return keras.Model(pixels, model(keras.layers.Rescaling(scale, offset)(pixels)))
 
 
-def own_layers(model: keras.Model) -> list[str]:
+def custom_layer_names(model: keras.Model) -> list[str]:
     """Returns the names of the model's layer classes that only the user's script defines."""
     kinds = {type(layer) for layer in model._flatten_layers()}
     return sorted(

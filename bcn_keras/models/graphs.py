@@ -72,7 +72,7 @@ def for_inference(model: keras.Model, dtype: str = "float32") -> keras.Model:
             convolutions[id(output)] = _ConvolutionCall(layer, source=x, output=output)
         return output
 
-    return rewritten(model, call)
+    return rewrite_layer_calls(model, call)
 
 
 def for_training(model: keras.Model) -> keras.Model:
@@ -83,7 +83,7 @@ def for_training(model: keras.Model) -> keras.Model:
             return _FusedBatchNorm(layer)(x)
         return layer(x, **kwargs)
 
-    return rewritten(model, call)
+    return rewrite_layer_calls(model, call)
 
 
 def for_converters(model: keras.Model) -> keras.Model:
@@ -92,10 +92,10 @@ def for_converters(model: keras.Model) -> keras.Model:
     def call(layer: keras.Layer, x: Tensor, **kwargs: object) -> Tensor:
         return _GatheredSketch(layer)(x) if isinstance(layer, TensorSketch) else layer(x, **kwargs)
 
-    return rewritten(for_inference(model), call)
+    return rewrite_layer_calls(for_inference(model), call)
 
 
-def expanded(head: keras.Model) -> keras.Model:
+def expand_low_rank_layers(head: keras.Model) -> keras.Model:
     """Returns the head with its low-rank classifiers multiplied out to full matrices.
 
     ONNX Runtime computes those once, as it loads. That takes more memory, and is worth it where no
@@ -108,7 +108,7 @@ def expanded(head: keras.Model) -> keras.Model:
             return layer(x, **kwargs)
         return _copy_layer(layer, x.shape, order="III")(x)
 
-    return rewritten(head, call)
+    return rewrite_layer_calls(head, call)
 
 
 def sensitive_kernels(model: keras.Model) -> list[keras.Variable]:
@@ -123,7 +123,7 @@ def sensitive_kernels(model: keras.Model) -> list[keras.Variable]:
     return kernels
 
 
-def accompanied(batch: np.ndarray) -> np.ndarray:
+def repeat_lone_picture(batch: np.ndarray) -> np.ndarray:
     """Returns the batch, with its picture repeated if it has only one.
 
     Without AVX-512, oneDNN convolves a lone picture 100 times as slowly.
@@ -132,7 +132,7 @@ def accompanied(batch: np.ndarray) -> np.ndarray:
 
 
 def for_lone_pictures(model: keras.Model) -> keras.Model:
-    """Returns the model with what `accompanied` does built in around each convolution.
+    """Returns the model with what `repeat_lone_picture` does built in around each convolution.
 
     It takes effect in a graph that is traced on a batch of one picture.
     """
@@ -141,13 +141,13 @@ def for_lone_pictures(model: keras.Model) -> keras.Model:
         is_convolution = isinstance(layer, keras.layers.Conv2D | _FoldedConvolution)
         return _Accompanied(layer)(x) if is_convolution else layer(x, **kwargs)
 
-    return rewritten(model, call)
+    return rewrite_layer_calls(model, call)
 
 
-def rewritten(model: keras.Model, call: Callable[..., Any]) -> keras.Model:
+def rewrite_layer_calls(model: keras.Model, call: Callable[..., Any]) -> keras.Model:
     """Returns `model` with `call(layer, x)` in place of each `layer(x)`, in nested models too."""
     # Cached, so that a model that is called twice keeps one set of weights.
-    descend = functools.cache(lambda inner: rewritten(inner, call))
+    descend = functools.cache(lambda inner: rewrite_layer_calls(inner, call))
 
     def call_or_descend(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         if isinstance(layer, keras.Function):
@@ -209,7 +209,7 @@ class _FoldedConvolution(keras.Layer):
 
 
 class _Accompanied(keras.Layer):
-    """A convolution that runs a lone picture as a batch of two: see `accompanied`."""
+    """A convolution that runs a lone picture as a batch of two: see `repeat_lone_picture`."""
 
     def __init__(self, convolution: keras.Layer) -> None:
         super().__init__()

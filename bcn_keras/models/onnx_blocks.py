@@ -108,7 +108,10 @@ def write_block(
 def _write_attention(
     op: NodeWriter, block: TransformerBlock, x: str, length: int, product: WriteProduct
 ) -> str:
-    """Writes the attention's residual branch, on (batch · length, width) tokens."""
+    """Writes the attention's residual branch, on (batch · length, width) tokens.
+
+    It uses plain operators, since ONNX Runtime's fused attention was no faster on a Zen 3.
+    """
     width = block.query.units
     heads = block.num_heads
     depth = width // heads

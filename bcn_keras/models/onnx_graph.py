@@ -22,7 +22,12 @@ from onnx import helper, numpy_helper
 from bcn_keras.common.batches import by_name
 from bcn_keras.layers.transformer_block import TransformerBlock
 from bcn_keras.models import onnx_blocks
-from bcn_keras.models.graphs import SENSITIVE_LAYERS, for_converters, rewritten, sensitive_kernels
+from bcn_keras.models.graphs import (
+    SENSITIVE_LAYERS,
+    for_converters,
+    rewrite_layer_calls,
+    sensitive_kernels,
+)
 from bcn_keras.ops import Shape, Tensor
 
 CONVERTED_OPSET = 18  # The last that tf2onnx writes.
@@ -89,7 +94,7 @@ def _mark_layers(model: keras.Model, int8: bool) -> tuple[keras.Model, list[Writ
         layer_writers.append(write_layer)
         return _Mark(len(layer_writers) - 1)(x)
 
-    return rewritten(model, call), layer_writers
+    return rewrite_layer_calls(model, call), layer_writers
 
 
 def _hand_written(layer: keras.Layer, example: Tensor, int8: bool) -> WriteLayer | None:

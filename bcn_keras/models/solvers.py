@@ -24,7 +24,7 @@ MAX_ITERATIONS = 40
 CURVATURE = 0.02  # A typical p(1 − p) near the optimum. It only preconditions.
 MAX_LOGITS_AT_ONCE = 2**24
 
-SECONDS_BETWEEN = 300  # The least time from one save of a fit's state to the next.
+SECONDS_BETWEEN_SAVES = 300  # The least time from one save of a fit's state to the next.
 
 
 @dataclasses.dataclass
@@ -67,7 +67,7 @@ class Savepoint:
 
     def offer(self, is_last: bool = False, **state: Any) -> None:
         """Saves `state` if it is the fit's last, or if the previous save is old enough."""
-        if self.path and (is_last or time.monotonic() - self.saved_at >= SECONDS_BETWEEN):
+        if self.path and (is_last or time.monotonic() - self.saved_at >= SECONDS_BETWEEN_SAVES):
             with atomic(self.path, durable=True) as draft:
                 np.savez(draft, **state)
             self.saved_at = time.monotonic()
@@ -164,7 +164,10 @@ def kernel_ridge(
 
 
 class SoftmaxLoss(NamedTuple):
-    """Cross-entropy of `logits + offsets`, plus BCN's Σ_c confusion_c · softmax(logits)_c²."""
+    """Cross-entropy of `logits + offsets`, plus BCN's Σ_c confusion_c · softmax(logits)_c².
+
+    BCN's matrix A stays fixed here, since at η = 1 it is the optimum of the learned Â.
+    """
 
     offsets: np.ndarray
     confusion: np.ndarray

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bcn_keras.common.console import log, some
 from bcn_keras.common.errors import UserError
-from bcn_keras.common.spreadsheets import as_read
+from bcn_keras.common.spreadsheets import unescape_formula
 from bcn_keras.dataset.names import speller
 from bcn_keras.dataset.table import MAX_CLASSES, Record, class_name
 from bcn_keras.readers.lists.rows import Row, cell_at, ways_to_read
@@ -18,10 +18,10 @@ NAME_HEADINGS = ("name", "classes", "classnames")
 def read_class_names(flag: str, known: Collection[str] = ()) -> list[str]:
     """Returns the sorted names in the file of `--classes`, spelt as the `known` classes are."""
     respell = speller(known)
-    return sorted({respell(name) for name in names_in(flag, "classes")})
+    return sorted({respell(name) for name in read_name_list(flag, "classes")})
 
 
-def names_in(flag: str, flag_name: str) -> list[str]:
+def read_name_list(flag: str, flag_name: str) -> list[str]:
     """Reads a file with a class's name on each line, and keeps the file's order.
 
     Args:
@@ -75,14 +75,14 @@ def read_renames(flag: str, known: Collection[str]) -> dict[str, str]:
     return renames
 
 
-def renames_in(flag: str, known: Collection[str]) -> dict[str, str]:
+def read_unchecked_renames(flag: str, known: Collection[str]) -> dict[str, str]:
     """Returns the rows of a `--rename` file unchecked, spelt as the `known` classes are."""
     respell = speller(known)
     pairs = _read_name_pairs(_require_file("rename", flag))
     return {respell(old): respell(new) for _, (old, new) in pairs}
 
 
-def renamed(records: Iterable[Record], renames: Mapping[str, str]) -> list[Record]:
+def apply_renames(records: Iterable[Record], renames: Mapping[str, str]) -> list[Record]:
     """Returns the records with their new labels.
 
     A renamed class loses its description, which may not fit the new name.
@@ -124,7 +124,7 @@ def _select_columns(
         if any(cells[len(header) :]):
             raise UserError(f"{file}, line {line} has too many cells. Quote its names.")
     return [
-        (line, [as_read(cell_at(cells, column)) for column in columns])
+        (line, [unescape_formula(cell_at(cells, column)) for column in columns])
         for line, cells in rows
         if cells != header
     ]

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from bcn_keras.common.console import caveat, some
 from bcn_keras.common.errors import UserError
-from bcn_keras.common.spreadsheets import as_read
-from bcn_keras.dataset.identity import followed, identified
-from bcn_keras.dataset.names import is_one_slip_from, is_unlabelled
+from bcn_keras.common.spreadsheets import unescape_formula
+from bcn_keras.dataset.identity import identified, with_moved_paths
+from bcn_keras.dataset.names import is_one_typo_from, is_unlabelled
 from bcn_keras.dataset.renaming import Vocabulary
 from bcn_keras.dataset.table import Record
 from bcn_keras.readers.lists.columns import find_box_columns
@@ -34,7 +34,7 @@ class _ReviewRow(NamedTuple):
     digest: str
 
 
-def files_in(flag: str) -> list[Path]:
+def correction_files(flag: str) -> list[Path]:
     """Returns the absolute paths in the value of `--corrections` or `--audited`."""
     return [Path(path).absolute() for path in paths_in(flag)]
 
@@ -63,7 +63,7 @@ def read_corrections(
     return list(decisions.values())
 
 
-def is_of_picks(file: Path) -> bool:
+def is_from_ordinary_review(file: Path) -> bool:
     """Returns whether an ordinary review's page has saved the file. An audit's adds a column."""
     keys = find_table(file, REQUIRED_COLUMNS, Locator(file.parent)).keys
     return {"action", "box", "digest"} <= set(keys) and "audit" not in keys
@@ -88,7 +88,7 @@ def _read_file(
         )
         for record in by_line.values()
     ]
-    records = identified(followed(records, [folder, Path.cwd()]))
+    records = identified(with_moved_paths(records, [folder, Path.cwd()]))
     return _one_per_picture(file, dict(zip(by_line, records, strict=True)))
 
 
@@ -130,7 +130,9 @@ def _read_decisions(
     entries = _review_rows(table)
     boxes = find_box_columns(table)
     accepted = {
-        vocabulary.spelt(as_read(entry.label)) for entry in entries if entry.action.lower() == "new"
+        vocabulary.spelt(unescape_formula(entry.label))
+        for entry in entries
+        if entry.action.lower() == "new"
     }
     accepted |= vocabulary.every_name
     for entry in entries:
@@ -144,7 +146,7 @@ def _read_decisions(
         else:
             digest = entry.digest.lower()
             record = Record(
-                as_read(entry.path), label, box=box, digest=digest, labelled_by="review"
+                unescape_formula(entry.path), label, box=box, digest=digest, labelled_by="review"
             )
             yield line, record
 
@@ -197,7 +199,7 @@ def _decided_label(
     """
     if entry.action.lower() == "discard":
         return ""
-    label = vocabulary.spelt(as_read(entry.label))
+    label = vocabulary.spelt(unescape_formula(entry.label))
     if not label:
         return None
     if label in accepted:
@@ -213,7 +215,7 @@ def _decided_label(
 
 def _require_no_typo(label: str, vocabulary: Vocabulary, where: str) -> None:
     """Refuses a new label that differs from a class's name by one letter."""
-    similar = sorted(name for name in vocabulary.class_names if is_one_slip_from(label, name))
+    similar = sorted(name for name in vocabulary.class_names if is_one_typo_from(label, name))
     if similar:
         suggestions = " or ".join(map(repr, similar[:3]))
         raise UserError(

@@ -32,7 +32,7 @@ def format_choices(choices: Choices) -> str:
     )
 
 
-def flag(name: str, value: object) -> str:
+def format_flag(name: str, value: object) -> str:
     """Returns `--name=value`, quoted so that it can be pasted into a shell."""
     return f"--{name}={shlex.quote(str(value))}"
 

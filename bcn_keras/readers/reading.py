@@ -10,7 +10,7 @@ from bcn_keras.common.console import log, some
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.files import printable
 from bcn_keras.dataset.grouping import grouped_by_columns
-from bcn_keras.dataset.names import resemblance
+from bcn_keras.dataset.names import non_class_kind
 from bcn_keras.dataset.table import Dataset, Record, rows_by_class
 from bcn_keras.readers import formats
 from bcn_keras.readers.formats import keywords, parquet
@@ -95,7 +95,7 @@ def _require_no_question(
 ) -> None:
     """Asks the user if the classes look like splits, dates or sites, or the reader is in doubt."""
     if reading.choices:
-        kind = resemblance(class_names)
+        kind = non_class_kind(class_names)
         if kind:
             problem = f"The classes of {options.data} look like {kind}. {LAYOUT_ADVICE}"
             raise QuestionError(problem, reading.choices)
@@ -142,10 +142,10 @@ def _read_data(
         return Reading("a set of TensorFlow Datasets", records)
 
     path = Path(options.data).expanduser().absolute()
-    source = packed.opened(path)
+    source = packed.unpacked_path(path)
     image_root = None
     if options.image_root:
-        image_root = str(packed.opened(Path(options.image_root).expanduser()))
+        image_root = str(packed.unpacked_path(Path(options.image_root).expanduser()))
     locator = Locator(picture_folder(image_root, source if source.is_dir() else source.parent))
     location = Location(source, options, on_conflict, locator, classes=classes)
     archive = packed.find_archive(path)
@@ -166,7 +166,7 @@ def _read_archive(location: Location, archive: Path) -> Reading:
     return reading._replace(records=records)
 
 
-def unpacked(records: Sequence[Record]) -> list[Record]:
+def with_unpacked_paths(records: Sequence[Record]) -> list[Record]:
     """Unpacks the records' archives that still exist, and points those records into the cache."""
     cache_folders = {}
     for source in {record.archive[0] for record in records if record.archive}:

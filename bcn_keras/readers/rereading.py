@@ -32,7 +32,7 @@ def read_for_run(data: str, flags: Flags, classes: Collection[str]) -> Dataset:
     counts = {
         options: _count_pictures(dataset, classes)
         for start in dict.fromkeys((without_image_root, run_options, defaults))
-        for options, dataset in each_reading(start, classes)
+        for options, dataset in possible_readings(start, classes)
     }
     best = max(counts, key=counts.__getitem__) if any(counts.values()) else defaults
     try:
@@ -50,7 +50,7 @@ def _count_pictures(dataset: Dataset, classes: Collection[str]) -> int:
     return sum(1 for record in records if record.label in classes and os.path.exists(record.path))
 
 
-def each_reading(
+def possible_readings(
     options: DataOptions, classes: Collection[str], questions: int = MAX_QUESTIONS
 ) -> Iterator[tuple[DataOptions, Dataset]]:
     """Yields each dataset that `options` can lead to, with the options that give it.
@@ -69,7 +69,7 @@ def each_reading(
         if not questions:
             return
         for choice in question.choices:
-            yield from each_reading(_with_choice(options, choice), classes, questions - 1)
+            yield from possible_readings(_with_choice(options, choice), classes, questions - 1)
     except UserError:
         return
     else:

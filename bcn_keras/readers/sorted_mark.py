@@ -13,12 +13,12 @@ EXPLANATION = (
 )
 
 
-def mark_as_guesses(folder: Path) -> None:
+def mark_as_model_sorted(folder: Path) -> None:
     """Writes the marker file into `folder`."""
     write_text(folder / MARK, EXPLANATION)
 
 
-def question_about(data: Path, files: Iterable[Path]) -> str:
+def question_if_model_sorted(data: Path, files: Iterable[Path]) -> str:
     """Returns what to ask the user if `data` or any of its `files` lies in a marked folder.
 
     The result is empty if none does.

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import dateutil.parser
 
-from bcn_keras.readers.questions import QuestionError, flag
+from bcn_keras.readers.questions import QuestionError, format_flag
 
 # The parser fills in what a cell lacks, so only a whole date comes out the same from both.
 PARSER_DEFAULTS = datetime.datetime(2000, 1, 1), datetime.datetime(2004, 3, 3)
@@ -15,7 +15,7 @@ PARSER_DEFAULTS = datetime.datetime(2000, 1, 1), datetime.datetime(2004, 3, 3)
 TimesByCell = dict[str, datetime.datetime]
 
 
-def has_clock(cell: str) -> bool:
+def has_time_of_day(cell: str) -> bool:
     """Returns whether a cell holds a time of day."""
     return bool(re.search(r"\d:\d\d|T\d{4}", cell))
 
@@ -42,7 +42,7 @@ def read_times(cells: Iterable[str], order: str | None = None) -> TimesByCell:
     if ambiguous and len(orders) != 1:
         example = ambiguous[0]
         choices = {
-            flag("date_order", name): [f"{times[example]:%Y-%m-%d}"]
+            format_flag("date_order", name): [f"{times[example]:%Y-%m-%d}"]
             for name, times in (("dmy", day_first), ("mdy", month_first))
             if example in times
         }

@@ -12,7 +12,7 @@ from PIL import Image
 
 from bcn_keras.common.console import log
 from bcn_keras.common.errors import UserError
-from bcn_keras.common.outputs import own_files_in
+from bcn_keras.common.outputs import unedited_outputs_in
 from bcn_keras.dataset.pictures import Picture
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.images.boxes import Box
@@ -33,7 +33,7 @@ TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".list", ".lst")
 LIST_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".jsonl", ".json", ".yaml", ".yml", ".parquet")
 
 
-def each_picture(images: Images, is_deep: bool = False) -> Iterator[Picture]:
+def iterate_pictures(images: Images, is_deep: bool = False) -> Iterator[Picture]:
     """Yields the pictures in whatever a Python caller has given, however deeply it is nested.
 
     A path that names no file is yielded too, and gets its error later.
@@ -63,7 +63,7 @@ def each_picture(images: Images, is_deep: bool = False) -> Iterator[Picture]:
         )
     item: Any
     for item in images:
-        yield from each_picture(item, is_deep)
+        yield from iterate_pictures(item, is_deep)
 
 
 def _expand_path(path: str) -> Sequence[Picture]:
@@ -105,7 +105,7 @@ def list_images(
         raise UserError(
             "--images is missing. Give it pictures, a folder, or a file that lists them."
         )
-    paths = named_in(options)
+    paths = named_paths(options)
     pictures = [
         picture for path in paths for picture in _pictures_at(Path(path), options, group_column)
     ]
@@ -120,13 +120,15 @@ def list_images(
 def _without_outputs(pictures: list[Record], given: Sequence[str]) -> list[Record]:
     """Leaves out plots and heat maps that the commands have drawn, unless they are `given`."""
     folders = {os.path.dirname(picture.path) for picture in pictures}
-    outputs = {str(file) for folder in folders for file in own_files_in(Path(folder))} - set(given)
+    outputs = {str(file) for folder in folders for file in unedited_outputs_in(Path(folder))} - set(
+        given
+    )
     if not outputs:
         return pictures
     return [picture for picture in pictures if str(Path(picture.path)) not in outputs]
 
 
-def named_in(options: ImagesOptions) -> list[str]:
+def named_paths(options: ImagesOptions) -> list[str]:
     """Returns the files and folders that `--images` itself names, with its patterns expanded."""
     return [match for path in paths_in(options.images) for match in _expand_pattern(path)]
 
@@ -218,7 +220,7 @@ def _pictures_in_list(
     return pictures
 
 
-def list_pool(
+def list_unlabelled_pool(
     images: ImagesOptions, group_column: str | None, table: Dataset, limit: int, seed: int
 ) -> Dataset:
     """Draws up to `limit` unlabelled pictures that are not in the labelled `table`.

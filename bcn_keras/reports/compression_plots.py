@@ -13,7 +13,7 @@ from bcn_keras.reports import drawing
 MAX_SPECTRUM_CLASSES = 200  # More would not move the mean or the spread.
 
 
-class Point(NamedTuple):
+class HeadFigures(NamedTuple):
     """The size and accuracy of one head. The full bilinear one has no rank, dimension or PSNR."""
 
     head_bytes: int
@@ -25,7 +25,7 @@ class Point(NamedTuple):
 
 
 def draw_compression(
-    path: Path, classifiers: np.ndarray, full: Point, points: Sequence[Point]
+    path: Path, classifiers: np.ndarray, full: HeadFigures, points: Sequence[HeadFigures]
 ) -> None:
     """Saves a figure of the eigenvalue spectrum, and of each head's accuracy, PSNR and size.
 
@@ -39,7 +39,7 @@ def draw_compression(
     spectrum_axes, accuracy_axes, psnr_axes, size_axes = figure.subplots(2, 2).flat
     _plot_spectrum(spectrum_axes, classifiers[:MAX_SPECTRUM_CLASSES])
 
-    def plot(axes: Axes, title: str, measure: Callable[[Point], float | None]) -> None:
+    def plot(axes: Axes, title: str, measure: Callable[[HeadFigures], float | None]) -> None:
         """Plots a measure against the reduced dimension, with a line for each rank."""
         for rank in sorted({point.rank or 0 for point in points}):
             of_rank = [point for point in points if point.rank == rank]

@@ -26,7 +26,7 @@ from bcn_keras.images.digests import digest_of
 from bcn_keras.images.framing import PictureSpec
 
 
-def literal(text: str) -> str:
+def escape_maths(text: str) -> str:
     """Escapes a user's text for Matplotlib, which reads what stands between dollars as maths."""
     return printable(text).replace("$", r"\$")
 
@@ -92,7 +92,7 @@ def thumbnails(pictures: Sequence[Picture], spec: PictureSpec, side: int) -> lis
     return list(progress("Drawing", len(pictures), iterable=urls))
 
 
-def kept_thumbnails(pictures: Sequence[Record], spec: PictureSpec, side: int) -> list[str | None]:
+def cached_thumbnails(pictures: Sequence[Record], spec: PictureSpec, side: int) -> list[str | None]:
     """Returns `thumbnails` through the cache, for pictures that later pages will show again.
 
     Only the thumbnail of a picture that has a digest is written to the cache.

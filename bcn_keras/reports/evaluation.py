@@ -14,15 +14,19 @@ from bcn_keras.common.batches import Arrays, in_batches
 from bcn_keras.common.console import caveat, caveats, collecting_caveats, in_silence, log, some
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.outputs import claimed, replacing, require_replaceable
-from bcn_keras.common.spreadsheets import TEXT, as_read
-from bcn_keras.dataset.identity import check_pictures, recognised, recognised_table
+from bcn_keras.common.spreadsheets import TEXT, unescape_formula
+from bcn_keras.dataset.identity import (
+    check_pictures,
+    table_with_current_digests,
+    with_current_digests,
+)
 from bcn_keras.dataset.near_duplicates import sketched
 from bcn_keras.dataset.places import without_places
-from bcn_keras.dataset.splits import AS_SEEN, BY_SIZE, Splits
+from bcn_keras.dataset.splits import BY_SIZE, SAME_UNIT_WORDING, Splits
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.images.boxes import box_text
 from bcn_keras.inference.decision import Answers, Decision
-from bcn_keras.readers.class_lists import renamed
+from bcn_keras.readers.class_lists import apply_renames
 from bcn_keras.readers.reading import read_dataset
 from bcn_keras.reports.comparison import CHANGES, Comparison
 from bcn_keras.reports.options import EvaluateOptions
@@ -51,18 +55,19 @@ def evaluate(run: StoredRun, options: EvaluateOptions) -> dict[str, Any]:
 
     run_table = run.dataset(data, options.dataset.image_root)
     dataset = _read_with_run_class_names(run, run_table, options) if data else run_table
-    split, pictures = chosen_split(dataset, options.split)
+    split, pictures = select_split(dataset, options.split)
     pictures = check_pictures(pictures, options.dataset.strict_pictures)
     _check_for_unknown_classes(pictures.usable(), run.record)
 
     scored = score(run, split, pictures, run_table, functools.partial(_model_outputs, run))
     if not scored:
         raise UserError(
-            f"No picture is left to score: the model has trained on each, or on {AS_SEEN}. Give "
-            f"other pictures as --data. The run's own figures are in {run.folder / REPORT}."
+            f"No picture is left to score: the model has trained on each, or on "
+            f"{SAME_UNIT_WORDING}. Give other pictures as --data. The run's own figures are in "
+            f"{run.folder / REPORT}."
         )
     if other:
-        scored = compared(scored, other, data)
+        scored = with_comparison(scored, other, data)
         if not scored.comparison:
             raise UserError(
                 f"--against={options.against} has trained on these pictures. Give other --data."
@@ -75,7 +80,7 @@ def evaluate(run: StoredRun, options: EvaluateOptions) -> dict[str, Any]:
     return scored.metrics
 
 
-def compared(scored: Scored, other: StoredRun, hint: str | None) -> Scored:
+def with_comparison(scored: Scored, other: StoredRun, hint: str | None) -> Scored:
     """Adds a comparison with another run, on the pictures that it has not trained on either.
 
     Args:
@@ -122,15 +127,15 @@ def _stored_fold_answers(run: StoredRun, run_table: Dataset) -> dict[str, str]:
         return {}
     records = run_table.records()
     if run.record.format_version >= STORES_PICTURES:  # With the paths from before any move.
-        records = recognised(read_pictures(run.folder), records)
+        records = with_current_digests(read_pictures(run.folder), records)
     keys = {(record.path, box_text(record.box)): record.key for record in records}
 
     text = file.read_bytes().decode(**TEXT)
     answers = {}
     for row in csv.DictReader(io.StringIO(text, newline="")):
-        path_and_box = as_read(row["path"]), row.get("box", "")
+        path_and_box = unescape_formula(row["path"]), row.get("box", "")
         if path_and_box in keys:
-            answers[keys[path_and_box]] = as_read(row["label"])
+            answers[keys[path_and_box]] = unescape_formula(row["label"])
     return answers
 
 
@@ -143,7 +148,7 @@ def _read_with_run_class_names(
     translation = run.record.vocabulary().translation_of_data(records, run_table)
     if all(label == name for label, name in translation.items()):
         return dataset
-    return Dataset.from_records(renamed(records, translation))
+    return Dataset.from_records(apply_renames(records, translation))
 
 
 def _model_outputs(run: StoredRun, pictures: Dataset) -> Iterator[Arrays]:
@@ -152,7 +157,7 @@ def _model_outputs(run: StoredRun, pictures: Dataset) -> Iterator[Arrays]:
     return require_readable(records, run.outputs(records, "Scoring"))
 
 
-def chosen_split(dataset: Dataset, split: str) -> tuple[str, Dataset]:
+def select_split(dataset: Dataset, split: str) -> tuple[str, Dataset]:
     """Returns the name of the split that `--split` stands for, and its labelled pictures."""
     dataset = dataset.take(dataset.labels >= 0)
     if not len(dataset):
@@ -200,7 +205,7 @@ def _answer_unseen(
 ) -> Scored | None:
     """Does the work of `score`, but returns answers even if all the classes are unknown."""
     usable = pictures.usable()
-    run_table = recognised_table(run_table, usable.records())
+    run_table = table_with_current_digests(run_table, usable.records())
     if split == "train":
         is_seen = np.zeros(len(usable), bool)
     else:
@@ -264,7 +269,7 @@ def _note_seen_pictures(split: str, pictures: Dataset, is_seen: np.ndarray) -> N
         noun = "pictures" if split == "all" else f"{split} pictures"
         caveat(
             f"{is_seen.sum():,} of the {len(pictures):,} {noun} count in no figure, since "
-            f"the model has trained on them or on {AS_SEEN}: "
+            f"the model has trained on them or on {SAME_UNIT_WORDING}: "
             f"{some(pictures.paths[is_seen].tolist())}."
         )
 

@@ -108,6 +108,6 @@ def _draw_figure(pixels: np.ndarray, heat: np.ndarray, method: str, caption: str
     panels = ((caption, drawing.to_image(pixels)), (METHOD_TITLES[method], map_image))
     for axes, (title, image) in zip(figure.subplots(1, 2), panels, strict=True):
         axes.imshow(image)
-        axes.set_title(drawing.literal(title), wrap=True)
+        axes.set_title(drawing.escape_maths(title), wrap=True)
         axes.set_axis_off()
     return figure

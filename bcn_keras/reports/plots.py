@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
 from bcn_keras.inference.trade_off import precision_curve
-from bcn_keras.reports.drawing import literal
+from bcn_keras.reports.drawing import escape_maths
 from bcn_keras.reports.scores import calibration_bins
 
 BLUE = "#2563a8"
@@ -79,7 +79,7 @@ def precision_by_coverage(
     return figure
 
 
-def counts(rows: list[dict[str, Any]], by: list[str], noun: str) -> Figure:
+def count_chart(rows: list[dict[str, Any]], by: list[str], noun: str) -> Figure:
     """Draws a bar for each class's count, or a panel for each class with a bar for each part.
 
     Args:
@@ -150,7 +150,7 @@ def _draw_bars(axes: Axes, rows: list[dict[str, Any]], names: list[str]) -> None
 
 def _shortened(text: str) -> str:
     """Returns a user's text as a label, with the middle of a long one cut out."""
-    return literal(text if len(text) <= 36 else f"{text[:17]}…{text[-18:]}")
+    return escape_maths(text if len(text) <= 36 else f"{text[:17]}…{text[-18:]}")
 
 
 def learning_curves(history: list[dict[str, Any]]) -> list[Figure]:

@@ -12,13 +12,13 @@ import tensorflow as tf
 
 from bcn_keras.layers.fisher_vector import FisherVector
 from bcn_keras.layers.transformer_block import TransformerBlock
-from bcn_keras.models.backbones import members
+from bcn_keras.models.backbones import member_backbones
 from bcn_keras.models.classifier import Classifier, chain
 from bcn_keras.models.graphs import (
-    accompanied,
     for_inference,
     for_lone_pictures,
-    rewritten,
+    repeat_lone_picture,
+    rewrite_layer_calls,
 )
 from bcn_keras.ops import Shape, Tensor
 
@@ -53,7 +53,7 @@ class Saliency:
     def logits(self, pictures: np.ndarray) -> np.ndarray:
         """Returns the model's logits for any number of pictures."""
         batches = np.split(pictures, range(BATCH_SIZE, len(pictures), BATCH_SIZE))
-        logits = [self._forward(accompanied(batch))[: len(batch)] for batch in batches]
+        logits = [self._forward(repeat_lone_picture(batch))[: len(batch)] for batch in batches]
         return np.concatenate(logits)
 
     def gradcam(self, pixels: np.ndarray, label: int = PREDICTED_CLASS) -> np.ndarray:
@@ -196,7 +196,7 @@ def _with_token_tap(backbone: keras.Model) -> tuple[keras.Model, list[Tensor]]:
     tapped_tokens: list[Tensor] = []
     layers_to_tap = [
         _layer_to_tap(member.get_layer("trunk"))
-        for member, _ in members(backbone)
+        for member, _ in member_backbones(backbone)
         if "token" in member.output
     ]
     if not layers_to_tap:
@@ -207,7 +207,7 @@ def _with_token_tap(backbone: keras.Model) -> tuple[keras.Model, list[Tensor]]:
             return _TokenTap(layer, tapped_tokens.append)(x)
         return layer(x, **kwargs)
 
-    return rewritten(backbone, call), tapped_tokens
+    return rewrite_layer_calls(backbone, call), tapped_tokens
 
 
 def _layer_to_tap(trunk: keras.Model) -> keras.Layer:

@@ -14,7 +14,7 @@ from bcn_keras.runs.stored_run import StoredRun
 
 COMPARISON_FILE = "distillation.json"
 MIN_PICTURES_TIMED = 16
-MOST_TIMED = 2000  # The most pictures in one timing.
+MAX_PICTURES_TIMED = 2000  # The most pictures in one timing.
 TARGET_SECONDS = 5  # How long a timing should take.
 SPLIT_ADJECTIVES = {
     "test": "test",
@@ -24,14 +24,14 @@ SPLIT_ADJECTIVES = {
 }
 
 
-def side_by_side(teacher: StoredRun, student: StoredRun, pictures: Dataset) -> str:
+def comparison_table(teacher: StoredRun, student: StoredRun, pictures: Dataset) -> str:
     """Returns a table of the two runs' figures, for a terminal.
 
     They are timed once, on some of the `pictures`, and the student's folder keeps the result.
     """
     file = student.folder / COMPARISON_FILE
     if not file.exists():
-        sample = pictures.take(random_rows(len(pictures), MOST_TIMED, 0)).records()
+        sample = pictures.take(random_rows(len(pictures), MAX_PICTURES_TIMED, 0)).records()
         runs = {"teacher": teacher, "student": student}
         write_json(file, {role: _measure(run, sample) for role, run in runs.items()})
     figures = json.loads(file.read_bytes())
@@ -63,7 +63,9 @@ def _measure(run: StoredRun, sample: list[Record]) -> dict[str, Any]:
 
 def _pictures_per_second(run: StoredRun, sample: list[Record]) -> float:
     """Times a run from files to answers, on more and more pictures until that takes long enough."""
-    groups = [[picture] for picture in itertools.islice(itertools.cycle(sample), MOST_TIMED)]
+    groups = [
+        [picture] for picture in itertools.islice(itertools.cycle(sample), MAX_PICTURES_TIMED)
+    ]
 
     def answer(count: int) -> None:
         # With a reader of its own, the run computes every picture and reads no cached feature.
@@ -72,9 +74,9 @@ def _pictures_per_second(run: StoredRun, sample: list[Record]) -> float:
     answer(2)  # Loading the model is not timed.
     count = MIN_PICTURES_TIMED
     seconds = 0.0
-    while seconds < TARGET_SECONDS / 2 and count < MOST_TIMED:
+    while seconds < TARGET_SECONDS / 2 and count < MAX_PICTURES_TIMED:
         if seconds:
-            count = min(round(count * TARGET_SECONDS / seconds), MOST_TIMED)
+            count = min(round(count * TARGET_SECONDS / seconds), MAX_PICTURES_TIMED)
         began = time.perf_counter()
         answer(count)
         seconds = time.perf_counter() - began

@@ -19,11 +19,11 @@ from threadpoolctl import threadpool_limits
 
 from bcn_keras.common.batches import Arrays
 from bcn_keras.common.cache import (
+    available_cache_bytes,
     cache_entry,
     cache_folder,
     make_room,
     read_checked,
-    room,
     write_checked,
 )
 from bcn_keras.common.console import showing_progress
@@ -54,7 +54,7 @@ graphs = Deferred("bcn_keras.models.graphs")
 
 
 class _ModelOutline(NamedTuple):
-    """What is needed of a model to use its cached features, so that it need not be loaded.
+    """The facts of a model by which its cached features can be used without loading it.
 
     Attributes:
         signatures: Each backbone's `BackboneSignature`, as a plain tuple.
@@ -68,7 +68,7 @@ class _ModelOutline(NamedTuple):
 
 
 class _Lookup(NamedTuple):
-    """What one backbone's cache holds of a chunk of pictures.
+    """The result of looking a chunk of pictures up in one backbone's cache.
 
     Attributes:
         backbone: The backbone's number: 0, or 1 for the second of two.
@@ -86,7 +86,7 @@ class _DiskBudget:
     """The disk space that one command may fill with the features of its pictures."""
 
     def __init__(self, bytes_of_all_pictures: int) -> None:
-        self._bytes_left = min(bytes_of_all_pictures, int(SHARE_OF_ROOM * room()))
+        self._bytes_left = min(bytes_of_all_pictures, int(SHARE_OF_ROOM * available_cache_bytes()))
         self._has_made_room = False
 
     def take(self, needed: int) -> bool:
@@ -255,11 +255,11 @@ class CachedModel:
         return outline
 
     def _members(self) -> list[tuple["keras.Model", dict[str, str]]]:
-        return backbones.members(self._load_model().get_layer("backbone"))
+        return backbones.member_backbones(self._load_model().get_layer("backbone"))
 
     def _head_model(self) -> "keras.Model":
         classifier = classifiers.Classifier.from_model(self._load_model())
-        return graphs.expanded(classifier.answering_head())
+        return graphs.expand_low_rank_layers(classifier.answering_head())
 
 
 class _PixelFacts:

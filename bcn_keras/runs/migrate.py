@@ -3,7 +3,7 @@
 Formats 1 and 2 knew a picture by its path. They stored a table only after `--add_to` or
 `--corrections`, and then without digests, discards or who gave each label. Format 3 knew a picture
 by the hash of its whole file. Where that file is not at hand, the old digest stays in the table,
-until `identity.recognised` meets the picture again.
+until `identity.with_current_digests` meets the picture again.
 """
 
 import contextlib
@@ -26,11 +26,11 @@ from bcn_keras.common.spreadsheets import TEXT
 from bcn_keras.dataset.identity import (
     Move,
     current_digests,
-    followed,
     identified,
+    inspect_pictures,
     likely_moves,
-    recognised,
-    sort_out,
+    with_current_digests,
+    with_moved_paths,
 )
 from bcn_keras.dataset.names import splits_among
 from bcn_keras.dataset.near_duplicates import NearDuplicateIndex
@@ -42,22 +42,22 @@ from bcn_keras.images.decoding import read_file
 from bcn_keras.images.digests import digest_of
 from bcn_keras.inference.novelty import Novelty
 from bcn_keras.inference.trade_off import NEVER, Thresholds, TradeOff
-from bcn_keras.readers.class_lists import renames_in
-from bcn_keras.readers.corrections import files_in, read_corrections
+from bcn_keras.readers.class_lists import read_unchecked_renames
+from bcn_keras.readers.corrections import correction_files, read_corrections
 from bcn_keras.readers.layouts import packed
 from bcn_keras.readers.options import DataOptions
-from bcn_keras.readers.reading import unpacked
-from bcn_keras.readers.rereading import each_reading
+from bcn_keras.readers.reading import with_unpacked_paths
+from bcn_keras.readers.rereading import possible_readings
 from bcn_keras.readers.walk import is_picture_name
 from bcn_keras.runs.record import (
     FORMAT_VERSION,
     METRICS,
+    NEAR_DUPLICATES,
     NOVELTY,
     PICTURES,
     PREDICTIONS,
     RECORD,
     TRADE_OFF,
-    TWINS,
     RunRecord,
     read_arrays,
     read_pictures,
@@ -140,7 +140,9 @@ def _recovered_renames(stored: dict[str, Any]) -> list[dict[str, str]]:
         # Not through `read_record`, which would start this search again for each ancestor.
         for flags in _ancestry(run_flags, lambda folder: _read_json(folder / RECORD)["flags"]):
             if flags.get("rename"):
-                from_files = renames_in(flags["rename"], stored["class_names"]) | from_files
+                from_files = (
+                    read_unchecked_renames(flags["rename"], stored["class_names"]) | from_files
+                )
             if not flags.get("add_to"):  # Under `--init_from`, no renames are inherited.
                 break
     forgotten = {
@@ -214,13 +216,13 @@ def read_dataset_of(folder: Path, hints: Sequence[str | None] = ()) -> Dataset:
     if record.format_version < STORES_PICTURES:
         return Dataset.from_records(_rebuild_pictures(folder, record, hints))
     search_folders = _search_folders(folder, hints)
-    pictures = followed(unpacked(read_pictures(folder)), search_folders)
+    pictures = with_moved_paths(with_unpacked_paths(read_pictures(folder)), search_folders)
     if record.format_version < IGNORES_METADATA:
         pictures = _upgrade_pictures_of_format_3(pictures, folder, search_folders)
     return Dataset.from_records(pictures)
 
 
-def comparable(record: RunRecord, stored: RunRecord | None, table: Dataset) -> RunRecord:
+def comparable_record(record: RunRecord, stored: RunRecord | None, table: Dataset) -> RunRecord:
     """Returns a new job's record in a form that can be compared with that of the `stored` job.
 
     Its fingerprints of the `table` are those that the stored job's release would have computed.
@@ -324,7 +326,7 @@ def _upgrade_pictures_of_format_3(
     pictures: list[Record], folder: Path, search_folders: list[Path]
 ) -> list[Record]:
     """Returns the stored pictures of a run of format 3 with today's paths, digests and fields."""
-    index_file = folder / TWINS
+    index_file = folder / NEAR_DUPLICATES
     index = read_arrays(index_file, NearDuplicateIndex) if index_file.exists() else None
     pictures = _followed_by_thumbnails(pictures, search_folders, index)
     pictures = _with_picture_digests(pictures, folder, index)
@@ -370,7 +372,7 @@ def _with_picture_digests(
     file_digests = {file.digest: file.file_digests for file in reversed(files)}
     return [
         picture._replace(file_digests=file_digests.get(picture.digest, ()))
-        for picture in recognised(stored, files)
+        for picture in with_current_digests(stored, files)
     ]
 
 
@@ -451,7 +453,7 @@ def _pictures_from_data(
     for data in dict.fromkeys([options.data, *filter(None, hints)]):
         for listed in _old_readings(dataclasses.replace(options, data=data), record.class_names):
             with in_silence():
-                table = sort_out(listed)
+                table = inspect_pictures(listed)
             # A test/ folder in a table's paths was trained on, unless a column said otherwise.
             undivided = dataclasses.replace(table, splits=np.full_like(table.splits, "train"))
             for reading in (table, undivided):
@@ -474,12 +476,12 @@ def _old_readings(options: DataOptions, classes: Sequence[str]) -> Iterator[Data
     without_boxes = dataclasses.replace(options, boxes=False)
     by_sequence = dataclasses.replace(without_boxes, group_column="seq_id")
     for variant in dict.fromkeys((options, without_boxes, by_sequence)):
-        for _, table in each_reading(variant, classes):
+        for _, table in possible_readings(variant, classes):
             yield table
             if table.groups.any():
                 yield dataclasses.replace(table, groups=np.full_like(table.groups, ""))
     with contextlib.suppress(UserError):
-        root = packed.opened(Path(options.data).absolute())
+        root = packed.unpacked_path(Path(options.data).absolute())
         pictures = _read_class_folders(root, classes)
         if pictures:
             yield Dataset.from_records(pictures)
@@ -579,7 +581,7 @@ def _with_marked_group(picture: Record) -> Record:
 def _read_decisions(corrections: str) -> list[Record]:
     """Reads the files that a value of `--corrections` names, and warns of any that it cannot."""
     decisions = []
-    for file in files_in(corrections):
+    for file in correction_files(corrections):
         try:
             with in_silence():
                 decisions += read_corrections([file], None, Vocabulary(()))

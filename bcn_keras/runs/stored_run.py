@@ -39,7 +39,7 @@ from bcn_keras.runs.model_inputs import (
     apply_model,
     read_inputs,
 )
-from bcn_keras.runs.record import MODEL, TWINS, RunRecord, read_arrays
+from bcn_keras.runs.record import MODEL, NEAR_DUPLICATES, RunRecord, read_arrays
 
 if TYPE_CHECKING:
     import keras
@@ -91,7 +91,7 @@ class StoredRun:
     @functools.cached_property
     def near_duplicates(self) -> NearDuplicateIndex | None:
         """The index that finds near-duplicates of the training pictures, if the run has one."""
-        file = self.folder / TWINS
+        file = self.folder / NEAR_DUPLICATES
         return read_arrays(file, NearDuplicateIndex) if file.exists() else None
 
     @property

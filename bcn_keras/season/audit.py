@@ -11,9 +11,9 @@ import numpy as np
 
 from bcn_keras.common.console import log, some
 from bcn_keras.common.errors import UserError
-from bcn_keras.dataset.identity import recognised_table, sort_out
+from bcn_keras.dataset.identity import inspect_pictures, table_with_current_digests
 from bcn_keras.dataset.table import Dataset, Record
-from bcn_keras.readers.corrections import CANNOT_TELL, files_in, is_of_picks
+from bcn_keras.readers.corrections import CANNOT_TELL, correction_files, is_from_ordinary_review
 from bcn_keras.runs.migrate import audit_order_of_format_3
 from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.season.audit_draws import (
@@ -68,9 +68,9 @@ class Audit:
         Raises:
             UserError: If they are no random sample of this season, or the run has trained on them.
         """
-        files = files_in(flag)
+        files = correction_files(flag)
         decisions = read_decisions(run, files, season, image_root, "audited")
-        if any(is_of_picks(file) for file in files):
+        if any(is_from_ordinary_review(file) for file in files):
             raise _not_random_error(flag, "the ordinary review has picked its pictures")
         season_keys = {picture.key for picture in season if not picture.problem}
         labels = labels_for_keys(decisions, season_keys)
@@ -87,7 +87,7 @@ class Audit:
             )
 
         # The sample speaks only for the pictures that the run has not learnt from.
-        settled_in_run = settled_labels(recognised_table(run.dataset(image_root), season))
+        settled_in_run = settled_labels(table_with_current_digests(run.dataset(image_root), season))
         settled = {key: label for key, label in settled_in_run.items() if key in season_keys}
         spent_keys = keys_of_spent_audits(audit_draws, settled_in_run)
         _require_untrained(flag, labels.keys(), settled.keys(), spent_keys, len(season_keys))
@@ -257,7 +257,9 @@ def _skipped_pictures(sample: set[str], order: list[Record]) -> list[Record]:
     if not skipped or len(skipped) > len(sample):
         return skipped
     # Only labelled pictures are decoded, so each gets a stand-in label.
-    checked = sort_out(Dataset.from_records(picture._replace(label="any") for picture in skipped))
+    checked = inspect_pictures(
+        Dataset.from_records(picture._replace(label="any") for picture in skipped)
+    )
     readable_keys = set(checked.usable().keys)
     return [picture for picture in skipped if picture.key in readable_keys]
 

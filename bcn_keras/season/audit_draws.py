@@ -14,7 +14,7 @@ from bcn_keras.common.console import log
 from bcn_keras.common.files import write_text
 from bcn_keras.dataset.identity import current_digests
 from bcn_keras.dataset.table import Dataset, Record
-from bcn_keras.images.digests import DIGITS, digest_of
+from bcn_keras.images.digests import DIGEST_DIGITS, digest_of
 
 DRAWS_FILE = "draws.jsonl"
 
@@ -51,7 +51,7 @@ def read_draws(folder: Path, kind: DrawKind, pictures: Iterable[Record]) -> list
     current_digest_of = current_digests(pictures)
 
     def current_key(stored_key: str) -> str:
-        digest, box = stored_key[:DIGITS], stored_key[DIGITS:]
+        digest, box = stored_key[:DIGEST_DIGITS], stored_key[DIGEST_DIGITS:]
         return current_digest_of.get(digest, digest) + box
 
     draws = []
@@ -64,7 +64,7 @@ def read_draws(folder: Path, kind: DrawKind, pictures: Iterable[Record]) -> list
     return draws
 
 
-def drawn_for_audits(folder: Path, pictures: Sequence[Record]) -> set[str]:
+def keys_drawn_for_audits(folder: Path, pictures: Sequence[Record]) -> set[str]:
     """Returns the keys of those `pictures` that an audit has drawn. They need their digests."""
     drawn_keys = {key for draw in read_draws(folder, "audit", pictures) for key in draw.keys}
     return drawn_keys.intersection(picture.key for picture in pictures)

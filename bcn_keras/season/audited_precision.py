@@ -12,7 +12,7 @@ from bcn_keras.common.console import log
 from bcn_keras.common.errors import UserError
 from bcn_keras.inference.calibration import HeldOut
 from bcn_keras.inference.decision import Decision, Prediction
-from bcn_keras.inference.novelty import KEPT
+from bcn_keras.inference.novelty import MIN_KNOWN_SHARE_KEPT
 from bcn_keras.inference.trade_off import TradeOff, effective_units, lower_bound
 from bcn_keras.readers.corrections import CANNOT_TELL
 from bcn_keras.runs.stored_run import StoredRun
@@ -254,7 +254,7 @@ def _describe_score_drift(run: StoredRun, answers: Sequence[Prediction]) -> str 
 def _describe_novelty_drift(answers: Sequence[Prediction]) -> str | None:
     """Words the share of novel answers if it is over twice the usual, or else returns `None`."""
     novel_share = np.mean([bool(answer.novel) for answer in answers])
-    usual_share = 1 - KEPT
+    usual_share = 1 - MIN_KNOWN_SHARE_KEPT
     if lower_bound(novel_share, len(answers)) > 2 * usual_share:
         return f"{novel_share:.0%} are novel, where {usual_share:.0%} is usual"
     return None

@@ -19,7 +19,7 @@ FOLDER_DIVISION = re.compile(r"folder[:=]?([1-9]\d*)?")
 Part = tuple[str, ...]  # A value for each name of `--by`.
 
 
-def parts_of(
+def assign_parts(
     pictures: Sequence[Record],
     by: Sequence[str],
     named: Sequence[str],

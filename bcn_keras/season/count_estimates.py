@@ -135,7 +135,7 @@ def tally_counts(season: Season) -> tuple[CountEstimates, CountEstimates]:
     return overall, CountEstimates(predicted, count)
 
 
-def estimated(season: Season) -> tuple[CountEstimates, CountEstimates]:
+def estimate_counts(season: Season) -> tuple[CountEstimates, CountEstimates]:
     """Estimates the counts and their intervals from the scores, once the sample has refitted them.
 
     A labelled row counts under its label.

@@ -13,27 +13,27 @@ from bcn_keras.common.spreadsheets import writing_rows
 from bcn_keras.dataset.identity import with_digests
 from bcn_keras.dataset.table import Record
 from bcn_keras.inference.decision import Prediction
-from bcn_keras.readers.corrections import CANNOT_TELL, files_in
-from bcn_keras.readers.unlabelled import list_images, named_in
+from bcn_keras.readers.corrections import CANNOT_TELL, correction_files
+from bcn_keras.readers.unlabelled import list_images, named_paths
 from bcn_keras.reports import drawing, plots
 from bcn_keras.runs.stored_run import StoredRun, decide_groups
 from bcn_keras.season.audit import HOW_TO_DRAW_AUDIT, Audit
 from bcn_keras.season.audited_precision import warn_of_drift
-from bcn_keras.season.count_divisions import Part, parts_of
+from bcn_keras.season.count_divisions import Part, assign_parts
 from bcn_keras.season.count_estimates import (
     UNLABELLED,
     CountEstimates,
     Season,
-    estimated,
+    estimate_counts,
     tally_counts,
 )
 from bcn_keras.season.decided import read_corrected_labels
 from bcn_keras.season.options import CountOptions
 from bcn_keras.season.subjects import (
     Subject,
+    group_into_subjects,
     majority_label,
     pictures_of,
-    subjects_among,
     without_discards,
 )
 
@@ -51,7 +51,7 @@ def count(run: StoredRun, options: CountOptions) -> list[dict[str, Any]]:
     Returns:
         The rows of the CSV file: one for each class in each part of `--by`.
     """
-    named_images = named_in(options.pictures)
+    named_images = named_paths(options.pictures)
     csv_file, plot_file = _checked_output_files(options, named_images)
 
     # What there is to count, and what a person has said about it.
@@ -59,13 +59,15 @@ def count(run: StoredRun, options: CountOptions) -> list[dict[str, Any]]:
     listed = list_images(options.pictures, options.subjects.group_column)
     pictures = _without_copies(with_digests(listed))
     corrections = read_corrected_labels(run, options.corrections, pictures, image_root)
-    subjects = without_discards(subjects_among(pictures, options.subjects), corrections)
+    subjects = without_discards(group_into_subjects(pictures, options.subjects), corrections)
     audit = None
     if options.audited:
         audit = Audit.read(run, options.audited, pictures, image_root)
         subjects = audit.without_discards(subjects)
     first_pictures = [subject[0] for subject in subjects]
-    parts = parts_of(first_pictures, options.divisions, named_images, options.subjects.date_order)
+    parts = assign_parts(
+        first_pictures, options.divisions, named_images, options.subjects.date_order
+    )
 
     # The model's answers. A subject that has none is in no count.
     outputs = run.outputs(pictures_of(subjects), "Predicting")
@@ -80,7 +82,7 @@ def count(run: StoredRun, options: CountOptions) -> list[dict[str, Any]]:
     # The counts, which an audit corrects.
     class_names = _class_names_with_additions(run, human_labels)
     season = _as_season(run, class_names, answers, human_labels, part_indices, len(distinct_parts))
-    overall, by_part = estimated(season) if audit else tally_counts(season)
+    overall, by_part = estimate_counts(season) if audit else tally_counts(season)
 
     rows = _count_rows(options.divisions, distinct_parts, class_names, by_part)
     noun = _noun_for_subjects(options, pictures)
@@ -105,7 +107,10 @@ def _checked_output_files(options: CountOptions, named_images: Sequence[str]) ->
     plot_file = csv_file.with_suffix(".png")
     if plot_file == csv_file or any(name in COLUMNS for name in options.divisions):
         raise UserError(f"--output must be a CSV file, and --by none of {', '.join(COLUMNS)}.")
-    label_files = [*files_in(options.audited or ""), *files_in(options.corrections or "")]
+    label_files = [
+        *correction_files(options.audited or ""),
+        *correction_files(options.corrections or ""),
+    ]
     require_replaceable([csv_file, plot_file], [*named_images, *map(str, label_files)])
     return csv_file, plot_file
 
@@ -251,7 +256,7 @@ def _write_table_and_plot(
         with writing_rows(csv_file, [*by, *COLUMNS]) as write:
             for row in rows:
                 write(row.values())
-        drawing.save(plots.counts(rows, by, noun), plot_file)
+        drawing.save(plots.count_chart(rows, by, noun), plot_file)
 
 
 def _log_totals(

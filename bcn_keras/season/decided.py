@@ -4,9 +4,9 @@ from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
 from bcn_keras.common.console import log
-from bcn_keras.dataset.identity import recognised
+from bcn_keras.dataset.identity import with_current_digests
 from bcn_keras.dataset.table import Record
-from bcn_keras.readers.corrections import files_in, read_corrections
+from bcn_keras.readers.corrections import correction_files, read_corrections
 from bcn_keras.runs.stored_run import StoredRun
 
 
@@ -30,7 +30,7 @@ def read_decisions(
         Every decision in the files, even those about other pictures. A discard's label is empty.
     """
     decisions = read_corrections(files, image_root, run.record.vocabulary(), flag_name)
-    return recognised(decisions, pictures)
+    return with_current_digests(decisions, pictures)
 
 
 def labels_for_keys(decisions: Iterable[Record], keys: Container[str]) -> dict[str, str]:
@@ -51,7 +51,7 @@ def read_corrected_labels(
     """
     if not flag:
         return {}
-    decisions = read_decisions(run, files_in(flag), pictures, image_root, "corrections")
+    decisions = read_decisions(run, correction_files(flag), pictures, image_root, "corrections")
     labels = labels_for_keys(decisions, {picture.key for picture in pictures})
     unmatched = len(decisions) - len(labels)
     if unmatched:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from bcn_keras.common.console import in_words, interject
+from bcn_keras.common.console import duration_in_words, interject
 from bcn_keras.common.forecast import Forecast
 from bcn_keras.common.hardware import cores
 from bcn_keras.dataset.table import Record
@@ -37,6 +37,6 @@ def _suggest_student(run: StoredRun, remaining: Sequence[Record], seconds_left: 
         interject(
             "A small student of this run would take %s, and be less accurate. To train one: "
             "python -m bcn_keras.distill --workdir=%s --output=NEW --unlabelled=IMAGES",
-            in_words(student_seconds),
+            duration_in_words(student_seconds),
             run.folder,
         )

@@ -9,14 +9,14 @@ from typing import Literal
 
 from bcn_keras.common.console import log
 from bcn_keras.common.outputs import require_replaceable
-from bcn_keras.common.spreadsheets import FORMULA_STARTS, as_read, resuming_rows
+from bcn_keras.common.spreadsheets import FORMULA_STARTS, resuming_rows, unescape_formula
 from bcn_keras.common.stamps import stamp
 from bcn_keras.dataset.identity import with_digests
 from bcn_keras.dataset.table import Record
 from bcn_keras.images.boxes import box_text
 from bcn_keras.inference.decision import Decision, Prediction
-from bcn_keras.readers.corrections import files_in
-from bcn_keras.readers.unlabelled import list_images, named_in
+from bcn_keras.readers.corrections import correction_files
+from bcn_keras.readers.unlabelled import list_images, named_paths
 from bcn_keras.reports.columns import ranked_cells, ranked_columns
 from bcn_keras.runs.stored_run import StoredRun, decide_groups
 from bcn_keras.season import sidecars, sorting
@@ -27,10 +27,10 @@ from bcn_keras.season.forecast import with_forecast
 from bcn_keras.season.options import PredictOptions
 from bcn_keras.season.subjects import (
     Subject,
+    group_into_subjects,
     group_of,
     majority_label,
     pictures_of,
-    subjects_among,
     without_discards,
 )
 
@@ -44,7 +44,10 @@ def predict(run: StoredRun, options: PredictOptions) -> None:
     """
     output = Path(options.output).expanduser()
     pictures = list_images(options.pictures, options.subjects.group_column)
-    label_files = [*files_in(options.audited or ""), *files_in(options.corrections or "")]
+    label_files = [
+        *correction_files(options.audited or ""),
+        *correction_files(options.corrections or ""),
+    ]
     _require_safe_outputs(output, options, label_files)
 
     # What gets an answer, and what a person has said about it.
@@ -52,7 +55,7 @@ def predict(run: StoredRun, options: PredictOptions) -> None:
     if label_files:  # A person's labels find their pictures by digest.
         pictures = with_digests(pictures)
     corrections = read_corrected_labels(run, options.corrections, pictures, image_root)
-    subjects = without_discards(subjects_among(pictures, options.subjects), corrections)
+    subjects = without_discards(group_into_subjects(pictures, options.subjects), corrections)
 
     # Which scores are sure: an audit decides that, or else the run's held-out answers do.
     if options.audited:
@@ -76,7 +79,7 @@ def predict(run: StoredRun, options: PredictOptions) -> None:
 
 def _require_safe_outputs(output: Path, options: PredictOptions, label_files: list[Path]) -> None:
     """Checks that the CSV file may be written, and that `--sort_into` is a suitable folder."""
-    named_images = named_in(options.pictures)
+    named_images = named_paths(options.pictures)
     require_replaceable([output], [*named_images, *map(str, label_files)])
     if options.sort_into:
         sorting.require_outside_images(options.sort_into, named_images)
@@ -158,7 +161,7 @@ class _PredictionTable:
         cells = dict(zip(self.header, row, strict=True))
         return Prediction(
             path="",
-            labels=(as_read(cells["label"]),) if cells["label"] else (),
+            labels=(unescape_formula(cells["label"]),) if cells["label"] else (),
             scores=(float(cells["score"]),) if cells["score"] else (),
             unsure=cells["unsure"] == "true",
             error=cells["error"] or None,

@@ -16,19 +16,19 @@ from bcn_keras.common.options import as_flags
 from bcn_keras.common.outputs import replacing, require_replaceable
 from bcn_keras.common.spreadsheets import writing_rows
 from bcn_keras.dataset.directions import centred_directions
-from bcn_keras.dataset.identity import identified, recognised_table, with_digests
+from bcn_keras.dataset.identity import identified, table_with_current_digests, with_digests
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.images.boxes import box_text
 from bcn_keras.images.decoding import UnreadableError
 from bcn_keras.inference.decision import Prediction
-from bcn_keras.readers.corrections import CANNOT_TELL, files_in
+from bcn_keras.readers.corrections import CANNOT_TELL, correction_files
 from bcn_keras.readers.lists.paths import paths_in
 from bcn_keras.readers.options import ImagesOptions
-from bcn_keras.readers.unlabelled import list_images, named_in
+from bcn_keras.readers.unlabelled import list_images, named_paths
 from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.season.audit_draws import (
-    drawn_for_audits,
     in_audit_order,
+    keys_drawn_for_audits,
     keys_of_spent_audits,
     read_draws,
     record_draw,
@@ -39,12 +39,12 @@ from bcn_keras.season.options import ReviewOptions
 from bcn_keras.season.review_order import Unreviewed, assign_clusters, review_order
 from bcn_keras.season.review_page import Card, render
 
-CHOICES = 5  # How many of the model's best classes a card offers.
+CHOICES_PER_CARD = 5  # How many of the model's best classes a card offers.
 MIN_NEAR_DUPLICATE_RADIUS = 0.002  # The distance that rounding in float32 puts between two copies.
 CARDS_PER_DOUBTED_LABEL = 5  # One card in so many shows a doubted label, until those run out.
 # A model that knows its classes by name alone is guessing if its mean score is below this share of
 # the way from chance to certainty.
-TELLING_NAMES = 0.5
+MIN_NAME_CONFIDENCE = 0.5
 
 
 def review(run: StoredRun, options: ReviewOptions) -> Path:
@@ -101,14 +101,16 @@ def _checked_output_file(options: ReviewOptions) -> Path:
     output = Path(options.output).expanduser()
     if output.is_dir() or not output.suffix:
         output /= "review.html"
-    require_replaceable([output], [*named_in(options.pictures), *paths_in(options.audited or "")])
+    require_replaceable(
+        [output], [*named_paths(options.pictures), *paths_in(options.audited or "")]
+    )
     return output
 
 
 def _draw_audit(run: StoredRun, run_pictures: Dataset, options: ReviewOptions) -> list[Record]:
     """Draws a random sample of the pictures that the run has not learnt from."""
     season = with_digests(list_images(options.pictures))
-    settled = settled_labels(recognised_table(run_pictures, season))
+    settled = settled_labels(table_with_current_digests(run_pictures, season))
     spent_keys = keys_of_spent_audits(read_draws(run.folder, "audit", season), settled)
     return in_audit_order(season, settled.keys() | spent_keys)[: options.audit]
 
@@ -127,7 +129,7 @@ def _read_earlier_labels(
     run: StoredRun, options: ReviewOptions, pictures: list[Record]
 ) -> dict[str, str]:
     """Returns the labels of `--audited` by the pictures' keys, as a person would write them."""
-    files = files_in(options.audited or "")
+    files = correction_files(options.audited or "")
     decisions = read_decisions(run, files, pictures, options.pictures.image_root, "audited")
     return {
         decision.key: "?" if decision.label == CANNOT_TELL else decision.label
@@ -156,7 +158,7 @@ def _without_known_pictures(pictures: list[Record], run_pictures: Dataset) -> li
     A picture is not new if it has been labelled or discarded, or is any part of a photo in the
     validation or test split.
     """
-    known = recognised_table(run_pictures, pictures)
+    known = table_with_current_digests(run_pictures, pictures)
     settled_keys = set(known.keys[(known.labels >= 0) | (known.labelled_by == "review")])
     held_out_digests = set(known.digests[known.splits != "train"]) - {""}
     first_copies = {picture.key: picture for picture in reversed(pictures)}
@@ -175,7 +177,7 @@ def _without_known_pictures(pictures: list[Record], run_pictures: Dataset) -> li
 
 def _without_audited_pictures(pictures: list[Record], run: StoredRun) -> list[Record]:
     """Leaves out the pictures that an audit has drawn, since training on them would spoil it."""
-    audited_keys = drawn_for_audits(run.folder, pictures)
+    audited_keys = keys_drawn_for_audits(run.folder, pictures)
     kept = [picture for picture in pictures if picture.key not in audited_keys]
     if len(kept) < len(pictures):
         log.info("Left out %d pictures that serve as the audit.", len(pictures) - len(kept))
@@ -228,7 +230,7 @@ def _score_pictures(run: StoredRun, pictures: list[Record]) -> list[_ScoredPictu
         if isinstance(output, UnreadableError):
             unreadable.append(f"{picture.path} ({output})")
         else:
-            answer = run.decision.prediction(picture.path, [output], CHOICES)
+            answer = run.decision.prediction(picture.path, [output], CHOICES_PER_CARD)
             scored_pictures.append(_ScoredPicture(picture, answer, output["vector"]))
     if unreadable:
         log.warning(
@@ -289,7 +291,7 @@ def _is_guessing_from_names(pool: Unreviewed, class_counts: np.ndarray) -> bool:
     """Returns whether the model has only the classes' names to go by, and they tell it little."""
     if class_counts.any():
         return False
-    min_mean_score = TELLING_NAMES + (1 - TELLING_NAMES) / len(class_counts)
+    min_mean_score = MIN_NAME_CONFIDENCE + (1 - MIN_NAME_CONFIDENCE) / len(class_counts)
     return bool(pool.scores[:, 0].mean() < min_mean_score)
 
 

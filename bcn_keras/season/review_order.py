@@ -7,7 +7,7 @@ import numpy as np
 from scipy.cluster import hierarchy
 from scipy.spatial import distance
 
-from bcn_keras.dataset.directions import gaps_from, unit_vectors
+from bcn_keras.dataset.directions import distances_from_cosines, unit_vectors
 from bcn_keras.dataset.table import rows_by_class
 
 # Candidates for each picture that is wanted. The others are never compared with those picked.
@@ -87,7 +87,9 @@ def assign_clusters(directions: np.ndarray) -> list[tuple[int, float]]:
     """
     if len(directions) < 2:
         return [(0, 0.0)] * len(directions)
-    pair_distances = distance.squareform(gaps_from(directions @ directions.T), checks=False)
+    pair_distances = distance.squareform(
+        distances_from_cosines(directions @ directions.T), checks=False
+    )
     max_clusters = math.ceil(len(directions) / MEAN_CLUSTER_SIZE)
     cluster_ids = hierarchy.fcluster(hierarchy.ward(pair_distances), max_clusters, "maxclust")
     members = rows_by_class(cluster_ids)
@@ -99,7 +101,9 @@ def assign_clusters(directions: np.ndarray) -> list[tuple[int, float]]:
     for number, cluster in enumerate(best_first):
         rows = members[cluster]
         centre = unit_vectors(sums[[cluster]])[0]
-        for row, to_centre in zip(rows, gaps_from(directions[rows] @ centre), strict=True):
+        for row, to_centre in zip(
+            rows, distances_from_cosines(directions[rows] @ centre), strict=True
+        ):
             assignments[row] = (number, to_centre)
     return [assignments[row] for row in range(len(directions))]
 
@@ -115,4 +119,4 @@ def _worth(pool: Unreviewed, counts: np.ndarray, num_novel_picked: int) -> np.nd
 
 def _distance_to_nearest(directions: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Returns each direction's distance to the nearest of `others`, up to that of a right angle."""
-    return gaps_from((directions @ others.T).max(axis=1, initial=0))
+    return distances_from_cosines((directions @ others.T).max(axis=1, initial=0))

@@ -59,7 +59,7 @@ def render(
         labels: The labels that an audit has already, by the pictures' keys. An empty one is a
             discard.
     """
-    urls = drawing.kept_thumbnails([card.picture for card in cards], run.pictures, CARD_SIDE)
+    urls = drawing.cached_thumbnails([card.picture for card in cards], run.pictures, CARD_SIDE)
     pictures = [_card_data(card, url) for card, url in zip(cards, urls, strict=True) if url]
     data = {
         # The browser keeps the work under this key, so the same page made again finds it.
@@ -115,7 +115,9 @@ def _class_examples(
         if len(rows) and train.class_names[train.labels[rows[0]]] in offered_classes:
             positions = np.linspace(0, len(rows) - 1, EXAMPLES_PER_CLASS).astype(int)
             example_rows.extend(np.unique(rows[positions]))
-    urls = drawing.kept_thumbnails([train.record(row) for row in example_rows], spec, EXAMPLE_SIDE)
+    urls = drawing.cached_thumbnails(
+        [train.record(row) for row in example_rows], spec, EXAMPLE_SIDE
+    )
     return [
         (train.class_names[train.labels[row]], url)
         for row, url in zip(example_rows, urls, strict=True)

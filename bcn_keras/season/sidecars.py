@@ -16,15 +16,15 @@ from bcn_keras.common.console import log, progress, some
 from bcn_keras.common.errors import first_line
 from bcn_keras.common.files import NO_ROOM, atomic, printable
 from bcn_keras.inference.decision import Prediction
-from bcn_keras.readers.formats.markup import MAX_BYTES
+from bcn_keras.readers.formats.markup import MAX_XML_BYTES
 from bcn_keras.readers.formats.xmp import (
-    GUESSES,
-    LABELS,
-    REJECTED,
-    SUBJECT,
-    TREES,
+    GUESSES_FIELD,
+    LABELS_FIELD,
+    REJECTED_FIELD,
+    SUBJECT_FIELD,
+    TREE_FIELDS,
     embedded_packet,
-    pieces_of,
+    split_at_commas,
 )
 from bcn_keras.season.xmp_packet import Packet
 
@@ -159,7 +159,7 @@ def _read_sidecar(sidecar: Path) -> bytes:
     """Returns a sidecar's contents, which are empty if it does not exist."""
     if not sidecar.exists():
         return b""
-    if not sidecar.is_file() or sidecar.stat().st_size > MAX_BYTES:
+    if not sidecar.is_file() or sidecar.stat().st_size > MAX_XML_BYTES:
         raise ValueError("it is no file of up to 64 MB")
     return sidecar.read_bytes()
 
@@ -183,17 +183,17 @@ def _read_embedded_xmp(photo: Path) -> bytes:
 
 def _revise_keywords(packet: Packet, wanted: _Keywords) -> None:
     """Replaces the keywords that an earlier `--xmp` added, and records the new ones."""
-    old_guesses, old_labels = packet.items(GUESSES), packet.items(LABELS)
+    old_guesses, old_labels = packet.items(GUESSES_FIELD), packet.items(LABELS_FIELD)
     if old_labels and not wanted.is_corrected:  # Only a correction replaces a correction.
         return
 
     # Tell the keywords that were added here from those that a person has added or deleted.
-    listed = packet.items(SUBJECT)
+    listed = packet.items(SUBJECT_FIELD)
     forms = {keyword: _listed_forms(keyword, listed) for keyword in old_guesses | old_labels}
     added_by_person = listed.difference(*forms.values()) | _names_in_branches(packet)
     deleted_guesses = {guess for guess in old_guesses if not forms[guess]}
 
-    rejected = packet.items(REJECTED) | deleted_guesses
+    rejected = packet.items(REJECTED_FIELD) | deleted_guesses
     if wanted.guesses:  # Some box is undecided, and an earlier label may be that box's.
         labels = old_labels | (wanted.labels - added_by_person)
     else:
@@ -202,19 +202,19 @@ def _revise_keywords(packet: Packet, wanted: _Keywords) -> None:
     guesses = {
         guess
         for guess in wanted.guesses - labels - rejected
-        if added_by_person.isdisjoint({guess, *pieces_of(guess)})
+        if added_by_person.isdisjoint({guess, *split_at_commas(guess)})
     }
 
     outdated = forms.keys() - guesses - labels
     to_remove = outdated.union(*(forms[keyword] for keyword in outdated))
     # What was added before is still there, or else a person has deleted it.
     to_add = (guesses - old_guesses) | (labels - old_labels)
-    packet.edit(SUBJECT, to_remove - added_by_person, to_add)
+    packet.edit(SUBJECT_FIELD, to_remove - added_by_person, to_add)
     _edit_keyword_trees(packet, to_remove, to_add)
 
-    packet.replace(GUESSES, guesses)
-    packet.replace(LABELS, labels)
-    packet.replace(REJECTED, rejected)
+    packet.replace(GUESSES_FIELD, guesses)
+    packet.replace(LABELS_FIELD, labels)
+    packet.replace(REJECTED_FIELD, rejected)
 
 
 def _edit_keyword_trees(packet: Packet, to_remove: set[str], to_add: set[str]) -> None:
@@ -222,7 +222,7 @@ def _edit_keyword_trees(packet: Packet, to_remove: set[str], to_add: set[str]) -
 
     A separator of levels within a keyword becomes a look-alike, so that it makes no branch.
     """
-    for field, (separator, look_alike) in TREES.items():
+    for field, (separator, look_alike) in TREE_FIELDS.items():
         if packet.has(field):
             packet.edit(
                 field,
@@ -236,13 +236,13 @@ def _listed_forms(keyword: str, listed: set[str]) -> set[str]:
 
     That is the whole keyword, or the pieces that darktable has split it into, or nothing.
     """
-    return {keyword} if keyword in listed else pieces_of(keyword) & listed
+    return {keyword} if keyword in listed else split_at_commas(keyword) & listed
 
 
 def _names_in_branches(packet: Packet) -> set[str]:
     """Returns the names in keywords such as Birds|Heron, which only a person makes."""
     names: set[str] = set()
-    for field, (separator, _) in TREES.items():
+    for field, (separator, _) in TREE_FIELDS.items():
         for keyword in packet.items(field):
             levels = keyword.split(separator)
             if len(levels) > 1:

@@ -15,7 +15,7 @@ from bcn_keras.common.errors import UserError
 from bcn_keras.common.files import atomic
 from bcn_keras.images.digests import digest_of
 from bcn_keras.inference.decision import Prediction
-from bcn_keras.readers.sorted_mark import mark_as_guesses
+from bcn_keras.readers.sorted_mark import mark_as_model_sorted
 from bcn_keras.readers.walk import find_files
 
 UNSURE_FOLDER = "unsure"
@@ -56,7 +56,7 @@ def sort_into(folder: Path, answers: Sequence[tuple[str, Prediction]], copies: b
     photo_at = _plan_destinations(folder, answers)
     if folder.is_dir():
         _require_only_planned_files(folder, photo_at)
-    mark_as_guesses(folder)
+    mark_as_model_sorted(folder)
     for destination, photo in progress("Sorting", len(photo_at), iterable=photo_at.items()):
         if not destination.exists():
             _link_or_copy(photo, destination, copies)

@@ -13,7 +13,7 @@ from bcn_keras.common.hardware import in_parallel
 from bcn_keras.dataset.table import Record
 from bcn_keras.images.exif import time_taken
 from bcn_keras.readers.lists.tabular import header_key
-from bcn_keras.readers.times import has_clock, read_times
+from bcn_keras.readers.times import has_time_of_day, read_times
 from bcn_keras.season.options import SubjectOptions
 
 Subject = list[Record]
@@ -23,7 +23,7 @@ TIME_OF_DAY = re.compile(r"\d\d?:\d\d(:[\d.]+)? ?([ap]\.?m\.?)?", re.IGNORECASE)
 MIDNIGHT_SUFFIX = re.compile("[ T]00:00(:00)?$")  # A spreadsheet's date is read with this time.
 
 
-def subjects_among(pictures: list[Record], options: SubjectOptions) -> list[Subject]:
+def group_into_subjects(pictures: list[Record], options: SubjectOptions) -> list[Subject]:
     """Groups pictures into bursts or groups if the options ask for it, or leaves each alone."""
     if options.burst_seconds is not None:
         return _split_into_bursts(pictures, options.burst_seconds, options.date_order)
@@ -88,7 +88,7 @@ def read_capture_times(
         needs_clock: Whether to pass over a listed date that has no time of day.
     """
     cells = {picture.path: _listed_time(picture) for picture in pictures}
-    usable_cells = (cell for cell in cells.values() if has_clock(cell) or not needs_clock)
+    usable_cells = (cell for cell in cells.values() if has_time_of_day(cell) or not needs_clock)
     parsed_cells = read_times(usable_cells, date_order)
 
     unlisted_paths = [path for path, cell in cells.items() if cell not in parsed_cells]

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from xml.dom import minidom
 
-from bcn_keras.readers.formats.xmp import RDF, Field
+from bcn_keras.readers.formats.xmp import RDF, XmpField
 
 EMPTY_PACKET = f"""<?xpacket begin="\ufeff" id="W5M0MpCehiHzreSzNTczkc9d"?>
 <x:xmpmeta xmlns:x="adobe:ns:meta/"><rdf:RDF xmlns:rdf="{RDF}"/></x:xmpmeta>
@@ -37,15 +37,15 @@ class Packet:
         """Returns the document in UTF-8."""
         return self.document.toxml("utf-8").decode().translate(PLACEHOLDERS_TO_REFERENCES).encode()
 
-    def has(self, field: Field) -> bool:
+    def has(self, field: XmpField) -> bool:
         """Returns whether the packet has the field, even an empty one."""
         return self._find_field(field) is not None
 
-    def items(self, field: Field) -> set[str]:
+    def items(self, field: XmpField) -> set[str]:
         """Returns the texts in a list, which are none if the field is missing."""
         return {_text_of(item) for item in self._item_elements(field)}
 
-    def edit(self, field: Field, remove: Collection[str], add: Iterable[str]) -> None:
+    def edit(self, field: XmpField, remove: Collection[str], add: Iterable[str]) -> None:
         """Takes some texts out of a list, and puts others at its end unless it has them."""
         for item in self._item_elements(field):
             if _text_of(item) in remove and item.parentNode:
@@ -54,7 +54,7 @@ class Packet:
             item = self._append_rdf_element(self._item_container(field), "li")
             item.appendChild(self.document.createTextNode(text))
 
-    def replace(self, field: Field, texts: set[str]) -> None:
+    def replace(self, field: XmpField, texts: set[str]) -> None:
         """Makes a list hold just these texts."""
         self.edit(field, self.items(field) - texts, texts)
 
@@ -70,7 +70,7 @@ class Packet:
     def _descriptions(self) -> list[minidom.Element]:
         return [child for child in _child_elements(self.root) if child.localName == "Description"]
 
-    def _find_field(self, field: Field) -> minidom.Element | None:
+    def _find_field(self, field: XmpField) -> minidom.Element | None:
         """Returns a field's element, or `None` if the packet does not have it."""
         namespace, name = field
         local_name = name.partition(":")[2]
@@ -84,11 +84,11 @@ class Packet:
                     return child
         return None
 
-    def _item_elements(self, field: Field) -> list[minidom.Element]:
+    def _item_elements(self, field: XmpField) -> list[minidom.Element]:
         element = self._find_field(field)
         return list(element.getElementsByTagNameNS(RDF, "li")) if element else []
 
-    def _item_container(self, field: Field) -> minidom.Element:
+    def _item_container(self, field: XmpField) -> minidom.Element:
         """Returns the element that holds a field's items. It is made if need be."""
         element = self._find_field(field)
         if element is None:
@@ -96,7 +96,7 @@ class Packet:
         containers = _child_elements(element)
         return containers[0] if containers else self._append_rdf_element(element, "Bag")
 
-    def _add_field(self, field: Field) -> minidom.Element:
+    def _add_field(self, field: XmpField) -> minidom.Element:
         """Adds an empty field to the first description, which is made if there is none."""
         if not self._descriptions():
             description = self._append_rdf_element(self.root, "Description")

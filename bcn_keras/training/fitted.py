@@ -1,4 +1,4 @@
-"""What the steps of training take and give: a job's `FitInputs`, and the `Fitted` classifier."""
+"""The types that the steps of training share: their `FitInputs`, and the `Fitted` classifier."""
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
@@ -34,7 +34,7 @@ class FitInputs(NamedTuple):
 
 
 class CrossValidation(NamedTuple):
-    """What cross-validation says of a solved head.
+    """The cross-validation of a solved head.
 
     Attributes:
         numbers: Each training picture's fold.

@@ -95,5 +95,5 @@ def _find_places(recipe: Recipe, store: FeatureStore, train: Dataset) -> Places:
     if recipe.features.is_pretrained:
         column = find_place_column(train, store, recipe.seed)
         if column:
-            return Places(column, is_blamed=True)
+            return Places(column, holds_out_column=True)
     return Places(site_column(train))

@@ -17,7 +17,7 @@ from bcn_keras.inference.calibration import fit_temperature
 from bcn_keras.inference.decision import Evidence
 from bcn_keras.inference.hierarchy import Hierarchy
 from bcn_keras.inference.trade_off import TradeOff
-from bcn_keras.models.backbones import members
+from bcn_keras.models.backbones import member_backbones
 from bcn_keras.readers.options import DataOptions
 from bcn_keras.readers.reading import read_dataset
 from bcn_keras.runs.stored_run import StoredRun
@@ -61,7 +61,7 @@ class Cached:
         kept = ["backbone", "image_size", *["second_backbone", "second_share"] * (not first_alone)]
         given = {name: run.record.flags[name] for name in kept}
         recipe, parts = resolve_recipe(Request(given | SEARCH, dataset.counts())), {}
-        backbones = members(run.model.get_layer("backbone"))
+        backbones = member_backbones(run.model.get_layer("backbone"))
         for name, (backbone, _) in zip(recipe.candidates[0].shares, backbones, strict=False):
             store = FeatureStore(backbone, run.pictures, dtype=run.record.precision)
             parts[name] = unit_vectors(store.vectors(dataset))

@@ -12,7 +12,7 @@ from experiments.benchmarks.timing import serve
 with loading_tensorflow():
     from bcn_keras.features.cache import BackboneSignature
     from bcn_keras.features.store import FeatureStore
-    from bcn_keras.models.backbones import members
+    from bcn_keras.models.backbones import member_backbones
     from bcn_keras.training import forecast
 
 
@@ -47,7 +47,7 @@ def train(data: str, workdir: str, recipe: str) -> dict[str, float]:
         "passes": sum(spent.values()),
         "winning_passes": 0.0,
     }
-    for backbone, _ in members(run.model.get_layer("backbone")):
+    for backbone, _ in member_backbones(run.model.get_layer("backbone")):
         identity = BackboneSignature.of(backbone).identity
         figures["winning_passes"] += spent[repr(identity), run.pictures]
     return figures

@@ -35,7 +35,7 @@ with loading_tensorflow():
     from bcn_keras.models.graphs import for_training, has_bfloat16
     from bcn_keras.models.heads import Average, Token
     from bcn_keras.training.recipe.stages import FullStage
-    from bcn_keras.training.tuning.blocks import Adapted, blocks_of, wrapped
+    from bcn_keras.training.tuning.blocks import AdaptedBlock, blocks_of, with_wrapped_blocks
     from bcn_keras.training.tuning.optimizers import SGD, AdamW
     from bcn_keras.training.tuning.sampling import Sampler
     from bcn_keras.training.tuning.step import BatchLoss, Stage, make_step
@@ -81,8 +81,8 @@ def training(_: str) -> dict[str, float]:
     figures[f"training step, {STUDENT}"] = BATCH / _step(student, AdamW(1e-4, 0.01))
     classifier = _classifier("dinov2_small")
     classifier.backbone.trainable = False
-    adapted = [Adapted(block, ADAPTER_RANK, 0) for block in blocks_of(classifier.backbone)]
-    model = wrapped(classifier.as_model(), adapted)
+    adapted = [AdaptedBlock(block, ADAPTER_RANK, 0) for block in blocks_of(classifier.backbone)]
+    model = with_wrapped_blocks(classifier.as_model(), adapted)
     return figures | {"adapter step, dinov2_small": BATCH / _step(model, AdamW(1e-4, 0.01))}
 
 

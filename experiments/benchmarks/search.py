@@ -32,7 +32,7 @@ def search(output: str, passes: str) -> dict[str, int]:
     labels, figures = np.repeat(np.arange(CLASSES), counts), {"rows": 0}
     vectors = rng.standard_normal((ROWS, WIDTH), np.float32)
     vectors += 0.3 * rng.standard_normal((CLASSES, WIDTH), np.float32)[labels]
-    solvers.SECONDS_BETWEEN = 1  # These fits take seconds, where real ones take hours.
+    solvers.SECONDS_BETWEEN_SAVES = 1  # These fits take seconds, where real ones take hours.
 
     def read(rows: np.ndarray) -> Iterator[Parts]:
         figures["rows"] += len(rows)

@@ -25,7 +25,7 @@ with loading_tensorflow():
     from bcn_keras.readers.reading import read_dataset
     from bcn_keras.season import count_estimates
     from bcn_keras.season.counting import TOP_K
-    from bcn_keras.season.review import CHOICES
+    from bcn_keras.season.review import CHOICES_PER_CARD
     from bcn_keras.season.review_order import Unreviewed, review_order
     from bcn_keras.training.probe.place_test import most_harmful_column
     from experiments.benchmarks.cached import Cached
@@ -141,7 +141,7 @@ def count_figures(
         season = count_estimates.Season(best, scores, given, weights, parts, trained_on, sites)
         true = season.totals(np.arange(total), truths[:, None], 1)
         alone = season.totals(np.flatnonzero(is_audited), truths[is_audited, None], total / AUDITED)
-        _, found = count_estimates.estimated(season)
+        _, found = count_estimates.estimate_counts(season)
         assert found.low is not None
         assert found.high is not None
         ways = {"the plain tally": found.predicted, "the labels alone": alone, "count": found.count}
@@ -217,7 +217,7 @@ def _pool(
     directions = centred_directions(cached.vectors[left])
     if len(train):
         (logits, novel, _), _, directions, *_ = cached.answers(train, left, seed, all_classes=True)
-    best = np.argsort(-logits, axis=1)[:, :CHOICES]
+    best = np.argsort(-logits, axis=1)[:, :CHOICES_PER_CARD]
     return Unreviewed(
         directions, best, np.take_along_axis(softmax(logits, axis=1), best, axis=1), novel
     )

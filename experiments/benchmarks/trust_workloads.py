@@ -20,7 +20,7 @@ with loading_tensorflow():
     from bcn_keras.inference.decision import Evidence
     from bcn_keras.readers.options import DataOptions
     from bcn_keras.readers.reading import read_dataset
-    from bcn_keras.season.review import CHOICES
+    from bcn_keras.season.review import CHOICES_PER_CARD
     from bcn_keras.season.review_order import Unreviewed, review_order
     from experiments.benchmarks.cached import Cached
 
@@ -104,7 +104,7 @@ def picks(folder: str, manifest: str, per_round: str, rounds: str) -> dict[str, 
             directions, logits, novel, _ = (
                 x[len(test) :] for x in (answers.directions, *answers.evidence)
             )
-            best = np.argsort(-logits, axis=1, kind="stable")[:, :CHOICES]
+            best = np.argsort(-logits, axis=1, kind="stable")[:, :CHOICES_PER_CARD]
             scores = np.take_along_axis(softmax(logits, axis=1), best, axis=1)
             counts, radius = np.bincount(dataset.labels[train]), run.record.near_duplicate_radius
             order, _ = review_order(

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from bcn_keras.common.console import log, table
 from bcn_keras.common.files import write_text
 from bcn_keras.common.options import Flags
-from bcn_keras.reports.drawing import literal
+from bcn_keras.reports.drawing import escape_maths
 from experiments.comparison.runs import Result
 from experiments.comparison.schedules import Schedule
 
@@ -77,7 +77,7 @@ def _accuracy_plot(outcomes: Outcomes) -> Figure:
     accuracies = 100 * np.array([each.of("balanced_accuracy") for each in outcomes.values()])
     spreads = accuracies.std(axis=1, ddof=1) if accuracies.shape[1] > 1 else None
     axes = figure.subplots()
-    names = list(map(literal, outcomes))
+    names = list(map(escape_maths, outcomes))
     axes.errorbar(accuracies.mean(axis=1), names, xerr=spreads, fmt="o", capsize=3)
     axes.set_xlabel("Balanced accuracy (%)")
     axes.invert_yaxis()
@@ -93,7 +93,7 @@ def _norms_plot(outcomes: Outcomes) -> Figure:
         # Neighbouring ranks are averaged, since single classes differ more than methods do.
         bands = np.array_split(np.arange(len(norms)), min(len(norms), 10))
         curve = [(band.mean() + 1, norms[band].mean() / norms.mean()) for band in bands]
-        axes.plot(*zip(*curve, strict=True), LINES[number // 10 % 3], label=literal(variant))
+        axes.plot(*zip(*curve, strict=True), LINES[number // 10 % 3], label=escape_maths(variant))
     axes.set(xlabel="Class rank, largest first", ylabel="Classifier weight norm / its mean")
     figure.legend(loc="outside right upper", fontsize="small")
     return figure
@@ -108,7 +108,7 @@ def _entropy_plot(outcomes: Outcomes) -> Figure:
     for axes, (variant, outcome) in zip(panels, outcomes.items(), strict=False):
         entropies = outcome.of("class_entropies").mean(axis=0)
         axes.scatter(entropies, 100 * outcome.of("class_accuracies").mean(axis=0), s=14)
-        axes.set_title(literal(variant), fontsize="medium")
+        axes.set_title(escape_maths(variant), fontsize="medium")
         axes.grid(alpha=0.3)
     for unused in panels[len(outcomes) :]:
         unused.set_visible(False)

@@ -19,7 +19,7 @@ from bcn_keras.common.files import write_json
 from bcn_keras.common.options import Flags
 from bcn_keras.common.workers import Workers
 from bcn_keras.dataset.identity import check_pictures
-from bcn_keras.dataset.splits import Splits, for_fitting
+from bcn_keras.dataset.splits import Splits, without_leaks
 from bcn_keras.dataset.table import Dataset, picture_weights, rows_by_class
 from bcn_keras.inference.calibration import HeldOut
 from bcn_keras.jobs.records import new_record
@@ -159,7 +159,7 @@ class _HeadCheckpointer(Checkpointer):
 
 def divided(data: DataOptions, validates: bool, per_class: int | None) -> Dataset:
     """The pictures with a test split and, if it `validates`, a val split."""
-    dataset = for_fitting(check_pictures(read_dataset(data), data.strict_pictures))
+    dataset = without_leaks(check_pictures(read_dataset(data), data.strict_pictures))
     splits = dataset.splits.copy()
     if "test" not in splits:
         splits[splits == "val"] = "test"

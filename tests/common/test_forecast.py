@@ -1,7 +1,7 @@
 import pytest
 
 from bcn_keras.common import forecast
-from bcn_keras.common.console import in_words
+from bcn_keras.common.console import duration_in_words
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def clock(monkeypatch):
 
 def test_a_duration_in_words():
     words = ["under two minutes", "about 10 minutes", "about 2 hours", "about 4,630 days"]
-    assert list(map(in_words, (100, 600, 9000, 4e8))) == words
+    assert list(map(duration_in_words, (100, 600, 9000, 4e8))) == words
 
 
 def test_the_warm_up_is_not_timed(clock):

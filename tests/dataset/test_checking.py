@@ -10,7 +10,7 @@ from tests.helpers import draw
 
 
 def checked(path):
-    return identity.sort_out(Dataset.from_records([Record(str(path), "x")])).record(0)
+    return identity.inspect_pictures(Dataset.from_records([Record(str(path), "x")])).record(0)
 
 
 def test_bad_pictures_are_named_and_skipped(tmp_path, caplog):

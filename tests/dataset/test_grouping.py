@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.readers.formats.test_keywords import KINDS, album
+from tests.readers.albums import KINDS, album
 from tests.readers.reading import read, write
 
 

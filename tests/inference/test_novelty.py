@@ -101,12 +101,12 @@ def test_no_logit_excuses_a_far_picture_and_a_blank_is_novel_unless_a_class_is_a
     detector = fitted(per_class=20, spread=0.5)[0]._replace(logit_weight=1.0)
     vectors, logits = drawn(np.array([0, 0, 11]), 1, 0.5), np.full((3, 8), 1e3)
     contrasts = np.array([99, 3, 99])
-    assert detector.sparing([40]).flags(vectors, logits, contrasts)[0].tolist() == [
+    assert detector.with_blank_threshold([40]).flags(vectors, logits, contrasts)[0].tolist() == [
         False,
         True,
         True,
     ]
-    assert detector.sparing([40, 0]).flags(vectors, logits, contrasts)[0].tolist() == [
+    assert detector.with_blank_threshold([40, 0]).flags(vectors, logits, contrasts)[0].tolist() == [
         False,
         False,
         True,
@@ -122,7 +122,7 @@ def test_the_contrast_is_the_widest_range_of_a_channels_blocks(seed, size):
 
 def test_with_nothing_held_out_only_what_is_far_is_novel():
     labels = np.repeat(np.arange(8), 20)
-    detector = novelty.fit_untested(
+    detector = novelty.fit_without_held_out(
         LabelledVectors(drawn(labels, 0, 0.5), labels, np.arange(160) % 5)
     )
     assert (

@@ -12,7 +12,7 @@ from bcn_keras.dataset.pool import PseudoLabels, check_pool
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.jobs.teacher import Teacher
 from bcn_keras.readers.options import ImagesOptions
-from bcn_keras.readers.unlabelled import list_pool
+from bcn_keras.readers.unlabelled import list_unlabelled_pool
 from bcn_keras.training.tuning import checkpoints
 from tests.helpers import COLOURS, draw_classes, read_csv, read_json, top_scores
 
@@ -28,7 +28,7 @@ def season(photos, tmp_path_factory):
 
 @pytest.fixture
 def distill(finished_run, tiny_resnet, season, monkeypatch):
-    monkeypatch.setattr("bcn_keras.reports.student.MOST_TIMED", 20)
+    monkeypatch.setattr("bcn_keras.reports.student.MAX_PICTURES_TIMED", 20)
     monkeypatch.setattr("bcn_keras.reports.report.render", lambda *_: "")
     small = {"backbone": tiny_resnet, "image_size": 32, "epochs": 12, "unlabelled": season}
     return lambda output, **flags: bcn_keras.open_run(finished_run).distill(output, **small | flags)
@@ -94,7 +94,9 @@ def test_the_pseudo_labels_owe_nothing_to_a_held_out_picture(finished_run, seaso
     run = bcn_keras.open_run(finished_run)
     table = run.dataset()
     train = dataclasses.replace(table, seen_by=np.full_like(table.seen_by, "")).split("train")
-    pool = check_pool(list_pool(ImagesOptions(str(season / "red")), None, table, 10, 0), table)
+    pool = check_pool(
+        list_unlabelled_pool(ImagesOptions(str(season / "red")), None, table, 10, 0), table
+    )
     red, teacher = run.class_names.index("red"), Teacher(run, table)
     assert (teacher.pseudo_label(pool, train).probabilities.argmax(axis=1) == red).all()
     # Held out, the red pictures must leave no trace.

@@ -36,7 +36,7 @@ def test_names_alone_give_a_model_that_claims_nothing_and_then_learns(
     rows = (f"{x.path},{x.label.upper()}" for x in answers)
     assert run.evaluate(written(tmp_path, "\n".join(["path,label", *rows])))["top1"] == 1
 
-    monkeypatch.setattr("bcn_keras.season.review.TELLING_NAMES", 1.1)
+    monkeypatch.setattr("bcn_keras.season.review.MIN_NAME_CONFIDENCE", 1.1)
     assert '"pile": 0' in run.review(photos / "train", tmp_path).read_text()
     rows = (f"{x},{x.parent.name}" for x in photos.glob("train/*/[0-3].jpg"))
     corrections = written(tmp_path, "\n".join(["path,label", *rows]))

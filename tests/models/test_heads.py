@@ -6,7 +6,7 @@ from bcn_keras.common.errors import UserError
 from bcn_keras.layers.low_rank_bilinear import LowRankBilinear
 from bcn_keras.models.backbones import build_backbone, describe
 from bcn_keras.models.classifier import Classifier
-from bcn_keras.models.graphs import expanded
+from bcn_keras.models.graphs import expand_low_rank_layers
 from bcn_keras.models.heads import HEADS
 from tests.helpers import normal
 
@@ -43,7 +43,7 @@ def test_an_expanded_head_gives_the_same_answers(transformer, head):
     model = Classifier.build(transformer, HEADS[head](), 3).answering_head()
     model.set_weights([w + 0.1 * abs(normal(*w.shape)) for w in model.get_weights()])
     features = {name: normal(2, *x.shape[1:]) for name, x in model.input.items()}
-    copy = expanded(model)
+    copy = expand_low_rank_layers(model)
     assert [x.order for x in copy._flatten_layers() if isinstance(x, LowRankBilinear)] == ["III"]
     for ours, theirs in zip(
         *map(keras.tree.flatten, (copy(features), model(features))), strict=True

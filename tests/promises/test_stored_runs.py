@@ -25,7 +25,7 @@ from bcn_keras.cli import flags
 from bcn_keras.dataset.identity import identified
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.jobs import train
-from bcn_keras.runs.migrate import comparable, read_dataset_of
+from bcn_keras.runs.migrate import comparable_record, read_dataset_of
 from bcn_keras.runs.record import FORMAT_VERSION
 from bcn_keras.training.recipe.options import TrainOptions
 from tests.helpers import draw, draw_classes, normal, python, read_csv, read_json, retag
@@ -154,7 +154,9 @@ def test_an_old_job_is_the_same_job_though_its_boxes_had_other_digests(answers):
     columns = np.int32(0).tobytes() + np.array("train", "U5").tobytes() + np.int32(-1).tobytes()
     expected = hashlib.sha256(f"('a',){old}".encode() + columns).hexdigest()
     stored = bcn_keras.open_run("finished").record
-    assert comparable(stored, stored, table).data_fingerprint == expected != table.fingerprint()
+    assert (
+        comparable_record(stored, stored, table).data_fingerprint == expected != table.fingerprint()
+    )
 
 
 def test_a_run_of_format_3_keeps_its_decisions_and_knows_its_twins(answers):

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from bcn_keras.common.errors import UserError
-from bcn_keras.dataset.identity import sort_out
+from bcn_keras.dataset.identity import inspect_pictures
 from bcn_keras.dataset.pictures import read_pixels
 from bcn_keras.dataset.table import Record
 from bcn_keras.images.framing import PictureSpec
@@ -64,7 +64,7 @@ def test_training_and_answering_see_the_same_part_of_the_upright_picture(tmp_pat
         "x,5000 0 9 9",
     ]
     text = "path,label,box\n" + "\n".join(f"a.jpg,{row}" for row in rows)
-    checked = sort_out(read(put(tmp_path / "x.csv", text)))
+    checked = inspect_pictures(read(put(tmp_path / "x.csv", text)))
     assert {*checked.problems} == {"", "its box lies outside its 4400 × 2200 pixels"}
     dataset = checked.usable()
     assert (len({*dataset.keys}), len({*dataset.digests})) == (4, 1)

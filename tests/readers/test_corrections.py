@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from bcn_keras.common.errors import UserError
-from bcn_keras.dataset.names import is_one_slip_from
+from bcn_keras.dataset.names import is_one_typo_from
 from bcn_keras.images.digests import digest_of
-from bcn_keras.jobs.training_data import gather
+from bcn_keras.jobs.training_data import gather_training_data
 from bcn_keras.training.recipe.options import TrainOptions
 from tests.readers.reading import put
 
@@ -22,7 +22,7 @@ def apply(tmp_path):
     def applied(*texts):
         files = [str(put(tmp_path / f"{number}.csv", text)) for number, text in enumerate(texts)]
         flags = {"data": str(tmp_path / "data"), "corrections": ",".join(files)}
-        records = gather(TrainOptions.of(flags), None).table.usable().records()
+        records = gather_training_data(TrainOptions.of(flags), None).table.usable().records()
         return {Path(record.path).stem: (record.label, record.split) for record in records}
 
     return applied
@@ -69,14 +69,14 @@ def test_a_name_that_looks_like_a_slip_can_be_declared_new(apply):
 
 @pytest.mark.parametrize("written", ["hreon", "herron", "heon", "heran", "eron", "Herons"])
 def test_slips(written):
-    assert is_one_slip_from(written, "Heron")
+    assert is_one_typo_from(written, "Heron")
 
 
 @pytest.mark.parametrize(
     "names", ["heron,Heron", "heron,hern o", "grade 2,grade 3", "type a,type b", "m6 nut,m8 nut"]
 )
 def test_names_that_are_no_slips(names):
-    assert not is_one_slip_from(*names.split(","))
+    assert not is_one_typo_from(*names.split(","))
 
 
 def test_a_later_file_overrules_and_a_link_is_its_picture(apply, tmp_path):

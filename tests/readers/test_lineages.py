@@ -73,7 +73,7 @@ def test_gaps_are_filled_and_a_contradiction_is_named(tmp_path, caplog):
 def test_inaturalists_categories_and_folders(real_data):
     [file] = real_data.glob("annotations/**/categories.json")
     worm = ("Animalia", "Annelida", "Polychaeta", "Phyllodocida", "Amphinomidae", "Hermodice")
-    assert ranks.of_category(json.loads(file.read_text())[0]) == worm
+    assert ranks.lineage_of_category(json.loads(file.read_text())[0]) == worm
     assert ranks.lineage_of_folders([f"00000_{'_'.join(worm)}_carunculata"]) == worm
 
 

@@ -4,7 +4,13 @@ import scipy.special
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bcn_keras.season.count_estimates import UNLABELLED, Season, _Sample, estimated, tally_counts
+from bcn_keras.season.count_estimates import (
+    UNLABELLED,
+    Season,
+    _Sample,
+    estimate_counts,
+    tally_counts,
+)
 from tests.helpers import normal
 
 CLASSES = 8
@@ -32,7 +38,7 @@ def test_it_beats_the_tally_and_the_labels_and_its_intervals_hold_nine_times_in_
     errors, held = np.zeros(3), []
     for seed in range(40):
         season, true = season_of(seed, sites=sites)
-        _, found = estimated(season)
+        _, found = estimate_counts(season)
         rows = np.flatnonzero(season.weights)
         alone = season.totals(rows, season.labels[rows, None], 8)
         errors += [np.abs(x - true).sum() for x in (found.count, found.predicted, alone)]
@@ -43,7 +49,7 @@ def test_it_beats_the_tally_and_the_labels_and_its_intervals_hold_nine_times_in_
 
 def share_held(seasons):
     """Of each site's and class's intervals."""
-    found = [(estimated(season)[1], true) for season, true in seasons]
+    found = [(estimate_counts(season)[1], true) for season, true in seasons]
     return np.mean([(x.low <= true) & (true <= x.high) for x, true in found], axis=0)
 
 
@@ -76,7 +82,7 @@ def test_the_intervals_hold_when_a_person_cannot_tell_just_the_models_mistakes()
 @given(st.integers(0, 99), st.integers(1, 4), st.integers(1, 30))
 def test_counts_add_up_and_allow_for_every_label(seed, sites, audited):
     season, true = season_of(seed, 30, audited, sites)
-    (in_all, by_part), rows = estimated(season), np.flatnonzero(season.weights)
+    (in_all, by_part), rows = estimate_counts(season), np.flatnonzero(season.weights)
     assert by_part.count.sum(axis=1).tolist() == true.sum(axis=1).tolist()
     assert in_all.count.tolist() == [by_part.count.sum(axis=0).tolist()]
     assert (season.totals(rows, season.labels[rows, None], 1) <= by_part.low).all()

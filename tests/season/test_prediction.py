@@ -312,7 +312,9 @@ def test_twins_get_their_parent_and_the_precision_changes_without_training(train
 
 def test_a_blank_frame_is_unsure_in_the_runs_own_figures_too(train, photos, tmp_path, monkeypatch):
     monkeypatch.setattr(Novelty, "scores", lambda _, nearest, *__: 0 * nearest - 1e9)
-    monkeypatch.setattr("bcn_keras.inference.novelty.REACH", 1e9)  # So only its pixels can tell.
+    monkeypatch.setattr(
+        "bcn_keras.inference.novelty.REACH_FACTOR", 1e9
+    )  # So only its pixels can tell.
     data = shutil.copytree(photos, tmp_path / "data")
     Image.new("RGB", (48, 40), COLOURS["red"]).save(blank := data / "test/red/blank.png")
     rows = read_csv(train(tmp_path / "run", data=data, head="average") / "predictions.csv")

@@ -33,7 +33,7 @@ from bcn_keras.models.backbones.weights import Weights
 from bcn_keras.ops import Tensor
 
 RANDOM_WEIGHTS = "none"
-SECOND = "second"  # The name of the second backbone's model within a joined one.
+SECOND_BACKBONE = "second"  # The name of the second backbone's model within a joined one.
 SECOND_TOKEN = "second_token"
 # The features that `join` takes from the second backbone, each with its name in that backbone.
 FEATURES_OF_SECOND = {SECOND_TOKEN: "token", "second_blocks": "blocks"}
@@ -183,7 +183,7 @@ def _name_features(outputs: Tensor | list[Tensor], names: list[str]) -> dict[str
 
 def join(first: keras.Model, second: keras.Model) -> keras.Model:
     """Joins two backbones into one, with all the first's features and the second's vectors."""
-    features = keras.Model(second.input, second.output, name=SECOND)(first.input)
+    features = keras.Model(second.input, second.output, name=SECOND_BACKBONE)(first.input)
     taken = {
         name: keras.layers.Identity(name=name)(features[inner_name])
         for name, inner_name in FEATURES_OF_SECOND.items()
@@ -192,7 +192,7 @@ def join(first: keras.Model, second: keras.Model) -> keras.Model:
     return keras.Model(first.input, first.output | taken, name="backbone")
 
 
-def members(backbone: keras.Model) -> list[tuple[keras.Model, dict[str, str]]]:
+def member_backbones(backbone: keras.Model) -> list[tuple[keras.Model, dict[str, str]]]:
     """Splits a backbone into the one or two that it is made of.
 
     Returns:
@@ -208,4 +208,4 @@ def members(backbone: keras.Model) -> list[tuple[keras.Model, dict[str, str]]]:
         for name, inner_name in FEATURES_OF_SECOND.items()
         if name in backbone.output
     }
-    return [(first, first_names), (backbone.get_layer(SECOND), second_names)]
+    return [(first, first_names), (backbone.get_layer(SECOND_BACKBONE), second_names)]

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from bcn_keras.common.errors import UserError, first_line
-from bcn_keras.models.backbones.spec import TRANSFORMER, BackboneSpec, Config
+from bcn_keras.models.backbones.spec import TRANSFORMER_FIELDS, BackboneSpec, Config
 from bcn_keras.models.backbones.weights import TENSORS_FILE, Weights
 from bcn_keras.ops import Shape
 
@@ -63,7 +63,7 @@ def describe_other(weights: Weights, config: Config) -> BackboneSpec:
     length = shape[1]
     has_class_token = math.isqrt(length) ** 2 < length
     outputs = ("map", "mean", "token") if has_class_token else ("map", "mean")
-    fields: Config = TRANSFORMER | {"outputs": outputs}
+    fields: Config = TRANSFORMER_FIELDS | {"outputs": outputs}
     return dataclasses.replace(spec, **fields)
 
 

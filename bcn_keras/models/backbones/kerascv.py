@@ -24,6 +24,7 @@ DENSENET_BLOCKS = {121: [6, 12, 24, 16], 169: [6, 12, 32, 32], 201: [6, 12, 48, 
 
 
 def _resnet_arguments(depth: int) -> dict[str, Any]:
+    """Returns a ResNet's shape. It strides in its 1 × 1 convolution, unlike timm's weights."""
     return {
         "stackwise_filters": [64, 128, 256, 512],
         "stackwise_blocks": RESNET_BLOCKS[depth],

@@ -13,7 +13,7 @@ from bcn_keras.models.backbones.weights import Weights
 Config = dict[str, Any]
 
 # The fields of `BackboneSpec` in which a vision transformer differs from a CNN's defaults.
-TRANSFORMER: dict[str, Any] = {
+TRANSFORMER_FIELDS: dict[str, Any] = {
     "outputs": ("map", "earlier_map", "mean", "token"),
     "learning_rate": 1e-5,
     "gains_from_mirroring": False,

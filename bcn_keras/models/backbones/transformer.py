@@ -10,7 +10,7 @@ import numpy as np
 from bcn_keras.layers.mean_tokens import MeanTokens
 from bcn_keras.layers.patch_embedding import PatchEmbedding
 from bcn_keras.layers.transformer_block import TransformerBlock
-from bcn_keras.models.backbones.spec import TRANSFORMER, Config
+from bcn_keras.models.backbones.spec import TRANSFORMER_FIELDS, Config
 from bcn_keras.ops import Tensor
 
 Tensors = dict[str, np.ndarray]
@@ -33,11 +33,11 @@ def spec_fields(config: Config, sizes: tuple[int, ...] = ()) -> Config:
 
     `sizes` are the input's sides that are worth running at. The default is the config's.
     """
-    return TRANSFORMER | {
+    return TRANSFORMER_FIELDS | {
         "blocks": (config["hidden_size"], config["num_hidden_layers"]),
         "sizes": sizes or (config["image_size"],),
         "patch_size": config["patch_size"],
-        "outputs": (*TRANSFORMER["outputs"], "blocks"),
+        "outputs": (*TRANSFORMER_FIELDS["outputs"], "blocks"),
     }
 
 

@@ -39,7 +39,7 @@ class UnavailableError(UserError):
         super().__init__(f"{problem} {advice}")
         self.problem = problem
 
-    def in_the_race(self) -> "UnavailableError":
+    def for_automatic_choice(self) -> "UnavailableError":
         """Returns the error with advice for weights that the recipe chose, and not the user."""
         return UnavailableError(self.problem, HOW_TO_SUPPLY_AUTOMATIC_WEIGHTS)
 

@@ -257,5 +257,5 @@ def _read_lineages(table: Path) -> dict[str, Lineage]:
             name = class_name(taxon.get("scientificName") or "")
             is_species = "species" in str(taxon.get("taxonRank"))
             genus = {"genus": name.partition(" ")[0]} if is_species else {}
-            lineages[name] = ranks.of_category(genus | taxon)
+            lineages[name] = ranks.lineage_of_category(genus | taxon)
     return lineages

@@ -15,7 +15,7 @@ from bcn_keras.readers.formats.export import Export
 from bcn_keras.readers.layouts.folders import likely_readings
 from bcn_keras.readers.layouts.layout import Location
 from bcn_keras.readers.lists.tabular import header_key
-from bcn_keras.readers.questions import QuestionError, flag
+from bcn_keras.readers.questions import QuestionError, format_flag
 
 # In class folders, at least this share of the pictures have their folder's commonest label.
 MIN_FOLDER_PURITY = 0.9
@@ -69,7 +69,7 @@ def unless_class_folders(location: Location, export: Export, label_field: str) -
         return [export]
 
     classes = set(folder_labels.values())
-    export_flag = flag("label_column", label_field)
+    export_flag = format_flag("label_column", label_field)
     if any(annotation.box for annotation in annotations):
         if len(classes) in (1, len(folder_labels)):  # The boxes' labels add nothing to the folders.
             log.info(

@@ -10,7 +10,7 @@ from bcn_keras.readers.formats.class_folders import unless_class_folders
 from bcn_keras.readers.formats.export import Annotation, Export
 from bcn_keras.readers.formats.sheets import SheetRow
 from bcn_keras.readers.layouts import ranks
-from bcn_keras.readers.layouts.layout import MAX_IN_A_FOLDER, Location
+from bcn_keras.readers.layouts.layout import MAX_LABEL_FILES_PER_FOLDER, Location
 from bcn_keras.readers.lists.text import parsing_as
 
 HOW_TO_MEND = (
@@ -36,7 +36,7 @@ def find_in_folder(location: Location) -> list[Export]:
     if not location.path.is_dir():
         return []
     files = [file for file in location.files if file.suffix.lower() == ".json"]
-    if len(files) > MAX_IN_A_FOLDER:
+    if len(files) > MAX_LABEL_FILES_PER_FOLDER:
         return []
     candidates = []
     for file in files:
@@ -56,7 +56,7 @@ def _read_annotations(document: dict[str, Any]) -> Iterator[Annotation]:
         str(image["id"]): _read_picture(SheetRow.from_fields(image)) for image in document["images"]
     }
     categories = {
-        str(category["id"]): (SheetRow.from_fields(category), ranks.of_category(category))
+        str(category["id"]): (SheetRow.from_fields(category), ranks.lineage_of_category(category))
         for category in document.get("categories") or ()
     }
     annotated_ids = set()

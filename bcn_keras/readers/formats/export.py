@@ -20,10 +20,10 @@ from bcn_keras.readers.formats.sheets import SheetRow
 from bcn_keras.readers.layouts import ranks
 from bcn_keras.readers.layouts.entries import LabelledRow, to_records
 from bcn_keras.readers.layouts.layout import TABLE_FLAGS, Location, Reading
-from bcn_keras.readers.lists.columns import could_be_labels, is_marked
+from bcn_keras.readers.lists.columns import could_be_labels, parse_yes_no
 from bcn_keras.readers.lists.text import NoLabelsError
 from bcn_keras.readers.options import DataOptions
-from bcn_keras.readers.questions import Choices, QuestionError, flag
+from bcn_keras.readers.questions import Choices, QuestionError, format_flag
 from bcn_keras.readers.walk import is_picture_name
 
 Branch = tuple[str, ...]  # The names from the root of a tree to a node, such as ("Bird", "Tit").
@@ -119,7 +119,7 @@ def label_field_question(source: Path, fields: Mapping[str, Collection[str]]) ->
     """
     if not fields:
         return UserError(f"{source} has no field of labels. Name one with --label_column.")
-    choices = {flag("label_column", name): values for name, values in fields.items()}
+    choices = {format_flag("label_column", name): values for name, values in fields.items()}
     return QuestionError(f"{source} does not say which field holds the labels.", choices)
 
 
@@ -241,7 +241,7 @@ def _other_label_fields(exports: Sequence[Export]) -> Choices:
     for name in exports[0].columns():
         cells = [annotation.get(name) for annotation in confirmed]
         if could_be_labels(name, cells):
-            choices[flag("label_column", name)] = set(cells) - {""}
+            choices[format_flag("label_column", name)] = set(cells) - {""}
     return choices
 
 
@@ -387,7 +387,7 @@ def _labels_in(annotation: Annotation, label_column: str | None) -> list[str]:
         return [annotation.label]
     if "," not in label_column:
         return [annotation.get(label_column)]
-    marked = [name for name in label_column.split(",") if is_marked(annotation.get(name))]
+    marked = [name for name in label_column.split(",") if parse_yes_no(annotation.get(name))]
     return marked or [""]
 
 

@@ -14,7 +14,7 @@ from bcn_keras.common.console import caveat, log, progress, some
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.hardware import in_parallel
 from bcn_keras.dataset.grouping import SITES, SUBJECTS, folder_among
-from bcn_keras.dataset.names import resemblance
+from bcn_keras.dataset.names import non_class_kind
 from bcn_keras.dataset.table import class_name
 from bcn_keras.readers.formats.class_folders import labels_of_pure_folders
 from bcn_keras.readers.formats.export import Annotation, Branch, Export, name_branches, to_reading
@@ -23,7 +23,7 @@ from bcn_keras.readers.layouts.folders import likely_readings
 from bcn_keras.readers.layouts.layout import Location, Reading
 from bcn_keras.readers.lists.paths import shared_start
 from bcn_keras.readers.options import DataOptions
-from bcn_keras.readers.questions import Choices, QuestionError, flag
+from bcn_keras.readers.questions import Choices, QuestionError, format_flag
 from bcn_keras.readers.walk import is_picture_name
 
 KeywordsByPhoto = dict[Path, set[Branch]]
@@ -230,7 +230,7 @@ def _report_rival_keywords(
 
 def _flag_for(branches: Collection[Branch]) -> str:
     """Returns the `--keywords` flag that selects the branches."""
-    return flag("keywords", ",".join(sorted(map("|".join, branches))))
+    return format_flag("keywords", ",".join(sorted(map("|".join, branches))))
 
 
 def _class_names(branches: Collection[Branch], tagged: KeywordsByPhoto) -> list[str]:
@@ -283,7 +283,7 @@ def _find_candidates(tagged: KeywordsByPhoto) -> list[set[Branch]]:
     candidates = []
     for group in groups:
         classes = _class_names(group.branches, tagged)
-        if len(classes) > 1 and not resemblance(classes):
+        if len(classes) > 1 and not non_class_kind(classes):
             candidates.append(group.branches)
     return candidates
 

@@ -5,12 +5,12 @@ from xml.etree import ElementTree
 
 from bcn_keras.common.errors import UserError, first_line
 
-MAX_BYTES = 2**26
+MAX_XML_BYTES = 2**26
 
 
 def read_xml(path: Path) -> ElementTree.Element:
     """Returns the root of an XML file, or raises `UserError` if it is missing, huge or invalid."""
-    if not path.is_file() or path.stat().st_size > MAX_BYTES:
+    if not path.is_file() or path.stat().st_size > MAX_XML_BYTES:
         raise UserError(f"{path} is no XML file of up to 64 MB.")
     return parse_xml(path.read_bytes(), path)
 

@@ -13,7 +13,7 @@ from bcn_keras.common.console import progress, some
 from bcn_keras.common.errors import UserError, first_line
 from bcn_keras.common.stamps import stamp
 from bcn_keras.dataset.grouping import SITES, SUBJECTS, heading_among, restates_class
-from bcn_keras.dataset.names import split_on_the_way
+from bcn_keras.dataset.names import split_in_folders
 from bcn_keras.readers.formats.export import Annotation, Export, label_field_question
 from bcn_keras.readers.formats.sheets import SheetRow
 from bcn_keras.readers.layouts.layout import Location
@@ -74,7 +74,7 @@ def unpack(file: Path) -> Path:
 def _split_of_shard(file: Path, root: Path) -> str:
     """Returns the split that a shard's name or its folders give, or an empty string."""
     names = (SHARD_NUMBER.sub("", file.stem), *file.relative_to(root).parts[:-1])
-    return split_on_the_way(names) or ""
+    return split_in_folders(names) or ""
 
 
 @contextlib.contextmanager

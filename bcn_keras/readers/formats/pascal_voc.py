@@ -7,7 +7,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from bcn_keras.common.errors import UserError
-from bcn_keras.dataset.names import split_on_the_way
+from bcn_keras.dataset.names import split_in_folders
 from bcn_keras.readers.formats.class_folders import unless_class_folders
 from bcn_keras.readers.formats.downloads import FileKey, file_key, pictures_at
 from bcn_keras.readers.formats.export import Annotation, Export
@@ -83,7 +83,7 @@ def _read_file(
     picture = Annotation(
         place=str(relative_path),
         path=_nearest_picture(namesakes, file) or written_name,
-        split=splits.get(file.stem) or split_on_the_way(relative_path.parts[:-1]) or "",
+        split=splits.get(file.stem) or split_in_folders(relative_path.parts[:-1]) or "",
     )
     return list(_read_objects(picture, document)) or [picture]
 

@@ -14,9 +14,9 @@ from typing import NamedTuple, Self
 from bcn_keras.common.console import in_silence
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.stamps import stamp
-from bcn_keras.readers.layouts.layout import MAX_IN_A_FOLDER, Location
-from bcn_keras.readers.lists.columns import is_marked
-from bcn_keras.readers.lists.rows import Rows, ways_to_read
+from bcn_keras.readers.layouts.layout import MAX_LABEL_FILES_PER_FOLDER, Location
+from bcn_keras.readers.lists.columns import parse_yes_no
+from bcn_keras.readers.lists.rows import RowReader, ways_to_read
 from bcn_keras.readers.lists.tabular import LINES_ABOVE_HEADER, header_key
 from bcn_keras.readers.walk import is_picture_name
 
@@ -93,7 +93,7 @@ class SheetRow(NamedTuple):
 
     def is_true(self, name: str) -> bool:
         """Returns whether the cell in that column says yes."""
-        return bool(is_marked(self.get(name)))
+        return bool(parse_yes_no(self.get(name)))
 
     @property
     def place(self) -> str:
@@ -137,7 +137,7 @@ def tables_at(location: Location) -> list[Path]:
         is_table = location.path.suffix.lower() in (*TABLE_SUFFIXES, ".txt")
         return [location.path] if is_table else []
     tables = [file for file in location.files if file.name.lower().endswith(TABLE_SUFFIXES)]
-    if len(tables) > MAX_IN_A_FOLDER:
+    if len(tables) > MAX_LABEL_FILES_PER_FOLDER:
         picture_stems = {file.stem for file in location.files if is_picture_name(file.name)}
         tables = [file for file in tables if file.stem not in picture_stems]
     return [file for file in tables if file.is_file()]
@@ -179,7 +179,7 @@ def has_columns(file: Path, columns: str) -> bool:
     return _find_way_to_read(file, columns) is not None
 
 
-def parse_sheet(file: Path, rows: Rows, columns: str) -> Sheet | None:
+def parse_sheet(file: Path, rows: RowReader, columns: str) -> Sheet | None:
     """Makes a sheet whose header is the first row with the `columns`, if one is near the top.
 
     Where tables were joined, the header comes again further down. Those rows are left out.
@@ -208,7 +208,7 @@ def _candidate_headers(file: Path, version: bytes) -> list[list[Header]]:
     Every format asks for them, so they are cached. `version` serves only as part of the key.
     """
 
-    def first_rows(rows: Rows) -> Iterator[Header]:
+    def first_rows(rows: RowReader) -> Iterator[Header]:
         with contextlib.suppress(UserError):
             yield from (Header(cells) for _, cells in itertools.islice(rows(), LINES_ABOVE_HEADER))
 

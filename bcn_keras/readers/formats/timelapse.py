@@ -7,7 +7,7 @@ import posixpath
 import re
 from collections.abc import Callable
 
-from bcn_keras.dataset.names import resemblance, words_in
+from bcn_keras.dataset.names import non_class_kind, words_in
 from bcn_keras.readers.formats.export import Annotation, Export, label_field_question
 from bcn_keras.readers.formats.sheets import Sheet, SheetRow, sheets_among, tables_at
 from bcn_keras.readers.layouts import ranks
@@ -85,7 +85,7 @@ def _rank_columns(sheet: Sheet, label_field: str) -> list[str]:
     columns = [
         rank for rank in ranks.RANKS if rank in sheet.header and rank != header_key(label_field)
     ]
-    return [] if set(columns) <= ranks.AMBIGUOUS else columns
+    return [] if set(columns) <= ranks.AMBIGUOUS_RANKS else columns
 
 
 def _tick_box_fields(sheet: Sheet) -> dict[str, list[str]]:
@@ -108,7 +108,7 @@ def _likely_label_fields(sheet: Sheet) -> dict[str, list[str]]:
     worded = {
         name: values
         for name, values in fields.items()
-        if any(map(words_in, values)) and not resemblance(values)
+        if any(map(words_in, values)) and not non_class_kind(values)
     }
     clear = [name for name in fields if _name_matches(name, CLEAR_LABEL_FIELD)]
     best = (

@@ -10,17 +10,20 @@ from bcn_keras.images.decoding import Image
 from bcn_keras.readers.formats.export import Branch
 from bcn_keras.readers.formats.markup import parse_xml, read_xml
 
-Field = tuple[str, str]  # An XMP field's namespace and prefixed name.
+XmpField = tuple[str, str]  # An XMP field's namespace and prefixed name.
 
 RDF = "http://www.w3.org/1999/02/22-rdf-syntax-ns#"
-SUBJECT = "http://purl.org/dc/elements/1.1/", "dc:subject"
+SUBJECT_FIELD = "http://purl.org/dc/elements/1.1/", "dc:subject"
 # These list what `predict --xmp` has added: a model's guesses, and the labels of `--corrections`.
-GUESSES = "urn:bcn-keras:xmp/1.0/", "bcnKeras:keywords"
-LABELS = "urn:bcn-keras:xmp/1.0/", "bcnKeras:labels"
-REJECTED = "urn:bcn-keras:xmp/1.0/", "bcnKeras:rejected"  # Guesses that a person has taken off.
+GUESSES_FIELD = "urn:bcn-keras:xmp/1.0/", "bcnKeras:keywords"
+LABELS_FIELD = "urn:bcn-keras:xmp/1.0/", "bcnKeras:labels"
+REJECTED_FIELD = (
+    "urn:bcn-keras:xmp/1.0/",
+    "bcnKeras:rejected",
+)  # Guesses that a person has taken off.
 # Where a sidecar has one of these, its program reads that first. Each has a separator between
 # levels, and a look-alike that stands in for the separator within a name.
-TREES = {
+TREE_FIELDS = {
     ("http://ns.adobe.com/lightroom/1.0/", "lr:hierarchicalSubject"): ("|", "¦"),
     ("http://www.digikam.org/ns/1.0/", "digiKam:TagsList"): ("/", "∕"),
 }
@@ -52,21 +55,23 @@ def embedded_packet(photo: Path) -> bytes:
     return contents.strip(b"\0 \r\n")
 
 
-def pieces_of(keyword: str) -> set[str]:
+def split_at_commas(keyword: str) -> set[str]:
     """Returns the keywords that darktable makes of one, which it splits at each comma."""
     return set(filter(None, map(class_name, keyword.split(","))))
 
 
 def _human_keywords(document: Element) -> set[Branch]:
     """Returns the keywords that a person has given, without a model's guesses."""
-    trees = (_read_field(document, field, separator) for field, (separator, _) in TREES.items())
+    trees = (
+        _read_field(document, field, separator) for field, (separator, _) in TREE_FIELDS.items()
+    )
     first_tree: set[Branch] = next(filter(None, trees), set())
-    flat = _read_field(document, SUBJECT, "|")
+    flat = _read_field(document, SUBJECT_FIELD, "|")
     keywords = first_tree | flat
-    for (guess,) in _read_field(document, GUESSES, NO_SEPARATOR):
+    for (guess,) in _read_field(document, GUESSES_FIELD, NO_SEPARATOR):
         keywords -= _stored_forms(guess, flat)
     # A corrected label that is still there gets its spelling back, whatever a program made of it.
-    for (label,) in _read_field(document, LABELS, NO_SEPARATOR):
+    for (label,) in _read_field(document, LABELS_FIELD, NO_SEPARATOR):
         if _whole_forms(label) & keywords or _comma_pieces(label) <= keywords:
             keywords = (keywords - _stored_forms(label, flat)) | {(label,)}
     return _leaves(keywords, _places_and_people(document))
@@ -96,20 +101,20 @@ def _stored_forms(keyword: str, flat: set[Branch]) -> set[Branch]:
 def _whole_forms(keyword: str) -> set[Branch]:
     """Returns how a keyword reads in each of the lists, if it has not been split at commas."""
     in_trees = {
-        (keyword.replace(separator, look_alike),) for separator, look_alike in TREES.values()
+        (keyword.replace(separator, look_alike),) for separator, look_alike in TREE_FIELDS.values()
     }
     return in_trees | {_parse_branch(keyword, "|")}
 
 
 def _comma_pieces(keyword: str) -> set[Branch]:
-    return {(piece,) for piece in pieces_of(keyword)}
+    return {(piece,) for piece in split_at_commas(keyword)}
 
 
 def _parse_branch(text: str, separator: str) -> Branch:
     return tuple(filter(None, map(class_name, text.split(separator))))
 
 
-def _read_field(document: Element, field: Field, separator: str) -> set[Branch]:
+def _read_field(document: Element, field: XmpField, separator: str) -> set[Branch]:
     """Returns the items of a field's list, each split into its levels at the separator."""
     namespace, prefixed_name = field
     name = prefixed_name.partition(":")[2]

@@ -11,7 +11,7 @@ import yaml
 
 from bcn_keras.common.console import caveat
 from bcn_keras.common.errors import UserError, first_line
-from bcn_keras.dataset.names import split_of, split_on_the_way
+from bcn_keras.dataset.names import split_in_folders, split_of
 from bcn_keras.readers.formats.class_folders import unless_class_folders
 from bcn_keras.readers.formats.export import Annotation, Export
 from bcn_keras.readers.formats.sheets import SheetRow
@@ -86,7 +86,7 @@ def _assign_splits(
     declares_training = "train" in declared.values()
     splits = {}
     for picture in pictures:
-        split = declared[picture] or split_on_the_way(picture.relative_to(root).parts[:-1]) or ""
+        split = declared[picture] or split_in_folders(picture.relative_to(root).parts[:-1]) or ""
         if split == "train" and declares_training:
             split = declared[picture]  # A folder such as train_old may hold anything.
         splits[picture] = split

@@ -162,7 +162,7 @@ def _read_inaturalist(root: Path, _: DataOptions) -> list[Record]:
     categories_file = root / "categories.json"
     categories = read_json(categories_file) if categories_file.exists() else []
     names = _make_names_unique({row["id"]: row["name"] for row in categories})
-    lineages = {row["id"]: ranks.of_category(row) for row in categories}
+    lineages = {row["id"]: ranks.lineage_of_category(row) for row in categories}
     return [
         Record(
             f"{root}/{path}",

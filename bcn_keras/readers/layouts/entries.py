@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from bcn_keras.common.console import caveat, log, some
 from bcn_keras.common.errors import UserError
-from bcn_keras.dataset.names import split_of, split_on_the_way
+from bcn_keras.dataset.names import split_in_folders, split_of
 from bcn_keras.dataset.table import Record, class_name
 from bcn_keras.images.boxes import Box
 from bcn_keras.readers.layouts.layout import Location
@@ -155,7 +155,7 @@ def _splits_of_folders(
         if parts[: len(top)] == top:
             # A folder that is named for the row's class, such as "train", is no split.
             names = [name for name in parts[len(top) :] if class_name(name) != label]
-            split_of_row[folder, label] = split_on_the_way(names)
+            split_of_row[folder, label] = split_in_folders(names)
     splits = list(map(split_of_row.get, rows))
     if location.found_in:
         return splits

@@ -11,15 +11,15 @@ from bcn_keras.dataset.names import (
     is_container,
     is_storage,
     is_unlabelled,
-    resemblance,
+    non_class_kind,
     splits_among,
 )
 from bcn_keras.dataset.table import SPLIT_NAMES, Record, class_name
 from bcn_keras.readers.layouts import ranks
 from bcn_keras.readers.layouts.layout import Location, Reading
 from bcn_keras.readers.lists.paths import shared_start
-from bcn_keras.readers.questions import Choices, flag
-from bcn_keras.readers.sorted_mark import question_about
+from bcn_keras.readers.questions import Choices, format_flag
+from bcn_keras.readers.sorted_mark import question_if_model_sorted
 from bcn_keras.readers.walk import is_picture_name, log_skipped_files
 
 Folders = tuple[str, ...]  # The names of the folders between --data and a picture.
@@ -78,7 +78,7 @@ def likely_readings(location: Location) -> tuple[dict[str, Record], Choices]:
     likely = {
         flags: classes
         for flags, classes in (reading.choices or {}).items()
-        if len(classes) > 1 and not resemblance(classes)
+        if len(classes) > 1 and not non_class_kind(classes)
     }
     return {record.path: record for record in reading.records}, likely
 
@@ -123,7 +123,7 @@ def _find_question(
     may_be_subjects = has_numbered_parents or 2 * len(namesakes) > len(labels)
     if namesakes and not may_be_subjects:
         log.warning("Folders of one name are read as different classes: %s.", some(namesakes))
-    question = question_about(location.path, [paths[0] for paths in pictures.values()])
+    question = question_if_model_sorted(location.path, [paths[0] for paths in pictures.values()])
     if may_be_subjects and not question:
         return f"The same folders lie inside several others in {location.options.data}."
     return question
@@ -140,7 +140,9 @@ def _depth_choices(class_paths: ClassPaths) -> Choices:
         templates = _record_templates(class_paths, depth).values()
         depths.setdefault(frozenset(template.label for template in templates), depth)
     dividing = {labels: depth for labels, depth in depths.items() if len(labels) > 1}
-    return {flag("class_depth", depth): labels for labels, depth in (dividing or depths).items()}
+    return {
+        format_flag("class_depth", depth): labels for labels, depth in (dividing or depths).items()
+    }
 
 
 def _pictures_by_folder(location: Location) -> dict[Folders, list[Path]]:

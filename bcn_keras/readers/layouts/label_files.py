@@ -10,15 +10,20 @@ from typing import NamedTuple
 
 from bcn_keras.common.console import caveat, in_silence, log, some
 from bcn_keras.common.errors import UserError
-from bcn_keras.common.outputs import is_own
+from bcn_keras.common.outputs import is_unedited_output
 from bcn_keras.dataset.names import split_of, splits_among
 from bcn_keras.dataset.table import Record
 from bcn_keras.readers import formats
 from bcn_keras.readers.layouts import folders, manifest
-from bcn_keras.readers.layouts.layout import MAX_IN_A_FOLDER, TABLE_FLAGS, Location, Reading
+from bcn_keras.readers.layouts.layout import (
+    MAX_LABEL_FILES_PER_FOLDER,
+    TABLE_FLAGS,
+    Location,
+    Reading,
+)
 from bcn_keras.readers.lists.tabular import header_key
 from bcn_keras.readers.lists.text import NoLabelsError
-from bcn_keras.readers.questions import Choices, QuestionError, flag
+from bcn_keras.readers.questions import Choices, QuestionError, format_flag
 
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".json", ".txt")
 NOT_LABEL_FILES = re.compile(r"submission|readme|licen[cs]e|^~\$", re.IGNORECASE)
@@ -229,7 +234,7 @@ def _choices(location: Location, by_file: ReadingsByFile, per_file: bool) -> Cho
         per_file: Whether each choice gives one file as `--data`. Otherwise it selects all the files
             in place of the folders, as any flag for a column does, and as `--image_root` does.
     """
-    root_flag = flag("image_root", location.locator.root)
+    root_flag = format_flag("image_root", location.locator.root)
     choices = defaultdict[str, set[str]](set)
     for file, reading in by_file.items():
         labels = {record.label for record in reading.records} - {""}
@@ -257,7 +262,8 @@ def _candidate_files(files: Sequence[Path]) -> list[Path]:
     return [
         file
         for file in lists
-        if counts[file.parent, file.suffix] <= MAX_IN_A_FOLDER and not is_own(file)
+        if counts[file.parent, file.suffix] <= MAX_LABEL_FILES_PER_FOLDER
+        and not is_unedited_output(file)
     ]
 
 

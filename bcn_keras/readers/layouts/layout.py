@@ -11,7 +11,7 @@ from bcn_keras.dataset.table import Record
 from bcn_keras.readers.lists.paths import Locator
 from bcn_keras.readers.lists.text import read_json
 from bcn_keras.readers.options import DataOptions
-from bcn_keras.readers.questions import Choices, flag
+from bcn_keras.readers.questions import Choices, format_flag
 from bcn_keras.readers.walk import find_files
 
 # Takes a record that contradicts an earlier row, and the contradiction in words.
@@ -22,7 +22,7 @@ TABLE_FLAGS = (
     *("parent_columns", "image_root"),
 )
 LAYOUT_FLAGS = (*TABLE_FLAGS, "class_depth", "fold", "keywords")
-MAX_IN_A_FOLDER = 20  # More files of one kind are notes on single pictures.
+MAX_LABEL_FILES_PER_FOLDER = 20  # More files of one kind are notes on single pictures.
 
 
 class Reading(NamedTuple):
@@ -77,9 +77,9 @@ class Location:
 
     def flag_for(self, file: Path) -> str:
         """Returns the flags that read one of this folder's files, and find the same pictures."""
-        flags = flag("data", file)
+        flags = format_flag("data", file)
         if str(file.parent) != self.locator.root:
-            flags += f" {flag('image_root', self.locator.root)}"
+            flags += f" {format_flag('image_root', self.locator.root)}"
         return flags
 
     @functools.cached_property

@@ -18,10 +18,10 @@ from bcn_keras.readers.lists.columns import (
     find_box_columns,
     find_columns,
     find_label_columns,
-    is_marked,
     label_choices,
     marked_splits,
     named_label_columns,
+    parse_yes_no,
 )
 from bcn_keras.readers.lists.tabular import COLUMN_NAMES, Table, find_table, is_heading
 from bcn_keras.readers.lists.text import NoLabelsError
@@ -158,9 +158,9 @@ def _is_remark(path: str, most_have_suffixes: bool, location: Location) -> bool:
 def _columns_saying_yes(table: Table, cells: list[str], columns: Sequence[int]) -> list[int]:
     """Returns the `columns` in which a row says yes. All must say yes or no."""
     for i in columns:
-        if is_marked(cells[i]) is None:
+        if parse_yes_no(cells[i]) is None:
             raise ValueError(f"{table.name(i)} is {cells[i]!r}, and not 0 or 1")
-    return [i for i in columns if is_marked(cells[i])]
+    return [i for i in columns if parse_yes_no(cells[i])]
 
 
 def _row_split(

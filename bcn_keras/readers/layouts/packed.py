@@ -13,7 +13,7 @@ from bcn_keras.common.cache import cache_entry, cached_folder
 from bcn_keras.common.console import caveat, progress, some
 from bcn_keras.common.errors import UserError, first_line
 from bcn_keras.common.stamps import stamp
-from bcn_keras.readers.questions import QuestionError, flag, parse_flags
+from bcn_keras.readers.questions import QuestionError, format_flag, parse_flags
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 MAX_BYTES = 20 * 1024**3
@@ -39,7 +39,7 @@ def find_archive(path: Path) -> Path | None:
     return next(filter(is_archive, (path, *path.parents)), None)
 
 
-def opened(path: Path) -> Path:
+def unpacked_path(path: Path) -> Path:
     """Unpacks any archive on the way to `path`, and returns where `path` then lies."""
     archive = find_archive(path)
     return unpack(archive) / path.relative_to(archive) if archive else path
@@ -54,7 +54,9 @@ def errors_naming(archive: Path, folder: Path) -> Iterator[None]:
 
     def rewrite_flags(flags: str) -> str:
         # They are quoted afresh, since the archive's path may need it.
-        return " ".join(flag(name, rewrite(value)) for name, value in parse_flags(flags).items())
+        return " ".join(
+            format_flag(name, rewrite(value)) for name, value in parse_flags(flags).items()
+        )
 
     try:
         yield

@@ -16,7 +16,10 @@ RANKS = (
     *("kingdom", "phylum", "class", "order", "superfamily", "family", "subfamily", "tribe"),
     *("genus", "supercategory", "superclass", "parent"),
 )
-AMBIGUOUS = {"class", "order"}  # Without other ranks, they are a label's number and a sequence.
+AMBIGUOUS_RANKS = {
+    "class",
+    "order",
+}  # Without other ranks, they are a label's number and a sequence.
 MISSING_VALUES = ("", "na", "n/a", "nan", "none", "null", "unknown", "-")
 MAX_EXTRA_PARENTS_PER_CLASS = 0.2  # With more, they are the pictures' places or days.
 INATURALIST_2021 = re.compile(r"\d{5}_((?:[A-Z][^_]*_){6})[^_]+")
@@ -28,7 +31,7 @@ def lineage_of(names: Sequence[object]) -> Lineage:
     return tuple(name for name in spelt if name.lower() not in MISSING_VALUES)
 
 
-def of_category(category: Mapping[str, Any]) -> Lineage:
+def lineage_of_category(category: Mapping[str, Any]) -> Lineage:
     """Returns the lineage of a COCO or iNaturalist category.
 
     Its supercategory may be of any rank, so that counts only if it has no other ranks.
@@ -88,7 +91,7 @@ def find_rank_columns(
         return sorted(given, key=lambda i: len(set(table.column(i))))
     keys = (re.sub("^taxon|name$", "", key) for key in table.keys)
     by_rank = {key: i for i, key in enumerate(keys) if key in RANKS and i in free}
-    if by_rank.keys() <= AMBIGUOUS or len(label_columns) > 1:
+    if by_rank.keys() <= AMBIGUOUS_RANKS or len(label_columns) > 1:
         return []
     labels = table.column(label_columns[0])
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from bcn_keras.common.console import log
 from bcn_keras.common.errors import UserError
-from bcn_keras.dataset.names import resemblance, split_of, words_in
+from bcn_keras.dataset.names import non_class_kind, split_of, words_in
 from bcn_keras.dataset.table import SPLIT_NAMES
 from bcn_keras.images.boxes import Box, box_of, parse_box
 from bcn_keras.readers.lists.paths import Locator, is_url
@@ -95,7 +95,7 @@ class BoxColumns(NamedTuple):
 
 
 @functools.lru_cache(64)
-def is_marked(cell: str) -> bool | None:
+def parse_yes_no(cell: str) -> bool | None:
     """Reads a cell as yes or no, in words or as 1 or 0 in any notation. Others give `None`."""
     try:
         return {0.0: False, 1.0: True}.get(float(cell.replace(",", ".")))
@@ -228,7 +228,7 @@ def _find_split_columns(table: Table, free: list[int]) -> list[int]:
     markers = [
         i
         for i in marked_splits(table, free)
-        if {False, True} <= set(map(is_marked, table.column(i)))
+        if {False, True} <= set(map(parse_yes_no, table.column(i)))
     ]
     # Alone, a bare "valid" may mean "sound", and a bare "train" may be a class.
     keys = [table.keys[i] for i in markers]
@@ -257,7 +257,7 @@ def marked_splits(table: Table, columns: Sequence[int]) -> dict[int, str]:
 
 def _is_yes_or_no(cells: list[str]) -> bool:
     """Returns whether nearly all filled cells say yes or no. The others are then bad rows."""
-    answers = [is_marked(cell) for cell in cells if cell]
+    answers = [parse_yes_no(cell) for cell in cells if cell]
     if not answers:
         return False
     num_others = answers.count(None)
@@ -320,7 +320,7 @@ def _are_one_hot(table: Table, columns: list[int]) -> bool:
     if len(columns) < 2:
         return False
     rows = zip(*map(table.column, columns), strict=True)
-    num_single = sum(1 for row in rows if list(map(is_marked, row)).count(True) == 1)
+    num_single = sum(1 for row in rows if list(map(parse_yes_no, row)).count(True) == 1)
     return 3 * num_single >= 2 * len(table.rows)
 
 
@@ -345,7 +345,7 @@ def could_be_labels(name: str, cells: Sequence[str]) -> bool:
         1 < len(distinct) <= max(0.8 * len(filled), 2)
         and not any(map(_is_measurement, filled[:MAX_ROWS_SAMPLED]))
         and NO_LABEL_WORDS.isdisjoint(words_in(name))
-        and not resemblance(distinct)
+        and not non_class_kind(distinct)
     )
 
 

@@ -19,7 +19,7 @@ from typing import Self
 
 from bcn_keras.common.console import log, some
 from bcn_keras.common.errors import UserError
-from bcn_keras.dataset.names import split_on_the_way
+from bcn_keras.dataset.names import split_in_folders
 from bcn_keras.readers.walk import find_files, is_picture_name
 
 PathParts = tuple[str, ...]
@@ -249,7 +249,7 @@ class Locator:
         by_split = defaultdict(list)
         for file in files:
             folders = Path(os.path.relpath(file, self.root)).parts[:-1]
-            by_split[split_on_the_way(folders)].append(file)
+            by_split[split_in_folders(folders)].append(file)
         # Val and test are often cut from the training folder, but never the other way.
         for allowed in (split, None, "train"):
             if allowed in by_split:

@@ -24,10 +24,10 @@ BLANK_CELL = re.compile(rf"[\s\"{SEPARATORS}\x1a]*")
 INVISIBLE_PADDING = re.compile("^[\\s\u200b\ufeff]+|[\\s\u200b\ufeff]+$")
 
 Row = tuple[int, list[str]]  # A line number and its cells.
-Rows = Callable[[], Iterator[Row]]  # Each call starts again from the first row.
+RowReader = Callable[[], Iterator[Row]]  # Each call starts again from the first row.
 
 
-def ways_to_read(path: Path) -> list[Rows]:
+def ways_to_read(path: Path) -> list[RowReader]:
     """Returns a reader of rows for each way in which a file can be read. No row is empty.
 
     A text can be read as delimited cells and as a list with spaces. A workbook has a way for each

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from bcn_keras.common.errors import UserError
 from bcn_keras.dataset.table import class_name
 from bcn_keras.readers.lists.paths import Locator, is_url
-from bcn_keras.readers.lists.rows import Row, Rows, cell_at, ways_to_read
+from bcn_keras.readers.lists.rows import Row, RowReader, cell_at, ways_to_read
 from bcn_keras.readers.lists.text import NoLabelsError
-from bcn_keras.readers.questions import flag
+from bcn_keras.readers.questions import format_flag
 from bcn_keras.readers.walk import is_picture_name
 
 # The usual headings for each role, in falling order of preference, spelt as by `header_key`.
@@ -122,7 +122,7 @@ class Table:
             names = [self.name(i) for i in columns]
         else:
             names = [str(i + 1) for i in columns]
-        return flag(f"{role}_column", ",".join(names))
+        return format_flag(f"{role}_column", ",".join(names))
 
 
 class _TableStart(NamedTuple):
@@ -157,7 +157,7 @@ def find_table(path: Path, column_flags: ColumnFlags, locator: Locator) -> Table
     needed = [role for role in ("path", "label") if role in column_flags]
 
     @functools.cache
-    def top_rows(read_rows: Rows) -> list[list[str]]:
+    def top_rows(read_rows: RowReader) -> list[list[str]]:
         return [cells for _, cells in islice(read_rows(), LINES_ABOVE_HEADER)]
 
     strategies: Sequence[Callable[[list[list[str]]], _TableStart | None]] = (

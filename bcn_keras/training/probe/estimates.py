@@ -24,7 +24,8 @@ def nested_cross_validation(winner: Trial, recipe: Recipe, examples: Examples) -
     """Returns calibrated logits for the winner's held-out rows that owe nothing to its luck.
 
     The whole search runs again without each fold, and its choice, cut to the stored rank, answers
-    that fold. All the examples must be loaded.
+    that fold. All the examples must be loaded. The race is not run again, so the luck of the
+    backbone and the framing still plays a small part.
     """
     folds = examples.folds(recipe)
     logits = []
@@ -61,13 +62,13 @@ def compare_places(
 
     def retest(pictures: Dataset) -> CrossValidation | None:
         numbers = find_folds(recipe, store, pictures)
-        if not (examples.is_all_loaded or places.is_blamed):
+        if not (examples.is_all_loaded or places.holds_out_column):
             numbers = np.where(numbers == 0, 0, NO_FOLD)  # A side figure is worth one large fit.
         return _retest(trial, recipe, dataclasses.replace(examples, fold_numbers=numbers))
 
     new: CrossValidation | None = None
     familiar: CrossValidation | None = None
-    if places.is_blamed:  # The usual folds have mixed its places.
+    if places.holds_out_column:  # The usual folds have mixed its places.
         new, familiar = retest(places.grouped(train)), usual
     elif places.column:
         mixed = without_places(train, places.column)

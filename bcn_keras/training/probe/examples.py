@@ -59,7 +59,10 @@ class Examples:
         names: NameVectors | None,
         seed: int,
     ) -> Self:
-        """Loads all the design's rows into memory, or a sample if there are over `MAX_ROWS`."""
+        """Loads all the design's rows into memory, or a sample if there are over `MAX_ROWS`.
+
+        The sample keeps ten pictures of a class, so it holds some 400 classes at most.
+        """
         rows = class_sample(labels, MAX_ROWS, MIN_SAMPLED_PER_CLASS, seed)
         loaded = LoadedDesign.of(design.load(rows, design.centres))
         return cls(design, labels, fold_numbers, counts, rows, loaded, names)

@@ -85,7 +85,10 @@ def softmax_loss(objective: Objective, counts: np.ndarray) -> solvers.SoftmaxLos
 def _fit_streamed(
     candidate: Candidate, examples: Examples, rows: np.ndarray, views: Sequence[Design]
 ) -> Linear:
-    """Fits on each view of the rows a block at a time, and goes on from any savepoint."""
+    """Fits on each view of the rows a block at a time, and goes on from any savepoint.
+
+    Its memory does not grow with the rows, except that L-BFGS holds one vector for each.
+    """
     labels = np.tile(examples.labels[rows], len(views))
     centres = [examples.design.centres[name] for name in candidate.shares]
     savepoint = Savepoint.of(examples.savepoints, repr(candidate), rows, labels, *centres)

@@ -97,7 +97,7 @@ def _name_vectors(recipe: Recipe, store: FeatureStore, train: Dataset) -> NameVe
         if 0 not in weights:  # The user has asked for the names.
             raise
         if recipe.open_choices.backbone:
-            raise error.in_the_race() from None
+            raise error.for_automatic_choice() from None
         caveat(f"The class names are not used. {error.problem}")
         return None
     return NameVectors(text_tokens(recipe, store, train), classes)

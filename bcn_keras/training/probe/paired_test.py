@@ -13,7 +13,7 @@ ROUNDING_ERROR = 1e-6
 
 
 class Lead(NamedTuple):
-    """How far a model's mean loss must lie below its rival's.
+    """The amount by which a model's mean loss must lie below its rival's.
 
     Attributes:
         standard_errors: The lead in standard errors of the difference. A negative number asks

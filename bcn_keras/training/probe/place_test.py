@@ -44,7 +44,7 @@ FALSE_ALARM_RATE = 0.02  # For all of a table's columns together.
 
 
 class AccuracyDrop(NamedTuple):
-    """How much worse the simple head does at a column's new values.
+    """The accuracy that the simple head loses at a column's new values.
 
     Attributes:
         size: The balanced accuracy that is lost, as a fraction.

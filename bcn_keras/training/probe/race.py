@@ -185,7 +185,7 @@ class _Track:
         except UnavailableError as error:
             # The first backbone has loaded by the time that a rival does.
             is_rival = "backbone" in entrant.flags and self._backbones.built
-            raise error.in_the_race() if is_rival else error from None
+            raise error.for_automatic_choice() if is_rival else error from None
         if len(sample) not in self._folds_by_size:
             self._folds_by_size[len(sample)] = find_folds(recipe, store, sample)
 

@@ -222,7 +222,7 @@ def _with_estimates(
         examples: The rows that the search saw, with no turned views.
     """
     best, train = choice.trial, fitted.dataset.split("train")
-    nested = None
+    nested = None  # A search on a sample, or one with self-training, is too slow to repeat.
     if choice.examples.is_all_loaded and not choice.self_trained:
         nested = functools.partial(estimates.nested_cross_validation, best, recipe, choice.examples)
     usual = CrossValidation(examples.fold_numbers, best.held_out, nested)

@@ -13,7 +13,7 @@ from bcn_keras.training.recipe.recipe import Candidate, Recipe, Ridge
 
 
 class LogitMix(NamedTuple):
-    """The recipe for a solved head's logits, from its scores, the names and the class counts.
+    """The formula for a solved head's logits, from its scores, the names and the class counts.
 
     logits = logit_scale · scores + names_weight · cosines − prior_correction · log prior
     """
@@ -31,7 +31,7 @@ class LogitMix(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """How one candidate has done in cross-validation.
+    """The result of cross-validating one candidate.
 
     Attributes:
         held_out: Its logits for the pictures of the folds that it was not fitted on.

@@ -5,11 +5,11 @@ import dataclasses
 import numpy as np
 
 from bcn_keras.common.console import log
-from bcn_keras.dataset.pool import apart_from
+from bcn_keras.dataset.pool import without_test_neighbours
 from bcn_keras.dataset.splits import BY_SIZE, Splits
 from bcn_keras.inference.calibration import HeldOut, fit_temperature
 from bcn_keras.inference.hierarchy import Hierarchy
-from bcn_keras.inference.novelty import LabelledVectors, are_unlike
+from bcn_keras.inference.novelty import LabelledVectors, are_far_from_classes
 from bcn_keras.inference.trade_off import TradeOff
 from bcn_keras.models.classifier import vector_model
 from bcn_keras.training.fitted import FitInputs
@@ -87,13 +87,14 @@ def objection_to_pool(
 def _load_pool(solved: Recipe, examples: Examples, inputs: FitInputs) -> UnlabelledExamples | None:
     """Loads the unlabelled pictures for one head, or returns `None` if none can be used.
 
-    It leaves out those that are related to a val or test picture, or unlike every class.
+    It leaves out those that are related to a val or test picture, or unlike every class. A new
+    class that looks like a known one stays in, and is then less likely to be marked novel.
     """
     store = dataclasses.replace(inputs.store, extra_maps=solved.head.maps())
     train = inputs.dataset.split("train")
     scored = inputs.dataset.take(inputs.dataset.splits != "train")
     # The scored pictures are read as they will be later, so they pass through the backbone once.
-    pool = apart_from(inputs.pool, scored, store.vectors, store.as_served().vectors)
+    pool = without_test_neighbours(inputs.pool, scored, store.vectors, store.as_served().vectors)
     if not len(pool):
         return None
 
@@ -101,7 +102,7 @@ def _load_pool(solved: Recipe, examples: Examples, inputs: FitInputs) -> Unlabel
     train_vectors = np.stack(list(store.through(train, to_vector).outputs()))
     pool_vectors = np.stack(list(store.through(pool, to_vector).outputs()))
     known = LabelledVectors(train_vectors, train.labels, examples.fold_numbers[: len(train)])
-    is_novel = store.workers.anywhere(are_unlike(known, pool_vectors))
+    is_novel = store.workers.anywhere(are_far_from_classes(known, pool_vectors))
     if is_novel.any():
         log.info("%d unlabelled pictures are left out, as unlike every class.", is_novel.sum())
     pool = pool.take(~is_novel)

@@ -10,13 +10,13 @@ from bcn_keras.common.errors import UserError
 from bcn_keras.common.options import Flags
 from bcn_keras.images.framing import PictureSpec
 from bcn_keras.layers.transformer_block import TransformerBlock
-from bcn_keras.models.backbones import describe, members
+from bcn_keras.models.backbones import describe, member_backbones
 from bcn_keras.models.backbones.presets import PRESETS
-from bcn_keras.models.backbones.spec import TRANSFORMER, BackboneSpec
+from bcn_keras.models.backbones.spec import TRANSFORMER_FIELDS, BackboneSpec
 from bcn_keras.models.backbones.weights import Weights
 from bcn_keras.models.heads import HEADS
 from bcn_keras.readers.options import ImagesOptions
-from bcn_keras.readers.unlabelled import named_in
+from bcn_keras.readers.unlabelled import named_paths
 from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.training.recipe.options import PoolOptions
 from bcn_keras.training.recipe.recipe import GOAL_FLAGS, Recipe
@@ -59,7 +59,7 @@ def inherited_flags(given: Flags, origin: StoredRun) -> Flags:
 def stored_backbones(origin: StoredRun) -> tuple[BackboneSpec, ...]:
     """Describes a run's backbones from its model, since their checkpoints may be gone."""
     names = (origin.record.flags[flag] for flag in ("backbone", "second_backbone"))
-    backbones = [backbone for backbone, _ in members(origin.model.get_layer("backbone"))]
+    backbones = [backbone for backbone, _ in member_backbones(origin.model.get_layer("backbone"))]
     pairs = zip(backbones, names, strict=False)
     return tuple(_stored_spec(backbone, name, origin) for backbone, name in pairs)
 
@@ -98,7 +98,7 @@ def _pool_flags(origin: StoredRun) -> Flags:
     old = origin.record.flags
     if not (origin.record.unlabelled_used and old["unlabelled"]):
         return {}
-    if not all(map(os.path.exists, named_in(ImagesOptions(old["unlabelled"])))):
+    if not all(map(os.path.exists, named_paths(ImagesOptions(old["unlabelled"])))):
         log.warning(
             "The old run has learnt from --unlabelled=%s, which is gone. Give its new place.",
             old["unlabelled"],
@@ -127,7 +127,7 @@ def _stored_spec(backbone: keras.Model, name: str | None, origin: StoredRun) -> 
     if name in PRESETS and not origin.record.flags["weights"]:  # With its text encoder, if any.
         return dataclasses.replace(describe(name), outputs=outputs)
     trunk = backbone.get_layer("trunk")
-    family = TRANSFORMER if "token" in outputs else {}
+    family = TRANSFORMER_FIELDS if "token" in outputs else {}
     spec = BackboneSpec(Weights(str(origin.folder)), {}, lambda *_: trunk, **family)
     depth = sum(isinstance(layer, TransformerBlock) for layer in trunk.layers)
     if not depth:

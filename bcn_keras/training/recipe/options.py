@@ -8,7 +8,7 @@ from bcn_keras.dataset.pool import NO_PICTURES
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.images.framing import AUGMENTATION_HELP, Augmentation, PictureSpec
 from bcn_keras.readers.options import DataOptions, ImagesOptions
-from bcn_keras.readers.unlabelled import list_pool
+from bcn_keras.readers.unlabelled import list_unlabelled_pool
 from bcn_keras.training.recipe.recipe import Recipe
 
 
@@ -44,7 +44,9 @@ class PoolOptions(Options):
             return NO_PICTURES
         images = ImagesOptions.of(flags | {"images": self.unlabelled})
         seed = flags.get("seed") or 0
-        return list_pool(images, flags.get("group_column"), table, self.max_unlabelled, seed)
+        return list_unlabelled_pool(
+            images, flags.get("group_column"), table, self.max_unlabelled, seed
+        )
 
     def unread(self) -> dict[str, str]:
         """Lists the limit on the pool's size where there is no pool."""

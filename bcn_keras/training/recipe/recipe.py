@@ -100,7 +100,7 @@ class Ridge(Probe):
     """Class-balanced ridge regression on one-hot targets."""
 
     def obstacle(self, recipe: "Recipe", counts: np.ndarray) -> str | None:
-        """Also refuses a loss or regulariser that no later stage would use."""
+        """Returns any obstacle, such as a loss or regulariser that no later stage would use."""
         obstacle = super().obstacle(recipe, counts)
         has_objective = self.objective.regularizer or self.objective.loss != CrossEntropy()
         if not obstacle and has_objective and recipe.ends_with_probe:
@@ -116,7 +116,7 @@ class Lbfgs(Probe):
     """Softmax regression, which minimises the loss and the regulariser by L-BFGS."""
 
     def obstacle(self, recipe: "Recipe", counts: np.ndarray) -> str | None:
-        """Also refuses an objective that is no sum over single pictures, and a too large design."""
+        """Returns any obstacle, such as an objective that is no sum over single pictures."""
         objective, bcn = self.objective, self.objective.bcn
         if objective.loss.LOG_PRIOR is None or objective.reweights:
             return "minimise any loss but unweighted cross_entropy and logit_adjusted"
@@ -306,7 +306,7 @@ class Recipe(Options):
 
     @property
     def baseline(self) -> "Recipe":
-        """This recipe, or if its adapters are on trial, the one without them."""
+        """The recipe without its adapters if they are on trial, and otherwise the recipe itself."""
         return self.without_adapters or self
 
     def describe_input(self) -> str:

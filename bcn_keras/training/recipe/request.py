@@ -99,7 +99,7 @@ class Request:
 
     @functools.cached_property
     def _describe(self) -> Callable[[str, str | None], BackboneSpec]:
-        """Each backbone is described once, since some take seconds."""
+        """A `describe` that remembers its results, since some backbones take seconds."""
         return functools.cache(describe)
 
     @functools.cached_property

@@ -9,7 +9,7 @@ import keras
 from keras import ops
 
 from bcn_keras.layers.transformer_block import TransformerBlock, plain_product
-from bcn_keras.models.graphs import rewritten
+from bcn_keras.models.graphs import rewrite_layer_calls
 from bcn_keras.ops import Shape, Tensor
 
 
@@ -25,7 +25,7 @@ class _Wrapper(keras.Layer):
         return input_shape
 
 
-class Adapted(_Wrapper):
+class AdaptedBlock(_Wrapper):
     """A block with a low-rank adapter beside each dense layer (LoRA, Hu et al. 2022).
 
     Each product xW becomes xW + xAB. B starts at zero, so the block's output is unchanged at first.
@@ -67,7 +67,7 @@ class Adapted(_Wrapper):
         return plain_product(x, dense, scale) + ops.matmul(ops.matmul(x, down), up * scale)
 
 
-class Skipped(_Wrapper):
+class StochasticDepthBlock(_Wrapper):
     """A block that each picture skips with chance `rate` (stochastic depth, Huang et al. 2016)."""
 
     def __init__(self, block: TransformerBlock, rate: float, seed: int) -> None:
@@ -88,7 +88,7 @@ def blocks_of(backbone: keras.Model) -> list[TransformerBlock]:
     return [layer for layer in layers if isinstance(layer, TransformerBlock)]
 
 
-def wrapped(model: keras.Model, wrappers: list[Any]) -> keras.Model:
+def with_wrapped_blocks(model: keras.Model, wrappers: list[Any]) -> keras.Model:
     """Returns a model on the same weights, with each wrapper in the place of its block."""
     wrapper_by_block = {id(wrapper.block): wrapper for wrapper in wrappers}
 
@@ -96,4 +96,4 @@ def wrapped(model: keras.Model, wrappers: list[Any]) -> keras.Model:
         replacement = wrapper_by_block.get(id(layer), layer)
         return replacement(x, **kwargs)
 
-    return rewritten(model, call)
+    return rewrite_layer_calls(model, call)

@@ -17,7 +17,7 @@ from bcn_keras.dataset.pool import PseudoLabels
 from bcn_keras.dataset.table import Dataset, picture_weights
 from bcn_keras.features.pipeline import InputPipeline
 from bcn_keras.features.store import FeatureStore
-from bcn_keras.models.backbones import SECOND, SECOND_TOKEN
+from bcn_keras.models.backbones import SECOND_BACKBONE, SECOND_TOKEN
 from bcn_keras.models.classifier import SCORERS, Classifier, chain
 from bcn_keras.models.graphs import for_training
 from bcn_keras.training.recipe.objective import Objective
@@ -31,7 +31,12 @@ from bcn_keras.training.recipe.stages import (
     ScalingStage,
     StageSpec,
 )
-from bcn_keras.training.tuning.blocks import Adapted, Skipped, blocks_of, wrapped
+from bcn_keras.training.tuning.blocks import (
+    AdaptedBlock,
+    StochasticDepthBlock,
+    blocks_of,
+    with_wrapped_blocks,
+)
 from bcn_keras.training.tuning.checkpoints import Checkpointer
 from bcn_keras.training.tuning.loop import run_stage
 from bcn_keras.training.tuning.mixed_precision import LossScale, computing_in
@@ -144,7 +149,7 @@ class _StageTrainer:
         tracked = {id(variable) for variable in self.checkpointer.weights}
         temporary = [variable for variable in setup.model.variables if id(variable) not in tracked]
         with pipeline.workers.strategy.scope():
-            rate_shares = _layer_rates(self.classifier, spec.layer_decay)
+            rate_shares = _layer_rate_shares(self.classifier, spec.layer_decay)
             optimizer = build_optimizer(spec, steps, sampler.steps_per_epoch, rate_shares)
             stage = Stage(
                 spec=spec,
@@ -231,10 +236,10 @@ def _set_up_adapters(
     with _frozen(frozen_layers), computing_in(spec.precision, [trunk]):
         blocks = [block for block in blocks_of(classifier.backbone) if block in used_layers]
         adapted_blocks = [
-            Adapted(block, spec.adapter_rank, seed + SEEDS_PER_BLOCK * number)
+            AdaptedBlock(block, spec.adapter_rank, seed + SEEDS_PER_BLOCK * number)
             for number, block in enumerate(blocks)
         ]
-        model = wrapped(classifier.as_model(), adapted_blocks)
+        model = with_wrapped_blocks(classifier.as_model(), adapted_blocks)
         yield StageSetup(model, lambda pictures: store.pixels(pictures, spec.augmentation))
     for block in adapted_blocks:
         block.merge()
@@ -256,10 +261,10 @@ def _set_up_full(
             blocks = blocks_of(classifier.backbone)
             skip_rates = np.linspace(0, spec.stochastic_depth, len(blocks))
             skipped_blocks = [
-                Skipped(block, skip_rates[number], seed + number)
+                StochasticDepthBlock(block, skip_rates[number], seed + number)
                 for number, block in enumerate(blocks)
             ]
-            model = wrapped(model, skipped_blocks)
+            model = with_wrapped_blocks(model, skipped_blocks)
         yield StageSetup(model, lambda pictures: store.pixels(pictures, spec.augmentation))
 
 
@@ -299,7 +304,7 @@ def _layers_frozen_in_full_stage(spec: FullStage, classifier: Classifier) -> lis
     frozen = used[: round(spec.frozen_fraction * len(used))]
     # Layers whose output the head does not read get no gradient.
     frozen += [layer for layer in trunk.layers if layer.weights and layer not in used]
-    frozen += [layer for layer in classifier.backbone.layers if layer.name == SECOND]
+    frozen += [layer for layer in classifier.backbone.layers if layer.name == SECOND_BACKBONE]
     if spec.freeze_batch_norm:
         frozen += [layer for layer in used if isinstance(layer, keras.layers.BatchNormalization)]
     return frozen
@@ -314,7 +319,7 @@ def _pooled_features(
     return pooled if pooled.decodes else pooled.computed_once()
 
 
-def _layer_rates(classifier: Classifier, decay: float) -> dict[int, float]:
+def _layer_rate_shares(classifier: Classifier, decay: float) -> dict[int, float]:
     """Returns the share of the learning rate for each of the trunk's weights, by its `id`.
 
     The share is `decay` to the power of the layer's depth, in blocks below the head.

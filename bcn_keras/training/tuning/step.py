@@ -142,7 +142,7 @@ class Stage:
         number of replicas nor a restart changes what the model sees.
         """
         slots_by_replica = np.arange(self.sampler.batch_size).reshape(self.num_replicas, -1)
-        slots = slots_by_replica[list(self.workers.own_replicas)].ravel().tolist()
+        slots = slots_by_replica[list(self.workers.local_replicas)].ravel().tolist()
         loaded = self.pipeline.surviving(self._draws(first_step, slots), ahead=2 * len(slots))
         pictures_per_pass = len(slots) // self.spec.accumulation_steps
         while True:
@@ -232,7 +232,7 @@ def _compute_gradients(
     reweight = tf.logical_and(step >= first_reweighted_step, stage.may_reweight)
     targets = labels
     if stage.spec.mixup:
-        inputs, targets = _mixed(stage, step, inputs, labels)
+        inputs, targets = _apply_mixup(stage, step, inputs, labels)
 
     # Every term is a mean over this pass, and the optimiser sums over the replicas.
     share = 1 / (stage.num_replicas * stage.spec.accumulation_steps)
@@ -250,7 +250,7 @@ def _compute_gradients(
     return PassResult(gradients, figures=share * tf.stack([loss, accuracy]))
 
 
-def _mixed(
+def _apply_mixup(
     stage: Stage, step: tf.Tensor, pixels: tf.Tensor, labels: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns a pass's pixels and targets, blended with their reverse (mixup, Zhang et al. 2018).

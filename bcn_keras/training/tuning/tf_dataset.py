@@ -9,7 +9,7 @@ from bcn_keras.common.console import log
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.hardware import cores
 from bcn_keras.common.workers import Workers
-from bcn_keras.dataset.identity import check_pictures, identified, sort_out
+from bcn_keras.dataset.identity import check_pictures, identified, inspect_pictures
 from bcn_keras.dataset.splits import Splits
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.features.pipeline import InputPipeline
@@ -37,7 +37,7 @@ def load_batches(options: BatchOptions) -> tf.data.Dataset:
     spec = options.pictures
     if any(pictures.extents) and not spec.value_range:
         # Deep pictures of every split are scaled by the range of the training pictures.
-        value_range = sort_out(dataset.split("train")).value_range()
+        value_range = inspect_pictures(dataset.split("train")).value_range()
         spec = dataclasses.replace(spec, value_range=value_range)
     if not is_training:
         pictures = _without_leaks(pictures, Dataset.from_records(identified(dataset.records())))

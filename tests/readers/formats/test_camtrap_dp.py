@@ -1,7 +1,7 @@
 import pytest
 
 from bcn_keras.common.errors import UserError
-from bcn_keras.season.count_divisions import parts_of
+from bcn_keras.season.count_divisions import assign_parts
 from tests.readers.exports import boxes, cells, labels, listed, records, table
 from tests.readers.reading import put, read, write
 
@@ -71,7 +71,7 @@ def test_events_are_groups_and_taxa_give_parents(package):
 def test_every_picture_is_counted_by_its_site_and_time(package, part):
     pictures = listed(package / part, boxes=False)
     assert [each.path for each in pictures] == [f"{package}/media/{i}.jpg" for i in range(8)]
-    parts = parts_of(pictures, ["site", "habitat", "month", "hour"], [])
+    parts = assign_parts(pictures, ["site", "habitat", "month", "hour"], [])
     assert parts[2:4] == [("Ford", "wood", "2024-05", "07"), ("d2", "moor", "2024-05", "07")]
     assert cells(pictures, "event")[:4] == ["e1", "e1", "e1", ""]
 

@@ -1,7 +1,7 @@
 import pytest
 
 from bcn_keras.common.errors import UserError
-from bcn_keras.season.count_divisions import parts_of
+from bcn_keras.season.count_divisions import assign_parts
 from tests.readers.exports import labels, listed, records, table
 from tests.readers.reading import read, write
 
@@ -50,7 +50,7 @@ def test_a_download_from_gbif(tmp_path, stored, part):
         *[("Sitta europaea", "Sitta", "501")] * 2,
         ("Parus major", "Parus", "502"),
     ]
-    months = parts_of(listed(tmp_path / part), ["month"], [])
+    months = assign_parts(listed(tmp_path / part), ["month"], [])
     assert months == [("2024-05",)] * 2 + [("2024-06",)] * 3
 
 

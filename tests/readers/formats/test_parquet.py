@@ -7,8 +7,8 @@ import pyarrow.parquet
 import pytest
 
 from bcn_keras.common.errors import UserError
-from bcn_keras.readers.reading import unpacked
-from bcn_keras.season.count_divisions import parts_of
+from bcn_keras.readers.reading import with_unpacked_paths
+from bcn_keras.season.count_divisions import assign_parts
 from tests.readers.exports import listed, records
 from tests.readers.reading import put, read
 
@@ -46,7 +46,7 @@ def test_shards_hold_the_pictures_the_names_and_the_splits(tmp_path, name):
 def test_a_runs_pictures_come_back_once_the_cache_is_cleared(tmp_path):
     found = records(shard(tmp_path / "set.parquet", "ab", label=(["hare", "fox"], [0, 1])))
     shutil.rmtree(Path(found[0].path).parent)
-    assert contents(unpacked(found)) == [("a", "hare", "train"), ("b", "fox", "train")]
+    assert contents(with_unpacked_paths(found)) == [("a", "hare", "train"), ("b", "fox", "train")]
 
 
 def test_two_columns_of_classes_are_a_question(tmp_path):
@@ -73,4 +73,4 @@ def test_a_shard_of_an_unknown_split_is_not_trained_on(tmp_path, caplog):
 def test_its_pictures_lie_in_no_folders_to_count_by(tmp_path):
     shard(tmp_path / "all.parquet", ["a"], label=(["fox"], [0]))
     with pytest.raises(UserError, match="--by=folder needs pictures in folders"):
-        parts_of(listed(tmp_path), ["folder"], [str(tmp_path)])
+        assign_parts(listed(tmp_path), ["folder"], [str(tmp_path)])

@@ -5,7 +5,7 @@ import pytest
 import bcn_keras
 from bcn_keras.dataset.splits import Splits
 from bcn_keras.season.options import SubjectOptions
-from bcn_keras.season.subjects import subjects_among
+from bcn_keras.season.subjects import group_into_subjects
 from tests.helpers import COLOURS, draw
 from tests.readers.exports import boxes, cells, listed, table
 from tests.readers.reading import put, read, write
@@ -62,8 +62,8 @@ def test_a_burst_is_of_one_site_and_goes_by_the_listed_times(tmp_path, part):
     traps(tmp_path, lambda i: i // 4, lambda i: {"datetime": f"2024-05-01 07:00:{i:02d}"})
     pictures = listed(tmp_path / part)
     assert cells(pictures, "site") == [str(i // 4) for i in range(16)]
-    assert len(subjects_among(pictures, SubjectOptions(burst_seconds=5))) == 4
-    assert len(subjects_among(pictures, SubjectOptions(per_group=True))) == 8
+    assert len(group_into_subjects(pictures, SubjectOptions(burst_seconds=5))) == 4
+    assert len(group_into_subjects(pictures, SubjectOptions(per_group=True))) == 8
 
 
 def test_a_run_learns_from_an_export_and_counts_all_of_it_by_site_and_month(train, tmp_path):

@@ -25,8 +25,8 @@ BACKGROUNDS = {
 @pytest.fixture
 def table_of(monkeypatch):
     """Patches of one colour pass for a burst, which would hide what the places do."""
-    monkeypatch.setattr("bcn_keras.dataset.splits.BURST", 2)
-    monkeypatch.setattr("bcn_keras.dataset.directions.NEAR_DUPLICATE", 0)
+    monkeypatch.setattr("bcn_keras.dataset.splits.MIN_BURST_COSINE", 2)
+    monkeypatch.setattr("bcn_keras.dataset.directions.NEAR_DUPLICATE_SHARE", 0)
     return written_table
 
 

@@ -160,7 +160,7 @@ def test_a_sample_thins_large_classes_before_it_leaves_any_out():
 
 @pytest.mark.parametrize("solver", ["ridge", "lbfgs"])
 def test_a_stopped_fit_on_a_large_set_goes_on_where_it_was(tmp_path, monkeypatch, solver):
-    monkeypatch.setattr(solvers, "SECONDS_BETWEEN", 0)
+    monkeypatch.setattr(solvers, "SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr("bcn_keras.training.probe.design.BLOCK_ROWS", 16)
     monkeypatch.setattr("bcn_keras.training.probe.examples.MAX_ROWS", 20)
     examples = examples_of({"vector": normal(10, 8)[LABELS] + normal(50, 8, seed=1)})

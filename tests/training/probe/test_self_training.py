@@ -7,12 +7,12 @@ import pytest
 import scipy.special
 
 import bcn_keras
-from bcn_keras.dataset.pool import NO_PICTURES, PseudoLabels, apart_from, check_pool
+from bcn_keras.dataset.pool import NO_PICTURES, PseudoLabels, check_pool, without_test_neighbours
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.inference.calibration import HeldOut
-from bcn_keras.inference.novelty import LabelledVectors, are_unlike
+from bcn_keras.inference.novelty import LabelledVectors, are_far_from_classes
 from bcn_keras.readers.options import ImagesOptions
-from bcn_keras.readers.unlabelled import list_pool
+from bcn_keras.readers.unlabelled import list_unlabelled_pool
 from bcn_keras.training.probe import search
 from bcn_keras.training.probe.design import Design
 from bcn_keras.training.probe.examples import Examples
@@ -76,8 +76,8 @@ def test_each_class_keeps_its_share_of_the_most_confident_predictions():
 def test_things_of_no_class_are_found():
     vectors, labels = clusters(30, 1, 1.0)
     known = LabelledVectors(vectors, labels, np.arange(len(labels)) % 5)
-    assert are_unlike(known, clusters(50, 2, 1.0)[0]).mean() < 0.1
-    assert are_unlike(known, normal(50, WIDTH, seed=3) + normal(WIDTH, seed=4)).all()
+    assert are_far_from_classes(known, clusters(50, 2, 1.0)[0]).mean() < 0.1
+    assert are_far_from_classes(known, normal(50, WIDTH, seed=3) + normal(WIDTH, seed=4)).all()
 
 
 def test_a_pool_holds_nothing_of_a_test_pictures_group(tmp_path):
@@ -86,14 +86,16 @@ def test_a_pool_holds_nothing_of_a_test_pictures_group(tmp_path):
     (tmp_path / "pool.csv").write_text(f"path,group\n{rows}")
     tests = Dataset.from_records([Record(str(files[0]), "x", "test", "a")])
     pool = check_pool(
-        list_pool(ImagesOptions(str(tmp_path / "pool.csv")), None, tests, 100, 0), tests
+        list_unlabelled_pool(ImagesOptions(str(tmp_path / "pool.csv")), None, tests, 100, 0), tests
     )
     assert len(pool) == 5
 
     def vectors(part):
         return normal(len(part), 64, seed=len(part))
 
-    assert [*apart_from(pool, tests, vectors, vectors).paths] == list(map(str, files[1::2]))
+    assert [*without_test_neighbours(pool, tests, vectors, vectors).paths] == list(
+        map(str, files[1::2])
+    )
 
 
 def answers(right, confidence):

@@ -17,7 +17,12 @@ from bcn_keras.training.adapters_trial import adapters_win
 from bcn_keras.training.probe import solving
 from bcn_keras.training.recipe.stages import FullStage
 from bcn_keras.training.tuning import fine_tuning, step
-from bcn_keras.training.tuning.blocks import Adapted, Skipped, blocks_of, wrapped
+from bcn_keras.training.tuning.blocks import (
+    AdaptedBlock,
+    StochasticDepthBlock,
+    blocks_of,
+    with_wrapped_blocks,
+)
 from bcn_keras.training.tuning.checkpoints import Checkpointer
 from bcn_keras.training.tuning.optimizers import build_optimizer
 from tests.helpers import draw_classes, draw_mosaics, normal, read_csv, read_json
@@ -27,8 +32,8 @@ PIXELS = 128 + 50 * normal(3, 32, 32, 3)
 
 def test_merged_adapters_compute_what_they_did_apart(tiny_siglip):
     backbone = bcn_keras.load_backbone(tiny_siglip)
-    adapted = [Adapted(block, rank=2, seed=0) for block in blocks_of(backbone)]
-    before, model = backbone(PIXELS)["token"], wrapped(backbone, adapted)
+    adapted = [AdaptedBlock(block, rank=2, seed=0) for block in blocks_of(backbone)]
+    before, model = backbone(PIXELS)["token"], with_wrapped_blocks(backbone, adapted)
     np.testing.assert_allclose(model(PIXELS)["token"], before, atol=1e-5)
     for block in adapted:
         block.block.mlp_scale.gain.assign(normal(16))
@@ -42,7 +47,7 @@ def test_merged_adapters_compute_what_they_did_apart(tiny_siglip):
 
 def test_a_picture_skips_a_block_whole_and_only_in_training(tiny_siglip):
     [block, _], x = blocks_of(bcn_keras.load_backbone(tiny_siglip)), normal(1, 16, 16).repeat(40, 0)
-    skipped, change = Skipped(block, 0.5, seed=0), (block(x) - x)[0]
+    skipped, change = StochasticDepthBlock(block, 0.5, seed=0), (block(x) - x)[0]
     np.testing.assert_allclose(skipped(x), x + change, atol=1e-5)
     gains = np.sum((skipped(x, training=True) - x) * change, axis=(1, 2)) / np.sum(change**2)
     assert set(gains.round(3)) == {0, 2}
@@ -50,7 +55,7 @@ def test_a_picture_skips_a_block_whole_and_only_in_training(tiny_siglip):
 
 def test_each_block_has_a_share_of_the_rate_above_it(tiny_siglip):
     backbone = bcn_keras.load_backbone(tiny_siglip)
-    rates = fine_tuning._layer_rates(Classifier.build(backbone, Average(), 2), 0.5)
+    rates = fine_tuning._layer_rate_shares(Classifier.build(backbone, Average(), 2), 0.5)
     layers = map(backbone.get_layer("trunk").get_layer, ("embedding", "block_0", "block_1", "norm"))
     assert [rates[id(layer.weights[0])] for layer in layers] == [0.125, 0.25, 0.5, 1]
 
@@ -74,7 +79,7 @@ def test_mixup_blends_pictures_and_labels_alike():
         steps=3,
         model=types.SimpleNamespace(output=np.zeros((1, 4))),
     )
-    pixels, targets = step._mixed(stage, tf.constant(2), tf.eye(4), tf.range(4))
+    pixels, targets = step._apply_mixup(stage, tf.constant(2), tf.eye(4), tf.range(4))
     np.testing.assert_array_equal(pixels, targets)
     assert 0.5 < targets[0, 0] < 1
     assert float(targets[0, 0] + targets[0, 3]) == pytest.approx(1)
