@@ -80,3 +80,9 @@ def test_inaturalists_categories_and_folders(real_data):
 def test_a_new_class_joins_the_parent_of_its_name():
     assert grafted(("download", "Canis"), TREE.values()) == ("Canidae", "Canis")
     assert grafted(("Canidae", "Lycaon"), TREE.values()) == ("Canidae", "Lycaon")
+
+
+def test_rows_without_a_label_are_no_class_folder(tmp_path):
+    rows = "path,label\n7.jpg,dog\n1.jpg,unsure\n8.jpg,cat\n"
+    data = write(tmp_path, ["dog/1.jpg", "dog/7.jpg", "cat/8.jpg"], {"labels.csv": rows})
+    assert read(data / "labels.csv").class_names == ("cat", "dog")

@@ -120,7 +120,7 @@ def _match_label_files(files: Sequence[Path]) -> dict[Path, Path | None]:
     if not texts:
         return {}
     pictures = [file for file in files if is_picture_name(file.name)]
-    picture_counts = Counter(picture.stem for picture in pictures)
+    picture_counts = Counter(picture.stem.lower() for picture in pictures)
     texts_by_stem = defaultdict(list)
     for text in texts.values():
         texts_by_stem[text.stem.lower()].append(text)
@@ -134,7 +134,7 @@ def _match_label_files(files: Sequence[Path]) -> dict[Path, Path | None]:
         usual = texts.get(in_labels) or texts.get(beside)
         if usual:
             return usual
-        is_unique = len(namesakes) == 1 and picture_counts[picture.stem] == 1
+        is_unique = len(namesakes) == 1 and picture_counts[picture.stem.lower()] == 1
         return namesakes[0] if is_unique else None
 
     return {picture: label_file_of(picture) for picture in pictures}

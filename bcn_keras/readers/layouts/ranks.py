@@ -49,7 +49,7 @@ def lineage_of_folders(folders: Sequence[str]) -> Lineage:
 
 def with_folder_lineages(records: list[Record]) -> list[Record]:
     """Gives a table's records the lineages of their folders, if those are nested class folders."""
-    pairs = {(os.path.dirname(record.path), record.label) for record in records}
+    pairs = {(os.path.dirname(record.path), record.label) for record in records if record.label}
     class_folders = {
         (folder, label) for folder, label in pairs if class_name(os.path.basename(folder)) == label
     }

@@ -94,3 +94,11 @@ def test_a_folder_that_the_settings_do_not_name_is_not_trained_on(tmp_path, capl
     write(tmp_path, [f"images/{name}/{name}.jpg" for name in folders], files)
     assert labels(tmp_path).keys() == {"train.jpg", "val.jpg"}
     assert "Left out 2 pictures, since they are in none of the splits" in caplog.text
+
+
+def test_two_pictures_whose_names_differ_in_case_do_not_share_a_distant_label_file(tmp_path):
+    files = {f"boxes/{name}.txt": f"0 {BOX}" for name in "abc"} | {
+        "data.yaml": "names: [fox, hare]"
+    }
+    data = write(tmp_path, ["north/a.jpg", "south/A.jpg", "north/b.jpg", "north/c.jpg"], files)
+    assert [name for name, *_ in boxes(data)] == ["b.jpg", "c.jpg"]
