@@ -21,7 +21,7 @@ SIZES_SAMPLED = 64
 
 
 def name_of(picture: Picture) -> str:
-    """Returns a picture's path for messages, or "" if it has none."""
+    """Returns a picture's path, for its answer and for messages, or "" if it has none."""
     if isinstance(picture, Record):
         return picture.path
     if isinstance(picture, str):

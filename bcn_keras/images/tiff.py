@@ -58,8 +58,13 @@ def read_tiff(contents: bytes, value_range: ValueRange | None) -> Decoded | None
 
 
 def _samples(page: tifffile.TiffPage) -> np.ndarray:
-    """Returns (height, width, samples), whether the file interleaves them or keeps planes."""
-    planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
+    """Returns (height, width, samples), whether the file interleaves them or keeps planes.
+
+    Samples that are marked as no data become NaN. Unsigned ones stay as they are, since their
+    type tells the picture's range.
+    """
+    stack = page.asarray(squeeze=False, maxworkers=1)  # (planes, depth, height, width, interleaved)
+    planes = stack[:, 0]
     samples = np.moveaxis(planes, 0, -1).reshape(page.imagelength, page.imagewidth, -1)
     if "GDAL_NODATA" in page.tags and samples.dtype.kind != "u":  # Often -9999.
         return np.where(samples == page.nodata, np.nan, samples)

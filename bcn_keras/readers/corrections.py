@@ -154,15 +154,18 @@ def _read_decisions(
 def _review_rows(table: Table) -> list[_ReviewRow]:
     """Picks out each row's path, label, action and digest. The last two columns may be absent."""
 
-    def first_column(names: str) -> int | None:
-        return next(iter(table.columns_named(names)), None)
+    def first_column(spaced_names: str) -> int | None:
+        return next(iter(table.columns_named(spaced_names)), None)
 
     path_column = first_column(COLUMN_NAMES["path"])
     label_column = first_column(COLUMN_NAMES["label"])
     if path_column is None or label_column is None:
         raise UserError(f"{table.file} needs a header with the columns path and label.")
     columns = (path_column, label_column, first_column("action"), first_column("digest"))
-    return list(map(_ReviewRow, table.rows, *map(table.column, columns)))
+    cells_by_column = [table.column(column) for column in columns]  # Blank for an absent column.
+    return [
+        _ReviewRow(row, *cells) for row, *cells in zip(table.rows, *cells_by_column, strict=True)
+    ]
 
 
 def _require_valid_cells(entry: _ReviewRow, where: str) -> None:

@@ -104,8 +104,10 @@ def _require_no_question(
 
 
 def _summarise(dataset: Dataset, num_unlabelled: int) -> str:
-    """Describes the sizes of the splits, and those of the first few classes."""
-    counts = dataset.counts() if dataset.counts().any() else np.bincount(dataset.labels)
+    """Describes the splits, and the first few classes with their training pictures."""
+    counts = dataset.counts()
+    if not counts.any():  # No picture is for training, so all of them are counted.
+        counts = np.bincount(dataset.labels)
     classes = [
         f"{name} ({count:,})" for name, count in zip(dataset.class_names, counts, strict=True)
     ]

@@ -122,7 +122,7 @@ def _describe_accuracy(metrics: dict[str, Any]) -> str:
 
 def _describe_left_out(metrics: dict[str, Any]) -> str:
     reasons = [
-        f"{count:,} pictures that {LEFT_OUT[reason]}"
+        f"pictures that {LEFT_OUT[reason]} ({count:,})"
         for reason, count in metrics["left_out"].items()
         if count
     ]

@@ -116,8 +116,11 @@ def _draw_audit(run: StoredRun, run_pictures: Dataset, options: ReviewOptions) -
 
 
 def _audit_cards(run: StoredRun, sample: list[Record], with_choices: bool) -> list[Card]:
-    """Returns the cards of an audit. The model runs only if they are to offer its best classes."""
-    if not with_choices:
+    """Returns the cards on which a person labels an audit's random sample.
+
+    `with_choices` runs the model to offer its best classes, and leaves out unreadable pictures.
+    """
+    if not with_choices:  # They go into a CSV file, which shows no reason.
         return [Card(picture, reason="", choices=()) for picture in sample]
     return [
         Card(scored.picture, "Drawn at random. Judge it by your own eyes", _choices(scored.answer))

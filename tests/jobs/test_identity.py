@@ -74,7 +74,9 @@ def test_copies_under_train_and_unreadable_files_stand_beside_the_figure(start, 
     report = (run.folder / "report.html").read_text()
     assert len(run.metrics["caveats"]) == 2
     assert all(caveat in report for caveat in run.metrics["caveats"])
-    assert "Left out: 2 pictures that cannot be read, and 1 pictures that" in repr(run)
+    assert re.search(
+        r"Left out: pictures that cannot be read \(2\), and pictures .* \(1\)", repr(run)
+    )
     batches = bcn_keras.load_dataset(data, "test", image_size=32)
     assert sum(len(labels) for _, labels in batches) == 6
 

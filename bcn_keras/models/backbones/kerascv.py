@@ -56,14 +56,14 @@ def describe(name: str, given: Weights | None, is_random: bool) -> BackboneSpec:
         given: The user's `--weights`, if any.
         is_random: Whether the weights start at random.
     """
-    presets = _preset_classes(_import_models())
-    if name not in ARCHITECTURES and name not in presets and not Path(name).is_dir():
+    class_of_preset = _preset_classes(_import_models())
+    if name not in ARCHITECTURES and name not in class_of_preset and not Path(name).is_dir():
         known = [PREFIX + architecture for architecture in ARCHITECTURES]
         raise unknown_name("backbone", PREFIX + name, known, ", or a preset of KerasCV")
     if is_random:
         weights = Weights(name, is_random=True)
     else:
-        weights = given or Weights(_pretrained_preset(name, presets))
+        weights = given or Weights(_pretrained_preset(name, class_of_preset))
 
     is_built_by_name = weights.is_random or weights.is_keras_file
     if name in ARCHITECTURES and (is_built_by_name or not given):
@@ -71,24 +71,26 @@ def describe(name: str, given: Weights | None, is_random: bool) -> BackboneSpec:
     else:  # A preset says so only once it is built.
         with weights.loading():
             preset = name if is_built_by_name else weights.source
-            rescales_itself = _from_preset(preset, presets, load_weights=False).include_rescaling
+            rescales_itself = _from_preset(
+                preset, class_of_preset, load_weights=False
+            ).include_rescaling
     rescaling = Rescaling(1.0 if rescales_itself else 1 / 255)
     return BackboneSpec(weights, {"name": name}, _build_trunk, rescaling=rescaling)
 
 
 def _build_trunk(spec: BackboneSpec, side: int) -> keras.Model:
     models = _import_models()
-    presets = _preset_classes(models)
+    class_of_preset = _preset_classes(models)
     name = spec.config["name"]
     weights = spec.weights
     shape = (side, side, 3)
     if not (weights.is_random or weights.is_keras_file):
-        model = _from_preset(weights.source, presets, load_weights=True, input_shape=shape)
+        model = _from_preset(weights.source, class_of_preset, load_weights=True, input_shape=shape)
     elif name in ARCHITECTURES:
         class_name, arguments = ARCHITECTURES[name]
         model = getattr(models, class_name)(include_rescaling=True, input_shape=shape, **arguments)
     else:
-        model = _from_preset(name, presets, load_weights=False, input_shape=shape)
+        model = _from_preset(name, class_of_preset, load_weights=False, input_shape=shape)
     if weights.is_keras_file:
         model.load_weights(weights.source)
     return hub.as_trunk(model)
@@ -112,10 +114,12 @@ def _preset_classes(models: ModuleType) -> dict[str, Any]:
     return {preset: family for family in families for preset in family.presets}
 
 
-def _pretrained_preset(name: str, presets: dict[str, Any]) -> str:
+def _pretrained_preset(name: str, class_of_preset: dict[str, Any]) -> str:
     """Returns the preset or folder with trained weights for `name`, or raises `UserError`."""
     for preset in (name, f"{name}_imagenet"):
-        is_published = preset in presets and preset in presets[preset].presets_with_weights
+        is_published = (
+            preset in class_of_preset and preset in class_of_preset[preset].presets_with_weights
+        )
         if is_published or Path(preset).is_dir():
             return preset
     raise UserError(
@@ -125,11 +129,11 @@ def _pretrained_preset(name: str, presets: dict[str, Any]) -> str:
 
 
 def _from_preset(
-    preset: str, presets: dict[str, Any], load_weights: bool, **overrides: Any
+    preset: str, class_of_preset: dict[str, Any], load_weights: bool, **overrides: Any
 ) -> keras.Model:
-    """Builds a preset from its name, folder or handle, with `overrides` to its config."""
-    if preset in presets:
-        return presets[preset].from_preset(preset, load_weights=load_weights, **overrides)
+    """Builds a preset from its name, folder or `kaggle://` handle, with config `overrides`."""
+    if preset in class_of_preset:
+        return class_of_preset[preset].from_preset(preset, load_weights=load_weights, **overrides)
     # A folder or a handle does not say which class to ask, and this reads it from the config.
     from keras_cv.src.utils.preset_utils import load_from_preset
 
