@@ -1,15 +1,18 @@
 """Finds the cores and GPUs without loading TensorFlow, and spreads work over the cores."""
 
 import collections
+import contextlib
 import functools
 import os
 import shutil
 import subprocess
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import joblib
+from threadpoolctl import threadpool_limits
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -50,3 +53,30 @@ def in_parallel(
             yield started.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+class _SharedBlasLimit:
+    """A context that holds BLAS to one thread, and that several threads may be inside at once.
+
+    The limit belongs to the whole process, so the first to enter sets it and the last lifts it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._limit = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limit.enter_context(threadpool_limits(1, "blas"))
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limit.close()
+
+
+ONE_BLAS_THREAD = _SharedBlasLimit()

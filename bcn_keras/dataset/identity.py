@@ -232,10 +232,14 @@ def likely_moves(records: Sequence[Record], folders: Iterable[Path]) -> dict[Mov
 
 
 def with_moved_paths(records: Sequence[Record], folders: Iterable[Path]) -> list[Record]:
-    """Updates the paths of pictures that have moved into one of `folders`, as a digest proves."""
+    """Updates the paths of missing pictures whose folder has moved to one of `folders`.
+
+    One picture's digest proves the move for all of them, and only the first such move is applied.
+    """
     with_digest = [record for record in records if record.digest]
-    for move, moved in likely_moves(with_digest, folders).items():
-        if _inspect((moved.path, ())).is_of(moved.digest):
+    for move, sample in likely_moves(with_digest, folders).items():
+        whole_picture: Box = ()
+        if _inspect((sample.path, whole_picture)).is_of(sample.digest):
             log.info("The pictures of %s are now in %s.", move.before, move.now)
             return [move.applied(record) if record.digest else record for record in records]
     return list(records)

@@ -125,7 +125,12 @@ def finalize(
 
 
 def _training_vectors(fitted: Fitted, train: Dataset) -> tuple[LabelledVectors, np.ndarray]:
-    """Returns the vectors of a sample of the training pictures, and short sketches of all."""
+    """Passes the training pictures through the backbone once, and keeps little of each.
+
+    Returns:
+        A sample's vectors, for the novelty detector, and every picture's shortened vector, its
+        sketch, for the index of near-duplicates.
+    """
     rows = _sample_each_class(train.labels, MAX_PICTURES_FOR_NOVELTY, fitted.recipe.seed)
     is_sampled = np.isin(np.arange(len(train)), rows)
     vectors, sketches = [], []
@@ -138,10 +143,10 @@ def _training_vectors(fitted: Fitted, train: Dataset) -> tuple[LabelledVectors, 
     return LabelledVectors(np.array(vectors), train.labels[rows], folds), np.stack(sketches)
 
 
-def _sample_each_class(labels: np.ndarray, limit: int, seed: int) -> np.ndarray:
-    """Draws rows of every class, and no more than `limit` unless the classes are very many."""
+def _sample_each_class(labels: np.ndarray, total: int, seed: int) -> np.ndarray:
+    """Draws rows of every class, and no more than `total` unless the classes are very many."""
     classes = rows_by_class(labels)
-    cap = max(limit // len(classes), MIN_PER_CLASS)
+    cap = max(total // len(classes), MIN_PER_CLASS)
     rng = np.random.default_rng(seed)
     return np.sort(np.concatenate([rng.permutation(rows)[:cap] for rows in classes]))
 

@@ -156,7 +156,7 @@ def _make_run(setup: _Setup, record: RunRecord, checkpointer: Checkpointer) -> N
         if origin and record.flags["add_to"]:
             scored = _compare_with_old_run(scored, origin, record.flags["data"])
             inherit_draws(origin.folder, checkpointer.folder)
-        checkpointer.plot("final", 0, scored.metrics)
+        checkpointer.log_to_tensorboard("final", 0, scored.metrics)
     return new_run._replace(scored=scored)
 
 

@@ -13,9 +13,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
-
-from threadpoolctl import threadpool_limits
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from bcn_keras.common.batches import Arrays
 from bcn_keras.common.cache import (
@@ -27,6 +25,7 @@ from bcn_keras.common.cache import (
     write_checked,
 )
 from bcn_keras.common.console import showing_progress
+from bcn_keras.common.hardware import ONE_BLAS_THREAD
 from bcn_keras.common.runtime import Deferred
 from bcn_keras.dataset.identity import with_digests
 from bcn_keras.dataset.table import Record
@@ -47,6 +46,7 @@ if TYPE_CHECKING:
 
 CHUNK = 512  # Pictures that are identified and looked up in the cache together.
 SHARE_OF_ROOM = 0.25  # The most of the cache's room that one command fills.
+MIN_ROOM_MADE = 10**8  # Bytes.
 
 backbones = Deferred("bcn_keras.models.backbones")
 classifiers = Deferred("bcn_keras.models.classifier")
@@ -85,25 +85,34 @@ class _Lookup(NamedTuple):
 class _DiskBudget:
     """The disk space that one command may fill with the features of its pictures."""
 
+    # Making room walks the whole cache, so the small calls of a process share the room of one walk.
+    _room_made: ClassVar[int] = 0
+
     def __init__(self, bytes_of_all_pictures: int) -> None:
-        self._bytes_left = min(bytes_of_all_pictures, int(SHARE_OF_ROOM * available_cache_bytes()))
-        self._has_made_room = False
+        self._limit = int(SHARE_OF_ROOM * available_cache_bytes())
+        self._bytes_left = min(bytes_of_all_pictures, self._limit)
 
     def take(self, needed: int) -> bool:
         """Reserves `needed` bytes, and returns whether the budget still had them."""
         if needed > self._bytes_left:
             return False
-        if needed and not self._has_made_room:
-            make_room(self._bytes_left)
-            self._has_made_room = True
+        if needed > _DiskBudget._room_made:
+            _DiskBudget._room_made = max(self._bytes_left, min(MIN_ROOM_MADE, self._limit))
+            make_room(_DiskBudget._room_made)
+        _DiskBudget._room_made -= needed
         self._bytes_left -= needed
         return True
 
 
 def can_write_to_cache() -> bool:
-    """Returns whether this process may store features."""
+    """Returns whether this process may write to all that answering stores in the cache.
+
+    In a shared cache, some entries may be another user's.
+    """
     with contextlib.suppress(OSError):
-        return os.access(cache_folder("features"), os.W_OK)
+        folders = [cache_folder(kind) for kind in ("features", "pictures", "engines")]
+        entries = [entry for folder in folders for entry in folder.iterdir()]
+        return all(os.access(path, os.W_OK) for path in folders + entries)
     return False
 
 
@@ -140,7 +149,7 @@ class CachedModel:
         lookups = [lookup._replace(missing=every_key) for lookup in self._look_up([])]
         budget = _DiskBudget(_bytes_to_store(lookups, every_key))
         # Between the small products of one answer and the next, NumPy's threads would spin.
-        with threadpool_limits(1, "blas"):
+        with ONE_BLAS_THREAD:
             for start in range(0, len(pictures), CHUNK):
                 with showing_progress(False):
                     chunk = with_digests(pictures[start : start + CHUNK])
@@ -206,21 +215,31 @@ class CachedModel:
 
         Computed features are cached if `keep` is set.
         """
-        in_order, for_keys, for_pixels = itertools.tee(inputs, 3)
-        new_keys = (picture.key for picture in for_keys if picture.key in lookup.missing)
-        new_pixels = (picture.pixels for picture in for_pixels if picture.key in lookup.missing)
-        computed = (
-            self._backbone_engine(lookup.backbone)(new_pixels) if lookup.missing else iter(())
-        )
-        stored = lookup.cache.fill(new_keys, computed, lookup.names.values())
-        for picture in in_order:
-            if picture.key not in lookup.missing:
+        if not lookup.missing:  # So no engine needs to be opened.
+            for picture in inputs:
                 yield lookup.cache.load(picture.key, lookup.names)
-            elif keep:
-                yield lookup.cache.load(next(stored), lookup.names)
+            return
+        in_order, ahead = itertools.tee(inputs)
+        new = (picture for picture in ahead if picture.key in lookup.missing)
+        computed = self._compute(lookup, new, keep)
+        for picture in in_order:
+            if picture.key in lookup.missing:
+                yield next(computed)
             else:
-                features = next(computed)
-                yield {alias: features[name] for alias, name in lookup.names.items()}
+                yield lookup.cache.load(picture.key, lookup.names)
+
+    def _compute(self, lookup: _Lookup, new: Iterator[ModelInput], keep: bool) -> Iterator[Arrays]:
+        """Runs one backbone on pictures that its cache lacks, and yields what the head reads."""
+        engine, names = self._backbone_engine(lookup.backbone), lookup.names
+        if keep:
+            for_keys, for_pixels = itertools.tee(new)
+            keys = (picture.key for picture in for_keys)
+            computed = engine(picture.pixels for picture in for_pixels)
+            for key in lookup.cache.fill(keys, computed, names.values()):
+                yield lookup.cache.load(key, names)
+        else:
+            for features in engine(picture.pixels for picture in new):
+                yield {alias: features[name] for alias, name in names.items()}
 
     def _look_up(self, keys: list[str]) -> list[_Lookup]:
         """Finds the pictures that each backbone's cache lacks.

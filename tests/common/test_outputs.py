@@ -37,8 +37,8 @@ def test_an_output_is_replaced_until_the_user_edits_it(finished_run, tmp_path, m
 
 def test_a_file_that_is_saved_while_predict_runs_is_kept(finished_run, photos, tmp_path):
     run, output = bcn_keras.open_run(finished_run), tmp_path / "out.csv"
-    inputs = run.inputs
-    run.inputs = lambda *given: (output.write_text("mine"), inputs(*given))[1]
+    answer = run.outputs
+    run.outputs = lambda *given: (output.write_text("mine"), answer(*given))[1]
     with pytest.raises(UserError, match="holds something else"):
         run.write_predictions(photos / "test/red", output)
     assert output.read_text() == "mine"
@@ -46,14 +46,14 @@ def test_a_file_that_is_saved_while_predict_runs_is_kept(finished_run, photos, t
 
 def test_a_second_predict_on_one_output_is_refused_at_once(finished_run, photos, tmp_path):
     run, output = bcn_keras.open_run(finished_run), tmp_path / "out.csv"
-    inputs = run.inputs
+    answer = run.outputs
 
     def with_a_rival(*given):
         with pytest.raises(UserError, match="Another job is writing"):
             bcn_keras.open_run(finished_run).write_predictions(photos / "test/red", output)
-        return inputs(*given)
+        return answer(*given)
 
-    run.inputs = with_a_rival
+    run.outputs = with_a_rival
     run.write_predictions(photos / "test/red", output)
     assert len(read_csv(output)) == 11
     assert {path.name for path in tmp_path.iterdir()} == {"out.csv", outputs.LEDGER}

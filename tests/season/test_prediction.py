@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from PIL import Image
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import bcn_keras
 from bcn_keras.common.errors import UserError
@@ -258,6 +260,43 @@ def test_one_command_fills_a_quarter_of_the_caches_room_at_most(
     monkeypatch.setenv("BCN_KERAS_CACHE_GB", str(4 * 12 * per_picture / 1e9))
     assert all(answer.label for answer in run.predict(photos / "train"))
     assert disk_used() == (1 + 10) * per_picture
+
+
+def test_overlapping_calls_leave_numpy_its_threads(finished_run, photos):
+    def blas_threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    run, paths = bcn_keras.open_run(finished_run), list(map(str, photos.glob("test/red/*")))
+    with threadpool_limits(2, "blas"):
+        before = blas_threads()
+        first, second = run.outputs(paths), run.outputs(paths)
+        next(first), next(second)
+        list(first)
+        assert blas_threads() == {1}
+        list(second)
+        assert blas_threads() == before
+
+
+def test_a_loop_over_single_files_does_not_walk_the_cache_for_each(
+    finished_run, photos, empty_cache, monkeypatch
+):
+    walks, run = [], bcn_keras.open_run(finished_run)
+    monkeypatch.setattr(cached_model, "make_room", walks.append)
+    monkeypatch.setattr(cached_model._DiskBudget, "_room_made", 0)
+    for file in photos.glob("test/red/*"):
+        run.predict(file)
+    assert len(walks) == 1
+
+
+def test_another_users_files_in_the_cache_do_not_stop_an_answer(
+    finished_run, photos, empty_cache, monkeypatch
+):
+    run = bcn_keras.open_run(finished_run)
+    run.predict(photos / "test/blue")
+    cached = {*empty_cache.glob("features/**/*")}
+    monkeypatch.setattr(os, "access", lambda path, _: not str(path).endswith(".sqlite"))
+    assert [answer.label for answer in run.predict(photos / "test/red")] == ["red"] * 11
+    assert {*empty_cache.glob("features/**/*")} == cached
 
 
 def test_a_season_that_the_cache_cannot_hold_is_answered_all_the_same(

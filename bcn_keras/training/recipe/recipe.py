@@ -1,6 +1,6 @@
 """The `Recipe`: how to train, as a tree of typed specs. Its defaults are `--recipe=none`'s.
 
-`automatic.py` makes a recipe from a user's flags. A job's steps read the recipe, never the flags.
+`resolving.py` makes a recipe from a user's flags. A job's steps read the recipe, never the flags.
 """
 
 import dataclasses

@@ -124,7 +124,7 @@ class Checkpointer:
         """
         if self._resumed_stage != stage:
             return 0
-        if self._checkpoint and not _assign_if_fitting(state, self._checkpoint.optimizer):
+        if self._checkpoint and not _assign_if_shapes_match(state, self._checkpoint.optimizer):
             log.warning("Only the model's weights in the checkpoint fit. The rest starts afresh.")
             state[0].assign(self._resumed_step)  # So the learning rate goes on from where it was.
         self.workers.share(state)
@@ -158,9 +158,9 @@ class Checkpointer:
         figures = {"loss": loss_sum / steps, "accuracy": accuracy_sum / steps, **others}
         self._epoch_so_far = np.zeros(3)
         self.history.append({"stage": stage, "epoch": epoch, **figures})
-        self.plot(stage, epoch, figures)
+        self.log_to_tensorboard(stage, epoch, figures)
 
-    def plot(self, group: str, step: int, figures: dict[str, Any]) -> None:
+    def log_to_tensorboard(self, group: str, step: int, figures: dict[str, Any]) -> None:
         """Writes the `figures` that are floats to TensorBoard's log. A failure only warns."""
         if not self.workers.is_chief:
             return
@@ -178,9 +178,9 @@ class Checkpointer:
         if self._checkpoint:
             arrays = self._checkpoint.weights
             model_end = len(self._model_variables)
-            if not _assign_if_fitting(self._model_variables, arrays[:model_end]):
+            if not _assign_if_shapes_match(self._model_variables, arrays[:model_end]):
                 raise UserError("The checkpoint belongs to another model. Give a new --workdir.")
-            _assign_if_fitting(self._loss_variables, arrays[model_end:])
+            _assign_if_shapes_match(self._loss_variables, arrays[model_end:])
         self.workers.share(self.weights)
 
     @functools.cached_property
@@ -188,7 +188,7 @@ class Checkpointer:
         return tf.summary.create_file_writer(str(self.folder / LOGS))
 
 
-def _assign_if_fitting(variables: Variables, arrays: Sequence[np.ndarray]) -> bool:
+def _assign_if_shapes_match(variables: Variables, arrays: Sequence[np.ndarray]) -> bool:
     """Assigns the arrays to the variables if all the shapes match, and returns whether they do."""
     if [tuple(variable.shape) for variable in variables] != [array.shape for array in arrays]:
         return False
