@@ -22,8 +22,12 @@ from experiments.benchmarks import (
     trust,
 )
 
+TABLES_WITHOUT_DATA = ("layers", "scale", "duplicates")
+
 
 class BenchmarkOptions(Options):
+    """The flags of `experiments.benchmarks`."""
+
     TITLE = "Benchmarks"
 
     data: str = option("", "A folder that holds the data sets. See docs/benchmarks.md.")
@@ -47,27 +51,31 @@ class BenchmarkOptions(Options):
 
 
 def _main(given: dict[str, Any]) -> None:
+    """Makes and prints the tables that the flags ask for."""
     options = BenchmarkOptions.of(given)
-    data, output = Path(options.data), Path(options.output).absolute()
-    if options.only not in ("layers", "scale", "duplicates") and not (data / "grocery").is_dir():
+    data = Path(options.data)
+    output = Path(options.output).absolute()
+    if options.only not in TABLES_WITHOUT_DATA and not (data / "grocery").is_dir():
         raise UserError(f"--data={options.data} must be the folder of the data sets.")
     output.mkdir(parents=True, exist_ok=True)
     tables = {
-        "layers": lambda: speed.layers(output, options.repeats),
+        "layers": lambda: speed.compare_layers(output, options.repeats),
         "scale": lambda: scale.compare(output),
         "duplicates": duplicates.compare,
-        "speed": lambda: speed.against_peers(data, output, options.peer_python, options.repeats),
+        "speed": lambda: speed.compare_with_peers(
+            data, output, options.peer_python, options.repeats
+        ),
         "answering": lambda: answering.compare(data, output, options.repeats),
         "accuracy": lambda: end_to_end.compare(data, output, options.peer_python),
-        "students": lambda: students.compare(students.student, data, output),
-        "thorough": lambda: students.compare(students.thorough, data, output),
+        "students": lambda: students.compare(students.student_column, data, output),
+        "thorough": lambda: students.compare(students.thorough_column, data, output),
         "recipes": lambda: recipes.compare(data, output),
         "season": lambda: season.compare(data, output),
         "trust": lambda: trust.compare(data, output),
     }
-    for name, make in tables.items():
+    for name, make_table in tables.items():
         if options.only in ("all", name):
-            log.info("%s\n", make())
+            log.info("%s\n", make_table())
 
 
 if __name__ == "__main__":

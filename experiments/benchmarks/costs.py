@@ -7,7 +7,7 @@ from unittest import mock
 
 import bcn_keras
 from bcn_keras.common.runtime import loading_tensorflow
-from experiments.benchmarks.timing import serve
+from experiments.benchmarks.timing import run_workload
 
 with loading_tensorflow():
     from bcn_keras.features.cache import BackboneSignature
@@ -17,18 +17,23 @@ with loading_tensorflow():
 
 
 def train(data: str, workdir: str, recipe: str) -> dict[str, float]:
-    """Returns the processor seconds of a job, of all its passes and of its winning backbones'.
+    """Trains a run, and returns its costs.
 
-    It also returns the wall-clock seconds that were `announced` after the race, and then `taken`.
+    Returns:
+        The processor seconds of the whole `job`, of all its backbones' `passes` over the pictures,
+        and of the `winning_passes`, which are those of the backbones that the run has kept. Also
+        the wall-clock seconds that were `announced` after the race, and those that were `taken`.
     """
-    spent = collections.defaultdict[object, float](float)
+    # By the backbone's identity and the framing of the pictures.
+    pass_seconds = collections.defaultdict[object, float](float)
     forecasts = []
-    fill = FeatureStore._fill
+    untimed_fill = FeatureStore._fill
 
     def timed_fill(store: FeatureStore, member: Any, *arguments: Any) -> None:
         began = time.process_time()
-        fill(store, member, *arguments)
-        spent[repr(member.cache.signature.identity), store.pictures] += time.process_time() - began
+        untimed_fill(store, member, *arguments)
+        identity = member.cache.signature.identity
+        pass_seconds[repr(identity), store.pictures] += time.process_time() - began
 
     def note_forecast(_: str, seconds: float) -> None:
         forecasts.append((seconds, time.perf_counter()))
@@ -44,14 +49,14 @@ def train(data: str, workdir: str, recipe: str) -> dict[str, float]:
         "job": time.process_time(),
         "announced": announced,
         "taken": time.perf_counter() - announced_at,
-        "passes": sum(spent.values()),
+        "passes": sum(pass_seconds.values()),
         "winning_passes": 0.0,
     }
     for backbone, _ in member_backbones(run.model.get_layer("backbone")):
         identity = BackboneSignature.of(backbone).identity
-        figures["winning_passes"] += spent[repr(identity), run.pictures]
+        figures["winning_passes"] += pass_seconds[repr(identity), run.pictures]
     return figures
 
 
 if __name__ == "__main__":
-    serve(train)
+    run_workload(train)

@@ -1,4 +1,4 @@
-"""How the search for near-duplicates grows, and how many planted pairs it finds."""
+"""Measures how the search for near-duplicates scales, and how many planted pairs it finds."""
 
 import time
 
@@ -9,30 +9,44 @@ from bcn_keras.common.console import table
 from bcn_keras.dataset.directions import centred_directions
 from bcn_keras.dataset.table import Dataset, Record
 
-ROWS = (20_000, 60_000, 200_000)
-WIDTH, PER_CLASS, PAIRS = 384, 50, 1000
+VECTOR_COUNTS = (20_000, 60_000, 200_000)
+VECTOR_WIDTH = 384
+VECTORS_PER_CLASS = 50
+NUM_PLANTED_PAIRS = 1000
+COPY_NOISE = 0.28  # It puts a near-duplicate at a fifth of the usual distance within a class.
 
 
 def compare() -> str:
+    """Returns the table of the search's time and recall for each number of vectors."""
     rows = [("Vectors", "Seconds", "Planted pairs found")]
-    for count in ROWS:
-        seconds, found = _measure(count)
-        rows.append((f"{count:,}", f"{seconds:.0f}", f"{found:.1%}"))
+    for count in VECTOR_COUNTS:
+        seconds, recall = _time_search(count)
+        rows.append((f"{count:,}", f"{seconds:.0f}", f"{recall:.1%}"))
     return table(rows)
 
 
-def _measure(count: int) -> tuple[float, float]:
-    """On made-up vectors in classes. Each twin lies at a fifth of a class's usual distance."""
-    rng, labels = np.random.default_rng(0), np.arange(count) // PER_CLASS
-    vectors = rng.standard_normal((count, WIDTH), np.float32)
-    vectors += rng.standard_normal((count // PER_CLASS, WIDTH), np.float32)[labels]
-    firsts, twins = rng.permutation(count)[: 2 * PAIRS].reshape(2, -1)
-    vectors[twins] = vectors[firsts] + 0.28 * rng.standard_normal((PAIRS, WIDTH), np.float32)
-    dataset = Dataset.from_records(Record(f"{i:07d}", str(y)) for i, y in enumerate(labels))
+def _time_search(count: int) -> tuple[float, float]:
+    """Searches `count` made-up vectors in classes, among which near-duplicates are planted.
+
+    Returns:
+        The seconds that it took, and the share of the planted pairs that it found.
+    """
+    rng = np.random.default_rng(0)
+    labels = np.arange(count) // VECTORS_PER_CLASS
+    vectors = rng.standard_normal((count, VECTOR_WIDTH), np.float32)
+    class_means = rng.standard_normal((count // VECTORS_PER_CLASS, VECTOR_WIDTH), np.float32)
+    vectors += class_means[labels]
+    originals, copies = rng.permutation(count)[: 2 * NUM_PLANTED_PAIRS].reshape(2, -1)
+    noise = rng.standard_normal((NUM_PLANTED_PAIRS, VECTOR_WIDTH), np.float32)
+    vectors[copies] = vectors[originals] + COPY_NOISE * noise
+
+    # A picture's path is its row's number, and serves as its digest too.
+    records = (Record(f"{row:07d}", str(label)) for row, label in enumerate(labels))
+    dataset = Dataset.from_records(records)
     dataset.digests[:] = dataset.paths
 
     start = time.perf_counter()
     findings = near_duplicates(dataset, centred_directions(vectors))
-    found = {frozenset((int(each.path), int(each.other))) for each in findings}
-    planted = set(map(frozenset, zip(firsts.tolist(), twins.tolist(), strict=True)))
-    return time.perf_counter() - start, len(found & planted) / PAIRS
+    found = {frozenset((int(finding.path), int(finding.other))) for finding in findings}
+    planted = set(map(frozenset, zip(originals.tolist(), copies.tolist(), strict=True)))
+    return time.perf_counter() - start, len(found & planted) / NUM_PLANTED_PAIRS

@@ -1,4 +1,8 @@
-"""This package's side of the speed comparisons. `peers.py` has the other."""
+"""The workloads of this package in the speed comparisons. `peers.py` has those of the other side.
+
+Each takes a folder of camera-sized photos, which only `pipeline` reads, and returns pictures a
+second.
+"""
 
 import functools
 import itertools
@@ -8,15 +12,15 @@ from pathlib import Path
 from bcn_keras.common.runtime import loading_tensorflow
 from experiments.benchmarks.timing import (
     ADAPTER_RANK,
-    BATCH,
-    CLASSES,
-    PASSES,
+    BATCH_SIZE,
+    IMAGE_SIZE,
+    NUM_CLASSES,
+    PIPELINE_EPOCHS,
     RESNETS,
-    SIZE,
     STUDENT,
     TRANSFORMERS,
+    run_workload,
     seconds_per_call,
-    serve,
 )
 
 with loading_tensorflow():
@@ -40,80 +44,103 @@ with loading_tensorflow():
     from bcn_keras.training.tuning.sampling import Sampler
     from bcn_keras.training.tuning.step import BatchLoss, Stage, make_step
 
-PIXELS = np.random.default_rng(0).integers(0, 256, (BATCH, SIZE, SIZE, 3), np.uint8)
+PIXELS = np.random.default_rng(0).integers(
+    0, 256, (BATCH_SIZE, IMAGE_SIZE, IMAGE_SIZE, 3), np.uint8
+)
 
 
 def features(_: str) -> dict[str, float]:
-    """Pictures a second, as every workload here gives. bfloat16 is left out on a CPU without it."""
+    """Returns the speed of each frozen backbone, in each dtype that this machine has for it."""
     figures = {}
     for name in (*RESNETS, *TRANSFORMERS):
-        backbone = build_backbone(describe(name), SIZE)
-        for dtype in ["float32"] + (name in TRANSFORMERS) * ["int8", "bfloat16"]:
-            if engine := _engine(name, backbone, dtype):
-                seconds = seconds_per_call(functools.partial(_drain, engine))
-                figures[f"features, {name}, {dtype}"] = BATCH / seconds
+        backbone = build_backbone(describe(name), IMAGE_SIZE)
+        dtypes = ["float32", "int8", "bfloat16"] if name in TRANSFORMERS else ["float32"]
+        for dtype in dtypes:
+            engine = _engine_in_dtype(name, backbone, dtype)
+            if engine is not None:
+                seconds = seconds_per_call(functools.partial(_run_batch, engine))
+                figures[f"features, {name}, {dtype}"] = BATCH_SIZE / seconds
     return figures
 
 
-def _engine(name: str, backbone: keras.Model, dtype: str) -> Engine | None:
-    """`None` where the work would quietly be done in float32, or be emulated."""
+def _engine_in_dtype(name: str, backbone: keras.Model, dtype: str) -> Engine | None:
+    """Opens an engine, or returns `None` if it would emulate `dtype` or quietly use float32."""
     if dtype == "bfloat16" and not has_bfloat16():
         return None
     engine = open_engine(("benchmark", name), lambda: backbone, dtype)
-    return engine if dtype != "int8" or isinstance(engine, OnnxEngine) else None
+    if dtype == "int8" and not isinstance(engine, OnnxEngine):
+        return None
+    return engine
 
 
-def _drain(engine: Engine) -> None:
+def _run_batch(engine: Engine) -> None:
     list(engine(PIXELS))
 
 
-def _classifier(name: str) -> Classifier:
-    head = Token() if name in TRANSFORMERS else Average()
-    return Classifier.build(build_backbone(describe(name), SIZE), head, CLASSES)
-
-
 def training(_: str) -> dict[str, float]:
+    """Returns the speed of training the ResNets, the student, and DINOv2's adapters."""
     figures = {}
     for name in RESNETS:
-        model = for_training(_classifier(name).as_model())
-        figures[f"training step, {name}"] = BATCH / _step(model, SGD(1e-4, 0.9, 1e-4))
-    student = for_training(_classifier(STUDENT).as_model())
-    figures[f"training step, {STUDENT}"] = BATCH / _step(student, AdamW(1e-4, 0.01))
-    classifier = _classifier("dinov2_small")
+        model = for_training(_build_classifier(name).as_model())
+        sgd = SGD(learning_rate=1e-4, momentum=0.9, decay=1e-4)
+        figures[f"training step, {name}"] = _training_speed(model, sgd)
+
+    student = for_training(_build_classifier(STUDENT).as_model())
+    figures[f"training step, {STUDENT}"] = _training_speed(student, AdamW(1e-4, decay=0.01))
+
+    classifier = _build_classifier("dinov2_small")
     classifier.backbone.trainable = False
-    adapted = [AdaptedBlock(block, ADAPTER_RANK, 0) for block in blocks_of(classifier.backbone)]
-    model = with_wrapped_blocks(classifier.as_model(), adapted)
-    return figures | {"adapter step, dinov2_small": BATCH / _step(model, AdamW(1e-4, 0.01))}
+    blocks = [AdaptedBlock(block, ADAPTER_RANK, seed=0) for block in blocks_of(classifier.backbone)]
+    model = with_wrapped_blocks(classifier.as_model(), blocks)
+    figures["adapter step, dinov2_small"] = _training_speed(model, AdamW(1e-4, decay=0.01))
+    return figures
 
 
-def _stage(
-    stream: InputPipeline, model: keras.Model, optimizer: keras.optimizers.Optimizer
+def _build_classifier(name: str) -> Classifier:
+    """Builds a linear head on the named backbone."""
+    head = Token() if name in TRANSFORMERS else Average()
+    return Classifier.build(build_backbone(describe(name), IMAGE_SIZE), head, NUM_CLASSES)
+
+
+def _make_stage(
+    inputs: InputPipeline, model: keras.Model, optimizer: keras.optimizers.Optimizer
 ) -> Stage:
-    spec, labels = FullStage(batch_size=BATCH), np.zeros(stream.count, np.int32)
-    loss = BatchLoss(spec.objective, np.ones(CLASSES))
-    return Stage(spec, stream, Sampler(labels, BATCH), model, loss, optimizer)
+    """Returns a stage of full fine-tuning, in which every picture has the same label."""
+    spec = FullStage(batch_size=BATCH_SIZE)
+    return Stage(
+        spec=spec,
+        pipeline=inputs,
+        sampler=Sampler(np.zeros(inputs.count, np.int32), BATCH_SIZE),
+        model=model,
+        loss=BatchLoss(spec.objective, np.ones(NUM_CLASSES)),
+        optimizer=optimizer,
+    )
 
 
-def _step(model: keras.Model, optimizer: keras.optimizers.Optimizer) -> float:
-    stage = _stage(InputPipeline(BATCH, lambda row, _: PIXELS[row], Workers()), model, optimizer)
+def _training_speed(model: keras.Model, optimizer: keras.optimizers.Optimizer) -> float:
+    """Returns the pictures a second of training steps on pixels that are in memory."""
+    inputs = InputPipeline(BATCH_SIZE, lambda row, _: PIXELS[row], Workers())
+    stage = _make_stage(inputs, model, optimizer)
     optimizer.build(stage.trained)
-    step, batches = make_step(stage), stage.batches(0)
-    return seconds_per_call(lambda: step(batches, tf.constant(0.0)))
+    step = make_step(stage)
+    batches = stage.batches(first_step=0)
+    return BATCH_SIZE / seconds_per_call(lambda: step(batches, tf.constant(0.0)))
 
 
 def pipeline(photos: str) -> dict[str, float]:
+    """Returns the speed of decoding, augmenting and batching the photos, with no model."""
     # With their digests, since training checks a file against its own at each read.
     records = identified([Record(str(path), "photo") for path in Path(photos).iterdir()])
-    pictures = Dataset.from_records(records * PASSES)
-    stream = InputPipeline.of_pictures(
-        pictures, PictureSpec(SIZE), Workers(), augmentation="resized_crop"
+    pictures = Dataset.from_records(records * PIPELINE_EPOCHS)
+    inputs = InputPipeline.of_pictures(
+        pictures, PictureSpec(IMAGE_SIZE), Workers(), augmentation="resized_crop"
     )
-    stage = _stage(stream, model=None, optimizer=None)
-    batches = itertools.islice(stage.batches(0), stage.sampler.steps_per_epoch)
+    stage = _make_stage(inputs, model=None, optimizer=None)
+    batches = itertools.islice(stage.batches(first_step=0), stage.sampler.steps_per_epoch)
     start = time.perf_counter()
     count = sum(len(labels) for _, labels in batches)
     return {"input pipeline, 12 megapixels": count / (time.perf_counter() - start)}
 
 
 if __name__ == "__main__":
-    serve(features, training, pipeline)
+    run_workload(features, training, pipeline)

@@ -1,4 +1,8 @@
-"""What users would run instead, in PyTorch. It runs in the peers' own environment."""
+"""The workloads that users would run instead, in PyTorch. They run in the peers' own environment.
+
+Each returns pictures a second. Those that `ours.py` has too take the same argument, and give their
+figures the same names.
+"""
 
 import time
 from functools import partial
@@ -14,29 +18,28 @@ from torchvision import transforms
 
 from experiments.benchmarks.timing import (
     ADAPTER_RANK,
-    BATCH,
-    CLASSES,
-    PASSES,
+    BATCH_SIZE,
+    IMAGE_SIZE,
+    NUM_CLASSES,
+    PIPELINE_EPOCHS,
     RESNETS,
-    SIZE,
     STUDENT,
     TRANSFORMERS,
+    run_workload,
     seconds_per_call,
-    serve,
 )
 
-NORMALIZE = [
-    transforms.ToTensor(),
-    transforms.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD),
-]
+SMALL_BATCH_SIZE = 4
 
 
-def _augmented(smallest_area: float) -> Any:
-    crop = transforms.RandomResizedCrop(SIZE, scale=(smallest_area, 1.0))
-    return transforms.Compose([crop, transforms.RandomHorizontalFlip(), *NORMALIZE])
+class PhotoDataset(torch.utils.data.Dataset):
+    """Photos that are decoded and transformed at each read.
 
+    Args:
+        rows: Each photo's path and label.
+        transform: Turns a Pillow image into a tensor.
+    """
 
-class Pictures(torch.utils.data.Dataset):
     def __init__(self, rows: list[tuple[str, int]], transform: Any) -> None:
         self.rows = rows
         self.transform = transform
@@ -49,7 +52,8 @@ class Pictures(torch.utils.data.Dataset):
         return self.transform(Image.open(path).convert("RGB")), label
 
 
-def _backbone(name: str) -> Any:
+def _load_backbone(name: str) -> Any:
+    """Loads a pretrained model from transformers, or from timm in channels-last order."""
     if name in TRANSFORMERS:
         model = transformers.AutoModel.from_pretrained(TRANSFORMERS[name])
         return getattr(model, "vision_model", model)
@@ -58,69 +62,102 @@ def _backbone(name: str) -> Any:
     return model.to(memory_format=torch.channels_last)
 
 
-def _train_on(model: Any, optimizer: Any, x: torch.Tensor, y: torch.Tensor) -> None:
-    optimizer.zero_grad()
-    torch.nn.functional.cross_entropy(model(x), y).backward()
-    optimizer.step()
+def _random_pixels(name: str) -> torch.Tensor:
+    """Returns a random batch in the memory order of the named backbone."""
+    pixels = torch.randn(BATCH_SIZE, 3, IMAGE_SIZE, IMAGE_SIZE)
+    if name in TRANSFORMERS:
+        return pixels
+    return pixels.contiguous(memory_format=torch.channels_last)
+
+
+def _forward_speed(forward: Any, pixels: torch.Tensor) -> float:
+    """Returns the pictures a second of a forward pass on this batch."""
+    return len(pixels) / seconds_per_call(partial(forward, pixels))
 
 
 def passes() -> dict[str, float]:
-    """Pictures a second through each frozen transformer, which is nearly all of a probe's time."""
-    x = torch.randn(BATCH, 3, SIZE, SIZE)
-    models = {name: torch.inference_mode()(_backbone(name).eval()) for name in TRANSFORMERS}
-    return {name: BATCH / seconds_per_call(partial(model, x)) for name, model in models.items()}
+    """Returns the speed of each frozen transformer, whose passes are nearly all a probe's time."""
+    pixels = torch.randn(BATCH_SIZE, 3, IMAGE_SIZE, IMAGE_SIZE)
+    models = {name: torch.inference_mode()(_load_backbone(name).eval()) for name in TRANSFORMERS}
+    return {name: _forward_speed(model, pixels) for name, model in models.items()}
 
 
 def features(_: str) -> dict[str, float]:
-    """Pictures a second, under the names that `ours` uses, at the better of two batch sizes."""
+    """Returns each frozen backbone's speed, in float32 at the better of two batch sizes."""
     figures = {}
     for name in (*RESNETS, *TRANSFORMERS):
-        model, x = _backbone(name).eval(), _pixels(name)
+        model = _load_backbone(name).eval()
+        pixels = _random_pixels(name)
         forward = torch.inference_mode()(model.forward_features if name in RESNETS else model)
-        speeds = (n / seconds_per_call(partial(forward, x[:n])) for n in (4, BATCH))
+        speeds = [_forward_speed(forward, pixels[:size]) for size in (SMALL_BATCH_SIZE, BATCH_SIZE)]
         figures[f"features, {name}, float32"] = max(speeds)
         if name in TRANSFORMERS:
             model.to(torch.bfloat16)
-            count = 4 if torch.cpu._is_avx512_bf16_supported() else 1  # Others emulate it, slowly.
-            seconds = seconds_per_call(partial(forward, x[:count].bfloat16()))
-            figures[f"features, {name}, bfloat16"] = count / seconds
+            # A CPU without bfloat16 emulates it, slowly.
+            size = SMALL_BATCH_SIZE if torch.cpu._is_avx512_bf16_supported() else 1
+            speed = _forward_speed(forward, pixels[:size].bfloat16())
+            figures[f"features, {name}, bfloat16"] = speed
     return figures
-
-
-def _pixels(name: str) -> torch.Tensor:
-    x = torch.randn(BATCH, 3, SIZE, SIZE)
-    return x if name in TRANSFORMERS else x.contiguous(memory_format=torch.channels_last)
 
 
 def training(_: str) -> dict[str, float]:
-    def speed(name: str, model: Any, optimizer: Any) -> float:
-        labels = torch.zeros(BATCH, dtype=torch.long)
-        return BATCH / seconds_per_call(partial(_train_on, model, optimizer, _pixels(name), labels))
-
+    """Returns the speed of training the ResNets, the student, and DINOv2's adapters."""
     figures = {}
     for name in RESNETS:
-        model = _backbone(name)
-        optimizer = torch.optim.SGD(model.parameters(), 1e-4, 0.9, weight_decay=1e-4)
-        figures[f"training step, {name}"] = speed(name, model, optimizer)
-    student = _backbone(STUDENT)
-    optimizer = torch.optim.AdamW(student.parameters(), 1e-4)
-    figures[f"training step, {STUDENT}"] = speed(STUDENT, student, optimizer)
-    backbone = _backbone("dinov2_small")
-    head = torch.nn.Linear(backbone.config.hidden_size, CLASSES)
-    adapted = peft.get_peft_model(
-        backbone, peft.LoraConfig(r=ADAPTER_RANK, target_modules="all-linear")
-    )
-    trained = [each for each in (*adapted.parameters(), *head.parameters()) if each.requires_grad]
-    figures["adapter step, dinov2_small"] = speed(
-        "dinov2_small", lambda x: head(adapted(x).pooler_output), torch.optim.AdamW(trained, 1e-4)
-    )
+        model = _load_backbone(name)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, weight_decay=1e-4)
+        figures[f"training step, {name}"] = _training_speed(name, model, optimizer)
+
+    student = _load_backbone(STUDENT)
+    optimizer = torch.optim.AdamW(student.parameters(), lr=1e-4)
+    figures[f"training step, {STUDENT}"] = _training_speed(STUDENT, student, optimizer)
+
+    figures["adapter step, dinov2_small"] = _adapter_training_speed("dinov2_small")
     return figures
 
 
+def _adapter_training_speed(name: str) -> float:
+    """Returns the pictures a second of training a transformer's adapters and a linear head."""
+    backbone = _load_backbone(name)
+    head = torch.nn.Linear(backbone.config.hidden_size, NUM_CLASSES)
+    adapted = peft.get_peft_model(
+        backbone, peft.LoraConfig(r=ADAPTER_RANK, target_modules="all-linear")
+    )
+
+    def classify(pixels: torch.Tensor) -> torch.Tensor:
+        return head(adapted(pixels).pooler_output)
+
+    parameters = [*adapted.parameters(), *head.parameters()]
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    return _training_speed(name, classify, torch.optim.AdamW(trained, lr=1e-4))
+
+
+def _training_speed(name: str, model: Any, optimizer: Any) -> float:
+    """Returns the pictures a second of training steps on a model with the named backbone."""
+    labels = torch.zeros(BATCH_SIZE, dtype=torch.long)
+    pixels = _random_pixels(name)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(pixels), labels).backward()
+        optimizer.step()
+
+    return BATCH_SIZE / seconds_per_call(step)
+
+
 def pipeline(photos: str) -> dict[str, float]:
-    rows = [(str(path), 0) for path in sorted(Path(photos).iterdir())] * PASSES
+    """Returns the speed of decoding, augmenting and batching the photos, with no model."""
+    rows = [(str(path), 0) for path in sorted(Path(photos).iterdir())] * PIPELINE_EPOCHS
+    augment = transforms.Compose(
+        [
+            transforms.RandomResizedCrop(IMAGE_SIZE, scale=(0.08, 1.0)),
+            transforms.RandomHorizontalFlip(),
+            transforms.ToTensor(),
+            transforms.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD),
+        ]
+    )
     loader = torch.utils.data.DataLoader(
-        Pictures(rows, _augmented(0.08)), BATCH, num_workers=torch.get_num_threads()
+        PhotoDataset(rows, augment), BATCH_SIZE, num_workers=torch.get_num_threads()
     )
     start = time.perf_counter()
     count = sum(len(labels) for _, labels in loader)
@@ -128,4 +165,4 @@ def pipeline(photos: str) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    serve(passes, features, training, pipeline)
+    run_workload(passes, features, training, pipeline)

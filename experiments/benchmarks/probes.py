@@ -2,13 +2,13 @@
 
 python -m experiments.benchmarks.probes probes RUN
 
-They get the data, framing and precision of that run, and its features where the cache has them.
+They get the data, framing and dtype of that run, and its features where the cache has them.
 """
 
 import dataclasses
 
 from bcn_keras.common.runtime import loading_tensorflow
-from experiments.benchmarks.timing import SIZE, serve
+from experiments.benchmarks.timing import IMAGE_SIZE, run_workload
 
 with loading_tensorflow():
     import numpy as np
@@ -23,25 +23,37 @@ with loading_tensorflow():
 
 
 def probes(folder: str) -> dict[str, float]:
-    """Balanced test accuracy. Leave-one-out on the training pictures chooses each penalty."""
-    run, figures = StoredRun.open(folder), {}
-    dataset, pictures = run.dataset().usable(), dataclasses.replace(run.pictures, image_size=SIZE)
+    """Returns each peer's balanced test accuracy, and the sizes of `train` and `test`."""
+    run = StoredRun.open(folder)
+    dataset = run.dataset().usable()
     train, test = dataset.split("train"), dataset.split("test")
+    pictures = dataclasses.replace(run.pictures, image_size=IMAGE_SIZE)
+    figures = {}
     for name in ("dinov2_small", "siglip2_base"):
         spec = describe(name)
-        store = FeatureStore(build_backbone(spec, SIZE), pictures, dtype=run.record.precision)
-        seen, unseen = store.vectors(train), store.vectors(test)
-        centre = seen.mean(axis=0)
-        ridge = RidgeClassifierCV(np.logspace(-2, 2, 9), class_weight="balanced")
-        answers = ridge.fit(normalize(seen - centre), train.labels).predict(
-            normalize(unseen - centre)
-        )
-        figures[f"{name} probe"] = balanced_accuracy_score(test.labels, answers)
+        store = FeatureStore(build_backbone(spec, IMAGE_SIZE), pictures, dtype=run.record.precision)
+        train_vectors, test_vectors = store.vectors(train), store.vectors(test)
+        predictions = _ridge_predictions(train_vectors, train.labels, test_vectors)
+        figures[f"{name} probe"] = balanced_accuracy_score(test.labels, predictions)
         if spec.embed_texts:
-            answers = (unseen @ class_vectors(spec, dataset.class_names).T).argmax(axis=1)
-            figures[f"{name} names"] = balanced_accuracy_score(test.labels, answers)
+            similarities = test_vectors @ class_vectors(spec, dataset.class_names).T
+            predictions = similarities.argmax(axis=1)
+            figures[f"{name} names"] = balanced_accuracy_score(test.labels, predictions)
     return figures | {"train": len(train), "test": len(test)}
 
 
+def _ridge_predictions(
+    train_vectors: np.ndarray, labels: np.ndarray, test_vectors: np.ndarray
+) -> np.ndarray:
+    """Classifies the test vectors by ridge regression on centred vectors of unit length.
+
+    Leave-one-out cross-validation on the training vectors chooses the penalty.
+    """
+    centre = train_vectors.mean(axis=0)
+    ridge = RidgeClassifierCV(np.logspace(-2, 2, 9), class_weight="balanced")
+    ridge.fit(normalize(train_vectors - centre), labels)
+    return ridge.predict(normalize(test_vectors - centre))
+
+
 if __name__ == "__main__":
-    serve(probes)
+    run_workload(probes)

@@ -1,4 +1,4 @@
-"""The probe's search on as many made-up feature vectors as iNaturalist has pictures."""
+"""Runs the probe's search on as many made-up feature vectors as iNaturalist has pictures."""
 
 import dataclasses
 import json
@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bcn_keras.common.runtime import loading_tensorflow
-from experiments.benchmarks.scale import CLASSES, ROWS, class_sizes
-from experiments.benchmarks.timing import serve
+from experiments.benchmarks.scale import INAT_CLASSES, INAT_PICTURES, class_sizes
+from experiments.benchmarks.timing import run_workload
 
 with loading_tensorflow():
     import numpy as np
@@ -23,34 +23,57 @@ with loading_tensorflow():
     from bcn_keras.training.probe.search import choose_winner, cross_validate
     from bcn_keras.training.recipe.recipe import Candidate, Recipe, Ridge
 
-WIDTH = 384
+VECTOR_WIDTH = 384
+PENALTIES = (0.1, 2.5)
 
 
-def search(output: str, passes: str) -> dict[str, int]:
-    """Ridge regression on one vector a picture. It dies after so many `passes` over them."""
-    rng, counts = np.random.default_rng(0), class_sizes(ROWS)
-    labels, figures = np.repeat(np.arange(CLASSES), counts), {"rows": 0}
-    vectors = rng.standard_normal((ROWS, WIDTH), np.float32)
-    vectors += 0.3 * rng.standard_normal((CLASSES, WIDTH), np.float32)[labels]
+def search(output: str, max_passes: str) -> dict[str, int]:
+    """Chooses and fits a ridge regression on one vector a picture.
+
+    Args:
+        output: The folder under which the fits are saved, so that a later search goes on from them.
+        max_passes: After so many passes over the vectors, the process prints its figures so far and
+            ends as if it were killed.
+
+    Returns:
+        How many `rows` were read, and how many `classes` the last fits had.
+    """
+    counts = class_sizes(INAT_PICTURES)
+    labels = np.repeat(np.arange(INAT_CLASSES), counts)
+    vectors = _made_up_vectors(labels)
     solvers.SECONDS_BETWEEN_SAVES = 1  # These fits take seconds, where real ones take hours.
+    figures = {"rows": 0}
 
     def read(rows: np.ndarray) -> Iterator[Parts]:
         figures["rows"] += len(rows)
-        if figures["rows"] > float(passes) * ROWS:
+        if figures["rows"] > float(max_passes) * INAT_PICTURES:
             print(json.dumps(figures), flush=True)
             os._exit(0)
         yield {"vector": vectors[rows]}
 
-    design, folds = Design.fit(read, ROWS, 0, 0), np.arange(ROWS) % FOLDS
-    examples = Examples.load(design, labels, folds, counts, None, 0)
+    design = Design.fit(read, INAT_PICTURES, reduced_dim=0, seed=0)
+    folds = np.arange(INAT_PICTURES) % FOLDS
+    examples = Examples.load(design, labels, folds, counts, names=None, seed=0)
     examples = dataclasses.replace(examples, savepoints=Path(output, "fits"))
-    ridges = (Candidate(Token(), Ridge(l2), Token().shares(), (0.0,), {}) for l2 in (0.1, 2.5))
-    recipe = Recipe(candidates=tuple(ridges))
-    finalist = choose_winner(cross_validate(recipe, examples), recipe, examples, Workers())
-    figures["classes"] = finalist.held_out.logits.shape[1]
-    fit_all_rows(finalist.candidate, examples)
+    recipe = Recipe(candidates=tuple(map(_ridge_candidate, PENALTIES)))
+    winner = choose_winner(cross_validate(recipe, examples), recipe, examples, Workers())
+    figures["classes"] = winner.held_out.logits.shape[1]
+    fit_all_rows(winner.candidate, examples)
     return figures
 
 
+def _made_up_vectors(labels: np.ndarray) -> np.ndarray:
+    """Draws a noisy vector for each label, around a random mean of its class."""
+    rng = np.random.default_rng(0)
+    vectors = rng.standard_normal((len(labels), VECTOR_WIDTH), np.float32)
+    vectors += 0.3 * rng.standard_normal((INAT_CLASSES, VECTOR_WIDTH), np.float32)[labels]
+    return vectors
+
+
+def _ridge_candidate(l2: float) -> Candidate:
+    head = Token()
+    return Candidate(head, Ridge(l2), head.shares(), names_weights=(0.0,), flags={})
+
+
 if __name__ == "__main__":
-    serve(search)
+    run_workload(search)

@@ -7,53 +7,72 @@ from random import Random
 
 from bcn_keras.common.console import table
 from bcn_keras.common.options import as_flags
-from experiments.benchmarks.measurements import measure
+from experiments.benchmarks.measurements import measure, percent_table, without_costs
 
-SURE = ("satellite", "cars", "plankton", "grocery", "birds")
+ALL_SETS = ("satellite", "cars", "plankton", "grocery", "birds")
+# Each workload of `season_workloads.py`, and the sets that it runs on.
 WORKLOADS = {
-    "sure": SURE,
-    "counts": SURE[:3],
-    "random_columns": SURE,
+    "sure": ALL_SETS,
+    "counts": ("satellite", "cars", "plankton"),
+    "random_columns": ALL_SETS,
     "from_names": ("cars", "grocery with names"),
     "small_runs": ("grocery", "cars", "plankton"),
     "broad_classes": ("satellite", "plankton"),
 }
-PHOTOS = 2000
+NUM_SEASON_PHOTOS = 2000
+NUM_AUDITED_PHOTOS = 100
 
 
 def compare(data: Path, output: Path) -> str:
-    data, cache, tables = data.absolute(), output / "season.cache", []
-
-    def figures(workload: str, name: str) -> dict[str, float]:
-        command = [sys.executable, "-m", "experiments.benchmarks.season_workloads", workload]
-        stored = output / f"season.{workload}.{name}.json"
-        found = measure(stored, [*command, data, name], BCN_KERAS_CACHE=cache)
-        return {key: x for key, x in found.items() if key not in ("seconds", "peak_gb")}
-
+    """Returns a table for each workload, and the table of a later round's times."""
+    data = data.absolute()
+    tables = []
     for workload, names in WORKLOADS.items():
-        columns = [figures(workload, name) for name in names]
-        rows = [(key, *(f"{100 * each[key]:.1f}" for each in columns)) for key in columns[0]]
-        tables.append(table([("%", *names), *rows]))
-    return "\n\n".join([*tables, _later_round(data, output, cache)])
+        columns = {name: _measure_workload(workload, name, data, output) for name in names}
+        tables.append(percent_table(columns))
+    tables.append(_later_round_table(data, output))
+    return "\n\n".join(tables)
 
 
-def _later_round(data: Path, output: Path, cache: Path) -> str:
-    """Each command is the first that its run has had."""
-    photos = sorted(data.glob("grocery/test/**/*.jpg"))[:PHOTOS]
-    (season := output / "season.txt").write_text("\n".join(map(str, photos)))
+def _cache_folder(output: Path) -> Path:
+    return output / "season.cache"
 
-    def seconds(step: str, command: str, **flags: object) -> str:
-        words = [sys.executable, "-m", f"bcn_keras.{command}", *as_flags(flags)]
-        taken = measure(output / f"season.{step}.json", words, BCN_KERAS_CACHE=cache)["seconds"]
-        return f"{taken:.1f}"
 
-    first = output / "season-first"
-    few = sorted(data.glob("grocery/train/**/*_00[1-8].jpg"))
-    (labels := output / "season.csv").write_text(_labelled(x for x in few if x.stem[-1] < "6"))
-    (more := output / "season-more.csv").write_text(_labelled(few[5::8]))
-    (audit := output / "season-audit.csv").write_text(_labelled(Random(0).sample(photos, 100)))
-    seconds("train", "train", data=labels, workdir=first, recipe="quick")
-    seconds("first", "review", workdir=first, images=season, output=output / "season.html")
+def _measure_workload(workload: str, name: str, data: Path, output: Path) -> dict[str, float]:
+    """Returns a workload's figures on the set `name`."""
+    module = "experiments.benchmarks.season_workloads"
+    command = [sys.executable, "-m", module, workload, data, name]
+    result = output / f"season.{workload}.{name}.json"
+    return without_costs(measure(result, command, BCN_KERAS_CACHE=_cache_folder(output)))
+
+
+def _later_round_table(data: Path, output: Path) -> str:
+    """Times the commands on a season whose features a first review has cached.
+
+    Each command gets a new run from `train --add_to`, so it is the first that its run has had.
+    """
+    photos = sorted(data.glob("grocery/test/**/*.jpg"))[:NUM_SEASON_PHOTOS]
+    season = output / "season.txt"
+    season.write_text("\n".join(map(str, photos)))
+    audited = Random(0).sample(photos, NUM_AUDITED_PHOTOS)
+    audit = _write_labels(output / "season-audit.csv", audited)
+
+    # The first run has five photos of each class, and a later round adds the sixth.
+    first_eight = sorted(data.glob("grocery/train/**/*_00[1-8].jpg"))
+    first_five = [photo for photo in first_eight if photo.stem[-1] < "6"]
+    labels = _write_labels(output / "season.csv", first_five)
+    corrections = _write_labels(output / "season-more.csv", first_eight[5::8])
+
+    def time_command(step: str, command: str, **flags: object) -> str:
+        """Returns the seconds that a command takes, as a cell. They are stored under `step`."""
+        line = [sys.executable, "-m", f"bcn_keras.{command}", *as_flags(flags)]
+        costs = measure(output / f"season.{step}.json", line, BCN_KERAS_CACHE=_cache_folder(output))
+        return f"{costs['seconds']:.1f}"
+
+    first_run = output / "season-first"
+    time_command("train", "train", data=labels, workdir=first_run, recipe="quick")
+    time_command("first", "review", workdir=first_run, images=season, output=output / "season.html")
+
     rows = [("Under a new head", "Seconds", "Its train --add_to")]
     commands: dict[str, dict[str, object]] = {
         "review": {"output": output / "season.html"},
@@ -62,12 +81,16 @@ def _later_round(data: Path, output: Path, cache: Path) -> str:
     }
     for command, flags in commands.items():
         run = output / f"season-{command}"
-        added = seconds(f"add-{command}", "train", add_to=first, corrections=more, workdir=run)
-        rows.append(
-            (command, seconds(command, command, workdir=run, images=season, **flags), added)
+        training_seconds = time_command(
+            f"add-{command}", "train", add_to=first_run, corrections=corrections, workdir=run
         )
+        seconds = time_command(command, command, workdir=run, images=season, **flags)
+        rows.append((command, seconds, training_seconds))
     return table(rows)
 
 
-def _labelled(photos: Iterable[Path]) -> str:
-    return "\n".join(["path,label", *(f"{photo},{photo.parent.name}" for photo in photos)])
+def _write_labels(file: Path, photos: Iterable[Path]) -> Path:
+    """Lists the photos in a CSV file, with their folders' names as labels, and returns the file."""
+    rows = [f"{photo},{photo.parent.name}" for photo in photos]
+    file.write_text("\n".join(["path,label", *rows]))
+    return file

@@ -1,68 +1,77 @@
-"""The speed tables: ours and the peer in alternation, then the layers."""
+"""The speed tables: this package against its peers in PyTorch, and the papers' layers."""
 
 import itertools
 import re
 import statistics
 import sys
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from bcn_keras.common.console import table
-from experiments.benchmarks.measurements import KEEP_HEAP, measure, median_and_range
-from experiments.benchmarks.timing import BATCH
+from experiments.benchmarks.measurements import KEEP_HEAP, measure, median_and_range, without_costs
+from experiments.benchmarks.timing import BATCH_SIZE
 
-CAMERA = (4032, 3024)
+CAMERA_WIDTH, CAMERA_HEIGHT = 4032, 3024
 WORKLOADS = ("features", "training", "pipeline")
+
+Speeds = dict[str, list[float]]  # The pictures a second in each repeat, by the name of the work.
 
 
 def make_photos(data: Path, folder: Path) -> Path:
-    """A batch of real photos at a phone's size, with a sensor's noise."""
+    """Fills a folder with a batch of real photos at a phone's size, with a sensor's noise."""
     rng = np.random.default_rng(0)
     folder.mkdir(exist_ok=True)
-    for number, path in enumerate(sorted(data.glob("grocery/train/**/*_001.jpg"))[:BATCH]):
-        if not (large := folder / f"{number}.jpg").exists():
-            pixels = np.asarray(Image.open(path).resize(CAMERA), np.int16)
-            noisy = pixels + rng.integers(-6, 7, (*CAMERA[::-1], 1), np.int16)
+    for number, path in enumerate(sorted(data.glob("grocery/train/**/*_001.jpg"))[:BATCH_SIZE]):
+        large = folder / f"{number}.jpg"
+        if not large.exists():
+            pixels = np.asarray(Image.open(path).resize((CAMERA_WIDTH, CAMERA_HEIGHT)), np.int16)
+            noisy = pixels + rng.integers(-6, 7, (CAMERA_HEIGHT, CAMERA_WIDTH, 1), np.int16)
             Image.fromarray(noisy.clip(0, 255).astype(np.uint8)).save(large, quality=90)
     return folder
 
 
-def against_peers(data: Path, output: Path, peer_python: str, repeats: int) -> str:
+def compare_with_peers(data: Path, output: Path, peer_python: str, repeats: int) -> str:
+    """Returns the table of both sides' speeds. A side's cell is empty for work that it lacks."""
     photos = make_photos(data, output / "photos")
-    sides = {"ours": (sys.executable, {}), "peers": (peer_python, KEEP_HEAP)}
-    speeds: dict[str, dict[str, list[float]]] = {side: defaultdict(list) for side in sides}
-    for workload, repeat, side in itertools.product(WORKLOADS, range(repeats), sides):
-        python, heap = sides[side]
-        command = [python, "-m", f"experiments.benchmarks.{side}", workload, photos]
-        for work, speed in measure(
-            output / f"{workload}-{side}-{repeat}.json", command, **heap
-        ).items():
-            speeds[side][work].append(speed)
-    ours, peers = speeds.values()
-    rows: list[tuple[str, ...]] = [
-        ("Work", "bcn_keras (pictures/s)", "PyTorch (pictures/s)", "Ratio to its float32")
-    ]
-    for work in sorted(name for name in {*ours, *peers} if "," in name):
-        base = peers[re.sub("int8|bfloat16", "float32", work)]
-        ratio = (
-            f"{statistics.median(ours[work]) / statistics.median(base):.2f}" if ours[work] else ""
-        )
-        rows.append(
-            (work, *(median_and_range(x[work]) if x[work] else "" for x in (ours, peers)), ratio)
-        )
+    ours, peers = _measure_sides(photos, output, peer_python, repeats)
+    rows = [("Work", "bcn_keras (pictures/s)", "PyTorch (pictures/s)", "Ratio to its float32")]
+    for work in sorted({*ours, *peers}):
+        our_cell = peer_cell = ratio = ""
+        if work in ours:
+            our_cell = median_and_range(ours[work])
+            baseline = peers[re.sub("int8|bfloat16", "float32", work)]
+            ratio = f"{statistics.median(ours[work]) / statistics.median(baseline):.2f}"
+        if work in peers:
+            peer_cell = median_and_range(peers[work])
+        rows.append((work, our_cell, peer_cell, ratio))
     return table(rows)
 
 
-def layers(output: Path, repeats: int) -> str:
+def _measure_sides(
+    photos: Path, output: Path, peer_python: str, repeats: int
+) -> tuple[Speeds, Speeds]:
+    """Runs each workload on the two sides in alternation, and returns our speeds and the peers'."""
+    sides = {"ours": (sys.executable, {}), "peers": (peer_python, KEEP_HEAP)}
+    speeds: dict[str, Speeds] = {side: {} for side in sides}
+    for workload, repeat, side in itertools.product(WORKLOADS, range(repeats), sides):
+        python, environment = sides[side]
+        command = [python, "-m", f"experiments.benchmarks.{side}", workload, photos]
+        figures = measure(output / f"{workload}-{side}-{repeat}.json", command, **environment)
+        for work, speed in without_costs(figures).items():
+            speeds[side].setdefault(work, []).append(speed)
+    return speeds["ours"], speeds["peers"]
+
+
+def compare_layers(output: Path, repeats: int) -> str:
+    """Returns the table of the layers' milliseconds."""
     command = [sys.executable, "-m", "experiments.benchmarks.layers", "milliseconds"]
     runs = [
         measure(output / f"layers-{repeat}.json", command, TF_ENABLE_ONEDNN_OPTS=1)
         for repeat in range(repeats)
     ]
-    rows = [
-        (work, median_and_range([run[work] for run in runs])) for work in runs[0] if " " in work
-    ]
-    return table([("Layer", "Milliseconds"), *rows])
+    rows = [("Layer", "Milliseconds")]
+    for layer in without_costs(runs[0]):
+        rows.append((layer, median_and_range([run[layer] for run in runs])))
+    return table(rows)

@@ -1,4 +1,4 @@
-"""What unlabelled pictures add to `auto` and to `thorough`, and the students of the former."""
+"""Measures what unlabelled pictures add to `auto` and to `thorough`, and distils the former."""
 
 import dataclasses
 import json
@@ -20,70 +20,111 @@ POOLS = {
 
 @dataclasses.dataclass(frozen=True)
 class Jobs:
-    """Those on one set. Each finds the features of the one before in the cache."""
+    """The jobs on one data set. Each finds the features of the one before in the cache.
+
+    A job has a short name, such as `auto` or `student`, which names its folder and its result.
+
+    Attributes:
+        data: The folder of the data sets.
+        set_name: Which of them the jobs train on.
+        output: The folder of all the benchmarks' runs and results.
+    """
 
     data: Path
-    name: str
+    set_name: str
     output: Path
 
     @property
-    def pool(self) -> str:
-        return f"--unlabelled={self.data / POOLS[self.name]}"
+    def pool_flag(self) -> str:
+        """The flag that gives a command the set's unlabelled pictures."""
+        return f"--unlabelled={self.data / POOLS[self.set_name]}"
 
-    def folder(self, label: str) -> Path:
-        return self.output / f"{self.name}-{label}"
+    def path(self, name: str) -> Path:
+        """Returns the path of a job's folder, or of another file that belongs to this set."""
+        return self.output / f"{self.set_name}-{name}"
 
-    def read(self, label: str, file: str) -> dict:
-        return json.loads((self.folder(label) / file).read_bytes())
+    def read_json(self, job: str, file: str) -> dict:
+        """Reads a JSON file in a job's folder."""
+        return json.loads((self.path(job) / file).read_bytes())
 
-    def percent(self, label: str, figure: str) -> str:
-        return f"{100 * self.read(label, 'metrics.json')[figure]:.1f}"
+    def percent(self, job: str, metric: str) -> str:
+        """Formats one of the metrics of a job's run as a percentage."""
+        return f"{100 * self.read_json(job, 'metrics.json')[metric]:.1f}"
 
-    def seconds(self, label: str, command: str, *flags: str) -> str:
+    def run(self, job: str, command: str, *flags: str) -> str:
+        """Runs a command as this job, unless that is done, and returns its seconds as a cell."""
         line = [sys.executable, "-m", f"bcn_keras.{command}", *flags]
-        result, cache = self.folder(f"{label}.json"), self.folder("auto.cache")
-        return f"{measure(result, line, BCN_KERAS_CACHE=cache)['seconds']:.0f}"
+        costs = measure(self.path(f"{job}.json"), line, BCN_KERAS_CACHE=self.path("auto.cache"))
+        return f"{costs['seconds']:.0f}"
 
-    def seconds_to_train(self, label: str, *flags: str) -> str:
-        """With the pool, after `auto` without it."""
-        run_ours(manifest := write_manifest(self.data, self.name, self.output), "auto")
-        where = f"--data={manifest}", f"--workdir={self.folder(label)}"
-        return self.seconds(label, "train", *where, self.pool, *flags)
+    def train_with_pool(self, job: str, *flags: str) -> str:
+        """Trains with the unlabelled pictures, and returns the seconds as a cell.
+
+        The job `auto` runs first, without them, and its time is not counted.
+        """
+        manifest = write_manifest(self.data, self.set_name, self.output)
+        run_ours(manifest, "auto")
+        return self.run(
+            job,
+            "train",
+            f"--data={manifest}",
+            f"--workdir={self.path(job)}",
+            self.pool_flag,
+            *flags,
+        )
 
 
-def student(jobs: Jobs) -> dict[str, str]:
-    taught = jobs.seconds_to_train("unlabelled")
-    teacher, own, export = map(jobs.folder, ("unlabelled", "student", "int8"))
-    folders = f"--workdir={teacher}", f"--output={own}"
-    distilled = jobs.seconds("student", "distill", *folders, jobs.pool)
-    folders = f"--workdir={own}", f"--export_dir={export}"
-    jobs.seconds("int8", "export", *folders, "--format=onnx", "--int8")
-    both = jobs.read("student", "distillation.json").values()
-    runs = "auto", "unlabelled", "student"
+def student_column(jobs: Jobs) -> dict[str, str]:
+    """Trains a teacher with the pool, distils it and exports the student, and returns the cells."""
+    teacher, student, export = map(jobs.path, ("unlabelled", "student", "int8"))
+    teacher_seconds = jobs.train_with_pool("unlabelled")
+    student_seconds = jobs.run(
+        "student", "distill", f"--workdir={teacher}", f"--output={student}", jobs.pool_flag
+    )
+    jobs.run(
+        "int8",
+        "export",
+        f"--workdir={student}",
+        f"--export_dir={export}",
+        "--format=onnx",
+        "--int8",
+    )
+
+    teacher_and_student = jobs.read_json("student", "distillation.json").values()
+    speeds = [f"{model['pictures_per_second']:.1f}" for model in teacher_and_student]
+    megabytes = [f"{model['bytes'] / 1e6:.1f}" for model in teacher_and_student]
+    int8_bytes = next(export.rglob("*.onnx")).stat().st_size
+    num_unlabelled_used = jobs.read_json("unlabelled", "run.json")["unlabelled_used"]
+    coverages = [jobs.percent(job, "sure_coverage") for job in ("auto", "unlabelled", "student")]
     return {
         "No flags": jobs.percent("auto", "balanced_accuracy"),
         "With --unlabelled": jobs.percent("unlabelled", "balanced_accuracy"),
-        "Unlabelled pictures used": f"{jobs.read('unlabelled', 'run.json')['unlabelled_used']:,}",
-        "Its seconds": taught,
+        "Unlabelled pictures used": f"{num_unlabelled_used:,}",
+        "Its seconds": teacher_seconds,
         "Its student": jobs.percent("student", "balanced_accuracy"),
-        "Seconds to distill": distilled,
-        "Pictures a second": " and ".join(f"{each['pictures_per_second']:.1f}" for each in both),
-        "MB": " and ".join(f"{each['bytes'] / 1e6:.1f}" for each in both),
-        "MB in int8": f"{next(export.rglob('*.onnx')).stat().st_size / 1e6:.1f}",
-        "The three are sure of": ", ".join(jobs.percent(each, "sure_coverage") for each in runs),
+        "Seconds to distill": student_seconds,
+        "Pictures a second": " and ".join(speeds),
+        "MB": " and ".join(megabytes),
+        "MB in int8": f"{int8_bytes / 1e6:.1f}",
+        "The three are sure of": ", ".join(coverages),
     }
 
 
-def thorough(jobs: Jobs) -> dict[str, str]:
-    seconds = jobs.seconds_to_train("thorough", "--recipe=thorough", "--adapter_epochs=3")
-    has_adapters = jobs.read("thorough", "run.json")["flags"]["adapter_rank"]
+def thorough_column(jobs: Jobs) -> dict[str, str]:
+    """Trains `--recipe=thorough` with the pool, and returns the cells of its column."""
+    seconds = jobs.train_with_pool("thorough", "--recipe=thorough", "--adapter_epochs=3")
+    adapter_rank = jobs.read_json("thorough", "run.json")["flags"]["adapter_rank"]
     return {
         "thorough, with --unlabelled": jobs.percent("thorough", "balanced_accuracy"),
-        "Its adapters": "kept" if has_adapters else "dropped",
+        "Its adapters": "kept" if adapter_rank else "dropped",
         "Seconds": seconds,
     }
 
 
-def compare(figures: Callable[[Jobs], dict[str, str]], data: Path, output: Path) -> str:
-    columns = [figures(Jobs(data, name, output)) for name in POOLS]
-    return table([("", *POOLS), *((row, *(each[row] for each in columns)) for row in columns[0])])
+def compare(make_column: Callable[[Jobs], dict[str, str]], data: Path, output: Path) -> str:
+    """Returns a table with a column for each set. `make_column` gives its cells by their rows."""
+    columns = [make_column(Jobs(data, set_name, output)) for set_name in POOLS]
+    rows = [("", *POOLS)]
+    for title in columns[0]:
+        rows.append((title, *(column[title] for column in columns)))
+    return table(rows)
