@@ -17,6 +17,7 @@ from experiments.comparison.options import CompareOptions
 
 
 def _main(given: dict[str, Any]) -> None:
+    """Runs the comparison. The flags of `train` among those given hold for every variant."""
     shared = {name: value for name, value in given.items() if name in TrainOptions.flags()}
     with showing_progress(True):
         Deferred("experiments.comparison.variants").compare(CompareOptions.of(given), shared)

@@ -1,1 +1,1 @@
-"""What `experiments.compare` does."""
+"""The parts of `experiments.compare`, which trains variants over seeds and reports on them."""

@@ -6,6 +6,8 @@ from bcn_keras.training.recipe.options import TrainOptions
 
 
 class CompareOptions(Options):
+    """The variants to compare and how to train them, with any flags of `train` for them all."""
+
     TITLE = "Comparison"
 
     variants: str = option("", "The list of variants.")

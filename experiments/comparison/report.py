@@ -1,5 +1,6 @@
 """A comparison's table and plots: the mean over seeds, and the standard deviation."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +21,9 @@ COLUMNS = {
     "common": "Common",
     "rare": "Rare",
 }
-LINES = ("-", "--", ":")
+LINE_STYLES = ("-", "--", ":")
+NUM_COLOURS = 10  # In Matplotlib's cycle. The line style changes when the colours start again.
+MAX_RANK_BANDS = 10
 PANELS_IN_A_ROW = 4
 
 
@@ -31,7 +34,8 @@ class Outcome(NamedTuple):
     schedules: list[Schedule]
     results: list[Result]
 
-    def of(self, name: str) -> np.ndarray:
+    def per_seed(self, name: str) -> np.ndarray:
+        """Returns the named figure of the results, with a row for each seed."""
         return np.array([result[name] for result in self.results])
 
 
@@ -39,6 +43,7 @@ Outcomes = dict[str, Outcome]
 
 
 def write_report(folder: Path, outcomes: Outcomes) -> None:
+    """Writes the table and the three plots into a folder, and prints the table."""
     text = _table(outcomes)
     write_text(folder / "table.md", text + "\n")
     _accuracy_plot(outcomes).savefig(folder / "accuracy.png", dpi=100)
@@ -47,34 +52,45 @@ def write_report(folder: Path, outcomes: Outcomes) -> None:
     log.info("%s\nWrote %s.", text, folder)
 
 
-def percent(shares: np.ndarray) -> str:
-    """Their mean, and their deviation if there are several."""
+def format_percent(shares: np.ndarray) -> str:
+    """Formats the shares' mean in percent, with their standard deviation if there are several."""
     spread = f" ± {100 * shares.std(ddof=1):.1f}" if len(shares) > 1 else ""
     return f"{100 * shares.mean():.1f}{spread}"
 
 
 def _table(outcomes: Outcomes) -> str:
+    """Returns a table with a row for each variant, and the columns that all of them have."""
     rows = [{"Variant": variant} | _cells(outcome) for variant, outcome in outcomes.items()]
     headings = [heading for heading in rows[0] if all(heading in row for row in rows)]
-    return table([headings, *([row[heading] for heading in headings] for row in rows)])
+    body = [[row[heading] for heading in headings] for row in rows]
+    return table([headings, *body])
 
 
 def _cells(outcome: Outcome) -> dict[str, str]:
-    scored = [name for name in COLUMNS if None not in outcome.of(name)]
-    cells = {COLUMNS[name]: percent(outcome.of(name)) for name in scored}
-    entropies = outcome.of("class_entropies").mean(axis=0)
+    """Returns a variant's cells by their headings. An accuracy that any seed lacks is left out."""
+    cells = {}
+    for name, heading in COLUMNS.items():
+        accuracies = outcome.per_seed(name)
+        if None not in accuracies:
+            cells[heading] = format_percent(accuracies)
+    entropies = outcome.per_seed("class_entropies").mean(axis=0)
     cells["Entropy"] = f"{entropies.mean():.2f} ± {entropies.std():.2f}"
     if outcome.schedules:
         last = outcome.schedules[-1]
         cells["Rate"] = f"{last.rate:g}"
-        cells["Epochs"] = f"{last.epochs}{'' if last.has_converged else ', still gaining'}"
-    cells["Head (MB)"] = f"{outcome.of('head_bytes')[0] / 2**20:.2f}"
-    return cells | {"Seconds": f"{np.median(outcome.of('seconds')):.0f}"}
+        cells["Epochs"] = (
+            f"{last.epochs}" if last.has_converged else f"{last.epochs}, still gaining"
+        )
+    cells["Head (MB)"] = f"{outcome.per_seed('head_bytes')[0] / 2**20:.2f}"
+    cells["Seconds"] = f"{np.median(outcome.per_seed('seconds')):.0f}"
+    return cells
 
 
 def _accuracy_plot(outcomes: Outcomes) -> Figure:
+    """Plots each variant's balanced accuracy, with its standard deviation over the seeds."""
     figure = Figure(figsize=(8, 1.2 + 0.3 * len(outcomes)), layout="constrained")
-    accuracies = 100 * np.array([each.of("balanced_accuracy") for each in outcomes.values()])
+    shares = [outcome.per_seed("balanced_accuracy") for outcome in outcomes.values()]
+    accuracies = 100 * np.array(shares)
     spreads = accuracies.std(axis=1, ddof=1) if accuracies.shape[1] > 1 else None
     axes = figure.subplots()
     names = list(map(escape_maths, outcomes))
@@ -86,28 +102,31 @@ def _accuracy_plot(outcomes: Outcomes) -> Figure:
 
 
 def _norms_plot(outcomes: Outcomes) -> Figure:
+    """Plots the norms of each variant's classifier weights, from the largest class down."""
     figure = Figure(figsize=(10, 5), layout="constrained")
     axes = figure.subplots()
     for number, (variant, outcome) in enumerate(outcomes.items()):
-        norms = outcome.of("class_norms").mean(axis=0)
+        norms = outcome.per_seed("class_norms").mean(axis=0)
         # Neighbouring ranks are averaged, since single classes differ more than methods do.
-        bands = np.array_split(np.arange(len(norms)), min(len(norms), 10))
-        curve = [(band.mean() + 1, norms[band].mean() / norms.mean()) for band in bands]
-        axes.plot(*zip(*curve, strict=True), LINES[number // 10 % 3], label=escape_maths(variant))
+        bands = np.array_split(np.arange(len(norms)), min(len(norms), MAX_RANK_BANDS))
+        ranks = [band.mean() + 1 for band in bands]
+        relative_norms = [norms[band].mean() / norms.mean() for band in bands]
+        style = LINE_STYLES[number // NUM_COLOURS % len(LINE_STYLES)]
+        axes.plot(ranks, relative_norms, style, label=escape_maths(variant))
     axes.set(xlabel="Class rank, largest first", ylabel="Classifier weight norm / its mean")
     figure.legend(loc="outside right upper", fontsize="small")
     return figure
 
 
 def _entropy_plot(outcomes: Outcomes) -> Figure:
-    """The BCN paper's figure 9a: a point for each class, from its test pictures."""
+    """Plots each class's test accuracy against its answers' entropy, as BCN's figure 9a does."""
     columns = min(len(outcomes), PANELS_IN_A_ROW)
-    rows = -(-len(outcomes) // columns)
+    rows = math.ceil(len(outcomes) / columns)
     figure = Figure(figsize=(1 + 2.3 * columns, 0.6 + 2.3 * rows), layout="constrained")
     panels = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).ravel()
     for axes, (variant, outcome) in zip(panels, outcomes.items(), strict=False):
-        entropies = outcome.of("class_entropies").mean(axis=0)
-        axes.scatter(entropies, 100 * outcome.of("class_accuracies").mean(axis=0), s=14)
+        entropies = outcome.per_seed("class_entropies").mean(axis=0)
+        axes.scatter(entropies, 100 * outcome.per_seed("class_accuracies").mean(axis=0), s=14)
         axes.set_title(escape_maths(variant), fontsize="medium")
         axes.grid(alpha=0.3)
     for unused in panels[len(outcomes) :]:

@@ -38,110 +38,158 @@ from bcn_keras.training.tuning.loop import DivergedError
 
 Result = dict[str, Any]
 
-HELD_OUT = 0.2  # Of the training pictures, for each split that the data lacks.
-BACKBONE_SCHEDULE = ("learning_rate", "epochs", "adapter_epochs")
-
-
-class Runs:
-    """Every variant and seed sees the same splits. Each result is kept in `folder`."""
-
-    def __init__(
-        self, folder: Path, workers: Workers, validates: bool, per_class: int | None
-    ) -> None:
-        self.folder, self.workers = folder, workers
-        self.divided = functools.cache(lambda data: divided(data, validates, per_class))
-        self._frozen = Backbones(workers)
-        # The chosen schedule is one of the last two that were tried, and need not train again.
-        self._recent = functools.lru_cache(2)(lambda flags: self._train(dict(flags)))
-        self._heads = tempfile.TemporaryDirectory()
-
-    def request(self, given: Flags) -> Request:
-        return make_request(given, self.workers).with_data(self._to_fit(given))
-
-    def validation_error(self, given: Flags) -> float:
-        """The calibrated Brier score, all classes alike. It is steadier than the accuracy."""
-
-        def validate() -> Result:
-            val = self.divided(DataOptions.of(given)).split("val")
-            try:
-                logits = _logits(self._fit(given).fitted, val)
-            except DivergedError:
-                return {"error": None}
-            held_out = HeldOut(logits, val.labels, picture_weights(val.labels, balanced=True))
-            if not np.isfinite(logits).all():
-                return {"error": None}
-            return {"error": float(held_out.weights @ held_out.squared_errors())}
-
-        error = self._kept("val", given, validate)["error"]
-        return math.inf if error is None else error
-
-    def tested(self, given: Flags) -> Result:
-        return self._kept("test", given, lambda: self._test(given))
-
-    def _test(self, given: Flags) -> Result:
-        fitted, losses, seconds = self._fit(given)
-        test = fitted.dataset.split("test")
-        record = new_record(self.request(given), fitted.dataset)
-        decision = record.decision(None, None)
-        evidence = decision.evidence({"logits": _logits(fitted, test)})
-        scored = Scored("test", test, decision.answers(evidence, TOP_K), record, decision)
-        entropies = scipy.special.entr(decision.verdicts(evidence)["scores"]).sum(axis=1)
-        classes, by_size = rows_by_class(test.labels), (-fitted.dataset.counts()).argsort()
-        return scored.metrics | {
-            "per_class": None,
-            "losses": losses,
-            "seconds": seconds,
-            "head_bytes": fitted.classifier.head_bytes(),
-            "class_norms": fitted.classifier.class_norms()[by_size].tolist(),
-            "class_entropies": [float(entropies[rows].mean()) for rows in classes],
-            "class_accuracies": [float(scored.right[rows].mean()) for rows in classes],
-        }
-
-    def _fit(self, given: Flags) -> "_Trained":
-        return self._recent(frozenset(given.items()))
-
-    def _train(self, given: Flags) -> "_Trained":
-        request = self.request(given)
-        recipe = resolve_recipe(request)
-        # Runs that differ only in the backbone's schedule go on from one head stage.
-        shared = self._name({k: x for k, x in given.items() if k not in BACKBONE_SCHEDULE})
-        is_shared = recipe.tunes_backbone and "head_learning_rate" in given
-        checkpointer = _HeadCheckpointer(Path(self._heads.name, shared), self.workers, is_shared)
-        stays = recipe.features.is_pretrained and not (recipe.tunes_backbone or request.origin)
-        backbones = self._frozen if stays else Backbones(self.workers, request.origin)
-        start = time.perf_counter()
-        fitted = fit_classifier(recipe, self._to_fit(given), backbones, checkpointer)
-        losses = [epoch["loss"] for epoch in checkpointer.history]
-        return _Trained(fitted, losses, time.perf_counter() - start)
-
-    def _to_fit(self, given: Flags) -> Dataset:
-        dataset = self.divided(DataOptions.of(given))
-        return dataset.take(dataset.splits != "val")
-
-    def _kept(self, split: str, given: Flags, measure: Callable[[], Result]) -> Result:
-        path = self.folder / f"{self._name(given, split)}.json"
-        if not path.exists():
-            with showing_progress(False):
-                write_json(path, {"flags": given, **measure()})
-        return json.loads(path.read_text())
-
-    def _name(self, given: Flags, split: str = "") -> str:
-        """Of a job, wherever its data lies."""
-        flags = given | {"data": self.divided(DataOptions.of(given)).fingerprint()}
-        job = split, sorted(each for each in flags.items() if each[0] != "workdir")
-        return hashlib.sha256(repr(job).encode()).hexdigest()[:16]
+HELD_OUT_SHARE = 0.2  # Of the training pictures, for each split that the data lacks.
+BACKBONE_SCHEDULE_FLAGS = ("learning_rate", "epochs", "adapter_epochs")
 
 
 class _Trained(NamedTuple):
-    """`losses` are each epoch's, and `seconds` leave out the scoring."""
+    """A classifier with the record of its training.
+
+    Attributes:
+        losses: Each epoch's mean loss.
+        seconds: The time that it took to train, without the scoring.
+    """
 
     fitted: Fitted
     losses: list[float]
     seconds: float
 
 
+class Runs:
+    """Trains and scores jobs, each of which is given by its flags of `train`.
+
+    Every variant and seed sees the same splits. A job whose result is stored is not run again.
+
+    Args:
+        folder: Keeps each result.
+        workers: The devices to train on.
+        with_val: Whether to set a validation split aside if the data has none.
+        per_class: The most training pictures that a class keeps, or `None` for all.
+    """
+
+    def __init__(
+        self, folder: Path, workers: Workers, with_val: bool, per_class: int | None
+    ) -> None:
+        self.folder = folder
+        self.workers = workers
+        self._read_splits = functools.cache(lambda data: read_splits(data, with_val, per_class))
+        self._frozen_backbones = Backbones(workers)
+        # The chosen schedule is one of the last two that were tried, and need not train again.
+        self._train_cached = functools.lru_cache(2)(lambda items: self._train(dict(items)))
+        self._head_checkpoints = tempfile.TemporaryDirectory()
+
+    def request(self, given: Flags) -> Request:
+        """Returns a job's request, with the facts of the pictures that it trains on."""
+        return make_request(given, self.workers).with_data(self._pictures_without_val(given))
+
+    def validation_error(self, given: Flags) -> float:
+        """Returns a job's error on the validation split, or infinity if it diverges.
+
+        That is the calibrated Brier score, with all classes alike. It is steadier than accuracy.
+        """
+        error = self._stored_result("val", given, self._validate)["error"]
+        return math.inf if error is None else error
+
+    def test_result(self, given: Flags) -> Result:
+        """Returns a job's metrics on the test split, with the figures that the report plots."""
+        return self._stored_result("test", given, self._test)
+
+    def _validate(self, given: Flags) -> Result:
+        """Trains a job and returns its validation `error`, which is `None` if it diverges."""
+        val = self._pictures(given).split("val")
+        try:
+            logits = _logits(self._trained(given).fitted, val)
+        except DivergedError:
+            return {"error": None}
+        if not np.isfinite(logits).all():
+            return {"error": None}
+        held_out = HeldOut(logits, val.labels, picture_weights(val.labels, balanced=True))
+        return {"error": float(held_out.weights @ held_out.squared_errors())}
+
+    def _test(self, given: Flags) -> Result:
+        """Trains a job and scores it on the test split, with no calibration or novelty test."""
+        trained = self._trained(given)
+        fitted = trained.fitted
+        test = fitted.dataset.split("test")
+        record = new_record(self.request(given), fitted.dataset)
+        decision = record.decision(novelty=None, trade_off=None)
+        evidence = decision.evidence({"logits": _logits(fitted, test)})
+        scored = Scored("test", test, decision.answers(evidence, TOP_K), record, decision)
+        entropies = scipy.special.entr(decision.verdicts(evidence)["scores"]).sum(axis=1)
+        class_rows = rows_by_class(test.labels)
+        largest_first = (-fitted.dataset.counts()).argsort()
+        return scored.metrics | {
+            "per_class": None,
+            "losses": trained.losses,
+            "seconds": trained.seconds,
+            "head_bytes": fitted.classifier.head_bytes(),
+            "class_norms": fitted.classifier.class_norms()[largest_first].tolist(),
+            "class_entropies": [float(entropies[rows].mean()) for rows in class_rows],
+            "class_accuracies": [float(scored.right[rows].mean()) for rows in class_rows],
+        }
+
+    def _trained(self, given: Flags) -> _Trained:
+        """Returns a job's classifier, which is trained unless it is one of the last two."""
+        return self._train_cached(frozenset(given.items()))
+
+    def _train(self, given: Flags) -> _Trained:
+        """Trains a job, and shares what it can with the others: a head stage, a frozen backbone."""
+        request = self.request(given)
+        recipe = resolve_recipe(request)
+
+        # Runs that differ only in the backbone's schedule go on from one head stage.
+        head_flags = {name: given[name] for name in given if name not in BACKBONE_SCHEDULE_FLAGS}
+        checkpointer = _HeadCheckpointer(
+            Path(self._head_checkpoints.name, self._job_key(head_flags)),
+            self.workers,
+            keeps_head=recipe.tunes_backbone and "head_learning_rate" in given,
+        )
+        if recipe.features.is_pretrained and not recipe.tunes_backbone and not request.origin:
+            backbones = self._frozen_backbones
+        else:
+            backbones = Backbones(self.workers, request.origin)
+
+        start = time.perf_counter()
+        fitted = fit_classifier(recipe, self._pictures_without_val(given), backbones, checkpointer)
+        losses = [epoch["loss"] for epoch in checkpointer.history]
+        return _Trained(fitted, losses, time.perf_counter() - start)
+
+    def _pictures(self, given: Flags) -> Dataset:
+        """Returns a job's pictures in their splits. Each data set is read once."""
+        return self._read_splits(DataOptions.of(given))
+
+    def _pictures_without_val(self, given: Flags) -> Dataset:
+        dataset = self._pictures(given)
+        return dataset.take(dataset.splits != "val")
+
+    def _stored_result(
+        self, split: str, given: Flags, measure: Callable[[Flags], Result]
+    ) -> Result:
+        """Reads a job's result on a split. If there is none, `measure` makes it first."""
+        path = self.folder / f"{self._job_key(given, split)}.json"
+        if not path.exists():
+            with showing_progress(False):
+                write_json(path, {"flags": given, **measure(given)})
+        return json.loads(path.read_text())
+
+    def _job_key(self, given: Flags, split: str = "") -> str:
+        """Returns a digest of a job's flags and pictures, which is the same wherever they lie."""
+        flags = given | {"data": self._pictures(given).fingerprint()}
+        flags.pop("workdir", None)
+        job = (split, sorted(flags.items()))
+        return hashlib.sha256(repr(job).encode()).hexdigest()[:16]
+
+
 class _HeadCheckpointer(Checkpointer):
-    """It stores the head stage at most. Many a checkpoint takes longer to write than its run."""
+    """A checkpointer that stores the head stage at most, and no logs.
+
+    Many a checkpoint would take longer to write than its run takes.
+
+    Args:
+        folder: Where the runs that share a head stage keep it.
+        workers: The devices to train on.
+        keeps_head: Whether to store the head stage, and to go on from one that is stored.
+    """
 
     savepoints = None
 
@@ -150,29 +198,46 @@ class _HeadCheckpointer(Checkpointer):
         self.keeps_head = keeps_head
 
     def save(self, stage: int, step: int, state: Variables) -> None:
+        """Writes a checkpoint only if it is of a head stage that is to be kept."""
         if self.keeps_head and stage == HeadStage.NUMBER:
             super().save(stage, step, state)
 
     def plot(self, *_: Any) -> None:
-        pass
+        """Writes nothing to TensorBoard's log."""
 
 
-def divided(data: DataOptions, validates: bool, per_class: int | None) -> Dataset:
-    """The pictures with a test split and, if it `validates`, a val split."""
+def read_splits(data: DataOptions, with_val: bool, per_class: int | None) -> Dataset:
+    """Reads and checks the pictures, and holds out the splits that a comparison needs.
+
+    If the data has no test split, its validation split becomes that. A split that is still missing
+    is drawn from the training pictures.
+
+    Args:
+        data: The pictures to read.
+        with_val: Whether a validation split is needed beside the test split.
+        per_class: The most training pictures that a class keeps, or `None` for all.
+    """
     dataset = without_leaks(check_pictures(read_dataset(data), data.strict_pictures))
     splits = dataset.splits.copy()
     if "test" not in splits:
         splits[splits == "val"] = "test"
-    for split in ("test", "val") if validates else ("test",):
+    needed = ("test", "val") if with_val else ("test",)
+    for split in needed:
         if split not in splits:
-            rows = np.flatnonzero(splits == "train")
-            splits[rows[Splits.of(dataset.take(rows)).hold_out(HELD_OUT, seed=0)]] = split
-    rows, rng = np.flatnonzero(splits == "train"), np.random.default_rng(0)
-    for own in rows_by_class(dataset.labels[rows]) if per_class else ():
-        splits[rng.permutation(rows[own])[per_class:]] = ""
+            train = np.flatnonzero(splits == "train")
+            held_out = Splits.of(dataset.take(train)).hold_out(HELD_OUT_SHARE, seed=0)
+            splits[train[held_out]] = split
+
+    if per_class:
+        rng = np.random.default_rng(0)
+        train = np.flatnonzero(splits == "train")
+        for of_class in rows_by_class(dataset.labels[train]):
+            surplus = rng.permutation(train[of_class])[per_class:]
+            splits[surplus] = ""
     return dataclasses.replace(dataset, splits=splits).take(splits != "")
 
 
 def _logits(fitted: Fitted, pictures: Dataset) -> np.ndarray:
-    head = fitted.classifier.pooling, fitted.classifier.scorer
-    return np.stack(list(fitted.store.through(pictures, *head).outputs()))
+    """Returns the classifier's logits for the pictures, before calibration."""
+    pipeline = fitted.store.through(pictures, fitted.classifier.pooling, fitted.classifier.scorer)
+    return np.stack(list(pipeline.outputs()))

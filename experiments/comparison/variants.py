@@ -12,19 +12,28 @@ from bcn_keras.readers.lists.text import read_text
 from bcn_keras.training.recipe.options import DeviceOptions, TrainOptions
 from bcn_keras.training.recipe.resolving import resolve_recipe
 from experiments.comparison.options import CompareOptions
-from experiments.comparison.report import Outcome, write_report
+from experiments.comparison.report import Outcome, Outcomes, write_report
 from experiments.comparison.runs import Runs
-from experiments.comparison.schedules import tuned_schedules
+from experiments.comparison.schedules import tune_schedules
 
 
-def compare(
-    options: CompareOptions, shared: Flags, results: Path | None = None
-) -> dict[str, Outcome]:
-    """`shared` are flags of `train` for every variant. Comparisons can share their `results`."""
-    devices, output = DeviceOptions.of(shared), Path(options.output)
+def compare(options: CompareOptions, shared: Flags, results: Path | None = None) -> Outcomes:
+    """Trains every variant, writes the report, and returns each variant's outcome by its name.
+
+    Args:
+        options: The variants, and how to compare them.
+        shared: Flags of `train` for every variant, which override the variant's own.
+        results: The folder that keeps each run's result, which comparisons can share. By default
+            it lies in the output folder.
+    """
+    output = Path(options.output)
+    devices = DeviceOptions.of(shared)
     workers = Workers(make_strategy(devices.strategy, devices.cpu_replicas))
-    runs = Runs(results or output / "results", workers, options.tune, options.per_class)
-    variants = {name: own | shared for name, own in read_variants(Path(options.variants)).items()}
+    runs = Runs(
+        results or output / "results", workers, with_val=options.tune, per_class=options.per_class
+    )
+    listed = read_variants(Path(options.variants))
+    variants = {name: given | shared for name, given in listed.items()}
     for given in variants.values():  # A bad variant is refused before the first one trains.
         resolve_recipe(runs.request(given))
 
@@ -32,7 +41,7 @@ def compare(
     for name, given in variants.items():
         log.info("%s:", name)
         try:
-            outcomes[name] = _outcome(given, runs, options)
+            outcomes[name] = _tune_and_test(given, runs, options)
         except UserError as error:
             raise UserError(f"{name}: {error}") from None
     write_report(output, outcomes)
@@ -40,29 +49,37 @@ def compare(
 
 
 def read_variants(path: Path) -> dict[str, Flags]:
+    """Reads a list in the format that `experiments.compare` describes, into flags by variant.
+
+    Raises:
+        UserError: If a line is malformed, a name is repeated, or there is no variant.
+    """
     lines = [line.strip() for line in read_text(path).splitlines()]
     common = [line for line in lines if line.startswith("-")]
     variants = {}
     for line in lines:
-        if line and not line.startswith(("-", "#")):
-            name, colon, rest = line.partition(":")
-            if not colon or name in variants:
-                raise UserError(f"{path}: {line!r} must be a new name, a colon, and any flags.")
-            own = shlex.split(rest)
-            files = [each for each in own if each.startswith("--flagfile=")]
-            arguments = files + common + [each for each in own if each not in files]
-            variants[name] = flags.parse(TrainOptions, arguments, path.parent)
+        if not line or line.startswith(("-", "#")):
+            continue
+        name, colon, rest = line.partition(":")
+        if not colon or name in variants:
+            raise UserError(f"{path}: {line!r} must be a new name, a colon, and any flags.")
+        arguments = shlex.split(rest)
+        flagfiles = [argument for argument in arguments if argument.startswith("--flagfile=")]
+        others = [argument for argument in arguments if argument not in flagfiles]
+        variants[name] = flags.parse(TrainOptions, flagfiles + common + others, path.parent)
     if not variants:
         raise UserError(f"{path} lists no variants.")
     return variants
 
 
-def _outcome(given: Flags, runs: Runs, options: CompareOptions) -> Outcome:
-    schedules = tuned_schedules(given, runs) if options.tune else []
+def _tune_and_test(given: Flags, runs: Runs, options: CompareOptions) -> Outcome:
+    """Tunes one variant's schedules if the options ask for it, and tests it with each seed."""
+    schedules = tune_schedules(given, runs) if options.tune else []
     for schedule in schedules:
         given = given | schedule.flags
     results = []
     for seed in whole_numbers("seeds", options.seeds):
-        results.append(runs.tested(given | {"seed": seed}))
-        log.info("Seed %d: %.1f%%", seed, 100 * results[-1]["balanced_accuracy"])
+        result = runs.test_result(given | {"seed": seed})
+        log.info("Seed %d: %.1f%%", seed, 100 * result["balanced_accuracy"])
+        results.append(result)
     return Outcome(given, schedules, results)

@@ -10,7 +10,7 @@ from bcn_keras.readers.options import DataOptions
 from bcn_keras.training.recipe.options import TrainOptions
 from experiments.comparison import runs, schedules
 from experiments.comparison.options import CompareOptions
-from experiments.comparison.schedules import Schedule, best_rate, converged
+from experiments.comparison.schedules import Schedule, best_epochs, best_rate
 from experiments.comparison.variants import compare, read_variants
 from tests.helpers import ROOT, read_json
 
@@ -66,14 +66,14 @@ def test_the_walk_finds_the_best_rate_past_any_that_diverge(steps):
 
 
 def test_the_epochs_double_for_as_long_as_that_gains():
-    found = converged(START, lambda schedule: max(20 / schedule.epochs, 1))
+    found = best_epochs(START, lambda schedule: max(20 / schedule.epochs, 1))
     assert (found.epochs, found.has_converged) == (20, True)
-    assert not converged(START, lambda schedule: 1 / schedule.epochs).has_converged
+    assert not best_epochs(START, lambda schedule: 1 / schedule.epochs).has_converged
 
 
 def test_tuning_sees_no_test_picture_and_resumes(shared, tmp_path, monkeypatch):
-    monkeypatch.setattr(schedules, "MOST_RATE_STEPS", 0)
-    monkeypatch.setattr(schedules, "MOST_DOUBLINGS", 0)
+    monkeypatch.setattr(schedules, "MAX_RATE_STEPS", 0)
+    monkeypatch.setattr(schedules, "MAX_DOUBLINGS", 0)
     scored, logits = [], runs._logits
     monkeypatch.setattr(runs, "_logits", lambda fit, x: scored.append(x) or logits(fit, x))
     variants = "A: --recipe=none --head_epochs=1 --epochs=0"
@@ -81,7 +81,7 @@ def test_tuning_sees_no_test_picture_and_resumes(shared, tmp_path, monkeypatch):
     for _ in range(2):
         compare(options, shared)
     assert [{*each.splits} for each in scored] == [{"val"}, {"val"}, {"test"}]
-    pictures = runs.divided(DataOptions(shared["data"]), validates=True, per_class=5)
+    pictures = runs.read_splits(DataOptions(shared["data"]), with_val=True, per_class=5)
     assert pictures.counts().max() == 5
     assert not {*scored[0].keys} & {*pictures.split("train").keys}
 
@@ -89,6 +89,6 @@ def test_tuning_sees_no_test_picture_and_resumes(shared, tmp_path, monkeypatch):
 def test_a_shared_head_stage_changes_no_result(shared, tmp_path):
     flags = shared | {"recipe": "none", "head_epochs": 1, "head_learning_rate": 0.1, "epochs": 1}
     together, alone = (runs.Runs(tmp_path / x, Workers(), False, None) for x in "ab")
-    together.tested(flags | {"learning_rate": 0.1})
-    first, second = (each.tested(flags)["losses"] for each in (together, alone))
+    together.test_result(flags | {"learning_rate": 0.1})
+    first, second = (each.test_result(flags)["losses"] for each in (together, alone))
     assert first == pytest.approx(second, rel=1e-5)
