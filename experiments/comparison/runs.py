@@ -202,7 +202,7 @@ class _HeadCheckpointer(Checkpointer):
         if self.keeps_head and stage == HeadStage.NUMBER:
             super().save(stage, step, state)
 
-    def plot(self, *_: Any) -> None:
+    def log_to_tensorboard(self, *_: Any) -> None:
         """Writes nothing to TensorBoard's log."""
 
 
