@@ -82,8 +82,8 @@ class FeatureCache:
     ) -> Iterator[str]:
         """Stores the named features of pictures as they are `computed`, and yields each key.
 
-        A key is yielded once its picture can be loaded. The writing runs beside the computing,
-        which may get `backlog` pictures ahead of it.
+        A key is yielded once its picture can be loaded. With a `backlog`, threads do the
+        writing, and the computing may get that many pictures ahead of them.
         """
 
         def store(picture: tuple[str, Arrays]) -> str:
@@ -94,7 +94,8 @@ class FeatureCache:
                     write_checked(Path(self._path(key, name)), features[name].tobytes())
             return key
 
-        return in_parallel(store, zip(keys, computed, strict=True), backlog)
+        pictures = zip(keys, computed, strict=True)
+        return in_parallel(store, pictures, backlog) if backlog else map(store, pictures)
 
     def load(self, key: str, names: Mapping[str, str]) -> Arrays:
         """Reads the features of a picture that is cached.

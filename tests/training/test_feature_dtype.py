@@ -7,7 +7,7 @@ import tensorflow as tf
 import bcn_keras
 from bcn_keras.models import graphs
 from bcn_keras.training.probe import rounding
-from tests.helpers import top_scores
+from tests.helpers import normal, top_scores
 
 needs_bfloat16 = pytest.mark.skipif(not graphs.has_bfloat16(), reason="This CPU has no bfloat16.")
 
@@ -64,3 +64,13 @@ def test_int8_has_features_of_its_own_and_the_same_check(fit, photos, empty_cach
     assert redone.record.precision == "float32"
     assert top_scores(redone.folder) != top_scores(rounded.folder)
     assert len(entries_with_tokens(empty_cache)) == 2
+
+
+@pytest.mark.parametrize(
+    ("error", "temperature", "is_harmless"),
+    [([0.2, -0.2], 1, True), ([0.3, -0.3], 1, False), ([0.2, -0.2], 0.5, False), ([9, 9], 1, True)],
+    ids=["small", "large", "large once calibrated", "the same for every class"],
+)
+def test_rounding_is_judged_by_how_far_it_moves_the_scores(error, temperature, is_harmless):
+    exact = normal(16, 2)
+    assert rounding.rounding_is_harmless(exact + error, exact, temperature) == is_harmless

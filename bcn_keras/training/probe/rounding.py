@@ -19,7 +19,7 @@ MAX_DEVIATION = 0.25
 def solve_servable_head(recipe: Recipe, inputs: FitInputs, checkpointer: Checkpointer) -> Fitted:
     """Solves the head, and solves it again in float32 if a faster dtype has changed its answers."""
     fitted = solve_head(recipe, inputs, checkpointer)
-    if inputs.store.dtype == "float32" or _rounding_is_harmless(fitted):
+    if inputs.store.dtype == "float32" or _answers_alike_in_float32(fitted):
         return fitted
     log.warning(
         "%s changes the answers here, so the work is redone in float32.", inputs.store.dtype
@@ -29,11 +29,16 @@ def solve_servable_head(recipe: Recipe, inputs: FitInputs, checkpointer: Checkpo
     return solve_head(dataclasses.replace(recipe, features=features), exact, checkpointer)
 
 
-def _rounding_is_harmless(fitted: Fitted) -> bool:
+def rounding_is_harmless(rounded: np.ndarray, exact: np.ndarray, temperature: float) -> bool:
+    """Returns whether `rounded` logits give nearly the calibrated scores of the `exact` ones."""
+    # A shift of all of a picture's logits changes no score, so only their spread counts.
+    return bool(np.std(rounded - exact, axis=1).mean() / temperature <= MAX_DEVIATION)
+
+
+def _answers_alike_in_float32(fitted: Fitted) -> bool:
     """Returns whether a few training pictures get nearly the same logits in float32."""
     train = fitted.dataset.split("train")
     sample = train.take(random_rows(len(train), PICTURES_COMPARED, 0))
     in_float32 = fitted._replace(store=dataclasses.replace(fitted.store, dtype="float32"))
-    differences = fitted.test_on(sample).logits - in_float32.test_on(sample).logits
-    # A shift of all of a picture's logits changes no score, so only their spread counts.
-    return bool(np.std(differences, axis=1).mean() / fitted.temperature() <= MAX_DEVIATION)
+    rounded, exact = fitted.test_on(sample).logits, in_float32.test_on(sample).logits
+    return rounding_is_harmless(rounded, exact, fitted.temperature())

@@ -6,9 +6,10 @@ import pytest
 import bcn_keras
 from bcn_keras.dataset.identity import check_pictures
 from bcn_keras.features.store import FeatureStore
-from bcn_keras.images.framing import PictureSpec
+from bcn_keras.images.framing import VIEWS, PictureSpec
 from bcn_keras.readers.options import DataOptions
 from bcn_keras.readers.reading import read_dataset
+from bcn_keras.training.probe import solving
 from bcn_keras.training.probe.symmetry import has_no_up, rarest_rows, strongest_augmentation
 from tests.helpers import draw_mosaics, normal
 
@@ -42,6 +43,26 @@ def test_pictures_that_are_all_brighter_at_the_top_have_an_up(mosaics, sky, expe
 )
 def test_the_augmentation_is_the_strongest_that_keeps_the_classes(mosaics, patterns, expected):
     assert strongest_augmentation(*mosaics(patterns, per_class=10), seed=0) == expected
+
+
+@pytest.mark.parametrize(
+    "lie_any_way", [True, False], ids=["lie any way", "a turn is another class"]
+)
+def test_turned_views_of_rare_classes_are_kept_only_where_they_help(
+    train, one_patch_backbone, tmp_path, monkeypatch, lie_any_way
+):
+    tried, load_views = [], solving.load_views
+    monkeypatch.setattr(solving, "load_views", lambda *x: tried.append(x) or load_views(*x))
+    patterns, views = list(normal(24, 4, 4, 3)), list(VIEWS.values())
+    if not lie_any_way:
+        patterns[20:] = [view(patterns[20]) for view in views]
+    for label, pattern in enumerate(patterns):
+        shown = [view(pattern) for view in views] if lie_any_way else [pattern] * 4
+        draw_mosaics(tmp_path / f"data/class_{label}", shown, 3 if label < 20 else 1, 1.0, label)
+    flags = {"data": tmp_path / "data", "class_depth": 1, "backbone": one_patch_backbone}
+    run = bcn_keras.open_run(train(tmp_path / "run", recipe="auto", **flags))
+    assert tried
+    assert run.record.flags["rare_views"] == lie_any_way
 
 
 def test_the_rarest_classes_fill_a_tenth():
