@@ -12,7 +12,7 @@ from absl import flags
 
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.options import Flag, Options
-from bcn_keras.readers.lists.text import read_text
+from bcn_keras.readers.lists.text import read_lines
 
 DEFINERS = {bool: flags.DEFINE_bool, int: flags.DEFINE_integer, float: flags.DEFINE_float}
 
@@ -73,8 +73,7 @@ def _expand_flagfiles(
 
 def _read_flagfile(path: Path) -> list[str]:
     """Returns a flagfile's arguments, without its comments and empty lines."""
-    lines = [line.strip() for line in read_text(path).splitlines()]
-    lines = [line for line in lines if line and not line.startswith(("#", "//"))]
+    lines = [line for line in read_lines(path) if not line.startswith(("#", "//"))]
     # People type "--name value" and "--name = value" too.
     return [re.sub(r"^(-[\w-]+)(\s*=\s*|\s+)", r"\1=", line) for line in lines]
 

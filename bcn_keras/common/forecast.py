@@ -15,19 +15,22 @@ class Pace:
 
     Args:
         warm_up: How many of the first items are not timed, since they wait for a model to load.
+
+    Attributes:
+        done: How many items are done, with those of the warm-up.
     """
 
     def __init__(self, warm_up: int = 1) -> None:
         self._warm_up = warm_up
-        self._done = 0
+        self.done = 0
         self._began = 0.0
         self._latest = 0.0
 
     def tick(self) -> None:
         """Notes that one more item is done."""
-        self._done += 1
+        self.done += 1
         self._latest = time.perf_counter()
-        if self._done <= self._warm_up:
+        if self.done <= self._warm_up:
             self._began = self._latest
 
     def timing(self, items: Iterable[Item]) -> Iterator[Item]:
@@ -44,7 +47,7 @@ class Pace:
     @property
     def seconds_per_item(self) -> float:
         """The mean time of the items after the warm-up, or zero if there were none."""
-        return self.seconds_timed / max(self._done - self._warm_up, 1)
+        return self.seconds_timed / max(self.done - self._warm_up, 1)
 
 
 class Forecast:

@@ -27,8 +27,8 @@ ENVIRONMENT = {
 
 
 def set_environment() -> None:
-    # TensorFlow would start a thread for each of the host's cores, whatever a container's quota.
     """Sets this package's defaults for the libraries' variables, unless the user has set them."""
+    # TensorFlow would start a thread for each of the host's cores, whatever a container's quota.
     for name, value in (ENVIRONMENT | {"TF_NUM_INTRAOP_THREADS": str(cores())}).items():
         os.environ.setdefault(name, value)
 

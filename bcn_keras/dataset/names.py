@@ -97,14 +97,13 @@ def splits_among(names: Collection[str]) -> dict[str, str]:
     train, train_2 may be a copy, and names none.
     """
     plain = {name: SPLIT_NAMES[name.lower()] for name in names if name.lower() in SPLIT_NAMES}
+    parsed = {name: _split_and_rest(name) for name in names}
     splits_by_rest = defaultdict(set)
-    for name in names:
-        split, rest = _split_and_rest(name)
+    for split, rest in parsed.values():
         if split:
             splits_by_rest[rest].add(split)
     splits = dict(plain)
-    for name in names:
-        split, rest = _split_and_rest(name)
+    for name, (split, rest) in parsed.items():
         if not split or split in plain.values():
             continue
         has_counterpart = len(splits_by_rest[rest]) > 1

@@ -99,6 +99,10 @@ class FeatureStore:
         name = name or vector_name(self.backbone)
         return np.stack([row[name] for row in self.read(dataset, [name]).outputs()])
 
+    def joined_vectors(self, dataset: Dataset) -> np.ndarray:
+        """Returns the vectors that a run judges novelty by, which join those of two backbones."""
+        return np.stack(list(self.through(dataset, vector_model(self.backbone)).outputs()))
+
     def answers(self, dataset: Dataset, classifier: Classifier) -> Iterator[Arrays]:
         """Yields each picture's `logits`, `vector` and `contrast`, as a stored run will."""
         rows = self.as_served().through(dataset, classifier.answering_head()).outputs("Scoring")

@@ -25,6 +25,7 @@ from bcn_keras.images.framing import PictureSpec
 from bcn_keras.jobs.class_order import choose_class_order, orders_to_try
 from bcn_keras.jobs.ending import Job, complete
 from bcn_keras.jobs.finalize import NewRun, finalize
+from bcn_keras.jobs.options import refuse_other_flags
 from bcn_keras.jobs.records import with_absolute_paths
 from bcn_keras.models import adopted
 from bcn_keras.models.classifier import Classifier, load_model
@@ -117,10 +118,8 @@ def _checked_options(given: Flags) -> TrainOptions:
             "--val_fraction would hold out pictures that the model has trained on. Put others in "
             "the data's val split."
         )
-    refused = sorted(given.keys() - {*ACCEPTED_FLAGS, "workdir", "dry_run"})
-    if refused:
-        names = ", ".join(f"--{name}" for name in refused)
-        raise UserError(f"An adopted model is not trained, so leave out {names}.")
+    accepted = (*ACCEPTED_FLAGS, "workdir", "dry_run")
+    refuse_other_flags(given, accepted, "An adopted model is not trained")
     options = TrainOptions.of(given)
     options.require_workdir()
     return options

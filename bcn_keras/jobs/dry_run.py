@@ -223,13 +223,11 @@ class _Stopwatch(Checkpointer):
     def __init__(self, folder: Path, workers: Workers) -> None:
         super().__init__(folder, workers)
         self.pace = Pace()
-        self._steps_taken = 0
 
     def record_step(self, loss: float, accuracy: float) -> None:
         """Times the step, and raises `_TimeIsUpError` once there have been enough."""
         self.pace.tick()
-        self._steps_taken += 1
-        if self.pace.seconds_timed > SECONDS_TIMED or self._steps_taken == MAX_STEPS_TIMED:
+        if self.pace.seconds_timed > SECONDS_TIMED or self.pace.done == MAX_STEPS_TIMED:
             raise _TimeIsUpError
 
     def record_epoch(self, *_: Any) -> None:

@@ -158,9 +158,8 @@ def _calibration_set(
     val, folds = fitted.val_sample(), fitted.folds
     if not folds:
         return _from_val(fitted, val, near_duplicates)
-    if (
-        fitted.places.holds_out_column
-    ):  # The folds are of new places, and so must the val pictures be.
+    if fitted.places.holds_out_column:
+        # The folds are of new places, and so must the val pictures be.
         val = val.take(~np.isin(val.groups, train.groups[train.groups != ""]))
     is_val_reported = "test" not in fitted.dataset.splits
     is_val_enough = len(val) >= min(len(folds.held_out.labels), MIN_VAL_TO_CALIBRATE)
@@ -191,9 +190,8 @@ def _from_val(
 def _from_folds(fitted: Fitted, folds: CrossValidation, train: Dataset) -> _CalibrationSet:
     rows = np.asarray(folds.held_out.rows)
     pictures = train.take(rows)
-    pipeline = fitted.store.through(pictures, vector_model(fitted.classifier.backbone))
     vectors = LabelledVectors(
-        np.stack(list(pipeline.outputs())), pictures.labels, folds.numbers[rows]
+        fitted.store.joined_vectors(pictures), pictures.labels, folds.numbers[rows]
     )
     return _CalibrationSet("folds", pictures, folds.held_out, vectors)
 

@@ -16,6 +16,7 @@ from bcn_keras.features.names import class_vectors
 from bcn_keras.images.framing import PictureSpec
 from bcn_keras.jobs.ending import Job, complete
 from bcn_keras.jobs.finalize import NewRun
+from bcn_keras.jobs.options import refuse_other_flags
 from bcn_keras.jobs.records import new_record
 from bcn_keras.jobs.requests import make_request
 from bcn_keras.jobs.training_data import FROM_NAMES_FLAGS
@@ -41,10 +42,7 @@ PICTURES_SAMPLED = 200
 def train_from_names(given: Flags) -> bool:
     """Makes a zero-shot run from `--classes`, and returns whether one was written."""
     options = TrainOptions.of(given)
-    refused = sorted(given.keys() - {*ACCEPTED_FLAGS})
-    if refused:
-        names = ", ".join(f"--{name}" for name in refused)
-        raise UserError(f"Without --data there are no labels to learn from, so leave out {names}.")
+    refuse_other_flags(given, ACCEPTED_FLAGS, "Without --data there are no labels to learn from")
     options.require_workdir()
     classes = read_class_names(options.classes or "")
     if len(classes) < 2:

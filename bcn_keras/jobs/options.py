@@ -1,9 +1,19 @@
-"""The flags of `distill` and `compress`."""
+"""The flags of `distill` and `compress`, and the refusal of flags that a job cannot use."""
+
+from collections.abc import Collection
 
 from bcn_keras.common.errors import UserError
-from bcn_keras.common.options import Options, option, part, whole_numbers
+from bcn_keras.common.options import Flags, Options, option, part, whole_numbers
 from bcn_keras.readers.options import BOXES_HELP, IMAGE_ROOT_HELP
 from bcn_keras.training.recipe.options import PoolOptions
+
+
+def refuse_other_flags(given: Flags, accepted: Collection[str], reason: str) -> None:
+    """Raises `UserError` if any `given` flag is not `accepted`. The message opens with `reason`."""
+    refused = sorted(given.keys() - {*accepted})
+    if refused:
+        names = ", ".join(f"--{name}" for name in refused)
+        raise UserError(f"{reason}, so leave out {names}.")
 
 
 class DistillOptions(Options):

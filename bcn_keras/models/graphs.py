@@ -54,7 +54,7 @@ def for_inference(model: keras.Model, dtype: str = "float32") -> keras.Model:
 
     Args:
         model: A Functional model.
-        precision: The dtype asked for. A transformer's blocks compute in it if it is bfloat16.
+        dtype: The dtype asked for. A transformer's blocks compute in it if it is bfloat16.
             Any other changes nothing here, since only ONNX has int8.
     """
     convolutions: dict[int, _ConvolutionCall] = {}  # By the id of the output.

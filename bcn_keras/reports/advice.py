@@ -8,7 +8,7 @@ import numpy as np
 
 from bcn_keras.common.console import some
 from bcn_keras.reports import places
-from bcn_keras.reports.scores import LEFT_OUT, Scored
+from bcn_keras.reports.scores import LEFT_OUT, Scored, missed_classes
 from bcn_keras.runs.record import RunRecord
 
 MAX_CLASSES_LISTED = 5
@@ -98,11 +98,7 @@ def _describe_confused_pairs(scored: Scored) -> str:
 
 def _describe_worst_class(scored: Scored) -> str:
     """Names the class with the lowest recall, and what it is most often taken for."""
-    per_class = scored.metrics["per_class"]
-    worst = min(
-        (name for name, figures in per_class.items() if figures["num_images"]),
-        key=lambda name: (per_class[name]["recall"], -per_class[name]["num_images"]),
-    )
+    worst = missed_classes(scored.metrics)[0]
     in_class = scored.labels == scored.record.class_names.index(worst)
     [(answer, count)] = Counter(scored.answers.classes[in_class & ~scored.right, 0]).most_common(1)
     return (

@@ -235,3 +235,12 @@ def calibration_bins(scores: np.ndarray) -> np.ndarray:
 def expected_calibration_error(scores: np.ndarray, right: np.ndarray) -> float:
     """Returns the gap between score and accuracy, averaged over bins of equal width."""
     return float(np.abs(np.bincount(calibration_bins(scores), scores - right)).sum() / len(scores))
+
+
+def missed_classes(metrics: dict[str, Any]) -> list[str]:
+    """Lists the classes with a mistake, lowest recall first, and among equals the largest."""
+    per_class = metrics["per_class"]
+    missed = [name for name, figures in per_class.items() if figures["recall"] not in (None, 1)]
+    return sorted(
+        missed, key=lambda name: (per_class[name]["recall"], -per_class[name]["num_images"])
+    )

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bcn_keras.reports.places import describe_places
-from bcn_keras.reports.scores import CLASS_SIZE_GROUPS, LEFT_OUT
+from bcn_keras.reports.scores import CLASS_SIZE_GROUPS, LEFT_OUT, missed_classes
 from bcn_keras.runs.record import REPORT
 
 WORST_CLASSES_LISTED = 3
@@ -142,12 +142,10 @@ def _describe_unscored_classes(metrics: dict[str, Any]) -> str:
 
 
 def _describe_lowest_recall(metrics: dict[str, Any]) -> str:
-    """Names the classes with the lowest recall. Among equals, those with most pictures go first."""
+    """Names the few classes with the lowest recall."""
     per_class = metrics["per_class"]
-    missed = [name for name, figures in per_class.items() if figures["recall"] not in (None, 1)]
-    missed.sort(key=lambda name: (per_class[name]["recall"], -per_class[name]["num_images"]))
     listed = []
-    for name in missed[:WORST_CLASSES_LISTED]:
+    for name in missed_classes(metrics)[:WORST_CLASSES_LISTED]:
         recall, size = per_class[name]["recall"], per_class[name]["num_images"]
         listed.append(f"{name} {recall:.0%} ({round(size * (1 - recall)):,} of {size:,} missed)")
     return f"Lowest recall: {', '.join(listed)}." if listed else ""

@@ -145,9 +145,10 @@ class CachedModel:
 
     def outputs(self, pictures: Sequence[Record], read: PictureReader) -> Iterator[PictureOutput]:
         """Yields each picture's outputs or its error. `read` decodes those that are not cached."""
-        every_key = {picture.key for picture in pictures}
-        lookups = [lookup._replace(missing=every_key) for lookup in self._look_up([])]
-        budget = _DiskBudget(_bytes_to_store(lookups, every_key))
+        bytes_per_picture = DISK_BLOCK  # For its contrast and note.
+        for cache, names in self._open_caches():
+            bytes_per_picture += cache.bytes_per_picture(names.values())
+        budget = _DiskBudget(len(pictures) * bytes_per_picture)
         # Between the small products of one answer and the next, NumPy's threads would spin.
         with ONE_BLAS_THREAD:
             for start in range(0, len(pictures), CHUNK):
@@ -184,7 +185,7 @@ class CachedModel:
             if not any(key in lookup.missing for lookup in lookups):
                 cached[key] = facts.load(key)
         to_decode = [key for key in pictures if not cached.get(key)]
-        keep = budget.take(_bytes_to_store(lookups, set(to_decode)))
+        keep = budget.take(_bytes_to_store(lookups, len(to_decode)))
         decoded = read_inputs((pictures[key] for key in to_decode), read)
 
         def input_of(key: str) -> ModelInput | UnreadableError:
@@ -242,17 +243,23 @@ class CachedModel:
                 yield {alias: features[name] for alias, name in names.items()}
 
     def _look_up(self, keys: list[str]) -> list[_Lookup]:
-        """Finds the pictures that each backbone's cache lacks.
-
-        The caches are opened afresh, since one remembers every file that it has verified.
-        """
+        """Finds the pictures that each backbone's cache lacks."""
         lookups = []
-        for backbone, names in enumerate(self._outline.names):
-            signature = BackboneSignature(*self._outline.signatures[backbone])
-            cache = FeatureCache(signature, self._pictures, "plain", self._dtype)
+        for backbone, (cache, names) in enumerate(self._open_caches()):
             missing = set(itertools.compress(keys, cache.missing(keys, names.values())))
             lookups.append(_Lookup(backbone, cache, names, missing))
         return lookups
+
+    def _open_caches(self) -> Iterator[tuple[FeatureCache, dict[str, str]]]:
+        """Yields each backbone's cache, with its names of the features that the head reads.
+
+        The caches are opened afresh, since one remembers every file that it has verified.
+        """
+        for signature, names in zip(self._outline.signatures, self._outline.names, strict=True):
+            cache = FeatureCache(
+                BackboneSignature(*signature), self._pictures, "plain", self._dtype
+            )
+            yield cache, names
 
     def _open_backbone(self, backbone: int) -> Engine:
         """Opens a backbone's engine under the identity that training has converted it by."""
@@ -301,9 +308,9 @@ class _PixelFacts:
         return self._folder / key[:2] / key
 
 
-def _bytes_to_store(lookups: list[_Lookup], decoded: set[str]) -> int:
-    """Returns the disk space for the missing features, and for the `decoded` pictures' facts."""
-    total = DISK_BLOCK * len(decoded)
+def _bytes_to_store(lookups: list[_Lookup], num_decoded: int) -> int:
+    """Returns the disk space for the missing features, and for the decoded pictures' facts."""
+    total = DISK_BLOCK * num_decoded
     for lookup in lookups:
         total += len(lookup.missing) * lookup.cache.bytes_per_picture(lookup.names.values())
     return total

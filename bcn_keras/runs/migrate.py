@@ -222,12 +222,12 @@ def read_dataset_of(folder: Path, hints: Sequence[str | None] = ()) -> Dataset:
     return Dataset.from_records(pictures)
 
 
-def comparable_record(record: RunRecord, stored: RunRecord | None, table: Dataset) -> RunRecord:
+def comparable_record(record: RunRecord, stored: RunRecord, table: Dataset) -> RunRecord:
     """Returns a new job's record in a form that can be compared with that of the `stored` job.
 
     Its fingerprints of the `table` are those that the stored job's release would have computed.
     """
-    if stored is None or stored.format_version >= IGNORES_METADATA:
+    if stored.format_version >= IGNORES_METADATA:
         return record
     if stored.format_version < STORES_PICTURES:
         return dataclasses.replace(record, data_fingerprint=_fingerprint_of_format_2(table))
@@ -238,9 +238,9 @@ def comparable_record(record: RunRecord, stored: RunRecord | None, table: Datase
     return record
 
 
-def as_known_to(stored: RunRecord | None, pictures: Dataset) -> Dataset:
+def as_known_to(stored: RunRecord, pictures: Dataset) -> Dataset:
     """Returns checked pictures with the digests that the `stored` job's release would give them."""
-    if stored is None or stored.format_version >= IGNORES_METADATA:
+    if stored.format_version >= IGNORES_METADATA:
         return pictures
     return _with_file_digests(pictures)
 

@@ -12,6 +12,7 @@ import yaml
 from bcn_keras.common.console import caveat
 from bcn_keras.common.errors import UserError, first_line
 from bcn_keras.dataset.names import split_in_folders, split_of
+from bcn_keras.images.boxes import LARGEST_FRACTION
 from bcn_keras.readers.formats.class_folders import unless_class_folders
 from bcn_keras.readers.formats.export import Annotation, Export
 from bcn_keras.readers.formats.sheets import SheetRow
@@ -27,7 +28,6 @@ YAML_SUFFIXES = (".yaml", ".yml")
 BOX_LINE = re.compile(r"\d+(\.0*)?(\s+-?[01]?[.,]?\d+(e-?\d+)?){4}(\s.*)?", re.IGNORECASE)
 BYTE_ORDER_MARKS = b"\xef\xbb\xbf\xff\xfe"
 MAX_FILES_PROBED = 50  # Text files that are opened to tell boxes from captions.
-MAX_COORDINATE = 1.1  # Coordinates are fractions, which may overshoot the edge a little.
 
 
 def find(location: Location) -> list[Export]:
@@ -254,7 +254,7 @@ def _parse_line(
         numbers = numbers[:4]
     has_confidence = len(numbers) % 2 == 1
     coordinates = numbers[:-1] if has_confidence else numbers
-    if len(coordinates) < 4 or not class_number.is_integer() or max(coordinates) > MAX_COORDINATE:
+    if len(coordinates) < 4 or not class_number.is_integer() or max(coordinates) > LARGEST_FRACTION:
         return picture._replace(problem=malformed)
     if class_names and int(class_number) not in class_names:
         return picture._replace(problem=f"no class has the number {class_number:g}")

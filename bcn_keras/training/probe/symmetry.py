@@ -70,13 +70,15 @@ def strongest_augmentation(store: FeatureStore, train: Dataset, seed: int) -> Au
     heads = cross_validate_ridge(plain, labels, folds, labels.max() + 1, [RIDGE_PENALTY])
     weights = picture_weights(labels, balanced=True)
 
-    def accuracy(view: View) -> float:
-        return held_out_accuracy(heads, _directions(store, sample, view), labels, folds, weights)
+    def accuracy(vectors: np.ndarray) -> float:
+        return held_out_accuracy(heads, vectors, labels, folds, weights)
 
-    needed = KEPT_ACCURACY * accuracy("plain")
-    if store.workers.anywhere(accuracy("mirrored") < needed):
+    needed = KEPT_ACCURACY * accuracy(plain)
+    if store.workers.anywhere(accuracy(_directions(store, sample, "mirrored")) < needed):
         return "none"
-    return "crop" if store.workers.anywhere(accuracy("turned") <= needed) else "turn"
+    if store.workers.anywhere(accuracy(_directions(store, sample, "turned")) <= needed):
+        return "crop"
+    return "turn"
 
 
 def _directions(store: FeatureStore, pictures: Dataset, view: View) -> np.ndarray:

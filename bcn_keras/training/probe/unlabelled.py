@@ -11,7 +11,6 @@ from bcn_keras.inference.calibration import HeldOut, fit_temperature
 from bcn_keras.inference.hierarchy import Hierarchy
 from bcn_keras.inference.novelty import LabelledVectors, are_far_from_classes
 from bcn_keras.inference.trade_off import TradeOff
-from bcn_keras.models.classifier import vector_model
 from bcn_keras.training.fitted import FitInputs
 from bcn_keras.training.probe.examples import Examples
 from bcn_keras.training.probe.loading import descriptor_reader, text_tokens
@@ -98,9 +97,8 @@ def _load_pool(solved: Recipe, examples: Examples, inputs: FitInputs) -> Unlabel
     if not len(pool):
         return None
 
-    to_vector = vector_model(store.backbone)
-    train_vectors = np.stack(list(store.through(train, to_vector).outputs()))
-    pool_vectors = np.stack(list(store.through(pool, to_vector).outputs()))
+    train_vectors = store.joined_vectors(train)
+    pool_vectors = store.joined_vectors(pool)
     known = LabelledVectors(train_vectors, train.labels, examples.fold_numbers[: len(train)])
     is_novel = store.workers.anywhere(are_far_from_classes(known, pool_vectors))
     if is_novel.any():

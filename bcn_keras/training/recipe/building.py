@@ -62,8 +62,7 @@ class Backbones:
 
     def _backbone(self, spec: BackboneSpec, recipe: Recipe) -> keras.Model:
         if not self.download and spec.weights.is_remote:
-            random_weights = dataclasses.replace(spec.weights, is_random=True)
-            spec = dataclasses.replace(spec, weights=random_weights)
+            spec = spec.with_random_weights()
         image_size, mirror = recipe.pictures.image_size, recipe.features.mirror
         key = spec.weights, repr(spec.config), image_size, mirror
         if key not in self.built:

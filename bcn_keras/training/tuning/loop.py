@@ -95,7 +95,7 @@ class _Stepper:
             try:
                 return self._step(self._batches, vote).numpy()
             except tf.errors.ResourceExhaustedError:
-                if not self._stage.pipeline.workers.is_alone:  # The others wait inside the step.
+                if not self._stage.workers.is_alone:  # The others wait inside the step.
                     raise
             iterations.assign(before)
             self._start(in_more_passes(self._stage), done)

@@ -77,7 +77,7 @@ class Stage:
     """A gradient stage as it runs, with all that its steps need.
 
     Attributes:
-        stream: The input pipeline, whose outputs `model` trains on.
+        pipeline: The input pipeline, whose outputs `model` trains on.
         sampler: Draws the pipeline's rows for each step, and holds their labels.
         may_reweight: Whether deferred re-weighting applies. Of the main stages, only the last one
             re-weights the classes.
