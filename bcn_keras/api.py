@@ -16,7 +16,7 @@ import numpy as np
 
 from bcn_keras.checks.findings import Finding
 from bcn_keras.checks.options import CheckOptions
-from bcn_keras.common.console import showing_progress
+from bcn_keras.common.console import collecting_caveats, showing_progress
 from bcn_keras.common.errors import as_user_errors
 from bcn_keras.common.runtime import Deferred, in_float32, load_tensorflow
 from bcn_keras.export.options import ExportOptions
@@ -25,6 +25,7 @@ from bcn_keras.jobs.options import CompressOptions, DistillOptions
 from bcn_keras.readers.unlabelled import Images, iterate_pictures
 from bcn_keras.reports.options import EvaluateOptions, ExplainOptions
 from bcn_keras.reports.summary import summarize
+from bcn_keras.runs.migrate import read_record
 from bcn_keras.runs.stored_run import StoredRun, require_readable
 from bcn_keras.season import prediction
 from bcn_keras.season.options import CountOptions, PredictOptions, ReviewOptions
@@ -97,7 +98,8 @@ class Run(StoredRun):
         """
         with _job(progress, tensorflow=False):
             pictures = iterate_pictures(images, bool(self.pictures.levels))
-            return list(self.answers([[picture] for picture in pictures], top_k, target_precision))
+            decision = self.decision.at_precision(target_precision)
+            return list(self.answers([[picture] for picture in pictures], top_k, decision))
 
     def embed(self, images: Images, *, progress: bool = True) -> np.ndarray:
         """Returns the backbone's vector of each of the `images`, (pictures, width)."""
@@ -161,7 +163,7 @@ class Run(StoredRun):
     ) -> dict[str, Any]:
         """Scores labelled pictures, writes a report to `output`, and returns the figures."""
         options = EvaluateOptions.from_keywords(flags | {"data": data})
-        with _job(progress):
+        with _job(progress), collecting_caveats():
             from bcn_keras.reports.evaluation import evaluate
 
             return evaluate(self, options)
@@ -300,6 +302,28 @@ def open_run(workdir: PathLike) -> Run:
         return Run.open(workdir)
 
 
+def evaluate_run(
+    workdir: PathLike = "", data: PathLike | None = None, *, progress: bool = True, **flags: Any
+) -> dict[str, Any]:
+    """Does what `Run.evaluate` does for a run folder, even if its job has not finished.
+
+    Such a job is scored by its newest checkpoint, and may go on meanwhile.
+
+    Example:
+        >>> bcn_keras.evaluate_run("runs/photos")["top1"]
+    """
+    folder = Path(workdir).expanduser()
+    with as_user_errors():
+        is_unfinished = bool(os.fspath(workdir)) and not read_record(folder).finished
+    if not is_unfinished:
+        return open_run(workdir).evaluate(data, progress=progress, **flags)
+    options = EvaluateOptions.from_keywords(flags | {"data": data})
+    with _job(progress):
+        from bcn_keras.jobs.unfinished import evaluate_checkpoint
+
+        return evaluate_checkpoint(folder, options)
+
+
 def check(
     data: PathLike = "", output: PathLike | None = None, *, progress: bool = True, **flags: Any
 ) -> list[Finding]:
@@ -352,6 +376,7 @@ def load_dataset(
     image_size: int = 224,
     batch_size: int = 32,
     *,
+    drop_remainder: bool = False,
     progress: bool = True,
     **flags: Any,
 ) -> "tf.data.Dataset":
@@ -365,7 +390,9 @@ def load_dataset(
         data: As for `fit`.
         split: `train`, `val` or `test`.
         image_size: The pictures' side.
-        batch_size: The last batch may be smaller.
+        batch_size: The number of pictures in a batch.
+        drop_remainder: Whether to leave out the last batch if it is smaller. Keras needs that to
+            train on several replicas.
         progress: Whether to show a progress bar while the pictures are checked.
         **flags: `seed`, and `train`'s flags for data and pictures, such as `augmentation`.
 
@@ -373,9 +400,9 @@ def load_dataset(
         >>> model.fit(bcn_keras.load_dataset("photos"), epochs=5)
     """
     named = {"data": data, "split": split, "image_size": image_size, "batch_size": batch_size}
-    options = BatchOptions.from_keywords(flags | named)
+    options = BatchOptions.from_keywords(flags | named | {"drop_remainder": drop_remainder})
     with _job(progress):
-        from bcn_keras.training.tuning.tf_dataset import load_batches
+        from bcn_keras.training.input.for_fit import load_batches
 
         return load_batches(options)
 

@@ -3,8 +3,9 @@
 python -m bcn_keras.evaluate --workdir=runs/photos --data=more_photos --output=evaluation
 """
 
+import bcn_keras
 from bcn_keras.cli import command
 from bcn_keras.reports.options import EvaluateOptions
 
 if __name__ == "__main__":
-    command.run(command.on_run("evaluate"), EvaluateOptions, __doc__)
+    command.run(lambda given: bcn_keras.evaluate_run(**given), EvaluateOptions, __doc__)

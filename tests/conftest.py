@@ -1,8 +1,10 @@
 """Fixtures. TensorFlow is imported only by those that need it: the layer tests also run on JAX."""
 
 import gc
+import json
 import os
 import shutil
+import socket
 import sys
 from pathlib import Path
 
@@ -85,6 +87,41 @@ def browser():
         options.add_argument(argument)
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
         yield browser
+
+
+@pytest.fixture
+def tfds(tmp_path, monkeypatch):
+    """TensorFlow Datasets, with its data in a folder of the test's own."""
+    module = pytest.importorskip("tensorflow_datasets")
+    monkeypatch.setattr(module.core.constants, "DATA_DIR", str(tmp_path / "tfds"))
+    return module
+
+
+@pytest.fixture
+def start_workers(tmp_path):
+    """Starts two Pythons with these arguments as a cluster. Each has a cache of its own."""
+    started = []
+
+    def start(*commands):
+        with socket.socket() as one, socket.socket() as two:
+            for listener in (one, two):
+                listener.bind(("127.0.0.1", 0))
+            ports = [listener.getsockname()[1] for listener in (one, two)]
+        cluster = {"worker": [f"127.0.0.1:{port}" for port in ports]}
+        for index, arguments in enumerate(commands):
+            config = {"cluster": cluster, "task": {"type": "worker", "index": index}}
+            environment = {
+                "TF_CONFIG": json.dumps(config),
+                "BCN_KERAS_CACHE": f"{tmp_path}/cache{index}",
+            }
+            started.append(
+                helpers.start_python(*arguments, "--strategy=multi_worker", **environment)
+            )
+        return started[-2:]
+
+    yield start
+    for worker in started:
+        worker.kill()
 
 
 def _preset(tmp_path_factory, class_name, **config):

@@ -1,8 +1,10 @@
+import contextlib
 import csv
 import json
 import os
 import re
 import shutil
+import sqlite3
 import subprocess
 import sys
 import time
@@ -174,3 +176,13 @@ def gradient(function, x):
         tape.watch(x)
         value = function(x)
     return tf.convert_to_tensor(tape.gradient(value, x)).numpy()
+
+
+def cached_features(cache, name):
+    """For each entry of the feature cache that has the named feature, the keys of its rows."""
+    entries = []
+    for file in cache.glob("features/*/table.sqlite"):
+        with contextlib.closing(sqlite3.connect(file)) as database:
+            keys = [key for [key] in database.execute("SELECT key FROM cached_values")]
+        entries.append([key for key in keys if key.endswith(f".{name}".encode())])
+    return list(filter(None, entries))

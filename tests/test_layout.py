@@ -14,7 +14,17 @@ MATHS = ("layers", "losses", "ops")
 # Each layer may import only those after it. The commands stand above them all.
 LAYERS = [
     *("cli", "api", "jobs", "training", "training.probe", "training.tuning", "training.fitted"),
-    *("training.recipe", "checks", "season", "reports", "export", "server", "runs", "inference"),
+    *(
+        "training.input",
+        "training.recipe",
+        "checks",
+        "season",
+        "reports",
+        "export",
+        "server",
+        "runs",
+        "inference",
+    ),
     *("features", "models", "readers", "dataset", "images", *MATHS, "common"),
 ]
 KERAS_OVERRIDES = {"build", "call", "get_config", "compute_output_shape", "compute_output_spec"}

@@ -1,10 +1,11 @@
 """Converts between batches and rows. A row is one picture's array, or a dict of its arrays."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+
+from bcn_keras.common.parallel import in_lists
 
 Arrays = dict[str, Any]
 
@@ -18,9 +19,7 @@ def stacked(rows: Sequence[Any]) -> Any:
 
 def in_batches(rows: Iterable[Any], size: int) -> Iterator[Any]:
     """Yields the rows in batches of `size`. The last may be smaller."""
-    rows = iter(rows)
-    while batch := list(itertools.islice(rows, size)):
-        yield stacked(batch)
+    return map(stacked, in_lists(rows, size))
 
 
 def unbatched(batch: Any) -> Iterator[Any]:

@@ -16,6 +16,7 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
+from bcn_keras.common.cache_table import TABLE_FILE, holds_table
 from bcn_keras.common.console import log, table
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.files import atomic, remove, size_of
@@ -26,8 +27,6 @@ CHECKSUMS_FILE = ".checksums"
 CHECKSUM_LINES = re.compile(rb"([0-9a-f]{8} [^\n]+\n)+")
 ENTRY_NAME = re.compile("[0-9a-f]{16}")
 DRAFT_NAME = re.compile(r"\.draft-[0-9a-f]{8}")  # An entry that a killed job left half made.
-FACTS_NAME = re.compile(r"facts-\d+\.sqlite")
-FACTS_TABLE = "facts (stamp BLOB PRIMARY KEY, json, checksum)"
 MAX_FILES_TRIED = 8  # In the search for one with a checksum, since the first may be damaged.
 
 CAP_VARIABLE = "BCN_KERAS_CACHE_GB"
@@ -40,7 +39,8 @@ KINDS = {
     "names": "Class names, as a backbone reads them",
     "pictures": "Which pictures can be read",
     "unpacked": "Unpacked archives",
-    "tfds": "Copies of TFDS sets",
+    "copies": "Pictures that are converted or shrunk for training",
+    "tfds": "Where each picture lies in a TFDS set",
 }
 # The other kinds hold pictures that a job reads for days.
 CAPPED_KINDS = ("features", "engines", "names")
@@ -190,21 +190,15 @@ def _entries_of(kind: str) -> list[Path]:
 
 def _is_entry(path: Path) -> bool:
     """Returns whether both a path's name and its contents show that the cache wrote it."""
-    if path.is_symlink():
+    if path.is_symlink() or not path.is_dir():
         return False
-    if path.is_file():
-        return bool(FACTS_NAME.fullmatch(path.name)) and _holds_facts(path)
     if DRAFT_NAME.fullmatch(path.name):
         return True
     if not ENTRY_NAME.fullmatch(path.name):
         return False
+    if (path / TABLE_FILE).is_file():
+        return holds_table(path)
     if (path / CHECKSUMS_FILE).is_file():
         return bool(CHECKSUM_LINES.match((path / CHECKSUMS_FILE).read_bytes()))
     files = filter(Path.is_file, path.rglob("[!.]*"))
     return any(map(read_checked, itertools.islice(files, MAX_FILES_TRIED)))
-
-
-def _holds_facts(database: Path) -> bool:
-    """Returns whether an SQLite file's first page, which lists its tables, has `FACTS_TABLE`."""
-    with database.open("rb") as file:
-        return FACTS_TABLE.encode() in file.read(2**16)

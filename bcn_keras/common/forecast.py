@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from bcn_keras.common.console import duration_in_words, interject
-from bcn_keras.common.hardware import Item
+from bcn_keras.common.parallel import Item
 
 SECONDS_PER_MEASUREMENT = 10
 LONG_WAIT_SECONDS = 120  # A shorter wait is not announced unasked.

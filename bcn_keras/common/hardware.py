@@ -1,27 +1,44 @@
-"""Finds the cores and GPUs without loading TensorFlow, and spreads work over the cores."""
+"""Finds the cores, the memory and the GPUs, without loading TensorFlow."""
 
-import collections
-import contextlib
 import functools
 import os
 import shutil
 import subprocess
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
 
 import joblib
-from threadpoolctl import threadpool_limits
+import psutil
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from bcn_keras.common.options import Options, option
+
+OWN_CGROUPS = Path("/proc/self/cgroup")
+CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
 @functools.cache
 def cores() -> int:
     """Returns how many cores this process may use, under its affinity and its container's quota."""
     return joblib.cpu_count()
+
+
+def memory_bytes() -> int:
+    """Returns the main memory that this process may use, under a container's or Slurm's limit."""
+    limits = [file.read_text().strip() for file in _memory_limit_files() if file.is_file()]
+    return min([psutil.virtual_memory().total, *(int(text) for text in limits if text != "max")])
+
+
+def _memory_limit_files() -> Iterator[Path]:
+    """Yields where Linux keeps the limits of this process's control group, and of those above."""
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []:
+        _, controllers, group = line.split(":", maxsplit=2)
+        own_folder = Path(group.lstrip("/"))
+        for folder in (own_folder, *own_folder.parents):
+            if not controllers:  # Version 2 has one tree for all the controllers.
+                yield CGROUP_ROOT / folder / "memory.max"
+            elif "memory" in controllers.split(","):
+                yield CGROUP_ROOT / "memory" / folder / "memory.limit_in_bytes"
 
 
 @functools.cache
@@ -34,49 +51,14 @@ def nvidia_gpus() -> list[str]:
     return listed.stdout.splitlines() if listed.returncode == 0 else []
 
 
-def in_parallel(
-    work: Callable[[Item], Result], items: Iterable[Item], ahead: int = 0
-) -> Iterator[Result]:
-    """Yields `work(item)` for each item in order, computed by a thread for each core.
+class DeviceOptions(Options):
+    """The devices that a job runs on."""
 
-    It starts two items for each core before their results are needed, or `ahead` if that is more.
-    """
-    pool = ThreadPoolExecutor(cores())
-    started = collections.deque[Future[Result]]()
-    ahead = max(ahead, 2 * cores())
-    try:
-        for item in items:
-            started.append(pool.submit(work, item))
-            if len(started) > ahead:
-                yield started.popleft().result()
-        while started:
-            yield started.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    TITLE = "Hardware"
 
-
-class _SharedBlasLimit:
-    """A context that holds BLAS to one thread, and that several threads may be inside at once.
-
-    The limit belongs to the whole process, so the first to enter sets it and the last lifts it.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._limit = contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._limit.enter_context(threadpool_limits(1, "blas"))
-            self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._limit.close()
-
-
-ONE_BLAS_THREAD = _SharedBlasLimit()
+    strategy: Literal["auto", "single", "mirrored", "multi_worker"] = option(
+        "auto",
+        "auto is mirrored where there are several GPUs or CPU replicas. multi_worker spans the "
+        "machines that TF_CONFIG names.",
+    )
+    cpu_replicas: int = option(1, "Splits the CPU into this many logical devices.", 1, 64)

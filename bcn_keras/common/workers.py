@@ -1,15 +1,15 @@
-"""The devices of a job, and what its workers tell each other.
+"""The workers of a job, and what they tell each other.
 
 Each worker must make the same calls in the same order. Only the chief touches the run folder, so
 the workers need no shared disk.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import json
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -18,17 +18,17 @@ import numpy as np
 import tensorflow as tf
 
 from bcn_keras.common.batches import in_batches, unbatched
-from bcn_keras.common.console import log
 from bcn_keras.common.errors import UserError, first_line
-from bcn_keras.common.hardware import cores
-from bcn_keras.common.runtime import has_gpu
 
 T = TypeVar("T")
 
-TF_CONFIG_EXAMPLE = (
-    '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
-)
 ROWS_PER_EXCHANGE = 64  # Rows that each worker computes between two exchanges.
+LOST_WORKER = (
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+    tf.errors.UnavailableError,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,14 +41,36 @@ class Workers:
     strategy: tf.distribute.Strategy = dataclasses.field(default_factory=tf.distribute.get_strategy)
 
     @property
+    def count(self) -> int:
+        """The number of workers."""
+        return self.strategy.num_replicas_in_sync // len(self.local_replicas)
+
+    @property
+    def index(self) -> int:
+        """This worker's place among them."""
+        return self.local_replicas[0] // len(self.local_replicas)
+
+    @property
     def is_alone(self) -> bool:
         """True if this worker has all the replicas."""
-        return self.strategy.num_replicas_in_sync == len(self.local_replicas)
+        return self.count == 1
 
     @property
     def is_chief(self) -> bool:
         """True if this worker has the first replica."""
-        return 0 in self.local_replicas
+        return self.index == 0
+
+    @contextlib.contextmanager
+    def explaining_lost_worker(self, advice: str) -> Iterator[None]:
+        """Turns the failure of a collective call into a `UserError` that ends in the `advice`."""
+        try:
+            yield
+        except LOST_WORKER as error:
+            if self.is_alone:
+                raise
+            raise UserError(
+                f"Another worker has stopped ({first_line(error)}). Start them all again. {advice}"
+            ) from None
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """Returns the sum of every worker's array."""
@@ -58,8 +80,8 @@ class Workers:
 
         def contribution(context: Any) -> tf.Tensor:
             # A worker counts once, however many replicas it has.
-            weight = 1 if context.replica_id_in_sync_group == first_replica else 0
-            return tf.constant(values * weight)
+            is_first = context.replica_id_in_sync_group == first_replica
+            return tf.constant(values if is_first else np.zeros_like(values))
 
         parts = self.strategy.experimental_distribute_values_from_function(contribution)
         return self.strategy.reduce("SUM", parts, axis=None).numpy()
@@ -79,22 +101,26 @@ class Workers:
         """
         if self.is_alone:
             return work()
-        message = b""
+        message: dict[str, Any] = {}
         if self.is_chief:
             try:
-                message = json.dumps({"result": work()}).encode()
+                message = {"result": work()}
             except UserError as error:
-                message = json.dumps({"error": str(error)}).encode()
-        answer = json.loads(self._broadcast(message))
+                message = {"error": str(error)}
+        answer = self.gather(message)[0]
         if "error" in answer:
             raise UserError(answer["error"])
         return answer["result"]
 
-    def _broadcast(self, message: bytes) -> bytes:
-        """Returns the one worker's message, where all the others give an empty one."""
-        length = int(self.total(np.asarray(len(message), np.int64)))
-        codes = np.frombuffer(message.ljust(length, b"\0"), np.uint8).astype(np.int64)
-        return self.total(codes).astype(np.uint8).tobytes()
+    def gather(self, message: Any) -> list[Any]:
+        """Returns every worker's message, in the workers' order. JSON must be able to hold it."""
+        text = json.dumps(message).encode()
+        words = np.frombuffer(text + b" " * (-len(text) % 8), np.int64)
+        lengths = self.total(len(words) * np.eye(self.count, dtype=np.int64)[self.index])
+        parts = [np.zeros(length, np.int64) for length in lengths]
+        parts[self.index] = words
+        gathered = np.split(self.total(np.concatenate(parts)), np.cumsum(lengths)[:-1])
+        return [json.loads(part.tobytes()) for part in gathered]
 
     def share(self, variables: Sequence[keras.Variable]) -> None:
         """Sets the variables on every replica to their values on the chief's first replica."""
@@ -117,18 +143,15 @@ class Workers:
         """
         if self.is_alone:
             return iter(compute(rows))
-        replicas_per_worker = len(self.local_replicas)
-        worker_count = self.strategy.num_replicas_in_sync // replicas_per_worker
-        worker_index = self.local_replicas[0] // replicas_per_worker
 
         def all_gather(part: np.ndarray) -> np.ndarray:
-            whole = np.zeros((len(part), worker_count, *part.shape[1:]), part.dtype)
-            whole[:, worker_index] = part
+            whole = np.zeros((len(part), self.count, *part.shape[1:]), part.dtype)
+            whole[:, self.index] = part
             return self.total(whole).reshape(-1, *part.shape[1:])
 
         # The last round is filled with repeated rows, so that all workers make the same calls.
-        rounds = np.resize(rows, (math.ceil(len(rows) / worker_count), worker_count))
-        batches = in_batches(compute(rounds[:, worker_index]), ROWS_PER_EXCHANGE)
+        rounds = np.resize(rows, (math.ceil(len(rows) / self.count), self.count))
+        batches = in_batches(compute(rounds[:, self.index]), ROWS_PER_EXCHANGE)
         gathered = (tf.nest.map_structure(all_gather, batch) for batch in batches)
         results = (row for batch in gathered for row in unbatched(batch))
         return itertools.islice(results, len(rows))
@@ -153,58 +176,3 @@ class Workers:
             lambda context: context.replica_id_in_sync_group
         )
         return self.strategy.experimental_local_results(numbers)
-
-
-def device_names() -> str:
-    """Describes this worker's GPUs, or else its CPU, for a message."""
-    if not has_gpu():
-        return f"the CPU, with {cores()} core(s)"
-    details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
-    return ", ".join(gpu.get("device_name", "a GPU") for gpu in details)
-
-
-def make_strategy(kind: str, cpu_replicas: int) -> tf.distribute.Strategy:
-    """Makes the strategy that `--strategy` and `--cpu_replicas` ask for.
-
-    Call it before TensorFlow's first op, which fixes the devices.
-    """
-    if cpu_replicas > 1:
-        if kind not in ("auto", "mirrored"):
-            raise UserError(f"--cpu_replicas needs --strategy=mirrored or auto, not {kind}.")
-        _split_cpu(cpu_replicas)
-    if kind == "multi_worker":
-        return _multi_worker_strategy()
-    devices = tf.config.list_logical_devices("GPU" if has_gpu() else "CPU")
-    if kind == "mirrored" or (kind == "auto" and len(devices) > 1):
-        return tf.distribute.MirroredStrategy([device.name for device in devices])
-    return tf.distribute.get_strategy()
-
-
-def _split_cpu(count: int) -> None:
-    """Hides any GPUs, and makes `count` logical devices of the CPU."""
-    parts = [tf.config.LogicalDeviceConfiguration() for _ in range(count)]
-    [cpu] = tf.config.list_physical_devices("CPU")
-    try:
-        tf.config.set_visible_devices([], "GPU")
-        tf.config.set_logical_device_configuration(cpu, parts)
-    except RuntimeError:
-        raise UserError(
-            "--cpu_replicas needs a process in which TensorFlow has not run yet."
-        ) from None
-
-
-def _multi_worker_strategy() -> tf.distribute.Strategy:
-    """Joins the cluster that `TF_CONFIG` describes, and waits for its other workers."""
-    try:
-        if not os.environ.get("TF_CONFIG"):
-            raise ValueError("it is not set")
-        resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
-        cluster = resolver.cluster_spec()
-        address = cluster.task_address(resolver.task_type, resolver.task_id)
-    except (AttributeError, TypeError, ValueError) as error:
-        raise UserError(
-            f"--strategy=multi_worker cannot use TF_CONFIG ({first_line(error)}). Set it on each "
-            f"machine, with that machine's index: TF_CONFIG='{TF_CONFIG_EXAMPLE}'."
-        ) from None
-    log.info("Waiting at %s for the other workers.", address)
-    return tf.distribute.MultiWorkerMirroredStrategy(resolver)

@@ -1,77 +1,43 @@
 """Identifies pictures by their image data, checks that they open, and follows moved folders."""
 
-import contextlib
 import dataclasses
-import functools
+import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from bcn_keras.common.console import caveat, log, progress, some
+from bcn_keras.common.console import caveat, log, showing_progress, some
 from bcn_keras.common.errors import UserError
-from bcn_keras.common.hardware import in_parallel
-from bcn_keras.common.stamps import FileFacts, stamp
-from bcn_keras.dataset.pictures import REPLACED
+from bcn_keras.common.parallel import for_each_file
+from bcn_keras.common.shards import file_of
+from bcn_keras.dataset.inspection import ListedPicture, inspect_all
 from bcn_keras.dataset.table import Dataset, Record
-from bcn_keras.images.boxes import Box, box_text
-from bcn_keras.images.decoding import UnreadableError, decode, read_file
 from bcn_keras.images.depth import Extent
-from bcn_keras.images.digests import file_digests, picture_digest
+from bcn_keras.images.encoding import Encoding
 
-PICTURES_PER_CACHE_WRITE = 512
 LOST_PICTURES_TRIED = 5  # One is too few, since it may have been deleted and not moved.
 
 
-class Inspection(NamedTuple):
-    """A file's digest and what decoding it showed, or what is wrong with it.
-
-    The cache stores the fields in this order.
-
-    Attributes:
-        digest: The picture's digest, in which metadata plays no part.
-        is_decoded: Whether the picture was decoded, and not only hashed.
-        extent: The fields of its samples' `Extent`, if it has one.
-        problem: Why it cannot be used. It is empty for a good picture.
-        file_digests: The digests that runs of older formats know it by.
-    """
-
-    digest: str = ""
-    is_decoded: bool = False
-    extent: Sequence[Any] | None = None
-    problem: str = ""
-    file_digests: Sequence[str] = ()
-
-    def is_of(self, digest: str) -> bool:
-        """Returns whether this is the picture that some run, of any format, knows by `digest`."""
-        return digest == self.digest or digest in self.file_digests
-
-
-class _ListedPicture(NamedTuple):
-    """A picture to inspect, with the digest that it should have. That is empty if any will do."""
-
-    path: str
-    box: Box
-    expected_digest: str
-
-
-def identified(records: Sequence[Record]) -> list[Record]:
+def identified(records: Sequence[Record], job_size: int = 0) -> list[Record]:
     """Fills in each record's digests, without decoding its picture.
 
     A record gets a `problem` instead if its path leads to no file, or to another picture.
+    `job_size` is as for `inspect_all`.
     """
-    pictures = [_ListedPicture(record.path, (), record.digest) for record in records]
+    pictures = [ListedPicture(record.path, (), record.digest) for record in records]
+    inspections = inspect_all(pictures, decodes=False, job_size=job_size)
     return [
         record._replace(
             digest=found.digest, problem=found.problem, file_digests=tuple(found.file_digests)
         )
-        for found, record in zip(_inspect_all(pictures, decodes=False), records, strict=True)
+        for found, record in zip(inspections, records, strict=True)
     ]
 
 
-def with_digests(listed: Sequence[Record]) -> list[Record]:
+def with_digests(listed: Sequence[Record], job_size: int = 0) -> list[Record]:
     """Identifies the records that have neither a digest nor a problem, and keeps the others.
 
     So a picture that its list has ruled out, such as an empty frame, stays ruled out.
@@ -80,7 +46,7 @@ def with_digests(listed: Sequence[Record]) -> list[Record]:
     def is_settled(record: Record) -> bool:
         return bool(record.problem or record.digest)
 
-    found = iter(identified([record for record in listed if not is_settled(record)]))
+    found = iter(identified([record for record in listed if not is_settled(record)], job_size))
     return [record if is_settled(record) else next(found) for record in listed]
 
 
@@ -106,20 +72,21 @@ def table_with_current_digests(stored: Dataset, pictures: Iterable[Record]) -> D
 
 
 def inspect_pictures(dataset: Dataset) -> Dataset:
-    """Decodes each labelled picture once, and fills in its digests, problem and extent."""
+    """Decodes each labelled picture once, and fills in what its `Inspection` says."""
     columns = {
         name: getattr(dataset, name).copy()
-        for name in ("digests", "file_digests", "problems", "extents")
+        for name in ("digests", "file_digests", "problems", "extents", "encodings")
     }
     rows = np.flatnonzero(dataset.labels >= 0)
     pictures = list(
-        map(_ListedPicture, dataset.paths[rows], dataset.boxes[rows], dataset.digests[rows])
+        map(ListedPicture, dataset.paths[rows], dataset.boxes[rows], dataset.digests[rows])
     )
-    for found, row in zip(_inspect_all(pictures, decodes=True), rows, strict=True):
+    for found, row in zip(inspect_all(pictures, decodes=True), rows, strict=True):
         columns["digests"][row] = found.digest
         columns["file_digests"][row] = tuple(found.file_digests)
         columns["problems"][row] = found.problem
         columns["extents"][row] = Extent(*found.extent) if found.extent else None
+        columns["encodings"][row] = Encoding(*found.encoding) if found.encoding else None
     return dataclasses.replace(dataset, **columns)
 
 
@@ -141,59 +108,16 @@ def check_pictures(dataset: Dataset, strict: bool = False) -> Dataset:
     return checked
 
 
-def _inspect_all(pictures: Sequence[_ListedPicture], decodes: bool) -> Iterator[Inspection]:
-    """Yields each picture's inspection, with a problem if it has not the expected digest."""
-    bar = progress("Checking" if decodes else "Identifying", len(pictures))
-    with contextlib.closing(FileFacts()) as cache, bar:
-        for start in range(0, len(pictures), PICTURES_PER_CACHE_WRITE):
-            chunk = pictures[start : start + PICTURES_PER_CACHE_WRITE]
-            inspections = _inspect_with_cache(chunk, cache, decodes)
-            for path, box, expected_digest in chunk:
-                found = inspections[path, box]
-                if not expected_digest or found.is_of(expected_digest):
-                    yield found
-                else:
-                    yield Inspection(expected_digest, problem=found.problem or REPLACED)
-            bar.update(len(chunk))
+def vanished(pictures: Dataset) -> np.ndarray:
+    """Returns a mask of the checked pictures whose files no longer hold them."""
+    with showing_progress(False):
+        return inspect_pictures(pictures).problems != ""
 
 
-def _inspect_with_cache(
-    pictures: Sequence[_ListedPicture], cache: FileFacts, decodes: bool
-) -> dict[tuple[str, Box], Inspection]:
-    """Returns the inspections by (path, box). It opens only the files that the cache lacks.
-
-    Only good pictures are cached, so a bad one is tried again the next time.
-    """
-    keys = {(path, box): stamp(path) + box_text(box).encode() for path, box, _ in pictures}
-    inspections = {}
-    missing = []
-    for picture, key in keys.items():
-        cached = Inspection(*(cache.recall(key) or ()))
-        is_enough = cached.is_decoded if decodes else bool(cached.digest)
-        if is_enough:
-            inspections[picture] = cached
-        else:
-            missing.append(picture)
-    inspect = functools.partial(_inspect, decodes=decodes)
-    fresh = dict(zip(missing, in_parallel(inspect, missing), strict=True))
-    cache.add({keys[picture]: found for picture, found in fresh.items() if not found.problem})
-    return inspections | fresh
-
-
-def _inspect(picture: tuple[str, Box], decodes: bool = False) -> Inspection:
-    """Reads and hashes the file of a (path, box). If `decodes`, it checks that it decodes too."""
-    path, box = picture
-    try:
-        contents = read_file(path)
-        extent = decode(contents, box=box, min_side=1).extent if decodes else None
-    except UnreadableError as error:
-        return Inspection(problem=str(error))
-    return Inspection(
-        digest=picture_digest(contents),
-        is_decoded=decodes,
-        extent=extent,
-        file_digests=file_digests(contents),
-    )
+def existing(records: Sequence[Record]) -> list[Record]:
+    """Returns the records whose files exist."""
+    exist = for_each_file(os.path.exists, [file_of(record.path) for record in records])
+    return list(itertools.compress(records, exist))
 
 
 class Move(NamedTuple):
@@ -218,7 +142,8 @@ def likely_moves(records: Sequence[Record], folders: Iterable[Path]) -> dict[Mov
         Each such move, with that picture's record at its new path. The caller must check that the
         file there holds the same picture.
     """
-    lost = [record for record in records if not os.path.exists(record.path)]
+    existing_paths = {record.path for record in existing(records)}
+    lost = [record for record in records if record.path not in existing_paths]
     sample = lost[:: max(len(lost) // LOST_PICTURES_TRIED, 1)]
     moves = {}
     for folder in folders:
@@ -238,8 +163,9 @@ def with_moved_paths(records: Sequence[Record], folders: Iterable[Path]) -> list
     """
     with_digest = [record for record in records if record.digest]
     for move, sample in likely_moves(with_digest, folders).items():
-        whole_picture: Box = ()
-        if _inspect((sample.path, whole_picture)).is_of(sample.digest):
+        [found] = identified([sample])
+        if not found.problem:
             log.info("The pictures of %s are now in %s.", move.before, move.now)
-            return [move.applied(record) if record.digest else record for record in records]
+            moved = iter(for_each_file(move.applied, with_digest))
+            return [next(moved) if record.digest else record for record in records]
     return list(records)

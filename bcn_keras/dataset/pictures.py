@@ -1,13 +1,16 @@
 """Opens the pictures that records name, or that a Python caller holds."""
 
+import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from bcn_keras.common.console import caveat, some
-from bcn_keras.common.hardware import Result, in_parallel
+from bcn_keras.common.parallel import Result, in_lists, in_parallel, in_processes
+from bcn_keras.dataset.inspection import REPLACED
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.images.decoding import Image, Source, UnreadableError, decode, read_file
 from bcn_keras.images.depth import Decoded
@@ -16,7 +19,6 @@ from bcn_keras.images.framing import PictureSpec, contrast, framed
 
 Picture: TypeAlias = Record | Source
 
-REPLACED = "the file holds another picture now"
 SIZES_SAMPLED = 64
 
 
@@ -51,6 +53,52 @@ def read_pixels(picture: Picture, spec: PictureSpec) -> np.ndarray:
     return framed(open_picture(picture, spec).picture, spec)
 
 
+class ModelInput(NamedTuple):
+    """A picture that is ready for the model.
+
+    Attributes:
+        pixels: The framed picture. `None` if its features are cached, so it was not decoded.
+        contrast: How much its pixels vary. A blank frame has almost none.
+        note: Why its answer may be off, such as an odd range of values. Usually empty.
+        key: Its name in the cache, if it has one.
+    """
+
+    pixels: np.ndarray | None
+    contrast: float
+    note: str
+    key: str = ""
+
+    @classmethod
+    def of(cls, decoded: Decoded, spec: PictureSpec) -> Self:
+        """Frames a decoded picture, and measures its contrast."""
+        pixels = framed(decoded.picture, spec)
+        return cls(pixels, float(contrast(pixels[np.newaxis])[0]), decoded.note)
+
+
+def read_inputs(
+    pictures: Sequence[Picture], spec: PictureSpec, job_size: int = 0
+) -> Iterator[ModelInput | UnreadableError]:
+    """Decodes the pictures on all cores, and yields each one's input or its error.
+
+    `job_size` is as for `in_processes`.
+    """
+    read = functools.partial(_read_inputs, spec=spec)
+    if all(isinstance(picture, Record | str | bytes) for picture in pictures):
+        return in_processes(read, pictures, job_size)
+    # To send arrays to a process would take longer than to frame them.
+    return itertools.chain.from_iterable(in_parallel(read, in_lists(pictures, 1)))
+
+
+def _read_inputs(pictures: list[Picture], spec: PictureSpec) -> list[ModelInput | UnreadableError]:
+    inputs: list[ModelInput | UnreadableError] = []
+    for picture in pictures:
+        try:
+            inputs.append(ModelInput.of(open_picture(picture, spec), spec))
+        except UnreadableError as error:
+            inputs.append(UnreadableError(str(error)))  # Its traceback would hold the file.
+    return inputs
+
+
 def glance_at(
     pictures: Iterable[Picture], spec: PictureSpec, look: Callable[[Image.Image], Result]
 ) -> Iterator[Result | None]:
@@ -73,14 +121,8 @@ def contrasts(pictures: Dataset, spec: PictureSpec) -> Iterator[float]:
 
     A picture that has gone since it was checked gets infinity, so that it is not taken for blank.
     """
-
-    def measure(picture: Record) -> float:
-        try:
-            return float(contrast(read_pixels(picture, spec)[None])[0])
-        except UnreadableError:
-            return np.inf
-
-    return in_parallel(measure, pictures.records())
+    for picture in read_inputs(pictures.records(), spec):
+        yield picture.contrast if isinstance(picture, ModelInput) else np.inf
 
 
 def sample_sizes(dataset: Dataset) -> tuple[tuple[int, int], ...]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bcn_keras.common.hardware import in_parallel
+from bcn_keras.common.parallel import in_parallel
 from bcn_keras.dataset.grouping import SITES, heading_among
 from bcn_keras.dataset.names import split_of
 from bcn_keras.dataset.splits import Splits

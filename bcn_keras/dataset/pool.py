@@ -73,17 +73,3 @@ class PseudoLabels:
         """Returns `train` followed by these pictures, each labelled with its likeliest class."""
         labels = self.probabilities.argmax(axis=1).astype(train.labels.dtype)
         return train.followed_by(dataclasses.replace(self.pictures, labels=labels))
-
-    def targets(self, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Returns the training targets of some rows: one-hot labels, or soft pseudo-labels.
-
-        Args:
-            labels: All the labels of the set that `after` returns.
-            rows: Positions in that set.
-        """
-        targets = np.zeros((len(rows), self.probabilities.shape[1]), np.float32)
-        targets[np.arange(len(rows)), labels[rows]] = 1
-        labelled_count = len(labels) - len(self.pictures)
-        is_pseudo_labelled = rows >= labelled_count
-        targets[is_pseudo_labelled] = self.probabilities[rows[is_pseudo_labelled] - labelled_count]
-        return targets

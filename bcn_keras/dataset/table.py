@@ -39,7 +39,7 @@ class Record(NamedTuple):
         labelled_by: The `data`, a `review`, or an `old run` that did not keep which it was.
         is_picked: Whether a review has brought it in, so that it is no fair sample.
         seen_by: The deepest part of the model that has learnt from it.
-        archive: If its file is only a copy in the cache: the archive, and its name in there.
+        archive: If it comes from an archive or a TFDS set: that source, and its name in there.
         problem: Why it cannot be used now.
         file_digests: What older runs and corrections know it by, once its file has been read. They
             are not stored.
@@ -100,6 +100,7 @@ class Dataset:
         labels: Positions in `class_names`, and -1 for none.
         extents: The `Extent` of each checked picture of more than 8 bits, and `None` for the
             others. They are not stored.
+        encodings: The `Encoding` of each checked picture, or else `None`. Nor are these stored.
     """
 
     class_names: tuple[str, ...]
@@ -108,6 +109,7 @@ class Dataset:
     labels: np.ndarray
     splits: np.ndarray
     extents: np.ndarray
+    encodings: np.ndarray
     paths: np.ndarray
     groups: np.ndarray
     boxes: np.ndarray
@@ -151,6 +153,7 @@ class Dataset:
             labels=_positions(names, class_names),
             splits=np.array([row.split for row in rows], "U5"),
             extents=np.full(len(rows), None),
+            encodings=np.full(len(rows), None),
             **arrays,
         )
 

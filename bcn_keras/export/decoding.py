@@ -1,4 +1,4 @@
-"""Decoding and framing in TensorFlow's own ops, for the SavedModel, which cannot call Pillow.
+"""Decoding in TensorFlow's own ops, for the SavedModel, which cannot call Pillow.
 
 It gives the same pixels as `bcn_keras.images`, or a note that says why it cannot.
 """
@@ -11,7 +11,6 @@ import tensorflow as tf
 from bcn_keras.export import headers
 from bcn_keras.images.decoding import JPEG_START
 from bcn_keras.images.depth import GUESSED_RANGE, WHITE_LEVELS, ValueRange
-from bcn_keras.images.framing import PictureSpec
 from bcn_keras.images.tiff import MAX_PIXELS
 
 UNREADABLE = "it is damaged, too large, or none of JPEG, PNG, GIF, WebP and true-colour BMP"
@@ -21,8 +20,6 @@ SRGB_RED = b"XYZ \0\0\0\0\0\0\x6f"  # The start of sRGB's red primary, however a
 # Offsets in a PNG's file.
 PNG_BIT_DEPTH = 24
 PNG_COLOUR_TYPE = 25  # From 4 on, it has an alpha channel.
-
-FRACTION_BITS = 22  # The bits after the point in the fixed-point weights of Pillow's resizing.
 
 
 def decode_in_graph(
@@ -80,64 +77,6 @@ def _decode_by_format(
     pixels = headers.declared_pixels(contents, header)
     with tf.control_dependencies([tf.Assert((pixels > 0) & (pixels <= MAX_PIXELS), [UNREADABLE])]):
         return tf.switch_case(tf.argmax(tf.stack(conditions), output_type=tf.int32), decoders)
-
-
-def frame_in_graph(pictures: tf.Tensor, spec: PictureSpec) -> tf.Tensor:
-    """Frames a batch of pictures of one size as `framing.framed` does, and returns float32."""
-    size = spec.image_size
-    shape = tf.shape(pictures)[1:3]
-    whole = tf.fill([2], tf.reduce_min(shape)) if spec.framing == "crop" else shape
-    extent = tf.cast(tf.math.ceil(tf.cast(whole, tf.float64) * spec.crop_fraction), tf.int32)
-    start = (shape - extent + 1) // 2
-    kept = pictures[:, start[0] : start[0] + extent[0], start[1] : start[1] + extent[1]]
-    if spec.framing == "pad":
-        return _fit_and_pad(kept, extent, size)
-    return tf.ensure_shape(_resize(kept, tf.constant([size, size])), (None, size, size, 3))
-
-
-def _fit_and_pad(pictures: tf.Tensor, extent: tf.Tensor, size: int) -> tf.Tensor:
-    """Fits pictures of `extent` into a square, and pads each with its edge's median colour."""
-    fitted = tf.maximum(tf.cast(tf.round(size * extent / tf.reduce_max(extent)), tf.int32), 1)
-    inner = _resize(pictures, fitted)
-    top, left = tf.unstack((size - fitted) // 2)
-    edge = tf.concat([inner[:, 0], inner[:, -1], inner[:, :, 0], inner[:, :, -1]], axis=1)
-    colour = tf.sort(edge, axis=1)[:, tf.shape(edge)[1] // 2, None, None]
-    return tf.image.pad_to_bounding_box(inner - colour, top, left, size, size) + colour
-
-
-def _resize(pictures: tf.Tensor, extent: tf.Tensor) -> tf.Tensor:
-    """Resizes as Pillow's bilinear filter does, byte for byte: even its rounding moves scores."""
-    columns = _resample_first_axis(tf.transpose(pictures, (2, 1, 0, 3)), extent[1])
-    rows = _resample_first_axis(tf.transpose(columns, (1, 0, 2, 3)), extent[0])
-    resized = tf.cast(tf.transpose(rows, (2, 0, 1, 3)), tf.float32)
-    return tf.ensure_shape(resized, (None, None, None, 3))
-
-
-def _resample_first_axis(lines: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-    """Resamples the first of four axes to `count` lines, in fixed point."""
-    length = tf.shape(lines)[0]
-    scale = length / count
-    reach = tf.maximum(scale, 1)
-    centres = (tf.cast(tf.range(count), tf.float64)[:, None] + 0.5) * scale
-    taps = tf.floor(centres - reach + 0.5) + tf.range(2 * tf.math.ceil(reach) + 1)
-    weights = tf.nn.relu(1 - tf.abs(taps - centres + 0.5) / reach)
-    indices = tf.cast(taps, tf.int32)
-    weights *= tf.cast((indices >= 0) & (indices < length), tf.float64)
-    weights /= tf.reduce_sum(weights, axis=1, keepdims=True)
-    fixed_weights = tf.cast(weights * 2**FRACTION_BITS + 0.5, tf.int32)
-
-    def term(tap: tf.Tensor | int) -> tf.Tensor:
-        taken = tf.gather(lines, tf.clip_by_value(indices[:, tap], 0, length - 1))
-        return tf.cast(taken, tf.int32) * fixed_weights[:, tap, None, None, None]
-
-    _, total = tf.while_loop(
-        lambda tap, _: tap < tf.shape(indices)[1],
-        lambda tap, total: (tap + 1, total + term(tap)),
-        (1, term(0) + 2 ** (FRACTION_BITS - 1)),
-        shape_invariants=(tf.TensorShape([]), tf.TensorShape([None] * 4)),
-        parallel_iterations=1,
-    )
-    return tf.cast(tf.minimum(tf.bitwise.right_shift(total, FRACTION_BITS), 255), tf.uint8)
 
 
 def _decode_16_bit_png(

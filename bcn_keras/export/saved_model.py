@@ -11,14 +11,16 @@ from PIL import Image
 from bcn_keras.common.batches import Arrays
 from bcn_keras.common.errors import UserError, first_line
 from bcn_keras.common.files import printable, write_json
-from bcn_keras.export.decoding import UNREADABLE, decode_in_graph, frame_in_graph
+from bcn_keras.export.decoding import UNREADABLE, decode_in_graph
 from bcn_keras.export.verdicts import DESCRIPTION_FILE, deciding_model, describe_export
 from bcn_keras.images.framing import PictureSpec
+from bcn_keras.images.graph_framing import frame_in_graph
 from bcn_keras.models.graphs import for_inference, repeat_lone_picture
 from bcn_keras.runs.stored_run import StoredRun
 
 BYTES_INPUT = tf.TensorSpec([None], tf.string, "image_bytes")
 PIXELS_INPUT = tf.TensorSpec([None, None, None, 3], tf.uint8, "pixels")
+MAX_DECODED_AT_ONCE = 16  # The server has a thread for each core, which may allow fewer.
 WARMUP_FILE = "tf_serving_warmup_requests"
 
 
@@ -137,7 +139,9 @@ def _decode_batch(
     options = tf.data.Options()  # Tuning a pipeline takes longer than one request's decoding.
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
-    decoded = pictures.map(load).ignore_errors().concatenate(spare).with_options(options)
+    at_once = tf.cast(tf.clip_by_value(count, 1, MAX_DECODED_AT_ONCE), tf.int64)
+    loaded = pictures.map(load, num_parallel_calls=at_once)
+    decoded = loaded.ignore_errors().concatenate(spare).with_options(options)
     rows, pixels, notes = decoded.batch(tf.cast(count + 1, tf.int64)).get_single_element()
 
     # Each file's position among the decoded pictures, or -1 if it was dropped.

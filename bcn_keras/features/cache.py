@@ -1,30 +1,34 @@
 """The feature cache, which training and every command that answers pictures share.
 
-Each feature of each picture is a file of float32, named by the picture's key, in an entry that is
+Each feature of each picture is a row of float32 under the picture's key, in a table that is
 named by the weights, the framing and the dtype. So a backbone sees a picture once in all runs and
 commands, and a kill loses one batch at most. This module needs no TensorFlow.
 """
 
+import itertools
 import math
+import os
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
 from bcn_keras.common.batches import Arrays
-from bcn_keras.common.cache import CHECKSUM_BYTES, cache_entry, read_checked, write_checked
-from bcn_keras.common.errors import UserError, first_line
-from bcn_keras.common.hardware import in_parallel
+from bcn_keras.common.cache import cache_entry
+from bcn_keras.common.cache_table import CacheTable
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.parallel import in_lists, in_parallel
 from bcn_keras.images.framing import PictureSpec, View
 
 if TYPE_CHECKING:
     import keras
 
-VERSION = 2  # Rises when the same pictures and weights would give other features.
-DISK_BLOCK = 4096
+VERSION = 3  # Rises when the same pictures and weights would give other features.
 BYTES_PER_VALUE = 4
+BYTES_PER_ROW = 1024  # What a table spends on a row beside its value, at most on average.
+PICTURES_AT_ONCE = 64  # In one transaction.
+MAX_SECONDS_UNSTORED = 0.5
 
 
 class BackboneSignature(NamedTuple):
@@ -59,83 +63,96 @@ class FeatureCache:
         self, signature: BackboneSignature, pictures: PictureSpec, view: View, dtype: str
     ) -> None:
         self.signature = signature
-        self._folder = cache_entry("features", VERSION, signature.identity, pictures, view, dtype)
-        self._verified: set[str] = set()
+        entry = cache_entry("features", VERSION, signature.identity, pictures, view, dtype)
+        self._table = CacheTable(entry)
+        self._verified: set[bytes] = set()
 
-    def missing(self, keys: Iterable[str], names: Collection[str]) -> np.ndarray:
-        """Returns a mask of the pictures for which any named feature is absent or damaged."""
-        stored = self._stored_with(names)
-        is_cached = [all(self._is_intact(key, name) for name in stored) for key in keys]
-        return ~np.array(is_cached, bool)
+    def missing(self, keys: Sequence[str], names: Collection[str]) -> np.ndarray:
+        """Returns a mask of the pictures for which any named feature is absent or damaged.
+
+        A feature that has passed its checksum is not read again.
+        """
+        stored = self.stored_with(names)
+        is_missing = []
+        for some_keys in in_lists(keys, PICTURES_AT_ONCE):
+            by_picture = [{_row_key(key, name) for name in stored} for key in some_keys]
+            self._verify(set().union(*by_picture))
+            is_missing += [not row_keys <= self._verified for row_keys in by_picture]
+        return np.array(is_missing, bool)
 
     def bytes_per_picture(self, names: Collection[str]) -> int:
         """Returns the disk space that storing the named features of one picture takes."""
-        sizes = (self._bytes(name) + CHECKSUM_BYTES for name in self._stored_with(names))
-        return DISK_BLOCK * sum(math.ceil(size / DISK_BLOCK) for size in sizes)
+        shapes = [self.signature.shapes[name] for name in self.stored_with(names)]
+        return sum(BYTES_PER_VALUE * math.prod(shape) + BYTES_PER_ROW for shape in shapes)
 
-    def fill(
-        self,
-        keys: Iterable[str],
-        computed: Iterable[Arrays],
-        names: Collection[str],
-        backlog: int = 0,
-    ) -> Iterator[str]:
-        """Stores the named features of pictures as they are `computed`, and yields each key.
-
-        A key is yielded once its picture can be loaded. With a `backlog`, threads do the
-        writing, and the computing may get that many pictures ahead of them.
-        """
-
-        def store(picture: tuple[str, Arrays]) -> str:
-            key, features = picture
-            for name in self._stored_with(names):
-                # What is cached already stays, since another batch would round differently.
-                if not self._is_intact(key, name):
-                    write_checked(Path(self._path(key, name)), features[name].tobytes())
-            return key
-
-        pictures = zip(keys, computed, strict=True)
-        return in_parallel(store, pictures, backlog) if backlog else map(store, pictures)
-
-    def load(self, key: str, names: Mapping[str, str]) -> Arrays:
-        """Reads the features of a picture that is cached.
-
-        Args:
-            key: The picture's key.
-            names: Maps the name that each feature gets in the result to this backbone's name.
-
-        Raises:
-            VanishedError: If a file has been deleted or changed since it was checked.
-        """
-        return {alias: self._load_one(key, name) for alias, name in names.items()}
-
-    def _load_one(self, key: str, name: str) -> np.ndarray:
-        path = self._path(key, name)
-        try:
-            values = np.fromfile(path, np.float32)[:-1]  # The last four bytes are the checksum.
-            return values.reshape(self.signature.shapes[name])
-        except (OSError, ValueError) as error:
-            raise VanishedError(path, first_line(error)) from None
-
-    def _stored_with(self, names: Collection[str]) -> list[str]:
-        """Lists the named features and all the vectors."""
+    def stored_with(self, names: Collection[str]) -> list[str]:
+        """Lists the features that are stored when the named ones are: those and all the vectors."""
         shapes = self.signature.shapes
         return [name for name, shape in shapes.items() if name in names or len(shape) == 1]
 
-    def _bytes(self, name: str) -> int:
-        return BYTES_PER_VALUE * math.prod(self.signature.shapes[name])
+    def fill(
+        self, keys: Iterable[str], computed: Iterable[Arrays], names: Collection[str]
+    ) -> Iterator[Arrays]:
+        """Stores the named features of pictures as they are `computed`, and yields them as stored.
 
-    def _path(self, key: str, name: str) -> str:
-        return f"{self._folder}/{key[:2]}/{key}.{name}"
+        What is cached already stays, since another batch would round differently.
+        """
+        stored = self.stored_with(names)
 
-    def _is_intact(self, key: str, name: str) -> bool:
-        """Returns whether a feature's file passes its checksum. A good file is read only once."""
-        path = self._path(key, name)
-        if path not in self._verified:
-            contents = read_checked(Path(path)) or b""
-            if len(contents) == self._bytes(name):
-                self._verified.add(path)
-        return path in self._verified
+        def store(pictures: list[tuple[str, Arrays]]) -> list[Arrays]:
+            new = {
+                _row_key(key, name): features[name].tobytes()
+                for key, features in pictures
+                for name in stored
+            }
+            old = self._table.get(list(new))
+            self._table.put({row_key: new[row_key] for row_key in new.keys() - old.keys()})
+            values = new | old
+            return [self._features(values, key, names) for key, _ in pictures]
+
+        pictures = zip(keys, computed, strict=True)
+        batches = in_lists(pictures, PICTURES_AT_ONCE, MAX_SECONDS_UNSTORED)
+        return itertools.chain.from_iterable(in_parallel(store, batches, threads=1))
+
+    def load(self, keys: Iterable[str], names: Collection[str]) -> Iterator[Arrays]:
+        """Yields the named features of pictures that are cached.
+
+        Raises:
+            VanishedError: If a feature has been deleted or damaged since it was checked.
+        """
+        for some_keys in in_lists(keys, PICTURES_AT_ONCE):
+            row_keys = {_row_key(key, name) for key in some_keys for name in names}
+            values = self._table.get(list(row_keys))
+            if len(values) < len(row_keys):
+                raise VanishedError(str(self._table.file), "some features are gone")
+            for key in some_keys:
+                yield self._features(values, key, names)
+
+    def _features(self, values: dict[bytes, bytes], key: str, names: Collection[str]) -> Arrays:
+        """Returns a picture's named features, from the `values` of the table's rows."""
+        shapes = self.signature.shapes
+        return {
+            name: np.frombuffer(values[_row_key(key, name)], np.float32).reshape(shapes[name])
+            for name in names
+        }
+
+    def _verify(self, row_keys: set[bytes]) -> None:
+        self._verified.update(self._table.get(list(row_keys - self._verified)))
+
+
+def renamed(features: Iterable[Arrays], names: Mapping[str, str]) -> Iterator[Arrays]:
+    """Yields some of each picture's features. `names` maps each one's new name to its old one."""
+    return ({alias: row[name] for alias, name in names.items()} for row in features)
+
+
+def joined(by_backbone: Sequence[Iterable[Arrays]]) -> Iterator[Arrays]:
+    """Yields each picture's features from all the backbones, as one dict."""
+    for parts in zip(*by_backbone, strict=True):
+        yield {name: array for part in parts for name, array in part.items()}
+
+
+def _row_key(key: str, name: str) -> bytes:
+    return os.fsencode(f"{key}.{name}")
 
 
 class VanishedError(UserError):

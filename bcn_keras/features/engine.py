@@ -7,17 +7,19 @@ module loads TensorFlow only when a model needs it.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from bcn_keras.common.batches import Arrays, by_name, stacked
+from bcn_keras.common.batches import Arrays, by_name, stacked, unbatched
 from bcn_keras.common.cache import cache_entry, cached_folder, is_intact, make_room
 from bcn_keras.common.console import log
 from bcn_keras.common.errors import first_line
-from bcn_keras.common.hardware import in_parallel
+from bcn_keras.common.parallel import in_lists, in_parallel
 from bcn_keras.common.runtime import Deferred, has_gpu, set_environment
 
 if TYPE_CHECKING:
@@ -25,17 +27,25 @@ if TYPE_CHECKING:
 
     from bcn_keras.common.workers import Workers
 
-# Takes the inputs of single pictures, and yields each picture's outputs in the same order.
-Engine = Callable[[Iterable[Any]], Iterator[Any]]
-
 keras_engine = Deferred("bcn_keras.features.keras_engine")
 onnx_graph = Deferred("bcn_keras.models.onnx_graph")
 
-DECODED_AHEAD = 64  # Pictures that wait for an engine: a GPU's batch.
 VERSION = 1  # Rises when the same model would give another graph.
 GRAPH = "model.onnx"
 MIN_WEIGHTS_TO_CONVERT = 10**6
 MAX_RELATIVE_ERROR = 1e-3  # Between a converted model's output and the Keras model's.
+
+# A head takes many pictures in a call, so that it reads its weights once for all of them.
+MAX_PICTURES_PER_CALL = 64
+MAX_VALUES_PER_CALL = 2**19
+MAX_SECONDS_TO_GATHER = 0.5
+
+
+class Engine(Protocol):
+    """Runs a frozen model."""
+
+    def __call__(self, rows: Iterable[Any], names: Collection[str] = ()) -> Iterator[Any]:
+        """Yields the outputs for each row of inputs, in order: the named ones, or else all."""
 
 
 def answering_dtype(training_dtype: str) -> str:
@@ -76,7 +86,7 @@ def open_engine(
 
 
 class OnnxEngine:
-    """The `Engine` on ONNX Runtime. Each core takes a picture of its own, so none waits."""
+    """The `Engine` on ONNX Runtime. Each core takes pictures of its own, so none waits."""
 
     def __init__(self, graph: Path) -> None:
         set_environment()
@@ -87,14 +97,25 @@ class OnnxEngine:
         options.log_severity_level = 4  # Fatal errors only.
         self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         self._names = [output.name for output in self._session.get_outputs()]
+        shapes = {tensor.name: tensor.shape[1:] for tensor in self._session.get_inputs()}
+        self._pictures_per_call = 1
+        if "pixels" not in shapes:
+            fitting = MAX_VALUES_PER_CALL // sum(map(math.prod, shapes.values()))
+            self._pictures_per_call = int(np.clip(fitting, 1, MAX_PICTURES_PER_CALL))
 
-    def __call__(self, pictures: Iterable[np.ndarray | Arrays]) -> Iterator[Arrays]:
-        return in_parallel(self._run_one, pictures)
+    def __call__(self, rows: Iterable[Any], names: Collection[str] = ()) -> Iterator[Arrays]:
+        """Yields the outputs for each row of inputs, in order: the named ones, or else all."""
+        run = functools.partial(self._run, names=list(names or self._names))
+        batches = in_lists(rows, self._pictures_per_call, MAX_SECONDS_TO_GATHER)
+        return itertools.chain.from_iterable(in_parallel(run, batches))
 
-    def _run_one(self, row: np.ndarray | Arrays) -> Arrays:
-        inputs = {name: np.asarray(array[None], np.float32) for name, array in by_name(row).items()}
-        batches = self._session.run(None, inputs)
-        return {name: batch[0] for name, batch in zip(self._names, batches, strict=True)}
+    def _run(self, rows: list[Any], names: list[str]) -> list[Arrays]:
+        # A lone row goes through another kernel, which would round differently.
+        is_lone_among_batches = len(rows) == 1 and self._pictures_per_call > 1
+        batch = by_name(stacked(rows * 2 if is_lone_among_batches else rows))
+        inputs = {name: np.asarray(array, np.float32) for name, array in batch.items()}
+        outputs = dict(zip(names, self._session.run(names, inputs), strict=True))
+        return list(unbatched(outputs))[: len(rows)]
 
 
 def is_converted(identity: object, int8: bool) -> bool:

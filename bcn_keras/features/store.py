@@ -19,16 +19,14 @@ from bcn_keras.common.runtime import has_gpu
 from bcn_keras.common.workers import Workers
 from bcn_keras.dataset.pictures import contrasts
 from bcn_keras.dataset.table import Dataset
-from bcn_keras.features.cache import BackboneSignature, FeatureCache
+from bcn_keras.features.cache import BackboneSignature, FeatureCache, joined, renamed
 from bcn_keras.features.engine import Engine, answering_dtype, open_engine
 from bcn_keras.features.keras_engine import CPU_BATCH, GPU_BATCH
 from bcn_keras.features.pipeline import InputPipeline
-from bcn_keras.images.framing import Augmentation, PictureSpec, View
+from bcn_keras.images.framing import PictureSpec, View
 from bcn_keras.models.backbones import member_backbones
 from bcn_keras.models.classifier import Classifier, vector_model, vector_name
 from bcn_keras.models.graphs import for_inference
-
-MAX_WAITING_FOR_DISK = 128  # Pictures, before the backbone has to wait too.
 
 
 class _Member(NamedTuple):
@@ -65,13 +63,10 @@ class FeatureStore:
     dtype: str = "float32"
     engines: dict[str, Engine] = dataclasses.field(default_factory=dict, compare=False)
 
-    def read(
-        self, dataset: Dataset, names: Collection[str], augmentation: Augmentation = "none"
-    ) -> InputPipeline:
+    def read(self, dataset: Dataset, names: Collection[str]) -> InputPipeline:
         """Returns a pipeline with at least the named features of each picture.
 
-        Features that the cache lacks are computed and stored first. Cached features are those of
-        the plain pictures, so `augmentation` applies only where the cache is not used.
+        Features that the cache lacks are computed and stored first.
         """
         if self.use_cache:
             for to_cache in ([*names, *self.extra_maps], names):
@@ -82,13 +77,11 @@ class FeatureStore:
             log.warning("The features would not fit on the cache's disk, so they are not kept.")
         with self.workers.strategy.scope():
             backbone = for_inference(self.backbone, self.dtype)
-        return self.pixels(dataset, augmentation).then(backbone)
+        return self.pixels(dataset).then(backbone)
 
-    def pixels(self, dataset: Dataset, augmentation: Augmentation = "none") -> InputPipeline:
+    def pixels(self, dataset: Dataset) -> InputPipeline:
         """Returns a pipeline of the pictures' framed pixels, which no backbone has seen."""
-        return InputPipeline.of_pictures(
-            dataset, self.pictures, self.workers, self.view, augmentation
-        )
+        return InputPipeline.of_pictures(dataset, self.pictures, self.workers, self.view)
 
     def through(self, dataset: Dataset, *head: keras.Model) -> InputPipeline:
         """Returns a pipeline that passes the pictures' features through the `head`'s models."""
@@ -179,7 +172,9 @@ class FeatureStore:
     def _missing(self, member: _Member, dataset: Dataset) -> Dataset:
         """Returns the pictures whose features any worker's cache lacks, without repeats."""
         keys, rows = np.unique(dataset.keys, return_index=True)
-        is_missing = self.workers.anywhere(member.cache.missing(keys, member.names.values()))
+        is_missing = self.workers.anywhere(
+            member.cache.missing(keys.tolist(), member.names.values())
+        )
         return dataset.take(np.sort(rows[is_missing]))
 
     def _fill(self, member: _Member, missing: Dataset, pace: Pace | None = None) -> None:
@@ -188,20 +183,22 @@ class FeatureStore:
             return
         names = member.names.values()
         make_room(len(missing) * member.cache.bytes_per_picture(names))
-        computed = self.pixels(missing).outputs("Features", engine=self._engine(member))
+        engine = functools.partial(self._engine(member), names=member.cache.stored_with(names))
+        computed = self.pixels(missing).outputs("Features", engine=engine)
         if pace:
             computed = pace.timing(computed)
-        list(member.cache.fill(missing.keys, computed, names, MAX_WAITING_FOR_DISK))
+        for _ in member.cache.fill(missing.keys, computed, names):
+            pass
 
     def _from_cache(self, dataset: Dataset, names: Collection[str]) -> InputPipeline:
         giving = self._members_giving(names)
         keys = dataset.keys
 
-        def load(row: int, _: object) -> Arrays:
-            features: Arrays = {}
-            for member in giving:
-                features |= member.cache.load(keys[row], member.names)
-            return features
+        def load_from(member: _Member, rows: np.ndarray) -> Iterator[Arrays]:
+            return renamed(member.cache.load(keys[rows], member.names.values()), member.names)
+
+        def load(rows: np.ndarray) -> Iterator[Arrays]:
+            return joined([load_from(member, rows) for member in giving])
 
         return InputPipeline(len(dataset), load, self.workers)
 

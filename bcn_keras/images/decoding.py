@@ -6,7 +6,6 @@ import os
 import stat
 import threading
 import warnings
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import imagecodecs
@@ -15,6 +14,7 @@ import pi_heif
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from bcn_keras.common.errors import first_line
+from bcn_keras.common.shards import file_of, open_bytes
 from bcn_keras.images.boxes import Box, cut_out
 from bcn_keras.images.depth import Decoded, ValueRange, to_8_bits
 from bcn_keras.images.profiles import to_srgb
@@ -49,12 +49,13 @@ def read_file(path: str) -> bytes:
         UnreadableError: If it cannot be read, is no regular file, or is empty or too large.
     """
     try:
-        status = os.stat(path)
+        status = os.stat(file_of(path))
         if not stat.S_ISREG(status.st_mode):  # To read a pipe would wait for ever.
             raise UnreadableError("not a regular file")
-        if status.st_size > MAX_FILE_BYTES:
+        if status.st_size > MAX_FILE_BYTES and file_of(path) == path:
             raise UnreadableError("over the limit of 1 GB")
-        contents = Path(path).read_bytes()
+        with open_bytes(path) as file:
+            contents = file.read()
     except (OSError, ValueError) as error:
         raise UnreadableError(getattr(error, "strerror", "not a path").lower()) from None
     if not contents:
@@ -83,7 +84,10 @@ def decode(
         picture, extent, note = _decode_to_8_bits(source, value_range, 0 if box else min_side)
         background = "black" if picture.format == "GIF" else "white"  # As the SavedModel must.
         # A step at a time, so that a large photo is never held more than twice.
-        picture = ImageOps.exif_transpose(picture)
+        if isinstance(source, Image.Image):  # The caller's picture stays as it is.
+            picture = ImageOps.exif_transpose(picture)
+        else:
+            ImageOps.exif_transpose(picture, in_place=True)
         picture = to_srgb(picture)
         if picture.mode == "RGBA":
             picture = Image.alpha_composite(Image.new("RGBA", picture.size, background), picture)

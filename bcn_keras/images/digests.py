@@ -6,7 +6,7 @@ import re
 
 from PIL import ExifTags
 
-from bcn_keras.images.containers import Piece, earlier_versions, split_file
+from bcn_keras.images.containers import FileParts, Piece, earlier_versions, split_file
 from bcn_keras.images.decoding import Image
 from bcn_keras.images.profiles import changes_colours
 
@@ -26,10 +26,15 @@ def digest_of(*pieces: Piece) -> str:
 
 def picture_digest(contents: bytes) -> str:
     """Hashes a file's image data, with any orientation or profile that changes how it looks."""
-    image_data, metadata = split_file(contents)
-    if any(map(MAY_CHANGE_THE_VIEW.search, metadata)):
-        return digest_of(*image_data, _orientation_and_profile(contents))
-    return digest_of(*image_data)
+    parts = split_file(contents)
+    return digest_of(*parts.image_data, change_of_view(contents, parts))
+
+
+def change_of_view(contents: bytes, parts: FileParts) -> bytes:
+    """Spells out the turn and profile that a file's metadata asks for. It is empty for neither."""
+    if any(map(MAY_CHANGE_THE_VIEW.search, parts.metadata)):
+        return _orientation_and_profile(contents)
+    return b""
 
 
 def file_digests(contents: bytes) -> tuple[str, ...]:

@@ -6,15 +6,16 @@ import os
 
 from PIL import ExifTags
 
+from bcn_keras.common.shards import file_of, open_bytes
 from bcn_keras.images.decoding import Image
 
 
 def time_taken(path: str) -> datetime.datetime | None:
     """Returns the time in a photo's EXIF, if any. The file's own only tells when it was copied."""
-    if not os.path.isfile(path):
+    if not os.path.isfile(file_of(path)):
         return None
     # Each of Pillow's decoders fails in a way of its own, and an unset clock writes zeros.
-    with contextlib.suppress(Exception), Image.open(path) as picture:
+    with contextlib.suppress(Exception), open_bytes(path) as file, Image.open(file) as picture:
         exif = picture.getexif()
         original = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.DateTimeOriginal)
         written = (original or exif[ExifTags.Base.DateTime]).strip("\0 ")
@@ -24,9 +25,9 @@ def time_taken(path: str) -> datetime.datetime | None:
 
 def camera_of(path: str) -> str:
     """Gives the camera's make, model and serial number, as far as the photo's EXIF has them."""
-    if not os.path.isfile(path):
+    if not os.path.isfile(file_of(path)):
         return ""
-    with contextlib.suppress(Exception), Image.open(path) as picture:
+    with contextlib.suppress(Exception), open_bytes(path) as file, Image.open(file) as picture:
         exif = picture.getexif()
         serial = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.BodySerialNumber)
         names = exif.get(ExifTags.Base.Make), exif.get(ExifTags.Base.Model), serial

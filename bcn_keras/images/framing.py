@@ -15,7 +15,6 @@ from bcn_keras.images.depth import ValueRange
 
 Size = tuple[int, int]  # Width and height.
 Corners = tuple[int, int, int, int]  # Left, top, right and bottom.
-Augmentation = Literal["none", "flip", "crop", "resized_crop", "turn"]
 View = Literal["plain", "mirrored", "turned", "transposed"]
 VIEWS: dict[View, Callable[[np.ndarray], np.ndarray]] = {
     "plain": np.asarray,
@@ -23,17 +22,6 @@ VIEWS: dict[View, Callable[[np.ndarray], np.ndarray]] = {
     "turned": np.rot90,
     "transposed": lambda pixels: pixels.swapaxes(0, 1),
 }
-AUGMENTATION_HELP = (
-    "In training: nothing, a random flip, a flip and a random crop, a flip and a crop of random "
-    "area and shape, or a flip and quarter turns."
-)
-
-# The share of a side that a random crop keeps, where evaluation keeps the whole shorter side.
-RANDOM_CROP_FRACTION = 0.875
-# A resized crop draws its share of the area and its aspect ratio from these, up to so many times.
-CROP_AREA_RANGE = (0.08, 1.0)
-CROP_ASPECT_RANGE = (3 / 4, 4 / 3)
-CROP_ATTEMPTS = 10
 BLOCK_SIDE = 4  # Contrast is measured between the means of blocks, which hide noise.
 
 
@@ -78,28 +66,15 @@ def framed(picture: Image.Image, spec: PictureSpec) -> np.ndarray:
 
 
 def seen_part(size: Size, spec: PictureSpec) -> Corners:
-    """Returns the corners of what `framed` keeps of a picture of that size."""
-    return _crop_corners(size, spec, spec.crop_fraction, position=np.full(2, 0.5))
+    """Returns the corners of what `framed` keeps of a picture of that size.
 
-
-def augmented(
-    picture: Image.Image, spec: PictureSpec, kind: Augmentation, rng: np.random.Generator
-) -> np.ndarray:
-    """Returns a random view of the picture for training, which `rng` alone decides."""
-    if kind == "resized_crop":
-        pixels = _squared(picture.crop(_resized_crop_corners(picture.size, rng)), spec)
-    elif kind == "crop":
-        fraction = spec.crop_fraction if spec.crop_fraction < 1 else RANDOM_CROP_FRACTION
-        corners = _crop_corners(picture.size, spec, fraction, position=rng.random(2))
-        pixels = _squared(picture.crop(corners), spec)
-    else:
-        pixels = framed(picture, spec)
-        quarter_turns = int(rng.integers(4))  # Drawn even if unused: a seed's flips rest on it.
-        if kind == "turn":
-            pixels = np.rot90(pixels, quarter_turns)
-    if kind != "none" and rng.random() < 0.5:
-        return np.fliplr(pixels)
-    return pixels
+    That is `crop_fraction` of each side of the picture, or under "crop" of its largest square.
+    """
+    whole = np.full(2, min(size)) if spec.framing == "crop" else np.array(size)
+    kept = np.ceil(whole * spec.crop_fraction).astype(int)
+    left, top = ((size - kept + 1) // 2).tolist()
+    width, height = kept.tolist()
+    return left, top, left + width, top + height
 
 
 def contrast(pixels: Any, xp: ModuleType = np) -> Any:
@@ -137,32 +112,3 @@ def _resized(picture: Image.Image, width: int, height: int) -> np.ndarray:
     """Resizes the width first, since each pass rounds and Pillow's order depends on its version."""
     narrow = picture.resize((width, picture.height), Image.Resampling.BILINEAR)
     return np.asarray(narrow.resize((width, height), Image.Resampling.BILINEAR))
-
-
-def _crop_corners(size: Size, spec: PictureSpec, fraction: float, position: np.ndarray) -> Corners:
-    """Places a crop with `fraction` of each side of the picture, or of its largest square.
-
-    It is the square's where the framing is "crop", since the other framings cut nothing off.
-    """
-    whole = np.full(2, min(size)) if spec.framing == "crop" else np.array(size)
-    return _corners_at(size, np.ceil(whole * fraction), position)
-
-
-def _resized_crop_corners(size: Size, rng: np.random.Generator) -> Corners:
-    """Places a crop of the first drawn area and aspect ratio that fit, or the largest square."""
-    width, height = size
-    narrowest, widest = CROP_ASPECT_RANGE
-    areas = rng.uniform(*CROP_AREA_RANGE, CROP_ATTEMPTS) * width * height
-    aspects = narrowest * (widest / narrowest) ** rng.random(CROP_ATTEMPTS)
-    crop_sizes = np.sqrt([areas * aspects, areas / aspects]).round().T
-    fitting = crop_sizes[np.all((crop_sizes >= 1) & (crop_sizes <= size), axis=1)]
-    crop_size = fitting[0] if len(fitting) else np.full(2, min(size))
-    return _corners_at(size, crop_size, position=rng.random(2))
-
-
-def _corners_at(size: Size, crop_size: np.ndarray, position: np.ndarray) -> Corners:
-    """Places a crop at `position`, which runs from 0 at the top left to 1 at the bottom right."""
-    top_left = np.floor((size - crop_size + 1) * position)
-    left, top = map(int, top_left)
-    right, bottom = map(int, top_left + crop_size)
-    return left, top, right, bottom

@@ -5,6 +5,7 @@ So a run's figures, `predict`, `serve` and every export go by one rule.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, Self
@@ -19,6 +20,8 @@ from bcn_keras.inference.calibration import require_finite
 from bcn_keras.inference.hierarchy import NO_PARENT, Hierarchy
 from bcn_keras.inference.novelty import Novelty
 from bcn_keras.inference.trade_off import Thresholds, TradeOff
+
+MAX_RANKS_WITHOUT_SORTING = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +79,10 @@ class Evidence(NamedTuple):
         A novel picture, such as an empty frame, has no say unless all are novel.
         """
         return self.logits if self.novel.all() else self.logits[~self.novel]
+
+    def take(self, rows: slice) -> "Evidence":
+        """Returns the evidence on some of the pictures."""
+        return Evidence._make(array[rows] for array in self)
 
     def pooled(self) -> "Evidence":
         """Combines several pictures of one subject into a batch of one.
@@ -166,27 +173,28 @@ class Decision:
         verdicts = {"scores": scores, "unsure": xp.logical_or(is_low, evidence.novel)}
         return verdicts | {"novel": evidence.novel} if self.novelty else verdicts
 
-    def answers(self, evidence: Evidence, top_k: int, is_disputed: bool = False) -> Answers:
+    def answers(
+        self, evidence: Evidence, top_k: int, is_disputed: np.ndarray | bool = False
+    ) -> Answers:
         """Ranks each picture's `top_k` classes, and chooses its parent.
 
         Args:
             evidence: A batch, in NumPy arrays.
             top_k: How many classes each answer has.
-            is_disputed: Whether to make every answer unsure, whatever its score.
+            is_disputed: A mask of the answers that are unsure, whatever their scores.
         """
-        best = np.argsort(-require_finite(evidence.logits), axis=1, kind="stable")[:, :top_k]
+        best = _best_classes(require_finite(evidence.logits), top_k)
         verdicts = self.verdicts(evidence)
         scores = verdicts["scores"]
         unsure = verdicts["unsure"] | is_disputed
-        parents = map(self._choose_parent, scores, unsure, evidence.novel, evidence.foreign)
-        parent_levels, parent_scores = zip(*parents, strict=True)
+        parent_levels, parent_scores = self._choose_parents(scores, unsure, evidence)
         return Answers(
-            classes=best.copy(),  # A view would keep the ranking of all the classes in memory.
+            classes=best,
             scores=np.take_along_axis(scores, best, axis=1),
             unsure=unsure,
             novel=evidence.novel,
-            parent_levels=np.array(parent_levels),
-            parent_scores=np.array(parent_scores),
+            parent_levels=parent_levels,
+            parent_scores=parent_scores,
         )
 
     def is_disputed(self, evidence: Evidence) -> bool:
@@ -199,36 +207,62 @@ class Decision:
         joint_answer = logits.mean(axis=0).argmax()
         return bool(np.delete(scores, joint_answer, axis=1).max() > 0.5)
 
-    def prediction(self, name: str, outputs: Sequence[Arrays], top_k: int) -> Prediction:
-        """Makes one prediction from the outputs for one picture, or for several of one subject."""
-        evidence = self.evidence(stacked(outputs))
-        is_disputed = len(outputs) > 1 and self.is_disputed(evidence)
-        answer = self.answers(evidence.pooled(), top_k, is_disputed)
-        classes = answer.classes[0].tolist()
-        level = answer.parent_levels.item()
-        return Prediction(
-            name,
-            labels=tuple(self.class_names[label] for label in classes),
-            scores=tuple(answer.scores[0].tolist()),
-            unsure=answer.unsure.item(),
-            novel=answer.novel.item() if self.novelty else None,
-            parent=self.hierarchy.parent(classes[0], level),
-            parent_score=None if level == NO_PARENT else answer.parent_scores.item(),
-        )
+    def predictions(self, subjects: Sequence[Sequence[Arrays]], top_k: int) -> list[Prediction]:
+        """Makes a prediction with no path for each subject, from its one or more pictures' outputs.
 
-    def _choose_parent(
-        self, scores: np.ndarray, unsure: bool, novel: bool, foreign: bool
-    ) -> tuple[int, float]:
-        """Returns the level and score of one picture's nearest parent that scores high enough."""
-        if foreign or not self.hierarchy.names:
-            return NO_PARENT, 0.0
-        if novel:
-            threshold = self.thresholds.novel_parent_from
-        elif unsure:
-            threshold = self.thresholds.parent_from
-        else:
-            threshold = 0.0  # A sure answer's parent is right whenever the answer is.
-        for level, score in enumerate(self.hierarchy.scores(scores).tolist()):
-            if score and score >= threshold:
-                return level, score
-        return NO_PARENT, 0.0
+        All the pictures go through the rule as one batch.
+        """
+        if not subjects:
+            return []
+        evidence = self.evidence(stacked([output for subject in subjects for output in subject]))
+        is_disputed = np.zeros(len(subjects), bool)
+        if len(evidence.logits) > len(subjects):
+            ends = np.cumsum([0, *map(len, subjects)])
+            by_subject = [evidence.take(slice(*span)) for span in itertools.pairwise(ends)]
+            is_disputed = np.array([self.is_disputed(subject) for subject in by_subject])
+            pooled = [subject.pooled() for subject in by_subject]
+            evidence = Evidence._make(map(np.concatenate, zip(*pooled, strict=True)))
+        columns = [array.tolist() for array in self.answers(evidence, top_k, is_disputed)]
+        return [
+            Prediction(
+                path="",
+                labels=tuple(self.class_names[label] for label in classes),
+                scores=tuple(scores),
+                unsure=unsure,
+                novel=novel if self.novelty else None,
+                parent=self.hierarchy.parent(classes[0], level),
+                parent_score=None if level == NO_PARENT else parent_score,
+            )
+            for classes, scores, unsure, novel, level, parent_score in zip(*columns, strict=True)
+        ]
+
+    def _choose_parents(
+        self, scores: np.ndarray, unsure: np.ndarray, evidence: Evidence
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the level and score of each picture's nearest parent that scores high enough."""
+        if not self.hierarchy.names:
+            return np.full(len(scores), NO_PARENT), np.zeros(len(scores))
+        thresholds = np.select(
+            [evidence.foreign, evidence.novel, unsure],
+            [np.inf, self.thresholds.novel_parent_from, self.thresholds.parent_from],
+            default=0.0,  # A sure answer's parent is right whenever the answer is.
+        )
+        parent_scores = self.hierarchy.scores(scores)
+        is_enough = (parent_scores > 0) & (parent_scores >= thresholds[:, None])
+        has_parent = is_enough.any(axis=1)
+        nearest = is_enough.argmax(axis=1)
+        of_nearest = parent_scores[np.arange(len(scores)), nearest]
+        return np.where(has_parent, nearest, NO_PARENT), np.where(has_parent, of_nearest, 0.0)
+
+
+def _best_classes(logits: np.ndarray, top_k: int) -> np.ndarray:
+    """Returns each picture's `top_k` classes from the best down. Of equals, the first wins."""
+    if top_k > MAX_RANKS_WITHOUT_SORTING:
+        return np.argsort(-logits, axis=1, kind="stable")[:, :top_k].copy()
+    # Among thousands of classes, a few searches take far less time than one sort.
+    remaining = logits.copy()
+    ranks = []
+    for _ in range(min(top_k, logits.shape[1])):
+        ranks.append(remaining.argmax(axis=1))
+        remaining[np.arange(len(logits)), ranks[-1]] = -np.inf
+    return np.column_stack(ranks)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+import scipy.sparse
 
 NO_PARENT = -1
 
@@ -36,6 +37,12 @@ class Hierarchy:
         levels = max(map(len, rows), default=0)
         self.ancestors = np.array([row + [NO_PARENT] * (levels - len(row)) for row in rows], int)
 
+        # (parents, classes), with a one where the class lies below the parent.
+        has_parent = self.ancestors != NO_PARENT
+        places = self.ancestors[has_parent], np.nonzero(has_parent)[0]
+        shape = len(nodes), len(rows)
+        self._classes_below = scipy.sparse.csr_array((np.ones(has_parent.sum()), places), shape)
+
     def parent(self, label: int, level: int) -> str | None:
         """Returns the name of a class's parent at `level`, or `None` for `NO_PARENT`."""
         return None if level == NO_PARENT else self.names[self.ancestors[label, level]]
@@ -44,13 +51,15 @@ class Hierarchy:
         """Returns the probability of each of the best class's `ancestors`, or 0 for `NO_PARENT`.
 
         Args:
-            probabilities: One picture's, (classes,).
+            probabilities: (pictures, classes).
+
+        Returns:
+            (pictures, levels).
         """
-        parents = self.ancestors[probabilities.argmax()]
-        weights = np.repeat(probabilities, len(parents))
-        # Shifted by `NO_PARENT`, since `bincount` takes no negative index.
-        totals = np.bincount(self.ancestors.ravel() - NO_PARENT, weights)
-        return np.where(parents == NO_PARENT, 0.0, totals[parents - NO_PARENT].clip(max=1))
+        parents = self.ancestors[probabilities.argmax(axis=1)]
+        totals = (self._classes_below @ probabilities.T).T
+        of_parents = np.take_along_axis(totals, parents, axis=1)
+        return np.where(parents == NO_PARENT, 0.0, of_parents.clip(max=1))
 
     def are_right(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Returns a mask, (pictures, levels), of the answers' `ancestors` that the labels share."""

@@ -66,8 +66,7 @@ class TradeOff(NamedTuple):
     ) -> Self:
         """Scores held-out logits. A label of -1, for an unknown class, is wrong at every level."""
         probabilities = scipy.special.softmax(held_out.logits / temperature, axis=1)
-        parent_scores = [hierarchy.scores(row) for row in probabilities]
-        scores = np.column_stack([probabilities.max(axis=1), parent_scores])
+        scores = np.column_stack([probabilities.max(axis=1), hierarchy.scores(probabilities)])
 
         answers, labels = held_out.logits.argmax(axis=1), held_out.labels
         right = np.column_stack([answers == labels, hierarchy.are_right(answers, labels)])

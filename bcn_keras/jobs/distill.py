@@ -159,7 +159,7 @@ def _train_student(
 
     assert recipe.full_stage
     augmentation = strongest_augmentation(store, train, recipe.seed)
-    full_stage = dataclasses.replace(recipe.full_stage, augmentation=augmentation)
+    full_stage = recipe.full_stage.with_augmentation(augmentation)
     recipe = dataclasses.replace(recipe, full_stage=full_stage)
     log.info(
         "The student is %s at %d pixels. It learns from %s labelled and %s unlabelled pictures.",

@@ -18,7 +18,7 @@ from bcn_keras.dataset.pictures import glance_at
 from bcn_keras.dataset.table import Dataset, Record, random_rows
 from bcn_keras.features.pipeline import InputPipeline
 from bcn_keras.features.store import FeatureStore
-from bcn_keras.images.framing import Augmentation, PictureSpec
+from bcn_keras.images.framing import PictureSpec
 from bcn_keras.jobs.plan import announce_plan
 from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.training.probe.race import ROUNDS
@@ -28,6 +28,7 @@ from bcn_keras.training.recipe.request import Request
 from bcn_keras.training.recipe.stages import FrozenStage, StageSpec
 from bcn_keras.training.tuning.checkpoints import Checkpointer
 from bcn_keras.training.tuning.fine_tuning import run_stages
+from bcn_keras.training.tuning.validation import watched_pictures
 
 LONG_JOB_PICTURES = 10**5  # A job whose steps take so many through the backbone is timed unasked.
 SECONDS_TIMED = 3  # For each stage.
@@ -86,7 +87,7 @@ def forecast(
     for stage, seconds in zip(recipe.stages, training_seconds, strict=True):
         epoch_seconds = seconds * num_trained
         if not _reads_cache(stage, store):
-            epoch_seconds += pass_seconds * np.count_nonzero(dataset.splits == "val")
+            epoch_seconds += pass_seconds * len(watched_pictures(dataset))
         total += stage.num_epochs * epoch_seconds
         log.info(
             "The %s stage takes %s s a step, and %s in all.",
@@ -201,16 +202,14 @@ def _seconds_per_trained_picture(
 class _InventedCache(FeatureStore):
     """A store that makes up the features which would come from the cache."""
 
-    def read(
-        self, dataset: Dataset, names: Collection[str], augmentation: Augmentation = "none"
-    ) -> InputPipeline:
+    def read(self, dataset: Dataset, names: Collection[str]) -> InputPipeline:
         """Returns the same random features for every picture, if the cache is to be used."""
         if not self.use_cache:
-            return super().read(dataset, names, augmentation)
+            return super().read(dataset, names)
         rng = np.random.default_rng(0)
         outputs = self.backbone.output
         row = {name: rng.random(outputs[name].shape[1:], np.float32) for name in names}
-        return InputPipeline(len(dataset), lambda *_: row, self.workers)
+        return InputPipeline(len(dataset), lambda rows: [row] * len(rows), self.workers)
 
 
 class _TimeIsUpError(Exception):
@@ -224,10 +223,11 @@ class _Stopwatch(Checkpointer):
         super().__init__(folder, workers)
         self.pace = Pace()
 
-    def record_step(self, loss: float, accuracy: float) -> None:
-        """Times the step, and raises `_TimeIsUpError` once there have been enough."""
-        self.pace.tick()
-        if self.pace.seconds_timed > SECONDS_TIMED or self.pace.done == MAX_STEPS_TIMED:
+    def record_steps(self, figures: np.ndarray) -> None:
+        """Times the steps, and raises `_TimeIsUpError` once there have been enough."""
+        for _ in figures:
+            self.pace.tick()
+        if self.pace.seconds_timed > SECONDS_TIMED or self.pace.done >= MAX_STEPS_TIMED:
             raise _TimeIsUpError
 
     def record_epoch(self, *_: Any) -> None:

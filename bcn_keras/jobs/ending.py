@@ -21,6 +21,7 @@ from bcn_keras.reports.summary import summarize_job
 from bcn_keras.runs.migrate import as_known_to, comparable_record, read_metrics
 from bcn_keras.runs.record import (
     FORMAT_VERSION,
+    IN_TRAINING,
     MODEL,
     NEAR_DUPLICATES,
     NOVELTY,
@@ -117,4 +118,5 @@ def _store(new_run: NewRun) -> None:
     write_text(folder / RUN_FLAGS, "\n".join(as_flags(flags)) + "\n")
     dataclasses.replace(run.record, finished=True, format_version=FORMAT_VERSION).write(folder)
     remove(folder / SAVEPOINTS)
+    remove(folder / IN_TRAINING)
     run.convert_head()

@@ -10,6 +10,7 @@ import numpy as np
 from bcn_keras.common.batches import stacked
 from bcn_keras.common.console import caveat, caveats, log, some
 from bcn_keras.dataset.directions import near_duplicate_radius
+from bcn_keras.dataset.identity import vanished
 from bcn_keras.dataset.near_duplicates import NearDuplicateIndex, sketched
 from bcn_keras.dataset.pictures import contrasts
 from bcn_keras.dataset.places import classes_of_one_place, places_of
@@ -35,6 +36,7 @@ MIN_VAL_TO_CALIBRATE = 200
 MAX_PICTURES_FOR_NOVELTY = 30_000
 MAX_PICTURES_FOR_CONTRAST = 300
 MIN_PER_CLASS = 2  # In those two samples.
+VANISHED = "gone or changed while the job ran"
 MIN_FAIR_PICTURES = 20  # To give a headline from the pictures that no review has picked.
 
 
@@ -81,7 +83,12 @@ def finalize(
         origin: Any run that it started from, whose thumbnails need not be made again.
     """
     fitted = fitted._replace(dataset=fitted.places.grouped(fitted.dataset))
-    recipe, train = fitted.recipe, fitted.dataset.split("train")
+    recipe = fitted.recipe
+    learnt_part = "backbone" if recipe.tunes_backbone else "head"
+    table = _mark_as_seen(table, fitted.dataset.split("train"), learnt_part)
+    if recipe.stages:
+        fitted, table = _without_vanished(fitted, table)
+    train = fitted.dataset.split("train")
     known, sketches = _training_vectors(fitted, train)
     earlier = origin.near_duplicates if origin else None
     near_duplicates = NearDuplicateIndex.of(train, sketches, earlier)
@@ -120,8 +127,20 @@ def finalize(
     )
     decision = record.decision(detector, trade_off)
     run = StoredRun(folder, record, decision, fitted.classifier.as_model(), near_duplicates)
-    table = _mark_as_seen(table, train, "backbone" if recipe.tunes_backbone else "head")
     return NewRun(run, table, recipe, _score(run, fitted, table, is_novel_in_folds))
+
+
+def _without_vanished(fitted: Fitted, table: Dataset) -> tuple[Fitted, Dataset]:
+    """Leaves out the pictures that have gone during the gradient stages, which may take days."""
+    has_vanished = fitted.store.workers.anywhere(vanished(fitted.dataset))
+    if not has_vanished.any():
+        return fitted, table
+    paths = fitted.dataset.paths[has_vanished].tolist()
+    caveat(f"{len(paths):,} pictures have gone or changed while the job ran: {some(paths)}.")
+    lost_paths = set(paths)
+    is_lost = np.array([path in lost_paths for path in table.paths])
+    table = dataclasses.replace(table, problems=np.where(is_lost, VANISHED, table.problems))
+    return fitted._replace(dataset=fitted.dataset.take(~has_vanished)), table
 
 
 def _training_vectors(fitted: Fitted, train: Dataset) -> tuple[LabelledVectors, np.ndarray]:

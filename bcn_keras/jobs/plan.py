@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from bcn_keras.common.console import log
-from bcn_keras.common.workers import device_names
+from bcn_keras.common.devices import device_names
 from bcn_keras.training.probe.race import ROUNDS
 from bcn_keras.training.recipe.recipe import Recipe
 from bcn_keras.training.recipe.stages import TauNorm

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from bcn_keras.common.devices import fastest_training_policy
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.options import Flags
 from bcn_keras.common.runtime import has_gpu
@@ -26,6 +27,7 @@ def make_request(given: Flags, workers: Workers) -> Request:
         chosen_before=frozenset(chosen_before),
         on_gpu=has_gpu(),
         has_bfloat16=workers.is_alone and has_bfloat16(),  # Other machines may lack it.
+        fastest_policy=workers.on_chief(fastest_training_policy),
         replicas=workers.strategy.num_replicas_in_sync,
         origin=origin,
         resumed_flags=workers.on_chief(lambda: _resumed_flags(given.get("workdir"))),
@@ -51,11 +53,13 @@ def _open_origin(given: Flags, workers: Workers) -> StoredRun | None:
 def _resumed_flags(workdir: str | None) -> Flags:
     """Returns what the recipe has chosen for the job that is already in the folder.
 
-    A finished job is compared with what would be chosen now. Only its batch size stays, since that
-    depends on the devices.
+    A finished job is compared with what would be chosen now. Only its batch size and precision
+    stay, since those depend on the devices.
     """
     stored = stored_work(Path(workdir).expanduser()) if workdir else None
     if not stored:
         return {}
-    names = {"batch_size"} if stored.finished else stored.request.keys()
+    names = set(stored.request)
+    if stored.finished:
+        names &= {"batch_size", "precision"}
     return {name: stored.request[name] for name in names - {*stored.given}}

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from bcn_keras.common.console import caveat, collecting_caveats, log, some
+from bcn_keras.common.devices import open_devices
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.options import Flags
-from bcn_keras.common.workers import Workers, make_strategy
+from bcn_keras.common.workers import Workers
 from bcn_keras.dataset.identity import check_pictures
 from bcn_keras.dataset.pool import NO_PICTURES, check_pool
 from bcn_keras.dataset.splits import without_leaks
@@ -68,7 +69,7 @@ def train(given: Flags) -> bool:
     options.require_workdir()
     if options.class_names:
         raise UserError("--class_names names the outputs of a --model. Did you mean --classes?")
-    workers = Workers(make_strategy(options.devices.strategy, options.devices.cpu_replicas))
+    workers = open_devices(options.devices)
     workdir = Path(options.workdir).expanduser()
 
     with explaining_failures(workers), collecting_caveats():

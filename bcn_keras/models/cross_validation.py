@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from bcn_keras.common.hardware import Result, cores, in_parallel
+from bcn_keras.common.hardware import cores
+from bcn_keras.common.parallel import Result, in_parallel
 from bcn_keras.dataset.splits import NO_FOLD
 from bcn_keras.dataset.table import picture_weights
 from bcn_keras.models import solvers

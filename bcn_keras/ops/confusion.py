@@ -18,10 +18,12 @@ def batch_confusion(probabilities: Tensor, weights: Tensor, norm: str = "trace")
         norm: `trace` or `nuclear`.
     """
     weighted = probabilities * weights
+    # A replica may get no picture of a last, small batch.
+    batch_size = ops.maximum(ops.cast(ops.shape(weighted)[0], weighted.dtype), 1.0)
     if norm == "trace":
-        return ops.mean(ops.sum(ops.square(weighted), axis=-1))
+        return ops.sum(ops.square(weighted)) / batch_size
     singular_values = ops.linalg.svd(weighted, full_matrices=False, compute_uv=False)
-    return ops.sum(singular_values) / ops.cast(ops.shape(weighted)[0], weighted.dtype)
+    return ops.sum(singular_values) / batch_size
 
 
 def pairwise_confusion(targets: Tensor, probabilities: Tensor) -> Tensor:

@@ -169,19 +169,27 @@ def _read_archive(location: Location, archive: Path) -> Reading:
 
 
 def with_unpacked_paths(records: Sequence[Record]) -> list[Record]:
-    """Unpacks the records' archives that still exist, and points those records into the cache."""
+    """Points the records that came from an archive or a TFDS set to where their pictures are now.
+
+    An archive that still exists is unpacked into the cache for that.
+    """
     cache_folders = {}
+    shard_paths: dict[tuple[str, ...], str] = {}
     for source in {record.archive[0] for record in records if record.archive}:
         if source.startswith(tfds.PREFIX):
-            first_record = tfds.read_tfds(source.removeprefix(tfds.PREFIX))[0]
-            cache_folders[source] = Path(first_record.path).parent
+            listed = tfds.read_tfds(source.removeprefix(tfds.PREFIX))
+            shard_paths |= {record.archive: record.path for record in listed}
         elif os.path.isfile(source):
             unpack = packed.unpack if packed.is_archive(Path(source)) else parquet.unpack
             cache_folders[source] = unpack(Path(source))
+
+    def current_path(record: Record) -> str:
+        if record.archive and record.archive[0] in cache_folders:
+            return str(cache_folders[record.archive[0]] / record.archive[1])
+        return shard_paths.get(record.archive, record.path)
+
     return [
-        record._replace(path=str(cache_folders[record.archive[0]] / record.archive[1]))
-        if record.archive and record.archive[0] in cache_folders
-        else record
+        record._replace(path=current_path(record)) if record.archive else record
         for record in records
     ]
 

@@ -1,12 +1,12 @@
 """Data for an existing run, whose classes settle what the readers would otherwise ask."""
 
 import dataclasses
-import os
 from collections.abc import Collection, Iterator
 
 from bcn_keras.common.console import in_silence, some
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.options import Flags
+from bcn_keras.dataset.identity import existing
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.readers.options import DataOptions
 from bcn_keras.readers.questions import QuestionError, parse_flags
@@ -46,8 +46,7 @@ def read_for_run(data: str, flags: Flags, classes: Collection[str]) -> Dataset:
 
 def _count_pictures(dataset: Dataset, classes: Collection[str]) -> int:
     """Counts the pictures of `classes` whose files exist."""
-    records = dataset.records()
-    return sum(1 for record in records if record.label in classes and os.path.exists(record.path))
+    return len(existing([record for record in dataset.records() if record.label in classes]))
 
 
 def possible_readings(

@@ -13,6 +13,7 @@ from PIL import Image
 from bcn_keras.common.console import log
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.outputs import unedited_outputs_in
+from bcn_keras.common.parallel import for_each_file
 from bcn_keras.dataset.pictures import Picture
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.images.boxes import Box
@@ -68,10 +69,13 @@ def iterate_pictures(images: Images, is_deep: bool = False) -> Iterator[Picture]
 
 def _expand_path(path: str) -> Sequence[Picture]:
     """Returns the pictures of a folder, a list or a pattern, and any other path by itself."""
-    is_list = os.path.isfile(path) and path.lower().endswith(LIST_SUFFIXES)
-    if os.path.isdir(os.path.expanduser(path)) or is_list or "*" in path:
+    if _is_folder_or_list(os.path.expanduser(path)) or "*" in path:
         return list_images(ImagesOptions(path))
     return [path]
+
+
+def _is_folder_or_list(path: str) -> bool:
+    return os.path.isdir(path) or (path.lower().endswith(LIST_SUFFIXES) and os.path.isfile(path))
 
 
 def _as_picture_array(array: np.ndarray, is_deep: bool) -> np.ndarray:
@@ -106,9 +110,12 @@ def list_images(
             "--images is missing. Give it pictures, a folder, or a file that lists them."
         )
     paths = named_paths(options)
-    pictures = [
-        picture for path in paths for picture in _pictures_at(Path(path), options, group_column)
-    ]
+    pictures = []
+    for path, has_many in zip(paths, for_each_file(_is_folder_or_list, paths), strict=True):
+        if has_many:
+            pictures += _pictures_at(Path(path), options, group_column)
+        else:
+            pictures.append(Record(str(Path(path))))
     pictures = _without_outputs(pictures, paths_in(options.images))
     if not pictures:
         raise UserError(f"--{flag}={options.images} holds no pictures.")
@@ -141,10 +148,8 @@ def _expand_pattern(pattern: str) -> list[str]:
 
 
 def _pictures_at(path: Path, options: ImagesOptions, group_column: str | None) -> list[Record]:
-    """Lists the pictures of a folder or a list. Any other path is one picture."""
-    is_list = os.path.isfile(path) and path.suffix.lower() in LIST_SUFFIXES
-    if not (is_list or os.path.isdir(path)):
-        return [Record(str(path))]
+    """Lists the pictures of a folder or a list."""
+    is_list = not path.is_dir()
     data_options = DataOptions(
         str(path),
         path_column=options.path_column,

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bcn_keras.common.console import log, some
+from bcn_keras.common.parallel import for_each_file
 
 PICTURE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".gif", ".bmp", ".webp"),
@@ -42,12 +43,16 @@ def find_files(
         return
     if skip_locked and not os.access(folder, os.R_OK):
         return
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.startswith(".") or entry.name.lower() in SYSTEM_LITTER:
-            continue
-        # Unlike the entry's own test, os.path.isdir does not fail on a link that loops.
-        is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
-        if is_folder:
+    entries = [
+        entry
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name)
+        if not (entry.name.startswith(".") or entry.name.lower() in SYSTEM_LITTER)
+    ]
+    # Unlike an entry's own test, os.path.isdir does not fail on a link that loops.
+    links = [entry.path for entry in entries if entry.is_symlink()]
+    is_link_to_folder = dict(zip(links, for_each_file(os.path.isdir, links), strict=True))
+    for entry in entries:
+        if is_link_to_folder[entry.path] if entry.is_symlink() else entry.is_dir():
             yield from find_files(folder / entry.name, skip_locked, ancestors | {real})
         else:
             yield folder / entry.name

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from bcn_keras.common.batches import Arrays, in_batches
-from bcn_keras.common.console import caveat, caveats, collecting_caveats, in_silence, log, some
+from bcn_keras.common.batches import Arrays, stacked
+from bcn_keras.common.console import caveat, caveats, in_silence, log, some
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.outputs import claimed, replacing, require_replaceable
+from bcn_keras.common.parallel import ONE_BLAS_THREAD, in_lists, in_parallel
 from bcn_keras.common.spreadsheets import TEXT, unescape_formula
 from bcn_keras.dataset.identity import (
     check_pictures,
@@ -41,10 +42,14 @@ from bcn_keras.runs.stored_run import StoredRun, require_readable
 PICTURES_PER_BATCH = 256  # So that the logits of all the pictures are never held at once.
 
 
-@collecting_caveats()
+def output_folder(run_folder: Path, options: EvaluateOptions) -> Path:
+    """Returns the folder for the results."""
+    return Path(options.output or run_folder / "evaluation").expanduser()
+
+
 def evaluate(run: StoredRun, options: EvaluateOptions) -> dict[str, Any]:
     """Scores a run on its own data or on `--data`, writes the results, and returns the metrics."""
-    output = Path(options.output or run.folder / "evaluation").expanduser()
+    output = output_folder(run.folder, options)
     data = options.dataset.data
     if output.is_file() or (output / RECORD).exists():
         raise UserError(f"--output={output} is a file or a run folder. Give a new folder.")
@@ -254,10 +259,14 @@ def _answers_and_sketches(
     decision: Decision, outputs: Iterable[Arrays]
 ) -> tuple[Answers, np.ndarray]:
     """Reduces the outputs for one picture or more to answers, and sketches of their vectors."""
-    answers, sketches = [], []
-    for batch in in_batches(outputs, PICTURES_PER_BATCH):
-        answers.append(decision.answers(decision.evidence(batch), TOP_K))
-        sketches.append(sketched(batch["vector"]))
+
+    def reduce(rows: list[Arrays]) -> tuple[Answers, np.ndarray]:
+        batch = stacked(rows)
+        return decision.answers(decision.evidence(batch), TOP_K), sketched(batch["vector"])
+
+    with ONE_BLAS_THREAD:
+        reduced = in_parallel(reduce, in_lists(outputs, PICTURES_PER_BATCH))
+        answers, sketches = zip(*reduced, strict=True)
     return Answers.concatenate(answers), np.concatenate(sketches)
 
 

@@ -161,6 +161,7 @@ def learning_curves(history: list[dict[str, Any]]) -> list[Figure]:
     accuracy_figure, axes = _new_plot("Epoch", "Accuracy")
     _draw_learning_curve(axes, history, "accuracy", BLUE, "training")
     _draw_learning_curve(axes, history, "val_balanced_accuracy", ORANGE, "held out, balanced")
+    _draw_learning_curve(axes, history, "test_balanced_accuracy", ORANGE, "test, balanced")
     _format_as_percent(axes.yaxis)
     axes.legend(frameon=False)
     return [loss_figure, accuracy_figure]

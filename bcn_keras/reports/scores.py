@@ -88,6 +88,7 @@ class Scored:
         times_predicted = np.bincount(answers.classes[:, 0], minlength=num_classes)
         is_scored = sizes > 0
         recalls = hits[is_scored] / sizes[is_scored]
+        scored_counts = np.array(self.record.class_counts)[is_scored]
 
         interval = None
         calibration_error = None
@@ -106,7 +107,7 @@ class Scored:
             "balanced_accuracy": _mean_or_none(recalls),
             "balanced_accuracy_interval": interval,
             "places": places,
-            **self._recall_by_size_group(recalls, is_scored),
+            **recall_by_size_group(recalls, scored_counts, self.record.group_thresholds),
             "unscored_classes": int(np.sum(~is_scored)),
             "ece": calibration_error,
             "sure_coverage": _mean_or_none(is_sure),
@@ -124,16 +125,6 @@ class Scored:
         if self.places and len(set(self.places.names) - {""}) > 1:
             return place_numbers(self.places.names, units)
         return units
-
-    def _recall_by_size_group(
-        self, recalls: np.ndarray, is_scored: np.ndarray
-    ) -> dict[str, float | None]:
-        """Averages the scored classes' `recalls` over the frequent, the common and the rare."""
-        group_indices = np.digitize(self.record.class_counts, self.record.group_thresholds)
-        groups = np.array(CLASS_SIZE_GROUPS)[group_indices][is_scored]
-        return {
-            group: _mean_or_none(recalls[groups == group]) for group in reversed(CLASS_SIZE_GROUPS)
-        }
 
     def _more_labels_figures(self) -> dict[str, float | None] | None:
         """Returns how many more labels would make more answers sure, or `None` if none would."""
@@ -195,6 +186,14 @@ class Scored:
 
 def _mean_or_none(values: np.ndarray) -> float | None:
     return float(values.mean()) if len(values) else None
+
+
+def recall_by_size_group(
+    recalls: np.ndarray, training_counts: np.ndarray, thresholds: Sequence[int]
+) -> dict[str, float | None]:
+    """Averages some classes' `recalls` over the frequent, the common and the rare ones."""
+    groups = np.array(CLASS_SIZE_GROUPS)[np.digitize(training_counts, thresholds)]
+    return {group: _mean_or_none(recalls[groups == group]) for group in reversed(CLASS_SIZE_GROUPS)}
 
 
 def balanced_accuracy_interval(

@@ -69,7 +69,7 @@ def _pictures_per_second(run: StoredRun, sample: list[Record]) -> float:
 
     def answer(count: int) -> None:
         # With a reader of its own, the run computes every picture and reads no cached feature.
-        list(run.answers(groups[:count], top_k=1, title=None, read=run.read_pixels))
+        list(run.answers(groups[:count], top_k=1, title=None, read=run.read_inputs))
 
     answer(2)  # Loading the model is not timed.
     count = MIN_PICTURES_TIMED

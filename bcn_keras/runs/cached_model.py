@@ -11,8 +11,7 @@ import functools
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from bcn_keras.common.batches import Arrays
@@ -24,27 +23,34 @@ from bcn_keras.common.cache import (
     read_checked,
     write_checked,
 )
-from bcn_keras.common.console import showing_progress
-from bcn_keras.common.hardware import ONE_BLAS_THREAD
+from bcn_keras.common.cache_table import CacheTable
+from bcn_keras.common.hardware import cores
+from bcn_keras.common.parallel import in_lists, in_parallel
 from bcn_keras.common.runtime import Deferred
 from bcn_keras.dataset.identity import with_digests
+from bcn_keras.dataset.pictures import ModelInput, read_inputs
 from bcn_keras.dataset.table import Record
-from bcn_keras.features.cache import DISK_BLOCK, VERSION, BackboneSignature, FeatureCache
+from bcn_keras.features.cache import (
+    BYTES_PER_ROW,
+    MAX_SECONDS_UNSTORED,
+    PICTURES_AT_ONCE,
+    VERSION,
+    BackboneSignature,
+    FeatureCache,
+    joined,
+    renamed,
+)
 from bcn_keras.features.engine import Engine, open_engine
 from bcn_keras.images.decoding import UnreadableError
 from bcn_keras.images.framing import PictureSpec
-from bcn_keras.runs.model_inputs import (
-    ModelInput,
-    PictureOutput,
-    PictureReader,
-    apply_model,
-    read_inputs,
-)
+from bcn_keras.runs.model_inputs import PictureOutput, apply_model
 
 if TYPE_CHECKING:
     import keras
 
-CHUNK = 512  # Pictures that are identified and looked up in the cache together.
+    from bcn_keras.common.workers import Workers
+
+PICTURES_PER_CORE = 256  # They are identified and looked up in the cache together.
 SHARE_OF_ROOM = 0.25  # The most of the cache's room that one command fills.
 MIN_ROOM_MADE = 10**8  # Bytes.
 
@@ -80,6 +86,21 @@ class _Lookup(NamedTuple):
     cache: FeatureCache
     names: dict[str, str]
     missing: set[str]
+
+
+class _Chunk(NamedTuple):
+    """Identified pictures, with what the cache knows of them.
+
+    Attributes:
+        distinct: The first readable picture of each key.
+        lookups: One for each backbone.
+        cached: The inputs of the pictures that need no decoding, by their keys.
+    """
+
+    pictures: list[Record]
+    distinct: dict[str, Record]
+    lookups: list[_Lookup]
+    cached: dict[str, ModelInput]
 
 
 class _DiskBudget:
@@ -124,6 +145,7 @@ class CachedModel:
         load_model: Returns the Keras model. It is called only if a part is not converted yet.
         pictures: How the model's pictures are framed.
         dtype: What a transformer's blocks compute in.
+        workers: The devices that the model is loaded on, if there are several.
     """
 
     def __init__(
@@ -132,82 +154,71 @@ class CachedModel:
         load_model: Callable[[], "keras.Model"],
         pictures: PictureSpec,
         dtype: str,
+        workers: "Workers | None" = None,
     ) -> None:
         self._identity = identity
         self._load_model = load_model
         self._pictures = pictures
         self._dtype = dtype
+        self._workers = workers
+        self._facts = _PixelFacts(pictures)
         self._outline = self._read_outline()
         self._backbone_engine = functools.cache(self._open_backbone)
         self._head_engine = open_engine(
-            (identity, "head"), self._head_model, num_weights=self._outline.num_weights
+            (identity, "head"),
+            self._head_model,
+            workers=workers,
+            num_weights=self._outline.num_weights,
         )
 
-    def outputs(self, pictures: Sequence[Record], read: PictureReader) -> Iterator[PictureOutput]:
-        """Yields each picture's outputs or its error. `read` decodes those that are not cached."""
-        bytes_per_picture = DISK_BLOCK  # For its contrast and note.
+    def outputs(self, pictures: Sequence[Record]) -> Iterator[PictureOutput]:
+        """Yields each picture's outputs or its error. It decodes only those that are not cached."""
+        bytes_per_picture = BYTES_PER_ROW  # For its contrast and note.
         for cache, names in self._open_caches():
             bytes_per_picture += cache.bytes_per_picture(names.values())
         budget = _DiskBudget(len(pictures) * bytes_per_picture)
-        # Between the small products of one answer and the next, NumPy's threads would spin.
-        with ONE_BLAS_THREAD:
-            for start in range(0, len(pictures), CHUNK):
-                with showing_progress(False):
-                    chunk = with_digests(pictures[start : start + CHUNK])
-                yield from self._answer_chunk(chunk, read, budget)
+        look_up = functools.partial(self._look_up, job_size=len(pictures))
+        # A thread looks the next chunk up while this one is computed.
+        chunks = in_parallel(look_up, in_lists(pictures, PICTURES_PER_CORE * cores()), threads=1)
+        for chunk in chunks:
+            yield from _for_every_copy(chunk, self._answer_distinct(chunk, budget, len(pictures)))
 
-    def _answer_chunk(
-        self, pictures: list[Record], read: PictureReader, budget: _DiskBudget
-    ) -> Iterator[PictureOutput]:
-        """Yields the outputs of identified pictures. Copies of one picture are computed once."""
+    def _look_up(self, listed: list[Record], job_size: int) -> _Chunk:
+        """Identifies some of a job's pictures, and finds out what the cache has of them."""
+        pictures = with_digests(listed, job_size)
         distinct: dict[str, Record] = {}
         for picture in pictures:
             if not picture.problem:
                 distinct.setdefault(picture.key, picture)
-        computed = self._answer_distinct(distinct, read, budget)
-        outputs: dict[str, PictureOutput] = {}
-        for picture in pictures:
-            if picture.problem:
-                yield UnreadableError(picture.problem)
-                continue
-            if picture.key not in outputs:
-                outputs[picture.key] = next(computed)
-            yield outputs[picture.key]
+        keys = list(distinct)
+        lookups = []
+        for backbone, (cache, names) in enumerate(self._open_caches()):
+            missing = set(itertools.compress(keys, cache.missing(keys, names.values())))
+            lookups.append(_Lookup(backbone, cache, names, missing))
+        with_features = distinct.keys() - set().union(*(lookup.missing for lookup in lookups))
+        return _Chunk(pictures, distinct, lookups, self._facts.load(with_features))
 
     def _answer_distinct(
-        self, pictures: dict[str, Record], read: PictureReader, budget: _DiskBudget
+        self, chunk: _Chunk, budget: _DiskBudget, job_size: int
     ) -> Iterator[PictureOutput]:
-        """Looks the pictures up, decodes those that are not wholly cached, and runs the model."""
-        lookups = self._look_up(list(pictures))
-        facts = _PixelFacts(self._pictures)
-        cached = {}
-        for key in pictures:
-            if not any(key in lookup.missing for lookup in lookups):
-                cached[key] = facts.load(key)
-        to_decode = [key for key in pictures if not cached.get(key)]
-        keep = budget.take(_bytes_to_store(lookups, len(to_decode)))
-        decoded = read_inputs((pictures[key] for key in to_decode), read)
+        """Decodes the distinct pictures that are not wholly cached, and runs the model on all."""
+        to_decode = [picture for key, picture in chunk.distinct.items() if key not in chunk.cached]
+        keep = budget.take(_bytes_to_store(chunk.lookups, len(to_decode)))
+        decoded = read_inputs(to_decode, self._pictures, job_size)
 
         def input_of(key: str) -> ModelInput | UnreadableError:
-            picture = cached.get(key) or next(decoded)
-            if isinstance(picture, UnreadableError):
-                return picture
-            if keep and picture.pixels is not None:
-                facts.store(key, picture)
-            return picture._replace(key=key)
+            picture = chunk.cached.get(key) or next(decoded)
+            return picture._replace(key=key) if isinstance(picture, ModelInput) else picture
 
         def model(inputs: Iterator[ModelInput]) -> Iterator[Arrays]:
-            copies = itertools.tee(inputs, len(lookups))
+            copies = itertools.tee(self._facts.fill(inputs) if keep else inputs, len(chunk.lookups))
             by_backbone = [
-                self._features(lookup, copy, keep)
-                for lookup, copy in zip(lookups, copies, strict=True)
+                renamed(self._features(lookup, copy, keep), lookup.names)
+                for lookup, copy in zip(chunk.lookups, copies, strict=True)
             ]
-            joined = (
-                dict(collections.ChainMap(*parts)) for parts in zip(*by_backbone, strict=True)
-            )
-            return self._head_engine(joined)
+            return self._head_engine(joined(by_backbone))
 
-        return apply_model(model, map(input_of, pictures))
+        return apply_model(model, map(input_of, chunk.distinct))
 
     def _features(
         self, lookup: _Lookup, inputs: Iterator[ModelInput], keep: bool
@@ -216,39 +227,28 @@ class CachedModel:
 
         Computed features are cached if `keep` is set.
         """
-        if not lookup.missing:  # So no engine needs to be opened.
-            for picture in inputs:
-                yield lookup.cache.load(picture.key, lookup.names)
+        names = lookup.names.values()
+        if not lookup.missing:
+            yield from lookup.cache.load((picture.key for picture in inputs), names)
             return
-        in_order, ahead = itertools.tee(inputs)
-        new = (picture for picture in ahead if picture.key in lookup.missing)
+        for_backbone, for_keys = itertools.tee(inputs)
+        keys, for_cache = itertools.tee(picture.key for picture in for_keys)
+        new = (picture for picture in for_backbone if picture.key in lookup.missing)
         computed = self._compute(lookup, new, keep)
-        for picture in in_order:
-            if picture.key in lookup.missing:
-                yield next(computed)
-            else:
-                yield lookup.cache.load(picture.key, lookup.names)
+        loaded = lookup.cache.load((key for key in for_cache if key not in lookup.missing), names)
+        for key in keys:
+            yield next(computed if key in lookup.missing else loaded)
 
     def _compute(self, lookup: _Lookup, new: Iterator[ModelInput], keep: bool) -> Iterator[Arrays]:
         """Runs one backbone on pictures that its cache lacks, and yields what the head reads."""
-        engine, names = self._backbone_engine(lookup.backbone), lookup.names
-        if keep:
-            for_keys, for_pixels = itertools.tee(new)
-            keys = (picture.key for picture in for_keys)
-            computed = engine(picture.pixels for picture in for_pixels)
-            for key in lookup.cache.fill(keys, computed, names.values()):
-                yield lookup.cache.load(key, names)
-        else:
-            for features in engine(picture.pixels for picture in new):
-                yield {alias: features[name] for alias, name in names.items()}
-
-    def _look_up(self, keys: list[str]) -> list[_Lookup]:
-        """Finds the pictures that each backbone's cache lacks."""
-        lookups = []
-        for backbone, (cache, names) in enumerate(self._open_caches()):
-            missing = set(itertools.compress(keys, cache.missing(keys, names.values())))
-            lookups.append(_Lookup(backbone, cache, names, missing))
-        return lookups
+        engine, names = self._backbone_engine(lookup.backbone), lookup.names.values()
+        if not keep:
+            yield from engine((picture.pixels for picture in new), names)
+            return
+        for_keys, for_pixels = itertools.tee(new)
+        pixels = (picture.pixels for picture in for_pixels)
+        computed = engine(pixels, lookup.cache.stored_with(names))
+        yield from lookup.cache.fill((picture.key for picture in for_keys), computed, names)
 
     def _open_caches(self) -> Iterator[tuple[FeatureCache, dict[str, str]]]:
         """Yields each backbone's cache, with its names of the features that the head reads.
@@ -264,7 +264,9 @@ class CachedModel:
     def _open_backbone(self, backbone: int) -> Engine:
         """Opens a backbone's engine under the identity that training has converted it by."""
         identity, _ = self._outline.signatures[backbone]
-        return open_engine(identity, lambda: self._members()[backbone][0], self._dtype)
+        return open_engine(
+            identity, lambda: self._members()[backbone][0], self._dtype, self._workers
+        )
 
     def _read_outline(self) -> _ModelOutline:
         """Reads the model's outline from the cache, or loads the model and caches its outline."""
@@ -292,25 +294,46 @@ class _PixelFacts:
     """The cached contrast and note of pictures, which an answer needs beside their features."""
 
     def __init__(self, pictures: PictureSpec) -> None:
-        self._folder = cache_entry("features", VERSION, "contrasts and notes", pictures)
+        self._table = CacheTable(cache_entry("features", VERSION, "contrasts and notes", pictures))
 
-    def load(self, key: str) -> ModelInput | None:
-        """Returns the picture's input without its pixels, or `None` if it is not cached."""
-        stored = read_checked(self._path(key))
-        return ModelInput(pixels=None, **json.loads(stored)) if stored else None
+    def load(self, keys: Iterable[str]) -> dict[str, ModelInput]:
+        """Returns the inputs of those pictures that are cached, without their pixels."""
+        stored = self._table.get(list(map(os.fsencode, keys)))
+        return {
+            os.fsdecode(key): ModelInput(None, *json.loads(facts)) for key, facts in stored.items()
+        }
 
-    def store(self, key: str, picture: ModelInput) -> None:
-        """Caches the contrast and the note of a decoded picture."""
-        facts = {"contrast": picture.contrast, "note": picture.note}
-        write_checked(self._path(key), json.dumps(facts).encode())
+    def fill(self, inputs: Iterable[ModelInput]) -> Iterator[ModelInput]:
+        """Yields the `inputs`, and caches the contrast and the note of each decoded one."""
+        for pictures in in_lists(inputs, PICTURES_AT_ONCE, MAX_SECONDS_UNSTORED):
+            facts = {
+                os.fsencode(picture.key): json.dumps([picture.contrast, picture.note]).encode()
+                for picture in pictures
+                if picture.pixels is not None
+            }
+            self._table.put(facts)
+            yield from pictures
 
-    def _path(self, key: str) -> Path:
-        return self._folder / key[:2] / key
+
+def _for_every_copy(chunk: _Chunk, of_distinct: Iterator[PictureOutput]) -> Iterator[PictureOutput]:
+    """Yields the output or the error of each of a chunk's pictures. Copies share one output."""
+    copies_left = collections.Counter(picture.key for picture in chunk.pictures)
+    kept: dict[str, PictureOutput] = {}
+    for picture in chunk.pictures:
+        if picture.problem:
+            yield UnreadableError(picture.problem)
+            continue
+        key = picture.key
+        output = kept.pop(key) if key in kept else next(of_distinct)
+        copies_left[key] -= 1
+        if copies_left[key]:
+            kept[key] = output
+        yield output
 
 
 def _bytes_to_store(lookups: list[_Lookup], num_decoded: int) -> int:
     """Returns the disk space for the missing features, and for the decoded pictures' facts."""
-    total = DISK_BLOCK * num_decoded
+    total = BYTES_PER_ROW * num_decoded
     for lookup in lookups:
         total += len(lookup.missing) * lookup.cache.bytes_per_picture(lookup.names.values())
     return total

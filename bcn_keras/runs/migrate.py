@@ -78,6 +78,10 @@ EARLIER_FLAGS = {
     "boxes": False,
     "adapter_rank": 0,
     "rare_views": False,
+    "rand_augment": 0,
+    "random_erasing": 0.0,
+    "shrink_to": None,
+    "cutmix": 0.0,
 }
 EARLIER_METRICS: dict[str, Any] = {
     "parent_precision": None,

@@ -15,7 +15,7 @@ import numpy as np
 import bcn_keras
 from bcn_keras.common.batches import Arrays
 from bcn_keras.common.errors import UserError, first_line
-from bcn_keras.common.files import atomic, write_json, write_text
+from bcn_keras.common.files import atomic, write_json
 from bcn_keras.common.options import whole_numbers
 from bcn_keras.dataset.near_duplicates import NearDuplicateIndex
 from bcn_keras.dataset.renaming import Vocabulary
@@ -40,6 +40,7 @@ TRADE_OFF = "trade_off.npz"
 NEAR_DUPLICATES = "twins.npz"  # The near-duplicate index.
 CHECKPOINTS = "checkpoints"
 SAVEPOINTS = "fits"
+IN_TRAINING = "in_training"  # What `evaluate` needs beside a checkpoint.
 LOGS = "tensorboard"
 
 # A run records the version of each of these that is installed.
@@ -137,12 +138,14 @@ class RunRecord:
 
 def write_pictures(folder: Path, pictures: Dataset) -> None:
     """Writes a run's table as `pictures.jsonl`, with a line for each picture."""
-    lines = []
-    for record in pictures.records():
-        fields = record._asdict()
-        del fields["file_digests"]
-        lines.append(json.dumps(fields) + "\n")
-    write_text(folder / PICTURES, "".join(lines))
+    with (
+        atomic(folder / PICTURES, durable=True) as draft,
+        draft.open("w", encoding="utf-8") as file,
+    ):
+        for row in range(len(pictures)):  # One by one, since there may be millions.
+            fields = pictures.record(row)._asdict()
+            del fields["file_digests"]
+            file.write(json.dumps(fields) + "\n")
 
 
 def read_pictures(folder: Path) -> list[Record]:

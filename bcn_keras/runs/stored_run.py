@@ -1,14 +1,10 @@
 """A finished run, and its answers for pictures."""
 
-import dataclasses
 import functools
-import itertools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
-
-import numpy as np
 
 from bcn_keras.common.batches import Arrays
 from bcn_keras.common.console import progress
@@ -16,14 +12,21 @@ from bcn_keras.common.errors import UserError
 from bcn_keras.common.runtime import Deferred, has_gpu
 from bcn_keras.common.stamps import stamp
 from bcn_keras.dataset.near_duplicates import NearDuplicateIndex
-from bcn_keras.dataset.pictures import Picture, name_of, open_picture, warn_of_notes
+from bcn_keras.dataset.pictures import (
+    ModelInput,
+    Picture,
+    name_of,
+    read_inputs,
+    warn_of_notes,
+)
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.features import engine as engines
 from bcn_keras.features.engine import Engine
 from bcn_keras.images.decoding import UnreadableError
-from bcn_keras.images.framing import PictureSpec, framed
+from bcn_keras.images.framing import PictureSpec
 from bcn_keras.inference.decision import Decision, Prediction
 from bcn_keras.runs.cached_model import CachedModel, can_write_to_cache
+from bcn_keras.runs.deciding import PictureGroup, decide
 from bcn_keras.runs.migrate import (
     read_dataset_of,
     read_metrics,
@@ -32,19 +35,16 @@ from bcn_keras.runs.migrate import (
     read_trade_off,
     with_thresholds,
 )
-from bcn_keras.runs.model_inputs import (
-    ModelInput,
-    PictureOutput,
-    PictureReader,
-    apply_model,
-    read_inputs,
-)
+from bcn_keras.runs.model_inputs import PictureOutput, PictureReader, apply_model
 from bcn_keras.runs.record import MODEL, NEAR_DUPLICATES, RunRecord, read_arrays
 
 if TYPE_CHECKING:
     import keras
 
+    from bcn_keras.common.workers import Workers
+
 classifiers = Deferred("bcn_keras.models.classifier")
+devices = Deferred("bcn_keras.common.devices")
 
 
 class StoredRun:
@@ -115,26 +115,26 @@ class StoredRun:
 
     def answers(
         self,
-        groups: Sequence[Sequence[Picture]],
+        subjects: Sequence[PictureGroup],
         top_k: int,
-        precision: float | None = None,
+        decision: Decision | None = None,
         title: str | None = "Predicting",
         read: PictureReader | None = None,
     ) -> Iterator[Prediction]:
-        """Yields one answer for each group of pictures, with the path and box of its first.
+        """Yields one answer for each subject, with the path and box of its first picture.
 
         Args:
-            groups: Each is one picture, or several of one subject.
+            subjects: Each is one picture, or several that belong together.
             top_k: How many labels and scores each answer has.
-            precision: The precision wanted of sure answers. By default the run's.
+            decision: The rule to go by, if it has other thresholds than the run's.
             title: As for `outputs`.
             read: As for `outputs`.
         """
         if top_k < 1:
             raise UserError(f"`top_k` must be positive. Received: top_k={top_k}")
-        decision = self.decision.at_precision(precision)
-        outputs = self.outputs([picture for group in groups for picture in group], title, read)
-        return decide_groups(groups, outputs, decision, top_k)
+        pictures = [picture for subject in subjects for picture in subject]
+        outputs = self.outputs(pictures, title, read)
+        return decide(subjects, outputs, decision or self.decision, top_k)
 
     def outputs(
         self,
@@ -149,16 +149,16 @@ class StoredRun:
         Args:
             pictures: Records, paths, files' bytes, PIL pictures or arrays.
             title: The progress bar's title. Without one, nothing is shown or warned of.
-            read: What decodes the pictures in place of `read_pixels`. With it, every picture is
+            read: What decodes the pictures in place of `read_inputs`. With it, every picture is
                 decoded and computed, and the cache is not used.
         """
         if not pictures:
             return
         files = _as_records(pictures)
         if files and read is None and self._can_cache():
-            outputs = self._cached_model.outputs(files, self.read_pixels)
+            outputs = self._cached_model.outputs(files)
         else:
-            outputs = apply_model(self._run_whole, read_inputs(pictures, read or self.read_pixels))
+            outputs = apply_model(self._run_whole, (read or self.read_inputs)(pictures))
         notes = []
         bar = progress(title, len(pictures), iterable=outputs)
         for output, picture in zip(bar, pictures, strict=True):
@@ -167,19 +167,28 @@ class StoredRun:
             yield output
         warn_of_notes(notes)
 
-    def read_pixels(self, picture: Picture) -> tuple[np.ndarray, str]:
-        """Returns a picture framed as the model's input, and any note on its decoding."""
-        decoded = open_picture(picture, self.pictures)
-        return framed(decoded.picture, self.pictures), decoded.note
+    def read_inputs(self, pictures: Sequence[Picture]) -> Iterator[ModelInput | UnreadableError]:
+        """Decodes and frames pictures for the model, and yields each one's input or its error."""
+        return read_inputs(pictures, self.pictures)
 
     def answering_model(self) -> "keras.Model":
         """Returns the Keras model from pixels to the `logits` and the `vector` of each picture."""
         return classifiers.Classifier.from_model(self.model).answering_model()
 
+    def on_devices(self, workers: "Workers") -> Self:
+        """Returns the run with engines of its own, on the replicas of one machine's `workers`."""
+        run = type(self)(self.folder, self.record, self.decision)
+        run._workers = workers
+        return run
+
     @functools.cached_property
     def engine(self) -> Engine:
         """The engine that runs `answering_model`, for pictures that do not go through the cache."""
-        return engines.open_engine(self._identity, self.answering_model, self._dtype)
+
+        def load_model() -> "keras.Model":
+            return classifiers.Classifier.from_model(self._replicated_model).answering_model()
+
+        return engines.open_engine(self._identity, load_model, self._dtype, self._workers)
 
     def awaits_conversion(self) -> bool:
         """Returns whether `convert` would spare `engine` the loading of TensorFlow."""
@@ -191,7 +200,8 @@ class StoredRun:
 
     def convert_head(self) -> None:
         """Caches an ONNX copy of the head, so that the next command need not load the model."""
-        if self._can_cache() and self.model.count_params() >= engines.MIN_WEIGHTS_TO_CONVERT:
+        is_large = self.model.count_params() >= engines.MIN_WEIGHTS_TO_CONVERT
+        if is_large and self._can_cache() and not has_gpu():
             self._cached_model  # noqa: B018  (opening it converts the head)
 
     def _run_whole(self, inputs: Iterator[ModelInput]) -> Iterator[Arrays]:
@@ -203,7 +213,26 @@ class StoredRun:
 
     @functools.cached_property
     def _cached_model(self) -> CachedModel:
-        return CachedModel(self._identity, lambda: self.model, self.pictures, self._dtype)
+        return CachedModel(
+            self._identity,
+            lambda: self._replicated_model,
+            self.pictures,
+            self._dtype,
+            self._workers,
+        )
+
+    @functools.cached_property
+    def _workers(self) -> "Workers | None":
+        """The devices that answer: all this machine's GPUs, or `None` for its CPU."""
+        return devices.all_local_devices() if has_gpu() else None
+
+    @functools.cached_property
+    def _replicated_model(self) -> "keras.Model":
+        """The Keras model, with a copy of its weights on each of the devices that answer."""
+        if not self._workers or len(self._workers.local_replicas) == 1:
+            return self.model
+        with self._workers.strategy.scope():
+            return classifiers.load_model(self.folder / MODEL)
 
     @property
     def _identity(self) -> bytes:
@@ -226,29 +255,6 @@ def _as_records(pictures: Sequence[Picture]) -> list[Record] | None:
         else:
             return None
     return records
-
-
-def decide_groups(
-    groups: Sequence[Sequence[Picture]],
-    outputs: Iterator[PictureOutput],
-    decision: Decision,
-    top_k: int,
-) -> Iterator[Prediction]:
-    """Yields one answer for each group, from the `outputs` of all the groups' pictures in order.
-
-    A group gets an error only if none of its pictures can be read.
-    """
-    for group in groups:
-        first = group[0]
-        results = list(itertools.islice(outputs, len(group)))
-        readable = [output for output in results if isinstance(output, dict)]
-        if readable:
-            answer = decision.prediction(name_of(first), readable, top_k)
-        else:
-            answer = Prediction(name_of(first), error=str(results[0]))
-        note = next((output["note"] for output in readable if output["note"]), None)
-        yield dataclasses.replace(answer, box=getattr(first, "box", ()), note=note)
-    next(outputs, None)  # Ends its progress bar, and lets it give its warnings.
 
 
 def require_readable(

@@ -1,5 +1,6 @@
 """The `count` command's job: how many of each class a season holds, by site or period."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from bcn_keras.inference.decision import Prediction
 from bcn_keras.readers.corrections import CANNOT_TELL, correction_files
 from bcn_keras.readers.unlabelled import list_images, named_paths
 from bcn_keras.reports import drawing, plots
-from bcn_keras.runs.stored_run import StoredRun, decide_groups
+from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.season.audit import HOW_TO_DRAW_AUDIT, Audit
 from bcn_keras.season.audited_precision import warn_of_drift
 from bcn_keras.season.count_divisions import Part, assign_parts
@@ -29,11 +30,11 @@ from bcn_keras.season.count_estimates import (
 )
 from bcn_keras.season.decided import read_corrected_labels
 from bcn_keras.season.options import CountOptions
+from bcn_keras.season.sharing import Answerer, run_on_devices
 from bcn_keras.season.subjects import (
     Subject,
     group_into_subjects,
     majority_label,
-    pictures_of,
     without_discards,
 )
 
@@ -49,14 +50,23 @@ def count(run: StoredRun, options: CountOptions) -> list[dict[str, Any]]:
     tally, with any corrections in place of its labels.
 
     Returns:
-        The rows of the CSV file: one for each class in each part of `--by`.
+        The rows of the CSV file: one for each class in each part of `--by`. In a cluster only
+        the chief gets them.
     """
+    listed = list_images(options.pictures, options.subjects.group_column)
+    job = functools.partial(_count, options, listed)
+    return run_on_devices(job, run, listed, options.devices) or []
+
+
+def _count(
+    options: CountOptions, listed: list[Record], run: StoredRun, answerer: Answerer
+) -> list[dict[str, Any]]:
+    """Does the work of `count`, on the chief alone if there are several workers."""
     named_images = named_paths(options.pictures)
     csv_file, plot_file = _checked_output_files(options, named_images)
 
     # What there is to count, and what a person has said about it.
     image_root = options.pictures.image_root
-    listed = list_images(options.pictures, options.subjects.group_column)
     pictures = _without_copies(with_digests(listed))
     corrections = read_corrected_labels(run, options.corrections, pictures, image_root)
     subjects = without_discards(group_into_subjects(pictures, options.subjects), corrections)
@@ -70,8 +80,7 @@ def count(run: StoredRun, options: CountOptions) -> list[dict[str, Any]]:
     )
 
     # The model's answers. A subject that has none is in no count.
-    outputs = run.outputs(pictures_of(subjects), "Predicting")
-    answers = list(decide_groups(subjects, outputs, run.decision, TOP_K))
+    answers = list(answerer(subjects, TOP_K, run.decision))
     if audit:
         audit.require_typical_scores(subjects, [answer.score for answer in answers])
     counted = _indices_with_answers(answers, options)

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from bcn_keras.common.errors import UserError
+from bcn_keras.common.hardware import DeviceOptions
 from bcn_keras.common.options import Options, option, part
 from bcn_keras.readers.options import ImagesOptions
 from bcn_keras.runs.options import RunOptions
@@ -53,6 +54,7 @@ class PredictOptions(RunOptions):
 
     pictures: ImagesOptions = part(ImagesOptions)
     subjects: SubjectOptions = part(SubjectOptions)
+    devices: DeviceOptions = part(DeviceOptions)
 
 
 class ReviewOptions(RunOptions):
@@ -97,6 +99,7 @@ class CountOptions(RunOptions):
 
     pictures: ImagesOptions = part(ImagesOptions)
     subjects: SubjectOptions = part(SubjectOptions)
+    devices: DeviceOptions = part(DeviceOptions)
 
     @property
     def divisions(self) -> list[str]:

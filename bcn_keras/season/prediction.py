@@ -1,5 +1,6 @@
 """The `predict` command's job: an answer for each picture, box or burst, in a CSV file."""
 
+import functools
 import hashlib
 import os
 from collections import Counter
@@ -9,6 +10,7 @@ from typing import Literal
 
 from bcn_keras.common.console import log
 from bcn_keras.common.outputs import require_replaceable
+from bcn_keras.common.parallel import for_each_file
 from bcn_keras.common.spreadsheets import FORMULA_STARTS, resuming_rows, unescape_formula
 from bcn_keras.common.stamps import stamp
 from bcn_keras.dataset.identity import with_digests
@@ -18,13 +20,14 @@ from bcn_keras.inference.decision import Decision, Prediction
 from bcn_keras.readers.corrections import correction_files
 from bcn_keras.readers.unlabelled import list_images, named_paths
 from bcn_keras.reports.columns import ranked_cells, ranked_columns
-from bcn_keras.runs.stored_run import StoredRun, decide_groups
+from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.season import sidecars, sorting
 from bcn_keras.season.audit import HOW_TO_DRAW_AUDIT, Audit
 from bcn_keras.season.audited_precision import fit_decision_to_audit, warn_of_drift
 from bcn_keras.season.decided import read_corrected_labels
 from bcn_keras.season.forecast import with_forecast
 from bcn_keras.season.options import PredictOptions
+from bcn_keras.season.sharing import Answerer, run_on_devices
 from bcn_keras.season.subjects import (
     Subject,
     group_into_subjects,
@@ -42,8 +45,15 @@ def predict(run: StoredRun, options: PredictOptions) -> None:
 
     A stopped job goes on where it was, for as long as its model, pictures and labels are the same.
     """
-    output = Path(options.output).expanduser()
     pictures = list_images(options.pictures, options.subjects.group_column)
+    run_on_devices(functools.partial(_predict, options, pictures), run, pictures, options.devices)
+
+
+def _predict(
+    options: PredictOptions, pictures: list[Record], run: StoredRun, answerer: Answerer
+) -> None:
+    """Does the work of `predict`, on the chief alone if there are several workers."""
+    output = Path(options.output).expanduser()
     label_files = [
         *correction_files(options.audited or ""),
         *correction_files(options.corrections or ""),
@@ -66,7 +76,7 @@ def predict(run: StoredRun, options: PredictOptions) -> None:
         audit, audit_summary = None, ""
         decision = run.decision.at_precision(options.target_precision)
 
-    table = _PredictionTable(run, options, subjects, corrections)
+    table = _PredictionTable(run, answerer, options, subjects, corrections)
     answers = _write_answers(output, table, decision, audit)
 
     _log_tally(output, answers, run.record.knows_novel)
@@ -102,11 +112,13 @@ class _PredictionTable:
     def __init__(
         self,
         run: StoredRun,
+        answerer: Answerer,
         options: PredictOptions,
         subjects: list[Subject],
         corrections: dict[str, str],
     ) -> None:
         self.run = run
+        self.answerer = answerer
         self.subjects = subjects
         self.corrections = corrections
         self.top_k = min(options.top_k, len(run.class_names))
@@ -127,8 +139,8 @@ class _PredictionTable:
         hasher = hashlib.sha256(repr(settings).encode())
         for subject in self.subjects:
             hasher.update(repr(subject).encode())
-            for picture in subject:
-                hasher.update(stamp(picture.path))
+        paths = [picture.path for picture in pictures_of(self.subjects)]
+        hasher.update(b"".join(for_each_file(stamp, paths)))
         return hasher.hexdigest()[:12]
 
     def rows(self, decision: Decision, start: int) -> Iterator[tuple[Prediction, list[object]]]:
@@ -140,9 +152,8 @@ class _PredictionTable:
         uncorrected = [
             subject for subject in remaining if majority_label(self.corrections, subject) is None
         ]
-        pictures = pictures_of(uncorrected)
-        outputs = with_forecast(self.run.outputs(pictures, "Predicting"), self.run, pictures)
-        model_answers = decide_groups(uncorrected, outputs, decision, self.top_k)
+        answers = self.answerer(uncorrected, self.top_k, decision)
+        model_answers = with_forecast(answers, self.run, uncorrected)
         for subject in remaining:
             corrected_label = majority_label(self.corrections, subject)
             if corrected_label is None:
@@ -242,8 +253,7 @@ def _model_scores(
     corrected_rows = [row for row, answer in enumerate(answers) if _kind_of(answer) == "person"]
     if corrected_rows:
         corrected_subjects = [subjects[row] for row in corrected_rows]
-        outputs = run.outputs(pictures_of(corrected_subjects), "Auditing")
-        model_answers = decide_groups(corrected_subjects, outputs, run.decision, 1)
+        model_answers = run.answers(corrected_subjects, top_k=1, title="Auditing")
         for row, answer in zip(corrected_rows, model_answers, strict=True):
             scores[row] = answer.score
     return scores

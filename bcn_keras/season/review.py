@@ -1,5 +1,6 @@
 """The `review` command's job: the pictures that are most worth labelling, or a random sample."""
 
+import itertools
 import os
 import re
 import shlex
@@ -25,6 +26,7 @@ from bcn_keras.readers.corrections import CANNOT_TELL, correction_files
 from bcn_keras.readers.lists.paths import paths_in
 from bcn_keras.readers.options import ImagesOptions
 from bcn_keras.readers.unlabelled import list_images, named_paths
+from bcn_keras.runs.deciding import decide
 from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.season.audit_draws import (
     in_audit_order,
@@ -227,13 +229,15 @@ class _ScoredPicture(NamedTuple):
 
 def _score_pictures(run: StoredRun, pictures: list[Record]) -> list[_ScoredPicture]:
     """Runs the model on the pictures. It leaves out those that cannot be read, with a warning."""
-    outputs = run.outputs(pictures, "Predicting")
+    for_answers, outputs = itertools.tee(run.outputs(pictures, "Predicting"))
+    answers = decide(
+        [[picture] for picture in pictures], for_answers, run.decision, CHOICES_PER_CARD
+    )
     scored_pictures, unreadable = [], []
-    for picture, output in zip(pictures, outputs, strict=True):
+    for answer, output, picture in zip(answers, outputs, pictures, strict=True):
         if isinstance(output, UnreadableError):
             unreadable.append(f"{picture.path} ({output})")
         else:
-            answer = run.decision.prediction(picture.path, [output], CHOICES_PER_CARD)
             scored_pictures.append(_ScoredPicture(picture, answer, output["vector"]))
     if unreadable:
         log.warning(

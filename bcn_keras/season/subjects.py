@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from bcn_keras.common.console import log, progress, some
-from bcn_keras.common.hardware import in_parallel
+from bcn_keras.common.parallel import in_parallel
 from bcn_keras.dataset.table import Record
 from bcn_keras.images.exif import time_taken
 from bcn_keras.readers.lists.tabular import header_key

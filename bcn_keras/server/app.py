@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import itertools
 import socket
 import urllib.parse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,6 +24,8 @@ from starlette.routing import Route
 from bcn_keras.common.console import log
 from bcn_keras.common.errors import UserError, first_line
 from bcn_keras.common.files import printable
+from bcn_keras.common.parallel import in_lists, in_parallel
+from bcn_keras.dataset.pictures import ModelInput
 from bcn_keras.images.decoding import UnreadableError
 from bcn_keras.inference.decision import Prediction
 from bcn_keras.runs.stored_run import StoredRun
@@ -207,7 +210,7 @@ class Server:
             raise HTTPException(429, BUSY)
         async with self._heat_map_slots:
             _, (file, *_) = await _uploaded_files(request)
-            pixels, _ = await run_in_threadpool(self._read_picture, pictures.model_input, file)
+            pixels, *_ = await run_in_threadpool(self._read_picture, pictures.model_input, file)
             jpeg = await run_in_threadpool(self.painter, self.heat_map, self.run.folder, pixels)
         return Response(jpeg, media_type="image/jpeg")
 
@@ -234,12 +237,29 @@ class Server:
 
     def _predict_batch(self, batch: list[SentPicture]) -> list[Prediction]:
         """Runs the model on a batch, each of whose pictures is a subject of its own."""
+        subjects = [[picture] for picture in batch]
+        return list(self.run.answers(subjects, self.top_k, title=None, read=self._read_batch))
 
-        def read(sent: Any) -> tuple[np.ndarray, str]:
+    def _read_batch(self, batch: Sequence[Any]) -> Iterator[ModelInput | UnreadableError]:
+        """Decodes a batch a few pictures at a time, so that the model can start on the first."""
+        parts = in_lists(batch, PICTURES_PER_TURN)
+        return itertools.chain.from_iterable(in_parallel(self._read_together, parts, threads=1))
+
+    def _read_together(self, batch: list[SentPicture]) -> list[ModelInput | UnreadableError]:
+        """Decodes pictures in parallel in the `reader` process, and then any that failed alone."""
+        together: list[ModelInput | None] = [None] * len(batch)
+        if len(batch) > 1:
+            with contextlib.suppress(OverwhelmedError, RuntimeError):  # No room for a thread.
+                together = self.reader(pictures.model_inputs, batch, self.run.pictures)
+        return [
+            found or self._read_alone(sent) for found, sent in zip(together, batch, strict=True)
+        ]
+
+    def _read_alone(self, sent: SentPicture) -> ModelInput | UnreadableError:
+        try:
             return self._read_picture(pictures.model_input, sent)
-
-        groups = [[picture] for picture in batch]
-        return list(self.run.answers(groups, self.top_k, title=None, read=read))
+        except UnreadableError as error:
+            return UnreadableError(str(error))  # Its traceback would hold the file.
 
     def _read_picture(self, function: Callable[..., Result], sent: SentPicture) -> Result:
         """Calls a function of the `pictures` module in the `reader` process."""

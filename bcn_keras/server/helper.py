@@ -18,10 +18,12 @@ Result = TypeVar("Result")
 # These make glibc give freed memory back. What it kept from one call would count against the next.
 MALLOC_THRESHOLD_BYTES = "4000000"
 MALLOC_SETTINGS = {
+    "MALLOC_ARENA_MAX": "1",
     "MALLOC_MMAP_MAX_": "65536",
     "MALLOC_TRIM_THRESHOLD_": MALLOC_THRESHOLD_BYTES,
     "MALLOC_MMAP_THRESHOLD_": MALLOC_THRESHOLD_BYTES,
 }
+THREAD_STACK_BYTES = 2**20  # A stack counts against the limit too, even after its thread.
 STDOUT_DESCRIPTOR = 1
 STDERR_DESCRIPTOR = 2
 
@@ -144,6 +146,7 @@ def _limit_memory(megabytes: int) -> None:
     data_pages = int(Path("/proc/self/statm").read_text().split()[5])
     limit = data_pages * resource.getpagesize() + megabytes * 2**20
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+    threading.stack_size(THREAD_STACK_BYTES)
 
 
 if __name__ == "__main__":

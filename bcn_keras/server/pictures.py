@@ -6,9 +6,12 @@ import math
 import numpy as np
 from PIL import ImageDraw
 
+from bcn_keras.common.hardware import cores
+from bcn_keras.common.parallel import in_parallel
+from bcn_keras.dataset.pictures import ModelInput
 from bcn_keras.images.decoding import JPEG_START, Image, UnreadableError, decode
 from bcn_keras.images.depth import Decoded
-from bcn_keras.images.framing import PictureSpec, framed, seen_part
+from bcn_keras.images.framing import PictureSpec, seen_part
 from bcn_keras.server.limits import MAX_MEGAPIXELS
 
 SentPicture = bytes | np.ndarray  # A file's contents, or pixels.
@@ -19,14 +22,32 @@ MIN_SHRUNK_SIDE = 2048
 PREVIEW_SIDE = 480
 
 
-def model_input(sent: SentPicture, spec: PictureSpec) -> tuple[np.ndarray, str]:
-    """Returns the pixels that the model sees, and any note on how they were decoded.
+def model_input(sent: SentPicture, spec: PictureSpec) -> ModelInput:
+    """Decodes and frames a picture for the model.
 
     Raises:
         UnreadableError: The picture is broken or too large.
     """
-    decoded = _decode_within_limits(sent, spec)
-    return framed(decoded.picture, spec), decoded.note
+    return ModelInput.of(_decode_within_limits(sent, spec), spec)
+
+
+def model_inputs(batch: list[SentPicture], spec: PictureSpec) -> list[ModelInput | None]:
+    """Decodes several pictures at once: as many as the memory for the largest allowed one holds.
+
+    A picture that fails gets `None`, since only its own call of `model_input` can tell why.
+    """
+    sizes = [_megapixels(sent) if isinstance(sent, bytes) else sent.size / 3e6 for sent in batch]
+    threads = min(cores(), len(batch), int(MAX_MEGAPIXELS / max(*sizes, 1)))
+    if threads < 2:
+        return [None] * len(batch)
+
+    def try_to_read(sent: SentPicture) -> ModelInput | None:
+        try:
+            return model_input(sent, spec)
+        except UnreadableError:
+            return None
+
+    return list(in_parallel(try_to_read, batch, threads))
 
 
 def preview(sent: bytes, spec: PictureSpec) -> bytes:

@@ -74,5 +74,5 @@ def _with_strongest_augmentation(solved: Fitted) -> Fitted:
     recipe = solved.recipe
     assert recipe.adapters
     augmentation = strongest_augmentation(solved.store, solved.dataset.split("train"), recipe.seed)
-    adapters = dataclasses.replace(recipe.adapters, augmentation=augmentation)
+    adapters = recipe.adapters.with_augmentation(augmentation)
     return solved._replace(recipe=dataclasses.replace(recipe, adapters=adapters))

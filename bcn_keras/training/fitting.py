@@ -1,4 +1,4 @@
-"""Trains a classifier by its recipe. No step here reads a test picture.
+"""Trains a classifier by its recipe. Nothing here is chosen by a test picture.
 
 There are two ways. A recipe with no probe, such as a paper's, goes straight to its gradient steps.
 A recipe with a probe solves the head on frozen features, and may then fine-tune.

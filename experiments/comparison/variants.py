@@ -5,11 +5,12 @@ from pathlib import Path
 
 from bcn_keras.cli import flags
 from bcn_keras.common.console import log
+from bcn_keras.common.devices import open_devices
 from bcn_keras.common.errors import UserError
+from bcn_keras.common.hardware import DeviceOptions
 from bcn_keras.common.options import Flags, whole_numbers
-from bcn_keras.common.workers import Workers, make_strategy
 from bcn_keras.readers.lists.text import read_text
-from bcn_keras.training.recipe.options import DeviceOptions, TrainOptions
+from bcn_keras.training.recipe.options import TrainOptions
 from bcn_keras.training.recipe.resolving import resolve_recipe
 from experiments.comparison.options import CompareOptions
 from experiments.comparison.report import Outcome, Outcomes, write_report
@@ -27,8 +28,7 @@ def compare(options: CompareOptions, shared: Flags, results: Path | None = None)
             it lies in the output folder.
     """
     output = Path(options.output)
-    devices = DeviceOptions.of(shared)
-    workers = Workers(make_strategy(devices.strategy, devices.cpu_replicas))
+    workers = open_devices(DeviceOptions.of(shared))
     runs = Runs(
         results or output / "results", workers, with_val=options.tune, per_class=options.per_class
     )

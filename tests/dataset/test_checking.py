@@ -4,7 +4,7 @@ import zlib
 import pytest
 
 from bcn_keras.common.errors import UserError
-from bcn_keras.dataset import identity
+from bcn_keras.dataset import identity, inspection
 from bcn_keras.dataset.table import Dataset, Record
 from tests.helpers import draw
 
@@ -35,9 +35,9 @@ def test_a_file_is_checked_again_only_when_it_or_the_cache_changes(
 ):
     first = checked(path := draw(tmp_path / "a.jpg"))
     with monkeypatch.context() as patch:
-        patch.setattr(identity, "_inspect", lambda *_, **__: pytest.fail("It was opened again."))
+        patch.setattr(inspection, "_inspect", lambda *_, **__: pytest.fail("It was opened again."))
         assert [checked(path)] == identity.identified([Record(str(path), "x")]) == [first]
-    [file] = empty_cache.glob("pictures/*.sqlite")
+    [file] = empty_cache.glob("pictures/*/*.sqlite")
     file.write_bytes(bytes(200) + file.read_bytes()[200:])
     assert checked(path) == first
     assert checked(draw(path, seed=1)).digest != first.digest

@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
 from bcn_keras.export import decoding
-from bcn_keras.export.decoding import decode_in_graph, frame_in_graph
+from bcn_keras.export.decoding import decode_in_graph
 from bcn_keras.images.decoding import decode
 from bcn_keras.images.depth import GUESSED_RANGE
 from bcn_keras.images.framing import PictureSpec, framed
+from bcn_keras.images.graph_framing import frame_in_graph
 from bcn_keras.readers.walk import find_pictures
 
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8))

@@ -1,6 +1,8 @@
+import contextlib
 import os
 import re
 import shutil
+import sqlite3
 import time
 from types import SimpleNamespace
 
@@ -16,7 +18,7 @@ from bcn_keras.features.store import FeatureStore
 from bcn_keras.images.framing import PictureSpec
 from bcn_keras.readers.options import DataOptions
 from bcn_keras.readers.reading import read_dataset
-from tests.helpers import draw, draw_classes, python, touch
+from tests.helpers import cached_features, draw, draw_classes, python, touch
 
 
 def test_it_computes_what_is_new_or_damaged_and_nothing_else(
@@ -40,11 +42,12 @@ def test_it_computes_what_is_new_or_damaged_and_nothing_else(
     maps(rows=slice(10))
     expected = maps(use_cache=False)
     np.testing.assert_allclose(maps(), expected, atol=1e-5)
-    next(empty_cache.rglob("*.map")).write_bytes(b"cut short")
-    np.testing.assert_allclose(maps(), expected, atol=1e-5)
-    flipped = next(empty_cache.rglob("*.map"))
-    flipped.write_bytes(b"\xff\xff\xff\x7e" + flipped.read_bytes()[4:])
-    np.testing.assert_allclose(maps(), expected, atol=1e-5)
+    [file] = empty_cache.glob("features/*/table.sqlite")
+    [[first, second, *_]] = cached_features(empty_cache, "map")
+    for key, damaged in ((first, "'cut short'"), (second, "zeroblob(length(value))")):
+        with contextlib.closing(sqlite3.connect(file)) as database, database:
+            database.execute(f"UPDATE cached_values SET value = {damaged} WHERE key = ?", [key])
+        np.testing.assert_allclose(maps(), expected, atol=1e-5)
     maps()
     assert computed == [10, 28, 1, 1]
 
@@ -65,13 +68,13 @@ def test_a_picture_that_changes_after_its_check_stores_nothing(tiny_resnet, tmp_
     draw(tmp_path / "a/red/1.jpg", seed=9)
     with pytest.raises(UserError, match=r"red/1\.jpg has changed while"):
         store_of(tiny_resnet).vectors(index)
-    assert not list(empty_cache.rglob(f"{index.digests[1]}.*"))
+    assert index.digests[1] not in str(cached_features(empty_cache, "mean"))
 
 
 USERS_FILES = [
     *(f"{kind}/{name}" for kind in KINDS for name in ("mine.txt", "holiday/1.jpg")),
     "features/0123456789abcdef/ab/mine.npy",
-    "pictures/facts-1.sqlite",
+    "pictures/0123456789abcdef/table.sqlite",
     "mine.txt",
 ]
 
@@ -113,7 +116,7 @@ def test_the_command_shows_and_clears_only_what_the_cache_wrote(
     write_checked(cache_entry("names", "large") / "a", bytes(30_000_000))
     touch(empty_cache, "unpacked/.draft-0123abcd/half.jpg")
     written = {name.split("/")[0] for name in files_in(empty_cache) - {*USERS_FILES}}
-    assert written == KINDS.keys() - {"tfds"}
+    assert written == KINDS.keys() - {"tfds", "copies"}
 
     printed = python("-m", "bcn_keras.cache", "--clear").stdout
     assert re.search(r"names +\| 0.03", printed)

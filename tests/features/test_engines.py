@@ -108,10 +108,10 @@ def test_a_run_answers_where_no_cache_can_be_made(finished_run, photos, empty_ca
 def with_room_for(rows, runner):
     forward = runner._forward
 
-    def limited(batch):
+    def limited(batch, names):
         if len(tf.nest.flatten(batch)[0]) > rows:
-            raise tf.errors.ResourceExhaustedError(None, None, "OOM")
-        return forward(batch)
+            raise tf.errors.NotFoundError(None, None, "No algorithm worked!")
+        return forward(batch, names)
 
     runner._forward = limited
     return runner

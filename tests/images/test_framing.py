@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from bcn_keras.common.errors import UserError
-from bcn_keras.images.framing import PictureSpec, augmented, framed
+from bcn_keras.images.framing import PictureSpec, framed
 
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 100, 3), np.uint8))
 
@@ -19,19 +19,6 @@ def test_padding_goes_on_in_the_colour_of_the_edge():
     pixels = framed(picture, PictureSpec(32, "pad"))
     assert np.all(pixels[:12] == (200, 10, 90))
     assert pixels[16, 15].tolist() == [0, 0, 0]
-
-
-@pytest.mark.parametrize(
-    ("kind", "views"), [("none", 1), ("flip", 2), ("turn", 8), ("crop", 40), ("resized_crop", 60)]
-)
-def test_augmentation_is_decided_by_its_seed(kind, views):
-    def view(picture, seed):
-        return augmented(picture, PictureSpec(16), kind, np.random.default_rng(seed))
-
-    first, second = ([view(NOISE, seed).tobytes() for seed in range(60)] for _ in "12")
-    assert first == second
-    assert len(set(first)) == views if views <= 8 else len(set(first)) >= views
-    assert {view(NOISE.resize(size), 0).shape for size in ((1, 1), (300, 1))} == {(16, 16, 3)}
 
 
 @pytest.mark.parametrize("text", ["4095", "9,1", "a,b", "0,inf", "nan,1"])

@@ -91,7 +91,9 @@ def test_a_parents_score_is_the_sum_of_its_classes(seed):
     p, hierarchy = scipy.special.softmax(normal(7, seed=seed)), Hierarchy(LINEAGES)
     own = LINEAGES[p.argmax()]
     below = [[each[:depth] == own[:depth] for each in LINEAGES] for depth in range(len(own), 1, -1)]
-    assert hierarchy.scores(p).tolist() == pytest.approx(([p[x].sum() for x in below] + [0, 0])[:2])
+    assert hierarchy.scores(p[None])[0].tolist() == pytest.approx(
+        ([p[x].sum() for x in below] + [0, 0])[:2]
+    )
     right = hierarchy.are_right(np.full(7, p.argmax()), np.arange(7))
     assert right.T.tolist() == (below + [[False] * 7] * 2)[:2]
 

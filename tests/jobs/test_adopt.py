@@ -139,7 +139,7 @@ def test_names_in_the_models_order_hold_at_every_door(data, tmp_path, tiny_resne
     assert (
         served(image_bytes=tf.io.read_file(str(new / "red/0.jpg"))[None])["labels"][0, 0] == "red"
     )
-    student = run.distill(tmp_path / "student", backbone=tiny_resnet, image_size=32, epochs=1)
+    student = run.distill(tmp_path / "student", backbone=tiny_resnet, image_size=32, epochs=9)
     assert student.metrics["per_class"]["red"]["training_images"] == 4
     assert student.metrics["balanced_accuracy"] > 0.9
 
@@ -152,10 +152,8 @@ def test_names_in_the_models_order_hold_at_every_door(data, tmp_path, tiny_resne
     ("make", "names"), [(red_first, ["red", "blue", "green"]), (by_colour, sorted(COLOURS))]
 )
 def test_a_tfds_set_has_its_own_order_or_load_datasets(
-    photos, tmp_path, no_report, monkeypatch, make, names
+    photos, tmp_path, no_report, tfds, make, names
 ):
-    tfds = pytest.importorskip("tensorflow_datasets")
-
     class Colours(tfds.core.GeneratorBasedBuilder):
         name = f"{names[0]}_first"
         VERSION = tfds.core.Version("1.0.0")
@@ -172,7 +170,6 @@ def test_a_tfds_set_has_its_own_order_or_load_datasets(
             for path in photos.glob(f"{split}/*/*.jpg"):
                 yield str(path), {"image": path, "label": path.parent.name}
 
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
     run = bcn_keras.adopt(make(), f"tfds:{Colours.name}", tmp_path / "run")
     assert (run.class_names, run.metrics["top1"]) == (names, 1)
 

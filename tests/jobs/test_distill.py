@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+import types
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from bcn_keras.jobs.teacher import Teacher
 from bcn_keras.readers.options import ImagesOptions
 from bcn_keras.readers.unlabelled import list_unlabelled_pool
 from bcn_keras.training.tuning import checkpoints
+from bcn_keras.training.tuning.sampling import Sampler
+from bcn_keras.training.tuning.step import Stage
 from tests.helpers import COLOURS, draw_classes, read_csv, read_json, top_scores
 
 
@@ -86,7 +89,8 @@ def test_the_teachers_folder_is_never_written_to(distill, finished_run):
 def test_labels_are_certain_and_guesses_are_not():
     pool = Dataset.from_records(Record(name) for name in "ab")
     guesses = PseudoLabels(pool, np.array([[0.6, 0.4], [0.1, 0.9]]))
-    targets = guesses.targets(np.array([1, 0, 0, 1]), rows=np.array([3, 0, 2]))
+    stage = types.SimpleNamespace(sampler=Sampler(np.array([1, 0, 0, 1]), 3), pseudo_labels=guesses)
+    targets = Stage.targets(stage, rows=np.array([3, 0, 2]))
     np.testing.assert_allclose(targets, [[0.1, 0.9], [0, 1], [0.6, 0.4]])
 
 

@@ -5,9 +5,11 @@ import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
 
+import bcn_keras
 from bcn_keras.common.errors import UserError
+from bcn_keras.common.files import size_of
+from bcn_keras.images.decoding import decode, read_file
 from bcn_keras.readers.layouts.benchmarks import BENCHMARKS
 from bcn_keras.readers.layouts.tfds import class_order
 from tests.helpers import COLOURS, draw, touch
@@ -137,9 +139,7 @@ def test_a_missing_or_partial_archive_says_what_to_download(tmp_path, archive):
 
 
 @pytest.mark.parametrize("hides_test_labels", [False, True])
-def test_a_real_tfds_builder(tmp_path, monkeypatch, hides_test_labels):
-    tfds = pytest.importorskip("tensorflow_datasets")
-
+def test_a_real_tfds_builder(tfds, tmp_path, hides_test_labels):
     class Swatches(tfds.core.GeneratorBasedBuilder):
         name = f"swatches{int(hides_test_labels)}"
         VERSION = tfds.core.Version("1.0.0")
@@ -164,11 +164,54 @@ def test_a_real_tfds_builder(tmp_path, monkeypatch, hides_test_labels):
                     path = draw(tmp_path / f"{name}{i}.png", COLOURS[name], i)
                     yield f"{name}{i}", {"image": path, "label": label}
 
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
     dataset = read(f"tfds:{Swatches.name}")
     sizes = [len(dataset.split(name)) for name in ("train", "val", "test")]
     assert sizes == ([6, 0, 4] if hides_test_labels else [6, 4, 2])
     for path, label in zip(dataset.paths, dataset.labels, strict=True):
-        colour = np.asarray(Image.open(path)).mean(axis=(0, 1))
+        colour = np.asarray(decode(path).picture).mean(axis=(0, 1))
         assert colour.argmax() == np.argmax(COLOURS[dataset.class_names[label]])
     assert class_order(Swatches.name) == list(COLOURS)
+
+
+def test_tfds_is_read_from_its_shards_in_its_own_order(
+    tfds, train, tmp_path, empty_cache, monkeypatch
+):
+    class Sharded(tfds.core.GeneratorBasedBuilder):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            label = tfds.features.ClassLabel(names=COLOURS)
+            features = tfds.features.FeaturesDict({"image": tfds.features.Image(), "label": label})
+            return tfds.core.DatasetInfo(builder=self, features=features)
+
+        def _split_generators(self, _):
+            return {
+                "train": self._generate_examples(range(400)),
+                "test": self._generate_examples(range(400, 420)),
+            }
+
+        def _generate_examples(self, numbers):
+            for number in numbers:
+                name = list(COLOURS)[number % 3]
+                suffix = ("jpg", "png", "bmp")[number // 3 % 3]
+                path = draw(tmp_path / f"{number}.{suffix}", COLOURS[name], number)
+                yield number, {"image": path, "label": name}
+
+    builder = Sharded()
+    builder.download_and_prepare(
+        download_config=tfds.download.DownloadConfig(num_shards=18, try_download_gcs=False)
+    )
+    examples = builder.as_dataset("train", decoders={"image": tfds.decode.SkipDecoding()})
+    paths = read("tfds:sharded").split("train").paths
+    assert list(map(read_file, paths)) == [example["image"].numpy() for example in examples]
+    assert size_of(empty_cache) < size_of(tmp_path / "tfds") / 20
+
+    in_memory = next(iter(bcn_keras.load_dataset("tfds:sharded", "test", 16)))
+    monkeypatch.setattr("bcn_keras.training.input.sources.MAX_DECODED_BYTES", 0)
+    np.testing.assert_array_equal(
+        next(iter(bcn_keras.load_dataset("tfds:sharded", "test", 16)))[0], in_memory[0]
+    )
+    run = train(tmp_path / "run", data="tfds:sharded", recipe="none", epochs=2, image_size=16)
+    moved = (tmp_path / "tfds").rename(tmp_path / "moved")
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(moved))
+    assert bcn_keras.evaluate_run(run)["top1"] == 1

@@ -1,5 +1,4 @@
 import json
-import math
 import os
 import shutil
 from pathlib import Path
@@ -13,13 +12,14 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import bcn_keras
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.outputs import LEDGER
+from bcn_keras.dataset import pictures
 from bcn_keras.images import decoding
 from bcn_keras.inference.decision import Evidence
 from bcn_keras.inference.novelty import Novelty
 from bcn_keras.readers.options import DataOptions
 from bcn_keras.readers.reading import read_dataset
 from bcn_keras.runs import cached_model
-from tests.helpers import COLOURS, dated, draw, draw_classes, read_csv
+from tests.helpers import COLOURS, cached_features, dated, draw, draw_classes, read_csv
 
 
 def predict(run, images, output, **flags):
@@ -47,7 +47,9 @@ def test_bad_pictures_get_a_row_and_the_rest_an_answer(finished_run, tmp_path, m
 
 def test_a_stopped_job_leaves_no_output_and_goes_on(finished_run, photos, tmp_path, monkeypatch):
     monkeypatch.setenv("BCN_KERAS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(cached_model, "CHUNK", 8)
+    monkeypatch.setattr(cached_model, "cores", lambda: 1)
+    monkeypatch.setattr(cached_model, "PICTURES_PER_CORE", 8)
+    monkeypatch.setattr("bcn_keras.runs.deciding.SUBJECTS_PER_BATCH", 1)
     (tmp_path := tmp_path / "out").mkdir()
     read_file, read = decoding.read_file, []
 
@@ -62,6 +64,7 @@ def test_a_stopped_job_leaves_no_output_and_goes_on(finished_run, photos, tmp_pa
         predict(finished_run, photos / "test", tmp_path / "out.csv")
     [partial] = tmp_path.iterdir()
     assert partial.suffix == ".partial"
+    assert partial.read_text().count("\n") > 10
     partial.write_bytes(partial.read_bytes()[:-9])
     rows = predict(finished_run, photos / "test", tmp_path / "out.csv")
     assert [read.count(row["path"]) for row in rows[:16]] == [1] * 16
@@ -181,7 +184,7 @@ def test_a_new_head_answers_from_the_kept_features_alone(
     first, second = (train(tmp_path / x, head="fused", l2=float(x)) for x in ("1", "9"))
     expected = bcn_keras.open_run(second).predict(map(Path.read_bytes, sorted(new.rglob("*.jpg"))))
     predict(first, new, tmp_path / "out.csv")
-    monkeypatch.setattr("bcn_keras.runs.stored_run.StoredRun.read_pixels", None)
+    monkeypatch.setattr("bcn_keras.dataset.pictures.open_picture", None)
     monkeypatch.setattr("bcn_keras.runs.stored_run.StoredRun.model", None)
     rows = predict(second, shutil.move(new, tmp_path / "moved"), tmp_path / "out.csv")
     for row, answer in zip(rows, expected, strict=True):
@@ -190,13 +193,13 @@ def test_a_new_head_answers_from_the_kept_features_alone(
 
 
 def count_decoded(monkeypatch):
-    decoded, read_pixels = [], bcn_keras.Run.read_pixels
+    decoded, open_picture = [], pictures.open_picture
 
-    def counted(run, picture):
+    def counted(picture, spec):
         decoded.append(picture)
-        return read_pixels(run, picture)
+        return open_picture(picture, spec)
 
-    monkeypatch.setattr(bcn_keras.Run, "read_pixels", counted)
+    monkeypatch.setattr(pictures, "open_picture", counted)
     return decoded
 
 
@@ -237,39 +240,35 @@ def test_a_full_disk_keeps_no_new_picture_and_still_reads_the_cached_ones(
     run.predict(old)
 
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    cached, decoded = {*empty_cache.glob("features/**/*")}, count_decoded(monkeypatch)
+    cached, decoded = cached_features(empty_cache, "token"), count_decoded(monkeypatch)
     run.predict(old)
     assert not decoded
     assert scores_of(run.predict(mixed)) == pytest.approx(expected, abs=1e-4)
     assert sorted(picture.path for picture in decoded) == list(map(str, new))
-    assert {*empty_cache.glob("features/**/*")} == cached
+    assert cached_features(empty_cache, "token") == cached
 
 
 def test_one_command_fills_a_quarter_of_the_caches_room_at_most(
     finished_run, photos, empty_cache, monkeypatch
 ):
-    monkeypatch.setattr(cached_model, "CHUNK", 5)
+    monkeypatch.setattr(cached_model, "cores", lambda: 1)
+    monkeypatch.setattr(cached_model, "PICTURES_PER_CORE", 5)
     run = bcn_keras.open_run(finished_run)
-    run.predict(photos / "test/red/0.jpg")
-
-    def disk_used():
-        files = filter(Path.is_file, empty_cache.glob("features/**/*"))
-        return sum(math.ceil(file.stat().st_size / 4096) * 4096 for file in files)
-
-    per_picture = disk_used()
+    [(cache, names)] = run._cached_model._open_caches()
+    per_picture = cache.bytes_per_picture(names.values()) + cached_model.BYTES_PER_ROW
     monkeypatch.setenv("BCN_KERAS_CACHE_GB", str(4 * 12 * per_picture / 1e9))
     assert all(answer.label for answer in run.predict(photos / "train"))
-    assert disk_used() == (1 + 10) * per_picture
+    assert list(map(len, cached_features(empty_cache, "mean"))) == [10]
 
 
 def test_overlapping_calls_leave_numpy_its_threads(finished_run, photos):
     def blas_threads():
         return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
 
-    run, paths = bcn_keras.open_run(finished_run), list(map(str, photos.glob("test/red/*")))
+    run, subjects = bcn_keras.open_run(finished_run), [[str(photos / "test/red/0.jpg")]] * 200
     with threadpool_limits(2, "blas"):
         before = blas_threads()
-        first, second = run.outputs(paths), run.outputs(paths)
+        first, second = run.answers(subjects, 1), run.answers(subjects, 1)
         next(first), next(second)
         list(first)
         assert blas_threads() == {1}
@@ -296,7 +295,7 @@ def test_another_users_files_in_the_cache_do_not_stop_an_answer(
     cached = {*empty_cache.glob("features/**/*")}
     monkeypatch.setattr(os, "access", lambda path, _: not str(path).endswith(".sqlite"))
     assert [answer.label for answer in run.predict(photos / "test/red")] == ["red"] * 11
-    assert {*empty_cache.glob("features/**/*")} == cached
+    assert cached_features(empty_cache, "token") == cached
 
 
 def test_a_season_that_the_cache_cannot_hold_is_answered_all_the_same(

@@ -7,13 +7,9 @@ import tensorflow as tf
 import bcn_keras
 from bcn_keras.models import graphs
 from bcn_keras.training.probe import rounding
-from tests.helpers import normal, top_scores
+from tests.helpers import cached_features, normal, top_scores
 
 needs_bfloat16 = pytest.mark.skipif(not graphs.has_bfloat16(), reason="This CPU has no bfloat16.")
-
-
-def entries_with_tokens(cache):
-    return {file.parents[1] for file in cache.glob("features/*/*/*.token")}
 
 
 @pytest.fixture
@@ -28,7 +24,7 @@ def test_it_has_features_of_its_own_and_float32_serves_its_head(
 ):
     monkeypatch.setattr(rounding, "MAX_DEVIATION", np.inf)
     full, half = fit("full"), fit("half", feature_precision="bfloat16")
-    assert len(entries_with_tokens(empty_cache)) == 2
+    assert len(cached_features(empty_cache, "token")) == 2
     assert (full.record.precision, half.record.precision) == ("float32", "bfloat16")
     assert top_scores(half.folder) != top_scores(full.folder)
     answers = half.predict(photos / "test")
@@ -63,7 +59,7 @@ def test_int8_has_features_of_its_own_and_the_same_check(fit, photos, empty_cach
     redone = fit("redone", feature_precision="int8")
     assert redone.record.precision == "float32"
     assert top_scores(redone.folder) != top_scores(rounded.folder)
-    assert len(entries_with_tokens(empty_cache)) == 2
+    assert len(cached_features(empty_cache, "token")) == 2
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from bcn_keras.common.console import caveat, log, progress, some
 from bcn_keras.common.errors import UserError
-from bcn_keras.common.hardware import in_parallel
+from bcn_keras.common.parallel import in_parallel
 from bcn_keras.dataset.grouping import SITES, SUBJECTS, folder_among
 from bcn_keras.dataset.names import non_class_kind
 from bcn_keras.dataset.table import class_name

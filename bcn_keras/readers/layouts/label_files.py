@@ -1,16 +1,16 @@
 """Files of labels in a folder, and the choice between them and its class folders."""
 
 import dataclasses
-import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from bcn_keras.common.console import caveat, in_silence, log, some
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.outputs import is_unedited_output
+from bcn_keras.dataset.identity import existing
 from bcn_keras.dataset.names import split_of, splits_among
 from bcn_keras.dataset.table import Record
 from bcn_keras.readers import formats
@@ -116,9 +116,9 @@ def _files_overruling_folders(location: Location, files: SplitsByFile) -> Splits
     raise QuestionError(problem, {**_choices(location, rivals, per_file), **depth_choices})
 
 
-def _existing_records(reading: Reading) -> Iterator[Record]:
-    """Yields the labelled records whose files exist."""
-    return (record for record in reading.records if record.label and os.path.exists(record.path))
+def _existing_records(reading: Reading) -> list[Record]:
+    """Returns the labelled records whose files exist."""
+    return existing([record for record in reading.records if record.label])
 
 
 def _pair_records(reading: Reading, folder_records: dict[str, Record]) -> list[_RecordPair]:

@@ -10,6 +10,7 @@ import functools
 import itertools
 import os
 import re
+import threading
 import unicodedata
 import urllib.parse
 from collections import defaultdict
@@ -19,6 +20,7 @@ from typing import Self
 
 from bcn_keras.common.console import log, some
 from bcn_keras.common.errors import UserError
+from bcn_keras.common.parallel import for_each_file
 from bcn_keras.dataset.names import split_in_folders
 from bcn_keras.readers.walk import find_files, is_picture_name
 
@@ -121,6 +123,7 @@ class Locator:
         self.start = str(root)
         self.may_shorten = may_shorten
         self._indexes: dict[tuple[str, bool], _EndingIndex] = {}
+        self._indexing = threading.Lock()
 
     def starting_in(self, folder: Path) -> Self:
         """Returns a locator for a list that lies below `root`, whose paths start in `folder`."""
@@ -158,7 +161,8 @@ class Locator:
         Raises:
             UserError: If several files fit one path, or the list holds only URLs.
         """
-        direct = {path: self._find_as_written(path) for path in written}
+        distinct = list(dict.fromkeys(written))
+        direct = dict(zip(distinct, for_each_file(self._find_as_written, distinct), strict=True))
         mended = {} if all(direct.values()) else self._mend_paths(source, direct)
         if written and not (mended or any(direct.values())):
             self._report_none_found(source, written[0])
@@ -172,7 +176,8 @@ class Locator:
         """Returns the file at a path, or else those in its folder whose names fit loosely."""
         literal = self._literal_path(written)
         # macOS stores accents apart from their letters.
-        for path in (literal, *(unicodedata.normalize(form, literal) for form in ("NFC", "NFD"))):
+        spellings = (unicodedata.normalize(form, literal) for form in ("NFC", "NFD"))
+        for path in dict.fromkeys([literal, *spellings]):
             if os.path.isfile(path):
                 return [path]
         folder, name = os.path.split(literal)
@@ -218,6 +223,7 @@ class Locator:
         Where a path's folder exists, or serves other paths, its picture is lost and not moved.
         """
         working_folders = {_written_parts(path)[:-1] for path, files in direct.items() if files}
+        is_folder = functools.cache(os.path.isdir)
         moved = {}
         for path, files in direct.items():
             if files:
@@ -225,7 +231,7 @@ class Locator:
             parts = _written_parts(path)
             if parts[:-1] in working_folders:
                 continue
-            if len(parts) < 2 or not os.path.isdir(os.path.dirname(self._literal_path(path))):
+            if len(parts) < 2 or not is_folder(os.path.dirname(self._literal_path(path))):
                 moved[path] = parts
         return moved
 
@@ -289,8 +295,9 @@ class Locator:
 
     def _index(self, folder: str, recursive: bool = True) -> _EndingIndex:
         """Returns the index of a folder's pictures, which is built once."""
-        if (folder, recursive) not in self._indexes:
-            path = Path(folder)
-            files = find_files(path, skip_locked=True) if recursive else path.glob("*")
-            self._indexes[folder, recursive] = _EndingIndex(files)
+        with self._indexing:
+            if (folder, recursive) not in self._indexes:
+                path = Path(folder)
+                files = find_files(path, skip_locked=True) if recursive else path.glob("*")
+                self._indexes[folder, recursive] = _EndingIndex(files)
         return self._indexes[folder, recursive]

@@ -8,7 +8,8 @@ from bcn_keras.dataset.directions import unit_vectors
 from bcn_keras.dataset.splits import FOLDS, Splits
 from bcn_keras.dataset.table import Dataset, picture_weights, random_rows, rows_by_class
 from bcn_keras.features.store import FeatureStore
-from bcn_keras.images.framing import Augmentation, View
+from bcn_keras.images.augmentation import Augmentation
+from bcn_keras.images.framing import View
 from bcn_keras.models.cross_validation import (
     cross_validate_ridge,
     held_out_accuracy,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bcn_keras.common.options import Flags
+from bcn_keras.images.augmentation import AugmentationSpec
 from bcn_keras.models.backbones import is_checkpoint
 from bcn_keras.models.backbones.spec import BackboneSpec
 from bcn_keras.models.heads import UNIT_LENGTH_RATES
@@ -51,7 +52,7 @@ class Draft:
         is_automatic = self.flags["recipe"] != "none"
         self.unset = frozenset(defaults.keys() - self._given.keys() if is_automatic else ())
 
-        self._fill(value_range=request.value_range)
+        self._fill(value_range=request.value_range, precision=request.fastest_policy)
         if is_automatic:
             self._choose_backbone()
         self.backbones = request.describe_backbones(FeatureSpec.of(self.flags))
@@ -113,7 +114,8 @@ class Draft:
 
         recipe = self.recipe()
         has_frozen_stage = any(isinstance(stage, FrozenStage) for stage in recipe.stages)
-        wants_augmentation = self._given.get("augmentation", "none") != "none"
+        asked = AugmentationSpec.of({"augmentation": "none"} | self._given)
+        wants_augmentation = asked != AugmentationSpec(augmentation="none")
         # Cached features are those of the plain pictures.
         self._fill(cache_features=not (has_frozen_stage and wants_augmentation))
         if not recipe.probe:

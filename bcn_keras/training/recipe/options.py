@@ -3,26 +3,15 @@
 from typing import Literal
 
 from bcn_keras.common.errors import UserError
+from bcn_keras.common.hardware import DeviceOptions
 from bcn_keras.common.options import Flags, Options, option, part
 from bcn_keras.dataset.pool import NO_PICTURES
 from bcn_keras.dataset.table import Dataset
-from bcn_keras.images.framing import AUGMENTATION_HELP, Augmentation, PictureSpec
+from bcn_keras.images.augmentation import AugmentationSpec
+from bcn_keras.images.framing import PictureSpec
 from bcn_keras.readers.options import DataOptions, ImagesOptions
 from bcn_keras.readers.unlabelled import list_unlabelled_pool
 from bcn_keras.training.recipe.recipe import Recipe
-
-
-class DeviceOptions(Options):
-    """The devices that a job trains on."""
-
-    TITLE = "Hardware"
-
-    strategy: Literal["auto", "single", "mirrored", "multi_worker"] = option(
-        "auto",
-        "auto is mirrored where there are several GPUs or CPU replicas. multi_worker spans the "
-        "machines that TF_CONFIG names.",
-    )
-    cpu_replicas: int = option(1, "Splits the CPU into this many logical devices.", 1, 64)
 
 
 class PoolOptions(Options):
@@ -122,8 +111,9 @@ class BatchOptions(Options):
 
     split: Literal["train", "val", "test"] = option("train", "The part to read.")
     batch_size: int = option(32, "Pictures in a batch.", 1)
+    drop_remainder: bool = option(False, "Leave out the last batch if it is smaller.")
     seed: int = option(0, "Decides the order and the augmentation.", 0)
 
     dataset: DataOptions = part(DataOptions)
     pictures: PictureSpec = part(PictureSpec)
-    augmentation: Augmentation = option("crop", AUGMENTATION_HELP)
+    augmenting: AugmentationSpec = part(AugmentationSpec)

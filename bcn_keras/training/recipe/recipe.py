@@ -11,6 +11,7 @@ import numpy as np
 
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.options import Flags, Options, choice, option, part, whole_numbers
+from bcn_keras.images.augmentation import AugmentationSpec
 from bcn_keras.images.framing import PictureSpec
 from bcn_keras.models.heads import HEADS, Fused, HeadSpec, LowRank, Shares, Token
 from bcn_keras.training.recipe.objective import CrossEntropy, Objective
@@ -357,8 +358,9 @@ class Recipe(Options):
             "names_weight": ("the unit token of a backbone that reads text", self.reads_names),
             "token_share": ("--start=ridge or --start=lbfgs", self.probe),
             "hinge_penalty": ("--head=lrbp or --head=fused", isinstance(self.head, LowRank)),
-            "augmentation": ("--epochs, or --head_epochs and --cache_features=false", is_augmented),
         }
+        for flag in AugmentationSpec.flags():
+            needs[flag] = ("--epochs, or --head_epochs and --cache_features=false", is_augmented)
         return {flag: need for flag, (need, is_met) in needs.items() if not is_met}
 
     def check(self, counts: np.ndarray, replicas: int) -> None:

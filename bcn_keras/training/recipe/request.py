@@ -33,6 +33,7 @@ class Request:
         sizes: The (width, height) of a few training pictures.
         value_range: The range of the pictures with more than 8 bits, once they are checked.
         has_bfloat16: Whether a frozen transformer would be faster in bfloat16.
+        fastest_policy: The `--precision` in which the devices train fastest.
         replicas: The number of devices that share each batch.
         origin: The run of `--init_from` or `--add_to`.
         chosen_before: The inherited flags that the old run's recipe chose, and no user.
@@ -48,6 +49,7 @@ class Request:
     value_range: str | None = None
     on_gpu: bool = False
     has_bfloat16: bool = False
+    fastest_policy: str = "float32"
     replicas: int = 1
     origin: StoredRun | None = None
     chosen_before: frozenset[str] = frozenset()

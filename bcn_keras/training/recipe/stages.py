@@ -1,12 +1,13 @@
 """The options of each kind of gradient stage. `tuning/fine_tuning.py` runs the stages."""
 
-from typing import ClassVar, Literal
+import dataclasses
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.options import Options, option, part
-from bcn_keras.images.framing import AUGMENTATION_HELP, Augmentation
+from bcn_keras.images.augmentation import Augmentation, AugmentationSpec
 from bcn_keras.training.recipe.objective import Objective, PairConfusion
 
 
@@ -31,6 +32,7 @@ class StageSpec(Options):
     sampler = "class_balanced"
     objective = Objective()
     mixup = 0.0
+    cutmix = 0.0
     precision = "float32"
     layer_decay = 1.0
     average_decay = 0.0
@@ -44,7 +46,7 @@ class StageSpec(Options):
     warmup_epochs: float = option(0.0, "A linear rise to the peak rate, in each stage.", 0)
     momentum: float = option(0.9, "SGD's momentum.", 0, 0.9999)
     weight_decay: float = option(1e-4, "Added to the gradient by sgd, decoupled in adamw.", 0)
-    augmentation: Augmentation = option("crop", AUGMENTATION_HELP)
+    augmenting: AugmentationSpec = part(AugmentationSpec)
     accumulation_steps: int = option(
         1, "Takes each batch in this many passes, to fit a small memory.", 1
     )
@@ -60,6 +62,11 @@ class StageSpec(Options):
         """The highest learning rate, scaled by the batch size over any reference batch size."""
         reference = self.reference_batch_size or self.batch_size
         return self._unscaled_rate() * self.batch_size / reference
+
+    def with_augmentation(self, augmentation: Augmentation) -> Self:
+        """Returns the stage with another value of `--augmentation`."""
+        augmenting = dataclasses.replace(self.augmenting, augmentation=augmentation)
+        return dataclasses.replace(self, augmenting=augmenting)
 
     def check(self, counts: np.ndarray, replicas: int) -> None:
         """Checks that the stage's batches can be drawn, and divided among replicas and passes.
@@ -147,12 +154,18 @@ class BackboneStage(MainStage):
     NUMBER = 1
 
     mixup: float = option(0.0, "α of mixup, which blends pairs of pictures and their labels.", 0)
+    cutmix: float = option(
+        0.0,
+        "α of CutMix, which pastes a part of one picture into another. With --mixup, each step "
+        "takes one of the two.",
+        0,
+    )
     precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] = option(
-        "float32", "The arithmetic of the backbone and the gate in the full stage."
+        "float32",
+        "The arithmetic of the backbone and the gate while they are tuned. On a GPU the default is "
+        "the mixed precision that it has.",
     )
-    xla: bool | None = option(
-        None, "Compile the full stage's step with XLA. Default: on one GPU alone, as Keras does."
-    )
+    xla: bool | None = option(None, "Compile the backbone's steps with XLA. Default: on GPUs.")
 
 
 class AdapterStage(BackboneStage):

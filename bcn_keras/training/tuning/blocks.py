@@ -9,8 +9,11 @@ import keras
 from keras import ops
 
 from bcn_keras.layers.transformer_block import TransformerBlock, plain_product
+from bcn_keras.models.classifier import Classifier
 from bcn_keras.models.graphs import rewrite_layer_calls
 from bcn_keras.ops import Shape, Tensor
+
+SEEDS_PER_BLOCK = 8  # Enough for the adapter of each of a block's dense layers.
 
 
 class _Wrapper(keras.Layer):
@@ -86,6 +89,19 @@ def blocks_of(backbone: keras.Model) -> list[TransformerBlock]:
     """Returns the transformer blocks of the backbone's trunk, from the input on. A CNN has none."""
     layers = backbone.get_layer("trunk").layers
     return [layer for layer in layers if isinstance(layer, TransformerBlock)]
+
+
+def with_adapters(
+    classifier: Classifier, rank: int, seed: int
+) -> tuple[keras.Model, list[AdaptedBlock]]:
+    """Returns the whole model with new adapters in the blocks that its head reads, and those."""
+    used_layers = classifier.layers_below_head()
+    blocks = [block for block in blocks_of(classifier.backbone) if block in used_layers]
+    adapted = [
+        AdaptedBlock(block, rank, seed + SEEDS_PER_BLOCK * number)
+        for number, block in enumerate(blocks)
+    ]
+    return with_wrapped_blocks(classifier.as_model(), adapted), adapted
 
 
 def with_wrapped_blocks(model: keras.Model, wrappers: list[Any]) -> keras.Model:

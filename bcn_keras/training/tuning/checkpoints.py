@@ -61,7 +61,7 @@ class Checkpointer:
         self._loss_variables: Variables = ()
 
         # Only the chief holds the checkpoint, and only until its stage has been entered.
-        self._checkpoint = _read_newest(folder / CHECKPOINTS) if workers.is_chief else None
+        self._checkpoint = read_newest(folder / CHECKPOINTS) if workers.is_chief else None
         self.history: list[dict[str, Any]] = []
         self._epoch_so_far = np.zeros(3)
         position = (NO_STAGE, 0)
@@ -124,7 +124,7 @@ class Checkpointer:
         """
         if self._resumed_stage != stage:
             return 0
-        if self._checkpoint and not _assign_if_shapes_match(state, self._checkpoint.optimizer):
+        if self._checkpoint and not assign_if_shapes_match(state, self._checkpoint.optimizer):
             log.warning("Only the model's weights in the checkpoint fit. The rest starts afresh.")
             state[0].assign(self._resumed_step)  # So the learning rate goes on from where it was.
         self.workers.share(state)
@@ -148,17 +148,19 @@ class Checkpointer:
         newest = _write(self.folder / CHECKPOINTS, checkpoint)
         _prune(newest)
 
-    def record_step(self, loss: float, accuracy: float) -> None:
-        """Adds one step's figures to those of the current epoch."""
-        self._epoch_so_far += (loss, accuracy, 1)
+    def record_steps(self, figures: np.ndarray) -> None:
+        """Adds some steps' (loss, accuracy) to those of the current epoch."""
+        for loss, accuracy in figures:
+            self._epoch_so_far += (loss, accuracy, 1)
 
     def record_epoch(self, stage: str, epoch: int, others: dict[str, float]) -> None:
         """Ends an epoch, and logs its mean loss and accuracy with the `others` of its figures."""
         loss_sum, accuracy_sum, steps = self._epoch_so_far.tolist()
-        figures = {"loss": loss_sum / steps, "accuracy": accuracy_sum / steps, **others}
+        # An overflow of float16 may have skipped them all.
+        means = {"loss": loss_sum / steps, "accuracy": accuracy_sum / steps} if steps else {}
         self._epoch_so_far = np.zeros(3)
-        self.history.append({"stage": stage, "epoch": epoch, **figures})
-        self.log_to_tensorboard(stage, epoch, figures)
+        self.history.append({"stage": stage, "epoch": epoch, **means, **others})
+        self.log_to_tensorboard(stage, epoch, means | others)
 
     def log_to_tensorboard(self, group: str, step: int, figures: dict[str, Any]) -> None:
         """Writes the `figures` that are floats to TensorBoard's log. A failure only warns."""
@@ -178,9 +180,9 @@ class Checkpointer:
         if self._checkpoint:
             arrays = self._checkpoint.weights
             model_end = len(self._model_variables)
-            if not _assign_if_shapes_match(self._model_variables, arrays[:model_end]):
+            if not assign_if_shapes_match(self._model_variables, arrays[:model_end]):
                 raise UserError("The checkpoint belongs to another model. Give a new --workdir.")
-            _assign_if_shapes_match(self._loss_variables, arrays[model_end:])
+            assign_if_shapes_match(self._loss_variables, arrays[model_end:])
         self.workers.share(self.weights)
 
     @functools.cached_property
@@ -188,7 +190,7 @@ class Checkpointer:
         return tf.summary.create_file_writer(str(self.folder / LOGS))
 
 
-def _assign_if_shapes_match(variables: Variables, arrays: Sequence[np.ndarray]) -> bool:
+def assign_if_shapes_match(variables: Variables, arrays: Sequence[np.ndarray]) -> bool:
     """Assigns the arrays to the variables if all the shapes match, and returns whether they do."""
     if [tuple(variable.shape) for variable in variables] != [array.shape for array in arrays]:
         return False
@@ -220,7 +222,7 @@ def _prune(newest: Path) -> None:
             file.unlink()
 
 
-def _read_newest(folder: Path) -> Checkpoint | None:
+def read_newest(folder: Path) -> Checkpoint | None:
     """Returns the newest checkpoint that can be read, and warns of any newer one that cannot."""
     for file in reversed(_checkpoint_files(folder)):
         try:

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
+from bcn_keras.common.options import whole_numbers
 from bcn_keras.dataset.pool import PseudoLabels
-from bcn_keras.dataset.table import Dataset, picture_weights
+from bcn_keras.dataset.table import Dataset
 from bcn_keras.features.pipeline import InputPipeline
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.models.backbones import SECOND_BACKBONE, SECOND_TOKEN
@@ -32,21 +33,22 @@ from bcn_keras.training.recipe.stages import (
     StageSpec,
 )
 from bcn_keras.training.tuning.blocks import (
-    AdaptedBlock,
     StochasticDepthBlock,
     blocks_of,
+    with_adapters,
     with_wrapped_blocks,
 )
 from bcn_keras.training.tuning.checkpoints import Checkpointer
+from bcn_keras.training.tuning.in_training import describe_job
 from bcn_keras.training.tuning.loop import run_stage
 from bcn_keras.training.tuning.mixed_precision import LossScale, computing_in
 from bcn_keras.training.tuning.optimizers import build_optimizer
 from bcn_keras.training.tuning.sampling import Sampler
 from bcn_keras.training.tuning.step import BatchLoss, Stage
+from bcn_keras.training.tuning.validation import Validator, watched_pictures
 
 CNN_DEPTH = 12  # For layer-wise decay, a CNN counts as this many blocks.
 SEEDS_PER_JOB = 3  # One for each stage number.
-SEEDS_PER_BLOCK = 8  # Enough for the adapter of each of a block's dense layers.
 
 
 def run_stages(
@@ -67,7 +69,8 @@ def run_stages(
         recipe: The stages and their options.
         classifier: The model to train.
         store: The features of the classifier's backbone.
-        dataset: The pictures. It trains on the train split, and scores each epoch on any val split.
+        dataset: The pictures. It trains on the train split. It scores each epoch on the val
+            split, or else on the test split.
         checkpointer: Saves and restores the progress.
         pseudo_labels: Unlabelled pictures to learn from too, with their target probabilities.
 
@@ -86,13 +89,16 @@ def run_stages(
             objective: BatchLoss(objective, class_counts)
             for objective in (recipe.objective, Objective())
         }
-    checkpointer.track(classifier.as_model().variables, losses[recipe.objective].variables)
+    model = classifier.as_model()
+    checkpointer.track(model.variables, losses[recipe.objective].variables)
+    if checkpointer.workers.is_chief:
+        describe_job(checkpointer.folder, recipe, model, dataset)
 
     trainer = _StageTrainer(
         recipe=recipe,
         classifier=classifier,
         train=train,
-        val=dataset.split("val"),
+        watched=watched_pictures(dataset),
         pseudo_labels=pseudo_labels,
         losses=losses,
         checkpointer=checkpointer,
@@ -119,13 +125,14 @@ class _StageTrainer:
 
     Attributes:
         train: The labelled training pictures, and then any that have `pseudo_labels`.
+        watched: The pictures on which each epoch is scored.
         losses: The loss for each objective that a stage may have.
     """
 
     recipe: Recipe
     classifier: Classifier
     train: Dataset
-    val: Dataset
+    watched: Dataset
     pseudo_labels: PseudoLabels | None
     losses: dict[Objective, BatchLoss]
     checkpointer: Checkpointer
@@ -154,6 +161,7 @@ class _StageTrainer:
             stage = Stage(
                 spec=spec,
                 pipeline=pipeline,
+                framing=self.recipe.pictures,
                 sampler=sampler,
                 model=setup.model,
                 loss=self.losses[spec.objective],
@@ -166,19 +174,15 @@ class _StageTrainer:
             optimizer.build(stage.trained)
         return stage
 
-    def _validator(self, setup: StageSetup) -> Callable[[], dict[str, float]]:
-        """Returns a function that gives the model's figures on the val split, if there is one."""
-        if not len(self.val):
-            return lambda: {}
-        pipeline = setup.pipeline_for(self.val).then(setup.model)
-        labels = self.val.labels
-        weights = picture_weights(labels, balanced=True)
-
-        def validate() -> dict[str, float]:
-            predictions = np.array([logits.argmax() for logits in pipeline.outputs()])
-            return {"val_balanced_accuracy": float(weights @ (predictions == labels))}
-
-        return validate
+    def _validator(self, setup: StageSetup) -> Validator:
+        """Returns what scores the setup's model. Its groups go by the labelled pictures alone."""
+        num_unlabelled = len(self.pseudo_labels.pictures) if self.pseudo_labels else 0
+        return Validator(
+            self.watched,
+            lambda pictures: setup.pipeline_for(pictures).then(setup.model),
+            self.train.take(slice(len(self.train) - num_unlabelled)).counts(),
+            sorted(whole_numbers("group_thresholds", self.recipe.group_thresholds)),
+        )
 
 
 def _store_after_tuning(
@@ -213,12 +217,10 @@ def _set_up_head(
     if classifier.pooling.trainable_weights:
         feature_names = classifier.pooling.input
         head = chain(classifier.pooling, classifier.scorer)
-        yield StageSetup(
-            head, lambda pictures: store.read(pictures, feature_names, spec.augmentation)
-        )
+        yield StageSetup(head, lambda pictures: store.read(pictures, feature_names))
     else:
         # A pooling that learns nothing, and has no dropout, need not run at every step.
-        pipeline_for = functools.partial(_pooled_features, spec, classifier, store)
+        pipeline_for = functools.partial(_pooled_features, classifier, store)
         yield StageSetup(classifier.scorer, pipeline_for)
 
 
@@ -231,16 +233,10 @@ def _set_up_adapters(
     When the stage has finished, the adapters are merged into the backbone's weights.
     """
     trunk = classifier.backbone.get_layer("trunk")
-    used_layers = classifier.layers_below_head()
     frozen_layers = [classifier.backbone, *classifier.low_rank_layers().values()]
     with _frozen(frozen_layers), computing_in(spec.precision, [trunk]):
-        blocks = [block for block in blocks_of(classifier.backbone) if block in used_layers]
-        adapted_blocks = [
-            AdaptedBlock(block, spec.adapter_rank, seed + SEEDS_PER_BLOCK * number)
-            for number, block in enumerate(blocks)
-        ]
-        model = with_wrapped_blocks(classifier.as_model(), adapted_blocks)
-        yield StageSetup(model, lambda pictures: store.pixels(pictures, spec.augmentation))
+        model, adapted_blocks = with_adapters(classifier, spec.adapter_rank, seed)
+        yield StageSetup(model, store.pixels)
     for block in adapted_blocks:
         block.merge()
 
@@ -265,7 +261,7 @@ def _set_up_full(
                 for number, block in enumerate(blocks)
             ]
             model = with_wrapped_blocks(model, skipped_blocks)
-        yield StageSetup(model, lambda pictures: store.pixels(pictures, spec.augmentation))
+        yield StageSetup(model, store.pixels)
 
 
 @contextlib.contextmanager
@@ -284,7 +280,7 @@ def _set_up_rebalancing(
         frozen_layers = []
         _reset_class_weights(scoring_layers, seed)
     with _frozen(frozen_layers):
-        yield StageSetup(scorer, functools.partial(_pooled_features, spec, classifier, store))
+        yield StageSetup(scorer, functools.partial(_pooled_features, classifier, store))
     affine.trainable = False
 
 
@@ -311,10 +307,10 @@ def _layers_frozen_in_full_stage(spec: FullStage, classifier: Classifier) -> lis
 
 
 def _pooled_features(
-    spec: StageSpec, classifier: Classifier, store: FeatureStore, pictures: Dataset
+    classifier: Classifier, store: FeatureStore, pictures: Dataset
 ) -> InputPipeline:
     """Returns the pipeline of the scorer's inputs. Cached features are pooled once, if they fit."""
-    features = store.read(pictures, classifier.pooling.input, spec.augmentation)
+    features = store.read(pictures, classifier.pooling.input)
     pooled = features.then(classifier.pooling)
     return pooled if pooled.decodes else pooled.computed_once()
 

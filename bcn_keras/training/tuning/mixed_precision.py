@@ -27,6 +27,16 @@ def computing_in(policy: str, layers: Sequence[keras.Layer]) -> Iterator[None]:
             layer.dtype_policy = old_policy
 
 
+@contextlib.contextmanager
+def keeping_finite(variables: Sequence[keras.Variable]) -> Iterator[None]:
+    """Undoes each value that the block makes infinite or NaN in a replica's running averages."""
+    averages = [variable for variable in variables if variable.name.startswith("moving_")]
+    before = [tf.identity(average.value) for average in averages]
+    yield
+    for average, old in zip(averages, before, strict=True):
+        average.assign(tf.where(tf.math.is_finite(average.value), average.value, old))
+
+
 class LossScale:
     """A factor on the loss that keeps float16 gradients from vanishing.
 
@@ -43,14 +53,16 @@ class LossScale:
         self.good_steps = keras.Variable(0, dtype="int32", trainable=False, name="good_steps")
         self.variables = [self.factor, self.good_steps]
 
-    def update(self, overflowed: tf.Tensor, apply: Callable[[], object]) -> None:
+    def update(self, loss: tf.Tensor, gradient_sum: tf.Tensor, apply: Callable[[], object]) -> None:
         """Calls `apply` unless the step overflowed, and adjusts the factor.
 
-        One call serves all the replicas.
+        One call serves all the replicas. An overflow of the `loss` is no fault of the factor.
         """
+        has_finite_loss = tf.math.is_finite(loss)
+        overflowed = ~(has_finite_loss & tf.math.is_finite(gradient_sum))
 
         def skip_step() -> tuple[tf.Tensor, tf.Tensor]:
-            return tf.constant(0.5), tf.constant(0)
+            return tf.where(has_finite_loss, 0.5, 1.0), tf.constant(0)
 
         def take_step() -> tuple[tf.Tensor, tf.Tensor]:
             apply()

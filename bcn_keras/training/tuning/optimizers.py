@@ -96,11 +96,19 @@ class SGD(Optimizer):
     def _update(
         self, index: int, gradient: tf.Tensor, variable: tf.Variable, rate: tf.Tensor
     ) -> None:
+        velocity, decay = self.velocities[index].value, self.decays[index]
+        if decay and self.momentum:
+            # In place, ahead of the factor `momentum`. A sum with the gradient takes two passes.
+            tf.raw_ops.ResourceApplyGradientDescent(
+                var=velocity.handle, alpha=-decay / self.momentum, delta=variable
+            )
+        elif decay:
+            gradient += decay * variable
         tf.raw_ops.ResourceApplyMomentum(
             var=variable.handle,
-            accum=self.velocities[index].value.handle,
+            accum=velocity.handle,
             lr=rate,
-            grad=gradient + self.decays[index] * variable,
+            grad=gradient,
             momentum=self.momentum,
         )
 

@@ -1,4 +1,4 @@
-"""The training step: its loss, its batches and its update, the same under every strategy.
+"""The training step: its loss and its update, the same under every strategy.
 
 A step takes its batch in one or more passes, whose gradients add up. Each pass is divided among the
 replicas.
@@ -6,8 +6,7 @@ replicas.
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -15,19 +14,23 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from bcn_keras.common.batches import stacked
 from bcn_keras.common.runtime import has_gpu
 from bcn_keras.common.workers import Workers
 from bcn_keras.dataset.pool import PseudoLabels
 from bcn_keras.features.pipeline import InputPipeline
+from bcn_keras.images.framing import PictureSpec
 from bcn_keras.ops import Tensor
 from bcn_keras.ops.class_weights import effective_number_weights
 from bcn_keras.ops.classification import as_targets, smoothed
 from bcn_keras.ops.confusion import pairwise_confusion
 from bcn_keras.training.recipe.objective import Objective, PairConfusion
 from bcn_keras.training.recipe.stages import BackboneStage, StageSpec
-from bcn_keras.training.tuning.mixed_precision import LossScale
+from bcn_keras.training.tuning.mixed_precision import LossScale, keeping_finite
+from bcn_keras.training.tuning.mixing import Mixer
 from bcn_keras.training.tuning.sampling import Sampler
+
+# The inputs and the targets of a pass, with a part on each replica's device.
+Pass = tuple[Any, Any]
 
 
 class BatchLoss(keras.Layer):
@@ -77,7 +80,8 @@ class Stage:
     """A gradient stage as it runs, with all that its steps need.
 
     Attributes:
-        pipeline: The input pipeline, whose outputs `model` trains on.
+        pipeline: The pictures or the cached features, and any frozen models before `model`.
+        framing: How the pictures are framed.
         sampler: Draws the pipeline's rows for each step, and holds their labels.
         may_reweight: Whether deferred re-weighting applies. Of the main stages, only the last one
             re-weights the classes.
@@ -88,6 +92,7 @@ class Stage:
 
     spec: StageSpec
     pipeline: InputPipeline
+    framing: PictureSpec
     sampler: Sampler
     model: keras.Model
     loss: BatchLoss
@@ -127,41 +132,21 @@ class Stage:
     def uses_xla(self) -> bool:
         """True if XLA compiles the step, which it can only in a stage that trains the backbone.
 
-        By default it does so on one GPU alone. It slows a step on a CPU.
+        By default it does so on GPUs. It slows a step on a CPU.
         """
         if not isinstance(self.spec, BackboneStage):
             return False
-        if self.spec.xla is None:
-            return has_gpu() and self.num_replicas == 1
-        return self.spec.xla
+        return has_gpu() if self.spec.xla is None else self.spec.xla
 
-    def batches(self, first_step: int) -> Iterator[tuple[Any, np.ndarray]]:
-        """Yields this worker's inputs and targets for each pass from `first_step` on, without end.
-
-        A picture's augmentation depends on its step and its slot in the batch alone, so neither the
-        number of replicas nor a restart changes what the model sees.
-        """
-        slots_by_replica = np.arange(self.sampler.batch_size).reshape(self.num_replicas, -1)
-        slots = slots_by_replica[list(self.workers.local_replicas)].ravel().tolist()
-        loaded = self.pipeline.surviving(self._draws(first_step, slots), ahead=2 * len(slots))
-        pictures_per_pass = len(slots) // self.spec.accumulation_steps
-        while True:
-            inputs, rows = zip(*itertools.islice(loaded, pictures_per_pass), strict=True)
-            yield stacked(inputs), self._targets(np.array(rows))
-
-    def _draws(self, first_step: int, slots: list[int]) -> Iterator[tuple[int, tuple[int, int]]]:
-        """Yields the row in each of these slots of each batch, and the seed of its augmentation."""
-        for step, rows in enumerate(self.sampler.batches(first_step), first_step):
-            for slot in slots:
-                seed = (self.sampler.seed, step * len(rows) + slot)
-                yield rows[slot], seed
-
-    def _targets(self, rows: np.ndarray) -> np.ndarray:
+    def targets(self, rows: tf.Tensor) -> tf.Tensor:
         """Returns each row's label, or its probabilities in a stage that has pseudo-labels."""
-        labels = self.sampler.labels
-        if self.pseudo_labels:
-            return self.pseudo_labels.targets(labels, rows)
-        return labels[rows]
+        labels = tf.gather(self.sampler.labels, rows)
+        if not self.pseudo_labels:
+            return labels
+        probabilities = self.pseudo_labels.probabilities.astype(np.float32)
+        pool_rows = rows - (len(self.sampler.labels) - len(probabilities))
+        soft = tf.gather(probabilities, tf.maximum(pool_rows, 0))
+        return tf.where(pool_rows[:, None] >= 0, soft, tf.one_hot(labels, probabilities.shape[1]))
 
 
 class PassResult(NamedTuple):
@@ -176,11 +161,11 @@ class PassResult(NamedTuple):
     figures: tf.Tensor
 
 
-def make_step(stage: Stage) -> Callable[[Iterator[Any], tf.Tensor], tf.Tensor]:
-    """Returns a function that trains on the next batch.
+def make_step(stage: Stage) -> Callable[[list[Pass], tf.Tensor], tf.Tensor]:
+    """Returns a function that trains on a batch. On a GPU it returns before the device is done.
 
-    The function takes the iterator from `stage.batches`, and this worker's vote to stop, 0 or 1.
-    It returns the loss, the accuracy and the sum of all the replicas' votes.
+    The function takes the batch's passes, and this worker's vote to stop, 0 or 1. It returns the
+    loss, the accuracy and the sum of all the replicas' votes.
     """
     strategy = stage.workers.strategy
     num_passes = stage.spec.accumulation_steps
@@ -190,9 +175,8 @@ def make_step(stage: Stage) -> Callable[[Iterator[Any], tf.Tensor], tf.Tensor]:
         # A function for each replica, since XLA binds it to the variables of one device.
         return tf.function(replica_pass, autograph=False, jit_compile=True)(inputs, labels)
 
-    def run_pass(batch: tuple[Any, np.ndarray]) -> PassResult:
-        per_replica = tuple(map(stage.workers.spread, batch))
-        return strategy.run(compiled_replica_pass if stage.uses_xla else replica_pass, per_replica)
+    def run_pass(batch: Pass) -> PassResult:
+        return strategy.run(compiled_replica_pass if stage.uses_xla else replica_pass, batch)
 
     def add_passes(first: PassResult, second: PassResult) -> PassResult:
         return strategy.run(functools.partial(tf.nest.map_structure, tf.add), (first, second))
@@ -200,19 +184,18 @@ def make_step(stage: Stage) -> Callable[[Iterator[Any], tf.Tensor], tf.Tensor]:
     if num_passes == 1:
 
         @tf.function(autograph=False)
-        def whole_step(batch: tuple[Any, np.ndarray], vote: tf.Tensor) -> tf.Tensor:
+        def whole_step(batch: Pass, vote: tf.Tensor) -> tf.Tensor:
             return _apply_gradients(stage, run_pass(batch), vote)
 
-        return lambda batches, vote: whole_step(next(batches), vote)
+        return lambda passes, vote: whole_step(passes[0], vote)
 
     # A call for each pass, or TensorFlow would run them side by side and save no memory.
     traced_pass = tf.function(run_pass, autograph=False)
     traced_add = tf.function(add_passes, autograph=False)
     traced_apply = tf.function(functools.partial(_apply_gradients, stage), autograph=False)
 
-    def accumulating_step(batches: Iterator[Any], vote: tf.Tensor) -> tf.Tensor:
-        results = map(traced_pass, itertools.islice(batches, num_passes))
-        return traced_apply(functools.reduce(traced_add, results), vote)
+    def accumulating_step(passes: list[Pass], vote: tf.Tensor) -> tf.Tensor:
+        return traced_apply(functools.reduce(traced_add, map(traced_pass, passes)), vote)
 
     return accumulating_step
 
@@ -231,12 +214,15 @@ def _compute_gradients(
     first_reweighted_step = round(stage.steps * stage.loss.objective.reweight_after)
     reweight = tf.logical_and(step >= first_reweighted_step, stage.may_reweight)
     targets = labels
-    if stage.spec.mixup:
-        inputs, targets = _apply_mixup(stage, step, inputs, labels)
+    if stage.spec.mixup or stage.spec.cutmix:
+        mixer = Mixer.drawn(stage.spec, stage.steps, inputs.shape[1], stage.sampler.seed)
+        inputs, targets = mixer.mix(step, inputs, labels, stage.model.output.shape[-1])
 
     # Every term is a mean over this pass, and the optimiser sums over the replicas.
     share = 1 / (stage.num_replicas * stage.spec.accumulation_steps)
-    with tf.GradientTape() as tape:
+    # An overflow would leave BatchNorm's averages infinite, though its step is skipped.
+    guarded = stage.model.non_trainable_weights if stage.loss_scale else []
+    with keeping_finite(guarded), tf.GradientTape() as tape:
         logits = stage.model(inputs, training=True)
         loss = stage.loss(targets, logits, reweight)
         loss = sum(stage.model.losses + stage.loss.losses, start=loss)
@@ -250,27 +236,8 @@ def _compute_gradients(
     return PassResult(gradients, figures=share * tf.stack([loss, accuracy]))
 
 
-def _apply_mixup(
-    stage: Stage, step: tf.Tensor, pixels: tf.Tensor, labels: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns a pass's pixels and targets, blended with their reverse (mixup, Zhang et al. 2018).
-
-    Each picture keeps the larger share of its blend.
-    """
-    alpha = stage.spec.mixup
-    draws = np.random.default_rng(stage.sampler.seed).beta(alpha, alpha, stage.steps)
-    main_share = tf.gather(np.maximum(draws, 1 - draws).astype(np.float32), step)
-
-    def blended(batch: tf.Tensor) -> tf.Tensor:
-        return main_share * batch + (1 - main_share) * tf.reverse(batch, [0])
-
-    are_probabilities = len(labels.shape) == 2
-    targets = labels if are_probabilities else tf.one_hot(labels, stage.model.output.shape[-1])
-    return blended(pixels), blended(targets)
-
-
 def _apply_gradients(stage: Stage, total: PassResult, vote: tf.Tensor) -> tf.Tensor:
-    """Updates the weights, unless a float16 gradient has overflowed on any replica.
+    """Updates the weights, unless a float16 value has overflowed on any replica.
 
     Returns:
         The loss, the accuracy and the votes to stop, each summed over the replicas.
@@ -292,8 +259,8 @@ def _apply_gradients(stage: Stage, total: PassResult, vote: tf.Tensor) -> tf.Ten
 
     summed = strategy.reduce("SUM", strategy.run(summary, (total,)), axis=None)
     if loss_scale:
-        overflowed = ~tf.math.is_finite(summed[-1])
-        loss_scale.update(overflowed, lambda: strategy.run(apply, (total.gradients,)))
+        loss, gradient_sum = summed[0], summed[-1]
+        loss_scale.update(loss, gradient_sum, lambda: strategy.run(apply, (total.gradients,)))
     else:
         strategy.run(apply, (total.gradients,))
     return summed[:-1]

@@ -7,7 +7,7 @@ import pytest
 import scipy.special
 
 import bcn_keras
-from bcn_keras.dataset.pool import NO_PICTURES, PseudoLabels, check_pool, without_test_neighbours
+from bcn_keras.dataset.pool import NO_PICTURES, check_pool, without_test_neighbours
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.inference.calibration import HeldOut
 from bcn_keras.inference.novelty import LabelledVectors, are_far_from_classes
@@ -21,6 +21,7 @@ from bcn_keras.training.probe.self_training import UnlabelledExamples, most_conf
 from bcn_keras.training.probe.unlabelled import objection_to_pool
 from bcn_keras.training.recipe.request import Request
 from bcn_keras.training.recipe.resolving import resolve_recipe
+from bcn_keras.training.tuning.feed import Feed
 from tests.helpers import draw, draw_classes, draw_mosaics, normal, top_scores
 
 CLASSES, WIDTH = 4, 150
@@ -174,13 +175,14 @@ def test_views_train_but_are_never_tested(train, tiny_dinov2, tmp_path):
 
 
 def test_adapters_learn_the_pseudo_labels_too(few_labels, tmp_path, monkeypatch):
-    learnt, targets = [], PseudoLabels.targets
+    learnt, take = [], Feed.take
 
-    def watched(*arguments):
-        learnt.extend(targets(*arguments))
-        return targets(*arguments)
+    def watched(feed):
+        [(_, targets)] = passes = take(feed)
+        learnt.extend(targets.numpy())
+        return passes
 
-    monkeypatch.setattr(PseudoLabels, "targets", watched)
+    monkeypatch.setattr(Feed, "take", watched)
     season = draw_mosaics(tmp_path / "season", PATTERNS, 40, noise=1.4, seed=2)
     # With no hold-out to compare on, adapters are kept.
     run = few_labels("run", unlabelled=season, adapter_rank=2, adapter_epochs=1, val_fraction=0.0)

@@ -22,7 +22,7 @@ from bcn_keras.training.recipe.options import TrainOptions
 from bcn_keras.training.recipe.recipe import Recipe
 from bcn_keras.training.recipe.request import Request
 from bcn_keras.training.recipe.resolving import idle_flags, resolve_recipe
-from tests.helpers import TRAIN_COUNTS, draw, draw_classes, read_json, top_scores
+from tests.helpers import TRAIN_COUNTS, cached_features, draw, draw_classes, read_json, top_scores
 
 
 def request_of(on_gpu=False, picture="", **given):
@@ -280,7 +280,7 @@ def test_the_mirrored_view_caches_only_what_the_winner_reads(
         search, "index_of_best", lambda *_: 0
     )  # The first reads the last map alone.
     train(tmp_path / "run", head="lrbp", l2=0.1)
-    cached = [len(list(empty_cache.rglob(f"*.{name}"))) for name in ("earlier_map", "map")]
+    cached = [sum(map(len, cached_features(empty_cache, name))) for name in ("earlier_map", "map")]
     assert cached == [38, 2 * 38 + 35]
 
 

@@ -1,13 +1,14 @@
 """A device that is too small for the batch, and a job that is too long for the machine."""
 
 import re
-import types
 
+import keras
 import pytest
 import tensorflow as tf
 
 import bcn_keras
 from bcn_keras.jobs import dry_run
+from bcn_keras.layers.transformer_block import TransformerBlock
 from bcn_keras.training.tuning import loop, memory
 from tests.helpers import assert_same_state, draw_classes
 
@@ -24,8 +25,7 @@ def fail_above(monkeypatch, most_pictures, good_steps):
         def checked(batches, vote):
             steps.append(stage.spec.batch_size // stage.spec.accumulation_steps)
             if steps[-1] > most_pictures and len(steps) > good_steps:
-                next(batches)
-                raise tf.errors.ResourceExhaustedError(None, None, "OOM")
+                raise tf.errors.UnknownError(None, None, "RESOURCE_EXHAUSTED: Out of memory")
             return step(batches, vote)
 
         return checked
@@ -53,11 +53,21 @@ def test_one_that_holds_no_pair_says_what_to_lower(train, tmp_path, monkeypatch)
 
 def test_a_cpu_does_not_wait_to_be_killed(train, tmp_path, monkeypatch):
     # The first block alone gives several maps of 16 × 16 × 64 floats for each picture.
-    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: types.SimpleNamespace(total=2e6))
+    monkeypatch.setattr(memory, "memory_bytes", lambda: 2e6)
     steps = fail_above(monkeypatch, most_pictures=0, good_steps=0)
     with pytest.raises(bcn_keras.UserError):
         train(tmp_path, **FLAGS)
     assert steps[0] < 12
+
+
+@pytest.mark.parametrize(("size", "measured_megabytes"), [(224, 148), (448, 840)])
+def test_the_forecast_for_a_transformer_covers_what_it_was_measured_to_take(
+    size, measured_megabytes
+):
+    tokens = keras.Input(((size // 14) ** 2 + 1, 384))
+    block = keras.Model(tokens, TransformerBlock(num_heads=6, hidden_dim=1536)(tokens))
+    of_dinov2_small = 12 * memory.BYTES_PER_ACTIVATION * memory._count_activations(block)
+    assert 1 < of_dinov2_small / 1e6 / measured_megabytes < 1.3
 
 
 def test_a_dry_run_times_every_stage_without_the_data(tiny_resnet, tmp_path, monkeypatch, caplog):

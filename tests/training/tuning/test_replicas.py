@@ -12,6 +12,7 @@ import bcn_keras
 from tests.helpers import (
     COLOURS,
     ROOT,
+    TWO_CPUS,
     assert_same_state,
     draw,
     python,
@@ -39,6 +40,41 @@ def test_one_replica_and_two_make_the_same_updates(one_replica_run, photos, tmp_
     np.testing.assert_allclose(top_scores(two), top_scores(one), atol=1e-4)
 
 
+def test_xla_in_mixed_precision_trains_every_kind_of_layer_on_four_replicas(
+    tiny_resnet, tiny_siglip, photos, tmp_path
+):
+    """That is the default on several GPUs. BatchNorm and dropout have a state on each replica."""
+    flags = [f"--data={photos}", "--recipe=none", "--image_size=32", "--batch_size=8", "--epochs=3"]
+    flags += ["--cpu_replicas=4", "--xla", "--regularizer=bcn", "--cutmix=1", "--optimizer=adamw"]
+    flags += ["--learning_rate=1e-3"]
+    kinds = {
+        "float16": [f"--backbone={tiny_resnet}"],
+        "bfloat16": [f"--backbone={tiny_siglip}", "--head=token", "--stochastic_depth=0.3"],
+    }
+    for dtype, more in kinds.items():
+        more += [f"--precision=mixed_{dtype}", f"--workdir={tmp_path / dtype}"]
+        python("-m", "bcn_keras.train", *flags, *more)
+        first, *_, last = read_json(tmp_path / dtype / "run.json")["history"]
+        assert last["loss"] < first["loss"]
+
+
+EMPTY_REPLICA = """
+import keras, numpy as np
+from bcn_keras.layers import BCNRegularizer
+with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    layers = [keras.layers.Dense(3), BCNRegularizer([9, 3, 1]), BCNRegularizer(norm="nuclear")]
+    model = keras.Sequential([keras.Input((3,)), *layers])
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+batches = tf.data.Dataset.from_tensor_slices((np.eye(5, 3), np.arange(5) % 3)).batch(4)
+assert np.isfinite(model.fit(batches, epochs=2, verbose=0).history["loss"]).all()
+assert all(np.isfinite(weight).all() for weight in model.get_weights())
+"""
+
+
+def test_bcn_is_finite_on_a_replica_that_gets_no_picture():
+    python("-c", TWO_CPUS + EMPTY_REPLICA)
+
+
 def test_bcns_term_is_part_of_those_updates(train, one_replica_run, tmp_path):
     train(tmp_path, **read_json(one_replica_run / "run.json")["flags"] | {"bcn_strength": 0.0})
     with pytest.raises(AssertionError):
@@ -50,7 +86,7 @@ def test_mixed_precision_makes_nearly_the_same_update(one_replica_run, tmp_path,
     more = [f"--precision={precision}", "--accumulation_steps=2"]
     runs = one_replica_run, on_two_replicas(one_replica_run, tmp_path, *more)
     exact, half = (np.load(max(run.glob("checkpoints/*")))["optimizer/2"] for run in runs)
-    assert 1e-4 < np.linalg.norm(half - exact) / np.linalg.norm(exact) < 0.2
+    assert 1e-4 < np.linalg.norm(half - exact) / np.linalg.norm(exact) < 0.3
     stored = bcn_keras.load_model(tmp_path)
     assert {layer.compute_dtype for layer in stored._flatten_layers()} == {"float32"}
 

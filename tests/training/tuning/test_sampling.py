@@ -1,19 +1,13 @@
 import itertools
-import shutil
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bcn_keras.common.errors import UserError
-from bcn_keras.common.workers import Workers
 from bcn_keras.dataset.table import Dataset, Record
-from bcn_keras.features.pipeline import InputPipeline
-from bcn_keras.images.framing import PictureSpec
 from bcn_keras.readers.reading import cut_long_tail
 from bcn_keras.training.tuning.sampling import Sampler
-from tests.helpers import draw
 
 COUNTS = np.array([900, 0, 100, 25])
 LABELS = np.random.default_rng(0).permutation(np.repeat(np.arange(4, dtype=np.int32), COUNTS))
@@ -51,19 +45,6 @@ def test_a_restart_draws_the_same_batches(kind):
 
     np.testing.assert_array_equal(draws(0, 27), draws(0, 0)[27:])
     assert not np.array_equal(draws(0, 0), draws(1, 0))
-
-
-def test_a_row_that_vanishes_does_not_end_training_but_many_do(tmp_path, caplog):
-    files = [draw(tmp_path / f"{number}.jpg") for number in range(4)]
-    pictures = Dataset.from_records(Record(str(file), "a") for file in files)
-    pipeline = InputPipeline.of_pictures(pictures, PictureSpec(16), Workers())
-    files[1].unlink()
-    drawn = [(row, (0, 0)) for row in (0, 1, 2, 1, 3)]
-    assert [row for _, row in pipeline.surviving(drawn, 2)] == [0, 2, 3]
-    assert caplog.text.count("1.jpg has gone") == 1
-    shutil.rmtree(tmp_path)
-    with pytest.raises(UserError, match="has changed while the job ran"):
-        list(pipeline.surviving(drawn, 2))
 
 
 def test_the_long_tailed_cut():

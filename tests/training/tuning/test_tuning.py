@@ -1,12 +1,10 @@
 """Adapters, and the parts of a modern full fine-tune."""
 
 import shutil
-import types
 
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from PIL import Image
 
 import bcn_keras
@@ -16,7 +14,7 @@ from bcn_keras.models.heads import Average
 from bcn_keras.training.adapters_trial import adapters_win
 from bcn_keras.training.probe import solving
 from bcn_keras.training.recipe.stages import FullStage
-from bcn_keras.training.tuning import fine_tuning, step
+from bcn_keras.training.tuning import fine_tuning
 from bcn_keras.training.tuning.blocks import (
     AdaptedBlock,
     StochasticDepthBlock,
@@ -24,8 +22,9 @@ from bcn_keras.training.tuning.blocks import (
     with_wrapped_blocks,
 )
 from bcn_keras.training.tuning.checkpoints import Checkpointer
+from bcn_keras.training.tuning.mixing import Mixer
 from bcn_keras.training.tuning.optimizers import build_optimizer
-from tests.helpers import draw_classes, draw_mosaics, normal, read_csv, read_json
+from tests.helpers import cached_features, draw_classes, draw_mosaics, normal, read_csv, read_json
 
 PIXELS = 128 + 50 * normal(3, 32, 32, 3)
 
@@ -72,21 +71,27 @@ def test_rates_and_the_running_average():
     np.testing.assert_allclose([slow[0], fast[0]], [average / 2, average], rtol=1e-5)
 
 
-def test_mixup_blends_pictures_and_labels_alike():
-    stage = types.SimpleNamespace(
-        sampler=types.SimpleNamespace(seed=0),
-        spec=types.SimpleNamespace(mixup=1.0),
-        steps=3,
-        model=types.SimpleNamespace(output=np.zeros((1, 4))),
-    )
-    pixels, targets = step._apply_mixup(stage, tf.constant(2), tf.eye(4), tf.range(4))
-    np.testing.assert_array_equal(pixels, targets)
-    assert 0.5 < targets[0, 0] < 1
-    assert float(targets[0, 0] + targets[0, 3]) == pytest.approx(1)
+@pytest.mark.parametrize(("mixup", "cutmix"), [(1.0, 0.0), (0.0, 1.0), (0.8, 1.0)])
+def test_pictures_and_labels_are_mixed_alike_in_any_pass(mixup, cutmix):
+    mixer = Mixer.drawn(FullStage(mixup=mixup, cutmix=cutmix), steps=400, side=16, seed=0)
+    pixels = np.broadcast_to(np.eye(5, dtype="f")[:, None, None], (5, 16, 16, 5))
+    were_cut = []
+    for step in range(20):
+        mixed, targets = map(np.array, mixer.mix(step, pixels, np.arange(5), 5))
+        np.testing.assert_allclose(mixed.mean(axis=(1, 2)), targets, atol=1e-5)
+        assert (targets[0, 0] + targets[0, 1], targets[4, 4]) == pytest.approx((1, 1))
+        np.testing.assert_array_equal(
+            mixer.mix(step, pixels[2:4], np.arange(2, 4), 5)[0], mixed[2:4]
+        )
+        were_cut.append(set(mixed.ravel()) == {0, 1})
+    assert set(were_cut) == {kind for kind, alpha in ((False, mixup), (True, cutmix)) if alpha}
+    # The lesser of U and 1 − U has the mean 1/4.
+    shares = mixer.opacities * mixer.windows[:, 2:].prod(axis=1) / 16**2
+    assert shares.mean() == pytest.approx(0.25, abs=0.03)
 
 
 MODERN = {"epochs": 2, "layer_decay": 0.7, "stochastic_depth": 0.3, "mixup": 0.4}
-MODERN |= {"label_smoothing": 0.1, "average_decay": 0.9}
+MODERN |= {"cutmix": 1.0, "random_erasing": 0.25, "label_smoothing": 0.1, "average_decay": 0.9}
 
 
 @pytest.mark.parametrize(
@@ -213,8 +218,7 @@ def test_after_adapters_only_the_tuned_backbone_runs_again(
     flags = {"backbone": tiny_dinov2, "second_backbone": tiny_siglip, "head": "token", "l2": 0.5}
     flags["val_fraction"] = 0.0  # With nothing to compare on, adapters are kept.
     run = bcn_keras.open_run(train(tmp_path / "run", adapter_rank=2, adapter_epochs=1, **flags))
-    entries = [entry for entry in empty_cache.glob("features/*") if any(entry.rglob("*.token"))]
-    pictures = sorted(len([*entry.rglob("*.token")]) for entry in entries)
+    pictures = sorted(map(len, cached_features(empty_cache, "token")))
     assert pictures[-3:] == [len(run.dataset().split("train")), *[len(run.dataset())] * 2]
     rows = read_csv(run.folder / "predictions.csv")
     shutil.rmtree(empty_cache)

@@ -1,8 +1,6 @@
 """Two real workers on the loopback address, each with a cache and a --workdir of its own."""
 
-import json
 import signal
-import socket
 
 import numpy as np
 import pytest
@@ -14,62 +12,41 @@ from tests.helpers import (
     finish,
     read_csv,
     read_json,
-    start_python,
     top_scores,
 )
 
 
 @pytest.fixture
-def start_workers(tmp_path):
-    started = []
-
+def start_training(start_workers, tmp_path):
     def start(*flags, second=()):
-        with socket.socket() as one, socket.socket() as two:
-            for listener in (one, two):
-                listener.bind(("127.0.0.1", 0))
-            ports = [listener.getsockname()[1] for listener in (one, two)]
-        cluster = {"worker": [f"127.0.0.1:{port}" for port in ports]}
-        for index, extra_flags in enumerate([(), second]):
-            config = {"cluster": cluster, "task": {"type": "worker", "index": index}}
-            arguments = [
-                *flags,
-                *extra_flags,
-                "--strategy=multi_worker",
-                f"--workdir={tmp_path}/run{index}",
-            ]
-            environment = {
-                "TF_CONFIG": json.dumps(config),
-                "BCN_KERAS_CACHE": f"{tmp_path}/{index}",
-            }
-            started.append(start_python("-m", "bcn_keras.train", *arguments, **environment))
-        return started[-2:]
+        command = ["-m", "bcn_keras.train", *flags]
+        workdirs = [f"--workdir={tmp_path}/run{index}" for index in (0, 1)]
+        return start_workers([*command, workdirs[0]], [*command, *second, workdirs[1]])
 
-    yield start
-    for worker in started:
-        worker.kill()
+    return start
 
 
 def test_two_workers_survive_a_kill_and_a_stop_and_make_one_workers_updates(
-    start_workers, train, one_replica_run, photos, tmp_path
+    start_training, train, one_replica_run, photos, tmp_path
 ):
     longer = read_json(one_replica_run / "run.json")["flags"] | {"head_epochs": 60}
     alone, run = train(tmp_path / "alone", **longer), tmp_path / "run0"
     flags = [f"--flagfile={alone}/run.flags", "--checkpoint_minutes=0"]
 
-    chief, other = start_workers(*flags)
+    chief, other = start_training(*flags)
     await_checkpoint(chief, run)
     other.kill()
     assert "Error: Another worker has stopped" in finish(chief, check=False).stderr
 
     before = max(run.glob("checkpoints/[0-9]*"))
-    chief, other = start_workers(*flags)
+    chief, other = start_training(*flags)
     await_checkpoint(chief, run, after=before)
     other.send_signal(signal.SIGTERM)
     for worker in (chief, other):
         stopped = finish(worker, check=False)
         assert (stopped.returncode, "Saved at step" in stopped.stdout) == (130, True), stopped
 
-    assert all("Going on from" in finish(worker).stdout for worker in start_workers(*flags))
+    assert all("Going on from" in finish(worker).stdout for worker in start_training(*flags))
     # Only shards that are disjoint and whole can add up to one worker's update.
     assert_same_state(alone, run, atol=1e-4, rtol=1e-3)
     scored = [row["path"] for row in read_csv(run / "predictions.csv")]
@@ -79,17 +56,19 @@ def test_two_workers_survive_a_kill_and_a_stop_and_make_one_workers_updates(
 
 
 def test_the_automatic_recipe_with_one_warm_cache(
-    start_workers, train, photos, tiny_resnet, tmp_path, monkeypatch
+    start_training, train, photos, tiny_resnet, tmp_path, monkeypatch
 ):
-    monkeypatch.setenv("BCN_KERAS_CACHE", str(tmp_path / "0"))
+    monkeypatch.setenv("BCN_KERAS_CACHE", str(tmp_path / "cache0"))
     alone = train(tmp_path / "alone", recipe="auto")
-    for worker in start_workers(f"--data={photos}", f"--backbone={tiny_resnet}", "--image_size=32"):
+    for worker in start_training(
+        f"--data={photos}", f"--backbone={tiny_resnet}", "--image_size=32"
+    ):
         finish(worker)
     np.testing.assert_allclose(top_scores(tmp_path / "run0"), top_scores(alone), atol=5e-3)
 
 
-def test_workers_with_other_flags_are_refused(start_workers, one_replica_run):
-    workers = start_workers(f"--flagfile={one_replica_run}/run.flags", second=["--seed=3"])
+def test_workers_with_other_flags_are_refused(start_training, one_replica_run):
+    workers = start_training(f"--flagfile={one_replica_run}/run.flags", second=["--seed=3"])
     chief, other = (finish(worker, check=False).stderr for worker in workers)
     assert "same flags and pictures" in chief
     assert "--seed was 0 and is now 3" in other

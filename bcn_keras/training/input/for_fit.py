@@ -7,15 +7,18 @@ import tensorflow as tf
 
 from bcn_keras.common.console import log
 from bcn_keras.common.errors import UserError
-from bcn_keras.common.hardware import cores
-from bcn_keras.common.workers import Workers
 from bcn_keras.dataset.identity import check_pictures, identified, inspect_pictures
 from bcn_keras.dataset.splits import Splits
 from bcn_keras.dataset.table import Dataset
-from bcn_keras.features.pipeline import InputPipeline
+from bcn_keras.features.cache import VanishedError
+from bcn_keras.images.augmentation import AugmentationSpec
 from bcn_keras.images.framing import PictureSpec
 from bcn_keras.readers.reading import read_dataset
+from bcn_keras.training.input.pipeline import PicturePipeline, as_written
+from bcn_keras.training.input.sources import open_sources
 from bcn_keras.training.recipe.options import BatchOptions
+
+BATCHES_AHEAD = 2
 
 
 def load_batches(options: BatchOptions) -> tf.data.Dataset:
@@ -52,26 +55,34 @@ def _batches_of(
     pictures: Dataset, spec: PictureSpec, options: BatchOptions, is_training: bool
 ) -> tf.data.Dataset:
     """Returns the batches of checked pictures. In training, each epoch has new random draws."""
-    pipeline = InputPipeline.of_pictures(
-        pictures, spec, Workers(), augmentation=options.augmentation
-    )
+    batch_size, drop_remainder = options.batch_size, options.drop_remainder
+    if drop_remainder and len(pictures) < batch_size:
+        raise UserError(
+            f"`drop_remainder` leaves no batch of {batch_size} from {len(pictures)} pictures. "
+            "Lower `batch_size`."
+        )
+    augmenting = options.augmenting if is_training else AugmentationSpec(augmentation="none")
+    sources = open_sources(pictures, spec, augmenting)
+    for row, problem in sources.problems.items():
+        raise VanishedError(pictures.paths[row], problem)
 
-    def pixels_of(row: int, seed: int) -> np.ndarray:
-        augmentation_seed = (options.seed, abs(int(seed))) if is_training else None
-        return pipeline.load(row, augmentation_seed)
-
-    @tf.autograph.experimental.do_not_convert
-    def load(example: tuple[tf.Tensor, tf.Tensor], seed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        row, label = example
-        pixels = tf.cast(tf.numpy_function(pixels_of, (row, seed), tf.uint8), tf.float32)
-        return tf.ensure_shape(pixels, (spec.image_size, spec.image_size, 3)), label
-
-    examples = tf.data.Dataset.from_tensor_slices((np.arange(len(pictures)), pictures.labels))
+    rows = tf.data.Dataset.range(len(pictures))
     if is_training:
-        examples = examples.shuffle(len(pictures), seed=options.seed)
-    seeds = tf.data.Dataset.random(options.seed, rerandomize_each_iteration=True)
-    loaded = tf.data.Dataset.zip(examples, seeds).map(load, num_parallel_calls=cores())
-    return loaded.batch(options.batch_size).prefetch(2)
+        rows = rows.shuffle(len(pictures), seed=options.seed)
+    seeds = tf.data.Dataset.random(options.seed, rerandomize_each_iteration=True).batch(2, True)
+    draws = tf.data.Dataset.zip(rows.batch(batch_size, drop_remainder), seeds)
+
+    @as_written
+    def with_labels(pixels: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.cast(pixels, tf.float32), tf.gather(pictures.labels, rows)
+
+    return (
+        PicturePipeline(sources, spec, augmenting)
+        .batches(draws, batch_size, drop_remainder)
+        .map(with_labels, num_parallel_calls=BATCHES_AHEAD)
+        .apply(tf.data.experimental.assert_cardinality(draws.cardinality()))
+        .prefetch(BATCHES_AHEAD)
+    )
 
 
 def _without_leaks(pictures: Dataset, whole: Dataset) -> Dataset:

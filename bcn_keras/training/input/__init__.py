@@ -1,0 +1,1 @@
+"""The input pipeline of training, in tf.data's own operators: read, crop, augment and batch."""
