@@ -14,6 +14,7 @@ from experiments.benchmarks import (
     answering,
     duplicates,
     end_to_end,
+    large_jobs,
     recipes,
     scale,
     season,
@@ -41,6 +42,9 @@ class BenchmarkOptions(Options):
         "trust",
         "season",
         "speed",
+        "input",
+        "busy",
+        "many_classes",
         "answering",
         "layers",
         "scale",
@@ -62,9 +66,12 @@ def _main(given: dict[str, Any]) -> None:
         "layers": lambda: speed.compare_layers(output, options.repeats),
         "scale": lambda: scale.compare(output),
         "duplicates": duplicates.compare,
-        "speed": lambda: speed.compare_with_peers(
+        "speed": lambda: speed.compare_with_peers(output, options.peer_python, options.repeats),
+        "input": lambda: large_jobs.compare_input(
             data, output, options.peer_python, options.repeats
         ),
+        "busy": lambda: large_jobs.compare_busy_shares(data, output),
+        "many_classes": lambda: large_jobs.compare_large_season(data, output),
         "answering": lambda: answering.compare(data, output, options.repeats),
         "accuracy": lambda: end_to_end.compare(data, output, options.peer_python),
         "students": lambda: students.compare(students.student_column, data, output),

@@ -1,13 +1,9 @@
 """The workloads of this package in the speed comparisons. `peers.py` has those of the other side.
 
-Each takes a folder of camera-sized photos, which only `pipeline` reads, and returns pictures a
-second.
+Each returns pictures a second.
 """
 
 import functools
-import itertools
-import time
-from pathlib import Path
 
 from bcn_keras.common.runtime import loading_tensorflow
 from experiments.benchmarks.timing import (
@@ -15,7 +11,6 @@ from experiments.benchmarks.timing import (
     BATCH_SIZE,
     IMAGE_SIZE,
     NUM_CLASSES,
-    PIPELINE_EPOCHS,
     RESNETS,
     STUDENT,
     TRANSFORMERS,
@@ -29,8 +24,6 @@ with loading_tensorflow():
     import tensorflow as tf
 
     from bcn_keras.common.workers import Workers
-    from bcn_keras.dataset.identity import identified
-    from bcn_keras.dataset.table import Dataset, Record
     from bcn_keras.features.engine import Engine, OnnxEngine, open_engine
     from bcn_keras.features.pipeline import InputPipeline
     from bcn_keras.images.framing import PictureSpec
@@ -49,7 +42,7 @@ PIXELS = np.random.default_rng(0).integers(
 )
 
 
-def features(_: str) -> dict[str, float]:
+def features() -> dict[str, float]:
     """Returns the speed of each frozen backbone, in each dtype that this machine has for it."""
     figures = {}
     for name in (*RESNETS, *TRANSFORMERS):
@@ -77,7 +70,7 @@ def _run_batch(engine: Engine) -> None:
     list(engine(PIXELS))
 
 
-def training(_: str) -> dict[str, float]:
+def training() -> dict[str, float]:
     """Returns the speed of training the ResNets, the student, and DINOv2's adapters."""
     figures = {}
     for name in RESNETS:
@@ -102,45 +95,24 @@ def _build_classifier(name: str) -> Classifier:
     return Classifier.build(build_backbone(describe(name), IMAGE_SIZE), head, NUM_CLASSES)
 
 
-def _make_stage(
-    inputs: InputPipeline, model: keras.Model, optimizer: keras.optimizers.Optimizer
-) -> Stage:
-    """Returns a stage of full fine-tuning, in which every picture has the same label."""
+def _training_speed(model: keras.Model, optimizer: keras.optimizers.Optimizer) -> float:
+    """Returns the pictures a second of training steps on pixels that are in memory."""
     spec = FullStage(batch_size=BATCH_SIZE)
-    return Stage(
+    labels = np.zeros(BATCH_SIZE, np.int32)
+    stage = Stage(
         spec=spec,
-        pipeline=inputs,
-        sampler=Sampler(np.zeros(inputs.count, np.int32), BATCH_SIZE),
+        pipeline=InputPipeline(BATCH_SIZE, PIXELS.__getitem__, Workers()),
+        framing=PictureSpec(IMAGE_SIZE),
+        sampler=Sampler(labels, BATCH_SIZE),
         model=model,
         loss=BatchLoss(spec.objective, np.ones(NUM_CLASSES)),
         optimizer=optimizer,
     )
-
-
-def _training_speed(model: keras.Model, optimizer: keras.optimizers.Optimizer) -> float:
-    """Returns the pictures a second of training steps on pixels that are in memory."""
-    inputs = InputPipeline(BATCH_SIZE, lambda row, _: PIXELS[row], Workers())
-    stage = _make_stage(inputs, model, optimizer)
     optimizer.build(stage.trained)
     step = make_step(stage)
-    batches = stage.batches(first_step=0)
-    return BATCH_SIZE / seconds_per_call(lambda: step(batches, tf.constant(0.0)))
-
-
-def pipeline(photos: str) -> dict[str, float]:
-    """Returns the speed of decoding, augmenting and batching the photos, with no model."""
-    # With their digests, since training checks a file against its own at each read.
-    records = identified([Record(str(path), "photo") for path in Path(photos).iterdir()])
-    pictures = Dataset.from_records(records * PIPELINE_EPOCHS)
-    inputs = InputPipeline.of_pictures(
-        pictures, PictureSpec(IMAGE_SIZE), Workers(), augmentation="resized_crop"
-    )
-    stage = _make_stage(inputs, model=None, optimizer=None)
-    batches = itertools.islice(stage.batches(first_step=0), stage.sampler.steps_per_epoch)
-    start = time.perf_counter()
-    count = sum(len(labels) for _, labels in batches)
-    return {"input pipeline, 12 megapixels": count / (time.perf_counter() - start)}
+    passes = [(tf.constant(PIXELS), tf.constant(labels))]
+    return BATCH_SIZE / seconds_per_call(lambda: step(passes, tf.constant(0.0)).numpy())
 
 
 if __name__ == "__main__":
-    run_workload(features, training, pipeline)
+    run_workload(features, training)

@@ -1,10 +1,8 @@
 """The workloads that users would run instead, in PyTorch. They run in the peers' own environment.
 
-Each returns pictures a second. Those that `ours.py` has too take the same argument, and give their
-figures the same names.
+Each returns pictures a second. Those that `ours.py` has too give their figures the same names.
 """
 
-import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,19 +10,24 @@ from typing import Any
 import peft
 import timm
 import torch
+import torchvision
 import transformers
 from PIL import Image
-from torchvision import transforms
+from torchvision.transforms import v2
 
 from experiments.benchmarks.timing import (
     ADAPTER_RANK,
     BATCH_SIZE,
+    GPU_BATCH_SIZES,
+    GPU_STEPS_PER_CALL,
     IMAGE_SIZE,
+    INAT_CLASSES,
+    INPUT_BATCH_SIZE,
     NUM_CLASSES,
-    PIPELINE_EPOCHS,
     RESNETS,
     STUDENT,
     TRANSFORMERS,
+    input_costs,
     run_workload,
     seconds_per_call,
 )
@@ -37,19 +40,21 @@ class PhotoDataset(torch.utils.data.Dataset):
 
     Args:
         rows: Each photo's path and label.
-        transform: Turns a Pillow image into a tensor.
+        transform: Turns a decoded photo into a tensor.
+        decode: Reads a photo. By default Pillow does.
     """
 
-    def __init__(self, rows: list[tuple[str, int]], transform: Any) -> None:
+    def __init__(self, rows: list[tuple[str, int]], transform: Any, decode: Any = None) -> None:
         self.rows = rows
         self.transform = transform
+        self.decode = decode or (lambda path: Image.open(path).convert("RGB"))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, row: int) -> tuple[torch.Tensor, int]:
         path, label = self.rows[row]
-        return self.transform(Image.open(path).convert("RGB")), label
+        return self.transform(self.decode(path)), label
 
 
 def _load_backbone(name: str) -> Any:
@@ -82,7 +87,7 @@ def passes() -> dict[str, float]:
     return {name: _forward_speed(model, pixels) for name, model in models.items()}
 
 
-def features(_: str) -> dict[str, float]:
+def features() -> dict[str, float]:
     """Returns each frozen backbone's speed, in float32 at the better of two batch sizes."""
     figures = {}
     for name in (*RESNETS, *TRANSFORMERS):
@@ -100,7 +105,7 @@ def features(_: str) -> dict[str, float]:
     return figures
 
 
-def training(_: str) -> dict[str, float]:
+def training() -> dict[str, float]:
     """Returns the speed of training the ResNets, the student, and DINOv2's adapters."""
     figures = {}
     for name in RESNETS:
@@ -145,24 +150,55 @@ def _training_speed(name: str, model: Any, optimizer: Any) -> float:
     return BATCH_SIZE / seconds_per_call(step)
 
 
-def pipeline(photos: str) -> dict[str, float]:
-    """Returns the speed of decoding, augmenting and batching the photos, with no model."""
-    rows = [(str(path), 0) for path in sorted(Path(photos).iterdir())] * PIPELINE_EPOCHS
-    augment = transforms.Compose(
-        [
-            transforms.RandomResizedCrop(IMAGE_SIZE, scale=(0.08, 1.0)),
-            transforms.RandomHorizontalFlip(),
-            transforms.ToTensor(),
-            transforms.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD),
-        ]
+def pipeline(photos: str, way: str) -> dict[str, float]:
+    """Returns the cost of decoding, augmenting and batching the photos, with no model.
+
+    Args:
+        photos: A folder of class folders.
+        way: `usual` for Pillow and float tensors, as in torchvision's ImageNet example. `fastest`
+            for its own decoder and transforms of bytes, which leave the rest to the GPU.
+    """
+    rows = [(str(path), 0) for path in sorted(Path(photos).glob("*/*"))] * 10**3
+    steps = [v2.RandomResizedCrop(IMAGE_SIZE), v2.RandomHorizontalFlip()]
+    if way == "usual":
+        normalize = v2.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD)
+        steps += [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), normalize]
+        dataset = PhotoDataset(rows, v2.Compose(steps))
+    else:
+        decode = partial(torchvision.io.decode_image, mode="RGB")
+        dataset = PhotoDataset(rows, v2.Compose(steps), decode)
+    workers = torch.get_num_threads()
+    return input_costs(
+        iter(torch.utils.data.DataLoader(dataset, INPUT_BATCH_SIZE, num_workers=workers))
     )
-    loader = torch.utils.data.DataLoader(
-        PhotoDataset(rows, augment), BATCH_SIZE, num_workers=torch.get_num_threads()
-    )
-    start = time.perf_counter()
-    count = sum(len(labels) for _, labels in loader)
-    return {"input pipeline, 12 megapixels": count / (time.perf_counter() - start)}
+
+
+def gpu_step() -> dict[str, float]:
+    """Returns the pictures a second of timm's compiled ResNet-50 on a GPU, for each batch size."""
+    return {f"mixed_bfloat16, batch {size}": _gpu_training_speed(size) for size in GPU_BATCH_SIZES}
+
+
+def _gpu_training_speed(batch_size: int) -> float:
+    torch.backends.cudnn.benchmark = True
+    model = timm.create_model("resnet50", num_classes=INAT_CLASSES)
+    model = model.to("cuda", memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, fused=True)
+    compiled = torch.compile(model)
+    pixels = torch.randn(batch_size, 3, IMAGE_SIZE, IMAGE_SIZE, device="cuda")
+    pixels = pixels.contiguous(memory_format=torch.channels_last)
+    labels = torch.arange(batch_size, device="cuda")
+
+    def take_steps() -> None:
+        for _ in range(GPU_STEPS_PER_CALL):
+            optimizer.zero_grad()
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = torch.nn.functional.cross_entropy(compiled(pixels), labels)
+            loss.backward()
+            optimizer.step()
+        torch.cuda.synchronize()
+
+    return GPU_STEPS_PER_CALL * batch_size / seconds_per_call(take_steps)
 
 
 if __name__ == "__main__":
-    run_workload(passes, features, training, pipeline)
+    run_workload(passes, features, training, pipeline, gpu_step)

@@ -1,6 +1,6 @@
 """Measures the cost of iNaturalist's size on made-up data: a recipe's start-up, and a search."""
 
-import contextlib
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -12,17 +12,18 @@ from PIL import Image
 
 from bcn_keras.cli import flags
 from bcn_keras.common.console import table
+from bcn_keras.common.parallel import in_lists
 from bcn_keras.common.runtime import loading_tensorflow
-from bcn_keras.common.stamps import FileFacts, stamp
-from bcn_keras.dataset import pictures
-from bcn_keras.dataset.identity import Inspection
+from bcn_keras.common.stamps import stamp
+from bcn_keras.dataset.inspection import Inspection, cached_inspections
+from bcn_keras.images.encoding import Encoding
 from bcn_keras.training.recipe.options import TrainOptions
 from experiments.benchmarks.measurements import measure
-from experiments.benchmarks.timing import BATCH_SIZE, run_workload
+from experiments.benchmarks.timing import BATCH_SIZE, INAT_CLASSES, run_workload
 
 INAT_PICTURES = 437_513
-INAT_CLASSES = 8_142
 INAT_FLAGFILE = Path(__file__).parents[1] / "inat.flags"
+PHOTO_SIZE = (400, 300)
 STAMPS_PER_CACHE_WRITE = 100_000
 # Each search's title, and the passes over the vectors after which it is stopped. The second goes on
 # from what the first has saved, and ends before its limit.
@@ -85,7 +86,7 @@ def prepare(folder: str, count: str) -> dict[str, float]:
     sizes = class_sizes(int(count))
     (root / "pictures").mkdir(parents=True, exist_ok=True)
     for number in range(sizes.max()):
-        Image.new("RGB", (400, 300), number * 997).save(root / "pictures" / _file_name(number))
+        Image.new("RGB", PHOTO_SIZE, number * 997).save(root / "pictures" / _file_name(number))
     for label in range(len(sizes)):
         link = root / str(label)
         if not link.exists():
@@ -114,10 +115,10 @@ def _mark_as_checked(root: Path, sizes: np.ndarray) -> None:
     The pictures are known to be good, and checking them all would take hours.
     """
     stamps = sorted(stamp(f"{root}/{path}") for path, _ in _paths_and_labels(sizes))
-    with contextlib.closing(FileFacts()) as facts:
-        for start in range(0, len(stamps), STAMPS_PER_CACHE_WRITE):
-            chunk = stamps[start : start + STAMPS_PER_CACHE_WRITE]
-            facts.add({key: Inspection(digest=key.hex(), is_decoded=True) for key in chunk})
+    encoding = Encoding(*PHOTO_SIZE[::-1], "jpeg", True, landmark="", landmark_distance=0)
+    for keys in in_lists(stamps, STAMPS_PER_CACHE_WRITE):
+        inspections = {key: json.dumps(Inspection(key.hex(), encoding)).encode() for key in keys}
+        cached_inspections().put(inspections)
 
 
 def first_step(folder: str, _: str) -> None:
@@ -132,8 +133,8 @@ def first_step(folder: str, _: str) -> None:
 
     given = flags.parse(TrainOptions, [f"--flagfile={INAT_FLAGFILE}", f"--batch_size={BATCH_SIZE}"])
     # The digests are made up, so that the few files count as different pictures.
-    any_digest = mock.patch.object(pictures, "picture_digest", return_value=mock.ANY)
-    with any_digest, mock.patch.object(Checkpointer, "record_step", stop):
+    any_digest = mock.patch("bcn_keras.dataset.pictures.picture_digest", return_value=mock.ANY)
+    with any_digest, mock.patch.object(Checkpointer, "record_steps", stop):
         train(given | {"data": f"{folder}/index.csv", "workdir": f"{folder}/run"})
 
 

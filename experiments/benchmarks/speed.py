@@ -6,36 +6,17 @@ import statistics
 import sys
 from pathlib import Path
 
-import numpy as np
-from PIL import Image
-
 from bcn_keras.common.console import table
 from experiments.benchmarks.measurements import KEEP_HEAP, measure, median_and_range, without_costs
-from experiments.benchmarks.timing import BATCH_SIZE
 
-CAMERA_WIDTH, CAMERA_HEIGHT = 4032, 3024
-WORKLOADS = ("features", "training", "pipeline")
+WORKLOADS = ("features", "training")
 
 Speeds = dict[str, list[float]]  # The pictures a second in each repeat, by the name of the work.
 
 
-def make_photos(data: Path, folder: Path) -> Path:
-    """Fills a folder with a batch of real photos at a phone's size, with a sensor's noise."""
-    rng = np.random.default_rng(0)
-    folder.mkdir(exist_ok=True)
-    for number, path in enumerate(sorted(data.glob("grocery/train/**/*_001.jpg"))[:BATCH_SIZE]):
-        large = folder / f"{number}.jpg"
-        if not large.exists():
-            pixels = np.asarray(Image.open(path).resize((CAMERA_WIDTH, CAMERA_HEIGHT)), np.int16)
-            noisy = pixels + rng.integers(-6, 7, (CAMERA_HEIGHT, CAMERA_WIDTH, 1), np.int16)
-            Image.fromarray(noisy.clip(0, 255).astype(np.uint8)).save(large, quality=90)
-    return folder
-
-
-def compare_with_peers(data: Path, output: Path, peer_python: str, repeats: int) -> str:
+def compare_with_peers(output: Path, peer_python: str, repeats: int) -> str:
     """Returns the table of both sides' speeds. A side's cell is empty for work that it lacks."""
-    photos = make_photos(data, output / "photos")
-    ours, peers = _measure_sides(photos, output, peer_python, repeats)
+    ours, peers = _measure_sides(output, peer_python, repeats)
     rows = [("Work", "bcn_keras (pictures/s)", "PyTorch (pictures/s)", "Ratio to its float32")]
     for work in sorted({*ours, *peers}):
         our_cell = peer_cell = ratio = ""
@@ -49,15 +30,13 @@ def compare_with_peers(data: Path, output: Path, peer_python: str, repeats: int)
     return table(rows)
 
 
-def _measure_sides(
-    photos: Path, output: Path, peer_python: str, repeats: int
-) -> tuple[Speeds, Speeds]:
+def _measure_sides(output: Path, peer_python: str, repeats: int) -> tuple[Speeds, Speeds]:
     """Runs each workload on the two sides in alternation, and returns our speeds and the peers'."""
     sides = {"ours": (sys.executable, {}), "peers": (peer_python, KEEP_HEAP)}
     speeds: dict[str, Speeds] = {side: {} for side in sides}
     for workload, repeat, side in itertools.product(WORKLOADS, range(repeats), sides):
         python, environment = sides[side]
-        command = [python, "-m", f"experiments.benchmarks.{side}", workload, photos]
+        command = [python, "-m", f"experiments.benchmarks.{side}", workload]
         figures = measure(output / f"{workload}-{side}-{repeat}.json", command, **environment)
         for work, speed in without_costs(figures).items():
             speeds[side].setdefault(work, []).append(speed)
