@@ -376,8 +376,8 @@ def load_dataset(
     image_size: int = 224,
     batch_size: int = 32,
     *,
-    drop_remainder: bool = False,
     progress: bool = True,
+    drop_remainder: bool = False,
     **flags: Any,
 ) -> "tf.data.Dataset":
     """Loads one split of labelled pictures as batches of (pixels, labels), for `model.fit`.
@@ -391,9 +391,9 @@ def load_dataset(
         split: `train`, `val` or `test`.
         image_size: The pictures' side.
         batch_size: The number of pictures in a batch.
+        progress: Whether to show a progress bar while the pictures are checked.
         drop_remainder: Whether to leave out the last batch if it is smaller. Keras needs that to
             train on several replicas.
-        progress: Whether to show a progress bar while the pictures are checked.
         **flags: `seed`, and `train`'s flags for data and pictures, such as `augmentation`.
 
     Example:

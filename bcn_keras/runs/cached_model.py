@@ -23,7 +23,7 @@ from bcn_keras.common.cache import (
     read_checked,
     write_checked,
 )
-from bcn_keras.common.cache_table import CacheTable
+from bcn_keras.common.cache_table import TABLE_FILE, CacheTable
 from bcn_keras.common.hardware import cores
 from bcn_keras.common.parallel import in_lists, in_parallel
 from bcn_keras.common.runtime import Deferred
@@ -133,7 +133,8 @@ def can_write_to_cache() -> bool:
     with contextlib.suppress(OSError):
         folders = [cache_folder(kind) for kind in ("features", "pictures", "engines")]
         entries = [entry for folder in folders for entry in folder.iterdir()]
-        return all(os.access(path, os.W_OK) for path in folders + entries)
+        tables = [entry / TABLE_FILE for entry in entries if (entry / TABLE_FILE).exists()]
+        return all(os.access(path, os.W_OK) for path in folders + entries + tables)
     return False
 
 

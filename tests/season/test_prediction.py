@@ -292,10 +292,11 @@ def test_another_users_files_in_the_cache_do_not_stop_an_answer(
 ):
     run = bcn_keras.open_run(finished_run)
     run.predict(photos / "test/blue")
-    cached = {*empty_cache.glob("features/**/*")}
+    cached = cached_features(empty_cache, "mean")
+    assert cached
     monkeypatch.setattr(os, "access", lambda path, _: not str(path).endswith(".sqlite"))
     assert [answer.label for answer in run.predict(photos / "test/red")] == ["red"] * 11
-    assert cached_features(empty_cache, "token") == cached
+    assert cached_features(empty_cache, "mean") == cached
 
 
 def test_a_season_that_the_cache_cannot_hold_is_answered_all_the_same(

@@ -189,7 +189,7 @@ class PictureFiles(PictureSources):
 
         def from_shard() -> tf.Tensor:
             from_offset = tf.raw_ops.TFRecordDatasetV2(
-                filenames=path, compression_type="", buffer_size=0, byte_offsets=[record_offset]
+                filenames=[path], compression_type="", buffer_size=0, byte_offsets=[record_offset]
             )
             records = tf.data.experimental.from_variant(from_offset, tf.TensorSpec((), tf.string))
             return tf.strings.substr(records.take(1).get_single_element(), start, length)
