@@ -38,7 +38,7 @@ test: .venv/installed
 .newest/installed: .venv/installed
 	$(PYTHON) -m venv .newest
 	$(call install,.newest) --upgrade keras jax hypothesis pytest pytest-xdist \
-		pillow scikit-learn tqdm
+		pillow psutil scikit-learn tqdm
 	$(call install,.newest) --upgrade --no-deps --target .newest/keras keras
 	touch $@
 
