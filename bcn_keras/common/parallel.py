@@ -27,6 +27,7 @@ FILE_THREADS = 32  # They mostly wait, above all on a network's file system.
 MAX_ITEMS_PER_TASK = 16
 MIN_ITEMS_FOR_PROCESSES = 2000  # With fewer, to start them takes longer than it saves.
 IDLE_PROCESS_SECONDS = 60
+MAX_SECONDS_TO_GATHER = 0.5  # For `in_lists`, where results are to be shown or stored as they come.
 
 
 def in_parallel(

@@ -18,7 +18,7 @@ from bcn_keras.common.batches import Arrays
 from bcn_keras.common.cache import cache_entry
 from bcn_keras.common.cache_table import CacheTable
 from bcn_keras.common.errors import UserError
-from bcn_keras.common.parallel import in_lists, in_parallel
+from bcn_keras.common.parallel import MAX_SECONDS_TO_GATHER, in_lists, in_parallel
 from bcn_keras.images.framing import PictureSpec, View
 
 if TYPE_CHECKING:
@@ -28,7 +28,6 @@ VERSION = 3  # Rises when the same pictures and weights would give other feature
 BYTES_PER_VALUE = 4
 BYTES_PER_ROW = 1024  # What a table spends on a row beside its value, at most on average.
 PICTURES_AT_ONCE = 64  # In one transaction.
-MAX_SECONDS_UNSTORED = 0.5
 
 
 class BackboneSignature(NamedTuple):
@@ -111,7 +110,7 @@ class FeatureCache:
             return [self._features(values, key, names) for key, _ in pictures]
 
         pictures = zip(keys, computed, strict=True)
-        batches = in_lists(pictures, PICTURES_AT_ONCE, MAX_SECONDS_UNSTORED)
+        batches = in_lists(pictures, PICTURES_AT_ONCE, MAX_SECONDS_TO_GATHER)
         return itertools.chain.from_iterable(in_parallel(store, batches, threads=1))
 
     def load(self, keys: Iterable[str], names: Collection[str]) -> Iterator[Arrays]:

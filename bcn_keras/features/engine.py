@@ -19,7 +19,7 @@ from bcn_keras.common.batches import Arrays, by_name, stacked, unbatched
 from bcn_keras.common.cache import cache_entry, cached_folder, is_intact, make_room
 from bcn_keras.common.console import log
 from bcn_keras.common.errors import first_line
-from bcn_keras.common.parallel import in_lists, in_parallel
+from bcn_keras.common.parallel import MAX_SECONDS_TO_GATHER, in_lists, in_parallel
 from bcn_keras.common.runtime import Deferred, has_gpu, set_environment
 
 if TYPE_CHECKING:
@@ -38,7 +38,6 @@ MAX_RELATIVE_ERROR = 1e-3  # Between a converted model's output and the Keras mo
 # A head takes many pictures in a call, so that it reads its weights once for all of them.
 MAX_PICTURES_PER_CALL = 64
 MAX_VALUES_PER_CALL = 2**19
-MAX_SECONDS_TO_GATHER = 0.5
 
 
 class Engine(Protocol):

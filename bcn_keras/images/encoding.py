@@ -5,11 +5,10 @@ from typing import NamedTuple, Self
 
 from PIL import ExifTags
 
-from bcn_keras.images.containers import FileParts, split_file
+from bcn_keras.images.containers import PNG_START, FileParts, split_file
 from bcn_keras.images.decoding import JPEG_END, JPEG_START, PNG_BIT_DEPTH_OFFSET, Image
 from bcn_keras.images.digests import change_of_view
 
-PNG_START = b"\x89PNG"
 # The markers of baseline, extended and progressive frames. Other kinds of JPEG are very rare.
 COMMON_JPEG_FRAMES = (b"\xff\xc0", b"\xff\xc1", b"\xff\xc2")
 TRANSPOSING_ORIENTATIONS = range(5, 9)

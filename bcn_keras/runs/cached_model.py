@@ -25,14 +25,13 @@ from bcn_keras.common.cache import (
 )
 from bcn_keras.common.cache_table import TABLE_FILE, CacheTable
 from bcn_keras.common.hardware import cores
-from bcn_keras.common.parallel import in_lists, in_parallel
+from bcn_keras.common.parallel import MAX_SECONDS_TO_GATHER, in_lists, in_parallel
 from bcn_keras.common.runtime import Deferred
 from bcn_keras.dataset.identity import with_digests
 from bcn_keras.dataset.pictures import ModelInput, read_inputs
 from bcn_keras.dataset.table import Record
 from bcn_keras.features.cache import (
     BYTES_PER_ROW,
-    MAX_SECONDS_UNSTORED,
     PICTURES_AT_ONCE,
     VERSION,
     BackboneSignature,
@@ -306,7 +305,7 @@ class _PixelFacts:
 
     def fill(self, inputs: Iterable[ModelInput]) -> Iterator[ModelInput]:
         """Yields the `inputs`, and caches the contrast and the note of each decoded one."""
-        for pictures in in_lists(inputs, PICTURES_AT_ONCE, MAX_SECONDS_UNSTORED):
+        for pictures in in_lists(inputs, PICTURES_AT_ONCE, MAX_SECONDS_TO_GATHER):
             facts = {
                 os.fsencode(picture.key): json.dumps([picture.contrast, picture.note]).encode()
                 for picture in pictures

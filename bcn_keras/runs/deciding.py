@@ -7,13 +7,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bcn_keras.common.parallel import ONE_BLAS_THREAD, in_lists, in_parallel
+from bcn_keras.common.parallel import MAX_SECONDS_TO_GATHER, ONE_BLAS_THREAD, in_lists, in_parallel
 from bcn_keras.dataset.pictures import Picture, name_of
 from bcn_keras.inference.decision import Decision, Prediction
 from bcn_keras.runs.model_inputs import PictureOutput
 
 SUBJECTS_PER_BATCH = 128
-MAX_SECONDS_TO_GATHER = 0.5
 
 PictureGroup = Sequence[Picture]  # The one or more pictures of a subject, which get one answer.
 

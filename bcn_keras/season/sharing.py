@@ -132,9 +132,8 @@ class _SharedSeason:
         try:
             yield
         except UserError as error:
-            if (
-                not self._is_exchanging
-            ):  # Or they expect answers, and learn of it as the chief ends.
+            # In an exchange they expect answers, and learn of it as the chief ends.
+            if not self._is_exchanging:
                 self._workers.gather({"error": str(error)})
             raise
         self._workers.gather({})
