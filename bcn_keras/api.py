@@ -410,12 +410,13 @@ def load_dataset(
 def load_model(run_folder: PathLike) -> "keras.Model":
     """Loads a run's Keras model, from RGB pixels (0 to 255) to logits.
 
-    It has the attributes `image_size`, `framing`, `class_names` and `temperature`. Calibrated
-    probabilities are `softmax(logits / temperature)`.
+    It has the attributes `image_size`, `framing`, `resampling`, `class_names` and `temperature`.
+    Calibrated probabilities are `softmax(logits / temperature)`.
     """
     run = open_run(run_folder)
     run.model.image_size = run.pictures.image_size
     run.model.framing = run.pictures.framing
+    run.model.resampling = run.pictures.resampling
     run.model.temperature = run.record.temperature
     # Past Keras's tracking, which would wrap the list in a class of its own.
     object.__setattr__(run.model, "class_names", run.class_names)

@@ -15,6 +15,7 @@ DISTRIBUTIONS = importlib.metadata.packages_distributions()
 OTHER_ENVIRONMENTS = {
     "experiments/benchmarks/peers.py",
     "experiments/timm_parity.py",
+    "experiments/processor_parity.py",
     "tests/installed.py",
 }
 OPTIONAL = "jax"  # It is imported only where it is the back end of Keras.

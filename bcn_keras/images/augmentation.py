@@ -4,11 +4,12 @@ from typing import Literal
 
 from bcn_keras.common.options import Options, option
 
-Augmentation = Literal["none", "flip", "crop", "resized_crop", "turn"]
+Augmentation = Literal["none", "flip", "crop", "resized_crop", "turn", "pad_crop"]
 
 MAX_RAND_AUGMENT = 30
 # The share of a side that a random crop keeps, where evaluation keeps the whole shorter side.
 RANDOM_CROP_FRACTION = 0.875
+PADDING_FRACTION = 1 / 8  # The border of `pad_crop`, which is 4 pixels around 32.
 # A resized crop draws its share of the area and its aspect ratio from these.
 CROP_AREA_RANGE = (0.08, 1.0)
 CROP_ASPECT_RANGE = (3 / 4, 4 / 3)
@@ -20,7 +21,8 @@ class AugmentationSpec(Options):
     augmentation: Augmentation = option(
         "crop",
         "In training: nothing, a random flip, a flip and a random crop, a flip and a crop of "
-        "random area and shape, or a flip and quarter turns.",
+        "random area and shape, a flip and quarter turns, or a flip and a random shift over a "
+        "black border, as is usual on CIFAR.",
     )
     rand_augment: int = option(
         0,

@@ -15,6 +15,7 @@ from bcn_keras.images.depth import ValueRange
 
 Size = tuple[int, int]  # Width and height.
 Corners = tuple[int, int, int, int]  # Left, top, right and bottom.
+Resampling = Literal["bilinear", "bicubic", "lanczos"]
 View = Literal["plain", "mirrored", "turned", "transposed"]
 VIEWS: dict[View, Callable[[np.ndarray], np.ndarray]] = {
     "plain": np.asarray,
@@ -43,6 +44,11 @@ class PictureSpec(Options):
         None,
         "The values that are black and white in 16-bit and floating-point pictures, such as "
         "0,4095. Default: the narrowest usual range that holds all the training pictures.",
+    )
+    resampling: Resampling = option(
+        "bilinear",
+        "The filter that resizes a picture. In train, the default is the one that the backbone's "
+        "weights were made with.",
     )
 
     def __post_init__(self) -> None:
@@ -97,9 +103,9 @@ def _squared(picture: Image.Image, spec: PictureSpec) -> np.ndarray:
     """Resizes a picture to the model's square: by padding if `spec` says so, or else stretching."""
     size = spec.image_size
     if spec.framing != "pad":
-        return _resized(picture, size, size)
+        return _resized(picture, size, size, spec.resampling)
     width, height = (max(round(size * side / max(picture.size)), 1) for side in picture.size)
-    inner = _resized(picture, width, height)
+    inner = _resized(picture, width, height, spec.resampling)
     # The median colour of the picture's edge, so that a plain background goes on without a seam.
     edge = np.concatenate([inner[0], inner[-1], inner[:, 0], inner[:, -1]])
     pixels = np.full((size, size, 3), np.sort(edge, axis=0)[len(edge) // 2])
@@ -108,7 +114,8 @@ def _squared(picture: Image.Image, spec: PictureSpec) -> np.ndarray:
     return pixels
 
 
-def _resized(picture: Image.Image, width: int, height: int) -> np.ndarray:
+def _resized(picture: Image.Image, width: int, height: int, resampling: Resampling) -> np.ndarray:
     """Resizes the width first, since each pass rounds and Pillow's order depends on its version."""
-    narrow = picture.resize((width, picture.height), Image.Resampling.BILINEAR)
-    return np.asarray(narrow.resize((width, height), Image.Resampling.BILINEAR))
+    pillows_filter = Image.Resampling[resampling.upper()]
+    narrow = picture.resize((width, picture.height), pillows_filter)
+    return np.asarray(narrow.resize((width, height), pillows_filter))

@@ -9,6 +9,8 @@ from bcn_keras.common.runtime import has_gpu
 from bcn_keras.common.workers import Workers
 from bcn_keras.jobs.run_folder import stored_work
 from bcn_keras.models.graphs import has_bfloat16
+from bcn_keras.runs.migrate import CHOOSES_RESAMPLING
+from bcn_keras.runs.record import RunRecord
 from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.training.recipe.inheritance import inherited_flags
 from bcn_keras.training.recipe.request import Request
@@ -22,8 +24,10 @@ def make_request(given: Flags, workers: Workers) -> Request:
     if origin:
         inherited = inherited_flags(given, origin)
         chosen_before = inherited.keys() - given.keys() - {*origin.record.given}
+    fixed = workers.on_chief(lambda: _flags_fixed_by_older_release(given.get("workdir")))
+    chosen_before |= fixed.keys() - given.keys()
     return Request(
-        inherited | given,
+        fixed | inherited | given,
         chosen_before=frozenset(chosen_before),
         on_gpu=has_gpu(),
         has_bfloat16=workers.is_alone and has_bfloat16(),  # Other machines may lack it.
@@ -56,10 +60,22 @@ def _resumed_flags(workdir: str | None) -> Flags:
     A finished job is compared with what would be chosen now. Only its batch size and precision
     stay, since those depend on the devices.
     """
-    stored = stored_work(Path(workdir).expanduser()) if workdir else None
+    stored = _stored_job(workdir)
     if not stored:
         return {}
     names = set(stored.request)
     if stored.finished:
         names &= {"batch_size", "precision"}
     return {name: stored.request[name] for name in names - {*stored.given}}
+
+
+def _flags_fixed_by_older_release(workdir: str | None) -> Flags:
+    """Returns the flags that the release which began the folder's job had no choice of."""
+    stored = _stored_job(workdir)
+    if stored and stored.format_version < CHOOSES_RESAMPLING:
+        return {"resampling": stored.request["resampling"]}
+    return {}
+
+
+def _stored_job(workdir: str | None) -> RunRecord | None:
+    return stored_work(Path(workdir).expanduser()) if workdir else None

@@ -21,7 +21,8 @@ LOCK = ".lock"
 
 # These may change between two starts of one job. Fingerprints stand in for `data` and `model`.
 FREE_FLAGS = (
-    *("data", "image_root", "corrections", "boxes", "strict_pictures", "checkpoint_minutes"),
+    *("data", "image_root", "corrections", "boxes", "strict_pictures"),
+    *("checkpoint_minutes", "score_every"),
     *("strategy", "cpu_replicas", "accumulation_steps", "xla", "model"),
     *("classes", "unlabelled", "max_unlabelled", "rename", "class_names", "find_groups"),
 )

@@ -23,6 +23,9 @@ from bcn_keras.jobs.plan import announce_plan, warn_of_idle_flags
 from bcn_keras.jobs.records import as_trained, new_record
 from bcn_keras.jobs.requests import make_request
 from bcn_keras.jobs.training_data import FROM_NAMES_FLAGS, TrainingData, gather_training_data
+from bcn_keras.readers.layouts import tfds
+from bcn_keras.readers.long_tail import cut_long_tail
+from bcn_keras.readers.options import DataOptions
 from bcn_keras.readers.reading import NotDownloadedError
 from bcn_keras.reports.evaluation import with_comparison
 from bcn_keras.reports.scores import Scored
@@ -175,16 +178,29 @@ def _compare_with_old_run(scored: Scored, origin: StoredRun, data: str) -> Score
 
 def _gather_or_invent(options: TrainOptions, origin: StoredRun | None) -> TrainingData:
     """Gathers the job's pictures. A dry run makes up those of a benchmark that is not here."""
+    sizes = tfds.size_if_not_downloaded(options.dataset.data) if options.dry_run else None
+    if sizes:
+        log.warning(
+            "%s is not downloaded yet. This dry run makes up its pictures.", options.dataset.data
+        )
+        return _invented(*sizes, options.dataset)
     try:
         return gather_training_data(options, origin)
     except NotDownloadedError as missing:
         if not options.dry_run:
             raise UserError(f"{missing} --dry_run says how long the job would take.") from None
         log.warning("%s This dry run makes up its pictures.", missing)
-        num_classes = missing.benchmark.num_classes
-        one_of_each = Dataset.from_records(Record("", str(label)) for label in range(num_classes))
-        rows = np.arange(missing.benchmark.num_pictures) % num_classes
-        return TrainingData(one_of_each.take(rows), [], [])
+        benchmark = missing.benchmark
+        return _invented(benchmark.num_classes, benchmark.num_pictures, options.dataset)
+
+
+def _invented(num_classes: int, num_pictures: int, options: DataOptions) -> TrainingData:
+    """Returns a table of pictures that have no files, cut to any long tail that is asked for."""
+    one_of_each = Dataset.from_records(Record("", str(label)) for label in range(num_classes))
+    table = one_of_each.take(np.arange(num_pictures) % num_classes)
+    if options.imbalance_ratio > 1:
+        table = cut_long_tail(table, DataOptions(imbalance_ratio=options.imbalance_ratio))
+    return TrainingData(table, [], [])
 
 
 def _classes_without_pictures(dataset: Dataset) -> set[str]:

@@ -52,6 +52,9 @@ class FisherVector(FullPrecisionLayer):
     def adapt(self, maps: Tensor | Iterable[Tensor]) -> None:
         """Fits the mixture to local features.
 
+        With under 200 features for each Gaussian, the missing ones count as spread like the whole.
+        Otherwise each Gaussian would fit its few features so tightly that it fits no new one.
+
         Args:
             maps: A batch of this layer's inputs, or an iterable of such batches.
         """
@@ -70,7 +73,12 @@ class FisherVector(FullPrecisionLayer):
             mixture.fit(local[rows].astype(np.float64))
         self.priors.assign(np.maximum(mixture.weights_, 1 / count))
         self.means.assign(mixture.means_)
-        self.variances.assign(np.maximum(mixture.covariances_, VARIANCE_FLOOR))
+        fitted = len(rows) * mixture.weights_[:, None]
+        missing = (count - len(rows)) / self.num_gaussians
+        variances = (fitted * mixture.covariances_ + missing * local.var(axis=0)) / (
+            fitted + missing
+        )
+        self.variances.assign(np.maximum(variances, VARIANCE_FLOOR))
 
     def call(self, maps: Tensor) -> Tensor:
         mixture = map(ops.convert_to_tensor, (self.priors, self.means, self.variances))

@@ -64,6 +64,10 @@ class HeadSpec(Options):
         """
         return {}
 
+    def is_wide(self) -> bool:
+        """Returns whether a probe solves it on many thousands of numbers for each picture."""
+        return isinstance(self, LowRank) or self.block_share > 0
+
     def rates(self) -> dict[str, float]:
         """Returns its learning rate on a frozen backbone, by optimiser, where not the usual one."""
         return {}

@@ -104,12 +104,34 @@ def ridge(
         penalties: The L2 penalties, for each of which one classifier is returned.
         savepoint: Where the sums so far are kept.
     """
-    savepoint = savepoint or Savepoint()
-    shares = picture_weights(labels, balanced=True)
-    roots = np.sqrt(shares).astype(np.float32)
-    targets = scipy.sparse.csr_array(
-        (roots, (np.arange(len(labels)), labels)), (len(labels), num_classes)
+    weights = picture_weights(labels, balanced=True)
+    return weighted_ridge(blocks, one_hot(labels, num_classes), weights, penalties, savepoint)
+
+
+def one_hot(labels: np.ndarray, num_classes: int) -> scipy.sparse.csr_array:
+    """Returns a sparse row of targets for each label."""
+    ones = np.ones(len(labels), np.float32)
+    return scipy.sparse.csr_array(
+        (ones, (np.arange(len(labels)), labels)), (len(labels), num_classes)
     )
+
+
+def weighted_ridge(
+    blocks: Iterable[np.ndarray],
+    targets: scipy.sparse.csr_array,
+    shares: np.ndarray,
+    penalties: Sequence[float],
+    savepoint: Savepoint | None = None,
+) -> list[Linear]:
+    """Does the work of `ridge`, for any `targets` and any `shares` of the rows.
+
+    Each row of targets sums to one, and so do the shares.
+    """
+    savepoint = savepoint or Savepoint()
+    num_rows = len(shares)
+    prior = (shares @ targets).astype(np.float32)
+    roots = np.sqrt(shares).astype(np.float32)
+    targets = targets.multiply(roots[:, None]).tocsr()
     moment = savepoint.found.get("moment", 0.0)  # Σ w x xᵀ
     cross = savepoint.found.get("cross", 0.0)  # Σ w x yᵀ
     rows_done = int(savepoint.found.get("rows", 0))
@@ -119,18 +141,16 @@ def ridge(
         block = block * roots[rows, None]
         moment += block.T @ block
         cross += (targets[rows].T @ block).T
-        savepoint.offer(rows_done == len(labels), rows=rows_done, moment=moment, cross=cross)
+        savepoint.offer(rows_done == num_rows, rows=rows_done, moment=moment, cross=cross)
 
     # Centring both sums leaves the bias out of the penalty.
-
     mean = cross.sum(axis=1)
-    prior = np.bincount(labels, shares, num_classes).astype(np.float32)
     moment -= np.outer(mean, mean)
     cross -= np.outer(mean, prior)
     fits = []
     for penalty in penalties:
         system = moment.astype(np.float64)
-        system[np.diag_indices_from(system)] += penalty / len(labels)
+        system[np.diag_indices_from(system)] += penalty / num_rows
         factor = scipy.linalg.cho_factor(system.T, overwrite_a=True, check_finite=False)
         weights = scipy.linalg.cho_solve(factor, cross, check_finite=False).astype(np.float32)
         fits.append(Linear(weights, prior - mean @ weights))

@@ -1,5 +1,7 @@
 """The flags that say which pictures to read, and how."""
 
+from typing import Literal
+
 from bcn_keras.common.options import Options, option
 
 IMAGE_ROOT_HELP = "The folder with the pictures that a file lists, if not that file's own folder."
@@ -33,6 +35,11 @@ class DataOptions(Options):
     imbalance_ratio: float = option(
         1.0, "Cuts the training split to a long tail with this ratio of largest to smallest.", 1
     )
+    imbalance_order: Literal["size", "published"] = option(
+        "size",
+        "Which classes that cut thins most: the smallest, or as in CIFAR-LT the last in the "
+        "labels' order.",
+    )
     imbalance_seed: int = option(0, "Decides which classes and pictures that cut keeps.", 0)
     strict_pictures: bool = option(False, "Stop at a bad picture or row; do not skip it.")
     image_root: str | None = option(None, IMAGE_ROOT_HELP)
@@ -55,7 +62,9 @@ class DataOptions(Options):
 
     def unread(self) -> dict[str, str]:
         """Returns the flags that play no part here, each with the flag that it needs."""
-        return {} if self.imbalance_ratio > 1 else {"imbalance_seed": "--imbalance_ratio"}
+        if self.imbalance_ratio > 1:
+            return {}
+        return dict.fromkeys(("imbalance_order", "imbalance_seed"), "--imbalance_ratio")
 
 
 class ImagesOptions(Options):

@@ -11,7 +11,7 @@ from bcn_keras.common.errors import UserError
 from bcn_keras.common.files import printable
 from bcn_keras.dataset.grouping import grouped_by_columns
 from bcn_keras.dataset.names import non_class_kind
-from bcn_keras.dataset.table import Dataset, Record, rows_by_class
+from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.readers import formats
 from bcn_keras.readers.formats import keywords, parquet
 from bcn_keras.readers.layouts import folders, label_files, manifest, packed, tfds
@@ -19,6 +19,7 @@ from bcn_keras.readers.layouts.benchmarks import BENCHMARKS, Benchmark
 from bcn_keras.readers.layouts.layout import LAYOUT_FLAGS, Location, OnConflict, Reading
 from bcn_keras.readers.lists.paths import Locator, picture_folder
 from bcn_keras.readers.lists.text import NoLabelsError
+from bcn_keras.readers.long_tail import cut_long_tail
 from bcn_keras.readers.options import DataOptions
 from bcn_keras.readers.questions import QuestionError, format_choices
 
@@ -67,7 +68,7 @@ def read_dataset(
 
     layout = reading.layout
     if options.imbalance_ratio > 1 and dataset.counts().any():
-        dataset = cut_long_tail(dataset, options.imbalance_ratio, options.imbalance_seed)
+        dataset = cut_long_tail(dataset, options)
         layout += ", cut to a long tail"
     summary = _summarise(dataset, num_unlabelled=len(reading.records) - len(labelled))
     log.info("%s", printable(f"Read {options.data} as {layout}.\n{summary}"))
@@ -244,21 +245,3 @@ def _read_folder(location: Location) -> Reading | None:
 
 def _read_keywords_or_folders(location: Location) -> Reading | None:
     return keywords.read(location) or folders.read(location)
-
-
-def cut_long_tail(dataset: Dataset, ratio: float, seed: int) -> Dataset:
-    """Thins the training split, and leaves the other splits whole.
-
-    Classes are ranked by size, ties at random. Rank i of C keeps at most
-    N_max · ratio^(-i / (C - 1)) pictures, and at least one.
-    """
-    rng = np.random.default_rng(seed)
-    train = np.flatnonzero(dataset.splits == "train")
-    classes = rows_by_class(dataset.labels[train])
-    ranked = sorted((classes[i] for i in rng.permutation(len(classes))), key=len, reverse=True)
-    limits = len(ranked[0]) * ratio ** -np.linspace(0, 1, len(ranked))
-    kept = dataset.splits != "train"
-    for rows, limit in zip(ranked, limits, strict=True):
-        chosen = rng.permutation(rows)[: max(1, round(limit))]
-        kept[train[chosen]] = True
-    return dataset.take(kept)

@@ -198,7 +198,15 @@ def score(
         The answers, or `None` if no picture of a known class is left.
     """
     scored = _answer_unseen(run, split, pictures, run_table, outputs_of)
-    return scored if scored and np.any(scored.labels >= 0) else None
+    if not (scored and np.any(scored.labels >= 0)):
+        return None
+    if split != "test" or not scored.left_out["seen_in_training"]:
+        return scored
+    usable = pictures.usable()
+    seen = usable.take(~np.isin(usable.keys, scored.pictures.keys))
+    answers, _ = _answers_and_sketches(run.decision, outputs_of(seen))
+    is_right = answers.classes[:, 0] == seen.relabelled(run.class_names).labels
+    return dataclasses.replace(scored, right_among_seen=int(is_right.sum()))
 
 
 def _answer_unseen(

@@ -37,6 +37,8 @@ class Scored:
         split: What the figures call the pictures, such as `test` or `folds`.
         record: The record of the model's run, for its classes and their training counts.
         left_out: How many more pictures were meant to be scored, by the reasons of `LEFT_OUT`.
+        right_among_seen: How many of those that are `seen_in_training` it answers rightly. They
+            are answered only in a test split.
         caveats: The job's warnings that bear on the figures.
         comparison: A comparison with another run on these pictures, if one was made.
         units: Each picture's unit. The pictures of one unit share their mistakes.
@@ -49,6 +51,7 @@ class Scored:
     record: RunRecord
     decision: Decision
     left_out: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    right_among_seen: int | None = None
     caveats: Sequence[str] = ()
     comparison: Comparison | None = None
     units: np.ndarray | None = None
@@ -103,6 +106,7 @@ class Scored:
             "left_out": {"unreadable": 0, "seen_in_training": 0} | left_out,
             "caveats": list(self.caveats),
             "top1": _mean_or_none(right),
+            "top1_with_seen": self._top1_with_seen(right),
             "top5": _mean_or_none(is_in_top_k),
             "balanced_accuracy": _mean_or_none(recalls),
             "balanced_accuracy_interval": interval,
@@ -118,6 +122,13 @@ class Scored:
             "against": self.comparison.figures() if self.comparison else None,
             "per_class": self._per_class_figures(sizes, hits, times_predicted),
         }
+
+    def _top1_with_seen(self, right: np.ndarray) -> float | None:
+        """Returns top-1 on a whole test split, as papers give it, if some of that was left out."""
+        if self.right_among_seen is None:
+            return None
+        num_pictures = len(right) + self.left_out["seen_in_training"]
+        return (int(right.sum()) + self.right_among_seen) / num_pictures
 
     def _sampling_units(self) -> np.ndarray:
         """Returns the pictures' units, with each place as one wherever there are several."""

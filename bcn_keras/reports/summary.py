@@ -126,7 +126,12 @@ def _describe_left_out(metrics: dict[str, Any]) -> str:
         for reason, count in metrics["left_out"].items()
         if count
     ]
-    return f"Left out: {', and '.join(reasons)}." if reasons else ""
+    if not reasons:
+        return ""
+    text = f"Left out: {', and '.join(reasons)}."
+    if metrics["top1_with_seen"] is not None:
+        text += f" On the whole split, as papers count, top-1 is {metrics['top1_with_seen']:.1%}."
+    return text
 
 
 def _describe_unscored_classes(metrics: dict[str, Any]) -> str:

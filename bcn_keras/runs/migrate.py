@@ -68,6 +68,7 @@ STORES_PICTURES = 3
 IGNORES_METADATA = 4
 KEEPS_EACH_RENAME = 4
 HAS_TYPICAL_HOLD_OUT = 4
+CHOOSES_RESAMPLING = 4
 
 # The values that describe a run from before these flags and figures existed.
 EARLIER_FLAGS = {
@@ -82,11 +83,15 @@ EARLIER_FLAGS = {
     "random_erasing": 0.0,
     "shrink_to": None,
     "cutmix": 0.0,
+    "resampling": "bilinear",
+    "schedule": "cosine",
+    "imbalance_order": "size",
 }
 EARLIER_METRICS: dict[str, Any] = {
     "parent_precision": None,
     "unknown_novel": None,
     "more_labels": None,
+    "top1_with_seen": None,
     "against": None,
     "places": None,
     "left_out": {},

@@ -23,7 +23,7 @@ from bcn_keras.training.recipe.resolving import resolve_recipe
 from bcn_keras.training.tuning.checkpoints import Checkpointer
 from bcn_keras.training.tuning.head_start import silence_residual_branches
 from experiments.benchmarks.recipes import SHORT_RUNS
-from tests.helpers import ROOT, normal
+from tests.helpers import ROOT, normal, read_json
 
 FROZEN = "--epochs=0 --cache_features --augmentation=none"
 
@@ -86,6 +86,21 @@ def test_vggs_dense_layers_survive_a_new_classifier(trained):
     # The cut leaves two steps an epoch.
     _, (first, last) = trained("variants/cub_fc", "--head_epochs=2 --imbalance_ratio=100")
     assert last < first < math.log(5)
+
+
+@pytest.mark.parametrize("head", ["fc", "fisher"])
+def test_a_wide_head_learns_from_few_pictures_and_steps(real_data, train, tmp_path, head):
+    rows = ["path,label,split"]
+    for fruit, count in {"Avocado": 24, "Banana": 12, "Kiwi": 8, "Lemon": 4}.items():
+        for split, limit in {"train": count, "test": 15}.items():
+            files = sorted(real_data.glob(f"grocery/{split}/Fruit/{fruit}/*.jpg"))[:limit]
+            rows += [f"{file},{fruit},{split}" for file in files]
+    (tmp_path / "fruit.csv").write_text("\n".join(rows))
+    short = {"backbone": "resnet18", "image_size": 96, "head_epochs": 5, "epochs": 0}
+    run = train(tmp_path / "run", data=tmp_path / "fruit.csv", recipe="auto", head=head, **short)
+    assert (
+        read_json(run / "metrics.json")["balanced_accuracy"] > 0.6
+    )  # The plainest head gets 0.68.
 
 
 def test_a_random_resnets_features_start_small():

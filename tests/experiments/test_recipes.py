@@ -24,10 +24,14 @@ def build_once(spec, *options):
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
-def test_every_recipe_describes_itself_and_passes_a_dry_run(recipe, tmp_path, monkeypatch, caplog):
+def test_every_recipe_describes_itself_and_passes_a_dry_run(
+    recipe, tfds, tmp_path, monkeypatch, caplog
+):
     text = recipe.read_text()
     assert f"--flagfile={recipe.relative_to(ROOT)}" in text
     assert all(f"# {title}: " in text for title in ("Data", "The paper's figure", "Status"))
+    if "--init_from" in text:
+        return  # It needs a finished run, which test_cifar.py gives it.
 
     monkeypatch.setattr(building, "build_backbone", build_once)
     monkeypatch.setattr(dry_run, "forecast", lambda *_: None)

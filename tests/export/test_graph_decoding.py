@@ -40,10 +40,11 @@ def encoded(picture, kind="PNG", **options):
 
 
 @pytest.mark.parametrize("framing", ["crop", "stretch", "pad"])
+@pytest.mark.parametrize("resampling", ["bilinear", "bicubic", "lanczos"])
 @given(st.integers(1, 150), st.integers(1, 150), st.sampled_from([1.0, 0.875, 0.3]))
-def test_it_frames_byte_for_byte(framing, height, width, fraction):
+def test_it_frames_byte_for_byte(framing, resampling, height, width, fraction):
     array = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
-    spec = PictureSpec(32, framing, fraction)
+    spec = PictureSpec(32, framing, fraction, resampling=resampling)
     [actual] = frame_in_graph(tf.constant(array[None]), spec)
     np.testing.assert_array_equal(actual, framed(Image.fromarray(array), spec))
 

@@ -119,6 +119,14 @@ def test_fisher_adapt_finds_the_clusters_and_floors_the_variance():
     np.testing.assert_allclose(variances[:, 1], 1e-4)
 
 
+def test_fisher_adapt_on_few_features_leaves_the_gaussians_wide_enough_for_new_ones():
+    layer = layers.FisherVector(8)
+    layer.adapt(np.maximum(normal(4, 6, 32), 0))
+    _, means, variances = layer.get_weights()
+    new = np.maximum(normal(100, 1, 32, seed=1), 0)
+    assert np.mean((new - means) ** 2 / variances) < 3
+
+
 @pytest.mark.parametrize("side", [4, 16])
 def test_fully_connected(side):
     maps, layer = normal(2, side, side, 3), layers.FullyConnectedPooling(5)

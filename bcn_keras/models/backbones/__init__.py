@@ -17,6 +17,7 @@ import keras
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.options import unknown_name
 from bcn_keras.models.backbones import (
+    cifar_resnet,
     dinov2,
     hub,
     kerascv,
@@ -43,6 +44,7 @@ FAMILIES: dict[str, Callable[[Weights, Config], BackboneSpec]] = {
     "siglip(_vision_model)?": siglip.describe,
     "vit|deit": vit.describe,
     "|".join(resnext.ARCHITECTURES): resnext.describe,
+    cifar_resnet.ARCHITECTURE: cifar_resnet.describe,
     mobilenet.ARCHITECTURE: mobilenet.describe,
     r"(resnet|vgg)\d+|(ResNet|VGG)Backbone": hub.describe_known,
 }
@@ -50,6 +52,7 @@ FAMILIES: dict[str, Callable[[Weights, Config], BackboneSpec]] = {
 
 def describe(backbone: str, weights: str | None = None) -> BackboneSpec:
     """Returns the spec of `--backbone` with `--weights`. It reads configs, and no weights."""
+    weights = weights or default_weights(backbone)
     is_random = (weights or "").lower() == RANDOM_WEIGHTS
     given = Weights(weights) if weights and not is_random else None
     if backbone.startswith(kerascv.PREFIX):
@@ -68,11 +71,20 @@ def describe(backbone: str, weights: str | None = None) -> BackboneSpec:
             return _describe_by_family(source, given_config)
         if preset:
             spec = _describe_by_family(source, preset.config)
-            return dataclasses.replace(spec, rescaling=preset.rescaling)
+            return dataclasses.replace(
+                spec, rescaling=preset.rescaling, resampling=preset.resampling
+            )
         spec = _describe_by_family(default, default.read_json("config.json"))
         # A bare file of weights says nothing of its preprocessing, and `backbone` does.
-        rescaling = spec.read_rescaling() if given else spec.rescaling
-        return dataclasses.replace(spec, weights=source, rescaling=rescaling)
+        if given:
+            rescaling, resampling = spec.read_rescaling(), spec.read_resampling()
+            spec = dataclasses.replace(spec, rescaling=rescaling, resampling=resampling)
+        return dataclasses.replace(spec, weights=source)
+
+
+def default_weights(backbone: str) -> str | None:
+    """Returns `RANDOM_WEIGHTS` for a built-in backbone that has no trained ones, or else `None`."""
+    return RANDOM_WEIGHTS if backbone in PRESETS and not PRESETS[backbone].repository else None
 
 
 def is_checkpoint(name: str) -> bool:

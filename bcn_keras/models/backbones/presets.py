@@ -1,6 +1,6 @@
 """The built-in names of `--backbone`."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from bcn_keras.models.backbones.spec import IMAGENET, Config, Rescaling
 from bcn_keras.models.backbones.weights import HUB, Weights
@@ -26,14 +26,21 @@ DOWNLOAD_MEGABYTES = {
     "timm/resnet18.a1_in1k": 47,
     "timm/resnet50.a1_in1k": 102,
 }
+CIFAR = Rescaling.standardizing((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010))
 
 
 class Preset(NamedTuple):
-    """A built-in backbone: its usual weights, and enough config to plan and build offline."""
+    """A built-in backbone: its usual weights, and enough config to plan and build offline.
+
+    Attributes:
+        repository: Its weights on Hugging Face's hub. It is empty if it has no trained ones.
+        resampling: The filter that its checkpoint's config names.
+    """
 
     repository: str
     config: Config
     rescaling: Rescaling = IMAGENET
+    resampling: Literal["bilinear", "bicubic"] = "bicubic"
 
     @property
     def weights(self) -> Weights:
@@ -46,7 +53,8 @@ class Preset(NamedTuple):
 
 
 def _timm_preset(architecture: str, tag: str) -> Preset:
-    return Preset(f"timm/{architecture}.{tag}", {"architecture": architecture})
+    preset = Preset(f"timm/{architecture}.{tag}", {"architecture": architecture})
+    return preset._replace(resampling="bilinear") if tag == "tv_in1k" else preset
 
 
 def _size_config(width: int, depth: int) -> Config:
@@ -71,7 +79,8 @@ def _siglip2_preset(size: str, width: int, depth: int, side: int) -> Preset:
     tower = _size_config(width, depth) | {"intermediate_size": 4 * width}
     vision = tower | {"image_size": side}
     config = {"model_type": "siglip", "vision_config": vision, "text_config": tower}
-    return Preset(f"google/siglip2-{size}-patch16-{side}", config, Rescaling(1 / 127.5, -1.0))
+    repository = f"google/siglip2-{size}-patch16-{side}"
+    return Preset(repository, config, Rescaling(1 / 127.5, -1.0), resampling="bilinear")
 
 
 PRESETS = {
@@ -79,6 +88,7 @@ PRESETS = {
         f"resnet{depth}": _timm_preset(f"resnet{depth}", "a1_in1k")
         for depth in (18, 34, 50, 101, 152)
     },
+    "resnet32": Preset("", {"architecture": "cifar_resnet32"}, CIFAR, resampling="bilinear"),
     **{f"vgg{depth}": _timm_preset(f"vgg{depth}", "tv_in1k") for depth in (16, 19)},
     "mobilenet_v3": _timm_preset("mobilenetv3_large_100", "ra_in1k"),
     "resnext50": _timm_preset("resnext50_32x4d", "tv_in1k"),

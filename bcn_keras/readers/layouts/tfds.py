@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from bcn_keras.common.stamps import stamp
 from bcn_keras.dataset.table import SPLIT_NAMES, Record
 
 PREFIX = "tfds:"
+KNOWN_SIZES = {"cifar10": (10, 50_000), "cifar100": (100, 50_000)}  # For a dry run.
 # TFDS reads so many examples from each of so many shards in turn.
 EXAMPLES_PER_TURN = 16
 SHARDS_INTERLEAVED = 16
@@ -74,14 +76,27 @@ def class_order(name: str) -> list[str]:
     return _prepare(name).class_names
 
 
-def _prepare(name: str) -> _PreparedSet:
-    """Downloads a set if need be, and checks that each example has one picture and one class."""
+def size_if_not_downloaded(data: str) -> tuple[int, int] | None:
+    """Returns the classes and training pictures of a `--data` of `KNOWN_SIZES` that is not here."""
+    name = data.removeprefix(PREFIX)
+    if not (data.startswith(PREFIX) and name in KNOWN_SIZES):
+        return None
+    return None if _import_tfds().builder(name, try_gcs=False).is_prepared() else KNOWN_SIZES[name]
+
+
+def _import_tfds() -> ModuleType:
     try:
-        import tensorflow_datasets as tfds
+        import tensorflow_datasets
     except ImportError:
         raise UserError(
             "--data=tfds:NAME needs `pip install tensorflow-datasets importlib_resources`."
         ) from None
+    return tensorflow_datasets
+
+
+def _prepare(name: str) -> _PreparedSet:
+    """Downloads a set if need be, and checks that each example has one picture and one class."""
+    tfds = _import_tfds()
     try:
         builder = tfds.builder(name, try_gcs=False)
         if not builder.is_prepared():

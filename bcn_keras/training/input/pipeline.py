@@ -5,12 +5,13 @@ slot in it, so neither a restart nor the number of replicas changes what the mod
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import tensorflow as tf
 
 from bcn_keras.common.hardware import cores
-from bcn_keras.images.augmentation import AugmentationSpec
+from bcn_keras.images.augmentation import PADDING_FRACTION, AugmentationSpec
 from bcn_keras.images.framing import PictureSpec
 from bcn_keras.images.graph_framing import resize_as_pillow, square_in_graph
 from bcn_keras.training.input.distortions import erase_at_random, rand_augment
@@ -22,6 +23,7 @@ from bcn_keras.training.input.windows import draw_windows
 # and for them it is enough that no pixel is skipped.
 MAX_BILINEAR_SHRINKING = 1.4
 MAX_BILINEAR_SHRINKING_OF_RESIZED_CROPS = 2.0
+TENSORFLOWS_FILTERS = {"bicubic": "bicubic", "lanczos": "lanczos3"}
 
 # These steps have no Python control flow to convert, and converting takes seconds.
 as_written = tf.autograph.experimental.do_not_convert
@@ -68,9 +70,13 @@ class PicturePipeline:
         """Whether the pixels must be those that `predict` would see."""
         return self.augmenting.augmentation == "none"
 
+    @property
+    def _padding(self) -> int:
+        return round(PADDING_FRACTION * self.spec.image_size)
+
     def _plan(self, rows: tf.Tensor, seed: tf.Tensor) -> Example:
         """Makes a whole batch's random choices at once, and returns this worker's examples."""
-        window_seed, flip_seed, picture_seed = tf.unstack(tf.random.split(seed, 3))
+        window_seed, flip_seed, picture_seed, shift_seed = tf.unstack(tf.random.split(seed, 4))
         batch = self.sources.look_up(rows)
         sizes = batch["size"]
         drawn = draw_windows(sizes, self.spec, self.augmenting.augmentation, window_seed)
@@ -80,6 +86,9 @@ class PicturePipeline:
         examples = self.sources.plan_decoding(batch, self._max_ratios(batch["window"][:, 2:]))
         examples["row"] = rows
         examples["flips"] = tf.random.stateless_uniform((tf.size(rows), 3), flip_seed) < 0.5
+        if self.augmenting.augmentation == "pad_crop":
+            shape, limit = (tf.size(rows), 2), 2 * self._padding + 1
+            examples["corner"] = tf.random.stateless_uniform(shape, shift_seed, 0, limit, tf.int32)
         if self.augmenting.rand_augment or self.augmenting.random_erasing:
             examples["seed"] = tf.random.split(picture_seed, tf.size(rows))
         return {name: column[self.slots] for name, column in examples.items()}
@@ -95,6 +104,9 @@ class PicturePipeline:
         """Returns one picture's augmented pixels, and its row."""
         augmenting = self.augmenting
         pixels = self._square(self.sources.decode(example, self._is_exact))
+        if augmenting.augmentation == "pad_crop":
+            padded = tf.pad(pixels, [[self._padding] * 2, [self._padding] * 2, [0, 0]])
+            pixels = tf.slice(padded, tf.concat([example["corner"], [0]], 0), pixels.shape)
         is_mirrored, is_upside_down, is_transposed = tf.unstack(example["flips"])
         if augmenting.augmentation != "none":
             pixels = _changed_if(is_mirrored, lambda picture: tf.reverse(picture, [1]), pixels)
@@ -111,7 +123,8 @@ class PicturePipeline:
     def _square(self, window: tf.Tensor) -> tf.Tensor:
         """Returns a window's pixels as the model's square, in bytes."""
         size = self.spec.image_size
-        resize = resize_as_pillow if self._is_exact else self._resize_quickly
+        exactly = functools.partial(resize_as_pillow, self.spec.resampling)
+        resize = exactly if self._is_exact else self._resize_quickly
 
         def resized(pixels: tf.Tensor) -> tf.Tensor:
             return tf.cast(square_in_graph(pixels[None], self.spec, resize)[0] + 0.5, tf.uint8)
@@ -132,7 +145,21 @@ class PicturePipeline:
         limit = MAX_BILINEAR_SHRINKING
         if self.augmenting.augmentation == "resized_crop":
             limit = MAX_BILINEAR_SHRINKING_OF_RESIZED_CROPS
-        return tf.cond(tf.reduce_any(shape / extent > limit), by_area, lambda: bilinear(pictures))
+
+        def shrunk() -> tf.Tensor:
+            shrinks_much = tf.reduce_any(shape / extent > limit)
+            return tf.cond(shrinks_much, by_area, lambda: bilinear(pictures))
+
+        def enlarged() -> tf.Tensor:
+            method = TENSORFLOWS_FILTERS[self.spec.resampling]
+            return tf.clip_by_value(
+                tf.image.resize(pictures, extent, method, antialias=True), 0, 255
+            )
+
+        if self.spec.resampling == "bilinear":
+            return shrunk()
+        # The filters differ most where they enlarge, so there it must be the run's own.
+        return tf.cond(tf.reduce_any(shape < extent), enlarged, shrunk)
 
 
 def _changed_if(

@@ -1,4 +1,4 @@
-"""The race: picks the framing, backbone, input size and mirroring on a sample of the pictures.
+"""The race: picks the framing, filter, backbone, input size and mirroring on a sample.
 
 Each round starts from the winner of the round before. Its sample doubles for as long as any
 entrant may still beat the leader, since all the work on a loser is lost.
@@ -23,8 +23,10 @@ from bcn_keras.training.recipe.building import Backbones
 from bcn_keras.training.recipe.recipe import Recipe, Ridge
 
 MIN_SAMPLE = 150  # Pictures.
-MAX_SAMPLE = 500
-FIRST_SAMPLE_SHARE = 1 / 6  # Of the training pictures, within those limits.
+USUAL_SAMPLE = 500
+MAX_SAMPLE = 2000
+# Of the training pictures. The first sample is at most the usual one, and the last at least.
+SAMPLE_SHARE = 1 / 6
 MIN_PER_CLASS = 4  # A class is thinned no further.
 # A cheaper entrant stays in while it may yet tie with the leader. Any other stays in while it may
 # yet win by a margin that is worth about a third of a point of accuracy.
@@ -53,6 +55,15 @@ def _framings(recipe: Recipe) -> list[Entrant]:
     ]
 
 
+def _filters(recipe: Recipe) -> list[Entrant]:
+    if not recipe.open_choices.tries_lanczos:
+        return []
+    return [
+        Entrant({"resampling": resampling}, 0, recipe.with_pictures(resampling=resampling))
+        for resampling in (recipe.pictures.resampling, "lanczos")
+    ]
+
+
 def _backbones(recipe: Recipe) -> list[Entrant]:
     if not recipe.open_choices.other_backbones:
         return []
@@ -62,6 +73,8 @@ def _backbones(recipe: Recipe) -> list[Entrant]:
         if contender.features.second_backbone:
             flags["second_backbone"] = contender.features.second_backbone
         framed = contender.with_pictures(framing=recipe.pictures.framing)
+        if recipe.pictures.resampling == "lanczos":  # Otherwise each keeps its own filter.
+            framed = framed.with_pictures(resampling="lanczos")
         entrants.append(Entrant(flags, cost, framed))
     return entrants
 
@@ -77,13 +90,18 @@ def _mirrors(recipe: Recipe) -> list[Entrant]:
     mirrored = recipe.open_choices.mirrored
     if not mirrored:
         return []
-    pictures = recipe.pictures
-    mirrored = mirrored.with_pictures(framing=pictures.framing, image_size=pictures.image_size)
+    mirrored = mirrored.with_pictures(**recipe.pictures.values())
     return [Entrant({"mirror": False}, 0, recipe), Entrant({"mirror": True}, 1, mirrored)]
 
 
 # Each round lists its entrants, from the winner so far. It has none if there is no choice.
-ROUNDS = {"framing": _framings, "backbone": _backbones, "size": _sizes, "mirror image": _mirrors}
+ROUNDS = {
+    "framing": _framings,
+    "filter": _filters,
+    "backbone": _backbones,
+    "size": _sizes,
+    "mirror image": _mirrors,
+}
 
 
 def run_race(
@@ -92,7 +110,7 @@ def run_race(
     backbones: Backbones,
     is_allowed: Callable[[keras.Model], bool] = lambda _: True,
 ) -> tuple[Recipe, list[Flags]]:
-    """Settles the recipe's open framing, backbone, input size and mirroring by cross-validation.
+    """Settles the recipe's open framing, filter, backbone, size and mirroring by cross-validation.
 
     Args:
         recipe: The recipe with its open choices.
@@ -215,8 +233,9 @@ class _Track:
 
 def _sample_sizes(num_pictures: int) -> list[int]:
     """Lists the sizes of a round's samples, which double until the largest is near."""
-    largest = min(num_pictures, MAX_SAMPLE)
-    sizes = [min(max(round(FIRST_SAMPLE_SHARE * num_pictures), MIN_SAMPLE), largest)]
+    share = round(SAMPLE_SHARE * num_pictures)
+    largest = min(max(share, USUAL_SAMPLE), MAX_SAMPLE, num_pictures)
+    sizes = [min(max(share, MIN_SAMPLE), USUAL_SAMPLE, num_pictures)]
     while sizes[-1] < largest:
         sizes.append(2 * sizes[-1] if 2.5 * sizes[-1] <= largest else largest)
     return sizes

@@ -31,6 +31,8 @@ def try_self_training(
     """Self-trains the best ridge head of the `trials`, and returns it if it beats the `best`."""
     store = inputs.store
     ridge = [trial for trial in trials if isinstance(trial.candidate.probe, Ridge)]
+    if not examples.is_all_loaded:  # All its rows must fit in memory.
+        ridge = [trial for trial in ridge if not trial.candidate.head.is_wide()]
     if not ridge:
         log.warning("--unlabelled is not used, since no head that was tried can learn from it.")
         return None

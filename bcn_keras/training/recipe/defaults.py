@@ -9,7 +9,7 @@ import numpy as np
 
 from bcn_keras.common.options import Flags
 from bcn_keras.images.augmentation import AugmentationSpec
-from bcn_keras.models.backbones import is_checkpoint
+from bcn_keras.models.backbones import default_weights, is_checkpoint
 from bcn_keras.models.backbones.spec import BackboneSpec
 from bcn_keras.models.heads import UNIT_LENGTH_RATES
 from bcn_keras.training.recipe.objective import Objective
@@ -53,9 +53,13 @@ class Draft:
         self.unset = frozenset(defaults.keys() - self._given.keys() if is_automatic else ())
 
         self._fill(value_range=request.value_range, precision=request.fastest_policy)
+        if not request.origin:
+            self._fill(weights=default_weights(self.flags["backbone"]))
         if is_automatic:
             self._choose_backbone()
         self.backbones = request.describe_backbones(FeatureSpec.of(self.flags))
+        # Two backbones share their pixels, so the first decides.
+        self._chosen["resampling"] = self.backbones[0].read_resampling()
         if is_automatic:
             self._choose_training(self.backbones[0])
         self._choose_head_rate()
@@ -69,6 +73,7 @@ class Draft:
             backbones=self.backbones,
             named_share=self._request.named_share,
             finds_places=self.flags["find_groups"],
+            starts_from_run=bool(self._request.origin),
         )
 
     def reset(self, *names: str) -> None:
@@ -84,7 +89,7 @@ class Draft:
     def _choose_backbone(self) -> None:
         on_gpu = self._request.on_gpu
         weights = self._given.get("weights")
-        self._fill(recipe="thorough" if on_gpu else "auto")
+        self._fill(recipe="auto")
         if not FeatureSpec.of(self.flags).is_pretrained:
             self._fill(backbone="resnet50" if on_gpu else "resnet18")
         elif weights and is_checkpoint(weights):

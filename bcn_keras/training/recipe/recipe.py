@@ -42,8 +42,8 @@ class FeatureSpec(Options):
 
     backbone: str = option(
         "resnet50",
-        "resnet18 to resnet152, resnext50, resnext101, vgg16, vgg19, mobilenet_v3, "
-        "dinov2_small to "
+        "resnet18 to resnet152, CIFAR's resnet32, resnext50, resnext101, vgg16, vgg19, "
+        "mobilenet_v3, dinov2_small to "
         "dinov2_giant, siglip2_base, siglip2_large, keras_cv:NAME, or a checkpoint's folder or "
         "handle, such as hf://google/vit-base-patch16-224.",
     )
@@ -123,8 +123,7 @@ class Lbfgs(Probe):
             return "minimise any loss but unweighted cross_entropy and logit_adjusted"
         if objective.regularizer and not (bcn and bcn.bcn_norm == "trace"):
             return "minimise a regulariser that couples the pictures of a batch"
-        is_wide = isinstance(recipe.head, LowRank) or recipe.head.block_share
-        if is_wide and counts.sum() > MAX_ROWS:
+        if recipe.head.is_wide() and counts.sum() > MAX_ROWS:
             return f"solve a low-rank head or --block_share for more than {MAX_ROWS:,} pictures"
         return super().obstacle(recipe, counts)
 
@@ -159,10 +158,11 @@ class Candidate(NamedTuple):
 class OpenChoices(NamedTuple):
     """The choices that a recipe leaves to the data. An empty field means that there is no choice.
 
-    The race settles the first four, which list the cheapest first.
+    The race settles the first five, which list the cheapest first.
 
     Attributes:
         framings: The ways to make a picture square.
+        tries_lanczos: Whether the Lanczos filter is tried beside the backbone's own.
         other_backbones: The whole recipe under each rival of its own backbone, since a backbone
             decides the heads, the sizes and the rates.
         image_sizes: The sides of the input.
@@ -174,6 +174,7 @@ class OpenChoices(NamedTuple):
     """
 
     framings: tuple[str, ...] = ()
+    tries_lanczos: bool = False
     other_backbones: tuple["Recipe", ...] = ()
     image_sizes: tuple[int, ...] = ()
     mirrored: "Recipe | None" = None
@@ -194,6 +195,7 @@ class Recipe(Options):
         without_adapters: If it has adapters and a probe, the recipe that the adapters must beat.
         named_share: The share of the classes that have a name from `--classes`, and no picture.
         finds_places: Whether to look for a column, such as a site, at whose new values to measure.
+        starts_from_run: Whether it takes the weights of `--init_from` or `--add_to`.
     """
 
     TITLE = "Recipe"
@@ -201,8 +203,8 @@ class Recipe(Options):
     recipe: Literal["auto", "quick", "thorough", "none"] = option(
         "auto",
         "auto chooses what you do not set, the backbone too, by cross-validation. quick keeps to "
-        "one small backbone. thorough, the default on a GPU, also tries larger inputs, mirror "
-        "images and adapters. none takes the defaults.",
+        "one small backbone. thorough also tries larger inputs, mirror images and adapters. none "
+        "takes the defaults.",
     )
     goal: Literal["balanced", "plain"] = option(
         "balanced",
@@ -254,6 +256,7 @@ class Recipe(Options):
     without_adapters: "Recipe | None" = None
     named_share: float = 0.0
     finds_places: bool = True
+    starts_from_run: bool = False
 
     def __post_init__(self) -> None:
         if len(whole_numbers("group_thresholds", self.group_thresholds)) != 2:
@@ -345,7 +348,7 @@ class Recipe(Options):
         return self.with_candidates(*kept)
 
     def with_pictures(self, **changes: Any) -> Self:
-        """Returns the recipe with another framing or input size, with or without its adapters."""
+        """Returns the recipe with another framing, filter or size, with or without its adapters."""
         baseline = self.without_adapters and self.without_adapters.with_pictures(**changes)
         pictures = dataclasses.replace(self.pictures, **changes)
         return dataclasses.replace(self, pictures=pictures, without_adapters=baseline)
@@ -385,7 +388,8 @@ class Recipe(Options):
             self.objective.bcn.weights(counts)  # It refuses counts that give no weights.
 
     def _check_what_trains(self) -> None:
-        if not (self.probe or self.head_stage or self.tunes_backbone):
+        corrects_old_run = self.starts_from_run and (self.rebalance or self.prior_correction)
+        if not (self.probe or self.head_stage or self.tunes_backbone or corrects_old_run):
             raise UserError(
                 "--head_epochs=0 and --epochs=0 leave nothing to train. Raise one of them."
             )

@@ -15,6 +15,7 @@ from bcn_keras.training.recipe.recipe import MAX_ROWS, OpenChoices, Recipe, Ridg
 from bcn_keras.training.recipe.request import Request
 
 NAMING_BACKBONE = "siglip2_base"  # It also reads the classes' names.
+LARGER_BACKBONE = "dinov2_base"
 MIN_CROPPED_SHARE = 0.1  # Where a centre crop cuts off less than this, framings hardly differ.
 
 
@@ -36,6 +37,7 @@ def resolve_recipe(request: Request, preset: Flags | None = None) -> Recipe:
     if recipe.recipe in ("auto", "thorough") and recipe.probe and recipe.features.is_pretrained:
         choices = recipe.open_choices._replace(
             framings=_framings(request, unset),
+            tries_lanczos="resampling" in unset and _enlarges(request, recipe),
             other_backbones=_other_backbones(request, recipe, unset, preset),
             image_sizes=_image_sizes(request, recipe, unset),
             mirrored=_mirrored(request, recipe, unset, preset),
@@ -78,11 +80,9 @@ def _unmet_flags(request: Request, recipe: Recipe) -> dict[str, str]:
     unmet = {}
     if "val" in request.splits:
         unmet["val_fraction"] = "data with no val split"
-    is_large = request.num_pictures > MAX_ROWS
-    has_ridge = any(isinstance(variant.probe, Ridge) for variant in recipe.variants())
-    if is_large or not has_ridge:
-        unmet["unlabelled"] = f"--start=ridge, and at most {MAX_ROWS:,} labelled pictures"
-    if is_large:
+    if not any(isinstance(variant.probe, Ridge) for variant in recipe.variants()):
+        unmet["unlabelled"] = "--start=ridge"
+    if request.num_pictures > MAX_ROWS:
         unmet["rare_views"] = f"at most {MAX_ROWS:,} training pictures"
 
     if request.given.get("feature_precision") == "int8":
@@ -106,15 +106,23 @@ def _framings(request: Request, unset: Collection[str]) -> tuple[str, ...]:
     return ("crop", "stretch", "pad") if is_open and cropped_share >= MIN_CROPPED_SHARE else ()
 
 
+def _enlarges(request: Request, recipe: Recipe) -> bool:
+    """Returns whether a typical picture is enlarged, by another filter than Lanczos."""
+    pictures = recipe.pictures
+    return 0 < request.typical_side < pictures.image_size and pictures.resampling != "lanczos"
+
+
 def _other_backbones(
     request: Request, recipe: Recipe, unset: frozenset[str], preset: Flags
 ) -> tuple[Recipe, ...]:
-    """Resolves the recipe under SigLIP 2, and under both backbones joined."""
+    """Resolves the recipe under each rival backbone, alone and joined, the cheapest first."""
     if preset or recipe.full_stage or not {"backbone", "weights", "second_backbone"} <= unset:
         return ()
-    alone = {"backbone": NAMING_BACKBONE}
-    joined = {"backbone": recipe.features.backbone, "second_backbone": NAMING_BACKBONE}
-    rivals = (_resolve_rival(request, flags) for flags in (alone, joined))
+    first = recipe.features.backbone
+    larger = [LARGER_BACKBONE] if first != LARGER_BACKBONE else []
+    alone = [{"backbone": name} for name in (NAMING_BACKBONE, *larger)]
+    joined = [{"backbone": name, "second_backbone": NAMING_BACKBONE} for name in (first, *larger)]
+    rivals = (_resolve_rival(request, flags) for flags in alone + joined)
     return tuple(rival for rival in rivals if rival)
 
 

@@ -1,14 +1,35 @@
 """The options of each kind of gradient stage. `tuning/fine_tuning.py` runs the stages."""
 
+import contextlib
 import dataclasses
 from typing import ClassVar, Literal, Self
 
 import numpy as np
 
 from bcn_keras.common.errors import UserError
-from bcn_keras.common.options import Options, option, part
+from bcn_keras.common.options import Options, choice, option, part
 from bcn_keras.images.augmentation import Augmentation, AugmentationSpec
 from bcn_keras.training.recipe.objective import Objective, PairConfusion
+
+
+class StepSchedule(Options):
+    """The options of a learning rate that stays at its peak, and then falls in steps."""
+
+    decay_at: str = option(
+        "0.8,0.9", "The shares of a stage after which the rate falls, with commas between."
+    )
+    decay_factor: float = option(0.1, "The rate is multiplied by this at each fall.", 0, 1)
+
+    def __post_init__(self) -> None:
+        with contextlib.suppress(ValueError):
+            if all(0 < share < 1 for share in self.shares):
+                return
+        raise UserError(f"--decay_at={self.decay_at} must be shares between 0 and 1: 0.8,0.9.")
+
+    @property
+    def shares(self) -> list[float]:
+        """The numbers in `decay_at`."""
+        return list(map(float, self.decay_at.split(",")))
 
 
 class StageSpec(Options):
@@ -39,7 +60,12 @@ class StageSpec(Options):
 
     batch_size: int = option(32, "Pictures per step, over all replicas.", 1)
     optimizer: Literal["sgd", "adamw"] = option("sgd", "Each makes the same update as PyTorch's.")
-    learning_rate: float = option(0.01, "The peak rate, from which a cosine falls to zero.", 0)
+    learning_rate: float = option(0.01, "The peak rate.", 0)
+    schedule: StepSchedule | None = choice(
+        {"cosine": None, "step": StepSchedule},
+        "cosine",
+        "How the rate falls from its peak: along half a cosine to zero, or in steps.",
+    )
     reference_batch_size: int | None = option(
         None, "If set, the rates scale by --batch_size over this.", 1
     )
@@ -51,6 +77,9 @@ class StageSpec(Options):
         1, "Takes each batch in this many passes, to fit a small memory.", 1
     )
     checkpoint_minutes: float = option(10.0, "The time between two checkpoints.", 0)
+    score_every: int = option(
+        1, "Print the accuracy after this many epochs each time, and after the last.", 1
+    )
 
     @property
     def num_epochs(self) -> int:

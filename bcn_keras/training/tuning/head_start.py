@@ -31,7 +31,8 @@ def start_head(
 ) -> Classifier:
     """Returns a classifier for gradient steps to train, with the head of `origin` if that fits."""
     classifier = build_classifier(recipe, store, len(train.class_names))
-    if recipe.full_stage and not recipe.features.is_pretrained:
+    is_from_scratch = recipe.full_stage and not recipe.features.is_pretrained
+    if is_from_scratch and recipe.backbones[0].starts_as_identity:
         silence_residual_branches(classifier)
     if origin:
         old_classifier = Classifier.from_model(origin.model)
@@ -40,10 +41,9 @@ def start_head(
             return classifier
         log.info("The head differs from that of the old run, so it starts afresh.")
 
-    _zero_linear_layers(classifier)
     pool = classifier.layer("pool")
-    if isinstance(pool, FullyConnectedPooling):
-        _load_pretrained_dense_layers(pool, recipe)
+    if not isinstance(pool, FullyConnectedPooling) or _load_pretrained_dense_layers(pool, recipe):
+        _zero_linear_layers(classifier)
     _fit_to_features(classifier, recipe, store, train)
     return classifier
 
@@ -62,20 +62,22 @@ def silence_residual_branches(classifier: Classifier) -> None:
 def _zero_linear_layers(classifier: Classifier) -> None:
     """Starts the linear classifiers at zero.
 
-    Random weights on large features give sure, wrong answers, whose gradients wreck the rest.
+    Random weights on large features give sure, wrong answers, whose gradients wreck the rest. It
+    does not suit random dense layers, which would get hardly any gradient through zeros.
     """
     for layer in classifier.scorer.layers:
         if isinstance(layer, keras.layers.Dense):
             layer.kernel.assign(np.zeros(layer.kernel.shape))
 
 
-def _load_pretrained_dense_layers(pool: FullyConnectedPooling, recipe: Recipe) -> None:
-    """Gives the fc head the weights of VGG's dense layers, if they fit it."""
+def _load_pretrained_dense_layers(pool: FullyConnectedPooling, recipe: Recipe) -> bool:
+    """Gives the fc head the weights of VGG's dense layers, and returns whether they fit it."""
     pretrained = vgg_dense_weights(recipe.backbones[0])
-    if [array.shape for array in pretrained] == [tuple(weight.shape) for weight in pool.weights]:
-        pool.set_weights(pretrained)
-    else:
+    if [array.shape for array in pretrained] != [tuple(weight.shape) for weight in pool.weights]:
         log.info("No pretrained dense layers fit the fc head, so it starts at random.")
+        return False
+    pool.set_weights(pretrained)
+    return True
 
 
 def _fit_to_features(

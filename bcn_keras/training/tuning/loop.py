@@ -92,10 +92,11 @@ def run_stage(stage: Stage, checkpointer: Checkpointer, validator: Validator) ->
 def _end_epoch(
     stage: Stage, epoch: int, checkpointer: Checkpointer, validator: Validator, meter: InputMeter
 ) -> None:
-    """Scores the model, and logs the epoch's figures and its speed."""
+    """Scores the model if that is due, and logs the epoch's figures and its speed."""
     name = stage.spec.NAME
     checkpointer.log_to_tensorboard(name, epoch, meter.figures())
-    scores = validator.score()
+    is_due = epoch % stage.spec.score_every == 0 or epoch == stage.spec.num_epochs
+    scores = validator.score() if is_due else {}
     rate = float(stage.optimizer.learning_rate)
     checkpointer.record_epoch(name, epoch, {"learning_rate": rate, **scores})
     if scores:

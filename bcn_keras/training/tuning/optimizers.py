@@ -167,6 +167,26 @@ def warmup_cosine(peak: float, steps: int, warmup_steps: int) -> Rate:
     )
 
 
+class WarmupSteps(keras.optimizers.schedules.LearningRateSchedule):
+    """A rate that rises linearly to `peak`, and is multiplied by `factor` at each of the `falls`.
+
+    Args:
+        falls: The numbers of steps after which it falls.
+    """
+
+    def __init__(self, peak: float, warmup_steps: int, falls: Sequence[int], factor: float) -> None:
+        self.peak = peak
+        self.warmup_steps = warmup_steps
+        self.falls = falls
+        self.factor = factor
+
+    def __call__(self, step: tf.Tensor) -> tf.Tensor:
+        step = tf.cast(step, tf.float32)
+        risen = tf.minimum((step + 1) / (self.warmup_steps + 1), 1.0)
+        fallen = tf.reduce_prod(tf.where(step >= self.falls, self.factor, 1.0))
+        return self.peak * risen * fallen
+
+
 def build_optimizer(
     spec: StageSpec, steps: int, steps_per_epoch: int, rates: Mapping[int, float] | None = None
 ) -> Optimizer:
@@ -179,7 +199,13 @@ def build_optimizer(
         rates: The share of the learning rate for some weights, by their `id`.
     """
     warmup_steps = round(spec.warmup_epochs * steps_per_epoch)
-    schedule = warmup_cosine(spec.peak_rate, steps, warmup_steps)
+    if spec.schedule:
+        falls = [round(share * steps) for share in spec.schedule.shares]
+        schedule: Rate = WarmupSteps(
+            spec.peak_rate, warmup_steps, falls, spec.schedule.decay_factor
+        )
+    else:
+        schedule = warmup_cosine(spec.peak_rate, steps, warmup_steps)
     optimizer: Optimizer
     if spec.optimizer == "sgd":
         optimizer = SGD(schedule, spec.momentum, spec.weight_decay, exempt=UNDECAYED)

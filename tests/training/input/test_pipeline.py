@@ -168,6 +168,27 @@ def test_a_window_lies_in_its_picture(sizes, spec, kind, seed):
         assert corners == [list(seen_part(size[::-1], spec)) for size in sizes]
 
 
+@pytest.mark.parametrize("resampling", ["bilinear", "bicubic", "lanczos"])
+def test_training_enlarges_with_the_runs_own_filter(tmp_path, tier, resampling):
+    picture = Image.open(draw(tmp_path / ".hidden.png", size=(12, 12)))
+    one_picture_twice(tmp_path, picture, "a.png")
+    [view, _] = views(tmp_path, 1, crop_fraction=0.999, resampling=resampling)
+    for name in ("bilinear", "bicubic", "lanczos"):
+        expected = picture.resize((32, 32), Image.Resampling[name.upper()])
+        error = min(np.abs(pixels - expected).mean() for pixels in (view, np.fliplr(view)))
+        assert (error < 0.5) == (name == resampling)
+
+
+def test_pad_and_crop_shifts_by_up_to_four_pixels_over_black(tmp_path, tier):
+    picture = Image.open(draw(tmp_path / ".hidden.png", size=(32, 32)))
+    one_picture_twice(tmp_path, picture, "a.png")
+    padded = np.pad(picture, [(4, 4), (4, 4), (0, 0)])
+    crops = [padded[top : top + 32, left : left + 32] for top in range(9) for left in range(9)]
+    expected = {view.tobytes() for crop in crops for view in (crop, np.fliplr(crop))}
+    seen = views(tmp_path, 900, augmentation="pad_crop").astype(np.uint8)
+    assert {view.tobytes() for view in seen} == expected
+
+
 def test_resized_crops_have_the_published_distribution():
     rng, expected = np.random.default_rng(0), []
     while len(expected) < 4000:

@@ -49,17 +49,24 @@ def test_the_winning_framing_is_stored_and_served(train, wide_photos, tmp_path):
 
 
 def test_backbones_race_and_one_that_is_missing_stops_the_job(
-    photos, tiny_dinov2, tiny_siglip, tmp_path, monkeypatch
+    photos, tiny_dinov2, one_patch_backbone, tiny_siglip, tmp_path, monkeypatch
 ):
     (tmp_path / "config.json").write_text((Path(tiny_siglip) / "config.json").read_text())
     monkeypatch.setattr(defaults, "BACKBONES", {"CPU": tiny_dinov2})
+    monkeypatch.setattr(resolving, "LARGER_BACKBONE", one_patch_backbone)
     monkeypatch.setattr(resolving, "NAMING_BACKBONE", str(tmp_path))
     small = {"image_size": 32, "framing": "crop", "head": "token"}
     with pytest.raises(bcn_keras.UserError, match=r"Run it again .* --recipe=quick"):
         bcn_keras.fit(photos, tmp_path / "run", **small)
     monkeypatch.setattr(resolving, "NAMING_BACKBONE", tiny_siglip)
     run = bcn_keras.fit(photos, tmp_path / "run", **small)
-    assert len(run.record.race) == 3
+    assert {tuple(trial["flags"].values()) for trial in run.record.race} == {
+        (tiny_dinov2,),
+        (tiny_siglip,),
+        (one_patch_backbone,),
+        (tiny_dinov2, tiny_siglip),
+        (one_patch_backbone, tiny_siglip),
+    }
     assert run.record.flags["second_backbone"] is None  # Either alone tells colours apart.
     assert run.metrics["top1"] > 0.9
 
@@ -104,6 +111,7 @@ def test_the_default_recipe_goes_the_whole_way(
 ):
     """With no flag: the race, two backbones, the names, the search, and every answer after."""
     monkeypatch.setattr(defaults, "BACKBONES", {"CPU": tiny_dinov2})
+    monkeypatch.setattr(resolving, "LARGER_BACKBONE", tiny_dinov2)
     monkeypatch.setattr(resolving, "NAMING_BACKBONE", str(tiny_siglip))
     monkeypatch.setattr("bcn_keras.models.backbones.dinov2.SIDES", (32, 48))
     # Tiny weights tell colours apart alone, so the costliest entrant is made to win each choice.
@@ -166,3 +174,17 @@ def test_a_clear_loser_sees_only_the_first_sample(train, wide_photos, tmp_path, 
     run = bcn_keras.open_run(train(tmp_path, data=wide_photos, recipe="auto", head="average"))
     assert {x["flags"]["framing"]: x["pictures"] for x in run.record.race}["crop"] == 12
     assert run.pictures.framing != "crop"
+
+
+@pytest.mark.parametrize(
+    ("pictures", "sizes"),
+    [
+        (100, [100]),
+        (418, [150, 300, 418]),
+        (1800, [300, 500]),
+        (10_800, [500, 1000, 1800]),
+        (400_000, [500, 1000, 2000]),
+    ],
+)
+def test_a_large_set_can_afford_larger_samples(pictures, sizes):
+    assert race._sample_sizes(pictures) == sizes

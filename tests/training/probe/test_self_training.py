@@ -4,13 +4,16 @@ import shutil
 
 import numpy as np
 import pytest
+import scipy.sparse
 import scipy.special
 
 import bcn_keras
+from bcn_keras.common.workers import Workers
 from bcn_keras.dataset.pool import NO_PICTURES, check_pool, without_test_neighbours
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.inference.calibration import HeldOut
 from bcn_keras.inference.novelty import LabelledVectors, are_far_from_classes
+from bcn_keras.models import solvers
 from bcn_keras.readers.options import ImagesOptions
 from bcn_keras.readers.unlabelled import list_unlabelled_pool
 from bcn_keras.training.probe import search
@@ -43,7 +46,9 @@ def taught(apart, pooled=(250, 100, 30, 20)):
     def columns(x):
         return design.reading(lambda _: [{"vector": x}]).load(np.arange(len(x)), ["vector"])
 
-    [start] = search.cross_validate(recipe, examples)
+    start = search.choose_winner(
+        search.cross_validate(recipe, examples), recipe, examples, Workers()
+    )
     after = self_train(
         start,
         recipe,
@@ -58,6 +63,20 @@ def test_a_pool_of_another_mix_lifts_the_accuracy():
     before, after, *_ = taught(apart=0.35, pooled=(150, 100, 70, 50))
     new, labels = clusters(200, 3, 0.35)
     assert np.mean(after(new).argmax(1) == labels) > np.mean(before(new).argmax(1) == labels) + 0.05
+
+
+def test_so_it_does_where_the_search_sees_only_a_sample(monkeypatch):
+    monkeypatch.setattr("bcn_keras.training.probe.examples.MAX_ROWS", 15)
+    test_a_pool_of_another_mix_lifts_the_accuracy()
+
+
+def test_ridge_on_features_and_on_their_kernel_agree_for_soft_targets():
+    design, targets = normal(30, 6), scipy.special.softmax(normal(30, 3, seed=1), axis=1)
+    shares = scipy.special.softmax(normal(30, seed=2))
+    blocks = np.split(design, [7])
+    [primal] = solvers.weighted_ridge(blocks, scipy.sparse.csr_array(targets), shares, [0.5])
+    dual = solvers.kernel_ridge(design @ design.T, targets, shares, 0.5)
+    np.testing.assert_allclose(primal(design), dual(design @ design.T), atol=1e-5)
 
 
 def test_the_head_is_no_surer_of_the_pool_than_of_new_pictures():

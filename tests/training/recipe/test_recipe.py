@@ -38,8 +38,7 @@ def recipe_of(**given):
     ("given", "expected"),
     [
         ({}, {"backbone": "dinov2_small", "start": "ridge", "epochs": 0, "head_epochs": 0}),
-        ({"on_gpu": True}, {"backbone": "dinov2_base", "recipe": "thorough", "adapter_rank": 8}),
-        ({"on_gpu": True, "recipe": "auto"}, {"backbone": "dinov2_base", "adapter_rank": 0}),
+        ({"on_gpu": True}, {"backbone": "dinov2_base", "recipe": "auto", "adapter_rank": 0}),
         ({"adapter_rank": 4}, {"start": "ridge", "loss": "logit_adjusted", "learning_rate": 1e-3}),
         ({"regularizer": "bcn"}, {"start": "lbfgs"}),
         ({"backbone": "resnet18", "rank": 4}, {"fit_mirrored": True, "rank": 4}),

@@ -4,7 +4,8 @@ import keras
 import numpy as np
 import pytest
 
-from bcn_keras.training.recipe.stages import FullStage
+from bcn_keras.common.errors import UserError
+from bcn_keras.training.recipe.stages import FullStage, StepSchedule
 from bcn_keras.training.tuning.optimizers import SGD, AdamW, build_optimizer, warmup_cosine
 from tests.helpers import normal
 
@@ -51,3 +52,19 @@ def test_warmup_then_cosine():
     np.testing.assert_allclose(
         [rate(i) for i in (0, 1, 2, 3, 5, 7)], [0.25, 0.5, 0.75, 1, 0.5, 0], atol=1e-6
     )
+
+
+def test_the_step_schedule_is_cao_et_als():
+    schedule = StepSchedule(decay_at="0.8,0.9", decay_factor=0.01)
+    spec = FullStage(learning_rate=0.1, warmup_epochs=5, schedule=schedule)
+    rate = build_optimizer(spec, steps=2000, steps_per_epoch=10)._learning_rate
+    expected = np.repeat([0.1, 1e-3, 1e-5], [1600, 200, 200])
+    expected[:50] *= np.arange(1, 51) / 51
+    steps = [*range(60), 1599, 1600, 1799, 1800, 1999]
+    np.testing.assert_allclose([rate(step) for step in steps], expected[steps], rtol=1e-5)
+
+
+@pytest.mark.parametrize("shares", ["160,180", "", "0.8;0.9", "nan"])
+def test_its_falls_must_be_shares(shares):
+    with pytest.raises(UserError, match="--decay_at"):
+        StepSchedule(decay_at=shares)

@@ -6,8 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bcn_keras.dataset.table import Dataset, Record
-from bcn_keras.readers.reading import cut_long_tail
+from bcn_keras.readers.long_tail import cut_long_tail
+from bcn_keras.readers.options import DataOptions
 from bcn_keras.training.tuning.sampling import Sampler
+from tests.helpers import read_csv
 
 COUNTS = np.array([900, 0, 100, 25])
 LABELS = np.random.default_rng(0).permutation(np.repeat(np.arange(4, dtype=np.int32), COUNTS))
@@ -52,8 +54,22 @@ def test_the_long_tailed_cut():
     index = Dataset.from_records(
         Record(f"{c}{i}", c, s) for c in "abc" for i, s in enumerate(splits)
     )
-    cut = cut_long_tail(index, ratio=25, seed=0)
-    assert sorted(cut.counts()) == [4, 20, 100]
-    assert len(cut.split("test")) == 15
-    assert list(cut.paths) == list(cut_long_tail(index, 25, 0).paths)
-    assert list(cut.paths) != list(cut_long_tail(index, 25, 1).paths)
+
+    def cut(seed):
+        return cut_long_tail(index, DataOptions(imbalance_ratio=25, imbalance_seed=seed))
+
+    assert sorted(cut(0).counts()) == [4, 20, 100]
+    assert len(cut(0).split("test")) == 15
+    assert list(cut(0).paths) == list(cut(0).paths) != list(cut(1).paths)
+
+
+@pytest.mark.parametrize(("name", "classes"), [("cifar10", 10), ("cifar100", 100)])
+def test_the_published_cut_has_cifar_lts_counts(real_data, name, classes):
+    rows = [row for row in read_csv(real_data / f"cifar/{name}_lt.csv") if row["split"] == "train"]
+    published = Dataset.from_records(Record(row["path"], row["label"]) for row in rows)
+    whole = published.take(
+        np.unique(published.labels, return_index=True)[1].repeat(50_000 // classes)
+    )
+    options = DataOptions(imbalance_ratio=100, imbalance_order="published")
+    np.testing.assert_array_equal(cut_long_tail(whole, options).counts(), published.counts())
+    assert len(cut_long_tail(published, options)) == len(published)

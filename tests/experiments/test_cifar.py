@@ -1,0 +1,54 @@
+"""The parts of the CIFAR-LT recipes, and their whole way on a miniature."""
+
+import numpy as np
+import pytest
+
+import bcn_keras
+from bcn_keras.cli import flags
+from bcn_keras.training.recipe.options import TrainOptions
+from tests.helpers import ROOT, normal, read_csv
+
+
+def test_resnet32_is_the_published_network():
+    backbone = bcn_keras.load_backbone("resnet32")
+    assert sum(np.prod(weight.shape) for weight in backbone.trainable_weights) == 463_504
+    assert backbone.output["map"].shape == (None, 8, 8, 64)
+
+    # With its blocks silenced, only the shortcuts are left.
+    trunk, pixels = backbone.get_layer("trunk"), normal(2, 32, 32, 3)
+    for layer in trunk.layers:
+        if layer.name.endswith(".bn2"):
+            layer.gamma.assign(np.zeros(layer.gamma.shape))
+    stem = np.maximum(trunk.get_layer("bn1")(trunk.get_layer("conv1")(pixels)), 0)
+    expected = np.pad(stem[:, ::4, ::4], [(0, 0), (0, 0), (0, 0), (24, 24)])
+    np.testing.assert_allclose(trunk(pixels)[0], expected, atol=1e-6)
+
+
+def run_recipe(name, photos, *more):
+    given = [f"--flagfile={ROOT}/experiments/variants/cifar10_lt_{name}.flags", f"--data={photos}"]
+    return bcn_keras.fit(**flags.parse(TrainOptions, [*given, "--imbalance_ratio=6", *more]))
+
+
+def test_the_corrections_start_from_the_finished_run_and_keep_its_backbone(
+    photos, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    plain = run_recipe("ce", photos, "--epochs=2", "--batch_size=8")
+    prior = run_recipe("prior", photos)
+    retrained = run_recipe("crt", photos, "--rebalance_epochs=1", "--batch_size=8")
+    counts = plain.record.class_counts
+    assert counts == [24, 9, 4]
+
+    pixels = 128 + 50 * normal(2, 32, 32, 3)
+    shift = prior.model(pixels) - plain.model(pixels)
+    np.testing.assert_allclose(shift - shift[:, :1], [np.log(24 / np.array(counts))] * 2, atol=1e-3)
+    before, after = (run.model.get_layer("backbone").get_weights() for run in (plain, retrained))
+    assert all(map(np.array_equal, before, after))
+    assert not np.allclose(retrained.model(pixels), plain.model(pixels))
+    assert len(read_csv(retrained.folder / "predictions.csv")) == plain.metrics["num_images"]
+    assert plain.export(format="onnx").exists()
+
+
+def test_with_nothing_to_correct_there_is_nothing_to_train(finished_run, photos, tmp_path):
+    with pytest.raises(bcn_keras.UserError, match="nothing to train"):
+        bcn_keras.fit(photos, tmp_path, init_from=finished_run, recipe="none", epochs=0)
