@@ -25,6 +25,7 @@ from bcn_keras.jobs.options import CompressOptions, DistillOptions
 from bcn_keras.readers.unlabelled import Images, iterate_pictures
 from bcn_keras.reports.options import EvaluateOptions, ExplainOptions
 from bcn_keras.reports.summary import summarize
+from bcn_keras.runs.archive import is_archive
 from bcn_keras.runs.migrate import read_record
 from bcn_keras.runs.stored_run import StoredRun, require_readable
 from bcn_keras.season import prediction
@@ -68,7 +69,7 @@ class Run(StoredRun):
     """
 
     def __repr__(self) -> str:
-        return f"{self.folder}: {len(self.class_names):,} classes.\n{summarize(self.metrics)}"
+        return f"{self.source}: {len(self.class_names):,} classes.\n{summarize(self.metrics)}"
 
     def _repr_html_(self) -> str:
         title, *lines = map(html.escape, repr(self).splitlines())
@@ -81,6 +82,7 @@ class Run(StoredRun):
         *,
         progress: bool = True,
         target_precision: float | None = None,
+        min_recall: str | None = None,
     ) -> list[Prediction]:
         """Returns an answer for each picture, in order.
 
@@ -95,10 +97,11 @@ class Run(StoredRun):
             progress: Whether to show a progress bar.
             target_precision: The precision wanted of sure answers and of parents. By default the
                 run's.
+            min_recall: Such as `"defect:0.95"`, as for `predict`. By default the run's.
         """
         with _job(progress, tensorflow=False):
             pictures = iterate_pictures(images, bool(self.pictures.levels))
-            decision = self.decision.at_precision(target_precision)
+            decision = self.with_min_recall(min_recall).decision.at_precision(target_precision)
             return list(self.answers([[picture] for picture in pictures], top_k, decision))
 
     def embed(self, images: Images, *, progress: bool = True) -> np.ndarray:
@@ -136,7 +139,7 @@ class Run(StoredRun):
         with _job(progress, tensorflow=False):
             from bcn_keras.season.review import review
 
-            return review(self, options)
+            return review(self.without_min_recall(), options)
 
     def count(
         self,
@@ -156,7 +159,7 @@ class Run(StoredRun):
         with _job(progress, tensorflow=False):
             from bcn_keras.season.counting import count
 
-            return count(self, options)
+            return count(self.without_min_recall(), options)
 
     def evaluate(
         self, data: PathLike | None = None, *, progress: bool = True, **flags: Any
@@ -166,7 +169,7 @@ class Run(StoredRun):
         with _job(progress), collecting_caveats():
             from bcn_keras.reports.evaluation import evaluate
 
-            return evaluate(self, options)
+            return evaluate(self.with_min_recall(options.min_recall), options)
 
     def explain(self, images: PathLike = "", *, progress: bool = True, **flags: Any) -> list[Path]:
         """Draws where the model finds each picture's answer, and returns the PNG files' paths."""
@@ -201,12 +204,12 @@ class Run(StoredRun):
     def export(
         self, export_dir: PathLike | None = None, *, progress: bool = True, **flags: Any
     ) -> Path:
-        """Writes a SavedModel, or the `format` asked for, checks it, and returns its folder."""
+        """Writes a SavedModel, or the `format` asked for, and returns its folder or its .zip."""
         options = ExportOptions.from_keywords(flags | {"export_dir": export_dir})
         with _job(progress):
             from bcn_keras.export.job import export_run
 
-            return export_run(self, options)
+            return export_run(self.with_min_recall(options.min_recall), options)
 
     def serve(self, **flags: Any) -> None:
         """Answers requests over HTTP until it is stopped."""
@@ -214,7 +217,7 @@ class Run(StoredRun):
         with _job(progress=False, tensorflow=False):
             from bcn_keras.server.app import serve
 
-            serve(self, options, _heat_map)
+            serve(self.with_min_recall(options.min_recall), options, _heat_map)
 
 
 def _heat_map(folder: Path, pixels: np.ndarray) -> bytes:
@@ -273,7 +276,7 @@ def adopt(
         class_names: In the order of the model's outputs, or a file with one on each line. By
             default they are sorted as `load_dataset` sorts them, or are a TFDS set's own.
         **flags: `train`'s flags for data and pictures, as they were given to `load_dataset`, and
-            `goal`, `target_precision` and `group_thresholds`.
+            `goal`, `target_precision`, `min_recall` and `group_thresholds`.
 
     Returns:
         The run. `None` after a dry run.
@@ -297,7 +300,7 @@ def adopt(
 
 
 def open_run(workdir: PathLike) -> Run:
-    """Opens the finished run in a folder."""
+    """Opens a finished run: its folder, its .zip from `export`, or `hf://owner/name`."""
     with as_user_errors():
         return Run.open(workdir)
 
@@ -313,8 +316,9 @@ def evaluate_run(
         >>> bcn_keras.evaluate_run("runs/photos")["top1"]
     """
     folder = Path(workdir).expanduser()
+    is_folder = bool(os.fspath(workdir)) and not is_archive(os.fspath(workdir))
     with as_user_errors():
-        is_unfinished = bool(os.fspath(workdir)) and not read_record(folder).finished
+        is_unfinished = is_folder and not read_record(folder).finished
     if not is_unfinished:
         return open_run(workdir).evaluate(data, progress=progress, **flags)
     options = EvaluateOptions.from_keywords(flags | {"data": data})

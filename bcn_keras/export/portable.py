@@ -21,6 +21,8 @@ from bcn_keras.models.onnx_graph import to_onnx
 from bcn_keras.runs.stored_run import StoredRun
 
 MAX_BYTES = 2**31 - 2**24  # Both formats end at 2 GB.
+# Clients may take outputs by position, so those that not every model has go last.
+ONNX_OUTPUTS = ("scores", "unsure", "novel", "label")
 
 
 class PortableFormat(NamedTuple):
@@ -44,8 +46,7 @@ class PortableFormat(NamedTuple):
 def write_onnx(run: StoredRun, path: Path, int8: bool) -> None:
     """Writes a run's model as an ONNX file, with most of its weights rounded if `int8`."""
     model = to_onnx(_model_within_size_limit(run, int8), int8, small=int8)
-    # `novel` goes last, since not every model has it, and clients may take outputs by position.
-    model.graph.output.sort(key=lambda output: output.name == "novel")
+    model.graph.output.sort(key=lambda output: ONNX_OUTPUTS.index(output.name))
     path.write_bytes(model.SerializeToString())
 
 

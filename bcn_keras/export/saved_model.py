@@ -61,8 +61,9 @@ def open_saved_model(run: StoredRun, folder: Path) -> Callable[[Image.Image], Ar
         )
         verdicts = {name: column.numpy()[:1] for name, column in outputs.items()}
         scores = np.full((1, len(run.class_names)), np.nan)
-        scores[0, [class_numbers[label] for label in verdicts["labels"][0]]] = verdicts["scores"]
-        return verdicts | {"scores": scores}
+        classes = [class_numbers[label] for label in verdicts["labels"][0]]
+        scores[0, classes] = verdicts["scores"]
+        return verdicts | {"scores": scores, "label": np.array(classes[:1])}
 
     return answer
 
@@ -86,7 +87,11 @@ def _trace_signatures(
         padded = tf.pad(pixels, [[0, num_spare], [0, 0], [0, 0], [0, 0]])
         padded_outputs = model(tf.ensure_shape(padded, pixels.shape), training=False)
         outputs = {name: rows[: tf.size(valid)] for name, rows in padded_outputs.items()}
-        scores, classes = tf.math.top_k(outputs["scores"], min(top_k, len(names)))
+        ranking = outputs["scores"]
+        if "label" in outputs:  # It goes first, whatever its score.
+            ranking += 2 * tf.one_hot(outputs["label"], len(names))
+        classes = tf.math.top_k(ranking, min(top_k, len(names))).indices
+        scores = tf.gather(outputs["scores"], classes, batch_dims=1)
         response = {
             "labels": tf.where(valid[:, None], tf.gather(names, classes), ""),
             "scores": tf.where(valid[:, None], scores, 0.0),

@@ -1,4 +1,4 @@
-"""The check of an export: its scores, `unsure` and `novel` against the run's own."""
+"""The check of an export: its scores, labels, `unsure` and `novel` against the run's own."""
 
 import contextlib
 import dataclasses
@@ -68,9 +68,11 @@ def check_export(
     """
     pictures: list[Picture] = [*_held_out_pictures(run, options), *_synthetic_pictures(run)]
     comparison = _run_both(run, predict, pictures)
-    keras_scores = run.decision.verdicts(run.decision.evidence(comparison.keras_outputs))["scores"]
+    verdicts = run.decision.verdicts(run.decision.evidence(comparison.keras_outputs))
     # `fmax` passes over the NaN of a class that a SavedModel does not rank.
-    score_errors = np.fmax.reduce(np.abs(comparison.exported["scores"] - keras_scores), axis=1)
+    score_errors = np.fmax.reduce(
+        np.abs(comparison.exported["scores"] - verdicts["scores"]), axis=1
+    )
     mismatches = _flag_mismatches(run.decision, comparison)
 
     seconds = np.median(comparison.seconds)
@@ -93,7 +95,7 @@ def check_export(
             raise UserError(f"{missing} --force keeps it untried.")
         log.warning("%s", missing)
 
-    accuracy_loss = _measure_accuracy_loss(comparison, keras_scores)
+    accuracy_loss = _measure_accuracy_loss(comparison, verdicts)
     faults = list(_describe_faults(score_errors, mismatches, accuracy_loss, options.int8))
     if faults and not options.force:
         advice = "Leave out --int8, or give --force" if options.int8 else "Give --force"
@@ -178,19 +180,23 @@ def _run_both(
 
 
 def _flag_mismatches(decision: Decision, comparison: _ExportComparison) -> Arrays:
-    """Returns, for `unsure` and any `novel`, a mask of where rounding cannot explain the export's.
+    """Returns a mask for each flag of where rounding cannot explain the export's.
 
-    A threshold is some held-out picture's own score, so that picture may fall on either side.
+    The flags are `unsure`, any `novel`, and whether the `label` is a class of `--min_recall`. A
+    threshold is some held-out picture's own score, so that picture may fall on either side.
     """
+    watched = [decision.class_names.index(limit.name) for limit in decision.recall_limits]
+
+    def flags_of(verdicts: Arrays) -> Arrays:
+        flags = {name: verdicts[name] for name in ("unsure", "novel") if name in verdicts}
+        return flags | {"label": np.isin(verdicts["label"], watched)} if watched else flags
+
     lax = _stricter(decision, -MAX_ROUNDING_ERROR)
     strict = _stricter(decision, MAX_ROUNDING_ERROR)
-    must_flag = lax.verdicts(lax.evidence(comparison.keras_outputs))
-    may_flag = strict.verdicts(strict.evidence(comparison.keras_outputs))
-    return {
-        name: np.where(comparison.exported[name], ~may_flag[name], must_flag[name])
-        for name in must_flag
-        if name != "scores"
-    }
+    must_flag = flags_of(lax.verdicts(lax.evidence(comparison.keras_outputs)))
+    may_flag = flags_of(strict.verdicts(strict.evidence(comparison.keras_outputs)))
+    exported = flags_of(comparison.exported)
+    return {name: np.where(exported[name], ~may_flag[name], must_flag[name]) for name in must_flag}
 
 
 def _stricter(decision: Decision, by: float) -> Decision:
@@ -204,10 +210,15 @@ def _stricter(decision: Decision, by: float) -> Decision:
             outside_from=novelty.outside_from - by,
             blank_below=novelty.blank_below + 100 * by,  # It counts levels of 255.
         )
-    return dataclasses.replace(decision, thresholds=thresholds, novelty=novelty)
+    limits = [  # By a share of itself, since such a threshold may be tiny.
+        limit._replace(threshold=limit.threshold * (1 - by)) for limit in decision.recall_limits
+    ]
+    return dataclasses.replace(
+        decision, thresholds=thresholds, novelty=novelty, recall_limits=limits
+    )
 
 
-def _measure_accuracy_loss(comparison: _ExportComparison, keras_scores: np.ndarray) -> float:
+def _measure_accuracy_loss(comparison: _ExportComparison, verdicts: Arrays) -> float:
     """Returns the points of accuracy that the export loses, and logs how often the two agree.
 
     Only the difference means anything, since the model may have trained on these pictures.
@@ -216,8 +227,11 @@ def _measure_accuracy_loss(comparison: _ExportComparison, keras_scores: np.ndarr
     if not is_real.any():
         return 0
     labels = comparison.labels[is_real]
-    keras_predictions = keras_scores[is_real].argmax(axis=1)
+    keras_predictions = verdicts["scores"][is_real].argmax(axis=1)
     export_predictions = np.nan_to_num(comparison.exported["scores"][is_real]).argmax(axis=1)
+    if "label" in verdicts:
+        keras_predictions = verdicts["label"][is_real]
+        export_predictions = comparison.exported["label"][is_real]
     agreement = 100 * np.mean(export_predictions == keras_predictions)
     log.info("On %d pictures it agrees with the Keras model on %.1f%%.", len(labels), agreement)
     keras_accuracy = 100 * np.mean(keras_predictions == labels)

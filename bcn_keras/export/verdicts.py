@@ -24,7 +24,12 @@ def describe_export(run: StoredRun) -> dict[str, object]:
     """Returns the contents of `model.json`: all that an export's client needs to know."""
     stored = ("class_names", "temperature", "unsure_below")
     described = {name: getattr(run.record, name) for name in stored} | run.pictures.values()
-    return described | {"value_range": run.pictures.levels}
+    described["value_range"] = run.pictures.levels
+    if run.decision.recall_limits:
+        described["label_from"] = {
+            limit.name: limit.threshold for limit in run.decision.recall_limits
+        }
+    return described
 
 
 class _Verdicts(keras.Layer):

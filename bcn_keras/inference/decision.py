@@ -6,7 +6,7 @@ So a run's figures, `predict`, `serve` and every export go by one rule.
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
@@ -19,7 +19,8 @@ from bcn_keras.common.errors import UserError
 from bcn_keras.inference.calibration import require_finite
 from bcn_keras.inference.hierarchy import NO_PARENT, Hierarchy
 from bcn_keras.inference.novelty import Novelty
-from bcn_keras.inference.trade_off import Thresholds, TradeOff
+from bcn_keras.inference.recall import ClassScores, RecallLimit
+from bcn_keras.inference.trade_off import NEVER, Thresholds, TradeOff
 
 MAX_RANKS_WITHOUT_SORTING = 32
 
@@ -50,12 +51,12 @@ class Prediction:
 
     @property
     def label(self) -> str | None:
-        """The best class's name, or `None` if the picture has no answer."""
+        """The answer, or `None` if there is none. It is the best class, but for `min_recall`."""
         return self.labels[0] if self.labels else None
 
     @property
     def score(self) -> float | None:
-        """The best class's calibrated probability, or `None` if the picture has no answer."""
+        """That class's calibrated probability, or `None` if the picture has no answer."""
         return self.scores[0] if self.scores else None
 
 
@@ -99,7 +100,7 @@ class Answers(NamedTuple):
     """A model's answers for many pictures, as arrays with a row for each picture.
 
     Attributes:
-        classes: The best few classes, from the first down.
+        classes: The answer, and then the next best classes.
         scores: Their calibrated probabilities.
         unsure: Whether the answer should be checked by eye.
         novel: Whether the picture is unlike all the classes.
@@ -132,6 +133,8 @@ class Decision:
     Attributes:
         novelty: The novelty detector, or `None` where the run cannot tell what is novel.
         trade_off: The held-out answers, or `None` where the run held no picture out.
+        class_scores: The held-out scores of each class, if the run has kept them.
+        recall_limits: The classes of `--min_recall`, which get the label from a lower score.
     """
 
     class_names: Sequence[str]
@@ -140,6 +143,8 @@ class Decision:
     hierarchy: Hierarchy
     novelty: Novelty | None = None
     trade_off: TradeOff | None = None
+    class_scores: ClassScores | None = None
+    recall_limits: Sequence[RecallLimit] = ()
 
     def at_precision(self, precision: float | None) -> Self:
         """Returns a copy with the thresholds that `train --target_precision` would have fitted.
@@ -155,6 +160,18 @@ class Decision:
         log.warning("This run kept no held-out answers, so scores below %g are unsure.", precision)
         return dataclasses.replace(self, thresholds=Thresholds(precision, precision, precision))
 
+    def at_recall(self, wanted: Mapping[str, float]) -> Self:
+        """Returns a copy with the limits that `train --min_recall` would have fitted."""
+        if not wanted:
+            return dataclasses.replace(self, recall_limits=())
+        if not self.class_scores:
+            raise UserError(
+                "--min_recall needs held-out scores, and this run has kept none. Train it again, "
+                "or give `predict` an audit as --audited."
+            )
+        limits = self.class_scores.limits(wanted, self.class_names)
+        return dataclasses.replace(self, recall_limits=limits)
+
     def evidence(self, outputs: Arrays, xp: ModuleType = np) -> Evidence:
         """Tests a batch for novelty, given its outputs `logits`, `vector` and `contrast`."""
         logits = outputs["logits"]
@@ -164,17 +181,38 @@ class Decision:
         novel, foreign = self.novelty.flags(outputs["vector"], logits, outputs["contrast"], xp)
         return Evidence(logits, novel, foreign)
 
-    def verdicts(self, evidence: Evidence, xp: ModuleType = np) -> Arrays:
-        """Returns all the classes' `scores`, `unsure` and, where the run can tell, `novel`."""
+    def verdicts(
+        self, evidence: Evidence, xp: ModuleType = np, peak_scores: np.ndarray | None = None
+    ) -> Arrays:
+        """Returns all the classes' `scores`, `unsure` and, where the run can tell, `novel`.
+
+        Under `recall_limits` it returns the `label` too, as a class's number. That goes by any
+        `peak_scores`, the highest in each subject's pictures, so one frame can raise the alarm.
+        """
         logits = evidence.logits / self.temperature
         odds = xp.exp(logits - xp.max(logits, axis=1, keepdims=True))
         scores = odds / xp.sum(odds, axis=1, keepdims=True)
         is_low = xp.max(scores, axis=1) < self.thresholds.unsure_below
         verdicts = {"scores": scores, "unsure": xp.logical_or(is_low, evidence.novel)}
-        return verdicts | {"novel": evidence.novel} if self.novelty else verdicts
+        if self.novelty:
+            verdicts["novel"] = evidence.novel
+        if self.recall_limits:
+            peaks = scores if peak_scores is None else peak_scores
+            label = xp.argmax(xp.where(peaks >= self._alarm_from(), 1 + peaks, scores), axis=1)
+            is_overruled = xp.not_equal(label, xp.argmax(scores, axis=1))
+            verdicts |= {"label": label, "unsure": xp.logical_or(verdicts["unsure"], is_overruled)}
+        return verdicts
+
+    def peak_scores(self, evidence: Evidence) -> np.ndarray:
+        """Returns each class's highest score in the pictures of one subject."""
+        return scipy.special.softmax(evidence.logits / self.temperature, axis=1).max(axis=0)
 
     def answers(
-        self, evidence: Evidence, top_k: int, is_disputed: np.ndarray | bool = False
+        self,
+        evidence: Evidence,
+        top_k: int,
+        is_disputed: np.ndarray | bool = False,
+        peak_scores: np.ndarray | None = None,
     ) -> Answers:
         """Ranks each picture's `top_k` classes, and chooses its parent.
 
@@ -182,12 +220,19 @@ class Decision:
             evidence: A batch, in NumPy arrays.
             top_k: How many classes each answer has.
             is_disputed: A mask of the answers that are unsure, whatever their scores.
+            peak_scores: As for `verdicts`.
         """
-        best = _best_classes(require_finite(evidence.logits), top_k)
-        verdicts = self.verdicts(evidence)
+        ranking = require_finite(evidence.logits)
+        verdicts = self.verdicts(evidence, peak_scores=peak_scores)
         scores = verdicts["scores"]
         unsure = verdicts["unsure"] | is_disputed
         parent_levels, parent_scores = self._choose_parents(scores, unsure, evidence)
+        if self.recall_limits:
+            ranking = ranking.copy()
+            ranking[np.arange(len(ranking)), verdicts["label"]] = np.inf
+            is_overruled = verdicts["label"] != scores.argmax(axis=1)
+            parent_levels[is_overruled], parent_scores[is_overruled] = NO_PARENT, 0
+        best = _best_classes(ranking, top_k)
         return Answers(
             classes=best,
             scores=np.take_along_axis(scores, best, axis=1),
@@ -216,13 +261,17 @@ class Decision:
             return []
         evidence = self.evidence(stacked([output for subject in subjects for output in subject]))
         is_disputed = np.zeros(len(subjects), bool)
+        peak_scores = None
         if len(evidence.logits) > len(subjects):
             ends = np.cumsum([0, *map(len, subjects)])
             by_subject = [evidence.take(slice(*span)) for span in itertools.pairwise(ends)]
             is_disputed = np.array([self.is_disputed(subject) for subject in by_subject])
+            if self.recall_limits:
+                peak_scores = np.array([self.peak_scores(subject) for subject in by_subject])
             pooled = [subject.pooled() for subject in by_subject]
             evidence = Evidence._make(map(np.concatenate, zip(*pooled, strict=True)))
-        columns = [array.tolist() for array in self.answers(evidence, top_k, is_disputed)]
+        answers = self.answers(evidence, top_k, is_disputed, peak_scores)
+        columns = [array.tolist() for array in answers]
         return [
             Prediction(
                 path="",
@@ -235,6 +284,13 @@ class Decision:
             )
             for classes, scores, unsure, novel, level, parent_score in zip(*columns, strict=True)
         ]
+
+    def _alarm_from(self) -> np.ndarray:
+        """Returns for each class the score from which it gets the label, or `NEVER`."""
+        thresholds = np.full(len(self.class_names), NEVER, np.float32)
+        for limit in self.recall_limits:
+            thresholds[self.class_names.index(limit.name)] = limit.threshold
+        return thresholds
 
     def _choose_parents(
         self, scores: np.ndarray, unsure: np.ndarray, evidence: Evidence

@@ -4,6 +4,8 @@ A few hundred answers often reach a precision by luck. So it is their lower conf
 must reach it, at the number of independent units that they are worth.
 """
 
+import bisect
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -21,6 +23,7 @@ LOWEST_PARENT_SCORE = 0.5
 LABEL_GROWTH_FACTORS = (1.25, 1.5, 2, 3, 5, 10)  # The multiples of the labels that `outlook` tries.
 MIN_COVERAGE_GAIN = 0.05  # A smaller gain is not worth asking for labels.
 ENOUGH_SHARE_OF_GAIN = 0.8  # `outlook` asks for the fewest labels that give so much of the gain.
+OFFERED_COVERAGES = {0.25: "a quarter", 0.5: "half", 0.75: "three quarters"}
 
 
 class Thresholds(NamedTuple):
@@ -42,6 +45,24 @@ class Outlook(NamedTuple):
 
     labels: int
     coverage: float
+
+
+class Offer(NamedTuple):
+    """The highest `precision`, in whole percent, that is proven for a `coverage` of the answers."""
+
+    coverage: float
+    precision: float
+
+
+def describe_offers(offers: Sequence[Offer]) -> str:
+    """Says which precisions are proven, each with its flag. It is empty if there are none."""
+    phrases = [
+        f"{precision:.0%} for {OFFERED_COVERAGES[coverage]} (--target_precision={precision:g})"
+        for coverage, precision in offers
+    ]
+    if not phrases:
+        return ""
+    return f"For the surest of the pictures, `predict` can prove less: {', or '.join(phrases)}."
 
 
 class TradeOff(NamedTuple):
@@ -91,6 +112,15 @@ class TradeOff(NamedTuple):
         is_sure = self.scores[:, 0] >= self._lowest_sure_score(precision, growth)
         return float(self.weights @ is_sure)
 
+    def offers(self, precision: float) -> list[Offer]:
+        """Lists what can be proven instead, if `precision` holds for too few answers."""
+        if self.coverage(precision) >= min(OFFERED_COVERAGES):
+            return []
+        coverage_by_precision = {
+            self._highest_precision(share): share for share in OFFERED_COVERAGES
+        }
+        return [Offer(share, proven) for proven, share in coverage_by_precision.items() if proven]
+
     def outlook(self, precision: float, unlabelled: float = np.inf) -> Outlook | None:
         """Forecasts how many more labels would help, out of so many `unlabelled` pictures.
 
@@ -111,6 +141,11 @@ class TradeOff(NamedTuple):
             return None
         enough_gain = ENOUGH_SHARE_OF_GAIN * largest_gain
         return next(outlook for outlook in outlooks if outlook.coverage - current >= enough_gain)
+
+    def _highest_precision(self, coverage: float) -> float:
+        """Returns the highest whole percentage at which that share of the answers is sure, or 0."""
+        percents = range(1, 100)
+        return bisect.bisect(percents, False, key=lambda x: self.coverage(x / 100) < coverage) / 100
 
     def _lowest_sure_score(self, precision: float, growth: float = 1) -> float:
         """Returns the lowest score that `growth` times these answers prove sure, or `NEVER`."""

@@ -18,10 +18,12 @@ from bcn_keras.common.files import write_text
 from bcn_keras.common.options import Flags
 from bcn_keras.dataset.identity import check_pictures
 from bcn_keras.dataset.places import Places, site_column
+from bcn_keras.dataset.renaming import Vocabulary
 from bcn_keras.dataset.splits import without_leaks
 from bcn_keras.dataset.table import Dataset, random_rows
 from bcn_keras.features.store import FeatureStore
 from bcn_keras.images.framing import PictureSpec
+from bcn_keras.inference.recall import wanted_recalls
 from bcn_keras.jobs.class_order import choose_class_order, orders_to_try
 from bcn_keras.jobs.ending import Job, complete
 from bcn_keras.jobs.finalize import NewRun, finalize
@@ -66,6 +68,7 @@ def adopt(
     has_names = class_names is not None
     orders = orders_to_try(table, options.dataset.data, class_names)
     orders = _orders_that_fit(orders, classifier, table, options.dataset.data)
+    wanted_recalls(options.asked.min_recall, Vocabulary(orders[0]))  # It checks the names.
     if options.dry_run:
         log.info("Dry run: the model fits the data, and nothing was written.")
         return False

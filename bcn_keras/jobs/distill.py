@@ -26,6 +26,7 @@ from bcn_keras.jobs.requests import make_request
 from bcn_keras.jobs.teacher import Teacher
 from bcn_keras.models.backbones import describe
 from bcn_keras.readers.options import DataOptions
+from bcn_keras.readers.reading import read_dataset
 from bcn_keras.reports.student import comparison_table
 from bcn_keras.runs.record import MODEL
 from bcn_keras.runs.stored_run import StoredRun
@@ -81,7 +82,7 @@ def distill(run: StoredRun, options: DistillOptions) -> None:
         teacher_digest = file_digest(run.folder / MODEL)
         record = dataclasses.replace(
             new_record(request, table, pool, teacher_digest),
-            teacher=str(run.folder),
+            teacher=run.source,
             named_classes=run.record.named_classes,
             renames=run.record.renames,
         )
@@ -89,7 +90,7 @@ def distill(run: StoredRun, options: DistillOptions) -> None:
         def make_run() -> NewRun:
             checkpointer = Checkpointer(output, workers)
             fitted = _train_student(recipe, dataset, pool, teacher, checkpointer)
-            inherit_draws(run.folder, output)
+            inherit_draws(run.notes_folder, output)
             return finalize(fitted, as_trained(record, fitted.recipe, checkpointer), table, output)
 
         complete(Job(output, record, table, pool, teacher_digest, flag="output"), make_run)
@@ -99,9 +100,14 @@ def distill(run: StoredRun, options: DistillOptions) -> None:
 def _teachers_pictures(run: StoredRun, options: DistillOptions) -> Dataset:
     """Finds and checks the pictures that the teacher's own job had."""
     table = run.dataset(options.data).relabelled(run.class_names)
+    if run.is_archive and options.data:
+        given = check_pictures(read_dataset(DataOptions(options.data)).relabelled(run.class_names))
+        learnt = set(table.digests)
+        is_learnt = [digest in learnt for digest in given.digests]
+        table = dataclasses.replace(given, seen_by=np.where(is_learnt, "backbone", given.seen_by))
     if not (table.labels >= 0).any():
         raise UserError(
-            f"The run in {run.folder} has no labelled pictures, or they are gone. Say where "
+            f"The run in {run.source} has no labelled pictures, or they are gone. Say where "
             "they lie with --data, or label some with `review` and `train --add_to`."
         )
     return check_pictures(table)
@@ -146,7 +152,7 @@ def _train_student(
     """Holds out pictures, lets the teacher pseudo-label the pool, and trains on both."""
     store = dataclasses.replace(Backbones().open(recipe), use_cache=True)
     places = Places(teacher.run.record.place_column, teacher.run.record.holds_out_places)
-    if teacher.can_forget or not len(pool):
+    if teacher.can_forget or not (len(pool) and teacher.has_learnt_any):
         dataset = with_hold_out(
             FitInputs(store, dataset, places=places), recipe, checkpointer
         ).dataset

@@ -20,6 +20,8 @@ from bcn_keras.reports.report import write_results, write_untested
 from bcn_keras.reports.summary import summarize_job
 from bcn_keras.runs.migrate import as_known_to, comparable_record, read_metrics
 from bcn_keras.runs.record import (
+    CHECKPOINTS,
+    CLASS_SCORES,
     FORMAT_VERSION,
     IN_TRAINING,
     MODEL,
@@ -111,12 +113,15 @@ def _store(new_run: NewRun) -> None:
         run.model.save(draft)
     write_arrays(folder / NOVELTY, run.decision.novelty)
     write_arrays(folder / TRADE_OFF, run.decision.trade_off)
+    write_arrays(folder / CLASS_SCORES, run.decision.class_scores)
     write_arrays(folder / NEAR_DUPLICATES, run.near_duplicates)
     write_pictures(folder, table)
     unused = unused_flags(run.record.flags, recipe)
     flags = {name: value for name, value in run.record.flags.items() if name not in unused}
     write_text(folder / RUN_FLAGS, "\n".join(as_flags(flags)) + "\n")
     dataclasses.replace(run.record, finished=True, format_version=FORMAT_VERSION).write(folder)
+    if not run.record.flags.get("keep_checkpoints"):
+        remove(folder / CHECKPOINTS)
     remove(folder / SAVEPOINTS)
     remove(folder / IN_TRAINING)
     run.convert_head()

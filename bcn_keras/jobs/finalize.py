@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.special
 
 from bcn_keras.common.batches import stacked
 from bcn_keras.common.console import caveat, caveats, log, some
@@ -21,6 +22,7 @@ from bcn_keras.inference.calibration import HeldOut, fit_temperature, require_fi
 from bcn_keras.inference.decision import Evidence
 from bcn_keras.inference.hierarchy import Hierarchy
 from bcn_keras.inference.novelty import FittedNovelty, LabelledVectors
+from bcn_keras.inference.recall import ClassScores, RecallLimit, wanted_recalls
 from bcn_keras.inference.trade_off import Thresholds, TradeOff
 from bcn_keras.models.classifier import vector_model
 from bcn_keras.reports.evaluation import score
@@ -99,13 +101,16 @@ def finalize(
         temperature = fit_temperature(unseen.held_out)
         trade_off = TradeOff.of(unseen.held_out, units, temperature, Hierarchy(train.lineages))
         thresholds = trade_off.thresholds(recipe.target_precision)
+        logits, labels, weights, _ = unseen.held_out
+        scores = scipy.special.softmax(logits / temperature, axis=1)
+        class_scores = ClassScores.of(scores, labels, weights, units)
         tested = novelty.fit(known, unseen.vectors, unseen.held_out, _count_scenes(fitted, units))
     else:
         caveat(
             "The scores are not calibrated, and no answer is sure: the model has learnt from all "
             "but the test pictures. Others in a val split would calibrate them."
         )
-        temperature, trade_off, thresholds = 1.0, None, Thresholds()
+        temperature, trade_off, class_scores, thresholds = 1.0, None, None, Thresholds()
         tested = FittedNovelty(novelty.fit_without_held_out(known), np.zeros(0, bool), None)
     detector, is_novel_in_folds, share_caught = tested
     sample = train.take(_sample_each_class(train.labels, MAX_PICTURES_FOR_CONTRAST, recipe.seed))
@@ -118,6 +123,7 @@ def finalize(
         precision=fitted.store.dtype,
         temperature=temperature,
         calibrated_on=unseen.source if unseen else None,
+        recall_limits=[limit._asdict() for limit in _recall_limits(recipe, record, class_scores)],
         knows_novel=True,
         novel_caught=share_caught,
         near_duplicate_radius=near_duplicate_radius(detector.centred(known.vectors), known.labels),
@@ -125,9 +131,25 @@ def finalize(
         **fitted.findings,
         **_place_fields(train, fitted.places.column),
     )
-    decision = record.decision(detector, trade_off)
+    decision = record.decision(detector, trade_off, class_scores)
     run = StoredRun(folder, record, decision, fitted.classifier.as_model(), near_duplicates)
     return NewRun(run, table, recipe, _score(run, fitted, table, is_novel_in_folds))
+
+
+def _recall_limits(
+    recipe: Recipe, record: RunRecord, class_scores: ClassScores | None
+) -> list[RecallLimit]:
+    """Fits the thresholds of `--min_recall`, and warns where they prove less than is wanted."""
+    wanted = wanted_recalls(recipe.min_recall, record.vocabulary())
+    if not class_scores:
+        if wanted:
+            caveat("--min_recall does nothing, since no picture was held out. Give a val split.")
+        return []
+    limits = class_scores.limits(wanted, record.class_names)
+    unproven = [limit.name for limit in limits if limit.proven < limit.wanted]
+    if unproven:
+        caveat(f"The recall that --min_recall asks for is not proven for {some(unproven)}.")
+    return limits
 
 
 def _without_vanished(fitted: Fitted, table: Dataset) -> tuple[Fitted, Dataset]:

@@ -32,7 +32,8 @@ LOGIT_SCALE = 100.0  # Near SigLIP's own.
 FIXED_FLAGS = {"recipe": "quick", "head": "token", "names_weight": LOGIT_SCALE}
 ACCEPTED_FLAGS = (
     *("data", "classes", "unlabelled", "image_root", "path_column", "boxes", "workdir", "dry_run"),
-    *("recipe", "backbone", "weights", *PictureSpec.flags(), *GOAL_FLAGS),
+    *("recipe", "backbone", "weights", *PictureSpec.flags()),
+    *(name for name in GOAL_FLAGS if name != "min_recall"),
 )
 # A few unlabelled pictures tell the range of deep pictures, and how near a near-duplicate is.
 PICTURES_SAMPLED = 200

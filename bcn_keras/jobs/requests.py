@@ -44,6 +44,11 @@ def _open_origin(given: Flags, workers: Workers) -> StoredRun | None:
     if not given.get(flag):
         return None
     origin = StoredRun.open(given[flag], flag)
+    if origin.is_archive and flag == "add_to":
+        raise UserError(
+            f"--add_to needs the old run's pictures, and {given[flag]} has none. --init_from "
+            "starts from its weights, and keeps only the classes of --data."
+        )
     if origin.record.is_adopted:
         raise UserError(
             f"--{flag}={given[flag]} holds a model that your own script has trained. Go on with it "

@@ -40,6 +40,11 @@ class Teacher:
         is_solved = bool(record.search) and Recipe.of(record.flags).ends_with_probe
         return is_solved and "backbone" not in self.table.seen_by
 
+    @property
+    def has_learnt_any(self) -> bool:
+        """Whether it has learnt from any of the table's pictures, which a stranger's has not."""
+        return len(self._learnt_keys) > 0
+
     def hold_out_unseen(self, dataset: Dataset) -> Dataset:
         """Moves the training pictures that the teacher has not learnt from to the val split."""
         is_unseen = (dataset.splits == "train") & ~np.isin(dataset.keys, self._learnt_keys)

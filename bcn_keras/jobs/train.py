@@ -13,8 +13,10 @@ from bcn_keras.common.options import Flags
 from bcn_keras.common.workers import Workers
 from bcn_keras.dataset.identity import check_pictures
 from bcn_keras.dataset.pool import NO_PICTURES, check_pool
+from bcn_keras.dataset.renaming import Vocabulary
 from bcn_keras.dataset.splits import without_leaks
 from bcn_keras.dataset.table import Dataset, Record
+from bcn_keras.inference.recall import wanted_recalls
 from bcn_keras.jobs import dry_run, run_folder
 from bcn_keras.jobs.ending import Job, complete
 from bcn_keras.jobs.failures import explaining_failures
@@ -107,6 +109,9 @@ def _read_data(given: Flags, options: TrainOptions, workers: Workers) -> _Setup:
     _require_two_classes(dataset, options)
     request = request.with_data(dataset)
     recipe = resolve_recipe(request)
+    wanted_recalls(
+        recipe.min_recall, Vocabulary(dataset.class_names, renames)
+    )  # It checks the names.
 
     idle = idle_flags(request, recipe)
     warn_of_idle_flags(options.pool.unread() | idle | options.dataset.unread(), given)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bcn_keras.common.console import caveat, collecting_caveats
+from bcn_keras.common.errors import UserError
 from bcn_keras.inference.trade_off import Thresholds
 from bcn_keras.reports.evaluation import evaluate, output_folder
 from bcn_keras.reports.options import EvaluateOptions
@@ -18,6 +19,8 @@ from bcn_keras.training.tuning.in_training import rebuild_model
 
 def evaluate_checkpoint(folder: Path, options: EvaluateOptions) -> dict[str, Any]:
     """Does what `evaluate` does, on a temporary run that is made of the checkpoint."""
+    if options.min_recall:
+        raise UserError("--min_recall needs held-out scores, which a job has once it has finished.")
     model, flags, checkpoint = rebuild_model(folder)
     started = read_record(folder)
     record = dataclasses.replace(

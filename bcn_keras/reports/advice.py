@@ -35,7 +35,8 @@ def paragraphs(record: RunRecord, scored: Scored) -> dict[str, str]:
     return first | {
         "Look-alikes": _describe_confused_pairs(scored),
         "Labels": _describe_doubted_labels(record),
-        "The headline": _describe_headline(scored.metrics),
+        "The headline": _describe_headline(scored.metrics)
+        + _explain_gap_to_folds(record, scored.metrics),
     }
 
 
@@ -145,3 +146,29 @@ def _describe_headline(metrics: dict[str, Any]) -> str:
     if small_classes:
         text += f" In {small_classes:,} of the classes it rests on under {limit} pictures."
     return text
+
+
+def _explain_gap_to_folds(record: RunRecord, metrics: dict[str, Any]) -> str:
+    """Says why the search's accuracy differs from the headline, if it lies outside its interval.
+
+    The text starts with a space, since it follows the headline's.
+    """
+    if not record.search:
+        return ""
+    on_folds = record.search[0]["accuracy"]
+    low, high = metrics["balanced_accuracy_interval"]
+    if low <= on_folds <= high:
+        return ""
+    if on_folds < low:
+        cause = "each fold learns from fewer pictures, or these pictures are easier"
+    elif metrics["split"] == "folds":
+        cause = "that figure had the luck of being the best of many, or mixed the places"
+    else:
+        cause = (
+            "the training pictures are more like each other than like these, as those of one "
+            "place, day or camera are. Pictures from more of them would close the gap"
+        )
+    return (
+        f" On the folds of the training pictures, the search got {on_folds:.1%}. Go by the "
+        f"headline: {cause}."
+    )

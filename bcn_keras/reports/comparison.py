@@ -19,20 +19,20 @@ class Comparison(NamedTuple):
     """Two runs' answers for the same pictures.
 
     Attributes:
-        other: The other run's folder.
+        other: The other run's folder or archive.
         pictures: The pictures that both have answered.
         before: The name of the class that the other run gives each picture.
         now: The name of the class that this run gives it.
     """
 
-    other: Path
+    other: str
     pictures: Dataset
     before: np.ndarray
     now: np.ndarray
 
     @classmethod
     def of(
-        cls, other: Path, pictures: Dataset, before: Mapping[str, str], now: Mapping[str, str]
+        cls, other: str, pictures: Dataset, before: Mapping[str, str], now: Mapping[str, str]
     ) -> Self | None:
         """Pairs two runs' answers by the pictures' keys, or returns `None` if they share none."""
         is_shared = np.array([key in before and key in now for key in pictures.keys], bool)

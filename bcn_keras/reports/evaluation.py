@@ -35,6 +35,7 @@ from bcn_keras.reports.places import scored_places
 from bcn_keras.reports.report import RESULT_FILES, write_results
 from bcn_keras.reports.scores import TOP_K, Scored
 from bcn_keras.reports.summary import summarize
+from bcn_keras.runs.archive import CARD
 from bcn_keras.runs.migrate import STORES_PICTURES
 from bcn_keras.runs.record import METRICS, PREDICTIONS, RECORD, REPORT, RunRecord, read_pictures
 from bcn_keras.runs.stored_run import StoredRun, require_readable
@@ -49,7 +50,7 @@ def output_folder(run_folder: Path, options: EvaluateOptions) -> Path:
 
 def evaluate(run: StoredRun, options: EvaluateOptions) -> dict[str, Any]:
     """Scores a run on its own data or on `--data`, writes the results, and returns the metrics."""
-    output = output_folder(run.folder, options)
+    output = output_folder(run.output_folder, options)
     data = options.dataset.data
     if output.is_file() or (output / RECORD).exists():
         raise UserError(f"--output={output} is a file or a run folder. Give a new folder.")
@@ -69,7 +70,7 @@ def evaluate(run: StoredRun, options: EvaluateOptions) -> dict[str, Any]:
         raise UserError(
             f"No picture is left to score: the model has trained on each, or on "
             f"{SAME_UNIT_WORDING}. Give other pictures as --data. The run's own figures are in "
-            f"{run.folder / REPORT}."
+            f"{run.folder / (CARD if run.is_archive else REPORT)}."
         )
     if other:
         scored = with_comparison(scored, other, data)
@@ -107,7 +108,7 @@ def with_comparison(scored: Scored, other: StoredRun, hint: str | None) -> Score
 
     other_answers = _answers_by_key(other, scored.split, pictures, other_table)
     before = {key: renames.get(label, label) for key, label in other_answers.items()}
-    comparison = Comparison.of(other.folder, pictures, before, scored.answers_by_key())
+    comparison = Comparison.of(other.source, pictures, before, scored.answers_by_key())
     return dataclasses.replace(scored, comparison=comparison)
 
 

@@ -92,13 +92,13 @@ class MistakeGallery:
         ]
 
     def surest_mistakes(self) -> list[Mistake]:
-        """Returns the surest mistakes, one of each kind, or one burst would fill the page."""
+        """Returns the wrong answers that have the highest scores."""
         names = self.scored.record.class_names
-        kinds = list(dict.fromkeys(self._confusions))[:MAX_MISTAKES_SHOWN]
         saliency = Saliency(self.run.model)
         mistakes = []
-        for label, answer in kinds:
-            row = self._surest_row(label, answer)
+        for row, (label, answer) in zip(
+            self._wrong_rows[:MAX_MISTAKES_SHOWN], self._confusions, strict=False
+        ):
             pixels = self._pixels(row)
             mistake = Mistake(
                 file=Path(self.scored.pictures.paths[row]).name,
@@ -134,8 +134,8 @@ def confusion_matrix(scored: Scored, spec: PictureSpec) -> dict[str, Any]:
     Returns:
         The `names` of the classes that are shown, the `totals` of their pictures, and the `cells`
         that hold any. A cell is the position in `names` of its true class and of its answer, its
-        count, and its surest pictures. Each of those is a file name, a score, and a thumbnail's
-        URL or `None`.
+        count, and its surest pictures. Each of those is a file name and a score, and for some also
+        the URLs of a thumbnail and of the photo itself.
     """
     labels = scored.labels
     answers = scored.answers.classes[:, 0]
@@ -152,8 +152,13 @@ def confusion_matrix(scored: Scored, spec: PictureSpec) -> dict[str, Any]:
     records = [scored.pictures.record(row) for row in drawn_rows]
     urls = dict(zip(drawn_rows, drawing.thumbnails(records, spec, THUMBNAIL_SIDE), strict=True))
 
-    def describe(row: int) -> tuple[str, float, str | None]:
-        return Path(scored.pictures.paths[row]).name, round(float(scores[row]), 3), urls.get(row)
+    def describe(row: int) -> list[object]:
+        picture = scored.pictures.record(row)
+        path = Path(picture.path).absolute()
+        about = [path.name, round(float(scores[row]), 3)]
+        if not urls.get(row):
+            return about
+        return [*about, urls[row], None if picture.box else path.as_uri()]
 
     return {
         "names": [scored.record.class_names[label] for label in classes],

@@ -4,10 +4,10 @@ from typing import Literal
 
 from bcn_keras.common.options import option, part
 from bcn_keras.readers.options import DataOptions, ImagesOptions
-from bcn_keras.runs.options import RunOptions
+from bcn_keras.runs.options import AnsweringOptions, RunOptions
 
 
-class EvaluateOptions(RunOptions):
+class EvaluateOptions(AnsweringOptions):
     """The options of the `evaluate` command."""
 
     TITLE = "Evaluation. Without --data it reads the run's own"

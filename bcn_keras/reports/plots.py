@@ -1,8 +1,6 @@
-"""The plots of the report, and the chart of the `count` command."""
+"""The plots of the report."""
 
 import itertools
-import math
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -11,16 +9,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
 from bcn_keras.inference.trade_off import precision_curve
-from bcn_keras.reports.drawing import escape_maths
 from bcn_keras.reports.scores import calibration_bins
 
 BLUE = "#2563a8"
 ORANGE = "#d9730d"
 GREY = "#8a8f98"
 CLASS_SIZE_BANDS = 8
-MAX_BARS = 40
-MAX_PANELS = 12
-MAX_PANELS_ACROSS = 4
 MAX_VECTOR_DOTS = 500  # More are drawn as a bitmap, which keeps the page small.
 
 
@@ -77,80 +71,6 @@ def precision_by_coverage(
     bottom = min(curve.precisions[-1] - 0.05, (sure_precision or 1) - 0.05, 0.85)
     axes.set_ylim(bottom, 1 + (1 - bottom) / 20)
     return figure
-
-
-def count_chart(rows: list[dict[str, Any]], by: list[str], noun: str) -> Figure:
-    """Draws a bar for each class's count, or a panel for each class with a bar for each part.
-
-    Args:
-        rows: The rows that the `count` command writes.
-        by: The columns that divide the counts into parts, if any.
-        noun: What is counted, in the plural.
-    """
-    rows_by_label = defaultdict(list)
-    for row in rows:
-        rows_by_label[row["label"]].append(row)
-    totals = {label: sum(row["count"] for row in group) for label, group in rows_by_label.items()}
-    ranked = sorted(totals, key=lambda label: -totals[label])
-    if by:
-        shown = ranked[:MAX_PANELS]
-        panels = {label: rows_by_label[label] for label in shown}
-    else:
-        shown = ranked[:MAX_BARS]
-        panels = {"": [rows_by_label[label][0] for label in shown]}
-    figure = _draw_panels(panels, name_columns=by or ["label"])
-
-    has_intervals = rows[0]["low"] is not None
-    title = f"Corrected counts of {noun}" if has_intervals else f"The plain tally of {noun}"
-    if len(shown) < len(ranked):
-        title += f", in the {len(shown)} commonest of {len(ranked)} classes"
-    figure.suptitle(title)
-    if has_intervals:
-        handles, labels = figure.axes[0].get_legend_handles_labels()
-        figure.legend(handles, labels, loc="outside lower center", ncols=2)
-    return figure
-
-
-def _draw_panels(panels: dict[str, list[dict[str, Any]]], name_columns: list[str]) -> Figure:
-    """Draws a grid with a bar chart for each title in `panels`, and a bar for each of its rows."""
-    bars_per_panel = len(next(iter(panels.values())))
-    across = min(len(panels), MAX_PANELS_ACROSS)
-    down = math.ceil(len(panels) / across)
-    width = 4 + 3 * across
-    height = 1 + down * (0.7 + 0.22 * min(bars_per_panel, MAX_BARS))
-    figure = Figure(figsize=(width, height), layout="constrained")
-    grid = figure.subplots(down, across, sharey=True, squeeze=False).ravel()
-    for axes, (title, rows) in zip(grid, panels.items(), strict=False):
-        names = [", ".join(row[column] for column in name_columns) for row in rows]
-        _draw_bars(axes, rows, names)
-        axes.set_title(_shortened(title), fontsize="medium")
-    for unused in grid[len(panels) :]:
-        unused.set_visible(False)
-    return figure
-
-
-def _draw_bars(axes: Axes, rows: list[dict[str, Any]], names: list[str]) -> None:
-    """Draws each row's count as a bar, with its interval and plain tally if it is corrected."""
-
-    def column(name: str) -> list[Any]:
-        return [row[name] for row in rows]
-
-    positions = np.arange(len(rows))
-    axes.barh(positions, column("count"), color=BLUE, alpha=0.6)
-    if rows[0]["low"] is not None:
-        axes.hlines(positions, column("low"), column("high"), color="black", label="90% interval")
-        tallies = column("predicted")
-        axes.plot(tallies, positions, "|", color=ORANGE, markeredgewidth=2, label="the plain tally")
-    tick_step = math.ceil(len(rows) / MAX_BARS)
-    axes.set_yticks(positions[::tick_step], [_shortened(name) for name in names[::tick_step]])
-    axes.set(xlim=(0, max(axes.get_xlim()[1], 1)), ylim=(len(rows) - 0.4, -0.6))
-    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-    axes.spines[["top", "right"]].set_visible(False)
-
-
-def _shortened(text: str) -> str:
-    """Returns a user's text as a label, with the middle of a long one cut out."""
-    return escape_maths(text if len(text) <= 36 else f"{text[:17]}…{text[-18:]}")
 
 
 def learning_curves(history: list[dict[str, Any]]) -> list[Figure]:

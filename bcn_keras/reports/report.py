@@ -14,14 +14,18 @@ from bcn_keras.common.spreadsheets import writing_rows
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.images.boxes import box_text
 from bcn_keras.inference.decision import Answers
+from bcn_keras.inference.trade_off import Offer, describe_offers
 from bcn_keras.reports import advice, drawing, plots
 from bcn_keras.reports.columns import ranked_cells, ranked_columns
 from bcn_keras.reports.comparison import CHANGES
 from bcn_keras.reports.mistakes import MistakeGallery, confusion_matrix
+from bcn_keras.reports.recall_curves import recall_curves
 from bcn_keras.reports.scores import Scored
 from bcn_keras.reports.summary import (
     UNTESTED,
     describe_comparison,
+    describe_min_recall,
+    describe_sure_answers,
     headline_warnings,
     more_labels_advice,
 )
@@ -105,7 +109,10 @@ def render(run: StoredRun, scored: Scored) -> str:
         matrix=confusion_matrix(scored, run.pictures),
         coverage_plot=plots.precision_by_coverage(scores, right, novel, metrics),
         headline_warnings=headline_warnings(metrics),
-        more_labels=more_labels_advice(metrics),
+        sure_answers=describe_sure_answers(metrics) + more_labels_advice(metrics),
+        offers=describe_offers([Offer(**offer) for offer in metrics["provable"]]),
+        recall_limits=describe_min_recall(metrics),
+        recall_curves=recall_curves(scored.decision),
         against=describe_comparison(metrics),
         pairs=gallery.confused_pairs(),
         mistakes=gallery.surest_mistakes(),

@@ -116,6 +116,9 @@ class Scored:
             "ece": calibration_error,
             "sure_coverage": _mean_or_none(is_sure),
             "sure_precision": _mean_or_none(right[is_sure]),
+            "target_precision": self.record.flags.get("target_precision"),
+            "provable": self._provable_figures(),
+            "min_recall": self._min_recall_figures(sizes, hits, times_predicted),
             "more_labels": self._more_labels_figures(),
             **self._novelty_figures(is_known),
             **self._parent_figures(is_known & self.answers.unsure),
@@ -136,6 +139,28 @@ class Scored:
         if self.places and len(set(self.places.names) - {""}) > 1:
             return place_numbers(self.places.names, units)
         return units
+
+    def _provable_figures(self) -> list[dict[str, float]]:
+        """Returns the lower precisions that are proven, where the target is for too few answers."""
+        trade_off = self.decision.trade_off
+        offers = trade_off.offers(self.record.flags["target_precision"]) if trade_off else []
+        return [offer._asdict() for offer in offers]
+
+    def _min_recall_figures(
+        self, sizes: np.ndarray, hits: np.ndarray, times_predicted: np.ndarray
+    ) -> list[dict[str, Any]]:
+        """Returns each limit of `--min_recall`, with how it has done on these pictures."""
+        figures = []
+        for limit in self.decision.recall_limits:
+            label = self.record.class_names.index(limit.name)
+            counts = {
+                "found": hits[label],
+                "num_images": sizes[label],
+                "wrongly_found": times_predicted[label] - hits[label],
+                "num_others": sizes.sum() - sizes[label],
+            }
+            figures.append({"limit": limit._asdict()} | {k: int(n) for k, n in counts.items()})
+        return figures
 
     def _more_labels_figures(self) -> dict[str, float | None] | None:
         """Returns how many more labels would make more answers sure, or `None` if none would."""
@@ -161,6 +186,7 @@ class Scored:
             "unknown_classes": dict(Counter(unknown_names)),
             "unknown_unsure": _mean_or_none(self.answers.unsure[~is_known]),
             "novel": _mean_or_none(self.answers.novel[is_known]) if can_tell else None,
+            "novel_right": _mean_or_none(self.right[is_known & self.answers.novel]),
             "unknown_novel": _mean_or_none(self.answers.novel[~is_known]) if can_tell else None,
         }
 

@@ -1,9 +1,11 @@
 """Sums up a run's figures in a few lines, for a terminal and for the report."""
 
-import shlex
 from pathlib import Path
 from typing import Any
 
+from bcn_keras.common.shell import command_line
+from bcn_keras.inference.recall import RecallLimit, percent
+from bcn_keras.inference.trade_off import Offer, describe_offers
 from bcn_keras.reports.places import describe_places
 from bcn_keras.reports.scores import CLASS_SIZE_GROUPS, LEFT_OUT, missed_classes
 from bcn_keras.runs.record import REPORT
@@ -28,7 +30,9 @@ def summarize(metrics: dict[str, Any]) -> str:
         _describe_unscored_classes(metrics),
         _describe_lowest_recall(metrics),
         _describe_recall_by_class_size(metrics),
-        _describe_sure_answers(metrics) + more_labels_advice(metrics),
+        *describe_min_recall(metrics),
+        describe_sure_answers(metrics) + more_labels_advice(metrics),
+        describe_offers([Offer(**offer) for offer in metrics["provable"]]),
         _describe_parents(metrics),
         _describe_unknown_classes(metrics),
         describe_comparison(metrics),
@@ -38,7 +42,6 @@ def summarize(metrics: dict[str, Any]) -> str:
 
 def summarize_job(folder: Path, metrics: dict[str, Any]) -> str:
     """Returns the summary of the finished run in `folder`, and says what to do next."""
-    workdir = shlex.quote(str(folder))
     if metrics["num_images"]:
         advice = f"open {folder / REPORT} to see what would improve it, or classify new photos"
         command = "predict"
@@ -46,7 +49,7 @@ def summarize_job(folder: Path, metrics: dict[str, Any]) -> str:
         advice, command = "teach it by labelling some photos", "review"
     return (
         f"{summarize(metrics)}\nNext, {advice}:\n"
-        f"  python -m bcn_keras.{command} --workdir={workdir} --images=FOLDER"
+        f"  {command_line(command, {'workdir': folder, 'images': 'FOLDER'})}"
     )
 
 
@@ -164,11 +167,32 @@ def _describe_recall_by_class_size(metrics: dict[str, Any]) -> str:
     return f"Recall by class size: {recalls}."
 
 
-def _describe_sure_answers(metrics: dict[str, Any]) -> str:
+def describe_min_recall(metrics: dict[str, Any]) -> list[str]:
+    """Says for each class of `--min_recall` what it costs, and how it has done here."""
+    lines = []
+    for figures in metrics["min_recall"]:
+        line = RecallLimit(**figures["limit"]).describe()
+        if figures["num_images"]:
+            line += (
+                f" Here ({metrics['split']}) it finds {figures['found']:,} of "
+                f"{figures['num_images']:,}, and raises a false alarm on "
+                f"{figures['wrongly_found']:,} of the {figures['num_others']:,} others."
+            )
+        lines.append(line)
+    return lines
+
+
+def describe_sure_answers(metrics: dict[str, Any]) -> str:
+    """Says how many answers are sure, and whether those have reached the target precision."""
     text = f"It is sure of {metrics['sure_coverage']:.1%} of the pictures"
-    if metrics["sure_precision"] is not None:
-        text += f", and right on {metrics['sure_precision']:.1%} of those"
-    return f"{text}."
+    reached, target = metrics["sure_precision"], metrics["target_precision"]
+    if reached is not None:
+        text += f", and right on {reached:.1%} of those"
+    if target is None:
+        return f"{text}."
+    if reached is not None and reached < target:
+        return f"{text}, which is short of the {percent(target)} that they were meant to reach."
+    return f"{text}, at a target precision of {percent(target)}."
 
 
 def _describe_parents(metrics: dict[str, Any]) -> str:

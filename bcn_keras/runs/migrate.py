@@ -84,6 +84,7 @@ EARLIER_FLAGS = {
     "shrink_to": None,
     "cutmix": 0.0,
     "resampling": "bilinear",
+    "min_recall": None,
     "schedule": "cosine",
     "imbalance_order": "size",
 }
@@ -92,6 +93,9 @@ EARLIER_METRICS: dict[str, Any] = {
     "unknown_novel": None,
     "more_labels": None,
     "top1_with_seen": None,
+    "target_precision": None,
+    "provable": [],
+    "min_recall": [],
     "against": None,
     "places": None,
     "left_out": {},

@@ -23,6 +23,7 @@ from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.inference.decision import Decision
 from bcn_keras.inference.hierarchy import Hierarchy
 from bcn_keras.inference.novelty import Novelty
+from bcn_keras.inference.recall import ClassScores, RecallLimit
 from bcn_keras.inference.trade_off import NEVER, Thresholds, TradeOff
 
 FORMAT_VERSION = 4
@@ -37,6 +38,7 @@ PICTURES = "pictures.jsonl"
 PREDICTIONS = "predictions.csv"
 NOVELTY = "novelty.npz"
 TRADE_OFF = "trade_off.npz"
+CLASS_SCORES = "class_scores.npz"
 NEAR_DUPLICATES = "twins.npz"  # The near-duplicate index.
 CHECKPOINTS = "checkpoints"
 SAVEPOINTS = "fits"
@@ -46,7 +48,7 @@ LOGS = "tensorboard"
 # A run records the version of each of these that is installed.
 LIBRARIES = ("keras", "keras-hub", "tensorflow", "tensorflow-cpu", "numpy")
 
-StoredArrays = TypeVar("StoredArrays", Novelty, TradeOff, NearDuplicateIndex)
+StoredArrays = TypeVar("StoredArrays", Novelty, TradeOff, ClassScores, NearDuplicateIndex)
 
 
 def _installed_versions() -> dict[str, str]:
@@ -85,6 +87,7 @@ class RunRecord:
     calibrated_on: str | None = None
     parent_from: float = 0.95
     novel_parent_from: float = 0.95
+    recall_limits: list[dict[str, Any]] = field(default_factory=list)
     knows_novel: bool = False
     place_column: str | None = None
     holds_out_places: bool = False
@@ -122,7 +125,12 @@ class RunRecord:
         """Writes the record as the folder's `run.json`."""
         write_json(folder / RECORD, dataclasses.asdict(self))
 
-    def decision(self, novelty: Novelty | None, trade_off: TradeOff | None) -> Decision:
+    def decision(
+        self,
+        novelty: Novelty | None,
+        trade_off: TradeOff | None,
+        class_scores: ClassScores | None = None,
+    ) -> Decision:
         """Returns the rule that turns the run's logits into answers."""
         thresholds = Thresholds(self.unsure_below, self.parent_from, self.novel_parent_from)
         no_lineages = [()] * len(self.class_names)
@@ -133,6 +141,8 @@ class RunRecord:
             hierarchy=Hierarchy(self.class_lineages or no_lineages),
             novelty=novelty,
             trade_off=trade_off,
+            class_scores=class_scores,
+            recall_limits=[RecallLimit(**limit) for limit in self.recall_limits],
         )
 
 

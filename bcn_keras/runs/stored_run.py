@@ -1,13 +1,17 @@
 """A finished run, and its answers for pictures."""
 
+import copy
+import dataclasses
 import functools
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from bcn_keras.common.batches import Arrays
-from bcn_keras.common.console import progress
+from bcn_keras.common.cache import cache_entry
+from bcn_keras.common.console import log, progress
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.runtime import Deferred, has_gpu
 from bcn_keras.common.stamps import stamp
@@ -25,6 +29,8 @@ from bcn_keras.features.engine import Engine
 from bcn_keras.images.decoding import UnreadableError
 from bcn_keras.images.framing import PictureSpec
 from bcn_keras.inference.decision import Decision, Prediction
+from bcn_keras.inference.recall import NO_LIMITS, ClassScores, wanted_recalls
+from bcn_keras.runs import archive
 from bcn_keras.runs.cached_model import CachedModel, can_write_to_cache
 from bcn_keras.runs.deciding import PictureGroup, decide
 from bcn_keras.runs.migrate import (
@@ -36,7 +42,7 @@ from bcn_keras.runs.migrate import (
     with_thresholds,
 )
 from bcn_keras.runs.model_inputs import PictureOutput, PictureReader, apply_model
-from bcn_keras.runs.record import MODEL, NEAR_DUPLICATES, RunRecord, read_arrays
+from bcn_keras.runs.record import CLASS_SCORES, MODEL, NEAR_DUPLICATES, RunRecord, read_arrays
 
 if TYPE_CHECKING:
     import keras
@@ -52,6 +58,10 @@ class StoredRun:
 
     A job that has just trained a run gives its `model` and `near_duplicates`. Otherwise they are
     read from the folder when they are first used.
+
+    Attributes:
+        folder: Holds its files. That of an archive lies in the cache.
+        source: What names it on a command line: its folder, its archive, or a handle on the hub.
     """
 
     def __init__(
@@ -63,6 +73,7 @@ class StoredRun:
         near_duplicates: NearDuplicateIndex | None = None,
     ) -> None:
         self.folder = folder
+        self.source = str(folder)
         self.record = record
         self.decision = decision
         if model is not None:
@@ -71,17 +82,66 @@ class StoredRun:
 
     @classmethod
     def open(cls, run_folder: str | os.PathLike[str], flag: str = "workdir") -> Self:
-        """Opens a finished run of any format. `flag` names the folder's flag in error messages."""
-        if not os.fspath(run_folder):
+        """Opens a finished run of any format. `flag` names its flag in error messages."""
+        source = os.fspath(run_folder)
+        if not source:
             raise UserError("--workdir is missing. Give the folder of a finished run.")
-        folder = Path(run_folder).expanduser()
+        is_archive = archive.is_archive(source)
+        folder = archive.unpack(source, flag) if is_archive else Path(source).expanduser()
         record = read_record(folder, flag)
         if not record.finished:
             raise UserError(f"The run in {folder} has not finished. Its command will resume it.")
         novelty = read_novelty(folder) if record.knows_novel else None
         trade_off = read_trade_off(folder)
+        scores_file = folder / CLASS_SCORES
+        class_scores = read_arrays(scores_file, ClassScores) if scores_file.exists() else None
         record = with_thresholds(record, trade_off)
-        return cls(folder.absolute(), record, record.decision(novelty, trade_off))
+        run = cls(folder.absolute(), record, record.decision(novelty, trade_off, class_scores))
+        if is_archive:
+            run.source = archive.absolute(source)
+        return run
+
+    def with_min_recall(self, flag: str | None) -> Self:
+        """Returns the run under another `--min_recall`. With `None` it keeps its own."""
+        if flag is None:
+            return self
+        run = copy.copy(self)
+        run.decision = self.decision.at_recall(wanted_recalls(flag, self.record.vocabulary()))
+        run.record = dataclasses.replace(
+            self.record,
+            flags=self.record.flags | {"min_recall": flag},
+            recall_limits=[limit._asdict() for limit in run.decision.recall_limits],
+        )
+        for limit in run.decision.recall_limits:
+            level = logging.INFO if limit.proven >= limit.wanted else logging.WARNING
+            log.log(level, "%s", limit.describe())
+        return run
+
+    def without_min_recall(self) -> Self:
+        """Returns the run with each picture's best class as its label, which counts must go by."""
+        return self.with_min_recall(NO_LIMITS)
+
+    @property
+    def is_archive(self) -> bool:
+        """Whether it comes from `export --format=run`, and so has none of its pictures."""
+        return self.source != str(self.folder)
+
+    @property
+    def name(self) -> str:
+        """The name of its folder, its archive or its repository."""
+        if self.is_archive:
+            return Path(self.source).name.removesuffix(archive.SUFFIX)
+        return self.folder.resolve().name
+
+    @property
+    def output_folder(self) -> Path:
+        """Where a command writes by default: its folder, or for an archive the working one."""
+        return Path() if self.is_archive else self.folder
+
+    @property
+    def notes_folder(self) -> Path:
+        """Where it remembers what its reviews have shown. An archive is never written to."""
+        return cache_entry("unpacked", "notes", self.source) if self.is_archive else self.folder
 
     @functools.cached_property
     def model(self) -> "keras.Model":
@@ -178,6 +238,7 @@ class StoredRun:
     def on_devices(self, workers: "Workers") -> Self:
         """Returns the run with engines of its own, on the replicas of one machine's `workers`."""
         run = type(self)(self.folder, self.record, self.decision)
+        run.source = self.source
         run._workers = workers
         return run
 

@@ -78,7 +78,7 @@ class Audit:
             raise UserError(
                 f"--audited={flag} labels none of the pictures of --images. {HOW_TO_DRAW_AUDIT}"
             )
-        audit_draws = read_draws(run.folder, "audit", season)
+        audit_draws = read_draws(run.notes_folder, "audit", season)
         _require_same_photos(flag, decisions, audit_draws)
         unmatched = len(decisions) - len(labels)
         if unmatched:
@@ -99,7 +99,7 @@ class Audit:
         is_drawn = _is_start_of_draw(flag, labels.keys(), audit_order, audit_draws)
         if not is_drawn:
             population = [picture.key for picture in season if picture.key in unsettled_keys]
-            picks = read_draws(run.folder, "picks", season)
+            picks = read_draws(run.notes_folder, "picks", season)
             _require_random(flag, labels.keys(), population, picks)
         return cls(
             flag=flag,

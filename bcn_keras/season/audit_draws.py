@@ -110,6 +110,7 @@ def record_draw(folder: Path, kind: DrawKind, pictures: Sequence[Record]) -> Non
     if line in _read_lines(folder):
         return
     try:
+        folder.mkdir(exist_ok=True)
         with (folder / DRAWS_FILE).open("a", encoding="utf-8") as file:
             file.write(f"{line}\n")
     except OSError as error:

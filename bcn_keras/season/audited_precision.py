@@ -1,4 +1,4 @@
-"""The precision that an audit proves on a season, and a warning of drift where there is none."""
+"""The precision and recall that an audit proves on a season, or else a warning of drift."""
 
 import dataclasses
 import itertools
@@ -13,7 +13,8 @@ from bcn_keras.common.errors import UserError
 from bcn_keras.inference.calibration import HeldOut
 from bcn_keras.inference.decision import Decision, Prediction
 from bcn_keras.inference.novelty import MIN_KNOWN_SHARE_KEPT
-from bcn_keras.inference.trade_off import TradeOff, effective_units, lower_bound
+from bcn_keras.inference.recall import ClassScores, RecallLimit, wanted_recalls
+from bcn_keras.inference.trade_off import TradeOff, describe_offers, effective_units, lower_bound
 from bcn_keras.readers.corrections import CANNOT_TELL
 from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.season.audit import Audit
@@ -30,6 +31,7 @@ class _AuditedSubject(NamedTuple):
 
     Attributes:
         logits: The logits, pooled over the subject's pictures.
+        peak_scores: Each class's highest score in any of them.
         label: The index of the person's class, or -1 if they named none that the model knows.
         weight: How many of the season's subjects it stands for.
         is_always_unsure: Whether it is novel or its frames disagree, so that no score is enough.
@@ -38,6 +40,7 @@ class _AuditedSubject(NamedTuple):
     """
 
     logits: np.ndarray
+    peak_scores: np.ndarray
     label: int
     weight: float
     is_always_unsure: bool
@@ -46,9 +49,13 @@ class _AuditedSubject(NamedTuple):
 
 
 def fit_decision_to_audit(
-    run: StoredRun, audit: Audit, subjects: Sequence[Subject], precision: float
+    run: StoredRun,
+    audit: Audit,
+    subjects: Sequence[Subject],
+    precision: float,
+    min_recall: str | None,
 ) -> tuple[Decision, str]:
-    """Fits the confidence thresholds for a target precision on the audit alone.
+    """Fits the thresholds for a target precision, and for any `--min_recall`, on the audit.
 
     Returns:
         The run's decision with those thresholds, and what the audit shows, worded for the user.
@@ -68,7 +75,37 @@ def fit_decision_to_audit(
         precision=precision,
         num_unlabelled=audit.num_unlabelled,
     )
-    return decision, summary
+    limits, findings = _fit_recall_limits(run, min_recall, sample, trade_off)
+    return dataclasses.replace(decision, recall_limits=limits), "\n".join([summary, *findings])
+
+
+def _fit_recall_limits(
+    run: StoredRun, flag: str | None, sample: Sequence[_AuditedSubject], answers: TradeOff
+) -> tuple[list[RecallLimit], list[str]]:
+    """Fits the limits of `--min_recall`, or else the run's, and words what the audit shows.
+
+    An audit that is too small to prove a recall may lower the run's own threshold, never raise it.
+    """
+    names = run.class_names
+    wanted = wanted_recalls(
+        run.record.flags["min_recall"] if flag is None else flag, run.record.vocabulary()
+    )
+    labels = np.array([subject.label for subject in sample])
+    scores = np.array([subject.peak_scores for subject in sample])
+    audited = ClassScores.of(scores, labels, answers.weights, answers.units)
+    limits = audited.limits(wanted, names)
+
+    thresholds = {names.index(limit.name): limit.threshold for limit in limits}
+    unproven = {limit.name: limit.wanted for limit in limits if limit.proven < limit.wanted}
+    if run.decision.class_scores:
+        for usual in run.decision.class_scores.limits(unproven, names):
+            label = names.index(usual.name)
+            thresholds[label] = min(thresholds[label], usual.threshold)
+    limits = [
+        audited.limit_at(thresholds, names.index(name), name, recall)
+        for name, recall in wanted.items()
+    ]
+    return limits, [limit.describe("the audit") for limit in limits]
 
 
 def _run_model_on_audit(
@@ -94,6 +131,7 @@ def _run_model_on_audit(
         sample.append(
             _AuditedSubject(
                 logits=pooled.logits[0],
+                peak_scores=run.decision.peak_scores(evidence),
                 label=class_indices.get(label or "", -1),
                 weight=audit.weight_of(subject),
                 is_always_unsure=pooled.novel[0] or run.decision.is_disputed(evidence),
@@ -160,9 +198,8 @@ def _describe_audit(
             f"With about {outlook.labels:,} more pictures in the audit, "
             f"{outlook.coverage:.0%} of the answers could be sure."
         )
-    elif not is_sure.any():
-        sentences.append("A lower --target_precision may be proven.")
-    return " ".join(sentences)
+    sentences.append(describe_offers(answers.offers(precision)))
+    return " ".join(filter(None, sentences))
 
 
 def _describe_precision(answers: TradeOff, could_not_tell: np.ndarray) -> str:

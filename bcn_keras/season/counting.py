@@ -16,7 +16,8 @@ from bcn_keras.dataset.table import Record
 from bcn_keras.inference.decision import Prediction
 from bcn_keras.readers.corrections import CANNOT_TELL, correction_files
 from bcn_keras.readers.unlabelled import list_images, named_paths
-from bcn_keras.reports import drawing, plots
+from bcn_keras.reports import drawing
+from bcn_keras.reports.count_chart import count_chart
 from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.season.audit import HOW_TO_DRAW_AUDIT, Audit
 from bcn_keras.season.audited_precision import warn_of_drift
@@ -95,8 +96,12 @@ def _count(
 
     rows = _count_rows(options.divisions, distinct_parts, class_names, by_part)
     noun = _noun_for_subjects(options, pictures)
-    _write_table_and_plot(csv_file, plot_file, rows, options.divisions, noun)
     totals = _count_rows(by=(), parts=[()], class_names=class_names, estimates=overall)
+    with claimed(csv_file), replacing(csv_file, plot_file):
+        with writing_rows(csv_file, [*options.divisions, *COLUMNS]) as write:
+            for row in rows:
+                write(row.values())
+        drawing.save(count_chart(totals, rows, options.divisions, noun), plot_file)
     if audit:
         _log_totals(totals, COLUMNS, len(answers), noun)
         _log_audit_note(audit)
@@ -256,16 +261,6 @@ def _noun_for_subjects(options: CountOptions, pictures: Sequence[Record]) -> str
     if any(picture.box for picture in pictures):
         return "boxes"
     return "pictures"
-
-
-def _write_table_and_plot(
-    csv_file: Path, plot_file: Path, rows: list[dict[str, Any]], by: list[str], noun: str
-) -> None:
-    with claimed(csv_file), replacing(csv_file, plot_file):
-        with writing_rows(csv_file, [*by, *COLUMNS]) as write:
-            for row in rows:
-                write(row.values())
-        drawing.save(plots.count_chart(rows, by, noun), plot_file)
 
 
 def _log_totals(

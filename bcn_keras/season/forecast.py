@@ -39,5 +39,5 @@ def _suggest_student(run: StoredRun, remaining: Sequence[Record], seconds_left: 
             "A small student of this run would take %s, and be less accurate. To train one: "
             "python -m bcn_keras.distill --workdir=%s --output=NEW --unlabelled=IMAGES",
             duration_in_words(student_seconds),
-            run.folder,
+            run.source,
         )

@@ -6,7 +6,7 @@ from bcn_keras.common.errors import UserError
 from bcn_keras.common.hardware import DeviceOptions
 from bcn_keras.common.options import Options, option, part
 from bcn_keras.readers.options import ImagesOptions
-from bcn_keras.runs.options import RunOptions
+from bcn_keras.runs.options import AnsweringOptions, RunOptions
 
 AUDITED_HELP = "The labels of a random sample of these pictures, such as `review --audit` draws."
 CORRECTIONS_HELP = "Files of your own labels, with commas between. They go before the model's."
@@ -34,7 +34,7 @@ class SubjectOptions(Options):
         return self.per_group or self.burst_seconds is not None
 
 
-class PredictOptions(RunOptions):
+class PredictOptions(AnsweringOptions):
     """The flags of `predict`."""
 
     TITLE = "Prediction"

@@ -1,5 +1,6 @@
 """The `predict` command's job: an answer for each picture, box or burst, in a CSV file."""
 
+import dataclasses
 import functools
 import hashlib
 import os
@@ -17,6 +18,7 @@ from bcn_keras.dataset.identity import with_digests
 from bcn_keras.dataset.table import Record
 from bcn_keras.images.boxes import box_text
 from bcn_keras.inference.decision import Decision, Prediction
+from bcn_keras.inference.trade_off import describe_offers
 from bcn_keras.readers.corrections import correction_files
 from bcn_keras.readers.unlabelled import list_images, named_paths
 from bcn_keras.reports.columns import ranked_cells, ranked_columns
@@ -71,10 +73,13 @@ def _predict(
     if options.audited:
         audit = Audit.read(run, options.audited, pictures, image_root)
         precision = _target_precision(run, options)
-        decision, audit_summary = fit_decision_to_audit(run, audit, subjects, precision)
+        decision, audit_summary = fit_decision_to_audit(
+            run, audit, subjects, precision, options.min_recall
+        )
     else:
         audit, audit_summary = None, ""
-        decision = run.decision.at_precision(options.target_precision)
+        decision = run.with_min_recall(options.min_recall).decision
+        decision = decision.at_precision(options.target_precision)
 
     table = _PredictionTable(run, answerer, options, subjects, corrections)
     answers = _write_answers(output, table, decision, audit)
@@ -83,8 +88,8 @@ def _predict(
     if audit:
         log.info("%s", audit_summary)
     else:
-        _log_unaudited_caveats(run, answers)
-    _file_photos(options, pictures, subjects, answers, corrections)
+        _log_unaudited_caveats(run, decision, answers, options)
+    _file_photos(options, pictures, subjects, _with_alarms_shown(answers, decision), corrections)
 
 
 def _require_safe_outputs(output: Path, options: PredictOptions, label_files: list[Path]) -> None:
@@ -105,7 +110,7 @@ def _target_precision(run: StoredRun, options: PredictOptions) -> float:
 class _PredictionTable:
     """The header and rows of the output, with a row for each subject.
 
-    Beside each row it gives a brief answer, which has no path and only the first label and score.
+    Beside each row it gives a brief answer, which has no path and only two labels and scores.
     A large season's brief answers fit in memory.
     """
 
@@ -135,7 +140,8 @@ class _PredictionTable:
 
     def fingerprint(self, decision: Decision) -> str:
         """Hashes all that the rows depend on, so that only the same job resumes a stopped one."""
-        settings = (self.run.record, self.header, decision.thresholds, self.corrections)
+        rule = decision.thresholds, decision.recall_limits
+        settings = (self.run.record, self.header, rule, self.corrections)
         hasher = hashlib.sha256(repr(settings).encode())
         for subject in self.subjects:
             hasher.update(repr(subject).encode())
@@ -170,10 +176,11 @@ class _PredictionTable:
     def parse_row(self, row: list[str]) -> Prediction:
         """Returns the brief answer of a row that a stopped job has written."""
         cells = dict(zip(self.header, row, strict=True))
+        labels, scores = ((cells[name], cells.get(f"{name}_2")) for name in ("label", "score"))
         return Prediction(
             path="",
-            labels=(unescape_formula(cells["label"]),) if cells["label"] else (),
-            scores=(float(cells["score"]),) if cells["score"] else (),
+            labels=tuple(unescape_formula(label) for label in labels if label),
+            scores=tuple(float(score) for score in scores if score),
             unsure=cells["unsure"] == "true",
             error=cells["error"] or None,
             novel=cells["novel"] == "true",
@@ -211,8 +218,8 @@ def _brief_answer(answer: Prediction) -> Prediction:
     """Keeps only what the summary and the filing of the photos need of an answer."""
     return Prediction(
         path="",
-        labels=answer.labels[:1],
-        scores=answer.scores[:1],
+        labels=answer.labels[:2],
+        scores=answer.scores[:2],
         unsure=answer.unsure,
         error=answer.error,
         novel=answer.novel,
@@ -284,11 +291,37 @@ def _log_tally(output: Path, answers: list[Prediction], knows_novel: bool) -> No
     )
 
 
-def _log_unaudited_caveats(run: StoredRun, answers: list[Prediction]) -> None:
-    """Warns if the season is unlike the training pictures, and says that nothing is promised."""
-    model_answers = [answer for answer in answers if answer.scores]
-    warn_of_drift(run, model_answers, "the sure answers may be right less often than in the report")
-    log.info("No precision is promised for these pictures without an audit. %s", HOW_TO_DRAW_AUDIT)
+def _log_unaudited_caveats(
+    run: StoredRun, decision: Decision, answers: list[Prediction], options: PredictOptions
+) -> None:
+    """Warns if the season is unlike the training pictures, and says what can be promised."""
+    # A label of `--min_recall` would pass for drift. The best class is the next one then.
+    if options.top_k > 1 or not decision.recall_limits:
+        likeliest = [_by_score(answer) for answer in answers if answer.scores]
+        warn_of_drift(run, likeliest, "the sure answers may be right less often than in the report")
+    offers = (
+        decision.trade_off.offers(_target_precision(run, options)) if decision.trade_off else []
+    )
+    if offers:
+        log.info("%s", describe_offers(offers))
+    promise = "No precision or recall" if decision.recall_limits else "No precision"
+    log.info("%s is promised for these pictures without an audit. %s", promise, HOW_TO_DRAW_AUDIT)
+
+
+def _by_score(answer: Prediction) -> Prediction:
+    """Returns a brief answer with the class that has the higher score first."""
+    if answer.scores[0] >= answer.scores[-1]:
+        return answer
+    return dataclasses.replace(answer, labels=answer.labels[::-1], scores=answer.scores[::-1])
+
+
+def _with_alarms_shown(answers: list[Prediction], decision: Decision) -> list[Prediction]:
+    """Lets a novel picture be filed under a class of `--min_recall`, or it would be missed."""
+    watched = {limit.name for limit in decision.recall_limits}
+    return [
+        dataclasses.replace(answer, novel=False) if answer.label in watched else answer
+        for answer in answers
+    ]
 
 
 def _file_photos(

@@ -21,10 +21,11 @@ const state = {
   steps: [],
   own: [],  // The classes named here. Each keeps its place, and so its number key.
   unticked: [],  // The pictures whose tick has been taken off in the grid.
+  refused: {},  // For each picture that was unticked when a grid was accepted, that grid's class.
   place: 0,
   pile: 0,
   inGrid: piles.length > 0 && piles.every(isCluster),
-  saved: {},  // The name of the last file, and the decisions that it holds.
+  saved: {},  // The name of the last file, its number, and the decisions that it holds.
 };
 let decisions, tiles = [], offered = new Map(), asking, lastKey = {};
 
@@ -90,18 +91,23 @@ function takeStock() {
 
 const isTicked = at => !state.unticked.includes(at);
 const placesOf = name => [...decisions].filter(([, label]) => label === name).map(([at]) => at);
+const isSetAside = at => state.steps.findLast(([place]) => place === at)?.[1] === UNTICKED;
+const setAside = () => [...new Map(state.steps)].filter(([, label]) => label === UNTICKED).map(([at]) => at);
 const ownClasses = () => state.own.filter(name => placesOf(name).length);
 const undecidedFrom = start => everyPlace.find(at => at >= start && !decisions.has(at)) ?? pictures.length;
 
 function decide(label) {
-  if (label === undefined) return;
+  if (label === undefined || (state.inGrid && !tiles.length)) return;
   if (state.inGrid) {
+    for (const at of tiles.filter(at => !isTicked(at))) state.refused[at] = label;
     record(tiles.map(at => [at, isTicked(at) ? label : UNTICKED]));
     const waiting = waitingByPile(), next = piles.findIndex((pile, i) => i >= state.pile && waiting.has(pile));
     change({ pile: next < 0 ? Math.max(piles.findIndex(pile => waiting.has(pile)), 0) : next });
   } else if (state.place < pictures.length) {
+    const wasSetAside = isSetAside(state.place);
     record([[state.place, label]]);
-    change({ place: undecidedFrom(state.place + 1) });
+    // After one that was unticked come the others.
+    change({ place: (wasSetAside ? setAside()[0] : undefined) ?? undecidedFrom(state.place + 1) });
   }
 }
 
@@ -146,7 +152,14 @@ function save() {
   const stamp = new Date(time).toISOString().slice(0, 19).replace(/[-:]/g, "").replace("T", "-");
   const name = `${isAudit ? "audit" : "corrections"}-${stamp}.csv`;
   make("a", { href: URL.createObjectURL(file), download: name }).click();
-  change({ saved: { name, time, decisions: [...decisions] } });
+  change({ saved: { name, time, number: (state.saved.number ?? 0) + 1, decisions: [...decisions] } });
+  $("#next").scrollIntoView({ block: "nearest" });
+}
+
+// Each file needs a run folder of its own, since the last command may have made one already.
+function nextCommand() {
+  const later = (state.saved.number ?? 1) - 1;
+  return command.replace(/\d+(?= --(corrections|data)=$)/, number => +number + later) + state.saved.name;
 }
 
 // The views
@@ -177,6 +190,8 @@ function draw() {
   $("#view").hidden = !piles.length;
   $("#view span").textContent = state.inGrid ? "One by one" : "Grid";
   $("#manage").hidden = !ownClasses().length;
+  $("#aside").hidden = !(state.inGrid && setAside().length);
+  $("#aside span").textContent = `Decide the ${setAside().length} unticked`;
   $("#one").hidden = state.inGrid || isAtEnd;
   $("#grid").hidden = !state.inGrid;
   $("#end").hidden = !isAtEnd;
@@ -185,7 +200,7 @@ function draw() {
   const isSaved = state.saved.name && !notSaved;
   $("#next").hidden = !(isSaved || isAtEnd);
   $("#next p").textContent = isSaved ? "Now run this in the folder of your downloads:" : "Save, and the next command appears here.";
-  Object.assign($("#next pre"), { hidden: !isSaved, textContent: command + state.saved.name });
+  Object.assign($("#next pre"), { hidden: !isSaved, textContent: nextCommand() });
   if (state.inGrid) drawGrid();
   else if (!isAtEnd) drawOne();
 }
@@ -199,7 +214,8 @@ function lastInWords() {
 
 function drawOne() {
   const picture = pictures[state.place], label = decisions.get(state.place), own = ownClasses();
-  $("#reason").textContent = `${state.place + 1}. ${picture.reason}`;
+  const refused = isSetAside(state.place) ? state.refused[state.place] : undefined;
+  $("#reason").textContent = `${state.place + 1}. ${refused ? `You unticked it: it is no ${refused}` : picture.reason}`;
   $("#photo").src = picture.src;
   $("#path").textContent = $("#path").title = picture.path;
   $("#decided").className = label === undefined ? "" : "made";
@@ -207,8 +223,8 @@ function drawOne() {
     label === undefined ? "Which is it? Enter takes the first."
       : `${label === DISCARDED ? "You discarded it" : label === CANNOT_TELL ? "You could not tell" : `You chose ${label}`}. Enter keeps that.`;
   offered = new Map([
-    ...picture.choices.map((choice, i) => [i + 1, choice]),
-    ...own.map(name => [FIRST_OWN_KEY + state.own.indexOf(name), [name, "new class"]]),
+    ...picture.choices.filter(([name]) => name !== refused).map((choice, i) => [i + 1, choice]),
+    ...own.filter(name => name !== refused).map(name => [FIRST_OWN_KEY + state.own.indexOf(name), [name, "new class"]]),
   ]);
   $("#choices").replaceChildren(...[...offered].map(([number, [name, note]]) => make(
     "button",
@@ -238,9 +254,15 @@ function drawGrid() {
     make("label", {}, make("input", { type: "checkbox", checked: isTicked(at) }), make("img", { src: pictures[at].src, alt: fileName(at) })),
     make("button", { ariaLabel: "Look closer", onclick: () => zoom(at) }, "+"),
   )));
-  if (!tiles.length) $("#tiles").append(make("p", {}, "None is left here. Unticked ones wait in the view of one picture."));
+  if (!tiles.length) $("#tiles").append(make("p", {}, describeEmptyGrid(waiting)));
   drawAccept();
   trimGrid();
+}
+
+function describeEmptyGrid(waiting) {
+  if (piles.some(pile => waiting.has(pile))) return "None is left here. The arrows lead to the other classes.";
+  const left = pictures.length - decisions.size;
+  return `The grid is finished. ${left ? `Decide the other ${plural(left, "picture")} one by one, or save.` : "Save your work."}`;
 }
 
 // What would need scrolling to would be accepted unseen.
@@ -255,6 +277,7 @@ function trimGrid() {
 
 function drawAccept() {
   const ticked = document.querySelectorAll("#tiles :checked").length, pile = piles[state.pile];
+  $("#grid > nav").hidden = !tiles.length;
   $("#accept").textContent = isCluster(pile) ? `Name these ${ticked}` : `Accept ${ticked} as ${pile}`;
 }
 
@@ -273,6 +296,12 @@ function noteTicks() {
 
 // The dialogs
 
+// The browser gives the focus back to a button, where it would take the next Enter.
+function closeDialog() {
+  $("dialog[open]")?.close();
+  document.activeElement?.blur();
+}
+
 function zoom(at) {
   const { src, original } = pictures[at], shown = $("#zoom img");
   Object.assign(shown, { src, className: "" });
@@ -287,8 +316,8 @@ function manage() {
   $("#own div").replaceChildren(...ownClasses().map(name => make(
     "nav", {},
     make("span", {}, `${name} (${placesOf(name).length})`),
-    make("button", { onclick: () => ask(`Another name for ${name}`, true, label => relabel(name, label)) }, "Rename"),
-    make("button", { onclick: () => ($("#own").close(), relabel(name, WITHDRAWN)) }, "Remove"),
+    make("button", { onclick: () => ask(`Another name for ${name}`, true, label => relabel(name, label), name) }, "Rename"),
+    make("button", { onclick: () => (closeDialog(), relabel(name, WITHDRAWN)) }, "Remove"),
   )));
   if (ownClasses().length) $("#own").showModal();
 }
@@ -297,9 +326,9 @@ function manage() {
 const spelt = text => text.toLowerCase().replace(/(?<=[\p{L}\p{N}])[\s_-]+(?=[\p{L}\p{N}])/gu, " ");
 const folded = text => text.normalize("NFD").replace(/[\p{M}\s_-]/gu, "").toLowerCase();
 
-function ask(question, mayBeNew, then) {
-  $("#own").close();
-  asking = { mayBeNew, then };
+function ask(question, mayBeNew, then, renamed) {
+  closeDialog();
+  asking = { mayBeNew, then, renamed };
   $("#question").textContent = question;
   $("#asking input").value = "";
   search();
@@ -313,7 +342,9 @@ function askForLabel(question, mayBeNew) {
 
 function search() {
   const typed = $("#asking input").value.normalize("NFC").trim().replace(/\s+/g, " ");
-  const all = [...ownClasses(), ...classes], same = all.filter(name => spelt(name) === spelt(typed));
+  // A class that is being renamed is no match, or it could not get other capitals.
+  const all = [...ownClasses(), ...classes].filter(name => name !== asking.renamed);
+  const same = all.filter(name => spelt(name) === spelt(typed));
   const found = new Set([...same, ...all.filter(name => folded(name).includes(folded(typed)))]);
   const fresh = asking.mayBeNew && typed && !same.length ? [typed] : [];
   // A cluster is likelier to be of a class that is listed.
@@ -335,7 +366,7 @@ function mark(next) {
 
 function take(name) {
   if (name === undefined) return;
-  $("#asking").close();
+  closeDialog();
   asking.then(name);
 }
 
@@ -359,6 +390,7 @@ const actions = new Map(Object.entries({
   k: () => change({ place: undecidedFrom(0) }),
   m: manage,
   s: save,
+  t: () => setAside().length && change({ inGrid: false, place: setAside()[0] }),
   u: undo,
   z: () => $("#one").hidden || zoom(state.place),
   arrowleft: () => move(-1),
@@ -371,7 +403,7 @@ const inDialogs = {
     arrowdown: () => mark(asking.marked + 1),
     arrowup: () => mark(Math.max(asking.marked - 1, 0)),
   })),
-  zoom: new Map([["z", () => $("#zoom").close()]]),
+  zoom: new Map([["z", closeDialog]]),
   own: new Map(),
 };
 
@@ -408,7 +440,7 @@ function onRepeatedClick(event) {
 function onClick(event) {
   const button = event.target.closest("button");
   if (event.detail) button?.blur();  // Or Enter would press it again.
-  if (button && "closes" in button.dataset) button.closest("dialog").close();
+  if (button && "closes" in button.dataset) closeDialog();
   actions.get(button?.dataset.key)?.();
 }
 
@@ -424,6 +456,7 @@ requestAnimationFrame(() => {
   addEventListener("keydown", onKey);
   addEventListener("click", onRepeatedClick, true);
   addEventListener("click", onClick);
+  addEventListener("cancel", event => (event.preventDefault(), closeDialog()), true);
   $("#asking input").oninput = search;
   $("#photo").onclick = actions.get("z");
   $("#zoom img").onclick = onZoomClick;

@@ -3,7 +3,6 @@
 import itertools
 import os
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,8 +12,8 @@ import numpy as np
 from bcn_keras.common.console import log, some
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.files import write_text
-from bcn_keras.common.options import as_flags
 from bcn_keras.common.outputs import replacing, require_replaceable
+from bcn_keras.common.shell import command_line, quoted
 from bcn_keras.common.spreadsheets import writing_rows
 from bcn_keras.dataset.directions import centred_directions
 from bcn_keras.dataset.identity import identified, table_with_current_digests, with_digests
@@ -87,11 +86,11 @@ def review(run: StoredRun, options: ReviewOptions) -> Path:
                 run, cards, train, next_command, is_audit=bool(options.audit), labels=earlier_labels
             )
             write_text(output, page)
-    record_draw(run.folder, "audit" if options.audit else "picks", pictures)
+    record_draw(run.notes_folder, "audit" if options.audit else "picks", pictures)
 
     if is_csv:
         hint = ", with ? where you cannot tell" if options.audit else ""
-        advice = f"Fill in the labels{hint}, and run:\n{next_command}{shlex.quote(str(output))}"
+        advice = f"Fill in the labels{hint}, and run:\n{next_command}{quoted(str(output))}"
     else:
         advice = "Open it, and it will say what to run next."
     log.info("Wrote %s, with %d pictures. %s", output, len(cards), advice)
@@ -113,7 +112,7 @@ def _draw_audit(run: StoredRun, run_pictures: Dataset, options: ReviewOptions) -
     """Draws a random sample of the pictures that the run has not learnt from."""
     season = with_digests(list_images(options.pictures))
     settled = settled_labels(table_with_current_digests(run_pictures, season))
-    spent_keys = keys_of_spent_audits(read_draws(run.folder, "audit", season), settled)
+    spent_keys = keys_of_spent_audits(read_draws(run.notes_folder, "audit", season), settled)
     return in_audit_order(season, settled.keys() | spent_keys)[: options.audit]
 
 
@@ -124,9 +123,9 @@ def _audit_cards(run: StoredRun, sample: list[Record], with_choices: bool) -> li
     """
     if not with_choices:  # They go into a CSV file, which shows no reason.
         return [Card(picture, reason="", choices=()) for picture in sample]
-    return [
-        Card(scored.picture, "Drawn at random. Judge it by your own eyes", _choices(scored.answer))
-        for scored in _score_pictures(run, sample)
+    return [  # With no scores, which would sway the person.
+        Card(picture, "Drawn at random", [(label, "") for label in answer.labels])
+        for picture, answer, _ in _score_pictures(run, sample)
     ]
 
 
@@ -182,7 +181,7 @@ def _without_known_pictures(pictures: list[Record], run_pictures: Dataset) -> li
 
 def _without_audited_pictures(pictures: list[Record], run: StoredRun) -> list[Record]:
     """Leaves out the pictures that an audit has drawn, since training on them would spoil it."""
-    audited_keys = keys_drawn_for_audits(run.folder, pictures)
+    audited_keys = keys_drawn_for_audits(run.notes_folder, pictures)
     kept = [picture for picture in pictures if picture.key not in audited_keys]
     if len(kept) < len(pictures):
         log.info("Left out %d pictures that serve as the audit.", len(pictures) - len(kept))
@@ -261,6 +260,10 @@ def _new_picture_cards(run: StoredRun, pictures: list[Record], limit: int) -> li
     picked_rows, num_near_duplicates = review_order(pool, class_counts, limit, radius)
     if num_near_duplicates:
         log.info("Left out %d near-duplicates of pictures on the page.", num_near_duplicates)
+
+    if run.record.unsure_below > 1:  # All are unsure, so only the order can tell the doubtful.
+        median_score = np.median(pool.scores[:, 0])
+        picked_rows.sort(key=lambda row: not pool.novel[row] and pool.scores[row, 0] > median_score)
 
     # The grid piles pictures by predicted class, or by cluster where that class means nothing.
     clustered_rows = [row for row in picked_rows if is_guessing or pool.novel[row]]
@@ -350,7 +353,7 @@ def _count_command(run: StoredRun, options: ReviewOptions) -> str:
     It works from any folder, and ends where the name of the file of labels belongs.
     """
     defaults = ImagesOptions().values()
-    flags: dict[str, object] = {"workdir": run.folder}
+    flags: dict[str, object] = {"workdir": run.source}
     for name, value in options.pictures.values().items():
         if value == defaults[name]:
             continue
@@ -358,17 +361,22 @@ def _count_command(run: StoredRun, options: ReviewOptions) -> str:
             flags[name] = ",".join(os.path.abspath(path) for path in paths_in(str(value)))
         else:
             flags[name] = value
-    return shlex.join(["python", "-m", "bcn_keras.count", *as_flags(flags), "--audited="])
+    return f"{command_line('count', flags)} --audited="
 
 
 def _train_command(run: StoredRun) -> str:
-    """Returns the command that adds the review's labels to the run, in the next free folder.
+    """Returns the command that adds the review's labels to the run, in a new folder.
 
-    It works from any folder, and ends where the name of the file of labels belongs.
+    It works from any folder, and ends where the name of the file of labels belongs. An archive has
+    no pictures to add to, so there the labels are all that the new run learns from.
     """
-    stem = re.sub(r"-\d{1,3}$", "", str(run.folder))
-    number = 2
-    while os.path.exists(f"{stem}-{number}"):
-        number += 1
-    flags = [f"--add_to={run.folder}", f"--workdir={stem}-{number}", "--corrections="]
-    return shlex.join(["python", "-m", "bcn_keras.train", *flags])
+    old_folder = Path(run.name).absolute() if run.is_archive else run.folder
+    stem = re.sub(r"-\d{1,3}$", "", old_folder.name)
+    numbered = (
+        re.fullmatch(rf"{re.escape(stem)}-(\d+)", name) for name in os.listdir(old_folder.parent)
+    )
+    number = max((int(match[1]) for match in numbered if match), default=1) + 1
+    start, labels = ("init_from", "data") if run.is_archive else ("add_to", "corrections")
+    # The number stands outside any quotes, since the page counts it up with each saved file.
+    workdir = f"--workdir={quoted(str(old_folder.with_name(stem)))}-{number}"
+    return f"{command_line('train', {start: run.source})} {workdir} --{labels}="

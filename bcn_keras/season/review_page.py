@@ -73,7 +73,7 @@ def render(
         "given": {key: label or None for key, label in labels.items()},
     }
     template = drawing.templates("bcn_keras.season").get_template("review.html")
-    title = f"{'Audit' if is_audit else 'Review'}: {run.folder.name}"
+    title = f"{'Audit' if is_audit else 'Review'}: {run.name}"
     return printable(template.render(title=title, data=data))
 
 

@@ -22,6 +22,7 @@ from bcn_keras.common.runtime import Deferred
 from bcn_keras.dataset.pictures import warn_of_notes
 from bcn_keras.dataset.table import Record
 from bcn_keras.inference.decision import Decision, Prediction
+from bcn_keras.inference.recall import RecallLimit
 from bcn_keras.inference.trade_off import Thresholds
 from bcn_keras.runs.deciding import for_subject
 from bcn_keras.runs.record import MODEL
@@ -112,6 +113,7 @@ class _SharedSeason:
             ],
             "top_k": top_k,
             "thresholds": list(map(float, decision.thresholds)),
+            "recall_limits": list(decision.recall_limits),
         }
         self._workers.gather(request)
         self._is_exchanging = True
@@ -144,8 +146,11 @@ class _SharedSeason:
             if "error" in request:
                 raise UserError(request["error"])
             subjects = [[self._pictures[i] for i in subject] for subject in request["subjects"]]
-            thresholds = Thresholds(*request["thresholds"])
-            decision = dataclasses.replace(self._run.decision, thresholds=thresholds)
+            decision = dataclasses.replace(
+                self._run.decision,
+                thresholds=Thresholds(*request["thresholds"]),
+                recall_limits=[RecallLimit(*limit) for limit in request["recall_limits"]],
+            )
             for _ in self._exchange(subjects, request["top_k"], decision):
                 pass
 

@@ -45,6 +45,8 @@ def require_outside_images(flag: str, images: Sequence[str]) -> None:
 def sort_into(folder: Path, answers: Sequence[tuple[str, Prediction]], copies: bool) -> None:
     """Links or copies each photo into the subfolder of its answer.
 
+    The name of an unsure one begins with its score.
+
     Args:
         folder: A new folder, or one that holds a part of this same sort, which is then completed.
         answers: Each photo's path and answer.
@@ -80,12 +82,15 @@ def _plan_destinations(folder: Path, answers: Sequence[tuple[str, Prediction]]) 
     """Returns the photo that belongs at each destination. One with no label or file gets none."""
     class_folders = folder_names({answer.label for _, answer in answers if answer.label})
     namesakes = defaultdict(set)
+    lowest_scores: dict[str, float] = {}  # Of a photo's unsure answers.
     for path, answer in answers:
         if not answer.label or not os.path.isfile(path):
             continue
         subfolder = folder
         if answer.unsure:
             subfolder /= UNSURE_FOLDER
+            photo = os.path.abspath(path)
+            lowest_scores[photo] = min(answer.score or 0, lowest_scores.get(photo, 1))
         if not answer.novel:  # A novel photo's label says nothing.
             subfolder /= class_folders[answer.label]
         namesakes[subfolder, _case_folded(os.path.basename(path))].add(os.path.abspath(path))
@@ -96,8 +101,15 @@ def _plan_destinations(folder: Path, answers: Sequence[tuple[str, Prediction]]) 
             stem, suffix = os.path.splitext(os.path.basename(photo))
             if len(photos) > 1:  # Cameras reuse their file names.
                 stem += f"-{_short_hash(photo)}"
+            if subfolder.is_relative_to(folder / UNSURE_FOLDER):
+                stem = f"{_score_prefix(lowest_scores[photo])}{stem}"
             photo_at[subfolder / f"{stem}{suffix}"] = photo
     return photo_at
+
+
+def _score_prefix(score: float) -> str:
+    """Returns the start of a name by which a folder lists the most doubtful photos first."""
+    return f"{round(score, 6):.2f}_"  # A stopped job has kept its scores to six digits.
 
 
 def _require_only_planned_files(folder: Path, photo_at: dict[Path, str]) -> None:

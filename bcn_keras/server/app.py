@@ -102,7 +102,7 @@ class Server:
     `reader`.
 
     Attributes:
-        name: The model's name in URLs, which is the run folder's.
+        name: The model's name in URLs, which is the run's.
         scalar_outputs: The names of the outputs that have one value for each picture.
         reader: Parses and decodes whatever is sent, within a fixed memory.
         painter: Draws the heat maps, which need TensorFlow.
@@ -110,7 +110,7 @@ class Server:
 
     def __init__(self, run: StoredRun, top_k: int, heat_map: HeatMap) -> None:
         self.run = run
-        self.name = printable(run.folder.resolve().name)
+        self.name = printable(run.name)
         self.top_k = min(top_k, len(run.class_names))
         self.heat_map = heat_map
         self.scalar_outputs = replies.scalar_output_names(run.record.knows_novel)

@@ -2,8 +2,9 @@
 
 from typing import Literal, NamedTuple
 
+from bcn_keras.common.hub import HUB
 from bcn_keras.models.backbones.spec import IMAGENET, Config, Rescaling
-from bcn_keras.models.backbones.weights import HUB, Weights
+from bcn_keras.models.backbones.weights import Weights
 
 # The commits that the figures in the docs were measured on, or that were current then.
 REVISIONS = {
@@ -35,12 +36,14 @@ class Preset(NamedTuple):
     Attributes:
         repository: Its weights on Hugging Face's hub. It is empty if it has no trained ones.
         resampling: The filter that its checkpoint's config names.
+        licence: The one that its page on the hub states. It is empty if nobody has checked.
     """
 
     repository: str
     config: Config
     rescaling: Rescaling = IMAGENET
     resampling: Literal["bilinear", "bicubic"] = "bicubic"
+    licence: str = "Apache 2.0"
 
     @property
     def weights(self) -> Weights:
@@ -54,7 +57,9 @@ class Preset(NamedTuple):
 
 def _timm_preset(architecture: str, tag: str) -> Preset:
     preset = Preset(f"timm/{architecture}.{tag}", {"architecture": architecture})
-    return preset._replace(resampling="bilinear") if tag == "tv_in1k" else preset
+    if tag == "tv_in1k":  # These are torchvision's.
+        return preset._replace(resampling="bilinear", licence="BSD 3-Clause")
+    return preset._replace(licence="") if architecture == "resnet101" else preset
 
 
 def _size_config(width: int, depth: int) -> Config:

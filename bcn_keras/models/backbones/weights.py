@@ -12,10 +12,9 @@ import numpy as np
 import safetensors
 from huggingface_hub import errors as hub_errors
 
-from bcn_keras.common.errors import UserError, first_line
-from bcn_keras.common.files import NO_ROOM
+from bcn_keras.common.errors import UserError
+from bcn_keras.common.hub import HUB, explain_failure, http_status
 
-HUB = "hf://"
 TENSORS_FILE = "model.safetensors"
 HOW_TO_SUPPLY_WEIGHTS = (
     "You can download them on any machine and give --weights=PATH: the model's folder, or its "
@@ -104,7 +103,7 @@ class Weights:
                 return Path(get_file(self.source, name))
         except (FileNotFoundError, hub_errors.EntryNotFoundError) as error:
             # Without a network the hub says "not found" too, of a file that may well exist.
-            if isinstance(error, hub_errors.LocalEntryNotFoundError) and _http_status(error) != 404:
+            if isinstance(error, hub_errors.LocalEntryNotFoundError) and http_status(error) != 404:
                 raise
             return None
         raise FileNotFoundError("no such file or folder")
@@ -147,33 +146,6 @@ class Weights:
             raise
         except Exception as error:  # Hubs, networks and file formats each fail in their own ways.
             problem = (
-                f"The weights could not be loaded from {self.source}: {_explain_failure(error)}."
+                f"The weights could not be loaded from {self.source}: {explain_failure(error)}."
             )
             raise UnavailableError(problem) from None
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Yields an error, and then each one in the chain that led to it."""
-    while error:
-        yield error
-        error = error.__cause__ or error.__context__
-
-
-def _http_status(error: BaseException) -> int | None:
-    """Returns the status of the first HTTP response among an error's causes, if there is one."""
-    responses = (getattr(cause, "response", None) for cause in _causes(error))
-    return next((response.status_code for response in responses if response is not None), None)
-
-
-def _explain_failure(error: Exception) -> str:
-    causes = list(_causes(error))
-    if any(getattr(cause, "errno", None) in NO_ROOM for cause in causes):
-        return "the disk is full. Free some room, or set HF_HOME to a folder on another disk"
-    if any(isinstance(cause, hub_errors.GatedRepoError) for cause in causes):
-        return "the model is gated. Accept its terms on its page, and run `hf auth login`"
-    if _http_status(error) in (401, 403, 404):
-        return "there is no such model, or it is private. Check the spelling"
-    offline = (hub_errors.LocalEntryNotFoundError, ConnectionError, TimeoutError)
-    if any(isinstance(cause, offline) for cause in causes):
-        return "the hub cannot be reached. Check the network"
-    return first_line(error)

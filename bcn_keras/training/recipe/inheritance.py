@@ -26,7 +26,7 @@ BACKBONE_FLAGS = ("backbone", "second_backbone", "mirror", "image_size")
 SHARE_FLAGS = {"token_share", "block_share"}  # Each search chooses them anew.
 HEAD_FLAGS = {"head", *(name for head in HEADS.values() for name in head.flags())} - SHARE_FLAGS
 # With other values of these, the search would still choose as it did.
-FLAGS_BESIDE_THE_SEARCH = {"target_precision", "group_thresholds", "seed", "feature_precision"}
+FLAGS_BESIDE_THE_SEARCH = {*GOAL_FLAGS, "feature_precision"} - {"goal"}
 
 
 def inherited_flags(given: Flags, origin: StoredRun) -> Flags:
@@ -45,7 +45,7 @@ def inherited_flags(given: Flags, origin: StoredRun) -> Flags:
     if not given.get("add_to"):
         return flags
 
-    flags |= {name: old[name] for name in GOAL_FLAGS}
+    flags |= {name: old[name] for name in GOAL_FLAGS if old[name] is not None}
     flags["find_groups"] = old.get("find_groups", True)
     if "unlabelled" in given:  # A new pool calls for a new search.
         return flags

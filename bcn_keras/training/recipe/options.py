@@ -52,7 +52,7 @@ class TrainOptions(Options):
     TITLE = "Job"
     MOST_USED = (
         *("data", "workdir", "unlabelled", "recipe", "backbone", "image_size"),
-        *("epochs", "target_precision", "add_to", "corrections", "seed", "dry_run"),
+        *("epochs", "target_precision", "min_recall", "add_to", "corrections", "seed", "dry_run"),
     )
 
     workdir: str = option("", "The run folder to write.")
@@ -80,6 +80,9 @@ class TrainOptions(Options):
     dry_run: bool = option(
         False,
         "Check the flags, print the plan, time a few steps to say how long it takes, and stop.",
+    )
+    keep_checkpoints: bool = option(
+        False, "Do not delete the checkpoints when the job has finished."
     )
     dataset: DataOptions = part(DataOptions)
     pool: PoolOptions = part(PoolOptions)

@@ -13,6 +13,7 @@ from bcn_keras.common.errors import UserError
 from bcn_keras.common.options import Flags, Options, choice, option, part, whole_numbers
 from bcn_keras.images.augmentation import AugmentationSpec
 from bcn_keras.images.framing import PictureSpec
+from bcn_keras.inference.recall import MIN_RECALL_HELP, parse_min_recall
 from bcn_keras.models.heads import HEADS, Fused, HeadSpec, LowRank, Shares, Token
 from bcn_keras.training.recipe.objective import CrossEntropy, Objective
 from bcn_keras.training.recipe.stages import (
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 # Up to this many pictures, all are searched on and fitted through their N × N kernel.
 MAX_ROWS = 4000
 # The flags that say what is wanted of a model, however it is trained.
-GOAL_FLAGS = ("goal", "target_precision", "group_thresholds", "seed")
+GOAL_FLAGS = ("goal", "target_precision", "min_recall", "group_thresholds", "seed")
 FRAMING_WORDS = {"crop": "cut to its centre", "stretch": "stretched square", "pad": "padded square"}
 
 
@@ -214,6 +215,7 @@ class Recipe(Options):
     target_precision: float = option(
         0.95, "The precision wanted of answers that are not marked unsure.", 0, 1
     )
+    min_recall: str | None = option(None, MIN_RECALL_HELP)
     val_fraction: float | None = option(
         None,
         "The share of training pictures held out to calibrate on, where there is no val split. "
@@ -261,6 +263,7 @@ class Recipe(Options):
     def __post_init__(self) -> None:
         if len(whole_numbers("group_thresholds", self.group_thresholds)) != 2:
             raise UserError(f"--group_thresholds={self.group_thresholds} must be two counts.")
+        parse_min_recall(self.min_recall)
 
     @property
     def stages(self) -> list[StageSpec]:
