@@ -60,7 +60,7 @@ def survive(folder: Path, kills: int, flags: Sequence[str]) -> tuple[float, list
 def _start_job(run: Path, flags: Sequence[str]) -> subprocess.Popen:
     """Starts or resumes a `train` that saves a checkpoint at every step."""
     command = [sys.executable, "-m", "bcn_keras.train", *flags]
-    command += ["--checkpoint_minutes=0", f"--workdir={run}"]
+    command += ["--checkpoint_minutes=0", "--keep_checkpoints", f"--workdir={run}"]
     return subprocess.Popen(command, stdout=subprocess.DEVNULL)
 
 

@@ -3,7 +3,6 @@
 import gc
 import json
 import os
-import shutil
 import socket
 import sys
 from pathlib import Path
@@ -74,18 +73,11 @@ def birds(real_data, tmp_path_factory):
     return helpers.copy_birds(real_data, tmp_path_factory.mktemp("birds"))
 
 
-@pytest.fixture(scope="session")
-def browser():
-    from selenium import webdriver
+@pytest.fixture(scope="session", params=["chromium", "firefox"])
+def browser(request, tmp_path_factory):
+    from tests.browsing import start_browser
 
-    from tests.browsing import OFFLINE
-
-    if not (driver := shutil.which("chromedriver")):
-        pytest.skip("The pages' tests need Chromium and chromedriver.")
-    options = webdriver.ChromeOptions()
-    for argument in OFFLINE:
-        options.add_argument(argument)
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
+    with start_browser(request.param, tmp_path_factory.mktemp("downloads")) as browser:
         yield browser
 
 
@@ -184,7 +176,7 @@ def train(photos, tiny_resnet):
 
     def run(workdir, report=False, **flags):
         usual = {"data": str(photos), "backbone": tiny_resnet, "image_size": 32, "batch_size": 8}
-        usual["recipe"] = "quick"
+        usual |= {"recipe": "quick", "keep_checkpoints": True}  # Tests compare their states.
         with pytest.MonkeyPatch.context() as patch:
             if not report:  # It takes longer to draw than the model to train.
                 patch.setattr("bcn_keras.reports.report.render", lambda *_: "")
@@ -198,6 +190,19 @@ def train(photos, tiny_resnet):
 def finished_run(train, tmp_path_factory):
     """Of the automatic recipe."""
     return train(tmp_path_factory.mktemp("run"))
+
+
+@pytest.fixture(scope="session")
+def overlapping_run(train, one_patch_backbone, tmp_path_factory):
+    """Its classes, `defect` and `sound`, overlap. Beside it lie `data` and a new `season`."""
+    folder = tmp_path_factory.mktemp("overlapping")
+    patterns = helpers.normal(2, 4, 4, 3) * 0.25
+    for name, seed in (("data/train", 0), ("data/test", 1), ("season", 2)):
+        helpers.draw_mosaics(folder / name, patterns, per_class=120, noise=1.2, seed=seed)
+        (folder / name / "0").rename(folder / name / "defect")
+        (folder / name / "1").rename(folder / name / "sound")
+    flags = {"backbone": one_patch_backbone, "head": "average", "min_recall": "defect:0.95"}
+    return train(folder / "run", report=True, data=str(folder / "data"), **flags)
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ from bcn_keras.common.files import write_json
 from bcn_keras.export.verdicts import describe_export
 from bcn_keras.images.decoding import Image, decode
 from bcn_keras.server.app import Server
-from tests.helpers import ROOT, blocks, python, read_json
+from tests.helpers import python, read_json
 
 TOLERANCE = 0.002  # The manual promises ten times that.
 PHOTOS = (
@@ -61,16 +61,16 @@ def served(run, files):
     return reply.json()["predictions"]
 
 
-def by_the_manuals_clients(folder, files):
-    prepare, *clients = blocks(ROOT / "docs/exports.md", "python")
-    calls = [
-        client.replace("new.jpg", str(file)).replace("print(", "print(*scores, '|', ")
-        for client in clients
-        for file in files
-    ]
-    lines = python("-c", "\n".join([NO_TENSORFLOW, prepare, *calls]), cwd=folder).stdout
-    scores = [line.partition("|")[0].split() for line in lines.splitlines()]
-    return np.array(scores, float).reshape(len(clients), len(files), -1)
+def by_the_clients(folder, files):
+    script = f"""{NO_TENSORFLOW}
+import client
+for name in ("model.onnx", "model.tflite"):
+    model = client.load_model(name)
+    for file in sys.argv[1:]:
+        print(*model(client.prepare(file, client.read_description()))["scores"][0])
+"""
+    lines = python("-c", script, *files, cwd=folder / "model").stdout.splitlines()
+    return np.array([line.split() for line in lines], float).reshape(2, len(files), -1)
 
 
 @pytest.mark.parametrize(("framing", "fraction"), [("crop", 0.875), ("stretch", 1.0), ("pad", 1.0)])
@@ -108,7 +108,7 @@ def test_every_door_gives_the_same_scores(
         "arrays": predicted(run, arrays),
         "serve": [in_order(row["labels"], row["scores"]) for row in served(run, files)],
         "pixels": [in_order(x["labels"].numpy()[0], x["scores"].numpy()[0]) for x in from_pixels],
-        **dict(zip(("ONNX", "LiteRT"), by_the_manuals_clients(tmp_path, files), strict=True)),
+        **dict(zip(("ONNX", "LiteRT"), by_the_clients(tmp_path, files), strict=True)),
     }
     for door, scores in doors.items():
         np.testing.assert_allclose(scores, expected, atol=TOLERANCE, err_msg=door)

@@ -52,11 +52,15 @@ def load_tensorflow() -> None:
             "Only the layers and losses run on any back end. Set KERAS_BACKEND=tensorflow."
         )
     if not visible_gpus and nvidia_gpus():
+        install = f'pip install "tensorflow[and-cuda]=={tf.__version__}"'
+        if sys.platform == "win32":
+            advice = f"On Windows it has one only inside WSL 2. Install there, and run: {install}"
+        else:
+            advice = f"Install its CUDA libraries: {install}"
         log.warning(
-            "This machine has a GPU (%s), but TensorFlow cannot use it, so the CPU does the work. "
-            "Install its CUDA libraries: pip install 'tensorflow[and-cuda]==%s'.",
+            "This machine has a GPU (%s), but TensorFlow cannot use it, so the CPU works. %s",
             nvidia_gpus()[0],
-            tf.__version__,
+            advice,
         )
 
 

@@ -20,6 +20,18 @@ def quoted(word: str) -> str:
     return f'"{escaped}"'
 
 
+def split_words(line: str) -> list[str]:
+    """Returns the arguments in a line whose values `quoted` has written."""
+    if sys.platform != "win32":
+        return shlex.split(line)
+
+    def unquote(match: re.Match[str]) -> str:
+        return re.sub(r'(\\+)\1(?="|$)', r"\1", match[1]).replace('""', '"')
+
+    words = re.findall(r'(?:[^\s"]|"[^"]*")+', line)
+    return [re.sub(r'"(.*)"$', unquote, word) for word in words]
+
+
 def shell_flags(flags: Flags) -> str:
     """Returns flags as they are typed."""
     pairs = (flag.split("=", 1) for flag in as_flags(flags))

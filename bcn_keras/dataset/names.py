@@ -1,12 +1,16 @@
 """Interprets the names of folders, files, splits and classes."""
 
 import functools
+import os
 import re
-from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeVar
 
 from bcn_keras.common.errors import UserError
 from bcn_keras.dataset.table import SPLIT_NAMES, class_name
+
+Key = TypeVar("Key")
 
 SPLIT_WORDS = {
     **SPLIT_NAMES,
@@ -29,6 +33,7 @@ STORAGE = re.compile(
     r"|\d{3}(canon|nikon|apple|media|msdcf|olymp|gopro|_pana|_fuji|recnx|ek113)",  # A camera's own.
     re.IGNORECASE,
 )
+MASK_FOLDER = re.compile("segmentation|mask|trimap", re.IGNORECASE)
 YEAR = r"(19|20)\d\d"
 DATE = re.compile(
     rf"({YEAR}([./_-]\d\d?){{0,2}}|{YEAR}[01]\d[0-3]\d|\d\d?[./_-]\d\d?[./_-](19|20)?\d\d)"
@@ -38,7 +43,7 @@ DATE = re.compile(
 SITE_WORDS = {"site", "station", "camera", "cam", "location", "deployment", "plot", "haul", "card"}
 UNLABELLED = re.compile(
     r"[\W_]*((un|no|not|to)[ _-]?(label(s|l?ed)?|tag(s|ged)?|sort(ed)?|class(ified)?|annotated?"
-    r"|categori[sz]ed)|unsure)[\W_\d]*|\?+",
+    r"|categori[sz]ed|identified|identifiable|determined)|unsure)[\W_\d]*|\?+",
     re.IGNORECASE,
 )
 # A short word has one or two letters.
@@ -48,6 +53,11 @@ NUMBERS_AND_SHORT_WORDS = re.compile(r"\d+|(?<![^\W\d])[^\W\d]{1,2}(?![^\W\d])")
 def is_container(name: str) -> bool:
     """Returns whether a folder's name, such as images or DCIM, only says that it holds pictures."""
     return bool(re.fullmatch(CONTAINERS, name, re.IGNORECASE))
+
+
+def is_mask(path: str) -> bool:
+    """Returns whether a picture's folder says that it is the mask of a photo with its name."""
+    return bool(MASK_FOLDER.search(os.path.basename(os.path.dirname(path))))
 
 
 def is_storage(name: str) -> bool:
@@ -134,6 +144,12 @@ def non_class_kind(names: Collection[str]) -> str | None:
 def split_in_folders(folders: Collection[str]) -> str | None:
     """Returns the split of the outermost of a path's folders that names one."""
     return next(filter(None, map(split_of, folders)), None)
+
+
+def unique_names(names: Mapping[Key, str]) -> dict[Key, str]:
+    """Appends its key to each name that several classes share."""
+    uses = Counter(names.values())
+    return {key: name if uses[name] == 1 else f"{name} ({key})" for key, name in names.items()}
 
 
 def speller(known: Collection[str]) -> Callable[[str], str]:

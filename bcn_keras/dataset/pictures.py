@@ -12,6 +12,7 @@ from bcn_keras.common.console import caveat, some
 from bcn_keras.common.parallel import Result, in_lists, in_parallel, in_processes
 from bcn_keras.dataset.inspection import REPLACED
 from bcn_keras.dataset.table import Dataset, Record
+from bcn_keras.images.boxes import blur, cut_out
 from bcn_keras.images.decoding import Image, Source, UnreadableError, decode, read_file
 from bcn_keras.images.depth import Decoded
 from bcn_keras.images.digests import picture_digest
@@ -46,6 +47,20 @@ def open_picture(picture: Picture, spec: PictureSpec, min_side: int = 0) -> Deco
     if picture.digest and picture.digest != picture_digest(contents):
         raise UnreadableError(REPLACED)
     return decode(contents, spec.levels, picture.box, min_side)
+
+
+def open_for_showing(picture: Picture, spec: PictureSpec, min_side: int = 0) -> Decoded:
+    """Does what `open_picture` does, and blurs any people, for a picture that others may see."""
+    if not (isinstance(picture, Record) and picture.people):
+        return open_picture(picture, spec, min_side)
+    decoded = open_picture(picture._replace(box=()), spec)
+    for person in picture.people:
+        blur(decoded.picture, person)
+    try:
+        shown = cut_out(decoded.picture, picture.box) if picture.box else decoded.picture
+    except ValueError as error:
+        raise UnreadableError(str(error)) from None
+    return decoded._replace(picture=shown)
 
 
 def read_pixels(picture: Picture, spec: PictureSpec) -> np.ndarray:
@@ -100,7 +115,10 @@ def _read_inputs(pictures: list[Picture], spec: PictureSpec) -> list[ModelInput 
 
 
 def glance_at(
-    pictures: Iterable[Picture], spec: PictureSpec, look: Callable[[Image.Image], Result]
+    pictures: Iterable[Picture],
+    spec: PictureSpec,
+    look: Callable[[Image.Image], Result],
+    opened_by: Callable[[Picture, PictureSpec, int], Decoded] = open_picture,
 ) -> Iterator[Result | None]:
     """Yields what `look` makes of each picture, or `None` for one that cannot be read.
 
@@ -109,7 +127,7 @@ def glance_at(
 
     def glance(picture: Picture) -> Result | None:
         try:
-            return look(open_picture(picture, spec, spec.image_size).picture)
+            return look(opened_by(picture, spec, spec.image_size).picture)
         except UnreadableError:
             return None
 

@@ -43,6 +43,7 @@ class Record(NamedTuple):
         problem: Why it cannot be used now.
         file_digests: What older runs and corrections know it by, once its file has been read. They
             are not stored.
+        people: The boxes of the people that a detector has found in its photo. Pages blur them.
     """
 
     path: str
@@ -60,6 +61,7 @@ class Record(NamedTuple):
     problem: str = ""
     is_picked: bool = False
     file_digests: tuple[str, ...] = ()
+    people: tuple[Box, ...] = ()
 
     @property
     def key(self) -> str:
@@ -85,6 +87,7 @@ ARRAY_OF_FIELD = {
     "seen_by": "seen_by",
     "is_picked": "is_picked",
     "file_digests": "file_digests",
+    "people": "people",
 }
 
 
@@ -121,6 +124,7 @@ class Dataset:
     problems: np.ndarray
     is_picked: np.ndarray
     file_digests: np.ndarray
+    people: np.ndarray
 
     @classmethod
     def from_records(cls, records: Iterable[Record]) -> Self:

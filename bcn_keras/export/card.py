@@ -11,7 +11,7 @@ from bcn_keras.models.backbones import RANDOM_WEIGHTS
 from bcn_keras.models.backbones.presets import PRESETS
 from bcn_keras.runs.archive import public_record
 from bcn_keras.runs.record import RunRecord
-from bcn_keras.runs.stored_run import StoredRun
+from bcn_keras.runs.stored_run import TRAINED_ON_BOXES, StoredRun
 
 MEASURED_ON = {
     "test": "test pictures, which had no part in training",
@@ -78,9 +78,11 @@ def _describe_rule(record: RunRecord) -> str:
         sentences = ["Every answer is marked `unsure`, since its target precision is not proven."]
     else:
         sentences = [
-            f"An answer with a score under {record.unsure_below:.3f} is marked `unsure`. The others "
-            f"are meant to be right {percent(record.flags['target_precision'])} of the time."
+            f"An answer with a score under {record.unsure_below:.3f} is marked `unsure`. The "
+            f"others are meant to be right {percent(record.flags['target_precision'])} of the time."
         ]
+    if record.trained_on_boxes:
+        sentences.append(TRAINED_ON_BOXES)
     if record.knows_novel:
         sentences.append(
             "A picture that is unlike all the classes is marked `novel`, but a new class that "
@@ -112,7 +114,7 @@ def _describe_backbone(name: str, weights: str | None) -> str:
     preset = by_handle.get(weights) if weights else PRESETS.get(name) or by_handle.get(name)
     if not (preset and preset.licence):
         source = f", with the weights {_as_text(weights)}" if weights else ""
-        return f"- {_as_text(name)}{source}. Its licence has not been checked: see where it comes from."
+        return f"- {_as_text(name)}{source}. Its licence has not been checked, so see its source."
     note = IMAGENET_NOTE if preset.repository.endswith("in1k") else ""
     return (
         f"- {_as_text(name)}, from `{preset.repository}`, under the licence {preset.licence}.{note}"

@@ -188,7 +188,7 @@ def _flag_mismatches(decision: Decision, comparison: _ExportComparison) -> Array
     watched = [decision.class_names.index(limit.name) for limit in decision.recall_limits]
 
     def flags_of(verdicts: Arrays) -> Arrays:
-        flags = {name: verdicts[name] for name in ("unsure", "novel") if name in verdicts}
+        flags: Arrays = {name: verdicts[name] for name in ("unsure", "novel") if name in verdicts}
         return flags | {"label": np.isin(verdicts["label"], watched)} if watched else flags
 
     lax = _stricter(decision, -MAX_ROUNDING_ERROR)

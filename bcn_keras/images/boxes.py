@@ -1,5 +1,6 @@
 """Bounding boxes, which mark the part of a picture that the model is to see."""
 
+import contextlib
 import math
 import re
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from PIL import Image
 # Left, top, width and height of the upright picture, in pixels or as fractions. () is all of it.
 Box = tuple[float, ...]
 LARGEST_FRACTION = 1.1  # Detectors overshoot the edge a little.
+BLUR_PATCHES = 4  # Along each side of a blurred box.
 
 
 def box_of(numbers: Sequence[str | float], form: str = "corner and size") -> Box:
@@ -58,6 +60,20 @@ def cut_out(picture: Image.Image, box: Box) -> Image.Image:
     Raises:
         ValueError: If the box lies outside the picture.
     """
+    return picture.crop(_corners_in(picture, box))
+
+
+def blur(picture: Image.Image, box: Box) -> None:
+    """Blurs a box of a picture in place, so far that no face in it can be known."""
+    with contextlib.suppress(ValueError):  # A box outside the picture hides nothing.
+        corners = _corners_in(picture, box)
+        part = picture.crop(corners)
+        patches = part.resize((BLUR_PATCHES, BLUR_PATCHES), Image.Resampling.BOX)
+        picture.paste(patches.resize(part.size, Image.Resampling.BILINEAR), corners)
+
+
+def _corners_in(picture: Image.Image, box: Box) -> tuple[int, int, int, int]:
+    """Returns a box's left, top, right and bottom in a picture's pixels."""
     x_scale, y_scale = picture.size if max(box) <= LARGEST_FRACTION else (1, 1)
     x, y, width, height = box
     left, top = round(x * x_scale), round(y * y_scale)
@@ -65,4 +81,4 @@ def cut_out(picture: Image.Image, box: Box) -> Image.Image:
         raise ValueError(f"its box lies outside its {picture.width} × {picture.height} pixels")
     right = min(max(round((x + width) * x_scale), left + 1), picture.width)
     bottom = min(max(round((y + height) * y_scale), top + 1), picture.height)
-    return picture.crop((left, top, right, bottom))
+    return left, top, right, bottom

@@ -198,8 +198,8 @@ class Decision:
             verdicts["novel"] = evidence.novel
         if self.recall_limits:
             peaks = scores if peak_scores is None else peak_scores
-            label = xp.argmax(xp.where(peaks >= self._alarm_from(), 1 + peaks, scores), axis=1)
-            is_overruled = xp.not_equal(label, xp.argmax(scores, axis=1))
+            label = _argmax(xp.where(peaks >= self._alarm_from(), 1 + peaks, scores), xp)
+            is_overruled = xp.not_equal(label, _argmax(scores, xp))
             verdicts |= {"label": label, "unsure": xp.logical_or(verdicts["unsure"], is_overruled)}
         return verdicts
 
@@ -309,6 +309,13 @@ class Decision:
         nearest = is_enough.argmax(axis=1)
         of_nearest = parent_scores[np.arange(len(scores)), nearest]
         return np.where(has_parent, nearest, NO_PARENT), np.where(has_parent, of_nearest, 0.0)
+
+
+def _argmax(scores: Any, xp: ModuleType) -> Any:
+    """Returns each row's best class. Keras's own `argmax` has an operator that ONNX lacks."""
+    classes = np.arange(scores.shape[1], dtype=np.int32)
+    is_best = scores >= xp.max(scores, axis=1, keepdims=True)
+    return xp.min(xp.where(is_best, classes, classes[-1:]), axis=1)
 
 
 def _best_classes(logits: np.ndarray, top_k: int) -> np.ndarray:

@@ -101,7 +101,8 @@ def _teachers_pictures(run: StoredRun, options: DistillOptions) -> Dataset:
     """Finds and checks the pictures that the teacher's own job had."""
     table = run.dataset(options.data).relabelled(run.class_names)
     if run.is_archive and options.data:
-        given = check_pictures(read_dataset(DataOptions(options.data)).relabelled(run.class_names))
+        listed = read_dataset(DataOptions(options.data), classes=run.class_names)
+        given = check_pictures(listed.relabelled(run.class_names))
         learnt = set(table.digests)
         is_learnt = [digest in learnt for digest in given.digests]
         table = dataclasses.replace(given, seen_by=np.where(is_learnt, "backbone", given.seen_by))

@@ -124,6 +124,7 @@ def finalize(
         temperature=temperature,
         calibrated_on=unseen.source if unseen else None,
         recall_limits=[limit._asdict() for limit in _recall_limits(recipe, record, class_scores)],
+        trained_on_boxes=2 * sum(map(bool, train.boxes)) > len(train),
         knows_novel=True,
         novel_caught=share_caught,
         near_duplicate_radius=near_duplicate_radius(detector.centred(known.vectors), known.labels),

@@ -20,7 +20,7 @@ from bcn_keras.jobs.options import refuse_other_flags
 from bcn_keras.jobs.records import new_record
 from bcn_keras.jobs.requests import make_request
 from bcn_keras.jobs.training_data import FROM_NAMES_FLAGS
-from bcn_keras.readers.class_lists import read_class_names
+from bcn_keras.readers.class_lists import read_class_names, with_descriptions
 from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.training.forecast import announce_downloads
 from bcn_keras.training.recipe.building import Backbones, build_classifier
@@ -32,7 +32,7 @@ LOGIT_SCALE = 100.0  # Near SigLIP's own.
 FIXED_FLAGS = {"recipe": "quick", "head": "token", "names_weight": LOGIT_SCALE}
 ACCEPTED_FLAGS = (
     *("data", "classes", "unlabelled", "image_root", "path_column", "boxes", "workdir", "dry_run"),
-    *("recipe", "backbone", "weights", *PictureSpec.flags()),
+    *("detections", "min_confidence", "recipe", "backbone", "weights", *PictureSpec.flags()),
     *(name for name in GOAL_FLAGS if name != "min_recall"),
 )
 # A few unlabelled pictures tell the range of deep pictures, and how near a near-duplicate is.
@@ -60,7 +60,7 @@ def train_from_names(given: Flags) -> bool:
         log.info("Dry run: %d classes would be known by their names alone.", len(classes))
         return False
 
-    table = NO_PICTURES.relabelled(classes)
+    table = with_descriptions(NO_PICTURES.relabelled(classes), options.classes or "")
     record = dataclasses.replace(new_record(request, table), named_classes=classes)
     job = Job(Path(options.workdir).expanduser(), record, table)
     complete(job, lambda: _make_run(job, recipe, sample))
@@ -73,7 +73,7 @@ def _make_run(job: Job, recipe: Recipe, sample: Dataset) -> NewRun:
     announce_downloads(recipe)
     store = Backbones().open(recipe)
     classifier = build_classifier(recipe, store, len(record.class_names))
-    name_vectors = class_vectors(recipe.backbones[-1], record.class_names)
+    name_vectors = class_vectors(recipe.backbones[-1], record.class_names, job.table.descriptions)
     classifier.scorer.get_layer("linear").kernel.assign(np.zeros_like(name_vectors.T))
     classifier.add_cosines(LOGIT_SCALE * name_vectors)
     if len(sample):

@@ -79,6 +79,8 @@ def with_absolute_paths(flags: Flags) -> Flags:
             flags[name] = str(path.absolute())
     if flags.get("unlabelled"):
         flags["unlabelled"] = ",".join(map(_absolute_pattern, paths_in(flags["unlabelled"])))
+    if flags.get("detections"):
+        flags["detections"] = ",".join(map(os.path.abspath, paths_in(flags["detections"])))
     if flags.get("corrections"):
         flags["corrections"] = ",".join(map(str, correction_files(flags["corrections"])))
     return flags

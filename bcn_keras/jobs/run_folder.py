@@ -22,6 +22,7 @@ LOCK = ".lock"
 # These may change between two starts of one job. Fingerprints stand in for `data` and `model`.
 FREE_FLAGS = (
     *("data", "image_root", "corrections", "boxes", "strict_pictures"),
+    *("detections", "min_confidence"),
     *("checkpoint_minutes", "score_every", "keep_checkpoints"),
     *("strategy", "cpu_replicas", "accumulation_steps", "xla", "model"),
     *("classes", "unlabelled", "max_unlabelled", "rename", "class_names", "find_groups"),

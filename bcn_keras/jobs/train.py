@@ -109,9 +109,8 @@ def _read_data(given: Flags, options: TrainOptions, workers: Workers) -> _Setup:
     _require_two_classes(dataset, options)
     request = request.with_data(dataset)
     recipe = resolve_recipe(request)
-    wanted_recalls(
-        recipe.min_recall, Vocabulary(dataset.class_names, renames)
-    )  # It checks the names.
+    vocabulary = Vocabulary(dataset.class_names, renames)
+    wanted_recalls(recipe.min_recall, vocabulary)  # It checks the names.
 
     idle = idle_flags(request, recipe)
     warn_of_idle_flags(options.pool.unread() | idle | options.dataset.unread(), given)

@@ -15,8 +15,14 @@ from bcn_keras.dataset.lineages import grafted
 from bcn_keras.dataset.names import is_container, is_unlabelled
 from bcn_keras.dataset.renaming import Vocabulary
 from bcn_keras.dataset.table import Dataset, Record
-from bcn_keras.readers.class_lists import apply_renames, read_class_names, read_renames
+from bcn_keras.readers.class_lists import (
+    apply_renames,
+    read_class_names,
+    read_renames,
+    with_descriptions,
+)
 from bcn_keras.readers.corrections import correction_files, read_corrections
+from bcn_keras.readers.detections import labelled_animals
 from bcn_keras.readers.layouts import label_files
 from bcn_keras.readers.options import DataOptions
 from bcn_keras.readers.questions import QuestionError, format_flag
@@ -72,6 +78,8 @@ def gather_training_data(job: TrainOptions, origin: StoredRun | None) -> Trainin
         _warn_of_dropped_classes(origin, table)
         table = _with_seen_pictures(table, origin.dataset(job.dataset.data))
     table = table.relabelled(sorted({*table.class_names, *named_classes}))
+    if job.classes:
+        table = with_descriptions(table, job.classes)
 
     if old_run:
         old_classes = {new_names.get(name, name) for name in old_run.class_names}
@@ -86,10 +94,15 @@ def _corrected_table(job: TrainOptions, old_run: StoredRun | None) -> Dataset:
         table = _apply_corrections(_join_with_old_run(old_run, job), job, old_run)
         _require_old_classes(old_run, table, job)
         return table
-    table = read_dataset(job.dataset, for_training=not job.corrections)
+    table = read_dataset(job.dataset, classes=_named_classes(job), for_training=not job.corrections)
     if job.init_from or job.corrections:  # Both match pictures by their digests.
         return _apply_corrections(identified(table.records()), job, old_run=None)
     return table
+
+
+def _named_classes(job: TrainOptions) -> list[str]:
+    """Returns the names in `--classes`, which are classes whatever a reader would make of them."""
+    return read_class_names(job.classes) if job.classes else []
 
 
 def _apply_corrections(
@@ -172,7 +185,8 @@ def _join_with_old_run(old_run: StoredRun, job: TrainOptions) -> list[Record]:
             "--rename."
         )
     old_table = old_run.dataset(job.dataset.data, job.dataset.image_root)
-    listed = _read_new_records(job.dataset, old_run.class_names) if job.dataset.data else []
+    classes = [*old_run.class_names, *_named_classes(job)]
+    listed = _read_new_records(job.dataset, classes) if job.dataset.data else []
     new_records = _with_old_names(identified(listed), old_table, old_run)
     old_records = with_current_digests(identified(old_table.records()), new_records)
     return revisions.extended(old_records, new_records)
@@ -206,13 +220,13 @@ def _read_new_records(options: DataOptions, old_classes: Collection[str]) -> lis
     files = _files_of_lone_class(folder, old_classes)
     pictures = [file for file in files if is_picture_name(file.name)]
     if not pictures:
-        return read_dataset(options).records()
+        return read_dataset(options, classes=old_classes).records()
     if not options.class_depth:
         question = question_if_model_sorted(folder, files)
         if question:
             raise QuestionError(question, {format_flag("class_depth", 1): [folder.name]})
     log.info("Read %s as %d pictures of the class %s.", folder, len(pictures), folder.name)
-    return [Record(str(file), folder.name) for file in pictures]
+    return labelled_animals([Record(str(file), folder.name) for file in pictures], options)
 
 
 def _files_of_lone_class(folder: Path, old_classes: Collection[str]) -> list[Path]:

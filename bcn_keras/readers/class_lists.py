@@ -1,5 +1,6 @@
 """`--classes` and `--rename`: files that name classes."""
 
+import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
@@ -7,9 +8,9 @@ from bcn_keras.common.console import log, some
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.spreadsheets import unescape_formula
 from bcn_keras.dataset.names import speller
-from bcn_keras.dataset.table import MAX_CLASSES, Record, class_name
+from bcn_keras.dataset.table import MAX_CLASSES, Dataset, Record, class_name
 from bcn_keras.readers.lists.rows import Row, cell_at, ways_to_read
-from bcn_keras.readers.lists.tabular import header_key, is_heading
+from bcn_keras.readers.lists.tabular import LINES_ABOVE_HEADER, header_key, is_heading
 from bcn_keras.readers.lists.text import read_lines
 
 NAME_HEADINGS = ("name", "classes", "classnames")
@@ -22,24 +23,67 @@ def read_class_names(flag: str, known: Collection[str] = ()) -> list[str]:
 
 
 def read_name_list(flag: str, flag_name: str) -> list[str]:
-    """Reads a file with a class's name on each line, and keeps the file's order.
+    """Reads a file with a class's name on each line or in a column, and keeps the file's order.
 
     Args:
         flag: The flag's value, which is the file's path.
         flag_name: The flag's name, for messages.
     """
-    # A spreadsheet ends each line in any empty cells.
-    lines = [line.rstrip(",;\t") for line in read_lines(_require_file(flag_name, flag))]
-    lines = list(filter(None, lines))
-    if lines and (is_heading(lines[0], "label") or header_key(lines[0]) in NAME_HEADINGS):
-        del lines[0]
-    names = [class_name(_unquote(line)) for line in lines]
-    names = list(filter(None, names))
+    file = _require_file(flag_name, flag)
+    names = [name for name, _ in _read_described_names(file)] or _read_plain_names(file)
     if not names or len(names) > MAX_CLASSES:
         raise UserError(
             f"--{flag_name}={flag} must have from 1 to {MAX_CLASSES:,} names, one a line."
         )
     return names
+
+
+def with_descriptions(table: Dataset, flag: str) -> Dataset:
+    """Returns the table with any descriptions that the file of `--classes` gives its classes."""
+    respell = speller(table.class_names)
+    described = _read_described_names(_require_file("classes", flag))
+    given = {respell(name): description for name, description in described}
+    pairs = zip(table.class_names, table.descriptions, strict=True)
+    return dataclasses.replace(
+        table, descriptions=tuple(given.get(name) or old for name, old in pairs)
+    )
+
+
+def _read_described_names(file: Path) -> list[tuple[str, str]]:
+    """Returns each name and its description, if the file is a table with a column of names."""
+    first_way, *_ = ways_to_read(file)
+    is_text = file.suffix.lower() not in (".xlsx", ".json")
+    try:
+        rows = [cells for _, cells in first_way()]
+    except UserError:  # A plain list may have a name with a lone quote.
+        return []
+    for position, header in enumerate(rows[:LINES_ABOVE_HEADER]):
+        columns = [i for i, cell in enumerate(header) if _is_name_heading(cell)]
+        if not columns or (is_text and len(list(filter(None, header))) < 2):
+            continue
+        keys = list(map(header_key, header))
+        described = [keys.index("description")] if "description" in keys else []
+        # Under `class,name`, the first may hold numbers.
+        column = min(columns, key=lambda i: cell_at(rows[-1], i).isdecimal())
+        return [
+            (class_name(name), "".join(cell_at(cells, i) for i in described))
+            for cells in rows[position + 1 :]
+            if cells != header and (name := cell_at(cells, column))
+        ]
+    return []
+
+
+def _is_name_heading(cell: str) -> bool:
+    return is_heading(cell, "label") or header_key(cell) in NAME_HEADINGS
+
+
+def _read_plain_names(file: Path) -> list[str]:
+    """Returns the lines of a text file, without any heading."""
+    # A spreadsheet ends each line in any empty cells.
+    lines = list(filter(None, (line.rstrip(",;\t") for line in read_lines(file))))
+    if lines and _is_name_heading(lines[0]):
+        del lines[0]
+    return list(filter(None, (class_name(_unquote(line)) for line in lines)))
 
 
 def _unquote(line: str) -> str:

@@ -6,6 +6,8 @@ from bcn_keras.common.options import Options, option
 
 IMAGE_ROOT_HELP = "The folder with the pictures that a file lists, if not that file's own folder."
 BOXES_HELP = "Where the data gives boxes, the model sees only what is in them."
+DETECTIONS_HELP = "A detector's JSON for these pictures, or several. The model sees its animals."
+MIN_CONFIDENCE_HELP = "A detector's boxes below this are left out. Default: its file's, or 0.2."
 
 
 class DataOptions(Options):
@@ -56,6 +58,8 @@ class DataOptions(Options):
         "genus, family and the other ranks.",
     )
     boxes: bool = option(True, BOXES_HELP)
+    detections: str | None = option(None, DETECTIONS_HELP)
+    min_confidence: float | None = option(None, MIN_CONFIDENCE_HELP, 0, 1)
     keywords: str | None = option(
         None, "The XMP keywords that are labels, or their branches, with commas between."
     )
@@ -74,12 +78,11 @@ class ImagesOptions(Options):
 
     images: str = option(
         "",
-        "Pictures, folders, patterns such as '*.jpg', text or CSV files that list pictures, or "
+        "Pictures, folders, patterns such as *.jpg, text or CSV files that list pictures, or "
         "an export such as MegaDetector's JSON, with commas between.",
     )
     path_column: str | None = option(None, "A table's column of paths, or its folder,file.")
     image_root: str | None = option(None, IMAGE_ROOT_HELP)
     boxes: bool = option(True, BOXES_HELP)
-    min_confidence: float | None = option(
-        None, "MegaDetector's boxes below this are left out. Default: its file's, or 0.2.", 0, 1
-    )
+    detections: str | None = option(None, DETECTIONS_HELP)
+    min_confidence: float | None = option(None, MIN_CONFIDENCE_HELP, 0, 1)

@@ -1,10 +1,10 @@
 """The questions that a reader asks the user where it would otherwise have to guess."""
 
-import shlex
 from collections.abc import Collection, Mapping
 
 from bcn_keras.common.console import some
 from bcn_keras.common.errors import UserError
+from bcn_keras.common.shell import quoted, split_words
 
 # For each way to read the data: the flags that select it, and the classes that it gives.
 Choices = Mapping[str, Collection[str]]
@@ -34,9 +34,9 @@ def format_choices(choices: Choices) -> str:
 
 def format_flag(name: str, value: object) -> str:
     """Returns `--name=value`, quoted so that it can be pasted into a shell."""
-    return f"--{name}={shlex.quote(str(value))}"
+    return f"--{name}={quoted(str(value))}"
 
 
 def parse_flags(flags: str) -> dict[str, str]:
     """Returns the values in one choice's flags, by the flags' names."""
-    return dict(word.removeprefix("--").split("=", 1) for word in shlex.split(flags))
+    return dict(word.removeprefix("--").split("=", 1) for word in split_words(flags))

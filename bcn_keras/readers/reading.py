@@ -13,13 +13,16 @@ from bcn_keras.dataset.grouping import grouped_by_columns
 from bcn_keras.dataset.names import non_class_kind
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.readers import formats
+from bcn_keras.readers.detections import labelled_animals
 from bcn_keras.readers.formats import keywords, parquet
 from bcn_keras.readers.layouts import folders, label_files, manifest, packed, tfds
 from bcn_keras.readers.layouts.benchmarks import BENCHMARKS, Benchmark
+from bcn_keras.readers.layouts.class_numbers import with_named_classes
 from bcn_keras.readers.layouts.layout import LAYOUT_FLAGS, Location, OnConflict, Reading
 from bcn_keras.readers.lists.paths import Locator, picture_folder
 from bcn_keras.readers.lists.text import NoLabelsError
 from bcn_keras.readers.long_tail import cut_long_tail
+from bcn_keras.readers.non_classes import without_non_classes
 from bcn_keras.readers.options import DataOptions
 from bcn_keras.readers.questions import QuestionError, format_choices
 
@@ -58,10 +61,11 @@ def read_dataset(
         UserError: If it cannot be read.
     """
     reading = _read_data(options, on_conflict, classes)
-    labelled = [record for record in reading.records if record.label]
+    labelled = without_non_classes([record for record in reading.records if record.label], classes)
+    num_unlabelled = len(reading.records) - len(labelled)
     if reading.lacks_groups and options.find_groups and not reading.question:
         labelled = grouped_by_columns(labelled)
-    dataset = Dataset.from_records(labelled)
+    dataset = Dataset.from_records(labelled_animals(labelled, options))
     if for_training:
         _require_several_classes(options, reading, dataset.class_names)
     _require_no_question(options, reading, dataset.class_names)
@@ -70,7 +74,7 @@ def read_dataset(
     if options.imbalance_ratio > 1 and dataset.counts().any():
         dataset = cut_long_tail(dataset, options)
         layout += ", cut to a long tail"
-    summary = _summarise(dataset, num_unlabelled=len(reading.records) - len(labelled))
+    summary = _summarise(dataset, num_unlabelled)
     log.info("%s", printable(f"Read {options.data} as {layout}.\n{summary}"))
     _log_other_readings(reading, dataset.class_names)
     _warn_of_unused_flags(options, reading)
@@ -203,7 +207,7 @@ def _read_location(location: Location) -> Reading:
     if path.is_dir():
         reading = _read_folder(location)
         if reading and reading.records:
-            return reading
+            return with_named_classes(location, reading)
     for benchmark in BENCHMARKS:
         if path.parts[-2:] == ("data", benchmark.folder):
             raise NotDownloadedError(benchmark, path)
@@ -239,8 +243,10 @@ def _read_folder(location: Location) -> Reading | None:
         reading = _read_keywords_or_folders(location)
         if not reading:
             raise
-        log.warning("Not read: %s", refusal)
-        return reading
+        named = with_named_classes(location, reading)
+        if named is reading:  # Otherwise the table was that of the names.
+            log.warning("Not read: %s", refusal)
+        return named
 
 
 def _read_keywords_or_folders(location: Location) -> Reading | None:

@@ -18,6 +18,7 @@ from bcn_keras.dataset.pictures import Picture
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.images.boxes import Box
 from bcn_keras.readers import formats
+from bcn_keras.readers.detections import with_detections
 from bcn_keras.readers.formats import detectors
 from bcn_keras.readers.layouts.layout import Location
 from bcn_keras.readers.lists.columns import find_box_columns, find_columns
@@ -31,7 +32,10 @@ from bcn_keras.readers.walk import is_picture_name, log_skipped_files
 Images: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Iterable[Any]
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".list", ".lst")
-LIST_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".jsonl", ".json", ".yaml", ".yml", ".parquet")
+LIST_SUFFIXES = (
+    *(*TEXT_SUFFIXES, ".csv.gz", ".xlsx", ".jsonl", ".json", ".yaml", ".yml"),
+    *(".parquet", ".xml"),
+)
 
 
 def iterate_pictures(images: Images, is_deep: bool = False) -> Iterator[Picture]:
@@ -121,7 +125,7 @@ def list_images(
         raise UserError(f"--{flag}={options.images} holds no pictures.")
     if len(paths) == 1 and not os.path.exists(paths[0]):
         raise UserError(f"--{flag}={options.images} does not exist.")
-    return pictures
+    return with_detections(pictures, options)
 
 
 def _without_outputs(pictures: list[Record], given: Sequence[str]) -> list[Record]:
@@ -163,7 +167,7 @@ def _pictures_at(path: Path, options: ImagesOptions, group_column: str | None) -
         return _pictures_in_folder(location)
 
     listed = detectors.read(location.document, path, options.min_confidence)
-    if not listed:
+    if listed is None:
         exported = formats.list_pictures(location)
         if exported:
             return exported

@@ -6,7 +6,6 @@ Jinja escapes all text, and a page holds its pictures as data URLs.
 import base64
 import dataclasses
 import io
-import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,10 +19,10 @@ from PIL import Image
 from bcn_keras.common.cache import cache_entry, read_checked, write_checked
 from bcn_keras.common.console import progress
 from bcn_keras.common.files import atomic, printable
-from bcn_keras.dataset.pictures import Picture, glance_at
+from bcn_keras.dataset.pictures import Picture, glance_at, open_for_showing
 from bcn_keras.dataset.table import Record
 from bcn_keras.images.digests import digest_of
-from bcn_keras.images.framing import PictureSpec
+from bcn_keras.images.framing import PictureSpec, framed
 
 
 def escape_maths(text: str) -> str:
@@ -49,6 +48,11 @@ def save(figure: Figure, path: Path) -> None:
 def to_image(pixels: np.ndarray) -> Image.Image:
     """Returns pixels as an image, rounded and clipped to the levels from 0 to 255."""
     return Image.fromarray(pixels.round().clip(0, 255).astype(np.uint8))
+
+
+def shown_pixels(picture: Picture, spec: PictureSpec) -> np.ndarray:
+    """Returns a picture as the model sees it, but with any people blurred."""
+    return framed(open_for_showing(picture, spec).picture, spec).astype(np.float32)
 
 
 def overlay_heat(pixels: np.ndarray, heat: np.ndarray) -> Image.Image:
@@ -88,7 +92,7 @@ def jpeg_url(picture: Image.Image, side: int) -> str:
 def thumbnails(pictures: Sequence[Picture], spec: PictureSpec, side: int) -> list[str | None]:
     """Returns data URLs of the whole pictures or boxes, and `None` for one that cannot be read."""
     spec = dataclasses.replace(spec, image_size=side)
-    urls = glance_at(pictures, spec, lambda picture: jpeg_url(picture, side))
+    urls = glance_at(pictures, spec, lambda picture: jpeg_url(picture, side), open_for_showing)
     return list(progress("Drawing", len(pictures), iterable=urls))
 
 
@@ -98,7 +102,7 @@ def cached_thumbnails(pictures: Sequence[Record], spec: PictureSpec, side: int) 
     Only the thumbnail of a picture that has a digest is written to the cache.
     """
     folder = cache_entry("features", "thumbnails", spec.value_range, side)
-    names = [digest_of(os.fsencode(picture.key)) for picture in pictures]
+    names = [digest_of(repr((picture.key, picture.people)).encode()) for picture in pictures]
     files = [folder / name[:2] / name for name in names]
     urls = [_read_cached_url(file) for file in files]
 

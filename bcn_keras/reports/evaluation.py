@@ -149,7 +149,7 @@ def _read_with_run_class_names(
     run: StoredRun, run_table: Dataset, options: EvaluateOptions
 ) -> Dataset:
     """Reads `--data`, with its classes called as the run calls them."""
-    dataset = read_dataset(options.dataset)
+    dataset = read_dataset(options.dataset, classes=run.class_names)
     records = dataset.records()
     translation = run.record.vocabulary().translation_of_data(records, run_table)
     if all(label == name for label, name in translation.items()):

@@ -34,6 +34,7 @@ METHOD_TITLES = {
 def explain(run: StoredRun, options: ExplainOptions) -> list[Path]:
     """Draws each readable picture beside its saliency maps, and returns the files written."""
     pictures = list_images(options.pictures)
+    run.warn_of_whole_photos(pictures)
     output = Path(options.output).expanduser()
     names = run.record.class_names
     if options.label is not None and class_name(options.label) not in names:
@@ -60,9 +61,10 @@ def explain(run: StoredRun, options: ExplainOptions) -> list[Path]:
         pixels = framed(decoded.picture, run.pictures).astype(np.float32)
         scores = scipy.special.softmax(saliency.logits(pixels[None])[0] / run.record.temperature)
         label = names.index(class_name(options.label)) if options.label else scores.argmax()
+        shown = drawing.shown_pixels(picture, run.pictures)
         for method in methods:
             heat = getattr(saliency, method)(pixels, label)
-            figure = _draw_figure(pixels, heat, method, f"{names[label]}: {scores[label]:.0%}")
+            figure = _draw_figure(shown, heat, method, f"{names[label]}: {scores[label]:.0%}")
             file = files[number, method]
             with replacing(file):
                 drawing.save(figure, file)

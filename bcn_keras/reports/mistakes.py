@@ -100,13 +100,15 @@ class MistakeGallery:
             self._wrong_rows[:MAX_MISTAKES_SHOWN], self._confusions, strict=False
         ):
             pixels = self._pixels(row)
+            model_input = read_pixels(self.scored.pictures.record(row), self.run.pictures)
+            heat = saliency.gradcam(model_input.astype(np.float32), answer)
             mistake = Mistake(
                 file=Path(self.scored.pictures.paths[row]).name,
                 label=names[label],
                 answer=names[answer],
                 score=self._scores[row],
                 picture=drawing.to_image(pixels),
-                heat_map=drawing.overlay_heat(pixels, saliency.gradcam(pixels, answer)),
+                heat_map=drawing.overlay_heat(pixels, heat),
             )
             mistakes.append(mistake)
         return mistakes
@@ -124,8 +126,7 @@ class MistakeGallery:
         return drawing.to_image(self._pixels(best))
 
     def _pixels(self, row: int) -> np.ndarray:
-        """Reads a scored picture as the model sees it."""
-        return read_pixels(self.scored.pictures.record(row), self.run.pictures).astype(np.float32)
+        return drawing.shown_pixels(self.scored.pictures.record(row), self.run.pictures)
 
 
 def confusion_matrix(scored: Scored, spec: PictureSpec) -> dict[str, Any]:

@@ -49,7 +49,7 @@ PUBLIC_FIELDS = (
     *("class_names", "class_counts", "class_lineages", "class_norms", "named_classes", "renames"),
     *("temperature", "calibrated_on", "unsure_below", "parent_from", "novel_parent_from"),
     *("recall_limits", "knows_novel", "novel_caught", "near_duplicate_radius", "precision"),
-    *("model_fingerprint", "finished", "versions"),
+    *("trained_on_boxes", "model_fingerprint", "finished", "versions"),
 )
 PUBLIC_METRICS = (
     *("split", "num_images", "left_out", "top1", "top1_with_seen", "top5", "balanced_accuracy"),

@@ -88,6 +88,7 @@ class RunRecord:
     parent_from: float = 0.95
     novel_parent_from: float = 0.95
     recall_limits: list[dict[str, Any]] = field(default_factory=list)
+    trained_on_boxes: bool = False
     knows_novel: bool = False
     place_column: str | None = None
     holds_out_places: bool = False

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from bcn_keras.common.batches import Arrays
 from bcn_keras.common.cache import cache_entry
-from bcn_keras.common.console import log, progress
+from bcn_keras.common.console import caveat, log, progress
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.runtime import Deferred, has_gpu
 from bcn_keras.common.stamps import stamp
@@ -51,6 +51,10 @@ if TYPE_CHECKING:
 
 classifiers = Deferred("bcn_keras.models.classifier")
 devices = Deferred("bcn_keras.common.devices")
+
+TRAINED_ON_BOXES = (
+    "The model was trained on boxes, and does far worse on photos that are not cut out."
+)
 
 
 class StoredRun:
@@ -214,6 +218,8 @@ class StoredRun:
         """
         if not pictures:
             return
+        if title:
+            self.warn_of_whole_photos(pictures)
         files = _as_records(pictures)
         if files and read is None and self._can_cache():
             outputs = self._cached_model.outputs(files)
@@ -226,6 +232,12 @@ class StoredRun:
                 notes.append((name_of(picture), str(output["note"])))
             yield output
         warn_of_notes(notes)
+
+    def warn_of_whole_photos(self, pictures: Sequence[Picture]) -> None:
+        """Warns if the model has learnt from boxes, and none of the pictures is one."""
+        has_boxes = any(isinstance(picture, Record) and picture.box for picture in pictures)
+        if self.record.trained_on_boxes and not has_boxes:
+            caveat(f"{TRAINED_ON_BOXES} Give a detector's boxes as --detections.")
 
     def read_inputs(self, pictures: Sequence[Picture]) -> Iterator[ModelInput | UnreadableError]:
         """Decodes and frames pictures for the model, and yields each one's input or its error."""

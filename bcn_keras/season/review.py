@@ -357,7 +357,7 @@ def _count_command(run: StoredRun, options: ReviewOptions) -> str:
     for name, value in options.pictures.values().items():
         if value == defaults[name]:
             continue
-        if name in ("images", "image_root"):
+        if name in ("images", "image_root", "detections"):
             flags[name] = ",".join(os.path.abspath(path) for path in paths_in(str(value)))
         else:
             flags[name] = value

@@ -28,7 +28,7 @@ from bcn_keras.common.parallel import in_lists, in_parallel
 from bcn_keras.dataset.pictures import ModelInput
 from bcn_keras.images.decoding import UnreadableError
 from bcn_keras.inference.decision import Prediction
-from bcn_keras.runs.stored_run import StoredRun
+from bcn_keras.runs.stored_run import TRAINED_ON_BOXES, StoredRun
 from bcn_keras.server import limits, pictures, questions, replies
 from bcn_keras.server.admission import BUSY, Admission, error_response, is_loopback
 from bcn_keras.server.batching import Batcher
@@ -52,6 +52,8 @@ CONTENT_SECURITY_POLICY = (
 def serve(run: StoredRun, options: ServeOptions, heat_map: HeatMap) -> None:
     """Answers HTTP requests with a run's model until the process is told to stop."""
     server = Server(run, options.top_k, heat_map)
+    if run.record.trained_on_boxes:
+        log.warning("%s", TRAINED_ON_BOXES)
     with (
         _open_listener(options) as listener,
         server.reader,

@@ -4,6 +4,7 @@ import dataclasses
 from typing import NamedTuple, Self
 
 import numpy as np
+import scipy.special
 
 from bcn_keras.common.options import Flags
 from bcn_keras.dataset.directions import unit_vectors
@@ -16,6 +17,7 @@ from bcn_keras.inference import novelty
 from bcn_keras.inference.calibration import HeldOut, fit_temperature
 from bcn_keras.inference.decision import Evidence
 from bcn_keras.inference.hierarchy import Hierarchy
+from bcn_keras.inference.recall import ClassScores
 from bcn_keras.inference.trade_off import TradeOff
 from bcn_keras.models.backbones import member_backbones
 from bcn_keras.readers.options import DataOptions
@@ -42,6 +44,7 @@ class ProbeAnswers(NamedTuple):
         novelty: Each picture's novelty score.
         directions: Each picture's vector, centred and of unit length.
         trade_off: The held-out answers, from which a confidence threshold is chosen.
+        class_scores: The held-out scores, from which a threshold of `--min_recall` is chosen.
         caught: About the share of a new class that would be marked novel, if that is known.
     """
 
@@ -49,6 +52,7 @@ class ProbeAnswers(NamedTuple):
     novelty: np.ndarray
     directions: np.ndarray
     trade_off: TradeOff
+    class_scores: ClassScores
     caught: float | None
 
 
@@ -155,6 +159,7 @@ class Cached:
         units = Splits.of(self.dataset.take(train[held_out.rows]), tested.vectors, BY_SIZE).units
         detector, _, caught = novelty.fit(known, tested, held_out, len(set(units)))
         temperature = fit_temperature(held_out)
+        scores = scipy.special.softmax(held_out.logits / temperature, axis=1)
 
         vectors = self.vectors[asked]
         novel, foreign = detector.flags(vectors, logits, contrasts=np.inf)  # None is blank.
@@ -164,6 +169,7 @@ class Cached:
             novelty=detector.scores(detector.distances(vectors).min(axis=1), logits),
             directions=detector.centred(vectors),
             trade_off=TradeOff.of(held_out, units, temperature, no_parents),
+            class_scores=ClassScores.of(scores, held_out.labels, held_out.weights, units),
             caught=caught,
         )
 

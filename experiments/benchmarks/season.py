@@ -13,6 +13,7 @@ ALL_SETS = ("satellite", "cars", "plankton", "grocery", "birds")
 # Each workload of `season_workloads.py`, and the sets that it runs on.
 WORKLOADS = {
     "sure": ALL_SETS,
+    "recall": ("satellite", "cars", "plankton"),
     "counts": ("satellite", "cars", "plankton"),
     "random_columns": ALL_SETS,
     "from_names": ("cars", "grocery with names"),

@@ -6,6 +6,7 @@ Each takes the folder of the data sets and a set's name, and returns fractions.
 """
 
 import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -66,6 +67,7 @@ SETS = {
 }
 
 TARGET_PRECISION = 0.95
+WANTED_RECALLS = (0.8, 0.9, 0.95)
 NUM_RESAMPLES = 50
 
 NUM_AUDITS = 300  # Of a season as it is. Each altered season gets a fifth as many.
@@ -218,6 +220,47 @@ def _threshold_without_bound(held_out: TradeOff) -> float:
         held_out.scores[:, 0], held_out.right[:, 0], held_out.weights, held_out.units
     )
     return curve.scores[curve.precisions >= TARGET_PRECISION].min(initial=NEVER)
+
+
+def recall(data: str, name: str) -> dict[str, float]:
+    """Returns how often `--min_recall` reaches a recall, and what it costs in false alarms.
+
+    Each trial draws a new long tail, and asks for each class in turn whose held-out pictures are
+    enough to prove the recall.
+    """
+    loaded = LoadedSet.load(data, name)
+    return _means(_recall_trial(loaded, seed) for seed in range(NUM_RESAMPLES))
+
+
+def _recall_trial(loaded: LoadedSet, seed: int) -> dict[str, list[float]]:
+    """Trains on a new long tail, and tries the limits on the unused and on the test pictures."""
+    train = _resample_long_tail(loaded, seed)
+    asked = np.append(loaded.test, np.setdiff1d(loaded.all_train, train))
+    answers = loaded.cached.answers(train, asked, seed)
+    scores = softmax(answers.evidence.logits, axis=1)
+    is_test = np.isin(asked, loaded.test)
+    names = loaded.cached.dataset.class_names
+
+    figures = defaultdict(list)
+    for wanted, label in itertools.product(WANTED_RECALLS, range(len(names))):
+        [limit] = answers.class_scores.limits({names[label]: wanted}, names)
+        if limit.proven < wanted:
+            continue
+        is_best, is_of_class = scores.argmax(axis=1) == label, loaded.labels[asked] == label
+        is_found = is_best | (scores[:, label] >= limit.threshold)
+        measured = {
+            "recall": is_found[is_of_class].mean(),
+            "recall without the flag": is_best[is_of_class].mean(),
+            "false alarms": is_found[~is_of_class].mean(),
+            "false alarms without the flag": is_best[~is_of_class].mean(),
+        }
+        for pictures, rows in {"test": is_test, "unused": ~is_test}.items():
+            if (rows & is_of_class).any():
+                is_reached = is_found[rows & is_of_class].mean() >= wanted
+                measured[f"runs that reach it, {pictures} pictures"] = is_reached
+        for title, value in measured.items():
+            figures[f"{wanted:.0%}: {title}"].append(value)
+    return figures
 
 
 def counts(data: str, name: str) -> dict[str, float]:
@@ -520,4 +563,4 @@ def broad_classes(data: str, name: str) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    run_workload(sure, counts, random_columns, from_names, small_runs, broad_classes)
+    run_workload(sure, recall, counts, random_columns, from_names, small_runs, broad_classes)

@@ -1,6 +1,7 @@
 """Why the papers' flagfiles once failed to learn, on their own weights and real photos."""
 
 import math
+import re
 
 import keras
 import numpy as np
@@ -22,6 +23,7 @@ from bcn_keras.training.recipe.request import Request
 from bcn_keras.training.recipe.resolving import resolve_recipe
 from bcn_keras.training.tuning.checkpoints import Checkpointer
 from bcn_keras.training.tuning.head_start import silence_residual_branches
+from experiments import cifar
 from experiments.benchmarks.recipes import SHORT_RUNS
 from tests.helpers import ROOT, normal, read_json
 
@@ -63,8 +65,9 @@ def accuracy(fitted):
 def test_the_benchmark_and_a_status_line_cover_every_flagfile():
     folder = ROOT / "experiments"
     files = list(folder.rglob("*.flags"))
-    assert {str(file.relative_to(folder).with_suffix("")) for file in files} == SHORT_RUNS.keys()
-    assert not [file for file in files if "short run" not in file.read_text()]
+    names = {str(file.relative_to(folder).with_suffix("")) for file in files}
+    assert names == SHORT_RUNS.keys() | {row.flagfile for row in cifar.ROWS}
+    assert not [file for file in files if not re.search("short run|Run in full", file.read_text())]
 
 
 def test_bcn_at_the_papers_strength_and_rate_needs_the_loss_scaled(trained):

@@ -83,7 +83,10 @@ def test_int8_is_small_is_tried_and_knows_what_is_novel(
     run.decision = run.decision.at_precision(0)
     folder = run.export(tmp_path / "model", format=name, int8=True)
     file = folder / portable.FORMATS[name].file
-    assert set(folder.glob("[!.]*")) == {file, folder / "model.json"}
+    assert set(folder.glob("[!.]*")) == {
+        file,
+        *(folder / x for x in ("model.json", "README.md", "client.py")),
+    }
     assert read_json(folder / "model.json")["class_names"] == run.class_names
     assert file.stat().st_size < 0.5 * 4 * run.model.count_params()
     assert "On 35 pictures it agrees with the Keras model on 100.0%" in caplog.text

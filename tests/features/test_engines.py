@@ -134,4 +134,4 @@ def test_a_gpu_that_tensorflow_cannot_use_is_named(finished_run, photos, tmp_pat
     flags = [f"--workdir={finished_run}", f"--images={photos}/test/red/0.jpg"]
     result = python("-m", "bcn_keras.predict", *flags, cwd=tmp_path, PATH=str(tmp_path))
     assert "NVIDIA L4" in result.stderr
-    assert "pip install 'tensorflow[and-cuda]==" in result.stderr
+    assert 'pip install "tensorflow[and-cuda]==' in result.stderr

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import keras
@@ -199,3 +200,11 @@ def test_mobilenet_has_timms_weights_and_tells_real_birds_apart(birds):
         return for_inference(backbone)(photos)["mean"].numpy(), labels.numpy()
 
     assert NearestCentroid().fit(*seen("train")).score(*seen("test")) > 0.7
+
+
+def test_a_copy_of_our_own_download_needs_no_config(tmp_path):
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.truncate(1_500_800_904)  # SigLIP 2's size. The file stays sparse.
+    spec, preset = describe(str(tmp_path)), describe("siglip2_base")
+    assert spec == dataclasses.replace(preset, weights=spec.weights)
+    assert spec.weights.source == str(tmp_path)

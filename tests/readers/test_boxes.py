@@ -95,9 +95,10 @@ def test_megadetector_gives_every_picture_a_row(tmp_path):
         "info": {"detector_metadata": {"typical_detection_threshold": 0.5}},
         "images": images,
     }
+    photo = Record(f"{tmp_path}/site/a.jpg", people=((0, 0, 1, 1),))
     assert detections(tmp_path, document) == [
-        Record(f"{tmp_path}/site/a.jpg", box=(0, 0, 0.4, 1)),
-        Record(f"{tmp_path}/site/a.jpg", box=(0, 0, 1, 1), problem="a person was detected"),
+        photo._replace(box=(0, 0, 0.4, 1)),
+        photo._replace(box=(0, 0, 1, 1), problem="a person was detected"),
         Record(f"{tmp_path}/b.jpg", problem="nothing was detected"),
         Record(f"{tmp_path}/c.jpg", problem="the detector failed: Failure image access"),
     ]
@@ -112,3 +113,12 @@ def test_its_other_form_has_corners_and_a_broken_file_is_refused(tmp_path):
         detections(tmp_path, [{"file": "a.jpg", "detections": [{}]}])
     with pytest.raises(UserError, match="the confidence 90, which is no number from 0 to 1"):
         detections(tmp_path, [{"file": "a.jpg", "detections": [found | {"confidence": 90}]}])
+
+
+def test_an_unlisted_category_is_no_detection_and_no_images_are_no_pictures(tmp_path):
+    found = {"category": "9", "conf": 0.9, "bbox": [0, 0, 1, 1]}
+    document = {"detection_categories": {"1": "animal"}}
+    [row] = detections(tmp_path, document | {"images": [{"file": "a.jpg", "detections": [found]}]})
+    assert row.problem == "nothing was detected"
+    with pytest.raises(UserError, match="holds no pictures"):
+        detections(tmp_path, document | {"images": []})

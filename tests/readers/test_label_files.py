@@ -132,11 +132,17 @@ def test_a_flag_chooses_among_tables(tmp_path):
         read(tmp_path, label_column="breed")
 
 
-def test_a_test_lists_other_column_is_not_taken_for_its_labels(tmp_path):
-    files = {"train.csv": "id,label\n1,cat\n2,dog\n", "test.csv": "id,sex\n3,f\n4,m\n"}
-    assert answers(write(tmp_path, [*FLAT, "4.jpg"], files)) == {
-        "--label_column=label": ("cat", "dog"),
-        "--label_column=sex": ("f", "m"),
+@pytest.mark.parametrize("unlabelled", ["id,sex\n3,f\n4,m\n", "id,sex,age\n3,f,old\n4,m,young\n"])
+def test_a_table_with_no_labels_beside_one_that_has_them_needs_no_question(tmp_path, unlabelled):
+    files = {"train.csv": "id,label\n1,cat\n2,dog\n", "test.csv": unlabelled}
+    assert found(write(tmp_path, [*FLAT, "4.jpg"], files)) == PETS[:2]
+
+
+def test_a_test_list_with_the_same_labels_under_another_heading_is_not_dropped(tmp_path):
+    files = {"train.csv": "id,label\n1,cat\n2,dog\n", "test.csv": "id,pet\n3,cat\n4,dog\n"}
+    assert answers(write(tmp_path, [*FLAT, "4.jpg"], files)).keys() == {
+        "--label_column=label",
+        "--label_column=pet",
     }
 
 

@@ -1,9 +1,12 @@
 """The report in a real headless browser."""
 
+import re
 from collections import Counter
 from itertools import permutations
 
 import numpy as np
+import pytest
+from selenium.webdriver.support.select import Select
 
 import bcn_keras
 from bcn_keras.dataset.table import Dataset, Record
@@ -12,12 +15,12 @@ from bcn_keras.inference.decision import Answers
 from bcn_keras.models.classifier import Classifier
 from bcn_keras.models.heads import Average
 from bcn_keras.reports import advice, plots
-from bcn_keras.reports.mistakes import confusion_matrix
+from bcn_keras.reports.mistakes import MistakeGallery, confusion_matrix
 from bcn_keras.reports.report import render
 from bcn_keras.reports.scores import Scored
 from bcn_keras.runs.record import RunRecord
 from bcn_keras.runs.stored_run import StoredRun
-from tests.browsing import select, texts
+from tests.browsing import fits, resize, select, texts, until
 from tests.helpers import COLOURS, draw, read_json
 
 NAMES = ["</script><script>document.title=1</script>", "=1+1", "$x$ Ému " + "w" * 80]
@@ -50,7 +53,7 @@ def test_the_page_works_and_users_text_stays_text(browser, train, tmp_path):
     accuracy = f"{read_json(run / 'metrics.json')['balanced_accuracy']:.1%}"
     assert accuracy in browser.title
     assert accuracy in select(browser, "h1")[0].text
-    assert len(select(browser, "script")) == 2
+    assert len(select(browser, "script")) == 3
     assert len(select(browser, "#pairs img")) == len(select(browser, "#mistakes img")) >= 4
     assert "<img src=x>" in select(browser, "#mistakes")[0].text
     assert len(select(browser, "img[alt^='Learning curve']")) == 2
@@ -62,6 +65,7 @@ def test_the_page_works_and_users_text_stays_text(browser, train, tmp_path):
     next(cell for cell in cells if "taken for" in cell.get_attribute("title")).click()
     assert "<img src=x>" in texts(browser, "#behind figure:has(img)")[0]
     select(browser, "#behind img")[0].click()
+    until(browser, lambda: select(browser, "#enlarged img.photo"))  # It is no thumbnail.
     assert select(browser, "#enlarged img")[0].size["width"] > 250
     select(browser, "#enlarged button")[0].click()
     matrix, behind = (select(browser, each)[0].rect for each in ("#matrix", "#behind"))
@@ -70,20 +74,34 @@ def test_the_page_works_and_users_text_stays_text(browser, train, tmp_path):
     assert not select(browser, "#behind")[0].is_displayed()
     select(browser, "#overview")[0].click()
     assert all(name.is_displayed() for name in select(browser, "#matrix .truth"))
-    for image in select(browser, "img"):
+    for image in select(browser, "img:not(.photo)"):
         assert image.get_attribute("src").startswith("data:")
         assert image.get_property("naturalWidth") > 0
-    assert browser.get_log("browser") == []
+    assert browser.errors == []
 
     for expected in (NAMES[::-1], NAMES):
         select(browser, "#classes th button")[1].click()
         assert column(browser, 1) == expected
-    select(browser, "#search")[0].send_keys("EMU")
+    select(browser, "#search")[0].send_keys("EMU-w")
     assert column(browser, 1) == NAMES[2:]
+    assert fits(browser, 360)
 
-    metrics = {"width": 360, "height": 700, "deviceScaleFactor": 1, "mobile": False}
-    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
-    assert browser.execute_script("return document.documentElement.scrollWidth") <= 360
+
+def test_the_flag_of_a_point_on_the_curve_gives_that_point(browser, overlapping_run):
+    run = bcn_keras.open_run(overlapping_run)
+    resize(browser, 1280, 800)
+    browser.get((overlapping_run / "report.html").as_uri())
+    Select(select(browser, "#recall select")[0]).select_by_visible_text("sound")
+    flags = set()
+    for choose in (lambda: None, select(browser, "#recall svg")[0].click):
+        choose()
+        [flag] = texts(browser, "#recall pre")
+        flags.add(flag)
+        [limit] = run.with_min_recall(flag.removeprefix("--min_recall=")).decision.recall_limits
+        alarms = re.search(r"alarm on ([\d.]+)%", texts(browser, "#chosen")[0])[1]
+        assert (limit.name, limit.proven >= limit.wanted) == ("sound", True)
+        assert float(alarms) == pytest.approx(100 * limit.false_alarms, abs=0.06)
+    assert (len(flags), browser.errors) == (2, [])
 
 
 def test_at_inaturalists_size_it_stays_small(browser, finished_run, photos, tmp_path):
@@ -125,6 +143,24 @@ def test_the_advice_comes_from_the_runs_own_figures():
     assert "found least is b: 2 of its 4 pictures are taken for a." in pairs
     assert doubts.startswith("1 of the 73 training labels that were checked looks wrong: 7.jpg")
     assert "on 12 test pictures" in headline
+
+
+def test_the_advice_explains_folds_that_flatter():
+    index = Dataset.from_records(Record(f"{row:03d}", "ab"[row % 2]) for row in range(200))
+    answers = np.where(np.arange(200) < 150, index.labels, 1 - index.labels)
+    scored = scored_as(index, answers, np.ones(200), [9, 9], search=[{"accuracy": 0.967}])
+    headline = advice.paragraphs(scored.record, scored)["The headline"]
+    assert "the search got 96.7%. Go by the headline: the training pictures are more" in headline
+
+
+def test_the_surest_mistakes_are_shown_even_if_they_are_of_one_kind(finished_run, photos):
+    run, files = bcn_keras.open_run(finished_run), sorted(photos.glob("test/blue/*"))[:8]
+    index = Dataset.from_records(Record(str(file), "blue") for file in files)
+    scores = np.linspace(0.99, 0.5, 8)
+    scored = scored_as(index.relabelled(run.class_names), [1] * 7 + [2], scores, [1, 1, 1])
+    assert [mistake.score for mistake in MistakeGallery(run, scored).surest_mistakes()] == [
+        *scores[:6]
+    ]
 
 
 def test_the_advice_names_a_class_that_has_too_few_pictures_to_be_scored():

@@ -61,7 +61,8 @@ def test_predict_files_the_photos_and_changes_none(finished_run, tmp_path, copy)
         *(("red", before[name]) for name in ("a/1.jpg", "b/1.jpg")),
         ("unsure", before["grey.jpg"]),
     }
-    assert (tmp_path / "out/unsure/grey.jpg").is_symlink() != copy
+    [unsure] = tmp_path.glob("out/unsure/[01].??_grey.jpg")
+    assert unsure.is_symlink() != copy
     sidecars = {x.name: keywords(x) for x in tmp_path.glob("in/**/*.xmp")}
     assert sidecars == {"1.jpg.xmp": ["red"], "grey.jpg.xmp": ["unsure"]}
     with pytest.raises(UserError, match="lies in --images"):
@@ -71,12 +72,12 @@ def test_predict_files_the_photos_and_changes_none(finished_run, tmp_path, copy)
 def test_a_folder_that_holds_another_sort_is_left_as_it_is(tmp_path):
     photo, out = str(draw(tmp_path / "1.jpg")), tmp_path / "out"
     sort_into(out, [(photo, answer("fox", unsure=True))], copies=True)
-    with pytest.raises(UserError, match=r"holds unsure/fox/1\.jpg"):
+    with pytest.raises(UserError, match=r"holds unsure/fox/0\.00_1\.jpg"):
         sort_into(out, [(photo, answer("cat"))], copies=True)
-    (out / "unsure/fox/1.jpg").write_bytes(b"edited")
+    (out / "unsure/fox/0.00_1.jpg").write_bytes(b"edited")
     with pytest.raises(UserError, match="not of this sort"):
         sort_into(out, [(photo, answer("fox", unsure=True))], copies=True)
-    assert files_in(out) == {"unsure/fox/1.jpg": b"edited"}
+    assert files_in(out) == {"unsure/fox/0.00_1.jpg": b"edited"}
 
 
 def test_a_sorted_folder_gives_labels_only_when_the_user_says_so(finished_run, tmp_path):

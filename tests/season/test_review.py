@@ -38,18 +38,21 @@ def press(browser, *keys):
     ActionChains(browser).send_keys(*keys).perform()
 
 
+def enter_after_a_while(browser):
+    """The page ignores an Enter that follows another at once."""
+    ActionChains(browser).pause(0.7).send_keys(Keys.ENTER).perform()
+
+
 def shown(browser):
     return texts(browser, "#path")[0]
 
 
 def saved(browser, folder):
-    browser.execute_cdp_cmd(
-        "Browser.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(folder)}
-    )
     press(browser, "s")
-    file = folder / texts(browser, "#next pre")[0].rpartition("=")[2]
+    file = browser.downloads / texts(browser, "#next pre")[0].rpartition("=")[2]
     until(browser, lambda: file.exists() and file.stat().st_size)
-    return file
+    folder.mkdir(exist_ok=True)
+    return Path(shutil.move(file, folder))
 
 
 def test_the_loop(browser, train, tmp_path, monkeypatch):
@@ -86,7 +89,7 @@ def test_the_loop(browser, train, tmp_path, monkeypatch):
     assert select(browser, "#end")[0].is_displayed()
     press(browser, Keys.LEFT)
     assert all(fits(browser, width) for width in (360, 1280))
-    assert browser.get_log("browser") == []
+    assert browser.errors == []
 
     file = saved(browser, tmp_path)
     assert "'=gold" in file.read_text()
@@ -105,10 +108,8 @@ def test_the_loop(browser, train, tmp_path, monkeypatch):
 
 
 def page_of(title, classes, cards):
-    run = SimpleNamespace(
-        folder=SimpleNamespace(name=title), class_names=classes, pictures=PictureSpec()
-    )
-    return render(run, cards, Dataset.from_records([]), "train --corrections=", is_audit=False)
+    run = SimpleNamespace(name=title, class_names=classes, pictures=PictureSpec())
+    return render(run, cards, Dataset.from_records([]), "train --workdir=a-2 --corrections=", False)
 
 
 def test_two_thousand_pictures_are_drawn_one_at_a_time_with_names_as_text(
@@ -219,7 +220,55 @@ def test_the_grid_accepts_all_but_the_unticked_at_once(browser, opened, tmp_path
     assert shown(browser).endswith("1.jpg")
     press(browser, "u")
     assert texts(browser, "#count") == ["2 of 6 decided"]
-    assert browser.get_log("browser") == []
+    assert browser.errors == []
+
+
+def test_the_unticked_are_one_key_away_and_are_not_offered_their_class(browser, opened, tmp_path):
+    opened(["kind 0"] * 3)
+    press(browser, "g")
+    for tile in select(browser, "#tiles img")[1:]:
+        tile.click()
+    press(browser, Keys.ENTER)
+    assert texts(browser, "#tiles p")[0].startswith("The grid is finished. Decide the other 2")
+    click(browser, "Decide the 2 unticked")
+    assert texts(browser, "#reason") == ["2. You unticked it: it is no kind 0"]
+    assert texts(browser, "#choices b") == CLASSES[2:6]
+    enter_after_a_while(browser)
+    press(browser, "3")
+    assert labels_in(saved(browser, tmp_path)) == {"0": "kind 0", "1": "kind 1", "2": "kind 3"}
+
+
+def test_capitals_can_be_mended_and_enter_works_after_a_dialog(browser, opened, tmp_path):
+    opened([None] * 3)
+    press(browser, "n", "pear", Keys.ENTER, "m")
+    click(browser, "Rename")
+    press(browser, "Pear", Keys.ENTER)
+    browser.execute_script("document.querySelector('#manage').focus()")
+    press(browser, Keys.SPACE)
+    until(browser, lambda: select(browser, "dialog[open]"))
+    press(browser, Keys.ESCAPE)
+    until(browser, lambda: not select(browser, "dialog[open]"))
+    enter_after_a_while(browser)
+    assert labels_in(saved(browser, tmp_path)) == {"0": "Pear", "1": "kind 0"}
+
+
+def test_each_saved_file_gets_a_run_folder_of_its_own(browser, opened, tmp_path):
+    opened([None] * 2)
+    commands = []
+    for _ in range(2):
+        press(browser, "1")
+        saved(browser, tmp_path)
+        commands += texts(browser, "#next pre")
+    assert [command.split()[1] for command in commands] == ["--workdir=a-2", "--workdir=a-3"]
+
+
+@pytest.mark.parametrize("size", [(360, 640), (640, 360)], ids=["upright", "sideways"])
+def test_on_a_phone_nothing_squeezes_the_photo(browser, opened, tmp_path, size):
+    opened([None] * 3)
+    resize(browser, *size)
+    press(browser, "n", "fig", Keys.ENTER)
+    saved(browser, tmp_path)
+    assert min(select(browser, "#photo")[0].size.values()) > 180
 
 
 def ticks(browser):
@@ -317,6 +366,8 @@ def test_the_page_of_an_audit_saves_one_that_count_takes(browser, finished_run, 
     run, new = bcn_keras.open_run(finished_run), draw_classes(tmp_path / "a", {"red": 6}, seed=61)
     visit(browser, run.review(new, tmp_path / "audit.html", audit=3))
     assert not select(browser, "#view")[0].is_displayed()
+    assert "%" not in texts(browser, "#one")[0]
+    assert "Skip none" in texts(browser, "#rules")[0]
     press(browser, "1", "1", "d")
     file, command = saved(browser, tmp_path), shlex.split(texts(browser, "#next pre")[0])
     assert command[2:5] == ["bcn_keras.count", f"--workdir={finished_run}", f"--images={new}"]
@@ -334,7 +385,7 @@ def test_the_stored_work_is_not_read_before_the_first_frame(browser, tmp_path):
     page = tmp_path / "review.html"
     page.write_text(page_of("", [], []).replace("<body>", f"<body>{spy}"))
     visit(browser, page)
-    assert browser.execute_script("return reads") == [1]
+    assert browser.execute_script("return window.eval('reads')") == [1]
 
 
 def test_it_keeps_to_its_limit_and_replaces_only_its_own_page(finished_run, photos, tmp_path):

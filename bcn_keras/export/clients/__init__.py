@@ -1,1 +1,1 @@
-"""The programs that go into an export's folder as `client.py`. They need nothing of this package."""
+"""The programs that go beside an export as `client.py`. They need nothing of this package."""

@@ -28,7 +28,7 @@ from bcn_keras.models.backbones import (
     transformer,
     vit,
 )
-from bcn_keras.models.backbones.presets import PRESETS
+from bcn_keras.models.backbones.presets import PRESETS, preset_downloaded_to
 from bcn_keras.models.backbones.spec import BackboneSpec, Config
 from bcn_keras.models.backbones.weights import Weights
 from bcn_keras.ops import Tensor
@@ -52,6 +52,9 @@ FAMILIES: dict[str, Callable[[Weights, Config], BackboneSpec]] = {
 
 def describe(backbone: str, weights: str | None = None) -> BackboneSpec:
     """Returns the spec of `--backbone` with `--weights`. It reads configs, and no weights."""
+    downloaded = None if backbone in PRESETS else preset_downloaded_to(Path(backbone).expanduser())
+    if downloaded:
+        return describe(downloaded, weights or backbone)
     weights = weights or default_weights(backbone)
     is_random = (weights or "").lower() == RANDOM_WEIGHTS
     given = Weights(weights) if weights and not is_random else None

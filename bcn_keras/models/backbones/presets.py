@@ -1,10 +1,11 @@
 """The built-in names of `--backbone`."""
 
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from bcn_keras.common.hub import HUB
 from bcn_keras.models.backbones.spec import IMAGENET, Config, Rescaling
-from bcn_keras.models.backbones.weights import Weights
+from bcn_keras.models.backbones.weights import TENSORS_FILE, Weights
 
 # The commits that the figures in the docs were measured on, or that were current then.
 REVISIONS = {
@@ -105,3 +106,19 @@ PRESETS = {
     "siglip2_base": _siglip2_preset("base", 768, 12, 224),
     "siglip2_large": _siglip2_preset("large", 1024, 24, 256),
 }
+
+
+def preset_downloaded_to(folder: Path) -> str | None:
+    """Returns the preset whose weights lie in a folder with no config, as our downloads have none.
+
+    The folder's path names the repository, or else the size of the weights tells it.
+    """
+    file = folder / TENSORS_FILE
+    if not file.is_file() or (folder / "config.json").exists():
+        return None
+    megabytes = round(file.stat().st_size / 1e6)
+    for name, preset in PRESETS.items():
+        is_named = f"models--{preset.repository.replace('/', '--')}" in folder.parts
+        if is_named or DOWNLOAD_MEGABYTES.get(preset.repository) == megabytes:
+            return name
+    return None

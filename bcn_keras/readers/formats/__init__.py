@@ -5,13 +5,16 @@ from bcn_keras.dataset.table import Record
 from bcn_keras.readers.formats import (
     camtrap_dp,
     coco,
+    cvat,
     darwin_core,
     detectors,
     ecotaxa,
+    fiftyone,
     label_studio,
     parquet,
     pascal_voc,
     timelapse,
+    webdataset,
     wildlife_insights,
     yolo,
 )
@@ -29,9 +32,12 @@ FORMATS = (
     darwin_core,
     yolo,
     pascal_voc,
+    cvat,
     parquet,
+    webdataset,
     detectors,
     coco,
+    fiftyone,
     label_studio,
 )
 

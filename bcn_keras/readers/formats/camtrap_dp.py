@@ -4,8 +4,9 @@ import bisect
 import dataclasses
 import datetime
 import operator
+import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from bcn_keras.common.errors import UserError
@@ -42,6 +43,9 @@ def find(location: Location) -> list[Export]:
     Raises:
         UserError: There is a table of observations, but none of media.
     """
+    described = [_read_described(location, file) for file in _descriptors_at(location)]
+    if described and all(described):
+        return list(filter(None, described))
     files = tables_at(location)
     media_tables = sheets_among(files, MEDIA_COLUMNS)
     if not media_tables and _is_part_of_package(location.path, files):
@@ -55,6 +59,43 @@ def find(location: Location) -> list[Export]:
             )
     exports = (_read_package(location, media) for media in media_tables)
     return [export for export in exports if export]
+
+
+def _descriptors_at(location: Location) -> list[Path]:
+    files = location.files if location.path.is_dir() else [location.path]
+    return [file for file in files if file.name.lower() == DESCRIPTOR]
+
+
+def _read_described(location: Location, descriptor: Path) -> Export | None:
+    """Reads the tables that a descriptor names, or returns `None` unless they are there."""
+    with parsing_as(LAYOUT, descriptor, "Export it again.", fault="its resources are incomplete"):
+        resources = read_json(descriptor).get("resources") or ()
+        paths = {resource.get("name"): resource.get("path") or () for resource in resources}
+        media = _read_resource(descriptor, paths.get("media", ()), MEDIA_COLUMNS)
+        observations = _read_resource(
+            descriptor, paths.get("observations", ()), OBSERVATION_COLUMNS
+        )
+        deployments = _read_resource(descriptor, paths.get("deployments", ()), DEPLOYMENT_COLUMNS)
+    if not (media and observations):
+        return None
+    annotations = _read_tables(location, media, observations, deployments, descriptor)
+    # The paths of the media start from the descriptor, wherever their table lies.
+    is_beside = observations.file.parent == descriptor.parent
+    return Export(LAYOUT, observations.file if is_beside else descriptor, annotations)
+
+
+def _read_resource(descriptor: Path, paths: str | Sequence[str], columns: str) -> Sheet | None:
+    """Reads a table, which may lie in several files. None may lie outside the package."""
+    names = [paths] if isinstance(paths, str) else paths
+    local = (name.rpartition("/")[2] if is_url(name) else name for name in names)
+    package = Path(os.path.abspath(descriptor.parent))
+    files = [Path(os.path.normpath(package / name)) for name in local]
+    if not all(file.is_relative_to(package) and file.is_file() for file in files):
+        return None
+    parts = sheets_among(files, columns)
+    if not parts or len(parts) < len(files):
+        return None
+    return parts[0]._replace(rows=[row for part in parts for row in part.rows])
 
 
 def _is_part_of_package(path: Path, tables: list[Path]) -> bool:
@@ -71,17 +112,28 @@ def _read_package(location: Location, media: Sheet) -> Export | None:
     observations = _find_observations(location, media)
     if not (observations or media.header.has("filePublic|fileMediatype")):
         return None
-    deployment_table = sheet_beside(media.file, "deployment", DEPLOYMENT_COLUMNS)
-    deployments = deployment_table.group_by("deploymentID") if deployment_table else {}
-    annotations = _annotate(
-        _read_media(location, media, deployments),
-        observations.rows if observations else [],
-        _read_lineages(media.file),
-    )
+    deployments = sheet_beside(media.file, "deployment", DEPLOYMENT_COLUMNS)
+    candidates = (folder / DESCRIPTOR for folder in media.file.parents[:2])
+    descriptor = next(filter(Path.is_file, candidates), None)
+    annotations = _read_tables(location, media, observations, deployments, descriptor)
     if observations:
-        return Export(LAYOUT, observations.file, list(annotations))
+        return Export(LAYOUT, observations.file, annotations)
     error = UserError(f"{media.file} is part of {LAYOUT}. Put a sound observations.csv beside it.")
-    return Export(LAYOUT, media.file, list(annotations), label_error=error)
+    return Export(LAYOUT, media.file, annotations, label_error=error)
+
+
+def _read_tables(
+    location: Location,
+    media: Sheet,
+    observations: Sheet | None,
+    deployments: Sheet | None,
+    descriptor: Path | None,
+) -> list[Annotation]:
+    pictures = _read_media(
+        location, media, deployments.group_by("deploymentID") if deployments else {}
+    )
+    lineages = _read_lineages(descriptor) if descriptor else {}
+    return list(_annotate(pictures, observations.rows if observations else [], lineages))
 
 
 def _find_observations(location: Location, media: Sheet) -> Sheet | None:
@@ -182,7 +234,9 @@ def _with_observation(
         is_confirmed=_is_by_a_person(observation),
         lineage=lineages.get(label, ()),
     )
-    return labelled.with_box([observation.get(name) for name in BOX_COLUMNS], "corner and size")
+    numbers = [observation.get(name) for name in BOX_COLUMNS]
+    is_point = not any(size.strip("0.,") for size in numbers[2:])
+    return labelled if is_point else labelled.with_box(numbers, "corner and size")
 
 
 def _spread_event_observations(
@@ -245,12 +299,8 @@ def _labelled_by_a_person(observations: list[SheetRow]) -> list[SheetRow]:
     return [row for row in observations if _label_of(row) and _is_by_a_person(row)]
 
 
-def _read_lineages(table: Path) -> dict[str, Lineage]:
-    """Reads the taxa's lineages from the descriptor, which lies beside a table or one folder up."""
-    candidates = (folder / DESCRIPTOR for folder in table.parents[:2])
-    descriptor = next(filter(Path.is_file, candidates), None)
-    if descriptor is None:
-        return {}
+def _read_lineages(descriptor: Path) -> dict[str, Lineage]:
+    """Reads the lineage of each taxon."""
     lineages = {}
     with parsing_as(LAYOUT, descriptor, "Export it again.", fault="its taxa are incomplete"):
         for taxon in read_json(descriptor).get("taxonomic") or ():

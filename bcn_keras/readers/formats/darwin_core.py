@@ -38,7 +38,10 @@ OCCURRENCE_COLUMNS = "gbifID|occurrenceID species|scientificName"
 MEDIA_COLUMNS = "gbifID|coreid|id|occurrenceID identifier|accessURI"
 ID_COLUMNS = ("gbifID", "coreid", "id", "occurrenceID")
 RANKS = ("kingdom", "phylum", "class", "order", "family", "genus")
-GUESSED_STATUS = re.compile("machine|predict|automat", re.IGNORECASE)
+EVENT_COLUMNS = "id|eventID eventDate|locationID|locality"
+UNCONFIRMED_STATUS = re.compile(
+    "machine|predict|automat|reject|incorrect|invalid|not.?accepted|misidentif", re.IGNORECASE
+)
 
 
 def find(location: Location) -> list[Export]:
@@ -87,7 +90,11 @@ def _label_column(table: Sheet) -> str:
 
 def _to_export(location: Location, table: Sheet) -> Export | None:
     """Annotates each occurrence's pictures, or returns `None` if none of them is there."""
-    occurrences = {row.get(*ID_COLUMNS): row for row in table.rows}
+    events = _read_events(table)
+    # Under a core of events, `id` is the event's.
+    id_columns = ("gbifID", "occurrenceID") if events is not None else ID_COLUMNS
+    ids = [row.get(*id_columns) or (row.place if events is not None else "") for row in table.rows]
+    occurrences = dict(zip(ids, table.rows, strict=True))
     occurrences.pop("", None)
     files = _find_downloads(location, occurrences, _media_addresses(table, occurrences))
     if not files:
@@ -98,26 +105,42 @@ def _to_export(location: Location, table: Sheet) -> Export | None:
         log.info("%d occurrences of %s have no picture here.", num_lacking, table.file)
     label_column = _label_column(table)
     annotations = [
-        _annotate(path, row, label_column)
-        for row in table.rows
-        for path in files.get(row.get(*ID_COLUMNS), ())
+        _annotate(path, row, label_column, events or {})
+        for occurrence_id, row in zip(ids, table.rows, strict=True)
+        for path in files.get(occurrence_id, ())
     ]
     return Export(LAYOUT, table.file, annotations)
 
 
-def _annotate(path: str, occurrence: SheetRow, label_column: str) -> Annotation:
+def _read_events(occurrences: Sheet) -> dict[str, list[SheetRow]] | None:
+    """Returns the rows of an archive's core by their ids, or `None` unless it is of events."""
+    folder = occurrences.file.parent
+    description = _find_description(folder, "Event")
+    is_core = description is not None and description.tag.endswith("core")
+    file = _table_file(folder, "Event", "event.txt")
+    if not (is_core or (description is None and file.is_file())):
+        return None
+    table = _read_table(file, EVENT_COLUMNS, "Event") if file.is_file() else None
+    return {row.get("coreid", "id", "eventID"): [row] for row in table.rows} if table else {}
+
+
+def _annotate(
+    path: str, occurrence: SheetRow, label_column: str, events: dict[str, list[SheetRow]]
+) -> Annotation:
     """Returns the annotation of one of an occurrence's pictures."""
-    return Annotation(
+    status = occurrence.get("identificationVerificationStatus")
+    is_absent = occurrence.get("occurrenceStatus").lower() == "absent"
+    annotation = Annotation(
         place=occurrence.place,
         path=path,
         label=occurrence.get(label_column),
-        rows=(occurrence,),
-        is_confirmed=not GUESSED_STATUS.search(occurrence.get("identificationVerificationStatus")),
+        rows=(occurrence, *events.get(occurrence.get("coreid", "id", "eventID"), ())),
+        is_confirmed=not (is_absent or UNCONFIRMED_STATUS.search(status)),
         lineage=ranks.lineage_of([occurrence.get(rank) for rank in RANKS]),
-        time=occurrence.get("eventDate"),
-        site=occurrence.get("locationID", "locality"),
         event=occurrence.get(*ID_COLUMNS),
     )
+    site = annotation.get("locationID") or annotation.get("locality")
+    return annotation._replace(time=annotation.get("eventDate"), site=site)
 
 
 def _report_no_pictures(location: Location, table: Sheet) -> None:
@@ -148,8 +171,13 @@ def _media_addresses(table: Sheet, occurrences: dict[str, SheetRow]) -> list[tup
     ]
     file = _table_file(table.file.parent, "Multimedia", "multimedia.txt")
     media = _read_table(file, MEDIA_COLUMNS, "Multimedia") if file.is_file() else None
-    if media:
-        pairs += [(row.get(*ID_COLUMNS), row.get("accessURI", "identifier")) for row in media.rows]
+    by_core_id = defaultdict(list)  # An event's media are those of all its occurrences.
+    for occurrence_id, row in occurrences.items():
+        by_core_id[row.get(*ID_COLUMNS)].append(occurrence_id)
+    for row in media.rows if media else ():
+        named = row.get("occurrenceID", "associatedObservationReference")
+        owners = [named] if named in occurrences else by_core_id[row.get(*ID_COLUMNS)]
+        pairs += [(owner, row.get("accessURI", "identifier")) for owner in owners]
     return [
         (occurrence_id, address)
         for occurrence_id, address in dict.fromkeys(pairs)
@@ -197,17 +225,17 @@ def _match_by_address(
 ) -> dict[str, list[str]]:
     """Returns the pictures that are named after the ends of each occurrence's addresses."""
     by_folder_and_name, by_name, by_folder = {}, {}, {}
-    for i, (_, address) in enumerate(addresses):
+    for _, address in addresses:
         *folders, name = address.split("?")[0].split("/")
         folder = folders[-1] if folders else ""
-        by_folder_and_name[str(i)] = file_key(name, folder)
-        by_name[str(i)] = file_key(name)
-        by_folder[str(i)] = file_key(folder)  # photos/123/large.jpg is saved as 123.jpg.
+        by_folder_and_name[address] = file_key(name, folder)
+        by_name[address] = file_key(name)
+        by_folder[address] = file_key(folder)  # photos/123/large.jpg is saved as 123.jpg.
     matches = match_downloads(pictures, (by_folder_and_name, by_name, by_folder))
     by_occurrence = defaultdict[str, list[str]](list)
-    for index, files in matches.items():
-        occurrence_id, _ = addresses[int(index)]
-        by_occurrence[occurrence_id] += files
+    for occurrence_id, address in addresses:
+        if address in matches:
+            by_occurrence[occurrence_id] += matches[address]
     return by_occurrence
 
 

@@ -14,9 +14,11 @@ from bcn_keras.readers.layouts.layout import Location
 from bcn_keras.readers.lists.text import NoLabelsError, parsing_as
 
 DEFAULT_MIN_CONFIDENCE = 0.2
+BLURRED_FROM = 0.1  # To blur in vain costs little, so people need less confidence than animals.
 DEFAULT_CATEGORIES = ("animal", "person", "vehicle")
 NOT_ANIMALS = {"person": "person", "human": "person", "vehicle": "vehicle"}
 WHOLE_PICTURE = "whole_image_classification"  # SpeciesNet's label for a box that it did not detect.
+NOTHING_DETECTED = "nothing was detected"
 HOW_TO_MEND = "Each of its images needs a file, and detections with a category, a conf and a bbox."
 
 JsonObject = dict[str, Any]
@@ -44,7 +46,7 @@ def find(location: Location) -> list[Export]:
     if output:
         raise NoLabelsError(
             f"{location.path} is {output.tool}'s output, and holds no person's labels. Give it to "
-            "predict or review as --images."
+            "predict or review as --images, or to train as --detections beside your labels."
         )
     return []
 
@@ -82,7 +84,7 @@ def read(document: Any, path: Path, min_confidence: float | None) -> list[Record
             faults.append(fault)
             problem = "its detections are not as a detector writes them"
             records.append(picture._replace(problem=problem))
-    if len(faults) == len(pictures):
+    if faults and len(faults) == len(pictures):
         raise faults[0]
     log.info(
         "Read %s as %s: %d animals in %d pictures, at --min_confidence=%g.",
@@ -108,7 +110,7 @@ def _parse_output(document: Any, path: Path) -> DetectorOutput | None:
         document = {"images": document}
     with parsing_as("a detector's output", path, HOW_TO_MEND):
         images = _objects_under(document, "images", "detections", "failure")
-        if images:
+        if images or (document.get("images") == [] and _is_from_megadetector(document)):
             return _parse_megadetector_form(document, images)
 
         predictions = _objects_under(document, "predictions", "filepath")
@@ -123,6 +125,11 @@ def _parse_output(document: Any, path: Path) -> DetectorOutput | None:
             images = list(map(_convert_pytorch_wildlife, annotations))
             return DetectorOutput("PytorchWildlife", images, names)
     return None
+
+
+def _is_from_megadetector(document: JsonObject) -> bool:
+    """Tells its file from COCO's without a look at the images."""
+    return "detection_categories" in document or "detector" in (document.get("info") or ())
 
 
 def _objects_under(document: JsonObject, name: str, *keys: str) -> list[JsonObject]:
@@ -210,17 +217,15 @@ def _box_records(
     if failure:
         yield picture._replace(problem=f"the detector failed: {failure}")
         return
-    confident = [
-        detection
-        for detection in image["detections"] or ()
-        if _confidence_of(detection) >= min_confidence
-    ]
-    if not confident:
-        yield picture._replace(problem="nothing was detected")
-    for detection in confident:
-        category = category_names.get(str(detection["category"]), detection["category"])
-        non_animal = NOT_ANIMALS.get(str(category).lower())
-        problem = f"a {non_animal} was detected" if non_animal else ""
+    records, people = [], []
+    for detection in image["detections"] or ():
+        confidence = _confidence_of(detection)
+        kind = _kind_of(detection, category_names)
+        may_be_person = kind == "person" and confidence >= BLURRED_FROM
+        is_confident = kind is not None and confidence >= min_confidence
+        if not (is_confident or may_be_person):
+            continue
+        problem = "" if kind == "animal" else f"a {kind} was detected"
         # Microsoft's own packages write "confidence", and corners in pixels.
         form = "corner and size" if "conf" in detection else "corners"
         try:
@@ -228,7 +233,21 @@ def _box_records(
         except ValueError as error:
             box = ()
             problem = f"its box is {detection['bbox']}, but {error}"
-        yield picture._replace(box=box, problem=problem)
+        if kind == "person" and box:
+            people.append(box)
+        if is_confident:
+            records.append(picture._replace(box=box, problem=problem))
+    for record in records or [picture._replace(problem=NOTHING_DETECTED)]:
+        yield record._replace(people=tuple(people))
+
+
+def _kind_of(detection: JsonObject, category_names: dict[str, str]) -> str | None:
+    """Returns "animal", "person" or "vehicle". A number that the file does not list is nothing."""
+    category = str(detection["category"])
+    if category not in category_names and category.lstrip("-").isdecimal():
+        return None
+    name = str(category_names.get(category, category)).lower()
+    return None if name in ("empty", "blank") else NOT_ANIMALS.get(name, "animal")
 
 
 def _confidence_of(detection: JsonObject) -> float:

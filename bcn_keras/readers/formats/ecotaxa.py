@@ -1,5 +1,6 @@
 """Reads EcoTaxa's TSV export of plankton and particles: one table, or one per sample or taxon."""
 
+from bcn_keras.common.console import log
 from bcn_keras.readers.formats.export import Annotation, Export
 from bcn_keras.readers.formats.sheets import Sheet, SheetRow, sheets_among, tables_at
 from bcn_keras.readers.layouts import ranks
@@ -20,8 +21,26 @@ def find(location: Location) -> list[Export]:
 def _to_export(sheet: Sheet, is_one_of_several: bool) -> Export:
     """Reads one table. Among several, its name stands in for the sample of rows that have none."""
     default_sample = sheet.file.stem.removeprefix("ecotaxa_") if is_one_of_several else ""
-    rows = (row for row in sheet.rows if _path_of(row).lower() not in TYPE_MARKS)
-    return Export(LAYOUT, sheet.file, [_annotate(row, default_sample) for row in rows])
+    rows = [row for row in sheet.rows if _path_of(row).lower() not in TYPE_MARKS]
+    annotations = [_annotate(row, default_sample) for row in _of_first_rank(rows)]
+    return Export(LAYOUT, sheet.file, annotations)
+
+
+def _of_first_rank(rows: list[SheetRow]) -> list[SheetRow]:
+    """Keeps each object's main picture. Those of a higher `img_rank` are masks or other views."""
+
+    def rank_of(row: SheetRow) -> int:
+        return int(row.get("img_rank")) if row.get("img_rank").isdecimal() else 0
+
+    first_ranks: dict[str, int] = {}
+    for row in sorted(rows, key=rank_of):
+        first_ranks.setdefault(row.get("object_id", "img_file_name"), rank_of(row))
+    kept = [
+        row for row in rows if rank_of(row) == first_ranks[row.get("object_id", "img_file_name")]
+    ]
+    if len(kept) < len(rows):
+        log.info("Passed over %d further pictures of objects, by img_rank.", len(rows) - len(kept))
+    return kept
 
 
 def _path_of(row: SheetRow) -> str:
@@ -31,8 +50,7 @@ def _path_of(row: SheetRow) -> str:
 def _annotate(row: SheetRow, default_sample: str) -> Annotation:
     """Returns the annotation of one picture of an object.
 
-    The sample, such as a net's haul, is the site. The object is the event, since it may have
-    several pictures.
+    The sample, such as a net's haul, is the site, and the object is the event.
     """
     is_validated = row.get(STATUS_COLUMN).lower() in ("validated", "v")
     return Annotation(

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from bcn_keras.dataset.table import Record, class_name
 from bcn_keras.images.boxes import Box, box_of
 from bcn_keras.readers.formats.downloads import file_key
 from bcn_keras.readers.formats.sheets import SheetRow
-from bcn_keras.readers.layouts import ranks
+from bcn_keras.readers.layouts import packed, ranks
 from bcn_keras.readers.layouts.entries import LabelledRow, to_records
 from bcn_keras.readers.layouts.layout import TABLE_FLAGS, Location, Reading
 from bcn_keras.readers.lists.columns import could_be_labels, parse_yes_no
@@ -91,6 +92,7 @@ class Export(NamedTuple):
         label_error: The error that reading its labels raises, unless `--label_column` says where
             they are. Its pictures can still be listed.
         archive: The file that the pictures were unpacked from, if they were.
+        label_separator: What stands between several labels in one cell, if the format has those.
     """
 
     layout: str
@@ -98,6 +100,7 @@ class Export(NamedTuple):
     annotations: list[Annotation]
     label_error: UserError | None = None
     archive: Path | None = None
+    label_separator: re.Pattern[str] | None = None
 
     def has_column(self, name: str) -> bool:
         """Returns whether any of its rows has a column of that name."""
@@ -286,8 +289,13 @@ def _with_archive(records: list[Record], export: Export) -> list[Record]:
     """Notes in each record the archive that its picture was unpacked from, if there is one."""
     if not export.archive:
         return records
+    top = packed.unpack(export.archive) if packed.is_archive(export.archive) else None
+
+    def name_in_archive(path: str) -> str:
+        return os.path.relpath(path, top) if top else os.path.basename(path)
+
     return [
-        record._replace(archive=(str(export.archive), os.path.basename(record.path)))
+        record._replace(archive=(str(export.archive), name_in_archive(record.path)))
         for record in records
     ]
 
@@ -360,7 +368,8 @@ def _apply_flags(export: Export, options: DataOptions) -> list[Annotation]:
     annotations = [
         _with_flagged_cells(annotation, label, options)
         for annotation in export.annotations
-        for label in _labels_in(annotation, options.label_column)
+        for cell in _labels_in(annotation, options.label_column)
+        for label in (export.label_separator.split(cell) if export.label_separator else [cell])
     ]
     if parent_columns:
         annotations = _with_lineages_from(annotations, parent_columns)

@@ -18,6 +18,7 @@ from bcn_keras.dataset.names import non_class_kind
 from bcn_keras.dataset.table import class_name
 from bcn_keras.readers.formats.class_folders import labels_of_pure_folders
 from bcn_keras.readers.formats.export import Annotation, Branch, Export, name_branches, to_reading
+from bcn_keras.readers.formats.machine_tags import TAXONOMY
 from bcn_keras.readers.formats.xmp import keywords_of
 from bcn_keras.readers.layouts.folders import likely_readings
 from bcn_keras.readers.layouts.layout import Location, Reading
@@ -41,6 +42,7 @@ CLASS_BRANCH = re.compile(
     r"|(animal|bird|mammal|insect|plant|reptile|amphibian)s?|fish|fungi|aves|mammalia|animalia",
     re.IGNORECASE,
 )
+PLURAL_OR_FAMILY = re.compile(r"([^uis]s|idae|aceae)$")
 # In what seem to be class folders, a few photos are probed for keywords. If any of those has
 # keywords, a larger sample is read.
 MAX_PHOTOS_PROBED = 8
@@ -53,12 +55,12 @@ class BranchGroup(NamedTuple):
     """A set of branches, with the photos that have a keyword from them.
 
     Attributes:
-        is_nested: Whether the keywords lie in a tree. Flat ones are never grouped with those.
+        kind: What its keywords are like. Only branches of one kind are grouped.
     """
 
     branches: set[Branch]
     photos: set[Path]
-    is_nested: bool
+    kind: str
 
 
 def read(location: Location) -> Reading | None:
@@ -265,15 +267,13 @@ def _find_candidates(tagged: KeywordsByPhoto) -> list[set[Branch]]:
         for photo, keywords in tagged.items()
         for keyword in filter(_could_be_label, keywords)
     ]
-    singles = sorted(
-        _broadest_branches(pairs), key=lambda single: (-len(single.photos), min(single.branches))
-    )
+    singles = _with_broad_keywords_apart(list(_broadest_branches(pairs)))
+    singles.sort(key=lambda single: (-len(single.photos), min(single.branches)))
     groups: list[BranchGroup] = []
     for single in singles:
         max_shared = MAX_OVERLAP * len(single.photos)
         for group in groups:
-            is_same_shape = group.is_nested == single.is_nested
-            if is_same_shape and len(single.photos & group.photos) <= max_shared:
+            if group.kind == single.kind and len(single.photos & group.photos) <= max_shared:
                 group.branches.update(single.branches)
                 group.photos.update(single.photos)
                 break
@@ -306,4 +306,44 @@ def _broadest_branches(
         if len(branch_pairs) > MAX_KEYWORDS_PER_PHOTO * len(photos) and max_depth > depth:
             yield from _broadest_branches(branch_pairs, depth + 1)
         else:
-            yield BranchGroup({branch}, photos, is_nested=max_depth > 1)
+            yield BranchGroup({branch}, photos, _kind_of({keyword for _, keyword in branch_pairs}))
+
+
+def _kind_of(keywords: Collection[Branch]) -> str:
+    """Returns "flat", "nested", or for the keywords of a machine tag its field."""
+    root, *below = max(keywords, key=len)
+    if not below:
+        return "flat"
+    return root if root == TAXONOMY or ":" in root else "nested"
+
+
+def _with_broad_keywords_apart(singles: list[BranchGroup]) -> list[BranchGroup]:
+    """Gives a kind of their own to the flat keywords that are groups, as `bird` is of `tit`.
+
+    Most photos of such a keyword have another, which no other photo has. Of two keywords on the
+    same photos, only the names can tell which is the group.
+    """
+    flat = {min(single.branches)[0]: single.photos for single in singles if single.kind == "flat"}
+    names_by_photo = defaultdict(set)
+    for name, photos in flat.items():
+        for photo in photos:
+            names_by_photo[photo].add(name)
+    covered = defaultdict[str, set[Path]](set)
+    for name, photos in flat.items():
+        for wider in set.intersection(*(names_by_photo[photo] for photo in photos)) - {name}:
+            is_named_so = _sounds_broad(wider) and not _sounds_broad(name)
+            if len(flat[wider]) > len(photos) or is_named_so:
+                covered[wider] |= photos
+    broad = {
+        (name,) for name in covered if len(covered[name]) >= (1 - MAX_OVERLAP) * len(flat[name])
+    }
+    return [
+        single._replace(kind="broad")
+        if single.kind == "flat" and single.branches <= broad
+        else single
+        for single in singles
+    ]
+
+
+def _sounds_broad(name: str) -> bool:
+    return bool(CLASS_BRANCH.fullmatch(name) or PLURAL_OR_FAMILY.search(name))

@@ -16,8 +16,11 @@ from bcn_keras.dataset.grouping import SITES, SUBJECTS, heading_among, restates_
 from bcn_keras.dataset.names import split_in_folders
 from bcn_keras.readers.formats.export import Annotation, Export, label_field_question
 from bcn_keras.readers.formats.sheets import SheetRow
+from bcn_keras.readers.layouts import ranks
 from bcn_keras.readers.layouts.layout import Location
-from bcn_keras.readers.lists.tabular import is_heading
+from bcn_keras.readers.lists.binomials import put_genus_before_epithets
+from bcn_keras.readers.lists.columns import TAXON_NAMES
+from bcn_keras.readers.lists.tabular import header_key, is_heading
 from bcn_keras.readers.walk import is_picture_name
 
 LAYOUT = "Hugging Face parquet"
@@ -120,21 +123,25 @@ def _read_shard(file: Path, split: str) -> Export | None:
     label_columns = _likely_label_columns(columns, class_names)
     site_column = heading_among(set(columns) - set(label_columns), SITES)
     subject_column = heading_among(set(columns) - set(label_columns), SUBJECTS)
+    rank_columns = ranks.rank_headings(columns, label_columns[0] if label_columns else "")
     used_columns = (*label_columns, site_column, subject_column)
     extra_columns = [name for name in columns if name not in used_columns]
 
+    decoded_rows = [_decode_row(cells, columns, class_names) for cells in rows]
+    put_genus_before_epithets(columns, [row.cells for row in decoded_rows])
+
     folder = unpack(file)
     annotations = []
-    for number, cells in enumerate(rows):
+    for number, (cells, row) in enumerate(zip(rows, decoded_rows, strict=True)):
         written_path = (cells[picture_column] or {}).get("path")
         unpacked = folder / _unpacked_name(number, written_path)
         path = str(unpacked) if unpacked.is_file() else written_path
-        row = _decode_row(cells, class_names)
         annotation = Annotation(
             place=f"row {number}",
             path=path or "",
             label=row.get(*label_columns),
             rows=[row],
+            lineage=ranks.lineage_of([row.get(rank) for rank in rank_columns]),
             split=split,
             site=row.get(site_column) if site_column else "",
             event=row.get(subject_column) if subject_column else "",
@@ -171,19 +178,33 @@ def _read_class_names(schema: Any, columns: list[str]) -> dict[str, list[str]]:
 
 
 def _likely_label_columns(columns: list[str], class_names: dict[str, list[str]]) -> list[str]:
-    """Returns `label` or `labels`, or else the columns with class names, or a label's heading."""
+    """Returns `label` or `labels`, or else the columns with class names, or a label's heading.
+
+    Beside other ranks, `class` is one too.
+    """
+    rank_keys = ranks.rank_headings(columns)
+    unranked = [name for name in columns if header_key(name) not in rank_keys]
     return (
         [name for name in columns if name in ("label", "labels")]
         or list(class_names)
+        or [name for name in unranked if is_heading(name, "label")]
+        or [name for name in unranked if header_key(name) in TAXON_NAMES.split()]
         or [name for name in columns if is_heading(name, "label")]
     )
 
 
-def _decode_row(cells: dict[str, Any], class_names: dict[str, list[str]]) -> SheetRow:
-    """Returns a row with the names of classes in place of their numbers."""
+def _decode_row(
+    cells: dict[str, Any], columns: list[str], class_names: dict[str, list[str]]
+) -> SheetRow:
+    """Returns a row's `columns`, with the names of classes in place of their numbers."""
     # The labels of a test split may be secret, and are then -1.
-    decoded = {column: None if value == -1 else value for column, value in cells.items()}
+    decoded = {column: None if cells[column] == -1 else cells[column] for column in columns}
     for column, names in class_names.items():
         number: Any = decoded[column]
         decoded[column] = names[number] if number in range(len(names)) else None
-    return SheetRow.from_fields(decoded)
+    return SheetRow.from_fields(
+        {
+            name: value if isinstance(value, str | int | float) else ""
+            for name, value in decoded.items()
+        }
+    )

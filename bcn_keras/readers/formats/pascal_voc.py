@@ -1,25 +1,26 @@
 """Reads Pascal VOC as LabelImg, CVAT and Roboflow write it: an XML file for each picture."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
+from bcn_keras.common.console import log
 from bcn_keras.common.errors import UserError
-from bcn_keras.dataset.names import split_in_folders
+from bcn_keras.dataset.names import is_mask, split_in_folders
 from bcn_keras.readers.formats.class_folders import unless_class_folders
 from bcn_keras.readers.formats.downloads import FileKey, file_key, pictures_at
 from bcn_keras.readers.formats.export import Annotation, Export
+from bcn_keras.readers.formats.fuller_lists import asking_of_fuller_lists
 from bcn_keras.readers.formats.markup import read_xml
 from bcn_keras.readers.formats.sheets import SheetRow
 from bcn_keras.readers.layouts.layout import Location
+from bcn_keras.readers.lists.columns import parse_yes_no
 from bcn_keras.readers.lists.text import read_lines
 
 LAYOUT = "Pascal VOC annotations"
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 SPLIT_LISTS = ("trainval", "train", "val", "test")  # A later one wins.
-MASK_FOLDER = re.compile("segmentation|mask|trimap", re.IGNORECASE)
 MAX_FILES_PROBED = 20  # XML files that are opened to tell VOC's from a scanner's or a camera's.
 
 
@@ -39,7 +40,30 @@ def find(location: Location) -> list[Export]:
     annotations = []
     for file in files:
         annotations += _read_file(file, root, pictures, splits)
-    return unless_class_folders(location, Export(LAYOUT, root, annotations), "name")
+    export = Export(LAYOUT, root, _without_scored_difficult(annotations))
+    return [
+        asking_of_fuller_lists(location, export, "name")
+        for export in unless_class_folders(location, export, "name")
+    ]
+
+
+def _without_scored_difficult(annotations: list[Annotation]) -> list[Annotation]:
+    """Takes the labels off the `difficult` objects that would be scored, as VOC's rules say.
+
+    Without a test split, the training pictures give the figures too.
+    """
+    has_tests = any(annotation.split in ("val", "test") for annotation in annotations)
+    unscored_splits = ("train", "trainval") if has_tests else ()
+    checked = [
+        annotation._replace(is_confirmed=False)
+        if parse_yes_no(annotation.get("difficult")) and annotation.split not in unscored_splits
+        else annotation
+        for annotation in annotations
+    ]
+    num_difficult = sum(1 for annotation in checked if not annotation.is_confirmed)
+    if num_difficult:
+        log.info("%d objects are marked difficult, and are not scored.", num_difficult)
+    return checked
 
 
 def _is_voc_file(file: Path) -> bool:
@@ -96,7 +120,7 @@ def _nearest_picture(namesakes: Sequence[str], file: Path) -> str:
 
     def likeness(picture: str) -> tuple[bool, int]:
         folder = Path(picture).parent
-        is_photo = not MASK_FOLDER.search(folder.name)
+        is_photo = not is_mask(picture)
         differing_folders = set(folder.parts) ^ set(file.absolute().parent.parts)
         return is_photo, -len(differing_folders)
 

@@ -15,12 +15,13 @@ from bcn_keras.common.console import in_silence
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.stamps import stamp
 from bcn_keras.readers.layouts.layout import MAX_LABEL_FILES_PER_FOLDER, Location
+from bcn_keras.readers.lists.binomials import put_genus_before_epithets
 from bcn_keras.readers.lists.columns import parse_yes_no
 from bcn_keras.readers.lists.rows import RowReader, ways_to_read
 from bcn_keras.readers.lists.tabular import LINES_ABOVE_HEADER, header_key
 from bcn_keras.readers.walk import is_picture_name
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".csv.gz", ".tsv.gz")
 MISSING_VALUES = ("NA", "NaN", "nan")  # R and pandas write these for an empty cell.
 
 _cached_header_key = functools.lru_cache(4096)(header_key)
@@ -38,7 +39,7 @@ class Header:
         self.names = list(names)
         self.positions: dict[str, int] = {}
         for i, name in enumerate(names):
-            if name:
+            if _cached_header_key(name):
                 self.positions.setdefault(_cached_header_key(name), i)
 
     def __contains__(self, name: str) -> bool:
@@ -61,7 +62,7 @@ class SheetRow(NamedTuple):
     """A row of a table, whose cells are read by the names of their columns."""
 
     header: Header
-    cells: Sequence[str]
+    cells: list[str]
     line: int = 0
 
     @classmethod
@@ -134,7 +135,7 @@ def tables_at(location: Location) -> list[Path]:
     In a folder with many tables, those named after a picture are notes on it, and are left out.
     """
     if location.path.is_file():
-        is_table = location.path.suffix.lower() in (*TABLE_SUFFIXES, ".txt")
+        is_table = location.path.name.lower().endswith((*TABLE_SUFFIXES, ".txt"))
         return [location.path] if is_table else []
     tables = [file for file in location.files if file.name.lower().endswith(TABLE_SUFFIXES)]
     if len(tables) > MAX_LABEL_FILES_PER_FOLDER:
@@ -159,7 +160,7 @@ def sheet_beside(file: Path, prefix: str, columns: str) -> Sheet | None:
         for path in file.parent.iterdir()
         if path.name.lower().startswith(prefix)
         and path.is_file()
-        and path.suffix.lower() in TABLE_SUFFIXES
+        and path.name.lower().endswith(TABLE_SUFFIXES)
     ]
     for table in sorted(tables, key=lambda path: len(path.name)):
         sheet = read_sheet(table, columns)
@@ -189,6 +190,7 @@ def parse_sheet(file: Path, rows: RowReader, columns: str) -> Sheet | None:
         header = Header(names)
         if header.has(columns):
             body = [SheetRow(header, cells, line) for line, cells in remaining if cells != names]
+            put_genus_before_epithets(names, [row.cells for row in body])
             return Sheet(file, header, body)
     return None
 

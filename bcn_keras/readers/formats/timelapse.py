@@ -28,6 +28,7 @@ CLEAR_LABEL_FIELD = r"species|taxon|\blabel\b|(common|scientific) ?name"
 POSSIBLE_LABEL_FIELD = r"\b(class|animal|category)\b"
 YES_OR_NO = re.compile("true|false|yes|no|wahr|falsch|vrai|faux", re.IGNORECASE)
 YES = re.compile("true|yes|wahr|vrai", re.IGNORECASE)
+CHOICE_SEPARATOR = re.compile(r",(?=\S)")  # In a field of several choices. "Deer, mule" is one.
 DATE_FOLDER = re.compile(r"(19|20)\d\d([_.-]?\d\d){0,2}")
 VIDEO_SUFFIXES = (".avi", ".mp4", ".mov", ".asf", ".wmv")
 
@@ -55,7 +56,9 @@ def _to_export(sheet: Sheet, location: Location, site_folder: str) -> Export:
     """Reads one table. `site_folder` is the name of its folder if that is a site, or else empty."""
     candidates = _likely_label_fields(sheet)
     label_field = next(iter(candidates)) if len(candidates) == 1 else ""
-    rank_columns = _rank_columns(sheet, location.options.label_column or label_field)
+    rank_columns = ranks.rank_headings(
+        sheet.header.names, location.options.label_column or label_field
+    )
     site_of = _site_reader(sheet, site_folder)
     annotations = [
         Annotation(
@@ -72,20 +75,13 @@ def _to_export(sheet: Sheet, location: Location, site_folder: str) -> Export:
         for row in sheet.rows
         if not row.get("File").lower().endswith(VIDEO_SUFFIXES)
     ]
+    export = Export(LAYOUT, sheet.file, annotations, label_separator=CHOICE_SEPARATOR)
     if not label_field:
         question = label_field_question(sheet.file, candidates or _tick_box_fields(sheet))
-        return Export(LAYOUT, sheet.file, annotations, label_error=question)
+        return export._replace(label_error=question)
     if location.options.label_column:
-        return Export(LAYOUT, sheet.file, annotations)
-    return Export(f"{LAYOUT}, with labels in {label_field!r}", sheet.file, annotations)
-
-
-def _rank_columns(sheet: Sheet, label_field: str) -> list[str]:
-    """Returns the columns of taxonomic ranks, unless all of them could mean something else."""
-    columns = [
-        rank for rank in ranks.RANKS if rank in sheet.header and rank != header_key(label_field)
-    ]
-    return [] if set(columns) <= ranks.AMBIGUOUS_RANKS else columns
+        return export
+    return export._replace(layout=f"{LAYOUT}, with labels in {label_field!r}")
 
 
 def _tick_box_fields(sheet: Sheet) -> dict[str, list[str]]:

@@ -56,6 +56,7 @@ def _read_annotations(location: Location, images: Sheet) -> Iterator[Annotation]
         placename = deployment_rows[0].get("placename") if deployment_rows else ""
         site = placename or image.get("deployment_id") or _deployment_in(address)
         for identification in sequences.get(image.get("sequence_id"), [image]):
+            species = identification.get("species")  # Without one, the label may be a parent.
             yield Annotation(
                 place=image.place,
                 path=downloads.get(address, address),
@@ -66,6 +67,7 @@ def _read_annotations(location: Location, images: Sheet) -> Iterator[Annotation]
                 time=image.get("timestamp"),
                 site=site,
                 event=image.get("sequence_id"),
+                extra_cells=(("species", species),) if species else (),
             )
 
 

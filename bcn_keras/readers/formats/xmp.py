@@ -8,6 +8,7 @@ from xml.etree.ElementTree import Element
 from bcn_keras.dataset.table import class_name
 from bcn_keras.images.decoding import Image
 from bcn_keras.readers.formats.export import Branch
+from bcn_keras.readers.formats.machine_tags import with_machine_tags_as_branches
 from bcn_keras.readers.formats.markup import parse_xml, read_xml
 
 XmpField = tuple[str, str]  # An XMP field's namespace and prefixed name.
@@ -74,7 +75,7 @@ def _human_keywords(document: Element) -> set[Branch]:
     for (label,) in _read_field(document, LABELS_FIELD, NO_SEPARATOR):
         if _whole_forms(label) & keywords or _comma_pieces(label) <= keywords:
             keywords = (keywords - _stored_forms(label, flat)) | {(label,)}
-    return _leaves(keywords, _places_and_people(document))
+    return with_machine_tags_as_branches(_leaves(keywords, _places_and_people(document)))
 
 
 def _leaves(keywords: set[Branch], places_and_people: set[str]) -> set[Branch]:

@@ -15,6 +15,7 @@ from bcn_keras.dataset.names import split_in_folders, split_of
 from bcn_keras.images.boxes import LARGEST_FRACTION
 from bcn_keras.readers.formats.class_folders import unless_class_folders
 from bcn_keras.readers.formats.export import Annotation, Export
+from bcn_keras.readers.formats.fuller_lists import asking_of_fuller_lists
 from bcn_keras.readers.formats.sheets import SheetRow
 from bcn_keras.readers.layouts.layout import Location
 from bcn_keras.readers.lists.paths import Locator
@@ -54,7 +55,10 @@ def find(location: Location) -> list[Export]:
     above = sorted(filter(Path.is_file, root.parent.iterdir())) if split_of(root.name) else []
     settings_file, settings = _find_settings([path] if path.is_file() else [*files, *above], root)
     annotations = _read_annotations(label_files, root, settings_file, settings)
-    return unless_class_folders(location, Export(LAYOUT, path, annotations), "class")
+    return [
+        asking_of_fuller_lists(location, export, "class")
+        for export in unless_class_folders(location, Export(LAYOUT, path, annotations), "class")
+    ]
 
 
 def _read_annotations(

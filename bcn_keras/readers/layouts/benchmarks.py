@@ -3,20 +3,18 @@
 import dataclasses
 import io
 import json
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from bcn_keras.common.console import caveat
+from bcn_keras.dataset.names import unique_names
 from bcn_keras.dataset.table import Record
 from bcn_keras.readers.layouts import ranks
 from bcn_keras.readers.layouts.layout import Location, Reading
 from bcn_keras.readers.lists.text import parsing_as, read_json, read_lines, read_text
 from bcn_keras.readers.options import DataOptions
 from bcn_keras.readers.walk import find_pictures
-
-Key = TypeVar("Key")
 
 CARS_TEST_LABELS = "cars_test_annos_withlabels.mat"
 
@@ -80,12 +78,6 @@ class Benchmark:
 def _read_pairs(path: Path) -> dict[str, str]:
     """Reads a file whose lines each have a key, white space and a value."""
     return dict(line.split(maxsplit=1) for line in read_lines(path))
-
-
-def _make_names_unique(names: dict[Key, str]) -> dict[Key, str]:
-    """Appends its key to each name that several classes share."""
-    uses = Counter(names.values())
-    return {key: name if uses[name] == 1 else f"{name} ({key})" for key, name in names.items()}
 
 
 def _read_aircraft(root: Path, _: DataOptions) -> list[Record]:
@@ -161,7 +153,7 @@ def _read_inaturalist(root: Path, _: DataOptions) -> list[Record]:
     """
     categories_file = root / "categories.json"
     categories = read_json(categories_file) if categories_file.exists() else []
-    names = _make_names_unique({row["id"]: row["name"] for row in categories})
+    names = unique_names({row["id"]: row["name"] for row in categories})
     lineages = {row["id"]: ranks.lineage_of_category(row) for row in categories}
     return [
         Record(
@@ -172,6 +164,15 @@ def _read_inaturalist(root: Path, _: DataOptions) -> list[Record]:
         )
         for part, split in (("train", "train"), ("val", "test"))
         for path, category in _read_category_ids(root, part).items()
+    ]
+
+
+def _read_pets(root: Path, _: DataOptions) -> list[Record]:
+    """Lists Oxford Pets by breed, which is a picture's name without its number."""
+    return [
+        Record(str(root / "images" / f"{stem}.jpg"), stem.rpartition("_")[0], split)
+        for split, part in (("train", "trainval"), ("test", "test"))
+        for stem in _read_pairs(root / "annotations" / f"{part}.txt")
     ]
 
 
@@ -206,7 +207,7 @@ def _read_tiny_imagenet(root: Path, _: DataOptions) -> list[Record]:
         by_id.append(Record(str(root / "val/images" / name), wordnet_id, "test"))
     words = _read_pairs(root / "words.txt") if (root / "words.txt").exists() else {}
     wordnet_ids = {record.label for record in by_id}
-    names = _make_names_unique({key: words.get(key, key).split(",")[0] for key in wordnet_ids})
+    names = unique_names({key: words.get(key, key).split(",")[0] for key in wordnet_ids})
     return [record._replace(label=names[record.label]) for record in by_id]
 
 
@@ -261,6 +262,17 @@ BENCHMARKS = (
         "categories.json.tar.gz from https://github.com/visipedia/inat_comp/tree/master/2018",
         markers=("train2018.json", "val2018.json", "iNaturalist18_*.txt"),
         read_records=_read_inaturalist,
+    ),
+    Benchmark(
+        name="Oxford-IIIT Pet",
+        folder="pets",
+        num_classes=37,
+        num_pictures=3680,
+        download="the files of images.tar.gz and annotations.tar.gz from "
+        "https://www.robots.ox.ac.uk/~vgg/data/pets",
+        markers=("annotations/trimaps",),
+        read_records=_read_pets,
+        required_pattern="annotations/trainval.txt",
     ),
     Benchmark(
         name="Places365",

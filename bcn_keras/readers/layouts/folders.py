@@ -10,7 +10,6 @@ from bcn_keras.common.console import caveat, in_silence, log, some
 from bcn_keras.dataset.names import (
     is_container,
     is_storage,
-    is_unlabelled,
     non_class_kind,
     splits_among,
 )
@@ -41,7 +40,7 @@ def read(location: Location) -> Reading | None:
     log_skipped_files(location.files, location.path)
     depth = location.options.class_depth
     pictures = _pictures_by_folder(location)
-    unlabelled = [folder for folder in pictures if any(map(is_unlabelled, folder))]
+    unlabelled = [folder for folder in pictures if not all(map(location.is_class, folder))]
     class_paths = _separate_splits(pictures.keys() - unlabelled)
     templates = _record_templates(class_paths, depth)
     labels = {template.label for template in templates.values()}

@@ -23,9 +23,9 @@ from bcn_keras.readers.layouts.layout import (
 )
 from bcn_keras.readers.lists.tabular import header_key
 from bcn_keras.readers.lists.text import NoLabelsError
-from bcn_keras.readers.questions import Choices, QuestionError, format_flag
+from bcn_keras.readers.questions import Choices, QuestionError, format_flag, parse_flags
 
-SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".json", ".txt")
+SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".json", ".txt", ".csv.gz")
 NOT_LABEL_FILES = re.compile(r"submission|readme|licen[cs]e|^~\$", re.IGNORECASE)
 INATURALIST_2021 = re.compile(r"\d{5}_(Animalia|Plantae|Fungi)_")  # Its lists repeat its folders.
 MIN_AGREEMENT = 0.75  # The share of pictures whose folder and label go together, in class folders.
@@ -53,7 +53,7 @@ def read(location: Location) -> Reading | None:
     files = _splits_of_files(location.path, _candidate_files(location.files))
     if files and not any(getattr(location.options, name) for name in TABLE_FLAGS):
         files = _files_overruling_folders(location, files)
-    by_file = _read_files(location, files)
+    by_file = _without_unlabelled_tables(_read_files(location, files))
     if not by_file:
         return None
     names = some([file.relative_to(location.path) for file in by_file])
@@ -74,6 +74,27 @@ def read(location: Location) -> Reading | None:
         records=[record for reading in readings for record in reading.records],
         choices=choices if first.choices else None,
     )
+
+
+def _without_unlabelled_tables(by_file: ReadingsByFile) -> ReadingsByFile:
+    """Leaves out each table with no heading for labels, and none of the other tables' labels."""
+    classes = {
+        record.label
+        for reading in by_file.values()
+        if not reading.labels_are_guessed
+        for record in reading.records
+    }
+    if not classes:
+        return by_file
+    kept = {}
+    for file, reading in by_file.items():
+        offered = (reading.choices or {}).items()
+        guesses = [values for flags, values in offered if "label_column" in parse_flags(flags)]
+        if reading.labels_are_guessed and guesses and all(map(classes.isdisjoint, guesses)):
+            caveat(f"Not read: {file} has none of the labels of the tables beside it.")
+        else:
+            kept[file] = reading
+    return kept
 
 
 def _files_overruling_folders(location: Location, files: SplitsByFile) -> SplitsByFile:
@@ -270,11 +291,12 @@ def _candidate_files(files: Sequence[Path]) -> list[Path]:
 def _splits_of_files(root: Path, files: Sequence[Path]) -> SplitsByFile:
     """Returns the split that each file's name gives, or else its folders below `root`."""
     folder_names = {file: file.relative_to(root).parts[:-1] for file in files}
-    known = splits_among({file.stem for file in files})
+    stems = {file: Path(file.name.removesuffix(".gz")).stem for file in files}
+    known = splits_among(set(stems.values()))
     known |= splits_among({name for names in folder_names.values() for name in names})
 
     def first_split(names: Sequence[str]) -> str | None:
         splits = (known.get(name) or split_of(name) for name in names)
         return next(filter(None, splits), None)
 
-    return {file: first_split([file.stem, *names]) for file, names in folder_names.items()}
+    return {file: first_split([stems[file], *names]) for file, names in folder_names.items()}

@@ -12,6 +12,7 @@ from bcn_keras.dataset.table import Record
 from bcn_keras.readers.layouts import ranks
 from bcn_keras.readers.layouts.entries import LabelledRow, to_records
 from bcn_keras.readers.layouts.layout import TABLE_FLAGS, Location, Reading
+from bcn_keras.readers.lists.binomials import put_genus_before_epithets
 from bcn_keras.readers.lists.columns import (
     BoxColumns,
     Columns,
@@ -77,6 +78,7 @@ def _open_table(location: Location) -> tuple[Table, Columns]:
     table = find_table(location.path, column_flags, locator)
     if not table.rows:
         raise NoLabelsError(f"{location.path} has a header but lists no pictures.")
+    put_genus_before_epithets(table.header, [cells for _, cells in table.rows])
     columns = find_columns(table, column_flags, locator)
     if location.found_in and not any(map(locator.may_name_a_picture, table.paths(columns.path))):
         raise NoLabelsError(

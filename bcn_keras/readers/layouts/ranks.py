@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +10,14 @@ from bcn_keras.dataset.lineages import Lineage
 from bcn_keras.dataset.names import is_storage, split_of
 from bcn_keras.dataset.table import Record, class_name
 from bcn_keras.readers.lists.paths import shared_start
-from bcn_keras.readers.lists.tabular import Table
+from bcn_keras.readers.lists.tabular import Table, header_key
 
 RANKS = (
     *("kingdom", "phylum", "class", "order", "superfamily", "family", "subfamily", "tribe"),
     *("genus", "supercategory", "superclass", "parent"),
 )
-AMBIGUOUS_RANKS = {
-    "class",
-    "order",
-}  # Without other ranks, they are a label's number and a sequence.
+# Without other ranks, these are a label's number and a sequence.
+AMBIGUOUS_RANKS = {"class", "order"}
 MISSING_VALUES = ("", "na", "n/a", "nan", "none", "null", "unknown", "-")
 MAX_EXTRA_PARENTS_PER_CLASS = 0.2  # With more, they are the pictures' places or days.
 INATURALIST_2021 = re.compile(r"\d{5}_((?:[A-Z][^_]*_){6})[^_]+")
@@ -74,6 +72,13 @@ def _has_one_parent_per_class(pairs: Collection[tuple[str, object]]) -> bool:
     """Returns whether distinct (label, parent) pairs give a class one parent, but for slips."""
     num_classes = len({label for label, _ in pairs})
     return len(pairs) <= (1 + MAX_EXTRA_PARENTS_PER_CLASS) * num_classes + 1
+
+
+def rank_headings(headings: Iterable[str], label: str = "") -> list[str]:
+    """Returns the ranks among an export's headings, unless all could mean something else."""
+    keys = set(map(header_key, headings)) - {header_key(label)}
+    found = [rank for rank in RANKS if rank in keys]
+    return [] if set(found) <= AMBIGUOUS_RANKS else found
 
 
 def find_rank_columns(

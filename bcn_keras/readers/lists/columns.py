@@ -32,7 +32,7 @@ YES_NO_WORDS = {
     **dict.fromkeys(("false", "no", "n", "", "falsch", "faux"), False),
 }
 CLASS_ID_NAMES = "classid labelid categoryid speciesid"
-TAXON_NAMES = "scientificname speciesname taxonname commonname taxon"
+TAXON_NAMES = "scientificname speciesname taxonname commonname taxon sciname latinname"
 FOLDER_NAMES = "relativepath subfolder folderpath foldername folder directory dirname dir path"
 # A heading with one of these words is not that of the labels.
 NO_LABEL_WORDS = {
@@ -291,6 +291,8 @@ def find_label_columns(table: Table, free: list[int]) -> list[int]:
     by_heading = [i for i in named_label_columns(table) if i in free]
     if len(by_heading) > 1:
         raise _column_question(table, "label", [[i] for i in by_heading])
+    if _is_plain_list(table) and len(free) > 1 and _has_decimals(table.column(1)):
+        raise _column_question(table, "label", [[i] for i in free])
     if by_heading:
         return by_heading
 
@@ -313,6 +315,10 @@ def find_label_columns(table: Table, free: list[int]) -> list[int]:
     if column in yes_no_columns or 2 * table.column(column).count("") >= len(table.rows):
         raise _column_question(table, "label", candidates)
     return [column]
+
+
+def _has_decimals(cells: list[str]) -> bool:
+    return any(re.fullmatch(r"-?\d*[.,]\d+", cell) for cell in cells[:MAX_ROWS_SAMPLED])
 
 
 def _are_one_hot(table: Table, columns: list[int]) -> bool:

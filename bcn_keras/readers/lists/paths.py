@@ -8,20 +8,21 @@ of one file's path.
 import copy
 import functools
 import itertools
+import math
 import os
 import re
 import threading
 import unicodedata
 import urllib.parse
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
 from bcn_keras.common.console import log, some
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.parallel import for_each_file
-from bcn_keras.dataset.names import split_in_folders
+from bcn_keras.dataset.names import is_mask, split_in_folders
 from bcn_keras.readers.walk import find_files, is_picture_name
 
 PathParts = tuple[str, ...]
@@ -124,6 +125,15 @@ class Locator:
         self.may_shorten = may_shorten
         self._indexes: dict[tuple[str, bool], _EndingIndex] = {}
         self._indexing = threading.Lock()
+        self._num_candidates = math.inf
+
+    @classmethod
+    def among(cls, files: Collection[str], start: Path) -> Self:
+        """Returns a locator that searches only the `files`, for a list that may name many more."""
+        locator = cls(Path(*shared_start(Path(file).absolute().parent.parts for file in files)))
+        locator._indexes[locator.root, True] = _EndingIndex(map(Path, files))
+        locator._num_candidates = len(files)
+        return locator.starting_in(start)
 
     def starting_in(self, folder: Path) -> Self:
         """Returns a locator for a list that lies below `root`, whose paths start in `folder`."""
@@ -161,9 +171,7 @@ class Locator:
         Raises:
             UserError: If several files fit one path, or the list holds only URLs.
         """
-        distinct = list(dict.fromkeys(written))
-        direct = dict(zip(distinct, for_each_file(self._find_as_written, distinct), strict=True))
-        mended = {} if all(direct.values()) else self._mend_paths(source, direct)
+        direct, mended = self._search(source, written)
         if written and not (mended or any(direct.values())):
             self._report_none_found(source, written[0])
         located = []
@@ -171,6 +179,19 @@ class Locator:
             files = direct[path] or self._narrow_to_split(mended.get(path, []), split)
             located.append(self._single_file(source, path, files))
         return located
+
+    def fitting_files(self, source: Path, written: Sequence[str]) -> dict[str, list[str]]:
+        """Returns the files that each of a list's paths could mean, which may be none or many."""
+        direct, mended = self._search(source, written)
+        return direct | mended
+
+    def _search(
+        self, source: Path, written: Sequence[str]
+    ) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+        """Returns the files of each path as it is written, and those of any that were mended."""
+        distinct = list(dict.fromkeys(written))
+        direct = dict(zip(distinct, for_each_file(self._find_as_written, distinct), strict=True))
+        return direct, {} if all(direct.values()) else self._mend_paths(source, direct)
 
     def _find_as_written(self, written: str) -> list[str]:
         """Returns the file at a path, or else those in its folder whose names fit loosely."""
@@ -246,7 +267,7 @@ class Locator:
         if len(found) == 1 and len(endings[0]) == 1:
             [files] = found.values()
             return num_paths == 1 and os.path.dirname(files[0]) == os.path.abspath(self.root)
-        return 2 * len(found) >= num_paths
+        return 2 * len(found) >= min(num_paths, self._num_candidates)
 
     def _narrow_to_split(self, files: list[str], split: str | None) -> list[str]:
         """Keeps the files in the split's folder, or else in no split's, or else in training's."""
@@ -264,6 +285,8 @@ class Locator:
 
     def _single_file(self, source: Path, written: str, files: list[str]) -> str:
         """Returns the one file that fits, or the literal path if none does. It refuses several."""
+        if len(files) > 1:
+            files = [file for file in files if not is_mask(file)] or files
         if len(files) > 1:
             names = some([os.path.relpath(file, self.root) for file in files])
             raise UserError(

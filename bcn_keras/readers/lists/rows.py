@@ -20,6 +20,9 @@ SEPARATORS = "\t;,|"  # The one that most lines have is meant, and of equals the
 PATH_AND_LABEL = re.compile(
     rf"(.+?(?:{'|'.join(map(re.escape, PICTURE_SUFFIXES))}))\"?\s+(\S.*)", re.IGNORECASE
 )
+WIDE_GAP = re.compile(r"\s{2,}|\t")
+NUMBER = re.compile(r"-?[\d.]+")
+FRACTION = re.compile(r"-?[01]?\.\d+")
 BLANK_CELL = re.compile(rf"[\s\"{SEPARATORS}\x1a]*")
 INVISIBLE_PADDING = re.compile("^[\\s\u200b\ufeff]+|[\\s\u200b\ufeff]+$")
 
@@ -119,12 +122,33 @@ def _spaced_rows(text: str) -> Iterator[Row]:
         elif not _is_blank([contents]):
             rows.append((line, [contents] if is_picture_name(contents) else contents.split()))
     labels = {cells[1] for _, cells in rows if len(cells) == 2 and is_picture_name(cells[0])}
-    class_and_split = _separate_splits(labels)
+    parts = _separate_columns(labels) or _separate_splits(labels)
     for line, cells in rows:
-        if len(cells) > 1 and cells[1] in class_and_split:
-            yield line, [cells[0], *class_and_split[cells[1]]]
+        if len(cells) > 1 and cells[1] in parts:
+            yield line, [cells[0], *parts[cells[1]]]
         else:
             yield line, cells
+
+
+def _separate_columns(labels: set[str]) -> dict[str, list[str]]:
+    """Returns the cells of each would-be label, if all are several columns with spaces between.
+
+    Wide gaps show that, and so do numbers. A single space may well lie inside a name.
+    """
+    words = {label: label.split() for label in labels}
+    at_gaps = {label: WIDE_GAP.split(label) for label in labels}
+    num_with_gaps = sum(1 for cells in at_gaps.values() if len(cells) > 1)
+    are_numbers = all(
+        all(map(NUMBER.fullmatch, cells)) or any(map(FRACTION.fullmatch, cells))
+        for cells in words.values()
+    )
+    # The widest cell of a column may have only one space after it.
+    is_aligned = are_numbers or 2 * num_with_gaps >= len(labels)
+    for way in (at_gaps, words) if is_aligned else ():
+        widths = set(map(len, way.values()))
+        if len(widths) == 1 and widths != {1}:
+            return way
+    return {}
 
 
 def _separate_splits(labels: set[str]) -> dict[str, list[str]]:

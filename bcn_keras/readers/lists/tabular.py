@@ -29,7 +29,7 @@ RARER_NAMES = {
     "path": "filepaths paths filenames imagename imagefilename images imageid imgid photoid "
     "idcode id imageurl",
     "label": "scientificname speciesname taxonname commonname categoryname classes choice choices "
-    "diagnosis dx breed taxon tag tags",
+    "diagnosis dx breed taxon tag tags sciname latinname",
 }
 LINES_ABOVE_HEADER = 30
 

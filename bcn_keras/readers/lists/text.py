@@ -1,8 +1,10 @@
 """Readers for users' text and JSON files, whose errors say what to mend."""
 
 import contextlib
+import gzip
 import json
 import math
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,11 +27,9 @@ def read_text(path: Path) -> str:
 
     Every line of the result ends in a line feed alone.
     """
-    if path.stat().st_size > MAX_BYTES:
-        raise UserError(f"{path} is over the limit of 2 GB for a list of pictures.")
     # These settings keep the library from judging the language: the first that fits wins.
     match = charset_normalizer.from_bytes(
-        path.read_bytes(),
+        _read_bytes(path),
         steps=1,
         chunk_size=1,
         threshold=math.inf,
@@ -42,6 +42,23 @@ def read_text(path: Path) -> str:
     if match.encoding == "cp1252":
         log.info("%s is read as Windows-1252. If its names look wrong, %s.", path, advice)
     return str(match).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _read_bytes(path: Path) -> bytes:
+    """Returns a file's contents, which are unpacked if its name ends in .gz."""
+    too_large = UserError(f"{path} is over the limit of 2 GB for a list of pictures.")
+    if path.stat().st_size > MAX_BYTES:
+        raise too_large
+    if path.suffix.lower() != ".gz":
+        return path.read_bytes()
+    try:
+        with gzip.open(path) as file:
+            if file.seek(MAX_BYTES + 1) > MAX_BYTES:  # To seek keeps nothing in memory.
+                raise too_large
+            file.rewind()
+            return file.read()
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path} cannot be unpacked: {first_line(error)}.") from None
 
 
 def read_lines(path: Path) -> list[str]:

@@ -49,7 +49,12 @@ def inherited_flags(given: Flags, origin: StoredRun) -> Flags:
     flags["find_groups"] = old.get("find_groups", True)
     if "unlabelled" in given:  # A new pool calls for a new search.
         return flags
-    flags |= _pool_flags(origin)
+    pool_flags = _pool_flags(origin)
+    if pool_flags and not given.get("data"):  # New labelled pictures come with their own.
+        pool_flags |= {
+            name: old[name] for name in ("detections", "min_confidence") if old.get(name)
+        }
+    flags |= pool_flags
     if not _trains_otherwise(given, origin):
         # What suited a few labels beside the names does not suit twice as many.
         flags |= {"start": "ridge"} if origin.record.named_classes else _winning_flags(origin)

@@ -1,3 +1,5 @@
+import gzip
+
 import pytest
 
 from bcn_keras.common.errors import UserError
@@ -119,3 +121,36 @@ def test_a_package_with_no_persons_label_is_refused_and_can_still_be_predicted(p
     with pytest.raises(UserError, match=r"Put a sound observations\.csv"):
         read(package)
     assert len(listed(package / "media.csv")) == 8
+
+
+def test_a_point_with_no_size_labels_the_whole_picture(package):
+    rows = ["o1,d1,m1,,,,media,animal,Meles meles,0.4,0.5,,,", "o2,d1,m2,,,,media,blank,,,,,,"]
+    put(package / "observations.csv", table(OBSERVATIONS, *rows))
+    assert boxes(package) == [
+        ("1.jpg", "Meles meles", (), "train"),
+        ("2.jpg", "blank", (), "train"),
+    ]
+
+
+@pytest.mark.parametrize("given", ["", "datapackage.json"])
+def test_the_descriptor_names_tables_that_may_be_packed_and_lie_anywhere(package, given):
+    expected = records(package)
+    paths = {"media": "a/files.csv.gz", "observations": "b/seen.csv.gz", "deployments": "b/at.csv"}
+    for name, path in paths.items():
+        contents = (package / f"{name}.csv").read_bytes()
+        put(package / path, "").write_bytes(gzip.compress(contents) if ".gz" in path else contents)
+        (package / f"{name}.csv").unlink()
+    resources = [{"name": name, "path": path} for name, path in paths.items()]
+    put(package / "datapackage.json", {"taxonomic": TAXA, "resources": resources})
+    assert records(package / given) == expected
+
+
+def test_a_packed_table_that_is_damaged_or_too_large_is_refused(tmp_path, monkeypatch):
+    packed = gzip.compress(b"path,label\n" + b"a.jpg,fox\n" * 1000)
+    (file := tmp_path / "labels.csv.gz").write_bytes(packed[:-9])
+    with pytest.raises(UserError, match="cannot be unpacked"):
+        read(file)
+    file.write_bytes(packed)
+    monkeypatch.setattr("bcn_keras.readers.lists.text.MAX_BYTES", 1000)
+    with pytest.raises(UserError, match="over the limit"):
+        read(file)

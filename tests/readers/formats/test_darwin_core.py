@@ -85,3 +85,32 @@ def test_a_table_with_its_own_paths_goes_by_them(tmp_path):
     own = table("gbifID file species", "1,nuthatch/501.jpg,Sitta", "2,tit/502.jpg,Parus")
     write(tmp_path, [], {"own.csv": own})
     assert labels(tmp_path / "own.csv") == {"501.jpg": "Sitta", "502.jpg": "Parus"}
+
+
+EVENT_META = """<archive xmlns="http://rs.tdwg.org/dwc/text/">
+<core rowType="http://rs.tdwg.org/dwc/terms/Event"><files><location>event.txt</location></files>
+</core><extension rowType="http://rs.tdwg.org/dwc/terms/Occurrence">
+<files><location>occurrence.txt</location></files></extension></archive>"""
+
+
+@pytest.mark.parametrize("stored", ["o1 o2 o3 o4 o5", "a b c d e"])
+def test_an_events_occurrences_stay_apart_and_only_accepted_presences_count(tmp_path, stored):
+    occurrences = ["e1,o1,Sitta europaea,,", "e1,o2,Parus major,present,", "e2,o3,Parus major,,"]
+    occurrences += ["e2,o4,Picus major,ABSENT,", "e2,o5,Picus major,,Rejected"]
+    media = [
+        f"{','.join(row.split(',')[:2])},https://host.test/{name}.jpg"
+        for row, name in zip(occurrences, "abcde", strict=True)
+    ]
+    header = "id occurrenceID scientificName occurrenceStatus identificationVerificationStatus"
+    files = {
+        "meta.xml": EVENT_META,
+        "event.txt": table("id eventDate", "e1,2024-05-01", "e2,2024-06-01", separator="\t"),
+        "occurrence.txt": table(header, *occurrences, separator="\t"),
+        "multimedia.txt": table("id occurrenceID identifier", *media, separator="\t"),
+    }
+    found = records(write(tmp_path, [f"{name}.jpg" for name in stored.split()], files))
+    assert [(x.label, x.group, dict(x.columns)["time"]) for x in found] == [
+        ("Sitta europaea", "e1", "2024-05-01"),
+        ("Parus major", "e1", "2024-05-01"),
+        ("Parus major", "e2", "2024-06-01"),
+    ]

@@ -55,3 +55,10 @@ def test_as_a_spreadsheet_saves_it(hauls, separator, encoding):
     text = "Cruise 7\n\n" + haul("a", separator=separator).replace("img_file", "IMG_File")
     (hauls / "a/again.csv").write_text(text, encoding, newline="\r\n")
     assert labels(hauls / "a/again.csv") == RIGHT
+
+
+def test_only_an_objects_picture_of_the_lowest_rank_is_read(tmp_path):
+    rows = ["a_mask.jpg,a,1,diatom", "a.jpg,a,0,diatom", "b.jpg,b,1,larva", "b_mask.jpg,b,2,larva"]
+    text = table("img_file_name object_id img_rank object_annotation_category", *rows)
+    write(tmp_path, [row.split(",")[0] for row in rows], {"ecotaxa.tsv": text})
+    assert labels(tmp_path) == {"a.jpg": "diatom", "b.jpg": "larva"}

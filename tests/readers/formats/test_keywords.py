@@ -6,7 +6,7 @@ from bcn_keras.inference.decision import Prediction
 from bcn_keras.season.sidecars import write_keywords
 from tests.readers.albums import KINDS, RIGHT, album, packet, photo
 from tests.readers.exports import labels, records
-from tests.readers.reading import put, read
+from tests.readers.reading import answers, put, read
 
 
 def test_keywords_in_the_photo_or_in_either_sidecar(tmp_path):
@@ -91,3 +91,22 @@ def test_a_table_goes_before_keywords_and_a_damaged_sidecar_is_named(tmp_path, c
     assert "cannot be read: " in caplog.text
     put(tmp_path / "labels.csv", "path,label\n0.jpg,cat\n1.jpg,dog\n")
     assert labels(tmp_path) == {"0.jpg": "cat", "1.jpg": "dog"}
+
+
+def test_machine_tags_give_latin_names_under_their_ranks(tmp_path):
+    taxa = [("Aves", "Parus", "major"), ("Aves", "Picus", "major"), ("Mammalia", "Lynx", "lynx")]
+    tags = [
+        f'taxonomy:class={group},taxonomy:genus={genus},"taxonomy:species={epithet}",geo:id={i}'
+        for i, (group, genus, epithet) in enumerate(2 * taxa)
+    ]
+    found = records(album(tmp_path, tags))
+    assert [x.label for x in found] == 2 * ["Parus major", "Picus major", "Lynx lynx"]
+    assert found[0].lineage[-2:] == ("Aves", "Parus")
+
+
+def test_flat_keywords_of_groups_and_of_species_are_offered_apart(tmp_path):
+    album(tmp_path, 2 * ["bird,heron", "bird,tit", "mammal,stoat", "beetles,weevil", "frog"])
+    assert set(answers(tmp_path).values()) == {
+        ("beetles", "bird", "mammal"),
+        ("frog", "heron", "stoat", "tit", "weevil"),
+    }

@@ -74,3 +74,16 @@ def test_its_pictures_lie_in_no_folders_to_count_by(tmp_path):
     shard(tmp_path / "all.parquet", ["a"], label=(["fox"], [0]))
     with pytest.raises(UserError, match="--by=folder needs pictures in folders"):
         assign_parts(listed(tmp_path), ["folder"], [str(tmp_path)])
+
+
+def test_an_epithet_gets_its_genus_and_the_other_ranks_are_its_parents(tmp_path):
+    columns = {
+        "photo": [{"bytes": name.encode(), "path": "x.jpg"} for name in "ab"],
+        "class": ["Aves", "Mammalia"],
+        "genus": ["Parus", "Lepus"],
+        "species": ["major", "major"],
+    }
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "train.parquet")
+    dataset = read(tmp_path)
+    assert dataset.class_names == ("Lepus major", "Parus major")
+    assert dataset.lineages == (("Mammalia", "Lepus"), ("Aves", "Parus"))

@@ -1,5 +1,5 @@
 from tests.readers.exports import boxes, labels
-from tests.readers.reading import write
+from tests.readers.reading import answers, write
 
 AS_READ = (0.1, 0.2, 0.4, 0.6)
 
@@ -53,3 +53,39 @@ def test_a_picture_in_no_list_is_not_trained_on(tmp_path, caplog):
     write(tmp_path, [f"JPEGImages/{name}.jpg" for name in "abc"], files)
     assert labels(tmp_path).keys() == {"a.jpg", "b.jpg"}
     assert "in none of the splits train, val and test: JPEGImages/c.jpg" in caplog.text
+
+
+def test_a_difficult_object_is_trained_on_and_never_scored(tmp_path):
+    difficult = annotation("fox").replace("</object>", "<difficult>1</difficult></object>")
+    texts = {"a": difficult, "b": annotation("hare")}
+    files = {f"{split}/{name}.xml": texts[name] for split in ("train", "test") for name in texts}
+    write(tmp_path, [name.replace("xml", "jpg") for name in files], files)
+    found = [(label, split) for _, label, _, split in boxes(tmp_path)]
+    assert found == [("hare", "test"), ("fox", "train"), ("hare", "train")]
+    assert labels(tmp_path / "train") == {"b.jpg": "hare"}  # Here the folds would score it.
+
+
+def with_heads(folder, lists, masks):
+    breeds = {"pug_1": 1, "pug_2": 1, "manx_1": 2, "shiba_inu_1": 3}
+    lines = [f"{stem} {number} {number % 2} 1\n" for stem, number in breeds.items()]
+    files = {f"annotations/{name}.txt": "".join(lines[part]) for name, part in lists.items()}
+    files |= {"annotations/xmls/pug_1.xml": annotation("dog")}
+    files |= {"annotations/xmls/manx_1.xml": annotation("cat")}
+    pictures = [f"images/{stem}.jpg" for stem in breeds]
+    return write(folder, pictures + [f"annotations/{masks}/{stem}.png" for stem in breeds], files)
+
+
+def test_oxford_pets_is_read_by_its_breeds(tmp_path):
+    with_heads(tmp_path, {"trainval": slice(1, None), "test": slice(1)}, "trimaps")
+    assert boxes(tmp_path) == [
+        ("manx_1.jpg", "manx", (), "train"),
+        ("pug_1.jpg", "pug", (), "test"),
+        ("pug_2.jpg", "pug", (), "train"),
+        ("shiba_inu_1.jpg", "shiba_inu", (), "train"),
+    ]
+
+
+def test_a_list_that_says_more_than_the_boxes_is_offered_beside_them(tmp_path):
+    offered = answers(with_heads(tmp_path, {"list": slice(None)}, "masks"))
+    assert offered["--label_column=name"] == ("cat", "dog")
+    assert ("1", "2", "3") in offered.values()

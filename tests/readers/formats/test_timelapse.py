@@ -61,3 +61,10 @@ def test_two_exports_of_the_same_pictures_are_a_question(tmp_path):
     (tmp_path / "older.csv").write_text(file.read_text())
     with pytest.raises(UserError, match=r"older\.csv both list"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("flags", [{}, {"label_column": "species"}])
+def test_several_choices_are_several_labels_and_no_class(tmp_path, flags, caplog):
+    export(tmp_path, "Species", "deer", "elk", '"deer,elk"', '"Deer, mule"', "deer", "elk")
+    assert read(tmp_path, **flags).class_names == ("Deer, mule", "deer", "elk")
+    assert "(deer and elk)" in caplog.text

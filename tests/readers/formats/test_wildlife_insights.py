@@ -52,3 +52,16 @@ def test_a_sequences_label_holds_for_its_pictures(tmp_path, part):
     }
     found = records(write(tmp_path, [f"u{i}.JPG" for i in range(6)], files) / part)
     assert [(x.label, x.group) for x in found] == [("Red Fox", "s0")] * 2 + [("Blank", "s1")] * 2
+
+
+def test_a_wider_identification_is_no_class_beside_a_closer_one(tmp_path):
+    taxa = [
+        FOX,
+        "Mammalia,,,,,Mammal",
+        "Mammalia,Carnivora,Canidae,,,Canine Family",
+        "Aves,,,,,Bird",
+    ]
+    rows = [f"{image(i)},0,Ada,{taxon}" for i, taxon in enumerate(taxa)]
+    files = {"images.csv": table(f"deployment_id image_id filename location {TAXON}", *rows)}
+    found = labels(write(tmp_path, [f"u{i}.JPG" for i in range(4)], files))
+    assert found == {"u0.JPG": "Red Fox", "u3.JPG": "Bird"}
