@@ -1,6 +1,7 @@
 """`--classes` and `--rename`: files that name classes."""
 
 import dataclasses
+import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
@@ -30,7 +31,8 @@ def read_name_list(flag: str, flag_name: str) -> list[str]:
         flag_name: The flag's name, for messages.
     """
     file = _require_file(flag_name, flag)
-    names = [name for name, _ in _read_described_names(file)] or _read_plain_names(file)
+    described = _read_described_names(file)
+    names = _read_plain_names(file) if described is None else [name for name, _ in described]
     if not names or len(names) > MAX_CLASSES:
         raise UserError(
             f"--{flag_name}={flag} must have from 1 to {MAX_CLASSES:,} names, one a line."
@@ -41,7 +43,7 @@ def read_name_list(flag: str, flag_name: str) -> list[str]:
 def with_descriptions(table: Dataset, flag: str) -> Dataset:
     """Returns the table with any descriptions that the file of `--classes` gives its classes."""
     respell = speller(table.class_names)
-    described = _read_described_names(_require_file("classes", flag))
+    described = _read_described_names(_require_file("classes", flag)) or []
     given = {respell(name): description for name, description in described}
     pairs = zip(table.class_names, table.descriptions, strict=True)
     return dataclasses.replace(
@@ -49,14 +51,14 @@ def with_descriptions(table: Dataset, flag: str) -> Dataset:
     )
 
 
-def _read_described_names(file: Path) -> list[tuple[str, str]]:
-    """Returns each name and its description, if the file is a table with a column of names."""
+def _read_described_names(file: Path) -> list[tuple[str, str]] | None:
+    """Returns each name and its description, or `None` unless the file is a table of names."""
     first_way, *_ = ways_to_read(file)
     is_text = file.suffix.lower() not in (".xlsx", ".json")
     try:
         rows = [cells for _, cells in first_way()]
     except UserError:  # A plain list may have a name with a lone quote.
-        return []
+        return None
     for position, header in enumerate(rows[:LINES_ABOVE_HEADER]):
         columns = [i for i, cell in enumerate(header) if _is_name_heading(cell)]
         if not columns or (is_text and len(list(filter(None, header))) < 2):
@@ -68,9 +70,9 @@ def _read_described_names(file: Path) -> list[tuple[str, str]]:
         return [
             (class_name(name), "".join(cell_at(cells, i) for i in described))
             for cells in rows[position + 1 :]
-            if cells != header and (name := cell_at(cells, column))
+            if cells != header and re.search(r"\w", name := cell_at(cells, column))
         ]
-    return []
+    return None
 
 
 def _is_name_heading(cell: str) -> bool:

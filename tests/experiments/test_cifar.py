@@ -1,11 +1,15 @@
 """The parts of the CIFAR-LT recipes, and their whole way on a miniature."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import bcn_keras
 from bcn_keras.cli import flags
 from bcn_keras.training.recipe.options import TrainOptions
+from experiments import cifar
 from tests.helpers import ROOT, normal, read_csv
 
 
@@ -52,3 +56,18 @@ def test_the_corrections_start_from_the_finished_run_and_keep_its_backbone(
 def test_with_nothing_to_correct_there_is_nothing_to_train(finished_run, photos, tmp_path):
     with pytest.raises(bcn_keras.UserError, match="nothing to train"):
         bcn_keras.fit(photos, tmp_path, init_from=finished_run, recipe="none", epochs=0)
+
+
+def test_the_table_scores_the_whole_test_split_and_goes_on_where_it_was(photos, tmp_path, capsys):
+    data = shutil.copytree(photos, tmp_path / "data")
+    shutil.copy(data / "train/blue/0.jpg", data / "test/blue/seen.jpg")
+    short = [f"--data={data}", "--imbalance_ratio=1", "--epochs=3", "--score_every=2"]
+    run = run_recipe("ce", data, *short, f"--workdir={tmp_path}/cifar10_lt_ce")
+    assert ["test_top1" in epoch for epoch in run.record.history] == [False, True, True]
+    assert run.metrics["left_out"]["seen_in_training"] == 1
+
+    answers = run.predict(data / "test")
+    top1 = np.mean([answer.label == Path(answer.path).parent.name for answer in answers])
+    assert run.metrics["top1_with_seen"] == pytest.approx(top1)
+    cifar.main(str(tmp_path), "ce", "--data=nowhere")
+    assert f" {100 * top1:.1f} " in capsys.readouterr().out

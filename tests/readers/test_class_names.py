@@ -78,6 +78,12 @@ def test_an_epithet_gets_its_genus(tmp_path, header, rows, classes):
     assert read(labelled(tmp_path, header, *rows)).class_names == classes
 
 
+def test_a_run_that_knows_its_classes_by_their_epithets_finds_them_again(tmp_path):
+    file = labelled(tmp_path, "genus species", "Parus,major", "Picus,viridis")
+    classes = ("major", "viridis")
+    assert read_dataset(DataOptions(str(file)), classes=classes).class_names == classes
+
+
 NUMBERED = ["train/7/a.jpg", "train/12/b.jpg", "test/7/c.jpg"]
 
 
@@ -86,7 +92,7 @@ NUMBERED = ["train/7/a.jpg", "train/12/b.jpg", "test/7/c.jpg"]
     [
         ("photos/species_id_2_name.json", {"7": "red fox", "12": "owl", "13": "elk"}),
         ("cat_to_name.json", {"red fox": 7, "owl": 12}),
-        ("photos/classes.csv", "\ufeffID;Name\r\n07;red fox\r\n\r\n12;owl\r\n"),
+        ("photos/classes.csv", "\ufeffID;Name\r\n07;red fox\r\n\r\n12.0;owl\r\n"),
         ("photos/class_names.txt", "7 red fox\n12 owl\n"),
     ],
 )

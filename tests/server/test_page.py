@@ -22,6 +22,10 @@ window.fetch = (route, options) => route !== "predict" || window.stalls-- <= 0
     ? real(route, options)
     : new Promise((_, fail) => options.signal.addEventListener("abort", fail));
 """
+TIME_OUT = """
+const real = window.realTimeout ??= AbortSignal.timeout.bind(AbortSignal);
+AbortSignal.timeout = () => real(arguments[0]);
+"""
 BROKEN = "return [...document.images].filter(x => !(x.complete && x.naturalWidth)).length"
 
 
@@ -114,10 +118,11 @@ def check_stalls(browser, files, _):
     assert shown(browser, "article") == []
     select(browser, "#doubtful")[0].click()
 
-    browser.execute_script("window.eval('patience = 50')")
+    browser.execute_script(TIME_OUT, 50)
     select(browser, "#again")[0].click()
     until(browser, lambda: texts(browser, ".reason").count("The server took too long.") == 4)
-    browser.execute_script("window.eval('patience = 60_000; stalls = 0')")
+    browser.execute_script(TIME_OUT, 60_000)
+    browser.execute_script(STALL, 0)
     select(browser, "#again")[0].click()
     counts(browser, "6 of 6 done: 6 sure")
 

@@ -90,6 +90,7 @@ def _label_column(table: Sheet) -> str:
 
 def _to_export(location: Location, table: Sheet) -> Export | None:
     """Annotates each occurrence's pictures, or returns `None` if none of them is there."""
+    table.put_genus_before_epithets(location.classes)
     events = _read_events(table)
     # Under a core of events, `id` is the event's.
     id_columns = ("gbifID", "occurrenceID") if events is not None else ID_COLUMNS

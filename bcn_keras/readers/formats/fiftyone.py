@@ -32,10 +32,11 @@ def _annotate(picture: Annotation, labels: Any, classes: list[str] | None) -> It
     """Yields the picture with each of its labels, which may be a name, a number or an object."""
     for label in labels if isinstance(labels, list) else [labels]:
         fields = label if isinstance(label, dict) else {"label": label}
-        target = fields["label"]
-        if target is None or target == -1:
+        name = str(fields["label"]).removesuffix(".0")
+        if name in ("None", "nan", "-1"):
             continue
-        name = str(classes[target] if classes and isinstance(target, int) else target)
+        if classes and name.isdecimal() and (name not in classes or name != fields["label"]):
+            name = str(classes[int(name)])
         labelled = picture._replace(
             label=name,
             rows=[SheetRow.from_fields({"label": name, **(fields.get("attributes") or {})})],

@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,7 @@ def find(location: Location) -> list[Export]:
         if not file.name.lower().endswith(SUFFIX):
             continue
         split = _split_of_shard(file, path) if path.is_dir() else ""
-        export = _read_shard(file, split)
+        export = _read_shard(file, split, location.classes)
         if export:
             exports.append(export)
             folders_by_split[split].add(file.parent)
@@ -111,7 +111,7 @@ def _unpacked_name(row_number: int, written_path: str | None) -> str:
     return f"{row_number:06d}-{name}" if is_picture_name(name) else f"{row_number:06d}.jpg"
 
 
-def _read_shard(file: Path, split: str) -> Export | None:
+def _read_shard(file: Path, split: str, classes: Collection[str]) -> Export | None:
     """Reads one parquet file and unpacks its pictures, or returns `None` if it has none."""
     with _open_parquet(file) as table:
         picture_column = _find_picture_column(table)
@@ -128,7 +128,7 @@ def _read_shard(file: Path, split: str) -> Export | None:
     extra_columns = [name for name in columns if name not in used_columns]
 
     decoded_rows = [_decode_row(cells, columns, class_names) for cells in rows]
-    put_genus_before_epithets(columns, [row.cells for row in decoded_rows])
+    put_genus_before_epithets(columns, [row.cells for row in decoded_rows], classes)
 
     folder = unpack(file)
     annotations = []

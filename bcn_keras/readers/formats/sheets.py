@@ -7,7 +7,7 @@ import contextlib
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -15,7 +15,7 @@ from bcn_keras.common.console import in_silence
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.stamps import stamp
 from bcn_keras.readers.layouts.layout import MAX_LABEL_FILES_PER_FOLDER, Location
-from bcn_keras.readers.lists.binomials import put_genus_before_epithets
+from bcn_keras.readers.lists import binomials
 from bcn_keras.readers.lists.columns import parse_yes_no
 from bcn_keras.readers.lists.rows import RowReader, ways_to_read
 from bcn_keras.readers.lists.tabular import LINES_ABOVE_HEADER, header_key
@@ -115,6 +115,12 @@ class Sheet(NamedTuple):
     header: Header
     rows: list[SheetRow]
 
+    def put_genus_before_epithets(self, classes: Collection[str]) -> None:
+        """Turns any epithets into whole names, unless they are a run's `classes`."""
+        binomials.put_genus_before_epithets(
+            self.header.names, [row.cells for row in self.rows], classes
+        )
+
     def group_by(self, name: str) -> dict[str, list[SheetRow]]:
         """Groups the rows by their cell in a column, and leaves out those where it is empty."""
         groups = defaultdict(list)
@@ -190,7 +196,6 @@ def parse_sheet(file: Path, rows: RowReader, columns: str) -> Sheet | None:
         header = Header(names)
         if header.has(columns):
             body = [SheetRow(header, cells, line) for line, cells in remaining if cells != names]
-            put_genus_before_epithets(names, [row.cells for row in body])
             return Sheet(file, header, body)
     return None
 

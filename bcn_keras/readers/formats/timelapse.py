@@ -54,6 +54,7 @@ def find(location: Location) -> list[Export]:
 
 def _to_export(sheet: Sheet, location: Location, site_folder: str) -> Export:
     """Reads one table. `site_folder` is the name of its folder if that is a site, or else empty."""
+    sheet.put_genus_before_epithets(location.classes)
     candidates = _likely_label_fields(sheet)
     label_field = next(iter(candidates)) if len(candidates) == 1 else ""
     rank_columns = ranks.rank_headings(

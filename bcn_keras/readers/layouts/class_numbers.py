@@ -61,7 +61,8 @@ def _names_in(file: Path, numbers: Collection[str]) -> dict[str, str]:
     wanted = {number.lstrip("0") for number in numbers}
     with contextlib.suppress(UserError, OSError), in_silence():
         for pairs in _ways_to_pair(file):
-            listed = [(key.lstrip("0"), name) for key, name in pairs if key.isdecimal()]
+            whole = ((key.removesuffix(".0"), name) for key, name in pairs)
+            listed = [(key.lstrip("0"), name) for key, name in whole if key.isdecimal()]
             names = {key: name for key, name in listed if words_in(name)}
             # A list of pictures with numbers for ids repeats its labels, or names its files.
             has_few_repeats = 2 * len(set(names.values())) > len(listed)

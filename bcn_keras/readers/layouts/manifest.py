@@ -78,7 +78,7 @@ def _open_table(location: Location) -> tuple[Table, Columns]:
     table = find_table(location.path, column_flags, locator)
     if not table.rows:
         raise NoLabelsError(f"{location.path} has a header but lists no pictures.")
-    put_genus_before_epithets(table.header, [cells for _, cells in table.rows])
+    put_genus_before_epithets(table.header, [cells for _, cells in table.rows], location.classes)
     columns = find_columns(table, column_flags, locator)
     if location.found_in and not any(map(locator.may_name_a_picture, table.paths(columns.path))):
         raise NoLabelsError(

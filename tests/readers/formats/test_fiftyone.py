@@ -13,7 +13,7 @@ def export(folder, labels, classes=("fox", "owl")):
 
 
 def test_numbers_names_and_boxes_are_read_and_guesses_are_not(tmp_path):
-    export(tmp_path / "train", {"a": 0, "b": 1, "c": None, "d": {"label": 1, "confidence": 0.7}})
+    export(tmp_path / "train", {"a": 0, "b": 1.0, "c": None, "d": {"label": 1, "confidence": 0.7}})
     export(tmp_path / "test", {"a": [{"label": "owl", "bounding_box": [0, 0, 0.5, 1]}]}, None)
     assert boxes(tmp_path) == [
         ("a.jpg", "owl", (0, 0, 0.5, 1), "test"),
