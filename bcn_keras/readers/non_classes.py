@@ -4,10 +4,11 @@ A photo of a `Mammal` may show any of the mammals, so a model that had to tell t
 learn only how sharp the photo is.
 """
 
+import itertools
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from bcn_keras.common.console import caveat, some
 from bcn_keras.dataset.lineages import Lineage
@@ -16,8 +17,7 @@ from bcn_keras.dataset.table import Record
 NO_LABEL = re.compile(r"-1(\.0)?")
 NEGATIVE = re.compile(r"-\d+(\.\d+)?")
 OPEN_NAME = re.compile(r"(?P<taxon>\S+)[ _](species|spp?\.?|family|order)", re.IGNORECASE)
-
-Lineages = Collection[tuple[str, Lineage]]  # Each label with its lineage.
+MAX_PARENT_RATIO = 3  # Of a parent's pictures to those of all its descendants.
 
 
 def without_non_classes(records: list[Record], classes: Collection[str]) -> list[Record]:
@@ -47,61 +47,63 @@ def _lone_minus_one(labels: Collection[str]) -> set[str]:
     return negative if is_lone and len(labels) > 2 else set()
 
 
-def _parents(records: Sequence[Record], labels: Collection[str]) -> set[str]:
-    """Returns the labels that name an ancestor of another class."""
+def _parents(records: Sequence[Record], sizes: Counter[str]) -> set[str]:
+    """Returns the labels that name an ancestor of other classes.
+
+    One that far outnumbers those stays. It then holds other kinds, as `detritus` does beside
+    `fibre`, and without it the model would give all of them the narrow label.
+    """
     # Whoever keeps dog/puppy/ among the pictures of dog/ has made two classes on purpose.
     lineages = {
-        (record.label, record.lineage)
+        record.label: record.lineage
         for record in records
         if record.lineage and os.path.join(record.lineage[-1], record.label, "") not in record.path
     }
-    return (
-        _named_as_ancestors(labels, lineages)
-        | _with_open_names(labels, lineages)
-        | _named_above_species(records, lineages)
-    )
-
-
-def _named_as_ancestors(labels: Collection[str], lineages: Lineages) -> set[str]:
-    """Returns the labels such as `Canidae`. A namesake in another part of the tree is none."""
-    branches = defaultdict(set)
-    for label, lineage in lineages:
-        for depth, name in enumerate(lineage, start=1):
-            if name != label:
-                branches[name].add(frozenset(lineage[:depth]))
-    lineage_of = dict(lineages)
+    descendants = defaultdict(set)
+    for parent, child in itertools.chain(
+        _by_name(sizes, lineages), _by_missing_species(records, lineages)
+    ):
+        descendants[parent].add(child)
     return {
-        label
-        for label in labels
-        if any(branch.issuperset(lineage_of.get(label, ())) for branch in branches[label])
+        parent
+        for parent, children in descendants.items()
+        if sizes[parent] <= MAX_PARENT_RATIO * sum(sizes[child] for child in children)
     }
 
 
-def _with_open_names(labels: Collection[str], lineages: Lineages) -> set[str]:
-    """Returns the labels such as `Vulpes sp.`, if their taxon has a class with a closer name."""
-    open_names = {label: match for label in labels if (match := OPEN_NAME.fullmatch(label))}
-    taxa = {name for label, lineage in lineages if label not in open_names for name in lineage}
-    words = (re.split("[ _]", label) for label in labels if label not in open_names)
-    taxa |= {genus for genus, *epithet in words if epithet}
-    return {label for label, match in open_names.items() if match["taxon"] in taxa}
+def _by_name(labels: Collection[str], lineages: Mapping[str, Lineage]) -> Iterator[tuple[str, str]]:
+    """Yields each label such as `Canidae` or `Vulpes sp.`, with each class of that taxon."""
+    by_ancestor = defaultdict(list)
+    by_first_word = defaultdict(list)
+    for label in labels:
+        for ancestor in lineages.get(label, ()):
+            by_ancestor[ancestor].append(label)
+        if not OPEN_NAME.fullmatch(label):
+            by_first_word[re.split("[ _]", label)[0]].append(label)
+    for label in labels:
+        open_name = OPEN_NAME.fullmatch(label)
+        taxon = open_name["taxon"] if open_name else label
+        # A namesake in another part of the tree is no parent.
+        ancestors = set(lineages.get(label, ()))
+        members = [member for member in by_ancestor[taxon] if ancestors <= {*lineages[member]}]
+        if open_name:
+            members += by_first_word[taxon]
+        yield from ((label, member) for member in members if member not in (label, taxon))
 
 
-def _named_above_species(records: Sequence[Record], lineages: Lineages) -> set[str]:
-    """Returns the labels whose column of species is empty, and whose taxon has narrower classes."""
-    if not lineages:
-        return set()
-    of_species = {
+def _by_missing_species(
+    records: Sequence[Record], lineages: Mapping[str, Lineage]
+) -> Iterator[tuple[str, str]]:
+    """Yields each label whose column of species is empty, with each species of its taxon."""
+    species = {
         record.label
-        for record in records
+        for record in (records if lineages else ())
         for heading, _ in record.columns
         if heading.lower() == "species"
     }
-    if not of_species:
-        return set()
-    broad = {(label, lineage) for label, lineage in lineages if label not in of_species}
-    with_descendants = {
-        lineage[:depth]
-        for label, lineage in lineages
-        for depth in range(1, len(lineage) + (1 if label in of_species else 0))
-    }
-    return {label for label, lineage in broad if lineage in with_descendants}
+    by_lineage = defaultdict(list)
+    for label in species & lineages.keys():
+        for depth in range(len(lineages[label])):
+            by_lineage[lineages[label][: depth + 1]].append(label)
+    for label in lineages.keys() - species:
+        yield from ((label, member) for member in by_lineage[lineages[label]])

@@ -34,7 +34,7 @@ Images: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".list", ".lst")
 LIST_SUFFIXES = (
     *(*TEXT_SUFFIXES, ".csv.gz", ".xlsx", ".jsonl", ".json", ".yaml", ".yml"),
-    *(".parquet", ".xml"),
+    *(".parquet", "annotations.xml"),
 )
 
 

@@ -47,6 +47,23 @@ def test_a_parent_is_no_rival_of_its_children(tmp_path, caplog):
     assert "Canidae (1), Mammal (1), Vulpes Species (1)" in caplog.text
 
 
+def test_a_parent_that_far_outnumbers_its_children_holds_other_kinds_and_stays(tmp_path):
+    rows = [*4 * ["detritus,dead"], "fibre,detritus", "diatom,living"]
+    file = labelled(tmp_path, "label parent", *rows)
+    assert read(file).class_names == ("detritus", "diatom", "fibre")
+
+
+def test_roboflows_project_name_is_no_parent(tmp_path):
+    names = {0: ("cats", "none"), 1: ("cats", "cats"), 2: ("dogs", "cats")}
+    document = {
+        "categories": [{"id": i, "name": x, "supercategory": y} for i, (x, y) in names.items()],
+        "images": [{"id": i, "file_name": f"{i}.jpg"} for i in (1, 2)],
+        "annotations": [{"image_id": i, "category_id": i} for i in (1, 2)],
+    }
+    write(tmp_path, ["1.jpg", "2.jpg"], {"_annotations.coco.json": document})
+    assert read(tmp_path).class_names == ("cats", "dogs")
+
+
 def test_a_namesake_of_another_classs_parent_is_a_class(tmp_path):
     file = labelled(tmp_path, "label aisle kind", "Pink Lady,Fruit,Apple", "Apple,Packages,Juice")
     assert read(file, parent_columns="aisle,kind").class_names == ("Apple", "Pink Lady")

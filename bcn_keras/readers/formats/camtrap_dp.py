@@ -68,14 +68,13 @@ def _descriptors_at(location: Location) -> list[Path]:
 
 def _read_described(location: Location, descriptor: Path) -> Export | None:
     """Reads the tables that a descriptor names, or returns `None` unless they are there."""
-    with parsing_as(LAYOUT, descriptor, "Export it again.", fault="its resources are incomplete"):
-        resources = read_json(descriptor).get("resources") or ()
-        paths = {resource.get("name"): resource.get("path") or () for resource in resources}
-        media = _read_resource(descriptor, paths.get("media", ()), MEDIA_COLUMNS)
-        observations = _read_resource(
-            descriptor, paths.get("observations", ()), OBSERVATION_COLUMNS
-        )
+    try:
+        paths = {item["name"]: item.get("path", ()) for item in read_json(descriptor)["resources"]}
+        media = _read_resource(descriptor, paths["media"], MEDIA_COLUMNS)
+        observations = _read_resource(descriptor, paths["observations"], OBSERVATION_COLUMNS)
         deployments = _read_resource(descriptor, paths.get("deployments", ()), DEPLOYMENT_COLUMNS)
+    except (UserError, LookupError, TypeError, AttributeError):  # Other tools use the name too.
+        return None
     if not (media and observations):
         return None
     annotations = _read_tables(location, media, observations, deployments, descriptor)

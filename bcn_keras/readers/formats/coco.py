@@ -59,6 +59,8 @@ def _read_annotations(document: dict[str, Any]) -> Iterator[Annotation]:
         str(category["id"]): (SheetRow.from_fields(category), ranks.lineage_of_category(category))
         for category in document.get("categories") or ()
     }
+    # Roboflow gives its project's name as every supercategory, and that may be a class's too.
+    own_parents = {lineage for row, lineage in categories.values() if lineage == (row.get("name"),)}
     annotated_ids = set()
     for number, entry in enumerate(document.get("annotations") or (), start=1):
         place = f"annotation {entry.get('id', number)}"
@@ -78,7 +80,7 @@ def _read_annotations(document: dict[str, Any]) -> Iterator[Annotation]:
             label=category_row.get("name"),
             rows=(*picture.rows, category_row),
             is_confirmed=not is_guess,
-            lineage=lineage,
+            lineage=() if lineage in own_parents else lineage,
         )
         box = entry.get("bbox") or entry.get("bbox_relative") or ()
         if not any(box):  # Zeros stand for no box.

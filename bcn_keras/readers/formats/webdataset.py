@@ -1,6 +1,8 @@
 """Reads WebDataset's shards: .tar files in which a picture and its label share a name."""
 
+import itertools
 import re
+import tarfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -18,6 +20,7 @@ from bcn_keras.readers.walk import find_files, is_picture_name
 LAYOUT = "WebDataset shards"
 LABEL_FIELDS = ("cls", *COLUMN_NAMES["label"].split())
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+MEMBERS_PROBED = 30
 
 Sample = dict[str, Path]  # Its files, by all that follows the first dot in their names.
 
@@ -29,17 +32,27 @@ def find(location: Location) -> list[Export]:
     if any(is_picture_name(file.name) for file in location.files):
         return _read_unpacked(location)
     shards = [file for file in location.files if file.name.lower().endswith(SHARD_SUFFIXES)]
+    if not (shards and _starts_with_samples(shards[0])):
+        return []
     series = {shard: re.sub(r"[-_]?\d*(-of-\d+)?\..*", "", shard.name) for shard in shards}
     splits = splits_among(set(series.values()))
     exports = []
     for shard in shards:
         samples = _samples(find_files(packed.unpack(shard)))
-        if not _have_notes(samples, ("cls", "json")):
-            return []
         folders = shard.relative_to(location.path).parts[:-1]
         split = splits.get(series[shard]) or split_in_folders(folders) or ""
         exports.append(_to_export(shard, samples, split)._replace(archive=shard))
     return exports
+
+
+def _starts_with_samples(file: Path) -> bool:
+    """Tells a shard from any other archive, which may take long to unpack."""
+    try:
+        with tarfile.open(file) as tar:
+            names = [Path(member.name) for member in itertools.islice(tar, MEMBERS_PROBED)]
+    except (*packed.ARCHIVE_ERRORS, OSError):
+        return False
+    return _have_notes(_samples(names), ("cls", "json"))
 
 
 def _read_unpacked(location: Location) -> list[Export]:

@@ -285,8 +285,9 @@ class Locator:
 
     def _single_file(self, source: Path, written: str, files: list[str]) -> str:
         """Returns the one file that fits, or the literal path if none does. It refuses several."""
-        if len(files) > 1:
-            files = [file for file in files if not is_mask(file)] or files
+        pngs = [file for file in files if file.endswith(".png")]
+        if len(files) == len(pngs) + 1 and all(map(is_mask, pngs)):  # A photo and its masks.
+            files = [file for file in files if file not in pngs]
         if len(files) > 1:
             names = some([os.path.relpath(file, self.root) for file in files])
             raise UserError(

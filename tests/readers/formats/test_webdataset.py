@@ -4,6 +4,9 @@ import io
 import shutil
 import tarfile
 
+import pytest
+
+from bcn_keras import UserError
 from bcn_keras.readers.reading import with_unpacked_paths
 from tests.readers.reading import PETS, answers, found, put, read
 
@@ -37,3 +40,10 @@ def test_one_shard_takes_its_labels_from_json_or_asks(tmp_path):
 
     assert found(with_field("label")) == PETS[:2]
     assert answers(with_field("pet")) == {"--label_column=pet": ("cat", "dog")}
+
+
+def test_a_folder_of_other_archives_is_not_unpacked(tmp_path, empty_cache):
+    shard(tmp_path / "photos.tar", {"cat/1.jpg": "", "dog/2.jpg": ""})
+    with pytest.raises(UserError, match="holds no class folders"):
+        read(tmp_path)
+    assert not list(empty_cache.rglob("*.jpg"))
