@@ -184,7 +184,7 @@ def _score_floor(precision: float) -> float:
 
     No sure answer is over four times as likely to be wrong as is allowed on average.
     """
-    return max(1 - 4 * (1 - precision), min(precision, 0.5))
+    return max(1 - 4 * (1 - precision), 0)
 
 
 def lower_bound(

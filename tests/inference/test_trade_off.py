@@ -42,7 +42,7 @@ def test_the_threshold_is_the_lowest_score_whose_bound_reaches_the_precision(see
         bound = scipy.stats.beta.ppf(
             0.02, count * (own @ right) + 0.5, count * (own @ ~right) + 0.5
         )
-        return least >= 0.5 and bound >= 0.85
+        return least >= 1 - 4 * 0.15 and bound >= 0.85
 
     answers = TradeOff(scores[:, None], right[:, None], weights, units)
     assert answers.thresholds(0.85).unsure_below == min(filter(is_proven, scores), default=NEVER)
@@ -121,3 +121,14 @@ def test_the_parents_of_unsure_answers_reach_the_precision_on_other_pictures(pre
 def test_answers_with_one_score_are_sure_together_or_not_at_all():
     answers = trade_off(np.log([[0.9, 0.1]] * 200), [0] * 100 + [1] * 100, [(), ()])
     assert answers.thresholds(0.95).unsure_below == NEVER
+
+
+def test_a_weak_model_is_offered_nearly_the_precision_that_it_has():
+    rng = np.random.default_rng(0)
+    scores = rng.uniform(0.1, 0.9, 3000)
+    right = rng.random(3000) < scores
+    offers = of_scores(scores, right).offers(0.95)
+    assert [coverage for coverage, _ in offers] == [0.25, 0.5, 0.75]
+    for coverage, precision in offers:
+        reached = right[scores >= np.quantile(scores, 1 - coverage)].mean()
+        assert reached - 0.05 < precision < reached
