@@ -43,7 +43,7 @@ MODERN = ShortRun(
     "--cache_features",
     classes=4,
 )
-CIFAR = ShortRun(SATELLITE, "--epochs=20 --batch_size=32")
+CIFAR = ShortRun(SATELLITE, "--epochs=20 --batch_size=32 --imbalance_ratio=1")
 SHORT_RUNS = {
     "cub": TUNED,
     "variants/cub_ce": TUNED,
@@ -77,7 +77,6 @@ SHORT_RUNS = {
     "variants/cub_resnext101": RESNEXT,
     "variants/inat_resnet152": SCRATCH,
     "cifar10_lt": CIFAR,
-    "variants/cifar10_lt_ce": CIFAR,
     "variants/cifar10_lt_ldam": CIFAR,
 }
 
