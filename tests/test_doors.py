@@ -1,6 +1,5 @@
 """A photo gets one answer, by whichever way it reaches the model."""
 
-import base64
 import itertools
 import shutil
 
@@ -8,14 +7,13 @@ import imagecodecs
 import numpy as np
 import pytest
 import tensorflow as tf
-from starlette.testclient import TestClient
 
 import bcn_keras
 from bcn_keras.common.files import write_json
 from bcn_keras.export.verdicts import describe_export
 from bcn_keras.images.decoding import Image, decode
-from bcn_keras.server.app import Server
 from tests.helpers import python, read_json
+from tests.server.serving import served
 
 TOLERANCE = 0.002  # The manual promises ten times that.
 PHOTOS = (
@@ -50,15 +48,6 @@ def in_order(labels, scores):
 
 def predicted(run, pictures):
     return [in_order(each.labels, each.scores) for each in run.predict(pictures)]
-
-
-def served(run, files):
-    rows = [{"b64": base64.b64encode(file.read_bytes()).decode()} for file in files]
-    with (server := Server(run, 5, bytes)).reader:
-        reply = TestClient(server.app(None)).post(
-            "/v1/models/run:predict", json={"instances": rows}
-        )
-    return reply.json()["predictions"]
 
 
 def by_the_clients(folder, files):

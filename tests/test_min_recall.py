@@ -8,7 +8,7 @@ import pytest
 
 import bcn_keras
 from tests.helpers import python, read_csv
-from tests.test_doors import served
+from tests.server.serving import served
 
 
 @pytest.fixture

@@ -1,8 +1,12 @@
+import base64
 import contextlib
 import json
 import re
 import shutil
 
+from starlette.testclient import TestClient
+
+from bcn_keras.server.app import Server
 from tests.helpers import finish, read_json, start_python
 
 NAMES = ["<img src=x onerror=alert(1)>", "green", "red " + "w" * 90]
@@ -21,3 +25,13 @@ def serving(run, folder):
     finally:
         process.terminate()
     assert finish(process).stderr == ""
+
+
+def served(run, files):
+    """The server's predictions for some files, from within this process."""
+    rows = [{"b64": base64.b64encode(file.read_bytes()).decode()} for file in files]
+    with (server := Server(run, 5, bytes)).reader:
+        reply = TestClient(server.app(None)).post(
+            f"/v1/models/{run.name}:predict", json={"instances": rows}
+        )
+    return reply.json()["predictions"]

@@ -139,7 +139,8 @@ def test_the_default_recipe_goes_the_whole_way(
     np.testing.assert_allclose([x.score for x in answers], top_scores(run.folder), atol=1e-4)
     assert all(words in caplog.text for words in ("padded square, at 48 pixels", "classes' names"))
     *said, next_command = caplog.text.splitlines()
-    assert not re.search(r"--\w|Brier|\|", "".join(said))
+    # The only flags that it names are those of the lower precisions that it can prove.
+    assert not re.search(r"--(?!target_precision=)\w|Brier|\|", "".join(said))
     assert (
         next_command.strip()
         == f"python -m bcn_keras.predict --workdir={run.folder} --images=FOLDER"

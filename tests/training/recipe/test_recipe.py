@@ -77,14 +77,18 @@ def test_the_quick_input_grows_only_as_far_as_the_photos(tmp_path, side, size):
 @pytest.mark.parametrize(
     ("shape", "given", "expected"),
     [
-        ((300, 300), {}, {"backbone": 3, "size": 2}),
-        ((300, 100), {}, {"framing": 3, "backbone": 3}),
+        ((300, 300), {}, {"backbone": 5, "size": 2}),
+        ((300, 100), {}, {"framing": 3, "filter": 2, "backbone": 5}),
         ((300, 100), {"recipe": "quick"}, {}),
-        ((300, 100), {"image_size": 280, "framing": "pad"}, {}),
+        (
+            (300, 100),
+            {"image_size": 280, "framing": "pad", "resampling": "bicubic"},
+            {"backbone": 2},
+        ),
         ((300, 100), {"head": "fisher"}, {}),
-        ((300, 100), {"epochs": 1}, {"framing": 3}),
-        ((300, 100), {"backbone": "dinov2_small", "crop_fraction": 1.0}, {}),
-        ((350, 350), {"recipe": "thorough"}, {"backbone": 3, "size": 3, "mirror image": 2}),
+        ((300, 100), {"epochs": 1}, {"framing": 3, "filter": 2}),
+        ((300, 100), {"backbone": "dinov2_small", "crop_fraction": 1.0}, {"filter": 2}),
+        ((350, 350), {"recipe": "thorough"}, {"backbone": 5, "size": 3, "mirror image": 2}),
     ],
 )
 def test_the_race_compares_only_what_is_open(tmp_path, shape, given, expected):
@@ -96,7 +100,8 @@ def test_the_race_compares_only_what_is_open(tmp_path, shape, given, expected):
 def test_each_round_of_the_race_keeps_what_the_rounds_before_have_chosen(tmp_path):
     recipe = recipe_of(picture=draw(tmp_path / "a.jpg", size=(600, 350)), recipe="thorough")
     for list_entrants in ROUNDS.values():
-        recipe = list_entrants(recipe)[-1].recipe
+        entrants = list_entrants(recipe)  # Nothing is enlarged, so no filters compete.
+        recipe = entrants[-1].recipe if entrants else recipe
     chosen = {
         "framing": "pad",
         "second_backbone": "siglip2_base",
@@ -132,7 +137,8 @@ def test_the_search_cannot_change_the_objective_of_the_stages():
 
 def test_a_local_folder_gets_the_recipe_of_its_family(tiny_dinov2):
     named, local = request_of(head_epochs=1), request_of(head_epochs=1, backbone=tiny_dinov2)
-    assert dict(Draft(local).flags) == dict(Draft(named).flags) | {"backbone": tiny_dinov2}
+    its_own = {"backbone": tiny_dinov2, "resampling": "bilinear"}  # It names no filter.
+    assert dict(Draft(local).flags) == dict(Draft(named).flags) | its_own
     assert dict(Draft(local).flags).items() >= {"head": "token", "learning_rate": 1e-5}.items()
 
 
