@@ -10,6 +10,7 @@ from bcn_keras.common.console import caveat, log, some
 from bcn_keras.common.errors import UserError
 from bcn_keras.dataset.table import Record
 from bcn_keras.readers.formats import detectors
+from bcn_keras.readers.layouts.entries import group_boxes
 from bcn_keras.readers.lists.paths import Locator, paths_in
 from bcn_keras.readers.lists.text import read_json
 from bcn_keras.readers.options import DataOptions, ImagesOptions
@@ -65,13 +66,10 @@ def labelled_animals(photos: Sequence[Record], options: DataOptions) -> list[Rec
     ]
     if not animals:
         raise UserError(f"--detections={options.detections} has no animal in any labelled photo.")
-    num_boxes = Counter(animal.path for animal in animals)
-    log.info("The labels go to %s boxes in %s photos.", f"{len(animals):,}", f"{len(num_boxes):,}")
-    _report_photos_without_animals([photo for photo in photos if photo.path not in num_boxes])
-    return [
-        animal._replace(group=animal.group or animal.path) if num_boxes[animal.path] > 1 else animal
-        for animal in animals
-    ]
+    paths = {animal.path for animal in animals}
+    log.info("The labels go to %s boxes in %s photos.", f"{len(animals):,}", f"{len(paths):,}")
+    _report_photos_without_animals([photo for photo in photos if photo.path not in paths])
+    return group_boxes(animals)
 
 
 def _report_photos_without_animals(photos: Sequence[Record]) -> None:

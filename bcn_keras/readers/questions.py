@@ -1,10 +1,12 @@
 """The questions that a reader asks the user where it would otherwise have to guess."""
 
+import dataclasses
 from collections.abc import Collection, Mapping
 
 from bcn_keras.common.console import some
 from bcn_keras.common.errors import UserError
 from bcn_keras.common.shell import quoted, split_words
+from bcn_keras.readers.options import DataOptions
 
 # For each way to read the data: the flags that select it, and the classes that it gives.
 Choices = Mapping[str, Collection[str]]
@@ -40,3 +42,10 @@ def format_flag(name: str, value: object) -> str:
 def parse_flags(flags: str) -> dict[str, str]:
     """Returns the values in one choice's flags, by the flags' names."""
     return dict(word.removeprefix("--").split("=", 1) for word in split_words(flags))
+
+
+def with_choice(options: DataOptions, choice: str) -> DataOptions:
+    """Returns `options` with the flags of one answer to a question."""
+    known = DataOptions.flags()
+    values = {name: known[name].kind(text) for name, text in parse_flags(choice).items()}
+    return dataclasses.replace(options, **values)

@@ -9,7 +9,7 @@ from bcn_keras.common.options import Flags
 from bcn_keras.dataset.identity import existing
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.readers.options import DataOptions
-from bcn_keras.readers.questions import QuestionError, parse_flags
+from bcn_keras.readers.questions import QuestionError, with_choice
 from bcn_keras.readers.reading import read_dataset
 
 MAX_QUESTIONS = 3  # In a row: the table, its paths and its labels.
@@ -68,15 +68,8 @@ def possible_readings(
         if not questions:
             return
         for choice in question.choices:
-            yield from possible_readings(_with_choice(options, choice), classes, questions - 1)
+            yield from possible_readings(with_choice(options, choice), classes, questions - 1)
     except UserError:
         return
     else:
         yield options, dataset
-
-
-def _with_choice(options: DataOptions, choice: str) -> DataOptions:
-    """Returns `options` with the flags of one answer to a question."""
-    known = DataOptions.flags()
-    values = {name: known[name].kind(text) for name, text in parse_flags(choice).items()}
-    return dataclasses.replace(options, **values)

@@ -61,7 +61,7 @@ def explain(run: StoredRun, options: ExplainOptions) -> list[Path]:
         pixels = framed(decoded.picture, run.pictures).astype(np.float32)
         scores = scipy.special.softmax(saliency.logits(pixels[None])[0] / run.record.temperature)
         label = names.index(class_name(options.label)) if options.label else scores.argmax()
-        shown = drawing.shown_pixels(picture, run.pictures)
+        shown = drawing.shown_pixels(picture, run.pictures) if picture.people else pixels
         for method in methods:
             heat = getattr(saliency, method)(pixels, label)
             figure = _draw_figure(shown, heat, method, f"{names[label]}: {scores[label]:.0%}")

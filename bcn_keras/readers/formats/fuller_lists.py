@@ -11,7 +11,7 @@ from bcn_keras.dataset.identity import existing
 from bcn_keras.readers.formats.export import Export
 from bcn_keras.readers.layouts import manifest
 from bcn_keras.readers.layouts.layout import MAX_LABEL_FILES_PER_FOLDER, Location, Reading
-from bcn_keras.readers.questions import Choices, QuestionError, format_flag, parse_flags
+from bcn_keras.readers.questions import Choices, QuestionError, format_flag, with_choice
 from bcn_keras.readers.walk import is_picture_name
 
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".txt")
@@ -58,7 +58,7 @@ def _readings_of(location: Location, file: Path) -> Iterator[tuple[str, Reading]
     """Yields each way to read a file as a table of labels, after the flags that select it."""
 
     def read(flags: str) -> Reading:
-        options = dataclasses.replace(location.options, **parse_flags(flags))  # type: ignore[arg-type]
+        options = with_choice(location.options, flags)
         with in_silence():
             return manifest.read(dataclasses.replace(location, path=file, options=options))
 

@@ -69,10 +69,10 @@ def to_records(location: Location, entries: Sequence[LabelledRow]) -> list[Recor
     unlabelled = sorted({entry.record.path for entry in valid} - labelled)
     if unlabelled:
         caveat(f"Left out, since {location.path} gives them no label: {some(unlabelled)}.")
-    return _group_boxes(records) + list(map(Record, unlabelled))
+    return group_boxes(records) + list(map(Record, unlabelled))
 
 
-def _group_boxes(records: list[Record]) -> list[Record]:
+def group_boxes(records: list[Record]) -> list[Record]:
     """Makes a group of the boxes of one picture, since they share its light and background."""
     num_boxes = Counter(record.path for record in records if record.box)
     return [
