@@ -52,8 +52,9 @@ class FisherVector(FullPrecisionLayer):
     def adapt(self, maps: Tensor | Iterable[Tensor]) -> None:
         """Fits the mixture to local features.
 
-        With under 200 features for each Gaussian, the missing ones count as spread like the whole.
-        Otherwise each Gaussian would fit its few features so tightly that it fits no new one.
+        A Gaussian needs 200 features, and no fewer than it has parameters. If that gives too few
+        Gaussians, they are repeated, and the missing features count as spread like the whole.
+        Otherwise each would fit its few features so tightly that it fits no new one.
 
         Args:
             maps: A batch of this layer's inputs, or an iterable of such batches.
@@ -65,20 +66,23 @@ class FisherVector(FullPrecisionLayer):
         local = np.concatenate([b.reshape(-1, b.shape[-1]) for b in batches_for(self, maps)])
         count = FEATURES_PER_GAUSSIAN * self.num_gaussians
         rows = np.random.default_rng(0).permutation(len(local))[:count]
-        rows = np.resize(rows, max(len(rows), 2 * self.num_gaussians))
-        mixture = GaussianMixture(
-            self.num_gaussians, covariance_type="diag", max_iter=25, random_state=0
-        )
+        rows = np.resize(rows, max(len(rows), 2))
+        features_needed = max(FEATURES_PER_GAUSSIAN, 2 * local.shape[1])
+        num_fitted = int(np.clip(len(local) // features_needed, 1, self.num_gaussians))
+        mixture = GaussianMixture(num_fitted, covariance_type="diag", max_iter=25, random_state=0)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             mixture.fit(local[rows].astype(np.float64))
-        self.priors.assign(np.maximum(mixture.weights_, 1 / count))
-        self.means.assign(mixture.means_)
+
         fitted = len(rows) * mixture.weights_[:, None]
         missing = (count - len(rows)) / self.num_gaussians
         variances = (fitted * mixture.covariances_ + missing * local.var(axis=0)) / (
             fitted + missing
         )
-        self.variances.assign(np.maximum(variances, VARIANCE_FLOOR))
+        repeated = np.arange(self.num_gaussians) % num_fitted
+        priors = mixture.weights_ / np.bincount(repeated)
+        self.priors.assign(np.maximum(priors[repeated], 1 / count))
+        self.means.assign(mixture.means_[repeated])
+        self.variances.assign(np.maximum(variances[repeated], VARIANCE_FLOOR))
 
     def call(self, maps: Tensor) -> Tensor:
         mixture = map(ops.convert_to_tensor, (self.priors, self.means, self.variances))

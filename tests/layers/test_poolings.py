@@ -105,7 +105,7 @@ def test_fisher_vector():
         return root_l2(np.concatenate([first, second]).ravel())
 
     layer = layers.FisherVector(3)
-    layer.adapt(normal(10, 4, 3, 6, seed=1))
+    layer.adapt(normal(50, 4, 3, 6, seed=1))
     check(layer, definition, atol=1e-3)
 
 
@@ -117,6 +117,18 @@ def test_fisher_adapt_finds_the_clusters_and_floors_the_variance():
     np.testing.assert_allclose(sorted(priors), [0.25, 0.75], atol=0.01)
     np.testing.assert_allclose(sorted(means[:, 0]), [-5, 5], atol=0.05)
     np.testing.assert_allclose(variances[:, 1], 1e-4)
+
+
+def test_fisher_adapt_fits_no_more_gaussians_than_the_features_can_settle():
+    layer = layers.FisherVector(5)
+    layer.adapt(np.concatenate([normal(30, 10, 2) + 5, normal(10, 10, 2) - 5]))
+    priors, means, _ = layer.get_weights()
+    assert len(np.unique(means, axis=0)) == 2
+    assert (priors[means[:, 0] > 0].sum(), priors.sum()) == pytest.approx((0.75, 1), abs=0.01)
+
+    wide = layers.FisherVector(5)
+    wide.adapt(normal(90, 10, 150))
+    assert len(np.unique(wide.get_weights()[1], axis=0)) == 3
 
 
 def test_fisher_adapt_on_few_features_leaves_the_gaussians_wide_enough_for_new_ones():
