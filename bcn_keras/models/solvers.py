@@ -237,6 +237,18 @@ def softmax(
     return fits
 
 
+def average(design: np.ndarray, first: Linear, second: Linear) -> Linear:
+    """Returns the mean of two classifiers, once the second's scores spread as the first's do.
+
+    The spread is measured on the rows of `design`, around each row's mean score.
+    """
+    first_spread, second_spread = (fit(design).std(axis=1).mean() for fit in (first, second))
+    scale = first_spread / second_spread if second_spread else 0
+    return Linear(
+        (first.weights + scale * second.weights) / 2, (first.bias + scale * second.bias) / 2
+    )
+
+
 def _minimize(
     design: np.ndarray,
     labels: np.ndarray,

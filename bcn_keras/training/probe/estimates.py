@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from bcn_keras.common.console import progress, showing_progress
+from bcn_keras.common.workers import Workers
 from bcn_keras.dataset.places import Places, without_places
 from bcn_keras.dataset.splits import FOLDS, NO_FOLD
 from bcn_keras.dataset.table import Dataset, picture_weights, random_rows, rows_by_class
@@ -15,7 +16,7 @@ from bcn_keras.training.fitted import CrossValidation
 from bcn_keras.training.probe.examples import Examples
 from bcn_keras.training.probe.fits import fit_all_rows, fit_some_rows, score_as_stored
 from bcn_keras.training.probe.loading import find_folds
-from bcn_keras.training.probe.search import cross_validate, index_of_best
+from bcn_keras.training.probe.search import cross_validate, index_of_best, search_heads
 from bcn_keras.training.probe.trials import Trial
 from bcn_keras.training.recipe.recipe import MAX_ROWS, Recipe
 
@@ -32,7 +33,7 @@ def nested_cross_validation(winner: Trial, recipe: Recipe, examples: Examples) -
     for train, test in progress("Estimating the accuracy", len(folds), "folds", iterable=folds):
         rest = examples.take(train)
         with showing_progress(False):
-            trials = cross_validate(recipe, rest) or [winner]
+            trials = search_heads(recipe, rest, Workers()) or [winner]
         chosen = trials[index_of_best(trials)]
         fit = fit_all_rows(chosen.candidate, rest)
         scores = score_as_stored(fit, chosen.candidate, examples, test)

@@ -6,13 +6,19 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from bcn_keras.common.console import progress
+from bcn_keras.dataset.table import random_rows
 from bcn_keras.models import solvers
+from bcn_keras.models.cross_validation import row_blocks
 from bcn_keras.models.solvers import Linear, Savepoint
 from bcn_keras.ops.class_weights import log_prior
 from bcn_keras.training.probe.design import Design, LoadedDesign
 from bcn_keras.training.probe.examples import Examples
-from bcn_keras.training.recipe.objective import Objective
-from bcn_keras.training.recipe.recipe import Candidate, Probe, Ridge
+from bcn_keras.training.recipe.objective import Adjusted, Objective
+from bcn_keras.training.recipe.recipe import Blend, Candidate, Probe, Ridge
+
+# Of a blend's softmax regression. One value serves all data, since its ridge's is searched.
+BLEND_SOFTMAX_L2 = 0.01
+ROWS_FOR_SPREAD = 1024  # Enough to compare the scores of a blend's two halves.
 
 
 def fit_all_rows(
@@ -69,9 +75,12 @@ def run_solver(
     if isinstance(probes[0], Ridge):
         penalties = [probe.l2 for probe in probes]
         return solvers.ridge(blocks, labels, num_classes, penalties, savepoint)
+    design = np.concatenate(list(blocks))
     counts = np.bincount(labels, minlength=num_classes)
+    if isinstance(probes[0], Blend):
+        return _solve_blends(probes, design, labels, counts, savepoint)
     problems = [(softmax_loss(probe.objective, counts), probe.l2) for probe in probes]
-    return solvers.softmax(np.concatenate(list(blocks)), labels, problems, savepoint)
+    return solvers.softmax(design, labels, problems, savepoint)
 
 
 def softmax_loss(objective: Objective, counts: np.ndarray) -> solvers.SoftmaxLoss:
@@ -80,6 +89,25 @@ def softmax_loss(objective: Objective, counts: np.ndarray) -> solvers.SoftmaxLos
     bcn = objective.bcn
     confusion = bcn.strength * bcn.weights(counts) ** 2 if bcn else np.zeros(len(counts))
     return solvers.SoftmaxLoss(offsets.astype(np.float32), confusion.astype(np.float32))
+
+
+def _solve_blends(
+    probes: Sequence[Probe],
+    design: np.ndarray,
+    labels: np.ndarray,
+    counts: np.ndarray,
+    savepoint: Savepoint | None,
+) -> list[Linear]:
+    """Averages each probe's ridge regression with one softmax regression, which they share.
+
+    The savepoint is for the softmax regression, which takes nearly all the time.
+    """
+    loss = softmax_loss(Objective(loss=Adjusted()), counts)
+    [softmax] = solvers.softmax(design, labels, [(loss, BLEND_SOFTMAX_L2)], savepoint)
+    blocks = (design[rows] for rows in row_blocks(np.arange(len(design)), design.shape[1]))
+    ridges = solvers.ridge(blocks, labels, len(counts), [probe.l2 for probe in probes])
+    sample = design[random_rows(len(design), ROWS_FOR_SPREAD, seed=0)]
+    return [solvers.average(sample, ridge, softmax) for ridge in ridges]
 
 
 def _fit_streamed(

@@ -21,7 +21,24 @@ from bcn_keras.training.probe.examples import Examples
 from bcn_keras.training.probe.fits import fit_some_rows, run_solver, score_as_stored
 from bcn_keras.training.probe.paired_test import simplest_of_the_best
 from bcn_keras.training.probe.trials import LogitMix, Trial, balanced_scores, best_mix
-from bcn_keras.training.recipe.recipe import MAX_ROWS, Candidate, Recipe, Ridge
+from bcn_keras.training.recipe.recipe import MAX_ROWS, Blend, Candidate, Recipe, Ridge
+
+
+def search_heads(recipe: Recipe, examples: Examples, workers: Workers) -> list[Trial]:
+    """Returns the trials of the recipe's candidates, or none if no picture can be held out.
+
+    A blend is slow to fit, so only those on one design matrix are tried: that of the best other
+    candidate which has any.
+    """
+    blends = [candidate for candidate in recipe.candidates if isinstance(candidate.probe, Blend)]
+    others = [candidate for candidate in recipe.candidates if candidate not in blends]
+    trials = cross_validate(recipe.with_candidates(*others), examples)
+    designs = [blend.shares for blend in blends]
+    rivals = [trial for trial in trials if trial.candidate.shares in designs]
+    if rivals:
+        best_shares = _chiefs_choice(rivals, workers).candidate.shares
+        blends = [blend for blend in blends if blend.shares == best_shares]
+    return trials + cross_validate(recipe.with_candidates(*blends), examples)
 
 
 def cross_validate(
@@ -36,7 +53,7 @@ def cross_validate(
     """
     if folds is None:
         folds = examples.folds(recipe)
-    if not folds:
+    if not (folds and recipe.candidates):
         return []
     labels = examples.labels[examples.searched_rows]
     classes = np.arange(len(examples.counts))

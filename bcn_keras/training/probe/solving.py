@@ -27,7 +27,7 @@ from bcn_keras.training.probe.loading import (
     load_views,
 )
 from bcn_keras.training.probe.paired_test import ANY_LEAD, has_lead
-from bcn_keras.training.probe.search import choose_winner, cross_validate
+from bcn_keras.training.probe.search import choose_winner, cross_validate, search_heads
 from bcn_keras.training.probe.self_training import SelfTrained
 from bcn_keras.training.probe.symmetry import rows_to_turn
 from bcn_keras.training.probe.trials import LogitMix, Trial
@@ -65,7 +65,7 @@ def solve_head(recipe: Recipe, inputs: FitInputs, checkpointer: Checkpointer) ->
     examples = dataclasses.replace(examples, savepoints=checkpointer.savepoints)
     inputs = inputs._replace(store=inputs.store.without_extra_maps())  # They are cached by now.
 
-    trials = cross_validate(recipe, examples)
+    trials = search_heads(recipe, examples, inputs.store.workers)
     if not trials:
         return _solve_untested(recipe, examples, inputs)
     winner = choose_winner(trials, recipe, examples, inputs.store.workers)

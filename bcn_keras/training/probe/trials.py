@@ -9,7 +9,7 @@ from bcn_keras.dataset.table import picture_weights
 from bcn_keras.inference.calibration import HeldOut, fit_temperature
 from bcn_keras.ops.class_weights import log_prior
 from bcn_keras.training.probe.paired_test import simplest_of_the_best
-from bcn_keras.training.recipe.recipe import Candidate, Recipe, Ridge
+from bcn_keras.training.recipe.recipe import Blend, Candidate, Recipe, Ridge
 
 
 class LogitMix(NamedTuple):
@@ -75,7 +75,7 @@ def best_mix(
         counts: The number of training pictures in each class.
     """
     # Least squares gives no logits until its scores are scaled.
-    scale = 1 / fit_temperature(scores) if isinstance(candidate.probe, Ridge) else 1.0
+    scale = 1 / fit_temperature(scores) if isinstance(candidate.probe, Ridge | Blend) else 1.0
     if not recipe.is_balanced:  # By the counts, since a sample's own frequencies are flatter.
         weights = scores.weights * counts[scores.labels]
         scores = scores._replace(weights=weights / weights.sum())

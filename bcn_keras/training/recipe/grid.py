@@ -7,7 +7,7 @@ import numpy as np
 from bcn_keras.common.options import Flags
 from bcn_keras.models.heads import Shares
 from bcn_keras.training.recipe.defaults import Draft
-from bcn_keras.training.recipe.recipe import Candidate, Lbfgs, Probe, Recipe
+from bcn_keras.training.recipe.recipe import Blend, Candidate, Lbfgs, Probe, Recipe
 
 SECOND_ORDER_HEADS: list[Flags] = [
     {"head": "fused", "map_stage": "last", "token_share": 0.85},
@@ -17,6 +17,7 @@ SECOND_ORDER_HEADS: list[Flags] = [
     *({"head": "lrbp", "map_stage": stage} for stage in ("last", "earlier", "both")),
 ]
 RIDGE: list[Flags] = [{"start": "ridge", "l2": l2} for l2 in (0.02, 0.1, 0.5, 2.5)]
+BLEND: list[Flags] = [ridge | {"start": "blend"} for ridge in RIDGE]
 LBFGS: list[Flags] = [{"start": "lbfgs", "l2": l2} for l2 in (0.01, 0.1)]
 LOGIT_ADJUSTED: Flags = {"loss": "logit_adjusted", "regularizer": "none"}
 BCN: list[Flags] = [
@@ -91,9 +92,13 @@ def _solvers(recipe: Recipe, unset: frozenset[str], head: Flags) -> list[Flags]:
     lbfgs = [solver | objective for objective in objectives for solver in LBFGS]
     if isinstance(recipe.probe, Lbfgs):
         return lbfgs
+    if isinstance(recipe.probe, Blend):
+        return BLEND
     # On second-order features L-BFGS is slow, and ridge regression is the better fit.
-    is_plain = head["head"] in ("average", "token") and head.get("second_share", 0.5) == 0.5
-    return RIDGE + lbfgs if is_plain and "start" in unset else RIDGE
+    if "start" not in unset or head["head"] not in ("average", "token"):
+        return RIDGE
+    has_even_shares = head.get("second_share", 0.5) == 0.5
+    return RIDGE + lbfgs + BLEND if has_even_shares else RIDGE + BLEND
 
 
 def _candidate(recipe: Recipe, probe: Probe, unset: frozenset[str]) -> Candidate:

@@ -75,7 +75,7 @@ class Probe(Options):
 
     TITLE = "The head's start"
 
-    l2: float = option(0.1, "The L2 penalty of ridge and lbfgs.", 1e-4)
+    l2: float = option(0.1, "The L2 penalty of ridge and lbfgs, and of the ridge in a blend.", 1e-4)
     fit_mirrored: bool = option(False, "Let their final fit see each picture's mirror image too.")
     rare_views: bool = option(
         False, "Let them see the rarest classes' pictures turned and mirrored too."
@@ -98,8 +98,8 @@ class Probe(Options):
         return "solve a cosine classifier" if self.objective.loss.ON_COSINES else None
 
 
-class Ridge(Probe):
-    """Class-balanced ridge regression on one-hot targets."""
+class FixedLoss(Probe):
+    """A solver with a loss of its own, which does not read the user's objective."""
 
     def obstacle(self, recipe: "Recipe", counts: np.ndarray) -> str | None:
         """Returns any obstacle, such as a loss or regulariser that no later stage would use."""
@@ -110,8 +110,20 @@ class Ridge(Probe):
         return obstacle
 
     def unread(self) -> dict[str, str]:
-        """Lists the flags of the objective, which least squares ignores."""
+        """Lists the flags of the objective, which the solver ignores."""
         return dict.fromkeys(Objective.flags(), "--start=lbfgs")
+
+
+class Ridge(FixedLoss):
+    """Class-balanced ridge regression on one-hot targets."""
+
+
+class Blend(FixedLoss):
+    """The mean of ridge regression and logit-adjusted softmax regression, which err differently."""
+
+    def obstacle(self, recipe: "Recipe", counts: np.ndarray) -> str | None:
+        """Returns any obstacle to either of the two."""
+        return _obstacle_in_memory(recipe.head, counts) or super().obstacle(recipe, counts)
 
 
 class Lbfgs(Probe):
@@ -124,15 +136,20 @@ class Lbfgs(Probe):
             return "minimise any loss but unweighted cross_entropy and logit_adjusted"
         if objective.regularizer and not (bcn and bcn.bcn_norm == "trace"):
             return "minimise a regulariser that couples the pictures of a batch"
-        if recipe.head.is_wide() and counts.sum() > MAX_ROWS:
-            return f"solve a low-rank head or --block_share for more than {MAX_ROWS:,} pictures"
-        return super().obstacle(recipe, counts)
+        return _obstacle_in_memory(recipe.head, counts) or super().obstacle(recipe, counts)
 
     def unread(self) -> dict[str, str]:
         """Lists the objective's flags that only gradient steps use."""
         of_batches = "label_smoothing", "normalize_loss", "reweight_after"
         of_anchor = "bcn_eta", "bcn_learnable", "bcn_squared_anchor"
         return dict.fromkeys(of_batches + of_anchor, "--epochs")
+
+
+def _obstacle_in_memory(head: HeadSpec, counts: np.ndarray) -> str | None:
+    """Returns the obstacle to L-BFGS, which holds all its rows at once, if they are too large."""
+    if head.is_wide() and counts.sum() > MAX_ROWS:
+        return f"solve a low-rank head or --block_share for more than {MAX_ROWS:,} pictures"
+    return None
 
 
 class Candidate(NamedTuple):
@@ -233,10 +250,11 @@ class Recipe(Options):
     features: FeatureSpec = part(FeatureSpec)
     head: HeadSpec = choice(HEADS, "average", "How the backbone's features become logits.")
     probe: Probe | None = choice(
-        {"data": None, "ridge": Ridge, "lbfgs": Lbfgs},
+        {"data": None, "ridge": Ridge, "lbfgs": Lbfgs, "blend": Blend},
         "data",
         "data fits only projections and mixtures. On frozen features, ridge solves class-balanced "
-        "least squares and lbfgs minimises the loss and regulariser.",
+        "least squares, lbfgs minimises the loss and regulariser, and blend averages ridge and "
+        "softmax regression.",
         flag="start",
     )
     head_stage: HeadStage | None = part(HeadStage)

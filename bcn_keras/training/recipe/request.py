@@ -18,7 +18,7 @@ from bcn_keras.models.backbones.spec import BackboneSpec
 from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.training.recipe.inheritance import stored_backbones
 from bcn_keras.training.recipe.objective import Objective
-from bcn_keras.training.recipe.recipe import FeatureSpec
+from bcn_keras.training.recipe.recipe import MAX_ROWS, FeatureSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +59,7 @@ class Request:
         """Returns the request with the facts of a dataset."""
         return dataclasses.replace(
             self,
+            given=self._given_for(dataset.counts().sum()),
             counts=dataset.counts(),
             splits=frozenset(np.unique(dataset.splits)),
             sizes=self.sizes or sample_sizes(dataset),
@@ -98,6 +99,14 @@ class Request:
         if "token" not in second.outputs:
             raise UserError(f"--second_backbone={features.second_backbone} must be a transformer.")
         return self._describe(features.backbone, weights), second
+
+    def _given_for(self, num_pictures: int) -> Flags:
+        """Returns the flags without an old search's solver, if the data has outgrown that."""
+        is_too_large = num_pictures > MAX_ROWS and self.given.get("block_share")
+        if not (is_too_large and "start" in self.chosen_before and self.given["start"] != "ridge"):
+            return self.given
+        outgrown = self.chosen_before & {"start", "l2", *Objective.flags()}
+        return {name: value for name, value in self.given.items() if name not in outgrown}
 
     @functools.cached_property
     def _describe(self) -> Callable[[str, str | None], BackboneSpec]:

@@ -3,9 +3,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from scipy.optimize import minimize
+from scipy.special import log_softmax
 from sklearn import linear_model
 from sklearn.utils import compute_sample_weight
 
+from bcn_keras.common.workers import Workers
 from bcn_keras.dataset.splits import Splits
 from bcn_keras.dataset.table import Dataset, Record
 from bcn_keras.models import solvers
@@ -24,7 +27,7 @@ from bcn_keras.training.probe.paired_test import (
     simplest_of_the_best,
 )
 from bcn_keras.training.recipe.grid import NAMES_WEIGHTS
-from bcn_keras.training.recipe.recipe import Candidate, Lbfgs, Recipe, Ridge
+from bcn_keras.training.recipe.recipe import Blend, Candidate, Lbfgs, Recipe, Ridge
 from tests.helpers import normal
 
 LABELS = np.repeat(np.arange(10), 5)
@@ -37,6 +40,10 @@ def examples_of(parts, names=None, labels=LABELS):
 
 def ridge(part="vector", names_weights=(0.0,), head=None):
     return Candidate(head or Average(), Ridge(l2=0.5), {part: 1.0}, names_weights, {})
+
+
+def blend(part="vector"):
+    return ridge(part)._replace(probe=Blend(l2=0.5))
 
 
 def recipe_of(*candidates):
@@ -60,6 +67,38 @@ def test_held_out_ridge_scores_are_scikit_learns(width):
         expected[tested] = peer.predict(x[tested])
     logits = mix.logits(expected[held_out.rows], 0.0, examples.counts)
     np.testing.assert_allclose(held_out.logits, logits, atol=2e-3 * mix.logit_scale)
+
+
+def test_a_blend_is_the_mean_of_ridge_and_softmax_regression_at_one_spread():
+    labels = np.repeat([0, 1, 2], [25, 10, 5])
+    vectors = normal(40, 4) + 0.5 * normal(3, 4, seed=1)[labels]
+    examples = examples_of({"vector": vectors}, labels=labels)
+    x, log_prior = examples.loaded.parts["vector"], np.log(np.bincount(labels) / 40)
+
+    def adjusted_loss(weights):
+        logits = x @ weights.reshape(4, 3) + log_prior
+        return -log_softmax(logits, axis=1)[np.arange(40), labels].sum() + 0.005 * weights @ weights
+
+    softmax = x @ minimize(adjusted_loss, np.zeros(12)).x.reshape(4, 3)
+    balanced = compute_sample_weight("balanced", labels)
+    squares = linear_model.Ridge(0.5).fit(x, np.eye(3)[labels], balanced).predict(x)
+    expected = (squares + softmax * squares.std(axis=1).mean() / softmax.std(axis=1).mean()) / 2
+    np.testing.assert_allclose(fit_all_rows(blend(), examples)(x), expected, atol=5e-3)
+
+
+def test_blends_are_tried_on_the_best_features_that_have_any():
+    signal = normal(10, 8, seed=1)[LABELS]
+    strengths = {"noise": 0, "good": 1, "best": 5}
+    parts = {name: strength * signal + normal(50, 8) for name, strength in strengths.items()}
+    spec = recipe_of(ridge("noise"), blend("noise"), ridge("good"), blend("good"), ridge("best"))
+    trials = search.search_heads(spec, examples_of(parts), Workers())
+    assert [trial.candidate for trial in trials] == [*map(ridge, parts), blend("good")]
+
+
+def test_blends_alone_are_all_tried():
+    spec = recipe_of(blend("one"), blend("other"))
+    examples = examples_of({"one": normal(50, 8), "other": normal(50, 8, seed=1)})
+    assert len(search.search_heads(spec, examples, Workers())) == 2
 
 
 def test_a_few_labelled_classes_do_not_swallow_those_that_have_only_names():
@@ -158,14 +197,14 @@ def test_a_sample_thins_large_classes_before_it_leaves_any_out():
     assert len(class_sample(labels, 6, 5, seed=0)) == 6
 
 
-@pytest.mark.parametrize("solver", ["ridge", "lbfgs"])
+@pytest.mark.parametrize("solver", [Ridge, Lbfgs, Blend])
 def test_a_stopped_fit_on_a_large_set_goes_on_where_it_was(tmp_path, monkeypatch, solver):
     monkeypatch.setattr(solvers, "SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr("bcn_keras.training.probe.design.BLOCK_ROWS", 16)
     monkeypatch.setattr("bcn_keras.training.probe.examples.MAX_ROWS", 20)
     examples = examples_of({"vector": normal(10, 8)[LABELS] + normal(50, 8, seed=1)})
     mirrored = examples.design.reading(lambda rows: [{"vector": normal(50, 8, seed=2)[rows]}])
-    candidate, offers = ridge()._replace(probe={"ridge": Ridge, "lbfgs": Lbfgs}[solver](l2=0.5)), []
+    candidate, offers = ridge()._replace(probe=solver(l2=0.5)), []
     offer = solvers.Savepoint.offer
 
     def solve(folder, stop_after=None):
@@ -181,11 +220,11 @@ def test_a_stopped_fit_on_a_large_set_goes_on_where_it_was(tmp_path, monkeypatch
     expected, steps = solve(None).weights, len(offers)
     with pytest.raises(KeyboardInterrupt):
         solve(tmp_path, stop_after=5)
-    tolerance = 1e-6 if solver == "ridge" else 0.05  # L-BFGS learns its curvature anew.
+    tolerance = 1e-6 if solver is Ridge else 0.05  # L-BFGS learns its curvature anew.
     np.testing.assert_allclose(solve(tmp_path).weights, expected, atol=tolerance)
     assert 0 < len(offers) < steps
     np.testing.assert_allclose(solve(tmp_path).weights, expected, atol=tolerance)
-    assert not offers
+    assert len(offers) == (1 if solver is Blend else 0)  # A blend's ridge is quick, and is redone.
 
     [stored] = tmp_path.iterdir()
     stored.write_bytes(stored.read_bytes()[:100])
