@@ -86,7 +86,7 @@ def finalize(
     """
     fitted = fitted._replace(dataset=fitted.places.grouped(fitted.dataset))
     recipe = fitted.recipe
-    learnt_part = "backbone" if recipe.tunes_backbone else "head"
+    learnt_part = "backbone" if recipe.changes_backbone else "head"
     table = _mark_as_seen(table, fitted.dataset.split("train"), learnt_part)
     if recipe.stages:
         fitted, table = _without_vanished(fitted, table)

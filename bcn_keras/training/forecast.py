@@ -57,7 +57,7 @@ def _seconds_for_features(
     seconds = store.seconds_needed(train) + store.without_extra_maps().seconds_needed(pool)
     rare = train.take(rows_to_turn(recipe, store, train))
     seconds += sum(store.in_view(view).seconds_needed(rare) for view in RARE_CLASS_VIEWS)
-    if not recipe.tunes_backbone:
+    if not recipe.changes_backbone:
         scored = dataset.take(dataset.splits != "train")
         seconds += store.as_served().without_extra_maps().seconds_needed(scored)
     return seconds

@@ -144,7 +144,7 @@ class Runs:
             self.workers,
             keeps_head=recipe.tunes_backbone and "head_learning_rate" in given,
         )
-        if recipe.features.is_pretrained and not recipe.tunes_backbone and not request.origin:
+        if recipe.features.is_pretrained and not recipe.changes_backbone and not request.origin:
             backbones = self._frozen_backbones
         else:
             backbones = Backbones(self.workers, request.origin)

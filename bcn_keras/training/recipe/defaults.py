@@ -63,6 +63,7 @@ class Draft:
         if is_automatic:
             self._choose_training(self.backbones[0])
         self._choose_head_rate()
+        self._choose_batch_norm_of_rebalancing()
         self._choose_hold_out(is_automatic)
 
     def recipe(self, trial: Flags | None = None) -> Recipe:
@@ -212,6 +213,12 @@ class Draft:
             self._fill(head_learning_rate=rates[self.flags["optimizer"]])
             if rates == UNIT_LENGTH_RATES:
                 self._fill(head_epochs=HEAD_EPOCHS)
+
+    def _choose_batch_norm_of_rebalancing(self) -> None:
+        """Lets BatchNorm follow the balanced batches if it has learnt the long tail's averages."""
+        stage = self.recipe().full_stage
+        trains_all = stage is not None and not (stage.frozen_fraction or stage.freeze_batch_norm)
+        self._fill(rebalance_batch_norm=trains_all and not self.backbones[0].blocks)
 
     def _choose_hold_out(self, is_automatic: bool) -> None:
         """Holds out pictures to calibrate or report on, where no val split or probe's folds can."""

@@ -291,8 +291,13 @@ class Recipe(Options):
 
     @property
     def tunes_backbone(self) -> bool:
-        """Whether any stage changes the backbone's weights."""
+        """Whether any stage trains the backbone's weights."""
         return bool(self.adapters or self.full_stage)
+
+    @property
+    def changes_backbone(self) -> bool:
+        """Whether any stage trains the backbone, or moves the averages in its BatchNorm layers."""
+        return any(stage.changes_backbone for stage in self.stages)
 
     @property
     def ends_with_probe(self) -> bool:
@@ -376,11 +381,11 @@ class Recipe(Options):
 
     def unread(self) -> dict[str, str]:
         """Lists the flags whose effect depends on another part of the recipe, and is missing."""
-        is_augmented = self.tunes_backbone or not self.features.cache_features
+        is_augmented = self.changes_backbone or not self.features.cache_features
         needs = {
             "second_share": ("--second_backbone", self.features.second_backbone),
             "names_weight": ("the unit token of a backbone that reads text", self.reads_names),
-            "token_share": ("--start=ridge or --start=lbfgs", self.probe),
+            "token_share": ("--start=ridge, lbfgs or blend", self.probe),
             "hinge_penalty": ("--head=lrbp or --head=fused", isinstance(self.head, LowRank)),
         }
         for flag in AugmentationSpec.flags():

@@ -87,6 +87,11 @@ class StageSpec(Options):
         return getattr(self, self.EPOCHS)
 
     @property
+    def changes_backbone(self) -> bool:
+        """Whether the backbone gives other features after the stage."""
+        return False
+
+    @property
     def peak_rate(self) -> float:
         """The highest learning rate, scaled by the batch size over any reference batch size."""
         reference = self.reference_batch_size or self.batch_size
@@ -196,6 +201,11 @@ class BackboneStage(MainStage):
     )
     xla: bool | None = option(None, "Compile the backbone's steps with XLA. Default: on GPUs.")
 
+    @property
+    def changes_backbone(self) -> bool:
+        """Always true."""
+        return True
+
 
 class AdapterStage(BackboneStage):
     """The stage that tunes a transformer through low-rank adapters."""
@@ -250,6 +260,16 @@ class RetrainingStage(FrozenStage):
     EPOCHS = "rebalance_epochs"
 
     rebalance_epochs: int = option(10, "The epochs of crt and lws.", 1)
+    rebalance_batch_norm: bool | None = option(
+        None,
+        "Let the averages in the backbone's BatchNorm layers follow their balanced batches, as "
+        "the authors' code does. Default: where --epochs trains all those layers.",
+    )
+
+    @property
+    def changes_backbone(self) -> bool:
+        """Whether the stage moves the averages in the backbone's BatchNorm layers."""
+        return bool(self.rebalance_batch_norm)
 
 
 class ScalingStage(RetrainingStage):

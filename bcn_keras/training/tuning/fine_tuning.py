@@ -107,7 +107,7 @@ def run_stages(
         if not checkpointer.is_past(spec.NUMBER):
             with _set_up(spec, classifier, store, recipe.seed) as setup:
                 trainer.run(spec, setup)
-        if isinstance(spec, BackboneStage):
+        if spec.changes_backbone:
             store = _store_after_tuning(store, classifier, is_last_stage=spec == recipe.stages[-1])
     return store
 
@@ -279,8 +279,12 @@ def _set_up_rebalancing(
         affine.trainable = False
         frozen_layers = []
         _reset_class_weights(scoring_layers, seed)
-    with _frozen(frozen_layers):
-        yield StageSetup(scorer, functools.partial(_pooled_features, classifier, store))
+    below_scorer = classifier.backbone.trainable_weights + classifier.pooling.trainable_weights
+    with _frozen(frozen_layers), _without_gradient(below_scorer):
+        if spec.changes_backbone:
+            yield StageSetup(for_training(classifier.as_model()), store.pixels)
+        else:
+            yield StageSetup(scorer, functools.partial(_pooled_features, classifier, store))
     affine.trainable = False
 
 
@@ -365,3 +369,15 @@ def _frozen(layers: list[keras.Layer]) -> Iterator[None]:
     finally:
         for layer in layers:
             layer.trainable = True
+
+
+@contextlib.contextmanager
+def _without_gradient(weights: list[keras.Variable]) -> Iterator[None]:
+    """Keeps the weights fixed until the block ends, while a BatchNorm's averages may still move."""
+    for weight in weights:
+        weight.trainable = False
+    try:
+        yield
+    finally:
+        for weight in weights:
+            weight.trainable = True

@@ -159,6 +159,38 @@ def test_a_flag_that_does_nothing_is_known(given, unused):
     assert given.keys() & idle_flags(request, resolve_recipe(request)).keys() == unused
 
 
+@pytest.mark.parametrize(
+    ("given", "follows"),
+    [
+        ({}, True),
+        ({"epochs": 0, "head_epochs": 1}, False),
+        ({"frozen_fraction": 0.5}, False),
+        ({"freeze_batch_norm": True}, False),
+        ({"backbone": "dinov2_small"}, False),
+        ({"rebalance_batch_norm": False}, False),
+    ],
+)
+def test_batch_norm_follows_the_balanced_batches_where_it_has_learnt_the_long_tail(given, follows):
+    assert recipe_of(recipe="none", rebalance="crt", **given).rebalance.changes_backbone == follows
+
+
+@pytest.mark.parametrize(
+    "solver", [{"start": "blend"}, {"start": "lbfgs", "loss": "logit_adjusted"}], ids=str
+)
+def test_data_that_outgrows_an_old_searchs_solver_gets_another(solver):
+    old = {"head": "token", "block_share": 0.5, "l2": 0.1} | solver
+
+    def starts(num_pictures, chosen_before):
+        index = Dataset.from_records(Record("", str(i % 2)) for i in range(num_pictures))
+        recipe = resolve_recipe(Request(old, chosen_before=chosen_before).with_data(index))
+        return {variant.values()["start"] for variant in recipe.variants()}
+
+    assert starts(4000, frozenset(old)) == {solver["start"]}
+    assert starts(4001, frozenset(old)) == {"ridge"}
+    with pytest.raises(bcn_keras.UserError, match="more than 4,000 pictures"):
+        starts(4001, frozenset())
+
+
 @pytest.mark.parametrize("given", [{}, {"recipe": "none"}, {"head": "fisher", "rebalance": "lws"}])
 def test_every_flag_is_taken_or_says_what_it_needs(given):
     request = request_of(**given)
