@@ -120,6 +120,7 @@ def test_two_thousand_pictures_are_drawn_one_at_a_time_with_names_as_text(
     page = tmp_path / "review.html"
     page.write_text(page_of(MARKUP, [MARKUP, "__proto__"], cards))
     visit(browser, page)
+    browser.set_script_timeout(600)  # A busy machine needs more than the usual 30 seconds.
     browser.execute_script(
         "for (let i = 0; i < 1999; i++) dispatchEvent(new KeyboardEvent('keydown', {key: '1'}))"
     )

@@ -177,13 +177,13 @@ def test_adapters_that_do_not_beat_the_probe_are_dropped(train, tiny_siglip, tmp
 def test_adapters_must_beat_the_head_that_the_job_would_have_without_them(
     train, tiny_siglip, tmp_path, monkeypatch
 ):
-    searched, cross_validate = [], solving.cross_validate
+    searched, search_heads = [], solving.search_heads
 
-    def watched(recipe, examples, **options):
+    def watched(recipe, examples, workers):
         searched.append((bool(recipe.adapters), len(examples.labels)))
-        return cross_validate(recipe, examples, **options)
+        return search_heads(recipe, examples, workers)
 
-    monkeypatch.setattr(solving, "cross_validate", watched)
+    monkeypatch.setattr(solving, "search_heads", watched)
     wide = tmp_path / "photos"
     for file in draw_classes(wide, {"blue": 20, "green": 12, "red": 8}).rglob("*.jpg"):
         Image.open(file).resize((64, 32)).save(file)
