@@ -43,7 +43,6 @@ MODERN = ShortRun(
     "--cache_features",
     classes=4,
 )
-CIFAR = ShortRun(SATELLITE, "--epochs=20 --batch_size=32 --imbalance_ratio=1")
 SHORT_RUNS = {
     "cub": TUNED,
     "variants/cub_ce": TUNED,
@@ -76,8 +75,6 @@ SHORT_RUNS = {
     ),
     "variants/cub_resnext101": RESNEXT,
     "variants/inat_resnet152": SCRATCH,
-    "cifar10_lt": CIFAR,
-    "variants/cifar10_lt_ldam": CIFAR,
 }
 
 
