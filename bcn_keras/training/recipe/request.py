@@ -57,10 +57,11 @@ class Request:
 
     def with_data(self, dataset: Dataset) -> Self:
         """Returns the request with the facts of a dataset."""
+        counts = dataset.counts()
         return dataclasses.replace(
             self,
-            given=self._given_for(dataset.counts().sum()),
-            counts=dataset.counts(),
+            given=self._given_for(counts.sum()),
+            counts=counts,
             splits=frozenset(np.unique(dataset.splits)),
             sizes=self.sizes or sample_sizes(dataset),
             value_range=dataset.value_range(),

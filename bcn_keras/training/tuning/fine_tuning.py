@@ -280,7 +280,7 @@ def _set_up_rebalancing(
         frozen_layers = []
         _reset_class_weights(scoring_layers, seed)
     below_scorer = classifier.backbone.trainable_weights + classifier.pooling.trainable_weights
-    with _frozen(frozen_layers), _without_gradient(below_scorer):
+    with _frozen(frozen_layers + below_scorer):
         if spec.changes_backbone:
             yield StageSetup(for_training(classifier.as_model()), store.pixels)
         else:
@@ -360,24 +360,15 @@ def _reset_class_weights(scoring_layers: list[keras.Layer], seed: int) -> None:
 
 
 @contextlib.contextmanager
-def _frozen(layers: list[keras.Layer]) -> Iterator[None]:
-    """Keeps the layers from training until the block ends, and then makes them trainable."""
-    for layer in layers:
-        layer.trainable = False
+def _frozen(parts: Sequence[keras.Layer | keras.Variable]) -> Iterator[None]:
+    """Keeps layers or single weights from training until the block ends, then makes them trainable.
+
+    A BatchNorm's averages still move if only its weights are given.
+    """
+    for part in parts:
+        part.trainable = False
     try:
         yield
     finally:
-        for layer in layers:
-            layer.trainable = True
-
-
-@contextlib.contextmanager
-def _without_gradient(weights: list[keras.Variable]) -> Iterator[None]:
-    """Keeps the weights fixed until the block ends, while a BatchNorm's averages may still move."""
-    for weight in weights:
-        weight.trainable = False
-    try:
-        yield
-    finally:
-        for weight in weights:
-            weight.trainable = True
+        for part in parts:
+            part.trainable = True
