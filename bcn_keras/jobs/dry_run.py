@@ -21,6 +21,7 @@ from bcn_keras.features.store import FeatureStore
 from bcn_keras.images.framing import PictureSpec
 from bcn_keras.jobs.plan import announce_plan
 from bcn_keras.runs.stored_run import StoredRun
+from bcn_keras.training.adapters_budget import with_affordable_adapters
 from bcn_keras.training.probe.race import ROUNDS
 from bcn_keras.training.recipe.building import Backbones, build_classifier
 from bcn_keras.training.recipe.recipe import Recipe
@@ -68,7 +69,9 @@ def forecast(
     if not workers.is_alone:  # Each would stop its steps at another moment.
         log.info("A job on several machines is not timed. Try it on one of them.")
         return
+    num_trained = request.num_pictures + num_unlabelled
     with tempfile.TemporaryDirectory() as name, in_silence(), showing_progress(False):
+        stages = with_affordable_adapters(recipe, num_trained).stages
         scratch = Path(name)
         sample = _sample(dataset, recipe.pictures, scratch)
         real = Backbones(workers, request.origin, download=False).open(recipe)
@@ -76,15 +79,13 @@ def forecast(
         pass_seconds = _seconds_per_frozen_pass(store, sample)
         weights = store.backbone.get_weights()
         training_seconds = [
-            _seconds_per_trained_picture(stage, recipe, store, sample, scratch)
-            for stage in recipe.stages
+            _seconds_per_trained_picture(stage, recipe, store, sample, scratch) for stage in stages
         ]
         store.backbone.set_weights(weights)
 
     log.info("Here the backbone sees %s pictures a second.", _rounded(1 / pass_seconds))
     total = pass_seconds * (len(dataset) + num_unlabelled)
-    num_trained = request.num_pictures + num_unlabelled
-    for stage, seconds in zip(recipe.stages, training_seconds, strict=True):
+    for stage, seconds in zip(stages, training_seconds, strict=True):
         epoch_seconds = seconds * num_trained
         if not _reads_cache(stage, store):
             epoch_seconds += pass_seconds * len(watched_pictures(dataset))
@@ -114,9 +115,7 @@ def _announce_total(seconds: float, recipe: Recipe) -> None:
 
 def _pass_cost(recipe: Recipe) -> float:
     """Returns the float32 operations that take as long as a picture's pass, or 0 if unknown."""
-    cost = sum(spec.operations(recipe.pictures.image_size) or 0.0 for spec in recipe.backbones)
-    if recipe.features.mirror:
-        cost *= 2
+    cost = sum(recipe.backbone_operations())
     if recipe.features.feature_precision == "bfloat16":
         cost *= BFLOAT16_COST
     return cost

@@ -259,7 +259,10 @@ def as_known_to(stored: RunRecord, pictures: Dataset) -> Dataset:
 
 
 def has_begun_in_older_format(folder: Path) -> bool:
-    """Returns whether a folder holds a job whose checkpoints go by `hold_out_of_format_3`."""
+    """Returns whether a folder holds a job of format 3 or older.
+
+    Its checkpoints go by `hold_out_of_format_3`, and by all the epochs of any adapters.
+    """
     if not (folder / RECORD).is_file():
         return False
     return read_record(folder).format_version < HAS_TYPICAL_HOLD_OUT

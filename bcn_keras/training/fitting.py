@@ -8,6 +8,8 @@ from bcn_keras.dataset.places import NO_PLACES, Places, site_column
 from bcn_keras.dataset.pool import NO_PICTURES
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.features.store import FeatureStore
+from bcn_keras.runs.migrate import has_begun_in_older_format
+from bcn_keras.training.adapters_budget import with_affordable_adapters
 from bcn_keras.training.adapters_trial import try_adapters
 from bcn_keras.training.fitted import FitInputs, Fitted
 from bcn_keras.training.forecast import announce_downloads, announce_work
@@ -69,7 +71,11 @@ def _fit_with_probe(
     checkpointer: Checkpointer,
 ) -> Fitted:
     """Races the open choices, solves the best head, and runs any stages that follow."""
-    recipe, race = run_race(recipe, dataset.split("train"), backbones, checkpointer.fits)
+    train = dataset.split("train")
+    recipe, race = run_race(recipe, train, backbones, checkpointer.fits)
+    # The checkpoints of an older format count on all the epochs.
+    if not checkpointer.workers.on_chief(lambda: has_begun_in_older_format(checkpointer.folder)):
+        recipe = with_affordable_adapters(recipe, len(train) + len(pool))
     inputs = _prepare(recipe, dataset, pool, backbones)
 
     fitted = try_adapters(recipe, inputs, checkpointer) if recipe.adapters else None

@@ -188,6 +188,7 @@ class OpenChoices(NamedTuple):
         prior_corrections: The multiples of the log prior that the search tries subtracting.
         rare_views: Whether turned pictures of the rare classes are added where they help.
         augmentation: Whether the adapters get the strongest augmentation that keeps the classes.
+        adapter_epochs: Whether the adapters' epochs are cut to what a CPU can afford.
         backbone: Whether the user has named no backbone, so that the recipe has chosen it.
     """
 
@@ -199,6 +200,7 @@ class OpenChoices(NamedTuple):
     prior_corrections: tuple[float, ...] = ()
     rare_views: bool = False
     augmentation: bool = False
+    adapter_epochs: bool = False
     backbone: bool = False
 
 
@@ -346,6 +348,12 @@ class Recipe(Options):
         framing = FRAMING_WORDS[pictures.framing]
         mirror = ", with its mirror image" if features.mirror else ""
         return f"{backbones} on each picture {framing}, at {pictures.image_size} pixels{mirror}"
+
+    def backbone_operations(self) -> list[float]:
+        """Returns the operations that each backbone spends on a picture, or 0 if unknown."""
+        views = 2 if self.features.mirror else 1
+        side = self.pictures.image_size
+        return [views * (backbone.operations(side) or 0.0) for backbone in self.backbones]
 
     def variants(self) -> list[Self]:
         """Returns the recipe under each of its candidates, or itself alone if it has none."""

@@ -69,6 +69,7 @@ def _with_candidates(request: Request, preset: Flags) -> tuple[Recipe, frozenset
         prior_corrections=PRIOR_CORRECTIONS[recipe.goal] if chooses_correction else (),
         rare_views=recipe.recipe != "quick" and {"rare_views", "head"} <= unset,
         augmentation="augmentation" in unset,
+        adapter_epochs={"adapter_rank", "adapter_epochs"} <= unset and not request.on_gpu,
         backbone={"backbone", "second_backbone"} <= unset,
     )
     candidates = list_candidates(draft, request.counts)
