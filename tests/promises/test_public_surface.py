@@ -70,7 +70,7 @@ def covers(new, old):
     return re.fullmatch(re.escape(start) + r"(, \w+=[^,]+)*" + re.escape(end), new)
 
 
-@pytest.mark.parametrize("release", ["format_1", "format_2", "format_3"])
+@pytest.mark.parametrize("release", ["format_1", "format_2", "format_3", "format_4"])
 def test_all_of_the_released_surface_is_kept(release):
     today, released = (
         (Path(__file__).parent / name).read_text().splitlines()

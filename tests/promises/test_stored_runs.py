@@ -5,6 +5,7 @@ its full stage, a model of every public layer, and the answers that each gave wh
 The second holds a run on those photos with parents, a box and corrections, and its answers.
 The third holds one with a discard and a changed label, and its answers. Its `with_metadata/` holds
 another on photos with EXIF, whose green became lime and whose blue became green.
+The fourth holds a run on the first's photos with the Lanczos filter and a blend, and its answers.
 """
 
 import hashlib
@@ -168,6 +169,12 @@ def test_a_run_of_format_3_keeps_its_decisions_and_knows_its_twins(answers):
     table = bcn_keras.fit("photos/train", "fourth", add_to="third").dataset().records()
     decided = {os.path.relpath(x.path): x.label for x in table if x.labelled_by == "review"}
     assert decided == {"photos/train/blue/0.png": "", "photos/train/blue/1.png": "green"}
+
+
+def test_a_run_of_format_4_keeps_its_answers_and_passes_on_its_filter(answers):
+    shutil.copytree(STORED.with_name("format_4") / "finished", "fourth")
+    assert_answers("fourth", read_json(STORED.with_name("format_4") / "answers.json"))
+    assert bcn_keras.fit("photos", "fifth", add_to="fourth").pictures.resampling == "lanczos"
 
 
 @pytest.fixture
