@@ -6,7 +6,13 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
 from bcn_keras.common.console import table
+from bcn_keras.dataset.splits import without_leaks
+from bcn_keras.dataset.table import picture_weights
+from bcn_keras.inference.calibration import HeldOut
+from bcn_keras.runs.stored_run import StoredRun, require_readable
 from experiments.benchmarks.end_to_end import run_ours, write_manifest
 from experiments.benchmarks.measurements import measure
 
@@ -102,12 +108,25 @@ def student_column(jobs: Jobs) -> dict[str, str]:
         "Unlabelled pictures used": f"{num_unlabelled_used:,}",
         "Its seconds": teacher_seconds,
         "Its student": jobs.percent("student", "balanced_accuracy"),
+        "The two joined": f"{100 * joined_accuracy(teacher, student):.1f}",
         "Seconds to distill": student_seconds,
         "Pictures a second": " and ".join(speeds),
         "MB": " and ".join(megabytes),
         "MB in int8": f"{int8_bytes / 1e6:.1f}",
         "The three are sure of": ", ".join(coverages),
     }
+
+
+def joined_accuracy(*folders: Path) -> float:
+    """Returns the balanced accuracy of the runs' summed, calibrated logits on their test split."""
+    runs = [StoredRun.open(folder) for folder in folders]
+    test = without_leaks(runs[0].dataset()).split("test")
+    pictures = test.records()
+    logits = np.zeros((len(test), len(test.class_names)))
+    for run in runs:
+        outputs = require_readable(pictures, run.outputs(pictures))
+        logits += np.stack([output["logits"] for output in outputs]) / run.record.temperature
+    return HeldOut(logits, test.labels, picture_weights(test.labels, balanced=True)).accuracy()
 
 
 def thorough_column(jobs: Jobs) -> dict[str, str]:
