@@ -16,7 +16,7 @@ from bcn_keras.common.workers import Workers
 from bcn_keras.dataset.pool import NO_PICTURES, PseudoLabels
 from bcn_keras.dataset.table import Dataset
 from bcn_keras.jobs.requests import make_request
-from bcn_keras.runs.stored_run import StoredRun, require_readable
+from bcn_keras.runs.stored_run import StoredRun
 from bcn_keras.training.fitting import fit_classifier
 from bcn_keras.training.recipe.building import Backbones
 from bcn_keras.training.recipe.recipe import Recipe
@@ -58,11 +58,7 @@ class Teacher:
         if self.can_forget and not {*self._learnt_keys} <= {*train.keys}:
             logits = self._logits_of_new_head(pool, train)
         else:
-            records = pool.records()
-            outputs = require_readable(records, self.run.outputs(records, PROGRESS_TITLE))
-            logits = (
-                np.stack([output["logits"] for output in outputs]) / self.run.record.temperature
-            )
+            logits = self.run.calibrated_logits(pool.records(), PROGRESS_TITLE)
         return PseudoLabels(pool, scipy.special.softmax(logits, axis=1))
 
     @property

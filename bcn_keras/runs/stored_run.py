@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from bcn_keras.common.batches import Arrays
 from bcn_keras.common.cache import cache_entry
 from bcn_keras.common.console import caveat, log, progress
@@ -232,6 +234,13 @@ class StoredRun:
                 notes.append((name_of(picture), str(output["note"])))
             yield output
         warn_of_notes(notes)
+
+    def calibrated_logits(
+        self, pictures: Sequence[Picture], title: str | None = None
+    ) -> np.ndarray:
+        """Returns the logits over the run's temperature. An unreadable picture is a `UserError`."""
+        outputs = require_readable(pictures, self.outputs(pictures, title))
+        return np.stack([output["logits"] for output in outputs]) / self.record.temperature
 
     def warn_of_whole_photos(self, pictures: Sequence[Picture]) -> None:
         """Warns if the model has learnt from boxes, and none of the pictures is one."""

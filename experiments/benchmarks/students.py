@@ -12,7 +12,7 @@ from bcn_keras.common.console import table
 from bcn_keras.dataset.splits import without_leaks
 from bcn_keras.dataset.table import picture_weights
 from bcn_keras.inference.calibration import HeldOut
-from bcn_keras.runs.stored_run import StoredRun, require_readable
+from bcn_keras.runs.stored_run import StoredRun
 from experiments.benchmarks.end_to_end import run_ours, write_manifest
 from experiments.benchmarks.measurements import measure
 
@@ -121,11 +121,7 @@ def joined_accuracy(*folders: Path) -> float:
     """Returns the balanced accuracy of the runs' summed, calibrated logits on their test split."""
     runs = [StoredRun.open(folder) for folder in folders]
     test = without_leaks(runs[0].dataset()).split("test")
-    pictures = test.records()
-    logits = np.zeros((len(test), len(test.class_names)))
-    for run in runs:
-        outputs = require_readable(pictures, run.outputs(pictures))
-        logits += np.stack([output["logits"] for output in outputs]) / run.record.temperature
+    logits = np.sum([run.calibrated_logits(test.records()) for run in runs], axis=0)
     return HeldOut(logits, test.labels, picture_weights(test.labels, balanced=True)).accuracy()
 
 
